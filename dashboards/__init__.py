@@ -1,0 +1,1 @@
+"""Live views: the terminal, Locust's web UI and the dashboard. Internal."""

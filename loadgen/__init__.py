@@ -1,0 +1,1 @@
+"""Scenarios, Locust users, arrivals, the ceiling search and the simulators. Internal."""

@@ -1,0 +1,1 @@
+"""Simulated servers, for practice without the hardware."""

@@ -1,0 +1,1 @@
+"""What to send and when, as pure functions of a seed."""

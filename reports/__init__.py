@@ -1,0 +1,1 @@
+"""Summaries, comparisons, verdicts and post-mortems, and their renderers. Internal."""

@@ -1,0 +1,1 @@
+"""Records, wire parsers, the journal and store, importers and metric queries. Internal."""

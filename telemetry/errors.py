@@ -1,0 +1,28 @@
+"""The errors that a user sees as one message and an exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TidegaugeError(Exception):
+    exit_code = 3
+
+
+class BadInput(TidegaugeError):
+    """A flag, file or setting is wrong. The message names it and the mend."""
+
+    exit_code = 2
+
+
+class CannotMeasure(TidegaugeError):
+    """The input was fine, but the target, the disk or the store was not."""
+
+
+class StoreUnavailable(CannotMeasure):
+    """The store is held or cannot be written. Journals are unaffected."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices[:20])}."

@@ -1,0 +1,1 @@
+"""Every reported figure, each defined once, as a query."""

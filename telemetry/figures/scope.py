@@ -1,0 +1,60 @@
+"""The part of the store that a report is about."""
+
+from dataclasses import dataclass, replace
+
+from telemetry.records import FAILURES, Run
+from telemetry.store.db import quote
+from telemetry.store.schema import TIME_COLUMNS
+from telemetry.units import iso
+
+FAILED = f"outcome IN ({', '.join(map(quote, FAILURES))})"
+START_US = "epoch_us(sent_at)"
+END_US = "epoch_us(sent_at) + round(latency_ms * 1000)::BIGINT"
+
+
+def second_of(column: str) -> str:
+    return f"(epoch_us({column}) // 1000000)"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Some runs, over the half-open span from `since_s` to `until_s`."""
+
+    run_ids: tuple[str, ...]
+    since_s: float | None = None
+    until_s: float | None = None
+    kind: str | None = None
+
+    @classmethod
+    def of(cls, run: Run) -> "Scope":
+        """A run without its warm-up."""
+        warmup_s = (run.settings or {}).get("warmup_s")
+        return cls((run.run_id,), since_s=run.started_at + warmup_s if warmup_s and run.started_at else None)
+
+    def within(self, since_s: float | None, until_s: float | None) -> "Scope":
+        return replace(
+            self,
+            since_s=max((s for s in (self.since_s, since_s) if s is not None), default=None),
+            until_s=min((s for s in (self.until_s, until_s) if s is not None), default=None),
+        )
+
+    @property
+    def runs(self) -> str:
+        return f"run_id IN ({', '.join(map(quote, self.run_ids))})"
+
+    def where(self, table: str) -> str:
+        terms = [self.runs]
+        if self.since_s is not None:
+            terms.append(f"{TIME_COLUMNS[table]} >= TIMESTAMPTZ '{iso(self.since_s)}'")
+        if self.until_s is not None:
+            terms.append(f"{TIME_COLUMNS[table]} < TIMESTAMPTZ '{iso(self.until_s)}'")
+        if self.kind is not None and table.endswith(("requests", "tasks")):
+            terms.append(f"kind = {quote(self.kind)}")
+        return " AND ".join(terms)
+
+    def table(self, name: str) -> str:
+        return f"(FROM {name} WHERE {self.where(name)})"
+
+    @property
+    def requests(self) -> str:
+        return self.table("requests")

@@ -1,0 +1,62 @@
+"""Every figure of a report, gathered under its JSON key."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+
+from telemetry.figures import behaviour, overlap, totals, verdicts, visitors, windows
+from telemetry.figures.generator import generator
+from telemetry.figures.scope import Scope
+from telemetry.records import Run
+from telemetry.slo import Slo
+from telemetry.store.db import Db, Row
+from telemetry.units import iso
+
+
+def describe_run(run: Run) -> Row:
+    fields = msgspec.structs.asdict(run)
+    return fields | {key: fields[key] and iso(fields[key]) for key in ("created_at", "started_at", "ended_at")}
+
+
+def summarize(db: Db, scope: Scope, slos: Sequence[Slo] = (), by_kind: bool = True) -> Row:
+    summary = _figures(db, scope)
+    if by_kind:
+        kinds = totals.kinds(db, scope)
+        summary["by_kind"] = {
+            kind: dict(summary) if len(kinds) == 1 else _figures(db, replace(scope, kind=kind)) for kind in kinds
+        }
+    strain = generator(db, scope)
+    judged = [verdicts.judge(db, scope.requests, slo, strain) for slo in slos]
+    return summary | {
+        "generator": strain,
+        "errors": totals.commonest_errors(db, scope),
+        "still_open": db.value(f"SELECT count(*) FROM {scope.table('open_requests')}"),
+        "typing": behaviour.typing(db, scope),
+        "agents": behaviour.agents(db, scope),
+        "prompts": behaviour.prompts(db, scope),
+        "slos": judged,
+        "verdict": verdicts.overall(slo["verdict"] for slo in judged),
+        "goodput": verdicts.goodput(db, scope, slos, summary["duration_s"]) if slos else None,
+    }
+
+
+def _figures(db: Db, scope: Scope) -> Row:
+    worst, worst_min20 = windows.worst_windows(db, scope)
+    service, service_source = overlap.service(db, scope)
+    connections, connections_source = overlap.peak_connections(db, scope)
+    half_hour, half_hour_source = visitors.busiest_half_hour(db, scope)
+    sources = {key: service_source for key in service if service[key] is not None}
+    sources |= {"peak_connections": connections_source, "busiest_half_hour": half_hour_source}
+    return {
+        **totals.totals(db, scope),
+        "worst_window": worst,
+        "worst_window_min20": worst_min20,
+        "worst_error_window": windows.worst_error_window(db, scope),
+        "peak_in_flight": overlap.peak_in_flight(db, scope),
+        **service,
+        "peak_connections": connections,
+        "busiest_half_hour": half_hour,
+        "heaviest_burst": visitors.heaviest_burst(db, scope, worst),
+        "sources": {key: source for key, source in sources.items() if source},
+    }

@@ -1,0 +1,1 @@
+"""The DuckDB store. Locust's processes never import this package."""

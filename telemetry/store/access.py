@@ -1,0 +1,94 @@
+"""How commands reach the store: catch up on journals first, and hold it no longer than needed."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import msgspec
+
+from telemetry.errors import BadInput, StoreUnavailable, suggestion
+from telemetry.journal import JournalReader, journal_path, journals_by_run
+from telemetry.records import Result, Run
+from telemetry.store.db import Db, connect, in_memory
+from telemetry.store.loader import catch_up, load_run
+
+
+@contextmanager
+def writing(store: Path) -> Iterator[Db]:
+    with connect(store, write=True) as db:
+        catch_up(db, store)
+        yield db
+
+
+@contextmanager
+def reading(store: Path) -> Iterator[Db]:
+    if journals_by_run(store):
+        with writing(store):
+            pass
+    with connect(store, write=False) as db:
+        yield db
+
+
+@contextmanager
+def reading_run(store: Path, reference: str | None) -> Iterator[tuple[Db, Run]]:
+    """Open one run: from the store, or from its journal when the store cannot be had."""
+    with ExitStack() as stack:
+        try:
+            db = stack.enter_context(reading(store))
+        except StoreUnavailable as unavailable:
+            run = _journalled_run(store, reference)
+            if run is None:
+                raise
+            db = in_memory()
+            db.unavailable = str(unavailable)
+            stack.enter_context(closing(db.connection))
+            load_run(db, run.run_id, journals_by_run(store).get(run.run_id, []))
+            reference = run.run_id
+        yield db, find_run(db, reference)
+
+
+def check_store(store: Path) -> None:
+    """Refuse a damaged or newer store before any load is sent. A held one is no obstacle."""
+    try:
+        with connect(store, write=not store.exists(), wait_s=0):
+            pass
+    except StoreUnavailable:
+        if not store.exists():
+            raise
+
+
+def _journalled_run(store: Path, reference: str | None) -> Run | None:
+    heads = (next(JournalReader(journal_path(store, run_id)).batches(), None) for run_id in journals_by_run(store))
+    runs = [head.run for head in heads if head and head.run and reference in (None, head.run.run_id, head.run.name)]
+    return max(runs, key=lambda run: run.created_at, default=None)
+
+
+def list_runs(db: Db, where: str = "true", *parameters: object) -> list[Run]:
+    """Runs, newest first."""
+    rows = db.rows(
+        "SELECT * REPLACE (epoch(created_at) AS created_at, epoch(started_at) AS started_at, "
+        f"epoch(ended_at) AS ended_at) FROM (FROM runs WHERE {where}) ORDER BY created_at DESC",
+        *parameters,
+    )
+    return [
+        Run(**row | {key: msgspec.json.decode(row[key] or "null") for key in ("settings", "tags")}) for row in rows
+    ]
+
+
+def find_run(db: Db, reference: str | None) -> Run:
+    """The run with this id, else the newest with this name, else (given None) the newest."""
+    runs = list_runs(db)
+    if not runs:
+        raise BadInput("The store holds no runs yet. Make one with 'tidegauge run' or 'tidegauge import'.")
+    if reference is None:
+        return runs[0]
+    matches = [run for run in runs if run.run_id == reference] or [run for run in runs if run.name == reference]
+    if not matches:
+        known = dict.fromkeys(run.name or run.run_id for run in runs)
+        raise BadInput(f"No run is called '{reference}'. {suggestion(reference, known)} 'tidegauge runs' lists them.")
+    return matches[0]
+
+
+def results_of(db: Db, run_id: str, kind: str) -> list[Result]:
+    rows = db.rows("SELECT epoch(ts) AS s, figures FROM results WHERE run_id = ? AND kind = ? ORDER BY s", run_id, kind)
+    return [Result(row["s"], kind, msgspec.json.decode(row["figures"])) for row in rows]

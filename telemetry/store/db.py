@@ -1,0 +1,203 @@
+"""A connection to the store: opening it safely, querying it and inserting in bulk."""
+
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import msgspec
+
+from telemetry.errors import BadInput, StoreUnavailable, TidegaugeError
+from telemetry.store.schema import MIGRATIONS
+
+Row = dict[str, Any]
+
+LOCK_WAIT_S = 2.0
+_CONFIG: dict[str, Any] = {
+    "storage_compatibility_version": "v1.0.0",  # so that DuckDB 1.x clients can open the file
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "memory_limit": "1400MiB",
+}
+
+
+def quote(text: object) -> str:
+    """A SQL string literal, for the places that take no parameter."""
+    return "'" + str(text).replace("\0", "").replace("'", "''") + "'"
+
+
+class Db:
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self.connection = connection
+        self.unavailable: str | None = None  # why this is one run's journal and not the store
+        connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+
+    def execute(self, sql: str, *parameters: object) -> None:
+        self.connection.execute(sql, parameters)
+
+    def rows(self, sql: str, *parameters: object) -> list[Row]:
+        cursor = self.connection.execute(sql, parameters)
+        names = [column[0] for column in cursor.description]
+        return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+    def first(self, sql: str, *parameters: object) -> Row | None:
+        return next(iter(self.rows(sql, *parameters)), None)
+
+    def one(self, sql: str, *parameters: object) -> Row:
+        """The row of a query that always has one, such as an aggregate."""
+        return self.rows(sql, *parameters)[0]
+
+    def value(self, sql: str, *parameters: object) -> Any:
+        row = self.first(sql, *parameters)
+        return None if row is None else next(iter(row.values()))
+
+    def columns(self, table: str) -> dict[str, str]:
+        return {row["column_name"]: row["column_type"] for row in self.rows(f"DESCRIBE {table}")}
+
+    def insert(self, table: str, run_id: str, records: Sequence[object]) -> None:
+        """Insert records as one JSON value, which needs no scratch file and beats executemany a hundredfold."""
+        if not records:
+            return
+        columns = {name: kind for name, kind in self.columns(table).items() if name != "run_id"}
+        times = {name for name, kind in columns.items() if kind.startswith("TIMESTAMP")}
+        shape = msgspec.json.encode([columns | dict.fromkeys(times, "DOUBLE")]).decode()
+        fields = ", ".join(f'{"to_timestamp" if name in times else ""}(r."{name}") AS "{name}"' for name in columns)
+        self.execute(
+            f"INSERT INTO {table} BY NAME SELECT ? AS run_id, {fields} "
+            f"FROM (SELECT unnest(from_json(?::VARCHAR, {quote(shape)})) AS r)",
+            run_id,
+            msgspec.json.encode(records).decode(),
+        )
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.execute("BEGIN")
+        try:
+            yield
+        except BaseException:
+            with suppress(duckdb.Error):
+                self.execute("ROLLBACK")
+            raise
+        self.execute("COMMIT")
+
+
+def in_memory() -> Db:
+    db = Db(duckdb.connect(config=_CONFIG))
+    _migrate(db, 0)
+    return db
+
+
+@contextmanager
+def connect(path: Path, *, write: bool, wait_s: float = LOCK_WAIT_S) -> Iterator[Db]:
+    """Open the store at the current schema version. A writer creates it if need be."""
+    try:
+        if write and not path.exists():
+            _create(path)
+        _check_file(path)
+        with _connect_when_free(path, write, wait_s) as connection:
+            db = Db(connection)
+            version = _schema_version(db, path)
+            if write:
+                _migrate(db, version)
+            if write or version == len(MIGRATIONS):
+                yield db
+                return
+        with connect(path, write=True, wait_s=wait_s) as db:
+            yield db
+    except (duckdb.IOException, duckdb.FatalException, duckdb.TransactionException) as error:
+        raise _explain(path, error) from None
+    except (duckdb.SerializationException, duckdb.InternalException) as error:
+        raise _damaged(path, error) from None
+    except duckdb.Error as error:
+        if "corrupt" in str(error).lower():
+            raise _damaged(path, error) from None
+        raise
+
+
+def _create(path: Path) -> None:
+    """Build the store under another name, so that a crash never leaves half of one."""
+    if not path.parent.is_dir():
+        raise BadInput(f"--store: the folder {path.parent} does not exist. Create it, or choose another.")
+    draft = path.with_name(f"{path.name}.{os.getpid()}.new")
+    try:
+        with duckdb.connect(str(draft.absolute()), config=_CONFIG) as connection:
+            _migrate(Db(connection), 0)
+            connection.execute("CHECKPOINT")
+        try:
+            os.link(draft, path)  # unlike a rename, never replaces a store that another run just made
+        except OSError:
+            if not path.exists():
+                draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
+        Path(f"{draft}.wal").unlink(missing_ok=True)
+
+
+def _check_file(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            magic = file.read(12)[8:]
+    except FileNotFoundError:
+        raise BadInput(f"There is no store at {path}. Make a run first, or name the store with --store.") from None
+    except OSError as error:
+        raise BadInput(f"--store: cannot read {path}: {error.strerror}.") from None
+    if magic != b"DUCK":
+        raise _damaged(path, "it is not a DuckDB file")
+
+
+def _connect_when_free(path: Path, write: bool, wait_s: float) -> duckdb.DuckDBPyConnection:
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            return duckdb.connect(str(path.absolute()), read_only=not write, config=_CONFIG)
+        except duckdb.ConnectionException:
+            held = "another connection in this process"
+        except duckdb.IOException as error:
+            if "Could not set lock" not in str(error):
+                raise
+            holder = re.search(r"held in (.*?\(PID \d+\))", str(error))
+            held = holder[1] if holder else "another process"
+        if time.monotonic() >= deadline:
+            raise StoreUnavailable(f"The store {path} is held by {held}. Close it there and try again.")
+        time.sleep(0.03)
+
+
+def _schema_version(db: Db, path: Path) -> int:
+    try:
+        version = int(db.value("SELECT max(schema_version) FROM meta"))
+    except (duckdb.CatalogException, duckdb.BinderException, TypeError):
+        raise BadInput(f"{path} is a DuckDB file but not a tidegauge store. Choose another with --store.") from None
+    if version > len(MIGRATIONS):
+        raise BadInput(
+            f"The store {path} is from a newer tidegauge (schema {version}; this one reads up to "
+            f"{len(MIGRATIONS)}). Upgrade tidegauge, or choose another --store."
+        )
+    return version
+
+
+def _migrate(db: Db, version: int) -> None:
+    for number, script in enumerate(MIGRATIONS[version:], version + 1):
+        with db.transaction():
+            db.execute(script)
+            db.execute(f"UPDATE meta SET schema_version = {number}")
+
+
+def _explain(path: Path, error: duckdb.Error) -> TidegaugeError:
+    cause = re.search(r"No space left on device|File too large|Permission denied|Read-only file|quota", str(error))
+    if cause is None:
+        return _damaged(path, error)
+    return StoreUnavailable(
+        f"Cannot write the store {path}: {cause[0]}. Earlier data is untouched. "
+        "Free some disk space, or choose another --store."
+    )
+
+
+def _damaged(path: Path, cause: object) -> BadInput:
+    return BadInput(
+        f"The store {path} is damaged or is not a store ({str(cause).splitlines()[0][:200]}). "
+        "It was left as it is. Restore it from a backup, or choose another --store."
+    )

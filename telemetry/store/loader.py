@@ -1,0 +1,117 @@
+"""Moves journals into a database. Rows commit with the offset they came from, so none is doubled."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from telemetry.journal import MAIN, JournalReader, is_live, journals_by_run
+from telemetry.records import OPEN_AT_CRASH, Batch
+from telemetry.store.db import Db, quote
+from telemetry.store.schema import TIME_COLUMNS
+
+CHUNK_BYTES = 1 << 20  # bounds the loader's memory, however long the run
+_APPENDED = ("requests", "ticks", "blits", "tool_calls", "tasks", "events", "samples", "fpga_samples", "results")
+
+
+def catch_up(db: Db, store: Path) -> None:
+    for run_id, paths in journals_by_run(store).items():
+        if load_run(db, run_id, paths):
+            for path in paths:
+                path.unlink(missing_ok=True)
+
+
+def load_run(db: Db, run_id: str, paths: list[Path]) -> bool:
+    """Load what is new in one run's journals. True once they will never hold more."""
+    live = [path for path in paths if is_live(path)]  # asked first: a writer may end while we read
+    for path in paths:
+        _load_file(db, run_id, path, ended=path not in live)
+    if not any(path.suffixes[-2] == f".{MAIN}" for path in live):
+        _close(db, run_id)
+    return not live
+
+
+def _load_file(db: Db, run_id: str, path: Path, ended: bool) -> None:
+    offset = db.value("SELECT loaded_bytes FROM journals WHERE name = ?", path.name) or 0
+    reader = JournalReader(path, offset)
+    for batches, last in _chunks(reader):
+        skipped, reader.damaged_lines = reader.damaged_lines, 0
+        if last and ended and reader.torn:
+            skipped += 1
+            reader.offset = path.stat().st_size
+        if not batches and not skipped:
+            continue
+        with db.transaction():
+            _insert(db, run_id, batches)
+            if skipped:
+                db.execute(
+                    f"INSERT INTO events SELECT ?, coalesce({_last_heard(run_id)}, now()), 'tidegauge', "
+                    "'journal_damage', NULL, ?",
+                    run_id,
+                    f"{skipped} torn or damaged journal line(s) were skipped",
+                )
+            db.execute("DELETE FROM journals WHERE name = ?", path.name)
+            db.execute("INSERT INTO journals VALUES (?, ?)", path.name, reader.offset)
+
+
+def _chunks(reader: JournalReader) -> Iterator[tuple[list[Batch], bool]]:
+    chunk: list[Batch] = []
+    start = reader.offset
+    for batch in reader.batches():
+        chunk.append(batch)
+        if reader.offset - start > CHUNK_BYTES:
+            yield chunk, False
+            chunk, start = [], reader.offset
+    yield chunk, True
+
+
+def _insert(db: Db, run_id: str, batches: list[Batch]) -> None:
+    if runs := [batch.run for batch in batches if batch.run]:
+        db.execute("DELETE FROM runs WHERE run_id = ?", run_id)
+        db.insert("runs", run_id, runs[-1:])
+    for table in _APPENDED:
+        db.insert(table, run_id, [record for batch in batches for record in getattr(batch, table)])
+
+    ended = {request.request_id for batch in batches for request in batch.requests}
+    opened = [request for batch in batches for request in batch.opened if request.request_id not in ended]
+    _delete(db, "open_requests", "request_id", run_id, ended)
+    db.insert("open_requests", run_id, opened)
+
+    connections = {connection.connection_id: connection for batch in batches for connection in batch.connections}
+    _delete(db, "connections", "connection_id", run_id, set(connections))
+    db.insert("connections", run_id, list(connections.values()))
+
+
+def _delete(db: Db, table: str, key: str, run_id: str, values: set[str]) -> None:
+    if values:
+        db.execute(
+            f"DELETE FROM {table} WHERE run_id = ? AND {key} IN (SELECT unnest(string_split(?, chr(10))))",
+            run_id,
+            "\n".join(values),
+        )
+
+
+def _last_heard(run_id: str) -> str:
+    latest = " UNION ALL ".join(
+        f"SELECT max({column}) AS ts FROM {table} WHERE run_id = {quote(run_id)}"
+        for table, column in TIME_COLUMNS.items()
+    )
+    return f"(SELECT max(ts) FROM ({latest}))"
+
+
+def _close(db: Db, run_id: str) -> None:
+    """What was still open lasted at least until its worker was last heard."""
+    heard = _last_heard(run_id)
+    with db.transaction():
+        db.execute(
+            f"""INSERT INTO requests SELECT o.* REPLACE ('cancelled' AS outcome, $2 AS error,
+                    greatest(0, epoch_us(coalesce(t.heard, {heard})) - epoch_us(sent_at)) / 1000 AS latency_ms)
+                FROM open_requests o
+                LEFT JOIN (SELECT worker, max(ts) AS heard FROM ticks WHERE run_id = $1 GROUP BY ALL) t USING (worker)
+                WHERE run_id = $1""",
+            run_id,
+            OPEN_AT_CRASH,
+        )
+        db.execute("DELETE FROM open_requests WHERE run_id = ?", run_id)
+        db.execute(
+            f"UPDATE runs SET status = 'interrupted', ended_at = {heard} WHERE run_id = ? AND status = 'running'",
+            run_id,
+        )

@@ -1,0 +1,64 @@
+"""The store's tables. A released migration is never edited: a change is a new entry."""
+
+_VERSION_1 = """
+CREATE TABLE meta (schema_version INTEGER NOT NULL, visitor_salt VARCHAR NOT NULL);
+INSERT INTO meta VALUES (0, uuid()::VARCHAR);
+CREATE TABLE journals (name VARCHAR, loaded_bytes BIGINT);
+CREATE TABLE imports (run_id VARCHAR, fingerprint VARCHAR, file VARCHAR, format VARCHAR, imported_at TIMESTAMPTZ);
+CREATE TABLE runs (
+    run_id VARCHAR NOT NULL, name VARCHAR, source VARCHAR, status VARCHAR, scenario VARCHAR, target VARCHAR,
+    protocol VARCHAR, model VARCHAR, simulated BOOLEAN, seed BIGINT, version VARCHAR,
+    created_at TIMESTAMPTZ, started_at TIMESTAMPTZ, ended_at TIMESTAMPTZ, settings JSON, tags JSON);
+CREATE TABLE requests (
+    run_id VARCHAR NOT NULL, request_id VARCHAR NOT NULL, session_id VARCHAR, visitor VARCHAR, kind VARCHAR,
+    sent_at TIMESTAMPTZ NOT NULL, wait_ms DOUBLE, connect_ms DOUBLE, ttft_ms DOUBLE, latency_ms DOUBLE,
+    tpot_ms DOUBLE, max_gap_ms DOUBLE, prompt_tokens BIGINT, output_tokens BIGINT, tokens_estimated BOOLEAN,
+    cached_tokens BIGINT, asked_prompt_tokens BIGINT, asked_output_tokens BIGINT, chunks BIGINT,
+    outcome VARCHAR NOT NULL, finish_reason VARCHAR, http_status INTEGER, error VARCHAR, backend VARCHAR,
+    attempts VARCHAR, infer_ms DOUBLE, late_ms DOUBLE, doubt_ms DOUBLE, worker VARCHAR, prompt VARCHAR,
+    reply VARCHAR);
+CREATE TABLE open_requests AS FROM requests LIMIT 0;
+CREATE TABLE connections (
+    run_id VARCHAR, connection_id VARCHAR, visitor VARCHAR, opened_at TIMESTAMPTZ, closed_at TIMESTAMPTZ,
+    close_reason VARCHAR);
+CREATE TABLE ticks (
+    run_id VARCHAR, worker VARCHAR, ts TIMESTAMPTZ, span_ms DOUBLE, cpu_share DOUBLE, lag_ms DOUBLE,
+    output_tokens BIGINT, in_flight BIGINT, kernel_stamps BOOLEAN);
+CREATE TABLE blits (run_id VARCHAR, ts TIMESTAMPTZ, session_id VARCHAR, visitor VARCHAR);
+CREATE TABLE tool_calls (
+    run_id VARCHAR, request_id VARCHAR, ts TIMESTAMPTZ, tool VARCHAR, valid BOOLEAN, problem VARCHAR,
+    lead_ms DOUBLE);
+CREATE TABLE tasks (
+    run_id VARCHAR, session_id VARCHAR, kind VARCHAR, ts TIMESTAMPTZ, completed BOOLEAN, total_ms DOUBLE,
+    model_ms DOUBLE, tool_ms DOUBLE, human_ms DOUBLE, turns BIGINT, expected_tool VARCHAR,
+    picked_expected BOOLEAN);
+CREATE TABLE events (run_id VARCHAR, ts TIMESTAMPTZ, source VARCHAR, code VARCHAR, subject VARCHAR, text VARCHAR);
+CREATE TABLE samples (
+    run_id VARCHAR, ts TIMESTAMPTZ, replica VARCHAR, healthy BOOLEAN, error VARCHAR, process_started_s DOUBLE,
+    running DOUBLE, waiting DOUBLE, kv_used_share DOUBLE, prompt_tokens_total DOUBLE, output_tokens_total DOUBLE,
+    prefix_queries_total DOUBLE, prefix_hits_total DOUBLE, preemptions_total DOUBLE, draft_tokens_total DOUBLE,
+    accepted_tokens_total DOUBLE, requests_total DOUBLE, memory_available_bytes DOUBLE,
+    memory_total_bytes DOUBLE);
+CREATE TABLE fpga_samples (
+    run_id VARCHAR, ts TIMESTAMPTZ, source VARCHAR, connections BIGINT, active_users BIGINT, queue_depth BIGINT,
+    busy_share DOUBLE, slot_fill_share DOUBLE, tokens_per_s DOUBLE, inferences_total BIGINT,
+    answered_total BIGINT, enters_total BIGINT, blits_total BIGINT, tokens_total BIGINT, lifetime_p95_ms DOUBLE,
+    visitors_30m BIGINT, uptime_s DOUBLE, model VARCHAR, frame JSON);
+CREATE TABLE fpga_rollups (
+    run_id VARCHAR, ts TIMESTAMPTZ, window_s DOUBLE, requests BIGINT, tokens BIGINT, enters BIGINT, blits BIGINT,
+    lat_p50 DOUBLE, lat_p95 DOUBLE, lat_p99 DOUBLE, lat_n BIGINT, peak_concurrent BIGINT, visitors_30m BIGINT,
+    connections BIGINT);
+CREATE TABLE results (run_id VARCHAR, ts TIMESTAMPTZ, kind VARCHAR, figures JSON);
+"""
+
+MIGRATIONS = [_VERSION_1]
+
+# The column that places each table's rows on the timeline.
+TIME_COLUMNS = {
+    "requests": "sent_at",
+    "open_requests": "sent_at",
+    "connections": "opened_at",
+    **dict.fromkeys(
+        ("ticks", "blits", "tool_calls", "tasks", "events", "samples", "fpga_samples", "fpga_rollups"), "ts"
+    ),
+}

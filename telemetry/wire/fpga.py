@@ -1,0 +1,114 @@
+"""One FPGA chat connection: frames in, finished requests out.
+
+Replies carry no sequence number, so they are matched by prompt, oldest first. The server never says that
+it dropped a job: a keystroke is known to be superseded only once something sent after it is answered.
+"""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import msgspec
+
+from telemetry.records import Request
+from telemetry.wire.reply import Reply
+
+ECHO_CHARS = 512
+MAX_FRAME_BYTES = 1 << 20
+ENTER_TIMEOUT_S = 15.0
+
+
+class Frame(msgspec.Struct, gc=False):
+    type: str = ""
+    prompt: str = ""
+    text: str = ""
+    completion: str = ""
+    infer_ms: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+    blitted: bool | None = None
+
+
+_decode = msgspec.json.Decoder(Frame).decode
+
+
+def parse_frame(data: bytes | bytearray | memoryview | str) -> Frame:
+    """A frame that cannot be read has no type, and is ignored like any unknown one."""
+    try:
+        return _decode(data)
+    except (ValueError, RecursionError):
+        return Frame()
+
+
+class Job(Reply):
+    def __init__(self, record: Request, sent_s: float, prompt: str, is_enter: bool) -> None:
+        super().__init__(record, sent_s)
+        self.echo = prompt[:ECHO_CHARS]
+        self.is_enter = is_enter
+        self.overtaken_s: float | None = None
+        self.completion = ""
+        record.prompt_tokens = len(prompt)  # a token is a character
+
+
+class FpgaExchange:
+    def __init__(self, finished: Callable[[Job], None], timeout_s: float = ENTER_TIMEOUT_S) -> None:
+        self.pending: list[Job] = []
+        self.timeout_s = timeout_s
+        self._finished = finished
+
+    def sent(self, job: Job) -> None:
+        """A keystroke or a missed Enter went out. Either one empties the server's keystroke slot."""
+        for earlier in self.pending:
+            if not earlier.is_enter and earlier.overtaken_s is None:
+                earlier.overtaken_s = job.sent_s
+        self.pending.append(job)
+
+    def received(self, frame: Frame, at_s: float) -> Job | None:
+        """Returns the job that the frame belongs to, if any."""
+        if frame.type not in ("speculation", "authoritative", "stream", "stream_end"):
+            return None
+        self.expire(at_s)
+        is_enter = frame.type != "speculation"
+        job, *twins = [j for j in self.pending if j.is_enter == is_enter and j.echo == frame.prompt] or [None]
+        if job is None:
+            return None
+        if frame.type == "stream":
+            if frame.text:
+                job.output(at_s, len(frame.text))
+            return job
+        for earlier in self.pending[: self.pending.index(job)]:
+            if not earlier.is_enter:
+                self._give_up(earlier, at_s, "superseded", None)
+        for twin in twins:
+            if twin and not is_enter:  # this may have been its answer, so its silence is no failure
+                twin.overtaken_s = twin.overtaken_s or at_s
+        self._complete(job, frame, at_s)
+        return job
+
+    def expire(self, now_s: float) -> None:
+        while self.pending and now_s >= (deadline_s := self.pending[0].sent_s + self.timeout_s):
+            self._give_up(self.pending[0], deadline_s, "timeout", f"no reply in {self.timeout_s:g} s")
+
+    def closed(self, at_s: float, why: str, cancelled: bool = False) -> None:
+        self.expire(at_s)
+        for job in list(self.pending):
+            self._give_up(job, at_s, "cancelled" if cancelled else "truncated" if job.chunks else "connect_error", why)
+
+    def _complete(self, job: Job, frame: Frame, at_s: float) -> None:
+        job.completion = frame.completion
+        if frame.completion and not job.chunks:
+            job.output(at_s, len(frame.completion))
+        job.record.infer_ms = frame.infer_ms
+        job.close(at_s, *(("ok", None) if frame.completion else ("empty", "the completion was empty")))
+        # The visitor gets the final text, which is trimmed. An empty one keeps what was streamed.
+        job.record.output_tokens = len(frame.completion) or job.tokens
+        job.record.tokens_estimated = False
+        self._finish(job)
+
+    def _give_up(self, job: Job, at_s: float, outcome: str, why: str | None) -> None:
+        if job.overtaken_s is None:
+            job.close(at_s, outcome, why)
+        else:
+            job.close(job.overtaken_s, "superseded")
+        self._finish(job)
+
+    def _finish(self, job: Job) -> None:
+        self.pending.remove(job)
+        self._finished(job)

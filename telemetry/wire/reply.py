@@ -1,0 +1,43 @@
+"""The timing of one reply. TTFT, latency, time per token and the longest gap are defined here."""
+
+from telemetry.records import Request
+from telemetry.units import to_ms
+
+MAX_ERROR_CHARS = 300
+
+
+class Reply:
+    """Times are seconds on any one monotonic clock."""
+
+    def __init__(self, record: Request, sent_s: float) -> None:
+        self.record = record
+        self.sent_s = sent_s
+        self.first_s = self.last_s = self.max_gap_s = 0.0
+        self.chunks = 0
+        self.tokens = 0  # so far: the server's count, plus one for each chunk since
+        self.first_chunk_tokens = 1
+
+    def output(self, at_s: float, tokens: int = 1) -> None:
+        if not self.chunks:
+            self.first_s = at_s
+            self.first_chunk_tokens = tokens
+        elif at_s - self.last_s > self.max_gap_s:
+            self.max_gap_s = at_s - self.last_s
+        self.last_s = at_s
+        self.chunks += 1
+        self.tokens += tokens
+
+    def close(self, at_s: float, outcome: str, error: str | None = None) -> None:
+        record = self.record
+        record.outcome = outcome
+        record.error = error[:MAX_ERROR_CHARS] if error else None
+        record.latency_ms = to_ms(max(at_s, self.last_s, self.sent_s) - self.sent_s)
+        if not self.chunks:
+            return
+        record.chunks = self.chunks
+        record.output_tokens = self.tokens
+        record.ttft_ms = to_ms(self.first_s - self.sent_s)
+        if self.chunks > 1:
+            record.max_gap_ms = to_ms(self.max_gap_s)
+            if (later_tokens := self.tokens - self.first_chunk_tokens) > 0:
+                record.tpot_ms = round((self.last_s - self.first_s) * 1000 / later_tokens, 4)

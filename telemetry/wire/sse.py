@@ -1,0 +1,56 @@
+"""Server-sent events, as the WHATWG standard gives them, wherever the bytes are split."""
+
+MAX_EVENT_BYTES = 4 << 20
+_BOM = b"\xef\xbb\xbf"
+
+
+class EventTooLarge(ValueError):
+    pass
+
+
+class SseDecoder:
+    """Returns each event's data. An `event: error` comes back with `is_error` set."""
+
+    __slots__ = ("_after_cr", "_data", "_first_line", "_idle", "_is_error", "_line", "_size")
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._data: list[bytes] = []
+        self._size = 0
+        self._after_cr = self._is_error = self._idle = False
+        self._first_line = True
+
+    def feed(self, chunk: bytes) -> list[tuple[bytes, bool]]:
+        # Nearly every read is exactly one single-line event.
+        if self._idle and chunk[:6] == b"data: " and chunk[chunk.find(10) :] == b"\n\n" and 13 not in chunk:
+            return [(chunk[6:-2], False)]
+        if not chunk:
+            return []
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        *lines, rest = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+        if lines and self._line:
+            lines[0] = bytes(self._line) + lines[0]
+            self._line.clear()
+        self._line += rest
+        if lines and self._first_line:
+            lines[0], self._first_line = lines[0].removeprefix(_BOM), False
+        events = [event for line in lines if (event := self._take(line))]
+        if self._size + len(self._line) > MAX_EVENT_BYTES:
+            raise EventTooLarge(f"an event is over {MAX_EVENT_BYTES >> 20} MiB")
+        self._idle = not (self._line or self._data or self._after_cr or self._is_error or self._first_line)
+        return events
+
+    def _take(self, line: bytes) -> tuple[bytes, bool] | None:
+        if not line:
+            event = (b"\n".join(self._data), self._is_error) if self._data else None
+            self._data, self._size, self._is_error = [], 0, False
+            return event
+        name, _, value = line.partition(b":")
+        if name in (b"data", b"error"):  # older llama.cpp builds send an `error:` field
+            self._data.append(value.removeprefix(b" "))
+            self._size += len(line) + 64  # a list entry costs memory too
+        if name == b"error" or (name == b"event" and value.strip() == b"error"):
+            self._is_error = True
+        return None
