@@ -14,6 +14,8 @@ ON_PURPOSE = "on purpose"
 OPEN_AT_STOP = "open at the stop"
 STALLED_AT_STOP = "open and silent at the stop"
 OPEN_AT_CRASH = "open when its recorder was lost"
+# An `error` that starts like this was our machine's doing, not the server's.
+OUR_FAULT = "the generator ran out"
 
 
 class Record(msgspec.Struct, omit_defaults=True):

@@ -17,6 +17,7 @@ class Strain:
     late_sends: int = 0
     ticks: int = 0
     busy_ticks: int = 0
+    own_failures: int = 0
 
     def reasons(self) -> list[str]:
         found = []
@@ -26,4 +27,6 @@ class Strain:
             found.append(f"{self.late_sends:,} of {self.requests:,} requests were sent over {LATE_MS:g} ms late")
         if self.busy_ticks >= max(_FEWEST_TICKS, self.ticks * 0.25):
             found.append(f"a worker used over {BUSY_CPU_SHARE:.0%} of a core {self.busy_ticks / self.ticks:.0%} of the time")
+        if self.own_failures:
+            found.append(f"{self.own_failures:,} requests found no free file or port (raise 'ulimit -n', or add workers)")
         return found

@@ -51,5 +51,7 @@ def prompts(db: Db, scope: Scope) -> Row:
     """How near our prompts came to the asked length, by the server's count, and how many did not fit."""
     return db.one(
         f"""SELECT {percentile("prompt_tokens / nullif(asked_prompt_tokens, 0)", 50)} AS length_ratio_p50,
-            count(*) FILTER (http_status = 400 AND {OVER_CONTEXT}) AS over_context FROM {scope.requests}"""
+            count(*) FILTER ((http_status = 400 AND {OVER_CONTEXT}) OR asked_prompt_tokens + asked_output_tokens > (
+                SELECT min((settings->>'context_tokens')::BIGINT) FROM runs WHERE {scope.runs})) AS over_context
+            FROM {scope.requests}"""
     )

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from telemetry import strain
 from telemetry.figures.scope import Scope
 from telemetry.figures.totals import percentile
+from telemetry.records import OUR_FAULT
 from telemetry.store.db import Db, Row
 
 _WAITED_MS = "coalesce(ttft_ms, latency_ms, 0)"
@@ -18,6 +19,7 @@ def generator(db: Db, scope: Scope) -> Row:
     scope = replace(scope, kind=None)
     sent = db.one(
         f"""SELECT count(*) AS requests, count_if({DOUBTFUL}) AS doubtful, count_if({LATE}) AS late,
+            count(*) FILTER (starts_with(error, '{OUR_FAULT}')) AS own_failures,
             {percentile("late_ms", 99)} AS late_p99_ms FROM {scope.requests} WHERE late_ms IS NOT NULL"""
     )
     workers = db.rows(
@@ -30,7 +32,7 @@ def generator(db: Db, scope: Scope) -> Row:
     if not workers:
         return {"limited": None, "reasons": [], **evidence}
     busiest = workers[0]
-    load = strain.Strain(sent["requests"], sent["doubtful"] or 0, sent["late"] or 0, busiest["ticks"], busiest["busy"])
+    load = strain.Strain(sent["requests"], sent["doubtful"] or 0, sent["late"] or 0, busiest["ticks"], busiest["busy"], sent["own_failures"])
     return {
         "limited": bool(load.reasons()),
         "reasons": load.reasons(),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from telemetry.figures.replicas import proxied_replicas
 from telemetry.figures.scope import END_US, START_US, Scope, second_of
 from telemetry.store.db import Db, Row
 
@@ -64,14 +65,6 @@ def service(db: Db, scope: Scope) -> tuple[Row, str | None]:
     empty = db.value(f"SELECT avg((queue_depth = 0)::INT) FROM {everyone.table('fpga_samples')}")
     source = "the server's own queue_depth, which stays 0 until more than 16 clients wait"
     return {"peak_inferences": None, "queue_empty_share": empty}, None if empty is None else source
-
-
-def proxied_replicas(scope: Scope) -> str:
-    """URLs whose process start time returns to an earlier value: a proxy over several replicas."""
-    return f"""SELECT DISTINCT replica FROM (
-        SELECT replica, process_started_s, lag(process_started_s) OVER (PARTITION BY replica ORDER BY ts) AS previous
-        FROM samples WHERE {scope.runs} AND process_started_s IS NOT NULL)
-        WHERE previous IS DISTINCT FROM process_started_s GROUP BY replica, process_started_s HAVING count(*) > 1"""
 
 
 def _from_service_times(db: Db, scope: Scope, service_ms: str) -> Row:

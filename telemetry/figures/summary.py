@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
-from telemetry.figures import behaviour, overlap, totals, verdicts, visitors, windows
+from telemetry.figures import behaviour, day, overlap, replicas, totals, verdicts, visitors, windows
 from telemetry.figures.generator import generator
 from telemetry.figures.scope import Scope
 from telemetry.records import Run
@@ -35,6 +35,9 @@ def summarize(db: Db, scope: Scope, slos: Sequence[Slo] = (), by_kind: bool = Tr
         "typing": behaviour.typing(db, scope),
         "agents": behaviour.agents(db, scope),
         "prompts": behaviour.prompts(db, scope),
+        "replicas": replicas.replicas(db, scope, summary["duration_s"]),
+        "drift": day.drift(db, scope),
+        "server_totals": day.server_totals(db, scope),
         "slos": judged,
         "verdict": verdicts.overall(slo["verdict"] for slo in judged),
         "goodput": verdicts.goodput(db, scope, slos, summary["duration_s"]) if slos else None,

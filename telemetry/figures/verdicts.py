@@ -36,6 +36,7 @@ def judge(db: Db, source: str, slo: Slo, generator: Row) -> Row:
     row = _errors(db, source) if slo.percent is None else _timing(db, source, slo, slo.percent)
     value, pessimistic = row.pop("value"), row.pop("pessimistic")
     allowed_share = slo.limit if slo.percent is None else 1 - slo.percent / 100
+    why: str | None
     if generator["limited"]:
         verdict, why = "unknown", "the generator was the limit"
     elif not row["measured"] and not (value is not None and row["samples"] == row["judged"]):

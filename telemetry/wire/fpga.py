@@ -66,9 +66,10 @@ class FpgaExchange:
             return None
         self.expire(at_s)
         is_enter = frame.type != "speculation"
-        job, *twins = [j for j in self.pending if j.is_enter == is_enter and j.echo == frame.prompt] or [None]
-        if job is None:
+        matches = [j for j in self.pending if j.is_enter == is_enter and j.echo == frame.prompt and j.sent_s <= at_s]
+        if not matches:
             return None
+        job, *twins = matches
         if frame.type == "stream":
             if frame.text:
                 job.output(at_s, len(frame.text))
@@ -77,7 +78,7 @@ class FpgaExchange:
             if not earlier.is_enter:
                 self._give_up(earlier, at_s, "superseded", None)
         for twin in twins:
-            if twin and not is_enter:  # this may have been its answer, so its silence is no failure
+            if not is_enter:  # this may have been its answer, so its silence is no failure
                 twin.overtaken_s = twin.overtaken_s or at_s
         self._complete(job, frame, at_s)
         return job

@@ -1,0 +1,133 @@
+"""The command's handle on Locust's master and local workers, which are its subprocesses."""
+
+import contextlib
+import queue
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from types import TracebackType
+
+import msgspec
+
+from loadgen import plan
+from telemetry.errors import BadInput, CannotMeasure, TidegaugeError
+
+_SPARE_FILES = 64
+
+
+def raise_file_limit(sockets: int = 0) -> None:
+    """Children inherit the limit."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard if hard != resource.RLIM_INFINITY else 1 << 20, 24_576):  # macOS refuses more
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            break
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit != resource.RLIM_INFINITY and sockets and sockets + _SPARE_FILES > limit:
+        raise BadInput(
+            f"{sockets:,} users a worker need more open files than the limit of {limit:,}. "
+            f"Raise it ('ulimit -n {sockets + _SPARE_FILES}', or LimitNOFILE under systemd), or add --workers."
+        )
+
+
+def spawn(module: str, *arguments: object, stdout: int, pass_fds: Sequence[int] = ()) -> "subprocess.Popen[bytes]":
+    """A child that ends when its standard input closes, and so never outlives us."""
+    # -P keeps the working folder, which may hold a telemetry.py, off the path.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        stdout=stdout,
+        pass_fds=pass_fds,
+        process_group=0,  # out of reach of Ctrl-C, even while it is importing
+    )
+
+
+def end(*children: "subprocess.Popen[bytes]") -> None:
+    for child in children:
+        with contextlib.suppress(OSError):
+            assert child.stdin
+            child.stdin.close()
+    for child in children:
+        try:
+            child.wait(3)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.wait()
+
+
+def send_line(child: "subprocess.Popen[bytes]", line: bytes) -> None:
+    with contextlib.suppress(BrokenPipeError, ValueError):  # its death is noticed elsewhere
+        assert child.stdin
+        child.stdin.write(line + b"\n")
+        child.stdin.flush()
+
+
+class Crew:
+    """Starts its processes at once, so that they import Locust while the command checks the target."""
+
+    def __init__(
+        self, module: str, workers: int, remote_workers: int, host: str, port: int, *master_arguments: object
+    ) -> None:
+        self.trace = tempfile.TemporaryFile()  # noqa: SIM115  (closed on exit; nameless, so a kill leaves nothing)
+        self._host = "127.0.0.1" if host in ("0.0.0.0", "*") else host
+        self._notices: queue.Queue[plan.Notice] = queue.Queue()
+        fd = self.trace.fileno()
+        arguments = ("master", host, port, fd, workers + remote_workers, *master_arguments)
+        self._master = spawn(module, *arguments, stdout=subprocess.PIPE, pass_fds=[fd])
+        self._workers = {f"w{n}": spawn(module, "worker", f"w{n}", stdout=2) for n in range(workers)}
+        self._reported_dead: set[str] = set()
+        self.ready = self.master_died = False
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def __enter__(self) -> "Crew":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if not self.ready:  # still importing, with nothing to save
+            for child in (self._master, *self._workers.values()):
+                child.kill()
+        end(self._master)
+        end(*self._workers.values())
+        self.trace.close()
+
+    def send(self, command: plan.Command) -> None:
+        send_line(self._master, msgspec.json.encode(command))
+
+    def notice(self, timeout_s: float) -> plan.Notice | None:
+        for name, worker in self._workers.items():
+            if worker.poll() is not None and name not in self._reported_dead:
+                if not self.ready:
+                    raise CannotMeasure("A Locust worker died while starting. Its message, if any, is above.")
+                self._reported_dead.add(name)
+                self.send(plan.WorkerDied(name))
+        try:
+            notice = self._notices.get(timeout=timeout_s)
+        except queue.Empty:
+            return None
+        self.ready = self.ready or isinstance(notice, plan.Ready)
+        return notice
+
+    def await_ready(self) -> None:
+        while not self.ready:
+            if isinstance(notice := self.notice(0.2), plan.Ended):
+                raise failure(notice)
+
+    def _listen(self) -> None:
+        assert self._master.stdout
+        with self._master.stdout as lines:
+            for line in lines:
+                notice = msgspec.json.decode(line, type=plan.Notice)
+                if isinstance(notice, plan.Listening):
+                    for worker in self._workers.values():
+                        send_line(worker, f"{self._host}:{notice.port}".encode())
+                else:
+                    self._notices.put(notice)
+        self.master_died = True
+        self._notices.put(plan.Ended("Locust's master died. What it had journalled is kept."))
+
+
+def failure(ended: plan.Ended) -> TidegaugeError:
+    return (BadInput if ended.exit_code == 2 else CannotMeasure)(ended.error)

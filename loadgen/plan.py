@@ -1,0 +1,131 @@
+"""Everything that a worker needs to know, and the messages between the command, the master and the workers."""
+
+import msgspec
+
+from loadgen.scenario import Scenario
+from loadgen.target import Target
+from loadgen.traffic.arrivals import Stage
+from telemetry.records import Run
+
+
+class TraceSpan(msgspec.Struct):
+    rows: int
+    duration_s: float  # of one pass, on the trace's clock
+    speed: float = 1.0
+    loop: bool = False
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    target: Target
+    scenario: Scenario
+    locustfile: str | None = None
+    locustfile_name: str = ""
+    model: str  # users, rate, trace (its own clock), or locust (plain Locust spawns the users)
+    stages: list[Stage] = []
+    arrivals: str = "poisson"
+    trace: TraceSpan | None = None
+    duration_s: float | None = None
+    requests: int | None = None
+    grace_s: float
+    seed: int
+    keep_text: bool = False
+
+
+# The command to the master, over a pipe
+
+
+class Start(msgspec.Struct, tag=True):
+    plan: Plan
+    run: Run
+    journal: str
+
+
+class SetLevel(msgspec.Struct, tag=True):
+    stages: list[Stage]
+
+
+class Stop(msgspec.Struct, tag=True):
+    grace_s: float
+    status: str = "stopped"
+
+
+class WorkerDied(msgspec.Struct, tag=True):
+    worker: str
+
+
+class Answer(msgspec.Struct, tag=True):
+    """To the web UI's `Asked`: what is wrong with the form, if anything."""
+
+    error: str | None = None
+
+
+Command = Start | SetLevel | Stop | WorkerDied | Answer
+
+
+# The master to the command
+
+
+class Listening(msgspec.Struct, tag=True):
+    port: int
+
+
+class Ready(msgspec.Struct, tag=True):
+    """Every expected worker has joined."""
+
+
+class Asked(msgspec.Struct, tag=True):
+    """Someone pressed Start in the web UI."""
+
+    form: dict[str, str]
+
+
+class Ended(msgspec.Struct, tag=True):
+    error: str | None = None
+    exit_code: int = 3
+
+
+Notice = Listening | Ready | Asked | Ended
+
+
+# A worker and the master, as Locust messages. Each is safe to lose or to get twice.
+
+
+class Orders(msgspec.Struct, kw_only=True):
+    """The state that a worker should be in. Times are on the master's monotonic clock."""
+
+    run_id: str
+    plan: Plan
+    index: int
+    workers: int
+    start_s: float
+    unix_offset_s: float
+    level_number: int = 0
+    level_s: float
+    stop_grace_s: float | None = None
+
+
+class Poll(msgspec.Struct, kw_only=True):
+    worker: str
+    version: str
+    sent_s: float
+    synced: bool
+    orders_version: int
+    run_id: str | None = None
+    batches: list[tuple[int, bytes]] = []
+    newest: int = 0
+    done: bool = False
+    error: str | None = None
+    trace_offset: int | None = None
+
+
+class Response(msgspec.Struct, kw_only=True):
+    now_s: float
+    poll_sent_s: float | None = None
+    orders_version: int
+    orders: Orders | None = None
+    run_id: str | None = None
+    acknowledged: int = 0
+    resend: bool = False
+    trace_offset: int | None = None
+    trace_page: bytes = b""
+    refusal: str | None = None

@@ -1,0 +1,151 @@
+"""The check before a run: is the target there, and what does it serve? It asks for no completion."""
+
+import asyncio
+import json
+from typing import Any
+
+import aiohttp
+
+from loadgen.target import API_KEY_VARIABLES, Target, shown_url
+from loadgen.traffic.calibration import Calibration
+from loadgen.traffic.prose import prose
+from telemetry.errors import BadInput, CannotMeasure, suggestion
+from telemetry.wire.fpga import parse_frame
+from telemetry.wire.openai import error_message
+
+TIMEOUT_S = 8.0
+SIMULATED_HEADER = "X-Tidegauge-Simulated"
+KEY_ADVICE = f"Put the right key in the environment variable {API_KEY_VARIABLES[0]}."
+_MAX_BODY_BYTES = 8 << 20
+_PROBE_PIECES = (40, 1200)
+
+
+def preflight(target: Target) -> None:
+    """Fills in what the target says of itself."""
+    asyncio.run(_check(target))
+
+
+def calibrate_locally(target: Target, tokenizer_file: str) -> None:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise BadInput("--tokenizer needs an extra: run pip install '.[tokenizer]' in the tidegauge folder.") from None
+    try:
+        tokenizer = Tokenizer.from_file(tokenizer_file)
+    except Exception as error:  # the library raises nothing narrower
+        raise BadInput(f"--tokenizer: cannot read {tokenizer_file} ({error}). Give a tokenizer.json.") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    ratio = len(tokenizer.encode(prose("probe", 5000)).ids) / 5000
+    target.calibration = Calibration(tokens_per_piece=ratio, template_tokens=target.calibration.template_tokens)
+
+
+async def _check(target: Target) -> None:
+    url = shown_url(target.url)
+    connector = aiohttp.TCPConnector(ssl=target.tls_context() or True)
+    async with aiohttp.ClientSession(connector=connector, headers=target.sent_headers()) as session:
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                await (_check_fpga if target.protocol == "fpga" else _check_openai)(session, target, url)
+        except TimeoutError:
+            raise CannotMeasure(f"{url} did not answer within {TIMEOUT_S:g} s. Check that the server is up.") from None
+        except aiohttp.ClientConnectorCertificateError as error:
+            why = getattr(error.certificate_error, "verify_message", "")
+            raise CannotMeasure(f"The certificate of {url} is not trusted ({why}). Give its CA with --ca-cert.") from None
+        except aiohttp.ClientSSLError:
+            raise CannotMeasure(f"{url} does not speak TLS. Try http:// or ws://.") from None
+        except aiohttp.ClientConnectorError as error:
+            why = "connection refused" if isinstance(error.os_error, ConnectionRefusedError) else error.strerror
+            raise CannotMeasure(f"Cannot reach {url}: {why}. Check the address, and that the server is up.") from None
+        except (aiohttp.ClientError, OSError):
+            raise CannotMeasure(f"{url} does not answer in HTTP. Check the port and the URL's scheme.") from None
+        if target.protocol == "openai":
+            try:
+                async with asyncio.timeout(2):
+                    await _calibrate(session, target)
+            except (aiohttp.ClientError, OSError):
+                pass  # the run's own requests will tell
+
+
+async def _check_fpga(session: aiohttp.ClientSession, target: Target, url: str) -> None:
+    try:
+        socket = await session.ws_connect(target.url, timeout=aiohttp.ClientWSTimeout(ws_close=0.5))
+    except aiohttp.WSServerHandshakeError as error:
+        if error.status in (401, 403):
+            raise BadInput(f"{url} refused us (HTTP {error.status}). Send its credentials with --header.") from None
+        advice = "It is at capacity or down." if error.status >= 500 else "For an OpenAI server, use http://."
+        raise CannotMeasure(f"{url} refused the WebSocket (HTTP {error.status}). {advice}") from None
+    async with socket:
+        try:
+            message = await socket.receive(timeout=TIMEOUT_S / 2)
+        except TimeoutError:
+            message = None
+        if not message or message.type != aiohttp.WSMsgType.TEXT or parse_frame(message.data).type != "hello":
+            raise CannotMeasure(f"{url} is a WebSocket but not the FPGA chat server: it sent no 'hello'.")
+        target.simulated = "simulated" in json.loads(message.data)
+
+
+async def _check_openai(session: aiohttp.ClientSession, target: Target, url: str) -> None:
+    async with session.get(target.address("/v1/models"), allow_redirects=False) as response:
+        body, status = await _body(response), response.status
+        target.simulated = SIMULATED_HEADER in response.headers
+    said = f"HTTP {status}: {target.scrub(error_message(body))[:120]}".rstrip(": .")
+    if status in (401, 403):
+        raise BadInput(f"{url} refused the API key ({said}). {KEY_ADVICE}")
+    if status >= 500:
+        raise CannotMeasure(f"{url} is not ready ({said}). Wait until a model is loaded.")
+    if status in (404, 405) and target.model:
+        return  # some gateways list no models
+    listed = _json(body).get("data")
+    if status != 200 or not isinstance(listed, list):
+        raise CannotMeasure(
+            f"{url} does not look like an OpenAI-compatible server: /v1/models gave no model list ({said}). "
+            "Check the URL. For the FPGA server use ws://; for a gateway without that list, give --model."
+        )
+    models = {model["id"]: model for model in listed if isinstance(model, dict) and isinstance(model.get("id"), str)}
+    if not models and not target.model:
+        raise CannotMeasure(f"{url} lists no models. Load one, or name it with --model.")
+    target.model = target.model or next(iter(models))
+    model = models.get(target.model) or models.get(f"{target.model}:latest") or {}
+    if models and not model:
+        raise BadInput(f"--model: {url} does not serve '{target.model}'. {suggestion(target.model, models)}")
+    # Strict servers refuse an option that they do not know.
+    target.continuous_usage = model.get("owned_by") in ("vllm", "sglang")
+    meta = model.get("meta")
+    context = model.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
+    target.context_tokens = context if isinstance(context, int) and 0 < context < 2**31 else None
+
+
+async def _calibrate(session: aiohttp.ClientSession, target: Target) -> None:
+    """vLLM counts messages with their template. llama.cpp counts text, and applies the template separately."""
+
+    async def post(endpoint: str, **body: Any) -> dict[str, Any]:
+        async with session.post(target.address(endpoint), json=body, allow_redirects=False) as response:
+            return _json(await _body(response)) if response.status == 200 else {}
+
+    for pieces in _PROBE_PIECES:
+        messages = [{"role": "user", "content": prose("probe", pieces)}]
+        counted = await post("/tokenize", model=target.model, messages=messages)
+        if counted.get("tokens") == []:
+            prompt = (await post("/apply-template", messages=messages)).get("prompt")
+            counted = await post("/tokenize", content=prompt, add_special=True) if prompt else {}
+        tokens = counted.get("tokens")
+        count = counted.get("count") or (len(tokens) if isinstance(tokens, list) else None)
+        if not isinstance(count, int):
+            return
+        target.calibration.observe(pieces, count, "/tokenize")
+
+
+async def _body(response: aiohttp.ClientResponse) -> bytes:
+    body = bytearray()
+    while len(body) < _MAX_BODY_BYTES and (chunk := await response.content.readany()):
+        body += chunk
+    return bytes(body)
+
+
+def _json(body: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,13 @@
+"""Runs a simulator as a child process: `python -m loadgen.sim KIND OPTIONS_JSON`."""
+
+import json
+import sys
+from pathlib import Path
+
+from loadgen.sim.fpga import FpgaOptions
+from loadgen.sim.gb10 import Gb10Options
+from loadgen.sim.host import serve
+
+options = {"fpga": FpgaOptions, "gb10": Gb10Options}[sys.argv[1]](port=0, **json.loads(sys.argv[2]))
+options.log_dir = options.log_dir and Path(options.log_dir)
+serve(options, lambda addresses: print(json.dumps(addresses), flush=True), as_child=True)

@@ -1,0 +1,32 @@
+"""Faults on a schedule, written KIND[:REPLICA]@AT[+FOR]."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from telemetry.errors import BadInput, suggestion
+from telemetry.units import parse_duration_s
+
+# Each kind's usual length, in seconds.
+FPGA_FAULTS = {"rotation": 25.0, "failed-rotation": 37.0, "dead-board": 12.0}
+GB10_FAULTS = {"death": 300.0, "slow-start": 300.0, "restart-loop": 60.0, "low-memory": 60.0}
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    replica: int | None  # None: all of them
+    at_s: float
+    for_s: float
+
+
+def parse_fault(text: str, kinds: Mapping[str, float], replicas: int = 0) -> Fault:
+    form = re.fullmatch(r"([a-z-]+)(?::(\d{1,3}))?(?:@([^+]+))?(?:\+(.+))?", text.strip().lower())
+    if form is None:
+        raise BadInput(f"--fault '{text}': write it as KIND[:REPLICA]@AT[+FOR], such as {next(iter(kinds))}@10s+20s.")
+    if form[1] not in kinds:
+        raise BadInput(f"--fault: there is no fault '{form[1]}'. {suggestion(form[1], kinds)}")
+    if form[2] and int(form[2]) >= replicas:
+        raise BadInput(f"--fault '{text}': there is no replica {form[2]}. There are {replicas}, counted from 0.")
+    at_s, for_s = parse_duration_s(form[3] or 0, "--fault"), parse_duration_s(form[4] or kinds[form[1]], "--fault")
+    return Fault(form[1], int(form[2]) if form[2] else None, at_s, for_s)

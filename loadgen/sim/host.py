@@ -1,0 +1,48 @@
+"""Running a simulator, in this process or in a child."""
+
+import asyncio
+import contextlib
+import json
+import subprocess
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from loadgen import crew
+from loadgen.sim.fpga import FpgaOptions, FpgaSim
+from loadgen.sim.gb10 import Gb10Options, Gb10Sim
+from telemetry.errors import CannotMeasure
+from telemetry.serving import until_stopped
+
+
+def serve(options: FpgaOptions | Gb10Options, ready: Callable[[dict[str, Any]], None], as_child: bool = False) -> None:
+    async def main() -> None:
+        sim = FpgaSim(options) if isinstance(options, FpgaOptions) else Gb10Sim(options)
+        try:
+            for listener in reversed(sim.listeners):  # the front port last, so that it works once it is open
+                await listener.open()
+            tasks = [asyncio.create_task(sim.run()), asyncio.create_task(until_stopped(with_stdin=as_child))]
+            await asyncio.sleep(0)
+            ready(sim.addresses())
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
+        finally:
+            for listener in sim.listeners:
+                await listener.close()
+
+    crew.raise_file_limit()
+    asyncio.run(main())
+
+
+@contextlib.contextmanager
+def simulator(kind: str, **options: Any) -> Iterator[dict[str, Any]]:
+    """A simulator on free loopback ports, for as long as the block lasts. Gives its addresses."""
+    child = crew.spawn("loadgen.sim", kind, json.dumps(options, default=str), stdout=subprocess.PIPE)
+    try:
+        assert child.stdout
+        with child.stdout:
+            line = child.stdout.readline()
+        if not line:
+            raise CannotMeasure(f"The {kind} simulator did not start. Its message is above.")
+        yield json.loads(line)
+    finally:
+        crew.end(child)

@@ -1,0 +1,69 @@
+"""What the simulated model says: filler text, or tool calls chosen by the words of the task."""
+
+import json
+import re
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from loadgen.sim.engine import CHARS_PER_TOKEN
+
+_WORDS = (" the", " sea", " was", " low", " and", " one", " old", " man", " saw", " two", " red", " ore")
+_EXAMPLES = {"string": "harbour office", "integer": 12, "number": 2.5, "boolean": True, "array": [], "object": {}}
+
+
+@dataclass
+class Script:
+    """A reply, as one piece for each token: text, or a part of a tool call."""
+
+    pieces: list[str | dict[str, Any]]
+    finish_reason: str
+
+    def delta(self, start: int, end: int) -> dict[str, Any]:
+        pieces = self.pieces[start:end]
+        calls = [piece for piece in pieces if isinstance(piece, dict)]
+        return {"content": None, "tool_calls": calls} if calls else {"content": "".join(map(str, pieces))}
+
+    def whole(self) -> dict[str, Any]:
+        message = {"role": "assistant", **self.delta(0, len(self.pieces))}
+        if parts := message.get("tool_calls"):
+            message["tool_calls"] = calls = [part for part in parts if "id" in part]
+            for call in calls:
+                own = (part["function"].get("arguments", "") for part in parts if part["index"] == call["index"])
+                call["function"]["arguments"] = "".join(own)
+        return message
+
+
+def render(messages: list[dict[str, Any]], tools: list[Any] | None) -> str:
+    """The chat template."""
+    turns = (f"<|{m['role']}|>{m.get('content') or ''}{m.get('tool_calls') or ''}<|end|>" for m in messages)
+    return f"{json.dumps(tools) if tools else ''}{''.join(turns)}<|assistant|>"
+
+
+def write_script(body: dict[str, Any], limit: int, tool_accuracy: float, random: Random) -> Script:
+    messages = body["messages"]
+    rounds = sum(bool(message.get("tool_calls")) for message in messages)
+    if body.get("tools") and body.get("tool_choice") != "none" and tool_accuracy and random.random() < 0.4**rounds:
+        task = next((str(m.get("content")) for m in reversed(messages) if m["role"] == "user"), "")
+        functions = [tool["function"] for tool in body["tools"]]
+        pieces: list[str | dict[str, Any]] = []
+        for index in range(2 if random.random() < 0.2 else 1):
+            pieces += _call(index, functions, task.rpartition("\n")[2], random.random() < tool_accuracy, random)
+        return Script(pieces[:limit], "tool_calls")
+    length = limit if body.get("ignore_eos") else min(limit, max(1, round(limit * random.uniform(0.6, 1.3))))
+    return Script(list(random.choices(_WORDS, k=length)), "length" if length == limit else "stop")
+
+
+def _call(index: int, functions: list[Any], task: str, careful: bool, random: Random) -> list[dict[str, Any]]:
+    words = set(re.findall("[a-z]+", task.lower()))
+    ranked = sorted(functions, key=lambda f: -len(words & set(re.findall("[a-z]+", f["name"].lower()))))
+    function = ranked[0 if careful else -1]
+    properties = function.get("parameters", {}).get("properties", {})
+    arguments = {name: (p.get("enum") or [_EXAMPLES.get(str(p.get("type")))])[0] for name, p in properties.items()}
+    text = json.dumps(arguments if careful or random.random() < 0.5 else {})
+    opening = {"id": f"chatcmpl-tool-{random.getrandbits(64):016x}", "type": "function"}
+    parts = (text[start : start + CHARS_PER_TOKEN] for start in range(0, len(text), CHARS_PER_TOKEN))
+    return [
+        {**opening, "index": index, "function": {"name": function["name"]}},
+        *({"index": index, "function": {"arguments": part}} for part in parts),
+    ]

@@ -1,0 +1,164 @@
+"""One simulated vLLM process: its HTTP surface over an engine."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+from aiohttp import web
+
+from loadgen.preflight import SIMULATED_HEADER
+from loadgen.sim.engine import Engine, Sequence, count_tokens
+from loadgen.sim.model import Script, render, write_script
+
+MODEL = "simulated-gb10"
+HOST_MEMORY_BYTES = 128 << 30
+_COUNTERS = {
+    "prompt_tokens_total": "prompt_tokens",
+    "generation_tokens_total": "output_tokens",
+    "prefix_cache_queries_total": "prompt_tokens",
+    "prefix_cache_hits_total": "cached_tokens",
+    "num_preemptions_total": "preemptions",
+    "spec_decode_num_drafts_total": "drafts",
+    "spec_decode_num_draft_tokens_total": "draft_tokens",
+    "spec_decode_num_accepted_tokens_total": "accepted",
+    "time_to_first_token_seconds_count": "first_tokens",
+}
+
+
+def _refusal(status: int, message: str) -> web.Response:
+    kind = "NotFoundError" if status == 404 else "BadRequestError"
+    return web.json_response({"error": {"message": message, "type": kind, "param": None, "code": status}}, status=status)
+
+
+class Replica:
+    def __init__(self, new_engine: Callable[[], Engine], speed: float, context: int, tool_accuracy: float) -> None:
+        self._new_engine, self._speed, self._context, self._tool_accuracy = new_engine, speed, context, tool_accuracy
+        self._random = Random(1)
+        self._progress: dict[Sequence, asyncio.Queue[int]] = {}
+        self._work = asyncio.Event()
+        self.available_bytes = 22 << 30
+        self.boot()
+        self.app = web.Application(client_max_size=64 << 20)
+        self.app.add_routes(
+            [
+                web.post("/v1/chat/completions", self._chat),
+                web.post("/tokenize", self._tokenize),
+                web.get("/v1/models", self._models),
+                web.get("/health", self._health),
+                web.get("/metrics", self._metrics),
+                web.get("/node/metrics", self._node_metrics),
+            ]
+        )
+
+    def boot(self) -> None:
+        self._engine, self._started_s = self._new_engine(), time.time()
+
+    async def run(self) -> None:
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            due_s = time.monotonic()
+            while self._engine.waiting or self._engine.running:
+                step_s, advanced = self._engine.step()
+                due_s = max(due_s + step_s / self._speed, time.monotonic() - 0.05)
+                await asyncio.sleep(due_s - time.monotonic())
+                for sequence in advanced:
+                    if sequence in self._progress:
+                        self._progress[sequence].put_nowait(sequence.generated)
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        try:
+            body = await request.json()
+            prompt = render(body["messages"], body.get("tools"))
+            limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or 250)
+            if limit < 1 or count_tokens(prompt) + limit > self._context:
+                return _refusal(400, f"This model's maximum context length is {self._context} tokens.")
+            script = write_script(body, limit, self._tool_accuracy, self._random)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            return _refusal(400, f"1 validation error: {error!r}")
+        if body.get("model") not in (None, MODEL):
+            return _refusal(404, f"The model `{body['model']}` does not exist.")
+        sequence, engine = Sequence.of(prompt, len(script.pieces)), self._engine
+        self._progress[sequence] = asyncio.Queue()
+        engine.waiting.append(sequence)
+        self._work.set()
+        try:
+            if body.get("stream"):
+                return await self._stream(request, body.get("stream_options") or {}, sequence, script)
+            while await self._progress[sequence].get() < sequence.output_tokens:
+                pass
+            choice = {"index": 0, "message": script.whole(), "finish_reason": script.finish_reason}
+            usage = _usage(sequence, sequence.output_tokens)
+            return web.json_response({"object": "chat.completion", "model": MODEL, "choices": [choice], "usage": usage})
+        finally:
+            del self._progress[sequence]
+            engine.remove(sequence)
+            engine.counters["finished"] += sequence.generated == sequence.output_tokens
+
+    async def _stream(
+        self, request: web.Request, options: dict[str, Any], sequence: Sequence, script: Script
+    ) -> web.StreamResponse:
+        name = f"chatcmpl-{request.headers.get('X-Request-Id', id(sequence))}"
+        head = {"id": name, "object": "chat.completion.chunk", "created": int(time.time()), "model": MODEL}
+
+        def event(delta: dict[str, Any] | None, tokens: int) -> str:
+            finish = script.finish_reason if tokens == sequence.output_tokens else None
+            choices = [] if delta is None else [{"index": 0, "delta": delta, "finish_reason": finish}]
+            counted = delta is None or options.get("continuous_usage_stats")
+            usage = {"usage": _usage(sequence, tokens)} if counted else {}
+            return f"data: {json.dumps(head | {'choices': choices} | usage)}\n\n"
+
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            sent = 0
+            while sent < sequence.output_tokens:
+                generated = await self._progress[sequence].get()
+                role = "" if sent else event({"role": "assistant", "content": ""}, 0)
+                await response.write((role + event(script.delta(sent, generated), generated)).encode())
+                sent = generated
+            usage = event(None, sent) if options.get("include_usage") else ""
+            await response.write_eof(f"{usage}data: [DONE]\n\n".encode())
+        return response
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        try:
+            body = await request.json()
+            count = count_tokens(render(body["messages"], None) if "messages" in body else body["prompt"])
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            return _refusal(400, f"1 validation error: {error!r}")
+        return web.json_response({"count": count, "max_model_len": self._context, "tokens": list(range(count))})
+
+    async def _models(self, _: web.Request) -> web.Response:
+        model = {"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": self._context}
+        return web.json_response({"object": "list", "data": [model]}, headers={SIMULATED_HEADER: "1"})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        engine, labels = self._engine, f'engine="0",model_name="{MODEL}"'
+        values: dict[str, float] = {name: engine.counters[key] for name, key in _COUNTERS.items()}
+        values |= {"num_requests_running": len(engine.running), "num_requests_waiting": len(engine.waiting)}
+        values["kv_cache_usage_perc"] = min(1.0, engine.held_tokens / engine.kv_tokens)
+        lines = [f"vllm:{name}{{{labels}}} {float(value)}" for name, value in values.items()]
+        lines.append(f'vllm:request_success_total{{{labels},finished_reason="stop"}} {engine.counters["finished"]}.0')
+        lines.append(f"process_start_time_seconds {self._started_s}\n")
+        return web.Response(text="\n".join(lines), headers={SIMULATED_HEADER: "1"})
+
+    async def _node_metrics(self, _: web.Request) -> web.Response:
+        text = f"node_memory_MemAvailable_bytes {self.available_bytes}\nnode_memory_MemTotal_bytes {HOST_MEMORY_BYTES}\n"
+        return web.Response(text=text, headers={SIMULATED_HEADER: "1"})
+
+
+def _usage(sequence: Sequence, tokens: int) -> dict[str, Any]:
+    return {
+        "prompt_tokens": sequence.prompt_tokens,
+        "completion_tokens": tokens,
+        "total_tokens": sequence.prompt_tokens + tokens,
+        "prompt_tokens_details": {"cached_tokens": sequence.cached_tokens or 0},
+    }

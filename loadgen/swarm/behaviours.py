@@ -1,0 +1,227 @@
+"""The built-in users. Each task is one session: a request, a conversation, an agent's job or a visit."""
+
+import math
+from time import monotonic
+from typing import Any, ClassVar
+
+from locust import task
+
+from loadgen import scenario
+from loadgen.swarm.users import Answer, FpgaUser, OpenAIUser, RecordedUser
+from loadgen.traffic import prose, tools, typist
+from loadgen.traffic.lengths import Spread, draw, draw_count
+from telemetry.records import Task, ToolCall
+from telemetry.units import to_ms
+
+Message = dict[str, Any]
+_TURN_TOKENS = Spread(median=40, p95=300, min=4, max=2000)
+_TYPED_CHARS = Spread(median=14, p95=35, min=3, max=80)
+ENTHUSIAST_REQUESTS, ENTHUSIAST_S = 200, 300.0
+
+
+class SizedUser(OpenAIUser):
+    abstract = True
+    keeps_replies = False
+
+    def ask_sized(self, text: str, pieces: int, prompt_tokens: int, output_tokens: int, kind: str) -> None:
+        """Ask for exactly `output_tokens`, and learn from the server's count of the prompt."""
+        answer = self.chat(
+            text.lstrip(), kind=kind, asked_prompt_tokens=prompt_tokens, max_tokens=output_tokens, ignore_eos=True
+        )
+        if answer.record.prompt_tokens:
+            self.shift.target.calibration.observe(pieces, answer.record.prompt_tokens, "usage")
+
+
+class SyntheticUser(SizedUser):
+    traffic: ClassVar[scenario.Synthetic]
+
+    @task
+    def ask(self) -> None:
+        self.new_session()
+        traffic, kind = self.traffic, self.traffic.name or "synthetic"
+        output_tokens = draw_count(traffic.output_tokens, self.random)
+        if traffic.prompts:
+            prompt = f"[{self.shift.salt}] {self.random.choice(traffic.prompts)}"
+            self.chat(prompt, kind=kind, max_tokens=output_tokens, ignore_eos=True)
+            return
+        prompt_tokens = draw_count(traffic.prompt_tokens or 200, self.random)
+        pieces = self.shift.target.calibration.prompt_pieces(prompt_tokens)
+        self.ask_sized(prose.prose(self.session_id, pieces), pieces, prompt_tokens, output_tokens, kind)
+
+
+class ChatUser(OpenAIUser):
+    traffic: ClassVar[scenario.Chat]
+
+    @task
+    def converse(self) -> None:
+        self.new_session()
+        traffic, random = self.traffic, self.random
+        turns = draw_count(traffic.turns, random)
+        cancelled_turn = random.randrange(turns) if random.random() < traffic.cancel_share else None
+        messages = _system_prompt(self, traffic.system_tokens)
+        history_tokens = traffic.system_tokens
+        for turn in range(turns):
+            tokens = draw_count(traffic.prompt_tokens or _TURN_TOKENS, random)
+            limit = draw_count(traffic.output_tokens, random)
+            if turn and history_tokens + tokens + limit > 0.95 * (self.shift.target.context_tokens or math.inf):
+                return  # as a chat page would start afresh
+            said = random.choice(traffic.prompts) if traffic.prompts else self.text(tokens)
+            messages.append({"role": "user", "content": said})
+            patience = max(1, limit * random.uniform(0.05, 0.5)) if turn == cancelled_turn else math.inf
+            answer = self.chat(messages, kind=traffic.name or "chat", max_tokens=limit, cancel_after_tokens=patience)
+            if answer.outcome not in ("ok", "cancelled"):
+                return
+            messages.append({"role": "assistant", "content": answer.text})
+            history_tokens = (answer.record.prompt_tokens or history_tokens + tokens) + limit
+            self.think(draw(traffic.think_s, random))
+
+
+class AgentUser(OpenAIUser):
+    traffic: ClassVar[scenario.Agent]
+
+    @task
+    def work(self) -> None:
+        self.new_session()
+        traffic = self.traffic
+        job = self.random.choice(traffic.tasks)
+        context = self.text(draw(traffic.prompt_tokens, self.random))
+        messages = _system_prompt(self, traffic.system_tokens)
+        messages.append({"role": "user", "content": f"Background:\n{context}\n\nTask: {job.prompt}"})
+        began_s = self.arrives_s or monotonic()
+        record = Task(self.session_id, traffic.name or "agent", self.shift.unix_s(began_s), False, 0, 0, 0, 0, 0)
+        record.expected_tool = job.expect
+        try:
+            self._loop(messages, record)
+        finally:
+            record.total_ms = to_ms(monotonic() - began_s)
+            if record.turns:
+                self.shift.batch.tasks.append(record)
+
+    def _loop(self, messages: list[Message], record: Task) -> None:
+        traffic, offers = self.traffic, [tool.offer() for tool in self.traffic.tools]
+        while record.turns < traffic.max_turns:
+            limit = draw_count(traffic.output_tokens, self.random)
+            answer = self.chat(messages, kind=record.kind, max_tokens=limit, tools=offers)
+            record.turns += 1
+            record.model_ms += (answer.record.wait_ms or 0) + (answer.record.latency_ms or 0)
+            if not answer.ok:
+                return
+            if record.turns == 1 and record.expected_tool:
+                record.picked_expected = record.expected_tool in [call.name for call in answer.tool_calls[:1]]
+            if not answer.tool_calls:
+                record.completed = True
+                return
+            tool_s = self._dispatch(answer, messages)
+            record.tool_ms += self._timed_wait_ms(tool_s)
+            if self.random.random() < traffic.human_share:
+                record.human_ms += self._timed_wait_ms(draw(traffic.human_s, self.random))
+
+    def _dispatch(self, answer: Answer, messages: list[Message]) -> float:
+        """Add the calls and their results to the conversation. Parallel calls take as long as the slowest."""
+        offered = {tool.name: tool for tool in self.traffic.tools}
+        calls, results, slowest_s = [], [], 0.0
+        for number, call in enumerate(answer.tool_calls):
+            problem = tools.call_problem(self.traffic.tools, call.name, call.arguments)
+            lead_ms = None if problem else to_ms(call.complete_s - call.visible_s)
+            seen_at = self.shift.unix_s(call.visible_s)
+            self.shift.batch.tool_calls.append(
+                ToolCall(answer.record.request_id, seen_at, call.name, problem is None, problem, lead_ms)
+            )
+            result = f"Error: {problem}"
+            if problem is None:
+                slowest_s = max(slowest_s, draw(offered[call.name].time_s, self.random))
+                result = self.text(draw(offered[call.name].result_tokens, self.random))
+            # Servers refuse a history whose arguments are not JSON.
+            function = {"name": call.name, "arguments": "{}" if problem else call.arguments or "{}"}
+            calls.append({"id": call.id or f"call_{number}", "type": "function", "function": function})
+            results.append({"role": "tool", "tool_call_id": calls[-1]["id"], "content": result})
+        messages += [{"role": "assistant", "content": answer.text, "tool_calls": calls}, *results]
+        return slowest_s
+
+    def _timed_wait_ms(self, seconds: float) -> float:
+        began_s = monotonic()
+        self.think(seconds)
+        return to_ms(monotonic() - began_s)
+
+
+def _system_prompt(user: OpenAIUser, tokens: float) -> list[Message]:
+    """The same for every user of this traffic, and different in every run."""
+    if not tokens:
+        return []
+    filler = user.text(tokens, shared_as=f"system/{type(user).__name__}")
+    return [{"role": "system", "content": f"You are a helpful assistant. Notes: {filler}"}]
+
+
+class RequesterUser(FpgaUser):
+    traffic: ClassVar[scenario.Synthetic]
+
+    @task
+    def ask(self) -> None:
+        self.new_session()
+        self.await_reconnect()
+        prompt = _typed(self, self.traffic.prompts, draw_count(self.traffic.prompt_tokens or 20, self.random))
+        self.enter(prompt, kind=self.traffic.name or "synthetic")
+
+
+class VisitorUser(FpgaUser):
+    traffic: ClassVar[scenario.Chat]
+
+    @task
+    def visit(self) -> None:
+        self.new_session()
+        self.visitor = self.session_id
+        traffic, sort = self.traffic, self.random.random()
+        self.connect()
+        if sort < traffic.enthusiast_share:
+            self._enthuse()
+        elif sort < traffic.enthusiast_share + traffic.lurker_share:
+            self._linger(draw(traffic.lurk_s, self.random))
+        else:
+            self._linger(draw(traffic.think_s, self.random) / 2)
+            for _ in range(draw_count(traffic.turns, self.random)):
+                self._say()
+                self._linger(draw(traffic.think_s, self.random))
+        self.leave()
+
+    def _enthuse(self) -> None:
+        began_s, sent = monotonic(), 0
+        while sent < ENTHUSIAST_REQUESTS:
+            sent += self._say()
+            self._linger(began_s + ENTHUSIAST_S * sent / ENTHUSIAST_REQUESTS - monotonic())
+
+    def _say(self) -> int:
+        """Type a prompt and press Enter. Returns how many requests that took."""
+        chars = draw_count(self.traffic.prompt_tokens or _TYPED_CHARS, self.random)
+        prompt = _typed(self, self.traffic.prompts, chars)
+        frames = list(typist.keystrokes(prompt, self.traffic.key_gap_s, self.random))
+        for wait_s, typed in frames:
+            self.think(wait_s)
+            self.keystroke(typed)
+        self.think(typist.enter_gap_s(self.traffic.key_gap_s, self.random))
+        return len(frames) + (self.enter(prompt) is not None)
+
+    def _linger(self, seconds: float) -> None:
+        until_s = monotonic() + seconds
+        while (left_s := until_s - monotonic()) > 0:
+            self.think(min(left_s, 0.5))
+            self.connect()
+
+
+def _typed(user: FpgaUser, prompts: list[str], chars: int) -> str:
+    return user.random.choice(prompts).strip() if prompts else prose.phrase(user.shift.new_id("t"), chars)
+
+
+_USERS: dict[tuple[type, str], type[RecordedUser]] = {
+    (scenario.Synthetic, "openai"): SyntheticUser,
+    (scenario.Synthetic, "fpga"): RequesterUser,
+    (scenario.Chat, "openai"): ChatUser,
+    (scenario.Chat, "fpga"): VisitorUser,
+    (scenario.Agent, "openai"): AgentUser,
+}
+
+
+def user_class(traffic: scenario.Traffic, protocol: str, number: int) -> type[RecordedUser]:
+    if isinstance(traffic, scenario.Agent):
+        tools.prepare(traffic.tools)
+    base = _USERS[type(traffic), protocol]
+    return type(f"{base.__name__}{number or ''}", (base,), {"traffic": traffic, "weight": traffic.weight})

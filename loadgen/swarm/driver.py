@@ -1,0 +1,151 @@
+"""Starts and ends one worker's Locust users, to follow the plan.
+
+Locust's own dispatcher sends each change once and cannot start users on a schedule. Here each worker
+works out its share from the plan, so that a lost message changes nothing.
+"""
+
+import itertools
+import sys
+import traceback
+import types
+from collections import Counter
+from collections.abc import Iterator
+from random import Random
+from time import monotonic
+
+import gevent
+from locust import User
+from locust.exception import StopUser
+from locust.runners import Runner
+from locust.user.task import LOCUST_STATE_RUNNING, DefaultTaskSet
+
+from loadgen.plan import Plan
+from loadgen.scenario import Replay
+from loadgen.swarm.behaviours import user_class
+from loadgen.swarm.replay import Replaying, TraceFeed, replay_class
+from loadgen.swarm.shift import Shift
+from loadgen.swarm.users import RecordedUser
+from loadgen.traffic.arrivals import Stage, arrival_times, deal, level_at, share_of
+from loadgen.traffic.prose import prose
+from telemetry.errors import BadInput
+
+_SPAWNS_PER_TURN = 8
+_YIELD_S = 1e-6  # unlike sleep(0), lets the loop read its sockets
+
+
+class Driver:
+    def __init__(self, runner: Runner, shift: Shift) -> None:
+        self._runner, self._shift, plan = runner, shift, shift.plan
+        self.feed = TraceFeed(shift) if plan.trace else None
+        self._classes = _locustfile_classes(plan) if plan.locustfile else [
+            replay_class(self.feed, plan.target.protocol) if isinstance(traffic, Replay) and self.feed
+            else user_class(traffic, plan.target.protocol, number)
+            for number, traffic in enumerate(plan.scenario.mix)
+        ]  # fmt: skip
+        runner.environment.user_classes = list(self._classes)
+        self._weights = [cls.weight for cls in self._classes]
+        self._seated: list[RecordedUser] = []
+        self._seatings: Counter[int] = Counter()
+        self._dealt: list[int] = []
+        self._dealer = deal(self._weights)
+        self._pacer: gevent.Greenlet | None = None
+        prose("warm", 1)
+
+    def follow(self, stages: list[Stage], from_s: float, level_number: int) -> None:
+        self.halt()
+        pace = {"users": self._hold_users, "rate": self._send_arrivals, "trace": self._send_trace}
+        self._pacer = gevent.spawn(pace[self._shift.plan.model], stages, from_s, level_number)
+
+    def halt(self) -> None:
+        if self._pacer:
+            self._pacer.kill(block=False)
+
+    def _hold_users(self, stages: list[Stage], from_s: float, level_number: int) -> None:
+        orders = self._shift.orders
+        gevent.sleep(max(0, from_s - monotonic()))
+        while monotonic() < self._shift.stop_s:
+            wanted = share_of(round(level_at(stages, monotonic() - from_s)), orders.index, orders.workers)
+            while len(self._seated) > wanted:
+                if (user := self._seated.pop()).greenlet:
+                    user.stop()  # after its current request
+            for _ in range(min(_SPAWNS_PER_TURN, wanted - len(self._seated))):
+                self._seat(len(self._seated) * orders.workers + orders.index)
+            gevent.sleep(0.05 if len(self._seated) == wanted else 0.002)
+
+    def _seat(self, place: int) -> None:
+        self._dealt += itertools.islice(self._dealer, max(0, place + 1 - len(self._dealt)))
+        user = self._classes[self._dealt[place]](self._runner.environment)
+        self._seatings[place] += 1  # whoever takes a seat again must not repeat its last user's prompts
+        user.seat(f"u{place}" if self._seatings[place] == 1 else f"u{place}.{self._seatings[place]}")
+        user.start(self._runner.user_greenlets).link(lambda _: user.leave())
+        self._seated.append(user)
+
+    def _send_arrivals(self, stages: list[Stage], from_s: float, level_number: int) -> None:
+        plan, orders = self._shift.plan, self._shift.orders
+        times = arrival_times(stages, plan.arrivals, Random(f"{plan.seed}/arrivals/{level_number}"))
+        arrivals: Iterator[tuple[int, tuple[float, int]]] = enumerate(zip(times, deal(self._weights), strict=False))
+        for number, (at_s, chosen) in itertools.islice(arrivals, orders.index, None, orders.workers):
+            if not self._arrive(self._classes[chosen], f"a{level_number}.{number}", from_s + at_s):
+                return
+
+    def _send_trace(self, stages: list[Stage], from_s: float, level_number: int) -> None:
+        assert self.feed
+        due_s = from_s
+        while given := self.feed.take():
+            due_s = from_s + given[1].at_s
+            if not isinstance(user := self._arrive(self._classes[0], f"t{given[0]}", due_s), Replaying):
+                return
+            user.given = given
+        gevent.sleep(max(0, due_s - monotonic()) + 0.05)
+        self._shift.stop(self._shift.plan.grace_s)
+
+    def _arrive(self, cls: type[RecordedUser], place: str, due_s: float) -> RecordedUser | None:
+        """Start a user who does one task and leaves. Arrivals never wait for earlier replies."""
+        gevent.sleep(max(_YIELD_S, due_s - cls.lead_s - monotonic()))
+        if due_s >= self._shift.stop_s:
+            return None
+        user = cls(self._runner.environment)
+        user.seat(place)
+        user.arrives_s = due_s
+        self._runner.user_greenlets.spawn(_one_task, user)
+        return user
+
+
+def _one_task(user: RecordedUser) -> None:
+    user._state = LOCUST_STATE_RUNNING
+    tasks = user._taskset_instance = DefaultTaskSet(user)
+    try:
+        user.on_start()
+        try:
+            tasks.execute_task(user.tasks[0] if len(user.tasks) == 1 else user.random.choice(user.tasks))
+        finally:
+            user.on_stop()
+    except StopUser:
+        pass
+    except Exception as error:
+        user.environment.events.user_error.fire(user_instance=user, exception=error, tb=error.__traceback__)
+    finally:
+        user.leave()
+
+
+def _locustfile_classes(plan: Plan) -> list[type[RecordedUser]]:
+    name, protocol = plan.locustfile_name, plan.target.protocol
+    module = sys.modules["locustfile"] = types.ModuleType("locustfile")
+    module.__file__ = name
+    sys.path.append(name.rpartition("/")[0] or ".")  # for its neighbours, where this machine has them
+    try:
+        exec(compile(plan.locustfile or "", name, "exec"), vars(module))
+    except Exception as error:
+        raise BadInput(explain(error, name)) from None
+    found = [v for v in vars(module).values() if isinstance(v, type) and issubclass(v, User) and not v.abstract]
+    classes = [cls for cls in found if issubclass(cls, RecordedUser) and cls.protocol == protocol and cls.tasks]
+    if not classes:
+        base = "FpgaUser" if protocol == "fpga" else "OpenAIUser"
+        raise BadInput(f"{name} has no user for this target. Subclass tidegauge.{base} and give it a @task.")
+    return classes
+
+
+def explain(error: BaseException, locustfile: str) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((frame for frame in reversed(frames) if frame.filename == locustfile), frames[-1])
+    return f"{frame.filename}, line {frame.lineno}: {type(error).__name__}: {error}"

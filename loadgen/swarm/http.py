@@ -1,0 +1,214 @@
+"""Streaming chat completions over keep-alive HTTP/1.1, with no cap on connections."""
+
+import math
+import weakref
+from time import monotonic
+from typing import Any
+
+import httptools
+import msgspec
+from gevent.event import Event
+
+from loadgen.swarm.shift import Shift
+from loadgen.swarm.transport import Link, describe
+from loadgen.target import parse_url
+from telemetry.records import ON_PURPOSE, OPEN_AT_STOP
+from telemetry.units import to_ms
+from telemetry.wire.openai import BACKEND_HEADERS, MAX_REPLY_BYTES, ChatReply, backend_of
+
+IDLE_LIFE_S = 4.0  # vLLM and llama.cpp close idle connections at 5 s
+AFTER_DONE_S = 1.0
+MAX_HEAD_BYTES = 256 << 10
+
+
+class HttpConnection:
+    def __init__(self, client: "ChatClient") -> None:
+        self._client, self._shift = client, client.shift
+        self._parser = httptools.HttpResponseParser(self)
+        self._ended = Event()
+        self._reply: ChatReply | None = None
+        self._at_s = self._idle_since_s = 0.0
+        self._received = 0
+        self._cancel_at: float = math.inf
+        self._framed = self.used = self.never_arrived = False
+        self.link = Link(self._shift.endpoint, self._shift.target.timeout_s, self._on_data, self._on_close)
+        self._connection = self._shift.connected(self, None)
+
+    def exchange(self, message: bytes, reply: ChatReply, planned_s: float, cancel_at: float) -> None:
+        """Returns once the reply is closed, or has `never_arrived`."""
+        target = self._shift.target
+        self._reply, self._cancel_at, self._received, self._framed = reply, cancel_at, 0, False
+        self._ended.clear()
+        self._shift.sending(reply, planned_s)
+        self.link.heard_s = reply.sent_s
+        self.link.write(message)
+        while self._reply is reply:
+            silent_s, cap_s = self.link.heard_s + target.timeout_s, reply.sent_s + target.max_time_s
+            if (left_s := min(silent_s, cap_s) - monotonic()) > 0:
+                self._ended.wait(left_s)
+                continue
+            self.link.read()  # our own backlog must not pass for the server's silence
+            if self._reply is reply and cap_s <= silent_s:
+                reply.give_up(monotonic(), f"still going after {target.max_time_s:g} s (--max-time)")
+                self._close("timeout")
+            elif self._reply is reply and self.link.heard_s + target.timeout_s <= monotonic():
+                reply.give_up(monotonic(), f"silent for {target.timeout_s:g} s")
+                self._close("timeout")
+
+    def park(self) -> None:
+        self._idle_since_s = monotonic()
+        self._client.idle[self] = None
+
+    def sweep(self, now_s: float) -> None:
+        if self._reply is None:
+            if self in self._client.idle and now_s - self._idle_since_s > IDLE_LIFE_S:
+                self._close("idle")
+        elif self._reply.done_s and now_s - self._reply.done_s > AFTER_DONE_S:
+            self._reply.end(self._reply.done_s)
+            self._close("left open after [DONE]")
+
+    def cut(self) -> None:
+        if self._reply:
+            self._reply.close(monotonic(), "cancelled", OPEN_AT_STOP)
+        self._close("run ended")
+
+    # httptools calls these four.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name in (b"content-length", b"transfer-encoding"):
+            self._framed = True
+        elif self._reply and name in self._client.backend_headers:
+            upstreams = value.decode(errors="replace")[:200]
+            named = self._shift.target.backend_header or name == b"x-backend"
+            self._reply.record.backend = backend_of(upstreams) or (upstreams if named else None)
+            self._reply.record.attempts = upstreams if ", " in upstreams else None
+        elif self._reply and name == b"content-encoding" and value.lower() != b"identity":
+            self._reply.overflow = "the reply is compressed, though we asked for it plain"
+
+    def on_headers_complete(self) -> None:
+        if self._reply and (status := self._parser.get_status_code()) >= 200:
+            self._reply.record.http_status = status
+
+    def on_body(self, body: bytes) -> None:
+        if self._reply:
+            self._reply.feed(body, self._at_s)
+
+    def on_message_complete(self) -> None:
+        if self._reply and self._reply.record.http_status:
+            self._reply.end(self._at_s)
+            if self._parser.should_keep_alive() and self._reply.record.http_status == 200:
+                self.used = True
+                self.link.attend()
+                self.park()
+                self._release()
+            else:
+                self._close("closed by the server" if self._reply.record.http_status == 200 else "error")
+
+    def _on_data(self, data: bytes, at_s: float) -> None:
+        reply = self._reply
+        if reply is None:
+            return self._close("unasked data")
+        self._at_s = at_s
+        self._received += len(data)
+        waiting = not reply.chunks
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            if self._reply is reply:
+                reply.end(at_s, f"not valid HTTP: {error}")
+            self._close("not HTTP")
+        if waiting and reply.chunks:
+            piled_up = reply.chunks > 1 or reply.record.finish_reason is not None
+            reply.record.doubt_ms = to_ms(min(self.link.doubt_s(piled_up), at_s - reply.sent_s))
+            if self._reply is reply:
+                self.link.relax()
+        if self._reply is not reply:
+            return None
+        if reply.overflow or self._received > (2 * MAX_REPLY_BYTES if reply.record.http_status else MAX_HEAD_BYTES):
+            reply.end(at_s, "the server sends without end")
+            self._close("too much data")
+        elif reply.tokens >= self._cancel_at and not reply.record.finish_reason:
+            reply.close(at_s, "cancelled", ON_PURPOSE)
+            self._close("cancelled")
+        return None
+
+    def _on_close(self, error: str | None, at_s: float) -> None:
+        if self._reply and self.used and not self._received and self.link.unread_by_peer:
+            self.never_arrived = True  # the server was closing an idle connection as we wrote
+        elif self._reply:
+            ends_here = self._reply.record.http_status and not self._framed
+            self._reply.end(at_s, error or (None if ends_here else "the server closed the connection"))
+        self._close(error or "closed by the server")
+
+    def _close(self, why: str) -> None:
+        self.link.close()
+        self._client.idle.pop(self, None)
+        if self in self._shift.sockets:
+            self._shift.disconnected(self, self._connection, why)
+        self._release()
+
+    def _release(self) -> None:
+        self._reply = None
+        self._ended.set()
+
+
+class ChatClient:
+    """One for each shift, shared by its users."""
+
+    _by_shift: "weakref.WeakValueDictionary[Shift, ChatClient]" = weakref.WeakValueDictionary()
+
+    @classmethod
+    def of(cls, shift: Shift) -> "ChatClient":
+        return cls._by_shift.get(shift) or cls._by_shift.setdefault(shift, cls(shift))
+
+    def __init__(self, shift: Shift) -> None:
+        self.shift, target = shift, shift.target
+        self.idle: dict[HttpConnection, None] = {}
+        self.backend_headers = {name.lower().encode() for name in (*BACKEND_HEADERS, target.backend_header or "")}
+        host = parse_url(target.url).netloc.encode("idna").decode()
+        fixed = {"Host": host, "Content-Type": "application/json", "Accept": "text/event-stream"}
+        fixed["Accept-Encoding"] = "identity"  # nginx holds back a stream that it compresses
+        given = {name.lower() for name in shift.headers}
+        headers = {name: value for name, value in fixed.items() if name.lower() not in given} | shift.headers
+        lines = [f"POST {target.path('/v1/chat/completions')} HTTP/1.1", *map(": ".join, headers.items()), ""]
+        self._head = "\r\n".join(lines).encode()
+        usage = {"include_usage": True} | ({"continuous_usage_stats": True} if target.continuous_usage else {})
+        self._fields = {"model": target.model, "stream": True, "stream_options": usage}
+
+    def encode(self, fields: dict[str, Any]) -> bytes:
+        """A null in --extra-body removes that field."""
+        body = self._fields | fields | self.shift.target.extra_body
+        return msgspec.json.encode({key: value for key, value in body.items() if value is not None})
+
+    def reserve(self) -> HttpConnection | None:
+        """A connection made ahead of its request. A failure is left for the request to find."""
+        try:
+            return self.idle.popitem()[0] if self.idle else HttpConnection(self)
+        except OSError:
+            return None
+
+    def send(
+        self, body: bytes, reply: ChatReply, planned_s: float, cancel_at: float, reserved: HttpConnection | None
+    ) -> None:
+        ids = f"X-Request-Id: {reply.record.request_id}\r\nContent-Length: {len(body)}\r\n\r\n"
+        message = b"".join((self._head, ids.encode(), body))
+        connection = reserved if reserved and not reserved.link.closed else None
+        connection = connection or (self.idle.popitem()[0] if self.idle else None)
+        self.shift.opened(reply)
+        try:
+            if connection:
+                connection.exchange(message, reply, planned_s, cancel_at)
+            if not connection or connection.never_arrived:
+                began_s = monotonic()
+                connection = HttpConnection(self)
+                reply.record.connect_ms = to_ms(monotonic() - began_s)
+                connection.exchange(message, reply, planned_s, cancel_at)
+        except OSError as error:
+            reply.close(monotonic(), "connect_error", describe(error))
+        finally:
+            if reply.record.latency_ms is None:  # the user was killed
+                reply.close(monotonic(), "cancelled", OPEN_AT_STOP)
+                if connection:
+                    connection.cut()
+            self.shift.finished(reply)

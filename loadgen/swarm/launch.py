@@ -1,0 +1,47 @@
+"""Setting up Locust's master and worker processes."""
+
+import logging
+import os
+import socket
+import sys
+
+import gevent
+import locust
+from locust import runners
+from locust.argument_parser import get_parser
+from locust.env import Environment
+
+from loadgen.swarm.master import Master, stdin_lines
+from loadgen.swarm.worker import Worker
+
+
+def _environment() -> Environment:
+    logging.disable(logging.CRITICAL)  # failures reach the user through the command
+    sys.argv[1:] = []  # Locust's web UI parses it again
+    return Environment(events=locust.events, parsed_options=get_parser([]).parse_args([], env_vars={}))
+
+
+def make_master(host: str, port: int, trace_fd: int) -> Master:
+    environment = _environment()
+    master = environment.runner = Master(environment, host, port, trace_fd)
+    return master
+
+
+def run_worker(name: str) -> int:
+    """Reads the master's address from standard input, and ends when that closes."""
+    environment, lines = _environment(), stdin_lines()
+    host, _, port = next(lines, b":").decode().strip().rpartition(":")
+    if not port:
+        return 0
+    gevent.spawn(list, lines).link(lambda _: os._exit(0))
+    runners.WORKER_REPORT_INTERVAL, runners.CONNECT_RETRY_COUNT = 1.0, 11
+    try:
+        runner = environment.create_worker_runner(host, int(port))
+    except ConnectionError:
+        print(f"Error: no master answered at {host}:{port} within a minute. Check its --listen.", file=sys.stderr)
+        return 3
+    worker = Worker(runner, name or f"{socket.gethostname()}-{os.getpid()}")
+    runner.greenlet.join()
+    if worker.refusal:
+        print(f"Error: {worker.refusal}", file=sys.stderr)
+    return 2 if worker.refusal else 0

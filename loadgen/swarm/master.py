@@ -1,0 +1,122 @@
+"""Locust's master, steered by the command over a pipe."""
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import gevent
+import msgspec
+import zmq
+from gevent.fileobject import FileObjectPosix
+from gevent.queue import Queue
+from locust import runners
+from locust.env import Environment
+
+from loadgen import plan
+from loadgen.swarm.collector import ABANDONED_S, Collector
+from loadgen.traffic.arrivals import Stage
+from telemetry.errors import TidegaugeError
+
+# Locust gives a worker up after 3 s and then stops the test. A cut link must outlast that.
+runners.HEARTBEAT_LIVENESS = int(ABANDONED_S)
+
+
+def stdin_lines() -> Iterator[bytes]:
+    """Ends when the parent closes the pipe or dies."""
+    return iter(FileObjectPosix(0, "rb", close=False).readline, b"")
+
+
+def tell(notice: plan.Notice) -> None:
+    try:
+        os.write(1, msgspec.json.encode(notice) + b"\n")
+    except BrokenPipeError:
+        pass  # the command is gone; our stdin says so too
+
+
+class Master(runners.MasterRunner):
+    def __init__(self, environment: Environment, host: str, port: int, trace_fd: int) -> None:
+        try:
+            super().__init__(environment, host, port)
+        except (SystemExit, Exception):
+            tell(plan.Ended(f"--listen: cannot listen on {host}:{port}. Choose a free port on this machine.", 2))
+            sys.exit(2)
+        self.server.socket.setsockopt(zmq.ROUTER_HANDOVER, 1)  # a worker may reconnect before we see it leave
+        self.collector = Collector(self, trace_fd)
+        self.answers: Queue[plan.Answer] = Queue()
+        self._watcher: gevent.Greenlet | None = None
+
+    def serve(self, workers: int) -> None:
+        """Obey the command until it closes the pipe."""
+        tell(plan.Listening(self.server.port))
+        self.greenlet.spawn(self._await_workers, workers)
+        for line in stdin_lines():
+            self._obey(msgspec.json.decode(line, type=plan.Command))
+        self.collector.stop(0, "interrupted")
+        if self._watcher:
+            self._watcher.join(0.6)
+        if self.collector.run:
+            self.collector.end()
+        for client in self.clients.all:
+            self.send_message("quit", None, client.id)
+        self.server.close(linger=200)
+        self.server.socket.context.term()
+
+    # Locust's web UI calls these two.
+
+    def start(self, user_count: int, spawn_rate: float, *_: Any, **__: Any) -> None:
+        """The run itself was started, or its rate changed, when the form was checked."""
+        run = self.collector.run
+        if run and run.orders.plan.model == "users":
+            now, self.target_user_count = self.target_user_count, user_count
+            start = now + min(spawn_rate, user_count - now)  # as in Locust, the first users start at once
+            ramp = [Stage(start, user_count, (user_count - start) / spawn_rate)] if start < user_count else []
+            self.collector.set_level([*ramp, Stage(user_count, user_count)])
+
+    def stop(self, send_stop_to_client: bool = True) -> None:
+        if self.collector.run and self._watcher:
+            self.update_state(runners.STATE_STOPPING)
+            self.collector.stop(self.collector.run.orders.plan.grace_s, "finished")
+            self._watcher.join()
+
+    def check_stopped(self) -> None:
+        """The collector knows when a run is over."""
+
+    def _await_workers(self, workers: int) -> None:
+        while len(self.collector.ready_workers()) < workers:
+            gevent.sleep(0.005)
+        tell(plan.Ready())
+
+    def _obey(self, command: plan.Command) -> None:
+        match command:
+            case plan.Start():
+                self._begin(command)
+            case plan.SetLevel():
+                self.collector.set_level(command.stages)
+            case plan.Stop():
+                self.collector.stop(command.grace_s, command.status)
+            case plan.WorkerDied():
+                self.collector.worker_died(command.worker)
+            case plan.Answer():
+                self.answers.put(command)
+
+    def _begin(self, start: plan.Start) -> None:
+        try:
+            self.collector.begin(start)
+        except TidegaugeError as error:
+            tell(plan.Ended(str(error), error.exit_code))
+            return
+        self.stats.clear_all()
+        self.target_user_count = 0
+        self.update_state(runners.STATE_RUNNING)
+        self.environment.events.test_start.fire(environment=self.environment)
+        self._watcher = gevent.spawn(self._await_end)
+
+    def _await_end(self) -> None:
+        while self.collector.run and not self.collector.is_over():
+            gevent.sleep(0.05)
+        if self.collector.run:
+            ended = self.collector.end()
+            self.update_state(runners.STATE_STOPPED)
+            self.environment.events.test_stop.fire(environment=self.environment)
+            tell(ended)

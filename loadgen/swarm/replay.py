@@ -1,0 +1,144 @@
+"""Replaying a trace that the master hands out a page at a time, so that a worker needs no copy of it."""
+
+import zlib
+from collections import deque
+from time import monotonic
+from typing import ClassVar
+
+import gevent
+import msgspec
+from gevent.lock import Semaphore
+from locust import task
+from locust.exception import StopUser
+
+from loadgen.swarm.behaviours import SizedUser
+from loadgen.swarm.shift import Shift
+from loadgen.swarm.users import FpgaUser, RecordedUser
+from loadgen.traffic import prose
+from loadgen.traffic.traces import TraceRow
+
+AHEAD_ROWS = 10_000
+VISITOR_IDLE_S = 60.0
+_BLOCKS_PER_TURN = 32  # then other users get the loop, so that a long prompt makes no send late
+_decode = msgspec.json.Decoder(TraceRow).decode
+
+
+class TraceFeed:
+    """This worker's share of the rows. A visitor's rows all go to one worker."""
+
+    def __init__(self, shift: Shift) -> None:
+        assert shift.plan.trace
+        self.span, self._orders = shift.plan.trace, shift.orders
+        self.visitors: dict[str, FpgaReplayUser] = {}
+        self._by_visitor = shift.target.protocol == "fpga" and shift.plan.model == "trace"
+        self._lines: deque[bytes] = deque()
+        self._offset: int | None = 0
+        self._partial = b""
+        self._taken = 0
+
+    def wanted_offset(self) -> int | None:
+        return self._offset if len(self._lines) < AHEAD_ROWS else None
+
+    def add_page(self, offset: int, page: bytes) -> None:
+        if offset == self._offset:
+            *lines, self._partial = (self._partial + page).split(b"\n")
+            self._lines += lines
+            self._offset = offset + len(page) if page else 0 if self.span.loop else None
+
+    def take(self) -> tuple[int, TraceRow] | None:
+        """The next row and its number, counted across passes. None at the end."""
+        while self._lines or self._offset is not None:
+            if not self._lines:
+                gevent.sleep(0.005)
+                continue
+            line, number = self._lines.popleft(), self._taken
+            self._taken += 1
+            visitor = _decode(line).visitor if self._by_visitor else None
+            if (zlib.crc32(visitor.encode()) if visitor else number) % self._orders.workers == self._orders.index:
+                row = _decode(line)
+                row.at_s = (row.at_s + number // self.span.rows * self.span.duration_s) / self.span.speed
+                return number, row
+        return None
+
+
+class Replaying(RecordedUser):
+    abstract = True
+    feed: ClassVar[TraceFeed]
+    given: tuple[int, TraceRow] | None = None
+
+    def next_row(self) -> tuple[int, TraceRow]:
+        self.new_session()
+        if (given := self.given or self.feed.take()) is None:
+            self.shift.stop(self.shift.plan.grace_s)
+            raise StopUser
+        self.visitor = given[1].visitor or self.visitor
+        return given
+
+
+class ReplayUser(SizedUser, Replaying):
+    lead_s = 0.25
+
+    @task
+    def replay(self) -> None:
+        number, row = self.next_row()
+        # A second pass, or a copy, must not find the first one's prompts in the cache.
+        salt = f"{self.shift.salt}.{number // self.feed.span.rows}.{row.copy}"
+        if row.turns:
+            return self._converse(row, salt)
+        calibration = self.shift.target.calibration
+        pieces = calibration.prompt_pieces(row.prompt_tokens)
+        parts = [] if row.block_ids else [prose.prose(self.session_id, pieces)]
+        if row.block_ids:
+            for part in prose.blocks(salt, row.block_ids, row.block_tokens / calibration.tokens_per_piece, pieces):
+                parts.append(part)
+                if len(parts) % _BLOCKS_PER_TURN == 0:
+                    gevent.sleep(1e-6)
+        return self.ask_sized("".join(parts), pieces, row.prompt_tokens, row.output_tokens, row.kind)
+
+    def _converse(self, row: TraceRow, salt: str) -> None:
+        self.keeps_replies = True
+        messages: list[dict[str, str]] = []
+        for said, output_tokens in row.turns:
+            messages.append({"role": "user", "content": said if messages else f"[{salt}] {said}"})
+            answer = self.chat(messages, kind=row.kind, max_tokens=output_tokens, ignore_eos=True)
+            if not answer.ok:
+                return
+            messages.append({"role": "assistant", "content": answer.text})
+
+
+class FpgaReplayUser(FpgaUser, Replaying):
+    """A recorded visitor keeps one connection, so that the server debounces their keystrokes as it did then."""
+
+    _turn: Semaphore | None = None
+
+    @task
+    def replay(self) -> None:
+        _, row = self.next_row()
+        text = row.turns[0][0][:512] if row.turns else prose.phrase(self.session_id, min(row.prompt_tokens or 1, 512))
+        if not (row.visitor and self.given):
+            self.await_reconnect()
+            self.enter(text, kind=row.kind)
+            return
+        planned_s = self._await_turn()
+        page = self.feed.visitors.get(row.visitor)
+        if page is None:
+            page = self.feed.visitors[row.visitor] = type(self)(self.environment)
+            page.visitor, page.session_id, page._turn = self.visitor, self.session_id, Semaphore()
+            gevent.spawn(page._leave_when_idle)
+        assert page._turn
+        with page._turn:
+            page.arrives_s = planned_s
+            page._send(text, row.kind, is_enter=row.kind != "speculation")
+
+    def _leave_when_idle(self) -> None:
+        while True:
+            gevent.sleep(VISITOR_IDLE_S / self.feed.span.speed)
+            if self.socket is None or monotonic() - self.socket.last_sent_s > VISITOR_IDLE_S / self.feed.span.speed:
+                if self._turn and not self._turn.locked():
+                    del self.feed.visitors[self.visitor]
+                    return self.leave()
+
+
+def replay_class(feed: TraceFeed, protocol: str) -> type[RecordedUser]:
+    base = FpgaReplayUser if protocol == "fpga" else ReplayUser
+    return type(base.__name__, (base,), {"feed": feed})

@@ -1,0 +1,299 @@
+"""One TCP or TLS connection, read from the event loop and timed by the kernel.
+
+Bytes are stamped when they arrive, not when Python gets to them, so our own backlog is not blamed on the
+server. That also makes it safe to read late: a stream that is past its first token is read on a short
+beat, many at a time, which spares a wake-up for every token.
+"""
+
+import _socket
+import errno
+import fcntl
+import functools
+import math
+import os
+import select
+import socket
+import ssl
+import struct
+import sys
+import termios
+from collections.abc import Callable
+from time import monotonic, time
+from typing import Any
+
+import gevent
+from gevent import monkey
+from gevent.socket import wait_read, wait_write
+
+from loadgen.target import Target, parse_url
+from telemetry.records import OUR_FAULT
+
+BEAT_S = 0.004
+RELAX_ABOVE_LINKS = 64  # with fewer, reading at once costs little
+KERNEL_STAMPS = sys.platform == "linux"
+_SO_TIMESTAMPNS = 35
+_READ_BYTES = 1 << 16
+_MAX_UNSENT_BYTES = 256 << 20
+_ADDRESS_LIFE_S = 30.0
+_unpack_stamp = struct.Struct("ll").unpack
+
+
+class Pulse:
+    """The process's beat: it reads the relaxed links, and measures how late the loop runs."""
+
+    def __init__(self) -> None:
+        self.links = 0
+        self.worst_lag_s = 0.0
+        self.stamped_reads = self.unstamped_reads = 0
+        self.wall_offset_s = time() - monotonic()
+        self.relaxed: dict[int, Link] = {}
+        self.epoll = monkey.get_original("select", "epoll")() if KERNEL_STAMPS else None
+        self._lag_s, self._due_s = 0.0, math.inf
+        self._timer = gevent.get_hub().loop.timer(BEAT_S, BEAT_S)
+        if KERNEL_STAMPS:  # the kernel takes a moment to start stamping, and stops when no socket asks
+            self._keeps_stamps_on = _socket.socket()
+            self._keeps_stamps_on.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+
+    def start(self) -> None:
+        self._lag_s, self._due_s = 0.0, math.inf
+        self._timer.again(self._beat)
+
+    def stop(self) -> None:
+        self._timer.stop()
+
+    def lag_s(self) -> float:
+        """About how long the loop has just been kept from its sockets."""
+        return max(self._lag_s, monotonic() - self._due_s)
+
+    def _beat(self) -> None:
+        before_s, wall_s, now_s = monotonic(), time(), monotonic()
+        if now_s - before_s < 2e-5:  # not interrupted between the readings
+            self.wall_offset_s = wall_s - now_s
+        self._lag_s = max(0.0, now_s - self._due_s)
+        self.worst_lag_s = max(self.worst_lag_s, self._lag_s)
+        self._due_s = now_s + BEAT_S
+        if self.epoll and self.relaxed:
+            for fd, _ in self.epoll.poll(0):
+                if link := self.relaxed.get(fd):
+                    link.read()
+
+
+@functools.cache
+def pulse() -> Pulse:
+    return Pulse()
+
+
+class Endpoint:
+    """Where a target is. Addresses are remembered briefly, the one that last worked first."""
+
+    def __init__(self, target: Target) -> None:
+        parts = parse_url(target.url)
+        self.tls = target.tls_context()
+        self.host = parts.hostname or ""
+        self.port = parts.port or (443 if self.tls else 80)
+        self._addresses: list[Any] = []
+        self._resolved_s = -math.inf
+
+    def addresses(self) -> list[Any]:
+        if monotonic() - self._resolved_s > _ADDRESS_LIFE_S or not self._addresses:
+            self._addresses = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+            self._resolved_s = monotonic()
+        return self._addresses
+
+    def connect(self, deadline_s: float) -> _socket.socket:
+        *others, last = addresses = self.addresses()
+        for address in others:
+            try:
+                return _connect(address, deadline_s)
+            except ConnectionRefusedError:
+                self._addresses = [other for other in addresses if other != address] + [address]
+            except OSError:
+                continue
+        return _connect(last, deadline_s)
+
+
+def _connect(address: Any, deadline_s: float) -> _socket.socket:
+    sock = _socket.socket(address[0], socket.SOCK_STREAM)
+    try:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if KERNEL_STAMPS:
+            sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        code = sock.connect_ex(address[4])
+        if code == errno.EINPROGRESS:
+            wait_write(sock.fileno(), max(0, deadline_s - monotonic()))
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def describe(error: OSError) -> str:
+    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS):
+        return f"{OUR_FAULT} of open files or buffers"
+    if error.errno == errno.EADDRNOTAVAIL:
+        return f"{OUR_FAULT} of local ports"
+    return error.strerror or str(error) or type(error).__name__
+
+
+class Link:
+    """Connects in the caller's greenlet. After that, both callbacks run in the event loop and must not block."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        timeout_s: float,
+        on_data: Callable[[bytes, float], None],
+        on_close: Callable[[str | None, float], None],
+    ) -> None:
+        deadline_s = monotonic() + timeout_s
+        self._sock = endpoint.connect(deadline_s)
+        self._fd = self._sock.fileno()
+        self._on_data, self._on_close = on_data, on_close
+        self._pulse = pulse()
+        self._unsent = bytearray()
+        self._tls: ssl.SSLObject | None = None
+        self.heard_s = monotonic()
+        self.stamped = self.closed = False
+        self.unread_by_peer = False  # the peer closed without taking all that we wrote
+        loop = gevent.get_hub().loop
+        self._reader, self._writer = loop.io(self._fd, 1), loop.io(self._fd, 2)
+        self._pulse.links += 1
+        try:
+            if endpoint.tls:
+                self._shake_hands(endpoint.tls, endpoint.host, deadline_s)
+        except BaseException:
+            self.close()
+            raise
+        self._reader.start(self.read)
+
+    def write(self, data: bytes) -> None:
+        if self.closed:
+            return
+        if self._tls:
+            self._tls.write(data)
+            data = self._outgoing.read()
+        self._send(data)
+
+    def relax(self) -> None:
+        """Read on the beat from now on."""
+        if self._pulse.epoll and self.stamped and self._pulse.links > RELAX_ABOVE_LINKS and not self.closed:
+            self._reader.stop()
+            self._pulse.epoll.register(self._fd, select.POLLIN)
+            self._pulse.relaxed[self._fd] = self
+
+    def attend(self) -> None:
+        """Read at once again."""
+        if not self.closed and self._pulse.epoll and self._pulse.relaxed.pop(self._fd, None):
+            self._pulse.epoll.unregister(self._fd)
+            self._reader.start(self.read)
+
+    def doubt_s(self, piled_up: bool) -> float:
+        """How late the last read's time may be. Bytes that pile up unread all carry the newest stamp."""
+        return self._pulse.lag_s() if piled_up or not self.stamped else 0.0
+
+    def close(self) -> None:
+        if not self.closed:
+            self.attend()
+            self.closed = True
+            self._pulse.links -= 1
+            for watcher in (self._reader, self._writer):
+                watcher.stop()
+                watcher.close()
+            self._sock.close()
+
+    def read(self) -> None:
+        try:
+            data, stamps, _, _ = self._sock.recvmsg(_READ_BYTES, 32)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            return self._lost(error)
+        at_s = monotonic()
+        if not data:
+            return self._lost(None)
+        beat = self._pulse
+        if stamps:
+            seconds, nanoseconds = _unpack_stamp(stamps[0][2])
+            stamp_s = seconds - beat.wall_offset_s + nanoseconds * 1e-9
+        # A stamp from before the last one, or from the future, means that the wall clock has stepped.
+        if stamps and self.heard_s - 1e-3 <= stamp_s <= at_s + 1e-3:
+            at_s, self.stamped = stamp_s, True
+            beat.stamped_reads += 1
+        else:
+            self.stamped = False
+            beat.unstamped_reads += 1
+        self.heard_s = at_s
+        if self._tls is None:
+            return self._on_data(data, at_s)
+        return self._decrypt(self._tls, data, at_s)
+
+    def _decrypt(self, tls: ssl.SSLObject, data: bytes, at_s: float) -> None:
+        self._incoming.write(data)
+        plain, ended, failure = [], False, None
+        try:
+            while not ended and (self._incoming.pending or tls.pending()):
+                plain.append(tls.read(_READ_BYTES))
+                ended = not plain[-1]
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            ended, failure = True, None if isinstance(error, ssl.SSLZeroReturnError) else error
+        if self._outgoing.pending:
+            self._send(self._outgoing.read())
+        if any(plain) and not self.closed:
+            self._on_data(b"".join(plain), at_s)
+        if ended:
+            self._lost(failure)
+
+    def _shake_hands(self, context: ssl.SSLContext, host: str, deadline_s: float) -> None:
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
+        while self._tls is None:
+            try:
+                tls.do_handshake()
+                self._tls = tls
+            except ssl.SSLWantReadError:
+                pass
+            self._sock.sendall(self._outgoing.read())
+            if self._tls is None:
+                wait_read(self._fd, max(0, deadline_s - monotonic()))
+                if not (data := self._sock.recv(_READ_BYTES)):
+                    raise ConnectionError("the server closed the connection during the TLS handshake")
+                self._incoming.write(data)
+
+    def _send(self, data: bytes) -> None:
+        self._unsent += data
+        if len(self._unsent) > _MAX_UNSENT_BYTES:
+            self._lost(ConnectionError("the server does not read what we send"))
+        elif not self._writer.active:
+            self._flush()
+
+    def _flush(self) -> None:
+        try:
+            del self._unsent[: self._sock.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # the reader will find why, perhaps after an answer such as 413
+        if not self._unsent:
+            self._writer.stop()
+        elif not self._writer.active:
+            self._writer.start(self._flush)
+
+    def _lost(self, error: OSError | None) -> None:
+        if not self.closed:
+            self.unread_by_peer = isinstance(error, ConnectionResetError | BrokenPipeError) or bool(
+                self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or _unacknowledged_bytes(self._fd)
+            )
+            self.close()
+            self._on_close(error and describe(error), monotonic())
+
+
+def _unacknowledged_bytes(fd: int) -> int:
+    if sys.platform != "linux":
+        return 0
+    return int.from_bytes(fcntl.ioctl(fd, termios.TIOCOUTQ, bytes(4)), sys.byteorder)

@@ -1,0 +1,220 @@
+"""The Locust users that scenarios and users' own locustfiles build on."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from random import Random
+from time import monotonic
+from typing import Any
+
+import gevent
+import msgspec
+from locust import User
+from locust.env import Environment
+from locust.exception import StopUser
+from locust.user.task import LOCUST_STATE_STOPPING
+
+from loadgen.swarm.http import ChatClient
+from loadgen.swarm.shift import Shift
+from loadgen.swarm.transport import describe
+from loadgen.swarm.websocket import FpgaSocket, Refused
+from loadgen.traffic.prose import prose
+from telemetry.records import FAILURES, OPEN_AT_STOP, Request
+from telemetry.wire.fpga import Job
+from telemetry.wire.openai import ChatReply, StreamedCall
+
+FAILURE_PAUSE_S = 0.1  # or a dead server would be asked thousands of times a second
+RECONNECT_S = 1.5
+_unnumbered = itertools.count()
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a request came to. Public: `ok`, `outcome`, `text` and `tool_calls` (each `id`, `name`, `arguments`)."""
+
+    record: Request
+    text: str
+    tool_calls: list[StreamedCall]
+
+    @property
+    def outcome(self) -> str:
+        return self.record.outcome
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome == "ok"
+
+
+class RecordedUser(User):
+    abstract = True
+    protocol = ""
+    lead_s = 0.0  # how long before its arrival an open-load user is made, to get ready
+
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(environment)
+        if Shift.current is None:
+            raise StopUser
+        self.shift = Shift.current
+        self.arrives_s: float | None = None
+        self.seat(f"{self.shift.orders.index}p{next(_unnumbered)}")
+
+    def seat(self, place: str) -> None:
+        """A place in the plan fixes a user's random choices, whichever worker it runs on."""
+        self.place = place
+        self.visitor = self.session_id = f"{self.shift.salt}-{place}"
+        self._sessions = 0
+        self._random: Random | None = None
+
+    @property
+    def random(self) -> Random:
+        """Seeded by --seed."""
+        self._random = self._random or Random(f"{self.shift.plan.seed}/{self.place}/{self._sessions}")
+        return self._random
+
+    def new_session(self) -> None:
+        self._sessions += 1
+        self._random = None
+        self.session_id = f"{self.shift.salt}-{self.place}-{self._sessions}"
+
+    def think(self, seconds: float) -> None:
+        """Pause. The user ends here if the load has been lowered meanwhile."""
+        until_s = self._await_turn() + seconds
+        while (left_s := until_s - monotonic()) > 0:
+            gevent.sleep(min(left_s, 1.0))
+            self._await_turn()
+
+    def leave(self) -> None:
+        """Let go of any connection."""
+
+    def _await_turn(self) -> float:
+        """The planned time of the next action: the arrival if it is still to come, else now."""
+        if self._state == LOCUST_STATE_STOPPING:
+            raise StopUser
+        planned_s, self.arrives_s = self.arrives_s or monotonic(), None
+        if (early_s := planned_s - monotonic()) > 0:
+            gevent.sleep(early_s)
+        return planned_s
+
+    def _answer(self, record: Request, text: str, calls: list[StreamedCall]) -> Answer:
+        if record.outcome in FAILURES:
+            gevent.sleep(FAILURE_PAUSE_S)
+        return Answer(record, text, calls)
+
+
+class OpenAIUser(RecordedUser):
+    """A user of an OpenAI-compatible server."""
+
+    abstract = True
+    protocol = "openai"
+    keeps_replies = True
+
+    def text(self, tokens: float, shared_as: str | None = None) -> str:
+        """Filler of about this many tokens: new each time, or the same for all who share its name."""
+        key = f"{self.shift.salt}/{shared_as}" if shared_as else self.shift.new_id("t")
+        return prose(key, self.shift.target.calibration.pieces(tokens)).lstrip()
+
+    def chat(
+        self,
+        messages: str | list[dict[str, Any]],
+        *,
+        kind: str = "chat",
+        cancel_after_tokens: float = math.inf,
+        asked_prompt_tokens: int | None = None,
+        **fields: Any,
+    ) -> Answer:
+        """Stream one chat completion. `fields`, such as `max_tokens` and `tools`, go into its body."""
+        shift, client = self.shift, ChatClient.of(self.shift)
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        body = client.encode({"messages": messages, **fields})
+        reserved = client.reserve() if self.lead_s and self.arrives_s else None
+        planned_s = self._await_turn()
+        record = shift.admit(kind, planned_s, self.session_id, self.visitor)
+        record.asked_prompt_tokens, record.asked_output_tokens = asked_prompt_tokens, fields.get("max_tokens")
+        reply = ChatReply(record, monotonic(), keep_text=self.keeps_replies or shift.plan.keep_text)
+        client.send(body, reply, planned_s, cancel_after_tokens, reserved)
+        text = "".join(reply.text or ())
+        if shift.plan.keep_text:
+            record.prompt, record.reply = msgspec.json.encode(messages).decode(), text
+        return self._answer(record, text, list(reply.calls.values()))
+
+
+class FpgaUser(RecordedUser):
+    """A visitor of the FPGA chat server. Like the page, it reconnects 1.5 s after a close."""
+
+    abstract = True
+    protocol = "fpga"
+    socket: FpgaSocket | None = None
+    _retry_s = 0.0
+
+    def keystroke(self, prompt: str) -> None:
+        """Send the input so far, without waiting. While disconnected nothing is sent."""
+        if self.connect():
+            self._send(prompt, "speculation", is_enter=False)
+
+    def enter(self, prompt: str, *, kind: str = "enter") -> Answer | None:
+        """Press Enter and wait for the reply. None means a blit: the page already held the completion."""
+        if self.socket and self.socket.closed_s is None and self.socket.speculated == prompt:
+            if self._await_turn() >= self.shift.stop_s:
+                raise StopUser
+            self.socket.blit(prompt, self.session_id, self.visitor)
+            return None
+        job = self._send(prompt, kind, is_enter=True)
+        if self.socket:
+            self.socket.wait(job)
+        return self._answer(job.record, job.completion, [])
+
+    def connect(self) -> bool:
+        """Be connected, if the page would be by now."""
+        if self._await_turn() >= self.shift.stop_s:
+            raise StopUser
+        try:
+            self._connected()
+        except OSError:
+            return False
+        return True
+
+    def await_reconnect(self) -> None:
+        if self.socket is None or self.socket.closed_s is not None:
+            if (left_s := self._reconnects_s() - monotonic()) > 0:
+                self.think(left_s)
+
+    def leave(self) -> None:
+        if self.socket:
+            self.socket.leave()
+        self.socket = None
+
+    def _reconnects_s(self) -> float:
+        closed_s = self.socket and self.socket.closed_s
+        return max(self._retry_s, closed_s + RECONNECT_S if closed_s else 0)
+
+    def _connected(self) -> FpgaSocket:
+        if self.socket is None or self.socket.closed_s is not None:
+            if monotonic() < self._reconnects_s():
+                raise ConnectionError("disconnected, and waiting to reconnect")
+            try:
+                self.socket = FpgaSocket(self.shift, self.visitor)
+            except OSError:
+                self._retry_s = monotonic() + RECONNECT_S
+                raise
+        return self.socket
+
+    def _send(self, prompt: str, kind: str, is_enter: bool) -> Job:
+        planned_s = self._await_turn()
+        record = self.shift.admit(kind, planned_s, self.session_id, self.visitor)
+        record.prompt = prompt if self.shift.plan.keep_text else None
+        job, earlier = Job(record, monotonic(), prompt, is_enter), self.socket
+        self.shift.opened(job)
+        try:
+            socket = self._connected()
+        except OSError as error:
+            record.http_status = error.status if isinstance(error, Refused) else None
+            job.close(monotonic(), "http_error" if record.http_status else "connect_error", describe(error))
+            self.shift.finished(job)
+        except gevent.GreenletExit:
+            job.close(monotonic(), "cancelled", OPEN_AT_STOP)
+            self.shift.finished(job)
+            raise
+        else:
+            record.connect_ms = None if socket is earlier else socket.connect_ms
+            socket.send(job, prompt, planned_s)
+        return job

@@ -1,0 +1,153 @@
+"""One visitor's connection to the FPGA chat server."""
+
+from time import monotonic
+
+import msgspec
+from gevent.event import Event
+from websockets.client import ClientProtocol
+from websockets.frames import Frame as WireFrame
+from websockets.frames import Opcode
+from websockets.protocol import State
+from websockets.uri import parse_uri
+
+from loadgen.swarm.shift import Shift
+from loadgen.swarm.transport import Link
+from telemetry.records import OPEN_AT_STOP, Blit, Connection
+from telemetry.units import to_ms
+from telemetry.wire.fpga import MAX_FRAME_BYTES, FpgaExchange, Job, parse_frame
+
+
+class Refused(ConnectionError):
+    def __init__(self, status: int) -> None:
+        super().__init__(f"the WebSocket upgrade got HTTP {status}")
+        self.status = status
+
+
+class FpgaSocket:
+    """Raises OSError if it cannot connect. It keeps reading while idle, since a blocked reader stalls the server."""
+
+    def __init__(self, shift: Shift, visitor: str) -> None:
+        self._shift = shift
+        self._protocol = ClientProtocol(parse_uri(shift.target.url), max_size=MAX_FRAME_BYTES)
+        self._exchange = FpgaExchange(self._finished, shift.target.timeout_s)
+        self._changed = Event()
+        self._fragments = bytearray()
+        self._sequence = 0
+        self._leaving = False
+        self._connection: Connection | None = None
+        self.speculated: str | None = None  # the prompt whose completion the page holds
+        self.closed_s: float | None = None
+        self.last_sent_s = began_s = monotonic()
+        self._link = Link(shift.endpoint, shift.target.timeout_s, self._on_data, self._on_close)
+        try:
+            self._shake_hands({"X-Forwarded-For": visitor} | shift.headers, began_s + shift.target.timeout_s)
+        except BaseException:
+            self._link.close()
+            raise
+        self._connection = shift.connected(self, visitor)
+        self.connect_ms = to_ms(monotonic() - began_s)
+
+    def send(self, job: Job, prompt: str, planned_s: float) -> None:
+        frame = {"type": "enter", "blitted": False} if job.is_enter else {"type": "keystroke"}
+        data = self._encode(frame, prompt)
+        self._shift.sending(job, planned_s)
+        self.last_sent_s = job.sent_s
+        self._exchange.sent(job)
+        self._link.write(data)
+
+    def blit(self, prompt: str, session_id: str, visitor: str) -> None:
+        self.speculated = None
+        self._link.write(self._encode({"type": "enter", "blitted": True}, prompt))
+        self._shift.batch.blits.append(Blit(self._shift.unix_s(monotonic()), session_id, visitor))
+
+    def wait(self, job: Job) -> None:
+        while job.record.latency_ms is None:
+            self._changed.clear()
+            if not self._changed.wait(max(0.001, job.sent_s + self._exchange.timeout_s - monotonic())):
+                self._link.read()  # our own backlog must not pass for the server's silence
+                self._exchange.expire(monotonic())
+
+    def leave(self) -> None:
+        """Close once nothing is waiting for an answer."""
+        self._leaving = True
+        if not self._exchange.pending:
+            self._close("left")
+
+    def sweep(self, now_s: float) -> None:
+        if self._exchange.pending:
+            self._exchange.expire(now_s - 0.25)  # an answer that came in time may not have been read yet
+        if self._leaving:
+            self.leave()
+
+    def cut(self) -> None:
+        self._exchange.closed(monotonic(), OPEN_AT_STOP, cancelled=True)
+        self._close("run ended")
+
+    def _shake_hands(self, headers: dict[str, str], deadline_s: float) -> None:
+        request = self._protocol.connect()
+        for name, value in headers.items():
+            if name in request.headers:
+                del request.headers[name]
+            request.headers[name] = value
+        self._protocol.send_request(request)
+        self._link.write(b"".join(self._protocol.data_to_send()))
+        if not self._changed.wait(max(0, deadline_s - monotonic())):
+            raise TimeoutError("no answer to the WebSocket upgrade")
+        if self.closed_s is not None:
+            response = getattr(self._protocol.handshake_exc, "response", None)
+            raise Refused(response.status_code) if response else ConnectionError("the WebSocket upgrade failed")
+
+    def _encode(self, frame: dict[str, object], prompt: str) -> bytes:
+        self._sequence += 1
+        self._protocol.send_text(msgspec.json.encode(frame | {"prompt": prompt, "seq": self._sequence}))
+        return b"".join(self._protocol.data_to_send())
+
+    def _on_data(self, data: bytes, at_s: float) -> None:
+        self._protocol.receive_data(data)
+        events = self._protocol.events_received()
+        for event in events:
+            if not isinstance(event, WireFrame):
+                self._changed.set()
+            elif event.opcode in (Opcode.TEXT, Opcode.BINARY, Opcode.CONT):
+                self._fragments += event.data
+                if event.fin:
+                    self._on_message(at_s, piled_up=event is not events[-1])
+        if answer := b"".join(self._protocol.data_to_send()):  # pongs, and the answer to a close
+            self._link.write(answer)
+        if self._protocol.close_expected() or self._protocol.handshake_exc or self._protocol.parser_exc:
+            close = self._protocol.close_rcvd or self._protocol.close_sent
+            self._on_close(f"the connection closed ({close.code if close else 1006})", at_s)
+
+    def _on_message(self, at_s: float, piled_up: bool) -> None:
+        frame = parse_frame(self._fragments)
+        self._fragments.clear()
+        if frame.type == "speculation":
+            self.speculated = frame.prompt
+        job = self._exchange.received(frame, at_s)
+        if job and job.record.doubt_ms is None:
+            job.record.doubt_ms = to_ms(min(self._link.doubt_s(piled_up), at_s - job.sent_s))
+        if job and job.is_enter and frame.type != "stream":
+            self.speculated = None
+
+    def _finished(self, job: Job) -> None:
+        if self._shift.plan.keep_text:
+            job.record.reply = job.completion
+        self._shift.finished(job)
+        self._changed.set()
+
+    def _on_close(self, error: str | None, at_s: float) -> None:
+        why = error or "the connection closed (1006)"
+        self._exchange.closed(at_s, why)
+        self._close(why)
+
+    def _close(self, why: str) -> None:
+        if self.closed_s is not None:
+            return
+        self.closed_s = monotonic()
+        if self._protocol.state is State.OPEN:
+            self._protocol.send_close(1000)
+            self._link.write(b"".join(self._protocol.data_to_send()))
+        self._link.close()
+        self._changed.set()
+        if self._connection:
+            self._shift.disconnected(self, self._connection, why)

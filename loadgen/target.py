@@ -1,0 +1,121 @@
+"""The server under test, and how to speak to it."""
+
+import os
+import re
+import ssl
+from typing import Any
+from urllib.parse import SplitResult, quote, urlsplit
+
+import msgspec
+
+from loadgen.traffic.calibration import Calibration
+from telemetry.errors import BadInput
+
+API_KEY_VARIABLES = ("TIDEGAUGE_API_KEY", "OPENAI_API_KEY")
+DEFAULT_TIMEOUT_S = {"openai": 60.0, "fpga": 15.0}
+_PROTOCOLS = {"http": "openai", "https": "openai", "ws": "fpga", "wss": "fpga"}
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+def parse_url(url: str, flag: str = "--target") -> SplitResult:
+    if re.match(r"[^/]*//[^/]*@", url):
+        raise BadInput(f"{flag} holds a password. Put the key in {API_KEY_VARIABLES[0]} instead.")
+    try:
+        parts = urlsplit(url.strip())
+        valid = parts.scheme in _PROTOCOLS and parts.hostname and parts.port != 0 and not re.search(r"\s", url.strip())
+        (parts.hostname or "").encode("idna")
+    except ValueError:
+        valid = False
+    if not valid:
+        raise BadInput(f"{flag}: '{url.split('?')[0]}' is not a URL. Write it like http://HOST:8000 or ws://HOST:8090.")
+    return parts
+
+
+def shown_url(url: str) -> str:
+    """Without its query, which may hold a key."""
+    return url.strip().split("?")[0].rstrip("/")
+
+
+class Target(msgspec.Struct, kw_only=True):
+    """Holds no secret: each process reads keys, and `${NAME}` in headers, from its own environment."""
+
+    url: str
+    timeout_s: float
+    max_time_s: float = 1800
+    model: str | None = None
+    headers: dict[str, str] = {}
+    extra_body: dict[str, Any] = {}
+    ca_pem: str | None = None
+    api_key_variable: str | None = None
+    backend_header: str | None = None
+    # Learnt at start-up
+    simulated: bool = False
+    continuous_usage: bool = False
+    context_tokens: int | None = None
+    calibration: Calibration = msgspec.field(default_factory=Calibration)
+
+    @property
+    def protocol(self) -> str:
+        return protocol_of(self.url)
+
+    def path(self, endpoint: str) -> str:
+        """An endpoint such as `/v1/models`, whether or not the URL ends in `/v1`."""
+        parts = parse_url(self.url)
+        root = re.sub(r"(/v1(/chat/completions)?)?/*$", "", parts.path)
+        return quote(root + endpoint + (f"?{parts.query}" if parts.query else ""), safe="/?&=%:@+,;")
+
+    def address(self, endpoint: str) -> str:
+        parts = parse_url(self.url)
+        return f"{parts.scheme}://{parts.netloc}{self.path(endpoint)}"
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        if parse_url(self.url).scheme not in ("https", "wss"):
+            return None
+        try:
+            return ssl.create_default_context(cadata=self.ca_pem)
+        except (ssl.SSLError, ValueError, TypeError):
+            raise BadInput("--ca-cert: the file holds no certificate. Give the CA's certificate in PEM form.") from None
+
+    def api_key(self) -> str | None:
+        if self.api_key_variable:
+            return _environment(self.api_key_variable, "--api-key-env")
+        names = API_KEY_VARIABLES if self.protocol == "openai" else ()
+        return next((_environment(name, "The API key") for name in names if os.environ.get(name)), None)
+
+    def sent_headers(self) -> dict[str, str]:
+        headers = {"User-Agent": "tidegauge"}
+        if key := self.api_key():
+            headers["Authorization"] = f"Bearer {key}"
+        for name, value in self.headers.items():
+            name = next((known for known in headers if known.lower() == name.lower()), name)
+            headers[name] = _VARIABLE.sub(lambda found: _environment(found[1], "--header"), value)
+        return headers
+
+    def scrub(self, text: str) -> str:
+        """Servers echo keys in their errors."""
+        variables = [name for value in self.headers.values() for name in _VARIABLE.findall(value)]
+        secrets = [self.api_key(), *map(os.environ.get, variables), *(v.split()[-1] for v in self.headers.values() if v)]
+        for secret in [*secrets, parse_url(self.url).query]:
+            if secret and len(secret) >= 6:
+                text = text.replace(secret, "[secret]")
+        return text
+
+
+def protocol_of(url: str) -> str:
+    return _PROTOCOLS[parse_url(url).scheme]
+
+
+def parse_header(text: str) -> tuple[str, str]:
+    form = re.fullmatch(r"([\w!#$%&'*+.^`|~-]+)\s*[:=]([\t -~]*)", text, re.ASCII)
+    if form is None:
+        raise BadInput("--header: write it as 'Name: value', on one line, in ASCII.")
+    if form[1].lower() in ("content-length", "transfer-encoding", "x-request-id"):
+        raise BadInput(f"--header: tidegauge sets {form[1]} itself. Leave it out.")
+    return form[1], form[2].strip()
+
+
+def _environment(name: str, user: str) -> str:
+    value = os.environ.get(name, "").strip()
+    if not value or not (value.isascii() and value.isprintable()):
+        raise BadInput(f"{user}: the environment variable must be set, to one line of ASCII ({name[:40]} is not).")
+    return value

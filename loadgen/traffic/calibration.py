@@ -1,0 +1,42 @@
+"""How many pieces of our prose make a prompt of a given length, by the server's count."""
+
+import msgspec
+
+PLAUSIBLE_TOKENS_PER_PIECE = (0.5, 8.0)
+TOLERANCE = 0.02  # a change moves every block boundary, which costs one round of cache misses
+
+
+class Calibration(msgspec.Struct):
+    tokens_per_piece: float = 1.0
+    template_tokens: float = 0.0  # what the chat template adds to a one-message prompt
+    source: str | None = None
+    shortest: tuple[int, int] | None = None
+    longest: tuple[int, int] | None = None
+
+    def pieces(self, tokens: float) -> int:
+        """For a part of a prompt."""
+        return max(1, round(tokens / self.tokens_per_piece))
+
+    def prompt_pieces(self, tokens: float) -> int:
+        """For a whole prompt, template included."""
+        return self.pieces(tokens - self.template_tokens)
+
+    def observe(self, pieces: int, tokens: int, source: str) -> None:
+        """Learn from a one-message prompt that the server counted."""
+        low, high = PLAUSIBLE_TOKENS_PER_PIECE
+        if self.source not in (None, source) or not low * pieces <= tokens <= high * pieces + 200:
+            return
+        self.shortest = min(self.shortest or (pieces, tokens), (pieces, tokens))
+        self.longest = max(self.longest or (pieces, tokens), (pieces, tokens))
+        self.source = source
+        if abs(self.template_tokens + self.tokens_per_piece * pieces - tokens) <= max(1, TOLERANCE * tokens):
+            return
+        (few, few_tokens), (many, many_tokens) = self.shortest, self.longest
+        if many >= 2 * few and many - few >= 50:
+            slope = (many_tokens - few_tokens) / (many - few)
+            template = few_tokens - slope * few
+        else:  # one size cannot tell the template from the ratio; either explains prompts of that size
+            template = min(max(tokens - pieces, 0), 30)
+            slope = (tokens - template) / pieces
+        if low <= slope <= high:
+            self.tokens_per_piece, self.template_tokens = slope, max(0.0, template)

@@ -1,0 +1,60 @@
+"""Figures as people read them. What is not known says so."""
+
+import re
+from datetime import UTC, datetime
+
+from telemetry.units import from_iso
+
+UNKNOWN = "unknown"
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Without the control characters that could steer a terminal or reorder a line."""
+    return _CONTROL.sub("\ufffd", str(text))
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
+
+
+def ms(value_ms: float | None) -> str:
+    if value_ms is None:
+        return UNKNOWN
+    return f"{number(value_ms)} ms" if abs(value_ms) < 1000 else f"{number(value_ms / 1000)} s"
+
+
+def span(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    if seconds < 120:
+        return f"{seconds:.1f} s".replace(".0 ", " ")
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def percent(share: float | None) -> str:
+    """Never rounds a little to none, or nearly all to all."""
+    if share is None:
+        return UNKNOWN
+    if 0 < share < 0.001 or 0.999 < share < 1:
+        return "under 0.1%" if share < 0.5 else "over 99.9%"
+    return f"{share:.1%}".replace(".0%", "%")
+
+
+def count(amount: float | None, noun: str) -> str:
+    return f"{number(amount)} {noun}{'' if amount == 1 else 's'}"
+
+
+def moment(when: float | str, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
+    return datetime.fromtimestamp(from_iso(when) if isinstance(when, str) else when, UTC).strftime(form)
+
+
+def clock(when: float | str) -> str:
+    return moment(when, "%H:%M:%S")
+
+
+def listed(items: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))

@@ -1,0 +1,63 @@
+"""Figures of a long stretch: drift, and the FPGA server's own account where we have no rows."""
+
+from telemetry.figures.scope import START_US, Scope
+from telemetry.figures.totals import percentile
+from telemetry.store.db import Db, Row
+from telemetry.units import iso
+
+DRIFT_SHARE = 0.2
+_FEWEST_A_THIRD = 20
+
+
+def drift(db: Db, scope: Scope) -> Row | None:
+    """The median latency of the first third of the time against the last third's."""
+    timed = f"(SELECT {START_US} AS at_us, latency_ms FROM {scope.requests} WHERE outcome = 'ok' AND latency_ms >= 0)"
+    span = db.one(f"SELECT min(at_us) AS first, max(at_us) AS last FROM {timed}")
+    if span["first"] is None:
+        return None
+    third_us = (span["last"] - span["first"]) // 3
+    early, late = (
+        db.one(f"SELECT {percentile('latency_ms', 50)} AS p50, count(*) AS n FROM {timed} WHERE {part}")
+        for part in (f"at_us < {span['first'] + third_us}", f"at_us > {span['last'] - third_us}")
+    )
+    if min(early["n"], late["n"]) < _FEWEST_A_THIRD:
+        return None
+    moved = max(early["p50"], late["p50"]) > (1 + DRIFT_SHARE) * min(early["p50"], late["p50"])
+    trend = "flat" if not moved else "rising" if late["p50"] > early["p50"] else "falling"
+    return {"trend": trend, "early_p50_ms": early["p50"], "late_p50_ms": late["p50"]}
+
+
+def fpga_seconds(scope: Scope) -> str:
+    """The FPGA server's readings with its counters' growth. Its log is preferred to its `stats` frames."""
+    counters = ("inferences", "answered", "enters", "blits", "tokens")
+    changes = ", ".join(f"{name}_total - lag({name}_total) OVER w AS {name}" for name in counters)
+    growth = ", ".join(f"if(restarted, {name}_total, {name}) AS {name}" for name in counters)
+    samples = scope.table("fpga_samples")
+    return f"""(SELECT * REPLACE ({growth}) FROM (
+        SELECT *, epoch(ts - lag(ts) OVER w) AS span_s, {changes},
+            coalesce(inferences < 0 OR answered < 0 OR enters < 0 OR uptime_s < lag(uptime_s) OVER w, false) AS restarted
+        FROM {samples} WHERE source = (SELECT min(source) FROM {samples}) WINDOW w AS (ORDER BY ts)))"""
+
+
+def server_totals(db: Db, scope: Scope) -> Row | None:
+    seconds = db.one(
+        f"""SELECT count(span_s) AS n, sum(inferences) AS requests, any_value(source) AS source,
+            round(sum(coalesce(tokens, tokens_per_s * if(restarted, 1, least(span_s, 2))))) AS tokens
+            FROM {fpga_seconds(scope)}"""
+    )
+    rollups = scope.table("fpga_rollups")
+    rolled = db.one(f"SELECT count(*) AS n, sum(requests) AS requests, sum(tokens) AS tokens FROM {rollups}")
+    if not seconds["n"] and not rolled["n"]:
+        return None
+    worst = db.first(
+        f"""SELECT epoch(ts) - window_s AS start, window_s, lat_p95 AS p95_ms, lat_n AS requests FROM {rollups}
+            WHERE lat_p95 IS NOT NULL ORDER BY lat_p95 DESC, ts LIMIT 1"""
+    )
+    sources = {"log": "its per-second log; tokens are summed from its rates", "stats": "its stats frames"}
+    fuller = seconds if seconds["n"] and (seconds["requests"] or 0) > (rolled["requests"] or -1) else rolled
+    return {
+        "requests": fuller["requests"],
+        "tokens": fuller["tokens"],
+        "source": sources[seconds["source"]] if fuller is seconds else "its rollups, which lose a window at a restart",
+        "worst_rollup": worst and worst | {"start": iso(worst["start"])},
+    }

@@ -1,0 +1,70 @@
+"""TOML files read into typed structs, with errors that name the line and the mend."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from telemetry.errors import BadInput, suggestion
+from telemetry.files.text import read_small
+
+T = TypeVar("T")
+
+
+class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+def read_toml(path: Path, shape: type[T]) -> T:
+    text = read_small(path)
+    try:
+        data = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid TOML: {error}.") from None
+    try:
+        return msgspec.convert(data, shape, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, location = str(error).partition(" - at `$")
+        location = location.strip(".`")
+        steps: list[str | int] = [int(s) if s.isdigit() else s for s in re.findall(r"[\w-]+", location)]
+        if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+            known = [field.encode_name for s in _structs_at(shape, data, steps) for field in s.fields]
+            problem = f"there is no key '{unknown[1]}'. {suggestion(unknown[1], known)}"
+            steps.append(unknown[1])
+        elif invalid := re.match(r"Invalid value '(.*)'", problem):
+            tags = [str(s.tag) for s in _structs_at(shape, data, steps[:-1]) if s.tag]
+            problem = f"there is no {steps[-1]} '{invalid[1]}'. {suggestion(invalid[1], tags)}"
+        place = "".join(f", {part}" for part in (_line_of(text, steps), location) if part)
+        raise BadInput(f"{path}{place}: {problem.replace('`', chr(39)).rstrip('.')}{'' if '?' in problem else '.'}") from None
+
+
+def _structs_at(shape: type, data: Any, steps: list[str | int]) -> list[inspect.StructType]:
+    """The struct types that the value at `steps` could have been meant as."""
+
+    def narrowed(types: list[inspect.Type], value: Any) -> list[inspect.Type]:
+        flat = [t for kind in types for t in (kind.types if isinstance(kind, inspect.UnionType) else [kind])]
+        tagged = [t for t in flat if isinstance(t, inspect.StructType) and t.tag_field and isinstance(value, dict)]
+        return [t for t in tagged if value.get(t.tag_field) == t.tag] or flat
+
+    types = narrowed([inspect.type_info(shape)], data)
+    for step in steps:
+        data = data[step]
+        inner = [t.item_type for t in types if isinstance(t, inspect.ListType)]
+        inner += [f.type for t in types if isinstance(t, inspect.StructType) for f in t.fields if f.encode_name == step]
+        types = narrowed(inner, data)
+    return [t for t in types if isinstance(t, inspect.StructType)]
+
+
+def _line_of(text: str, steps: list[str | int]) -> str | None:
+    """Follow the path down the text. tomllib keeps no positions."""
+    position, found = 0, None
+    for step, after in zip(steps, [*steps[1:], None], strict=False):
+        if isinstance(step, str):
+            key = re.escape(step)
+            hits = list(re.compile(rf"(?m)^[^#\n]*?(\b{key}\]|\b{key}\"?\s*=)").finditer(text, position))
+            if hits:
+                position = found = hits[min(after if isinstance(after, int) else 0, len(hits) - 1)].start()
+    return None if found is None else f"line {text.count(chr(10), 0, found) + 1}"

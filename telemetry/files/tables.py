@@ -1,0 +1,81 @@
+"""CSV as spreadsheets save it: any delimiter, any letter case, title lines and blank rows."""
+
+import csv
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from telemetry.errors import BadInput
+from telemetry.files.text import MAX_LINE_CHARS, raw_lines
+
+HEADER_WITHIN_LINES = 30
+NULLS = ("", "null", "none", "na", "n/a", "#n/a", "nan", "-", "\\n")
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def plain_name(name: str) -> str:
+    """`Sent At`, `sent-at` and `sentAt` are one name."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def find_header(path: Path, wanted: Callable[[list[str]], bool]) -> Header | None:
+    """The first line whose plain names are `wanted`."""
+    for number, line in enumerate(itertools.islice(raw_lines(path), HEADER_WITHIN_LINES), 1):
+        for delimiter in sorted(",;\t|", key=line.count, reverse=True):
+            try:
+                names = [plain_name(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
+            except csv.Error:
+                continue
+            if wanted(names):
+                if twice := [name for name in names if name and names.count(name) > 1]:
+                    raise BadInput(f"{path}, line {number}: two columns are called '{twice[0]}'. Rename one.")
+                return Header(number, delimiter, names)
+    return None
+
+
+def cells(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Each data row with its line number. Blank rows and repeats of the header are passed over."""
+    csv.field_size_limit(MAX_LINE_CHARS)
+    lines = itertools.islice(raw_lines(path), header.line, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            row = [cell.strip().strip("\x1a") for cell in row]
+            if any(row) and not (plain_name(row[0]) == header.names[0] and list(map(plain_name, row)) == header.names):
+                yield header.line + reader.line_num, row
+    except csv.Error as error:
+        raise BadInput(f"{path}, line {header.line + reader.line_num}: {error}. Look for an unclosed quote.") from None
+
+
+def named(header: Header, row: list[str]) -> dict[str, str]:
+    """Raises ValueError for a row whose cells cannot be matched to the columns."""
+    if any(row[len(header.names) :]):
+        raise ValueError(f"{len(row)} cells under {len(header.names)} columns; quote cells that hold '{header.delimiter}'")
+    return dict(zip(header.names, row, strict=False))
+
+
+def read_number(text: str, column: str, whole: bool = False, decimal_comma: bool = False) -> float:
+    """A number of zero or more. `decimal_comma` holds in files with semicolons. Raises ValueError."""
+    digits = re.sub("[ '\u2019\u00a0\u202f]", "", text)
+    if whole and re.fullmatch(r"[1-9]\d{0,2}([,.]\d{3})+", digits) and (decimal_comma or "." not in digits):
+        digits = re.sub("[,.]", "", digits)
+    elif "," in digits and "." in digits:
+        digits = digits.replace("," if digits.rfind(",") < digits.rfind(".") else ".", "")
+    elif re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", digits) and not decimal_comma:
+        raise ValueError(f"{column} '{text}' could hold a decimal comma or a thousands mark; save plain numbers")
+    try:
+        value = float(digits.replace(",", "."))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1e15 or (whole and not value.is_integer()):
+        raise ValueError(f"{column} '{text[:40]}' is not a {'whole ' if whole else ''}number of zero or more")
+    return value

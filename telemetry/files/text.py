@@ -1,0 +1,74 @@
+"""Text files: gzip, byte-order marks, Windows encodings and line ends."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from telemetry.errors import BadInput
+
+MAX_LINE_CHARS = 4 << 20
+MAX_SMALL_FILE_BYTES = 16 << 20
+
+
+def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
+
+
+codecs.register_error("windows", _as_windows_text)
+
+
+def _encoding(head: bytes) -> str:
+    if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return "utf-16"
+    if len(head) >= 4 and head[0] and head[2] and head[1] == head[3] == 0:
+        return "utf-16-le"
+    return "utf-8-sig"
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    try:
+        with path.open("rb") as raw:
+            stream = cast(io.BufferedReader, gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            head = stream.peek(64)
+            if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+                raise BadInput(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
+            if head.startswith(b"version https://git-lfs"):
+                raise BadInput(f"{path} is a Git LFS pointer, not the data. Fetch it with 'git lfs pull'.")
+            yield io.TextIOWrapper(stream, _encoding(head), errors="windows")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise BadInput(f"{path} is a damaged or unfinished gzip file ({error}). Copy it again.") from None
+    except FileNotFoundError:
+        raise BadInput(f"There is no file {path}. Check the path.") from None
+    except (IsADirectoryError, PermissionError) as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def raw_lines(path: Path) -> Iterator[str]:
+    """Every line, with its newline if it has one."""
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
+            if len(line) > MAX_LINE_CHARS:
+                raise BadInput(f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS >> 20} MiB.")
+            yield line
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that hold something, stripped."""
+    for number, line in enumerate(raw_lines(path), 1):
+        if line := line.strip().strip("\ufeff\x1a"):
+            yield number, line
+
+
+def read_small(path: Path) -> str:
+    with open_text(path) as file:
+        text = file.read(MAX_SMALL_FILE_BYTES + 1)
+    if len(text) > MAX_SMALL_FILE_BYTES:
+        raise BadInput(f"{path} is over the limit of {MAX_SMALL_FILE_BYTES >> 20} MiB for this kind of file.")
+    return text
