@@ -111,7 +111,9 @@ class LiveStats:
     def _record(self, tally: Tally, request: Request) -> None:
         tally.outcomes[request.outcome] += 1
         waited_ms, ok = request.ttft_ms or request.latency_ms or 0, request.outcome == "ok"
-        tally.counts["doubtful"] += (request.doubt_ms or 0) > max(strain.DOUBT_MS, strain.DOUBT_SHARE_OF_TTFT * waited_ms)
+        tally.counts["doubtful"] += (request.doubt_ms or 0) > max(
+            strain.DOUBT_MS, strain.DOUBT_SHARE_OF_TTFT * waited_ms
+        )
         tally.counts["late"] += (request.late_ms or 0) > max(strain.LATE_MS, strain.LATE_SHARE_OF_TTFT * waited_ms)
         tally.counts["ours"] += (request.error or "").startswith(OUR_FAULT)
         values_ms = {"ttft": request.ttft_ms, "tpot": request.tpot_ms, "latency": request.latency_ms}

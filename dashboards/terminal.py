@@ -19,12 +19,16 @@ def say(text: str, style: str = "") -> None:
     make_console(stderr=True).print(plain(text, style), soft_wrap=True)
 
 
+def warn(text: str) -> None:
+    say(f"Warning: {text}", "yellow")
+
+
 class TerminalView:
     def __init__(self, stats: LiveStats, duration_s: float | None, requests: int | None) -> None:
         self._stats, self._duration_s, self._requests = stats, duration_s, requests
         console = make_console(stderr=True)
         self._panel = Live(console=console, auto_refresh=False, transient=True) if console.is_terminal else None
-        self._due_s = time.monotonic() + _PANEL_EVERY_S
+        self._due_s = time.monotonic() + (_PANEL_EVERY_S if self._panel else 2 * _PANEL_EVERY_S)
         self.caption = ""
 
     def __enter__(self) -> "TerminalView":

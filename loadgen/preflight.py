@@ -2,21 +2,22 @@
 
 import asyncio
 import json
+import sys
 from typing import Any
 
 import aiohttp
+import msgspec
 
 from loadgen.target import API_KEY_VARIABLES, Target, shown_url
 from loadgen.traffic.calibration import Calibration
 from loadgen.traffic.prose import prose
-from telemetry.errors import BadInput, CannotMeasure, suggestion
+from telemetry.errors import BadInput, CannotMeasure, TidegaugeError, suggestion
+from telemetry.serving import SIMULATED_HEADER, read_body
 from telemetry.wire.fpga import parse_frame
 from telemetry.wire.openai import error_message
 
 TIMEOUT_S = 8.0
-SIMULATED_HEADER = "X-Tidegauge-Simulated"
 KEY_ADVICE = f"Put the right key in the environment variable {API_KEY_VARIABLES[0]}."
-_MAX_BODY_BYTES = 8 << 20
 _PROBE_PIECES = (40, 1200)
 
 
@@ -51,7 +52,9 @@ async def _check(target: Target) -> None:
             raise CannotMeasure(f"{url} did not answer within {TIMEOUT_S:g} s. Check that the server is up.") from None
         except aiohttp.ClientConnectorCertificateError as error:
             why = getattr(error.certificate_error, "verify_message", "")
-            raise CannotMeasure(f"The certificate of {url} is not trusted ({why}). Give its CA with --ca-cert.") from None
+            raise CannotMeasure(
+                f"The certificate of {url} is not trusted ({why}). Give its CA with --ca-cert."
+            ) from None
         except aiohttp.ClientSSLError:
             raise CannotMeasure(f"{url} does not speak TLS. Try http:// or ws://.") from None
         except aiohttp.ClientConnectorError as error:
@@ -87,7 +90,7 @@ async def _check_fpga(session: aiohttp.ClientSession, target: Target, url: str) 
 
 async def _check_openai(session: aiohttp.ClientSession, target: Target, url: str) -> None:
     async with session.get(target.address("/v1/models"), allow_redirects=False) as response:
-        body, status = await _body(response), response.status
+        body, status = await read_body(response), response.status
         target.simulated = SIMULATED_HEADER in response.headers
     said = f"HTTP {status}: {target.scrub(error_message(body))[:120]}".rstrip(": .")
     if status in (401, 403):
@@ -121,7 +124,7 @@ async def _calibrate(session: aiohttp.ClientSession, target: Target) -> None:
 
     async def post(endpoint: str, **body: Any) -> dict[str, Any]:
         async with session.post(target.address(endpoint), json=body, allow_redirects=False) as response:
-            return _json(await _body(response)) if response.status == 200 else {}
+            return _json(await read_body(response)) if response.status == 200 else {}
 
     for pieces in _PROBE_PIECES:
         messages = [{"role": "user", "content": prose("probe", pieces)}]
@@ -136,16 +139,19 @@ async def _calibrate(session: aiohttp.ClientSession, target: Target) -> None:
         target.calibration.observe(pieces, count, "/tokenize")
 
 
-async def _body(response: aiohttp.ClientResponse) -> bytes:
-    body = bytearray()
-    while len(body) < _MAX_BODY_BYTES and (chunk := await response.content.readany()):
-        body += chunk
-    return bytes(body)
-
-
 def _json(body: bytes) -> dict[str, Any]:
     try:
         value = json.loads(body)
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
+
+
+if __name__ == "__main__":  # for plain Locust, whose process cannot run aiohttp: a Target in, a Target or an error out
+    checked = msgspec.json.decode(sys.stdin.buffer.read(), type=Target)
+    try:
+        preflight(checked)
+    except TidegaugeError as failure:
+        print(json.dumps(str(failure)))
+        sys.exit(failure.exit_code)
+    sys.stdout.buffer.write(msgspec.json.encode(checked))

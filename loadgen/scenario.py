@@ -135,7 +135,9 @@ def _complete(traffic: Traffic, path: Path, place: str) -> None:
             raise BadInput(f"{place}: the parameters of '{tool.name}' are not a JSON Schema: {problem}.")
     for task in traffic.tasks:
         if task.expect is not None and task.expect not in names:
-            raise BadInput(f"{place}: a task expects the unknown tool '{task.expect}'. {suggestion(task.expect, names)}")
+            raise BadInput(
+                f"{place}: a task expects the unknown tool '{task.expect}'. {suggestion(task.expect, names)}"
+            )
 
 
 def stages_of(scenario: Scenario, source: str) -> tuple[str, list[Stage]]:

@@ -94,7 +94,11 @@ class Target(msgspec.Struct, kw_only=True):
     def scrub(self, text: str) -> str:
         """Servers echo keys in their errors."""
         variables = [name for value in self.headers.values() for name in _VARIABLE.findall(value)]
-        secrets = [self.api_key(), *map(os.environ.get, variables), *(v.split()[-1] for v in self.headers.values() if v)]
+        secrets = [
+            self.api_key(),
+            *map(os.environ.get, variables),
+            *(v.split()[-1] for v in self.headers.values() if v),
+        ]
         for secret in [*secrets, parse_url(self.url).query]:
             if secret and len(secret) >= 6:
                 text = text.replace(secret, "[secret]")

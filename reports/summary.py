@@ -33,7 +33,8 @@ def summary_document(report: Row, charts: list[Chart] | None = None) -> Document
         blocks += [Heading("By kind"), _kinds(report["by_kind"])]
     if report["errors"]:
         rows: list[Cells] = [
-            [number(e["requests"]), e["outcome"], str(e["http_status"] or ""), e["error"] or ""] for e in report["errors"]
+            [number(e["requests"]), e["outcome"], str(e["http_status"] or ""), e["error"] or ""]
+            for e in report["errors"]
         ]
         blocks += [Heading("Commonest failures"), Table(["requests", "outcome", "status", "error"], rows)]
     blocks += [*_typing(report["typing"]), *_agents(report["agents"]), *replica_blocks(report["replicas"])]
@@ -73,7 +74,9 @@ def slo_blocks(report: Row) -> Iterator[Block]:
         yield Text(slo_sentence(slo), TONES[slo["verdict"]])
     good = report["goodput"]
     if good["share"] is not None:
-        yield Text(f"{number(good['requests_per_s'])} requests/s ({percent(good['share'])}) met every limit.", label="Goodput:")
+        yield Text(
+            f"{number(good['requests_per_s'])} requests/s ({percent(good['share'])}) met every limit.", label="Goodput:"
+        )
 
 
 def slo_sentence(slo: Row) -> str:
@@ -91,7 +94,10 @@ def _spread_row(label: str, spread: Row) -> Cells:
 
 def _traffic(report: Row) -> Iterator[Cells]:
     if own := report["server_totals"]:
-        yield ["Server's own count", f"{count(own['requests'], 'request')}, {count(own['tokens'], 'token')} ({own['source']})"]
+        yield [
+            "Server's own count",
+            f"{count(own['requests'], 'request')}, {count(own['tokens'], 'token')} ({own['source']})",
+        ]
     if not report["requests"]:
         yield ["Requests", "no per-request rows"]
         return
@@ -112,7 +118,10 @@ def _traffic(report: Row) -> Iterator[Cells]:
         yield ["Over the context", f"{count(prompts['over_context'], 'prompt')}, sent uncut"]
     if (generator := report["generator"])["limited"] is False:
         lateness = f"sends {ms(generator['late_p99_ms'])} late at p99"
-        yield ["Generator", f"kept up: {percent(generator['cpu_share'])} of a core, {lateness}, {generator['timestamps']} timestamps"]
+        yield [
+            "Generator",
+            f"kept up: {percent(generator['cpu_share'])} of a core, {lateness}, {generator['timestamps']} timestamps",
+        ]
 
 
 def _kinds(by_kind: Row) -> Table:
@@ -163,7 +172,12 @@ def _agents(agents: Row | None) -> Iterator[Block]:
     else:
         yield Text("The model made no tool call, so each task was one request. Is the server's tool parser on?", "warn")
     if agents["scored_tasks"]:
-        rows.append(["Expected tool picked", f"{percent(agents['expected_tool_share'])} of {count(agents['scored_tasks'], 'task')}"])
+        rows.append(
+            [
+                "Expected tool picked",
+                f"{percent(agents['expected_tool_share'])} of {count(agents['scored_tasks'], 'task')}",
+            ]
+        )
     yield Table(None, rows)
 
 
@@ -172,19 +186,27 @@ def replica_blocks(replicas: Row | None) -> Iterator[Block]:
         return
     yield Heading("Replicas")
     if replicas["proxied"]:
-        yield Bullets([f"{url} is a proxy over several replicas, so its figures are left out." for url in replicas["proxied"]])
+        yield Bullets(
+            [f"{url} is a proxy over several replicas, so its figures are left out." for url in replicas["proxied"]]
+        )
     rows: list[Cells] = [
         [
             row["replica"],
             *(number(row[key]) for key in ("output_tokens_per_s", "requests_per_min")),
             percent(row["share"]),
-            *(percent(row.get(key)) if "restarts" in row else "" for key in ("kv_used_max", "prefix_hit_share", "draft_acceptance")),
+            *(
+                percent(row.get(key)) if "restarts" in row else ""
+                for key in ("kv_used_max", "prefix_hit_share", "draft_acceptance")
+            ),
             number(row["restarts"]) if "restarts" in row else "",
         ]
         for row in (*replicas["each"], replicas["sum"])
     ]
     if replicas["each"]:
-        yield Table(["replica", "tokens/s", "requests/min", "share", "KV peak", "prefix hits", "drafts accepted", "restarts"], rows)
+        yield Table(
+            ["replica", "tokens/s", "requests/min", "share", "KV peak", "prefix hits", "drafts accepted", "restarts"],
+            rows,
+        )
         yield Text(f"From {replicas['source']}.")
 
 
@@ -205,9 +227,14 @@ def account(report: Row) -> Iterator[Cells]:
     gauges = _RECORD if report["run"]["protocol"] == "fpga" else "scrape each replica with --replica"
     yield ["Most inferences at once", answer("peak_inferences", amount("peak_inferences"), gauges)]
     yield ["Time with an empty queue", answer("queue_empty_share", None if empty is None else percent(empty), gauges)]
-    visitors = half_hour and f"{count(half_hour['visitors'], 'visitor')}, from {_not_before(half_hour['start'], report)}"
+    visitors = (
+        half_hour and f"{count(half_hour['visitors'], 'visitor')}, from {_not_before(half_hour['start'], report)}"
+    )
     yield ["Busiest half hour", answer("busiest_half_hour", visitors, "log a visitor key or $remote_addr")]
-    text = burst and f"{count(burst['requests'], 'request')} by {burst['visitor']} in the 5 minutes from {clock(burst['start'])}"
+    text = (
+        burst
+        and f"{count(burst['requests'], 'request')} by {burst['visitor']} in the 5 minutes from {clock(burst['start'])}"
+    )
     if burst and burst["overlaps_worst_window"] is not None:
         text += f"; it {'overlaps' if burst['overlaps_worst_window'] else 'does not overlap'} the worst window"
     yield ["Heaviest burst", answer("heaviest_burst", text, _RECORD)]
@@ -235,6 +262,12 @@ def _worst_windows(report: Row) -> Iterator[Cells]:
         advice = "no request succeeded" if report["requests"] and "ok" not in report["outcomes"] else _TIMING_LOG
         yield ["Worst 30 s p95", f"{words.UNKNOWN}: {_RECORD if report['server_totals'] else advice}"]
     if sound and sound != worst:
-        yield ["Worst with 20+ requests", f"{ms(sound['p95_ms'])}, {during(sound)} ({count(sound['requests'], 'request')})"]
+        yield [
+            "Worst with 20+ requests",
+            f"{ms(sound['p95_ms'])}, {during(sound)} ({count(sound['requests'], 'request')})",
+        ]
     if errors:
-        yield ["Worst 30 s of failures", f"{number(errors['failed'])} of {number(errors['requests'])}, {during(errors)}"]
+        yield [
+            "Worst 30 s of failures",
+            f"{number(errors['failed'])} of {number(errors['requests'])}, {during(errors)}",
+        ]

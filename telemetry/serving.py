@@ -1,13 +1,24 @@
-"""Starting and stopping the aiohttp servers: simulators, recorder and dashboard."""
+"""What our aiohttp servers and clients share."""
 
 import asyncio
 import os
 import signal
 import sys
 
-from aiohttp import web
+from aiohttp import ClientResponse, web
 
 from telemetry.errors import BadInput
+
+SIMULATED_HEADER = "X-Tidegauge-Simulated"
+_MAX_BODY_BYTES = 8 << 20
+
+
+async def read_body(response: ClientResponse) -> bytes:
+    """Bounded, for a server that sends without end."""
+    body = bytearray()
+    while len(body) < _MAX_BODY_BYTES and (chunk := await response.content.readany()):
+        body += chunk
+    return bytes(body)
 
 
 class Listener:

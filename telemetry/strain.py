@@ -26,7 +26,11 @@ class Strain:
         if self.late_sends >= max(_FEWEST_REQUESTS, self.requests * 0.02):
             found.append(f"{self.late_sends:,} of {self.requests:,} requests were sent over {LATE_MS:g} ms late")
         if self.busy_ticks >= max(_FEWEST_TICKS, self.ticks * 0.25):
-            found.append(f"a worker used over {BUSY_CPU_SHARE:.0%} of a core {self.busy_ticks / self.ticks:.0%} of the time")
+            found.append(
+                f"a worker used over {BUSY_CPU_SHARE:.0%} of a core {self.busy_ticks / self.ticks:.0%} of the time"
+            )
         if self.own_failures:
-            found.append(f"{self.own_failures:,} requests found no free file or port (raise 'ulimit -n', or add workers)")
+            found.append(
+                f"{self.own_failures:,} requests found no free file or port (raise 'ulimit -n', or add workers)"
+            )
         return found

@@ -95,7 +95,9 @@ class Engine:
             sequence = self.waiting[0]
             if self.running and self.held_tokens + sequence.held_tokens > self.kv_tokens:
                 return
-            hits = next((n for n, block in enumerate(sequence.blocks) if block not in self._cache), len(sequence.blocks))
+            hits = next(
+                (n for n, block in enumerate(sequence.blocks) if block not in self._cache), len(sequence.blocks)
+            )
             sequence.to_prefill = max(1, sequence.held_tokens - hits * BLOCK_TOKENS)
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = hits * BLOCK_TOKENS

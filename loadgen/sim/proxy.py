@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import aiohttp
 from aiohttp import web
 
-from loadgen.preflight import SIMULATED_HEADER
 from loadgen.sim.logs import Logs
+from telemetry.serving import SIMULATED_HEADER
 
 UPSTREAM_NAME = "vllm"
 _BAD_GATEWAY = "<html>\r\n<head><title>502 Bad Gateway</title></head>\r\n<body>502 Bad Gateway</body>\r\n</html>\r\n"

@@ -10,9 +10,9 @@ from typing import Any
 
 from aiohttp import web
 
-from loadgen.preflight import SIMULATED_HEADER
 from loadgen.sim.engine import Engine, Sequence, count_tokens
 from loadgen.sim.model import Script, render, write_script
+from telemetry.serving import SIMULATED_HEADER
 
 MODEL = "simulated-gb10"
 HOST_MEMORY_BYTES = 128 << 30
@@ -31,7 +31,9 @@ _COUNTERS = {
 
 def _refusal(status: int, message: str) -> web.Response:
     kind = "NotFoundError" if status == 404 else "BadRequestError"
-    return web.json_response({"error": {"message": message, "type": kind, "param": None, "code": status}}, status=status)
+    return web.json_response(
+        {"error": {"message": message, "type": kind, "param": None, "code": status}}, status=status
+    )
 
 
 class Replica:
@@ -151,7 +153,9 @@ class Replica:
         return web.Response(text="\n".join(lines), headers={SIMULATED_HEADER: "1"})
 
     async def _node_metrics(self, _: web.Request) -> web.Response:
-        text = f"node_memory_MemAvailable_bytes {self.available_bytes}\nnode_memory_MemTotal_bytes {HOST_MEMORY_BYTES}\n"
+        text = (
+            f"node_memory_MemAvailable_bytes {self.available_bytes}\nnode_memory_MemTotal_bytes {HOST_MEMORY_BYTES}\n"
+        )
         return web.Response(text=text, headers={SIMULATED_HEADER: "1"})
 
 

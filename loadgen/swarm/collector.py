@@ -101,7 +101,7 @@ class Collector:
         past_end = now_s > run.orders.start_s + (run.orders.plan.duration_s or float("inf"))
         ending = past_end or run.orders.stop_grace_s is not None or any(member.done for member in members)
         patience_s = SILENT_S if ending else ABANDONED_S
-        return run.outcome.exit_code == 3 and bool(run.outcome.error) or all(
+        return (run.outcome.exit_code == 3 and bool(run.outcome.error)) or all(
             member.done or member.dead or now_s - member.heard_s > patience_s for member in members
         )
 

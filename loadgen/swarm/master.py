@@ -1,5 +1,6 @@
 """Locust's master, steered by the command over a pipe."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator
@@ -28,10 +29,8 @@ def stdin_lines() -> Iterator[bytes]:
 
 
 def tell(notice: plan.Notice) -> None:
-    try:
+    with contextlib.suppress(BrokenPipeError):  # the command is gone; our stdin says so too
         os.write(1, msgspec.json.encode(notice) + b"\n")
-    except BrokenPipeError:
-        pass  # the command is gone; our stdin says so too
 
 
 class Master(runners.MasterRunner):

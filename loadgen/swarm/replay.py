@@ -131,12 +131,13 @@ class FpgaReplayUser(FpgaUser, Replaying):
             page._send(text, row.kind, is_enter=row.kind != "speculation")
 
     def _leave_when_idle(self) -> None:
-        while True:
-            gevent.sleep(VISITOR_IDLE_S / self.feed.span.speed)
-            if self.socket is None or monotonic() - self.socket.last_sent_s > VISITOR_IDLE_S / self.feed.span.speed:
-                if self._turn and not self._turn.locked():
-                    del self.feed.visitors[self.visitor]
-                    return self.leave()
+        assert self._turn
+        idle_s = max(1.0, VISITOR_IDLE_S / self.feed.span.speed)
+        gevent.sleep(idle_s)
+        while self._turn.locked() or (self.socket and monotonic() - self.socket.last_sent_s < idle_s):
+            gevent.sleep(idle_s / 4)
+        del self.feed.visitors[self.visitor]
+        self.leave()
 
 
 def replay_class(feed: TraceFeed, protocol: str) -> type[RecordedUser]:

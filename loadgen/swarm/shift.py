@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable
 from time import monotonic, process_time
 from typing import Protocol
@@ -38,6 +39,7 @@ class Shift:
         self.batch = Batch()
         self.open: dict[str, Reply] = {}
         self.sockets: set[Socket] = set()
+        self.uptimes_seen: deque[float | None] = deque(maxlen=3)
         self.start_s = orders.start_s - skew_s()
         self.stop_s = self.start_s + (self.plan.duration_s or math.inf)
         self.cut_s = self.stop_s + self.plan.grace_s

@@ -209,7 +209,7 @@ class Link:
         try:
             data, stamps, _, _ = self._sock.recvmsg(_READ_BYTES, 32)
         except BlockingIOError:
-            return
+            return None
         except OSError as error:
             return self._lost(error)
         at_s = monotonic()
@@ -290,7 +290,7 @@ class Link:
                 self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or _unacknowledged_bytes(self._fd)
             )
             self.close()
-            self._on_close(error and describe(error), monotonic())
+            self._on_close(describe(error) if error else None, monotonic())
 
 
 def _unacknowledged_bytes(fd: int) -> int:

@@ -83,6 +83,9 @@ class RecordedUser(User):
             gevent.sleep(min(left_s, 1.0))
             self._await_turn()
 
+    def on_stop(self) -> None:
+        self.leave()
+
     def leave(self) -> None:
         """Let go of any connection."""
 
@@ -174,9 +177,8 @@ class FpgaUser(RecordedUser):
         return True
 
     def await_reconnect(self) -> None:
-        if self.socket is None or self.socket.closed_s is not None:
-            if (left_s := self._reconnects_s() - monotonic()) > 0:
-                self.think(left_s)
+        if (left_s := self._reconnects_s() - monotonic()) > 0:
+            self.think(left_s)
 
     def leave(self) -> None:
         if self.socket:

@@ -1,5 +1,6 @@
 """One visitor's connection to the FPGA chat server."""
 
+from collections.abc import Mapping
 from time import monotonic
 
 import msgspec
@@ -14,7 +15,7 @@ from loadgen.swarm.shift import Shift
 from loadgen.swarm.transport import Link
 from telemetry.records import OPEN_AT_STOP, Blit, Connection
 from telemetry.units import to_ms
-from telemetry.wire.fpga import MAX_FRAME_BYTES, FpgaExchange, Job, parse_frame
+from telemetry.wire.fpga import MAX_FRAME_BYTES, FpgaExchange, Job, parse_frame, stats_sample
 
 
 class Refused(ConnectionError):
@@ -97,9 +98,9 @@ class FpgaSocket:
             response = getattr(self._protocol.handshake_exc, "response", None)
             raise Refused(response.status_code) if response else ConnectionError("the WebSocket upgrade failed")
 
-    def _encode(self, frame: dict[str, object], prompt: str) -> bytes:
+    def _encode(self, frame: Mapping[str, object], prompt: str) -> bytes:
         self._sequence += 1
-        self._protocol.send_text(msgspec.json.encode(frame | {"prompt": prompt, "seq": self._sequence}))
+        self._protocol.send_text(msgspec.json.encode({**frame, "prompt": prompt, "seq": self._sequence}))
         return b"".join(self._protocol.data_to_send())
 
     def _on_data(self, data: bytes, at_s: float) -> None:
@@ -120,6 +121,12 @@ class FpgaSocket:
 
     def _on_message(self, at_s: float, piled_up: bool) -> None:
         frame = parse_frame(self._fragments)
+        shift = self._shift
+        # Every socket gets each stats frame. The first worker keeps one copy.
+        if frame.type == "stats" and not shift.orders.index and frame.uptime_s not in shift.uptimes_seen:
+            shift.uptimes_seen.append(frame.uptime_s)
+            if sample := stats_sample(self._fragments, shift.unix_s(at_s)):
+                shift.batch.fpga_samples.append(sample)
         self._fragments.clear()
         if frame.type == "speculation":
             self.speculated = frame.prompt

@@ -56,8 +56,9 @@ class Worker:
             self._queue(shift)
             pulse().stop()
             self._set_state(STATE_INIT)
+            self._poll()
 
-    def poll(self) -> None:
+    def _poll(self) -> None:
         numbers = [number for number in self._unacknowledged if number > self._sent][:_BATCHES_PER_POLL]
         self._sent = max(numbers, default=self._sent)
         feed = self._driver.feed if self._driver and self._shift else None
@@ -67,12 +68,12 @@ class Worker:
             sent_s=monotonic(),
             synced=self._skew.samples >= SAMPLES_TO_SYNC,
             orders_version=self._orders_version,
-            run_id=self._orders and self._orders.run_id,
+            run_id=self._orders.run_id if self._orders else None,
             batches=[(number, self._unacknowledged[number]) for number in numbers],
             newest=self._sent,
             done=self._shift is None and self._sent == self._newest,
             error=self._error,
-            trace_offset=feed and feed.wanted_offset(),
+            trace_offset=feed.wanted_offset() if feed else None,
         )
         self._runner.send_message(POLL, msgspec.msgpack.encode(poll))
 
@@ -86,7 +87,7 @@ class Worker:
                 elif monotonic() - queued_s > POLL_S / 2:
                     self._queue(shift)
                     queued_s = monotonic()
-            self.poll()
+            self._poll()
             self._wake.wait(POLL_S)
 
     def _queue(self, shift: Shift) -> None:

@@ -4,10 +4,10 @@ import functools
 import json
 from typing import Any
 
+import msgspec
+
 from loadgen.traffic.lengths import Spread, Varying
 from telemetry.files.config import Strict
-
-import msgspec
 
 
 class Tool(Strict):

@@ -32,7 +32,14 @@ def generator(db: Db, scope: Scope) -> Row:
     if not workers:
         return {"limited": None, "reasons": [], **evidence}
     busiest = workers[0]
-    load = strain.Strain(sent["requests"], sent["doubtful"] or 0, sent["late"] or 0, busiest["ticks"], busiest["busy"], sent["own_failures"])
+    load = strain.Strain(
+        sent["requests"],
+        sent["doubtful"] or 0,
+        sent["late"] or 0,
+        busiest["ticks"],
+        busiest["busy"],
+        sent["own_failures"],
+    )
     return {
         "limited": bool(load.reasons()),
         "reasons": load.reasons(),

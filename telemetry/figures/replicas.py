@@ -28,7 +28,8 @@ def proxied_replicas(scope: Scope) -> str:
     return f"""SELECT replica FROM ({readings}) GROUP BY replica
         HAVING bool_or(process_started_s < was_started_s - 2) OR count(*) FILTER (
             process_started_s IS NULL AND output_tokens < 0 AND output_tokens_total > 0 AND span_s < 1.9
-        ) >= {_PROXY_FALLS}"""
+        ) >= {_PROXY_FALLS}
+        UNION SELECT subject FROM events WHERE {scope.runs} AND code = 'proxied_scrape' AND source = 'tidegauge'"""
 
 
 def deltas(scope: Scope) -> str:
@@ -51,7 +52,8 @@ def replicas(db: Db, scope: Scope, duration_s: float | None) -> Row | None:
                 sum(accepted_tokens) / nullif(sum(draft_tokens), 0) AS draft_acceptance,
                 sum(preemptions) AS preemptions, count_if(restarted) AS restarts, max(running) AS running_max,
                 max(waiting) AS waiting_max, watched_s
-            FROM (SELECT *, nullif(sum(if(restarted, since_s, span_s)) OVER (PARTITION BY replica), 0) AS watched_s FROM (
+            FROM (SELECT *, nullif(sum(if(restarted, since_s, span_s)) OVER (PARTITION BY replica), 0) AS watched_s
+            FROM (
                 SELECT *, epoch(ts - lag(ts) OVER (PARTITION BY run_id, replica ORDER BY ts)) AS since_s
                 FROM {deltas(scope)}))
             GROUP BY replica, watched_s ORDER BY replica"""

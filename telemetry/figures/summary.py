@@ -9,7 +9,8 @@ from telemetry.figures import behaviour, day, overlap, replicas, totals, verdict
 from telemetry.figures.generator import generator
 from telemetry.figures.scope import Scope
 from telemetry.records import Run
-from telemetry.slo import Slo
+from telemetry.slo import Slo, parse_slo
+from telemetry.store.access import list_runs
 from telemetry.store.db import Db, Row
 from telemetry.units import iso
 
@@ -17,6 +18,29 @@ from telemetry.units import iso
 def describe_run(run: Run) -> Row:
     fields = msgspec.structs.asdict(run)
     return fields | {key: fields[key] and iso(fields[key]) for key in ("created_at", "started_at", "ended_at")}
+
+
+def run_listing(db: Db) -> list[Row]:
+    counts = dict(db.connection.execute("SELECT run_id, count(*) FROM requests GROUP BY run_id").fetchall())
+    return [describe_run(run) | {"requests": counts.get(run.run_id, 0)} for run in list_runs(db)]
+
+
+def own_slos(run: Run) -> list[Slo]:
+    return list(map(parse_slo, (run.settings or {}).get("slo") or ()))
+
+
+def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = ()) -> Row:
+    """Without `slos`, the run's own are judged."""
+    settings = run.settings or {}
+    notes = list(settings.get("notes", ()))
+    if warmup_s := settings.get("warmup_s"):
+        left_out = db.value(f"SELECT count(*) FROM {Scope(scope.run_ids, None, Scope.of(run).since_s).requests}")
+        notes.append(
+            f"The {left_out:,} requests of the {warmup_s:g} s warm-up are stored, and left out of the figures."
+        )
+    if db.unavailable:
+        notes.append(f"{db.unavailable} This report comes from the run's journal, which a later command will load.")
+    return {"run": describe_run(run), **summarize(db, scope, slos or own_slos(run)), "notes": notes}
 
 
 def summarize(db: Db, scope: Scope, slos: Sequence[Slo] = (), by_kind: bool = True) -> Row:

@@ -20,7 +20,8 @@ def _sliding(per_second: str, *counts: str) -> str:
     """From counts by `second` to their sums over the window at each `start`."""
     return f"""
         SELECT start, {", ".join(f"(sum(sum({c} * sign)) OVER (ORDER BY start))::BIGINT AS {c}" for c in counts)}
-        FROM (SELECT *, second + if(sign = 1, 1 - {WINDOW_S}, 1) AS start FROM ({per_second}), (VALUES (1), (-1)) v(sign))
+        FROM (SELECT *, second + if(sign = 1, 1 - {WINDOW_S}, 1) AS start
+              FROM ({per_second}), (VALUES (1), (-1)) v(sign))
         GROUP BY start"""
 
 

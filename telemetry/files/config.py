@@ -38,7 +38,9 @@ def read_toml(path: Path, shape: type[T]) -> T:
             tags = [str(s.tag) for s in _structs_at(shape, data, steps[:-1]) if s.tag]
             problem = f"there is no {steps[-1]} '{invalid[1]}'. {suggestion(invalid[1], tags)}"
         place = "".join(f", {part}" for part in (_line_of(text, steps), location) if part)
-        raise BadInput(f"{path}{place}: {problem.replace('`', chr(39)).rstrip('.')}{'' if '?' in problem else '.'}") from None
+        raise BadInput(
+            f"{path}{place}: {problem.replace('`', chr(39)).rstrip('.')}{'' if '?' in problem else '.'}"
+        ) from None
 
 
 def _structs_at(shape: type, data: Any, steps: list[str | int]) -> list[inspect.StructType]:

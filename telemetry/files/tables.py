@@ -59,7 +59,9 @@ def cells(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
 def named(header: Header, row: list[str]) -> dict[str, str]:
     """Raises ValueError for a row whose cells cannot be matched to the columns."""
     if any(row[len(header.names) :]):
-        raise ValueError(f"{len(row)} cells under {len(header.names)} columns; quote cells that hold '{header.delimiter}'")
+        raise ValueError(
+            f"{len(row)} cells under {len(header.names)} columns; quote cells that hold '{header.delimiter}'"
+        )
     return dict(zip(header.names, row, strict=False))
 
 

@@ -29,6 +29,12 @@ def parse_zone(name: str) -> tzinfo:
         raise BadInput(f"--timezone: '{name}' is not a zone. Write it like UTC, Europe/Paris or +02:00.") from None
 
 
+def parse_date_order(order: str | None) -> str | None:
+    if order not in (None, "dmy", "mdy"):
+        raise BadInput("--date-order: write dmy (day first) or mdy (month first).")
+    return order
+
+
 @dataclass
 class TimeReader:
     zone: tzinfo = UTC

@@ -70,9 +70,7 @@ def list_runs(db: Db, where: str = "true", *parameters: object) -> list[Run]:
         f"epoch(ended_at) AS ended_at) FROM (FROM runs WHERE {where}) ORDER BY created_at DESC",
         *parameters,
     )
-    return [
-        Run(**row | {key: msgspec.json.decode(row[key] or "null") for key in ("settings", "tags")}) for row in rows
-    ]
+    return [Run(**row | {key: msgspec.json.decode(row[key] or "null") for key in ("settings", "tags")}) for row in rows]
 
 
 def find_run(db: Db, reference: str | None) -> Run:

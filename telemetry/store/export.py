@@ -59,7 +59,7 @@ def _draft(output: Path | None) -> Iterator[Path]:
         if output and in_place:
             draft.replace(output)
             return
-        with draft.open("rb") as source, (output.open("wb") if output else os.fdopen(os.dup(1), "wb")) as sink:
+        with draft.open("rb") as source, output.open("wb") if output else os.fdopen(os.dup(1), "wb") as sink:
             sys.stdout.flush()
             shutil.copyfileobj(source, sink)
 

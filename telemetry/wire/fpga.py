@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from telemetry.records import Request
+from telemetry.records import FpgaSample, Request
 from telemetry.wire.reply import Reply
 
 ECHO_CHARS = 512
@@ -24,6 +24,7 @@ class Frame(msgspec.Struct, gc=False):
     completion: str = ""
     infer_ms: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
     blitted: bool | None = None
+    uptime_s: float | None = None
 
 
 _decode = msgspec.json.Decoder(Frame).decode
@@ -35,6 +36,29 @@ def parse_frame(data: bytes | bytearray | memoryview | str) -> Frame:
         return _decode(data)
     except (ValueError, RecursionError):
         return Frame()
+
+
+_STATS_NAMES = {
+    "live_users": "active_users",
+    "duty_cycle": "busy_share",
+    "agg_tok_s": "tokens_per_s",
+    "requests": "inferences_total",
+    "total_tokens": "tokens_total",
+    "users_30m": "visitors_30m",
+    "uptime_s": "uptime_s",
+    "model": "model",
+}
+
+
+def stats_sample(data: bytes | bytearray | str, at: float) -> FpgaSample | None:
+    """None unless the frame is a readable `stats`."""
+    try:
+        frame = msgspec.json.decode(data, type=dict)
+        fields = {ours: frame.get(theirs) for theirs, ours in _STATS_NAMES.items()}
+        sample = msgspec.convert(fields | {"ts": at, "source": "stats", "frame": frame}, FpgaSample, strict=False)
+    except (ValueError, RecursionError):
+        return None
+    return sample if frame.get("type") == "stats" else None
 
 
 class Job(Reply):

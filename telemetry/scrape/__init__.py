@@ -1,0 +1,1 @@
+"""Reading servers' own metrics, once a second."""

@@ -1,0 +1,137 @@
+"""Reads each replica directly, once a second. A failed reading is stored as a gap, never as zeros."""
+
+import asyncio
+import contextlib
+import re
+import ssl
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from telemetry.errors import TidegaugeError
+from telemetry.records import Batch, Event, Sample
+from telemetry.scrape.vocabulary import read_metrics
+from telemetry.serving import SIMULATED_HEADER, read_body
+from telemetry.units import Timeline
+from telemetry.wire.fpga import stats_sample
+from telemetry.wire.openai import BACKEND_HEADERS
+
+INTERVAL_S = 1.0
+_TIMEOUT = aiohttp.ClientTimeout(total=2.5)
+
+
+def replica_name(url: str) -> str:
+    """HOST:PORT, as nginx names an upstream, with any path before /metrics."""
+    parts = urlsplit(_root(url))
+    return parts.netloc + parts.path
+
+
+def _root(url: str) -> str:
+    return re.sub(r"(/v1|/metrics)?/*$", "", url.strip().split("?")[0])
+
+
+@dataclass
+class Scraper:
+    replicas: Sequence[str]
+    nodes: Sequence[str]
+    write: Callable[[Batch], None]
+    warn: Callable[[str], None]
+    tls: ssl.SSLContext | bool = True
+    simulated: bool = False
+    _timeline: Timeline = field(default_factory=Timeline)
+    _warned: set[str] = field(default_factory=set)
+
+    async def run(self) -> None:
+        # A new connection for every reading: through a proxy, a kept one could stick to one replica.
+        connector = aiohttp.TCPConnector(force_close=True, ssl=self.tls, limit=0)
+        async with aiohttp.ClientSession(connector=connector, headers={"User-Agent": "tidegauge"}) as session:
+            await asyncio.gather(
+                *(
+                    self._listen(session, u) if u.startswith("ws") else self._poll(session, u, True)
+                    for u in self.replicas
+                ),
+                *(self._poll(session, url, False) for url in self.nodes),
+            )
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[None]:
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(self.run())
+        thread = threading.Thread(target=loop.run_until_complete, args=(asyncio.wait([task]),), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            loop.call_soon_threadsafe(task.cancel)
+            thread.join()
+            loop.close()
+        if not task.cancelled():
+            task.result()
+
+    async def _poll(self, session: aiohttp.ClientSession, url: str, has_health: bool) -> None:
+        latest_start_s = 0.0
+        while True:
+            sample = Sample(self._timeline.now(), replica_name(url))
+            health = [self._read_health(session, _root(url), sample)] if has_health else []
+            names_upstream, *_ = await asyncio.gather(self._read_metrics(session, _root(url), sample), *health)
+            batch, started_s = Batch(samples=[sample]), sample.process_started_s or latest_start_s
+            if has_health and (names_upstream or started_s < latest_start_s - 2):
+                text = f"{sample.replica} is a proxy, not one replica. Give each replica's own address instead."
+                if self._warn_once(text):
+                    batch.events.append(Event(sample.ts, "tidegauge", "proxied_scrape", text, sample.replica))
+            elif sample.error:
+                self._warn_once(f"Cannot read the metrics of {sample.replica} ({sample.error}). Still trying.")
+            latest_start_s = max(latest_start_s, started_s)
+            self._keep(batch)
+            await asyncio.sleep(INTERVAL_S - self._timeline.now() % INTERVAL_S)
+
+    async def _read_metrics(self, session: aiohttp.ClientSession, root: str, sample: Sample) -> bool:
+        """Fills in the sample. True if a proxy's header names the upstream that answered."""
+        try:
+            async with session.get(f"{root}/metrics", timeout=_TIMEOUT, allow_redirects=False) as response:
+                page = await read_body(response) if response.status == 200 else b""
+        except (aiohttp.ClientError, OSError) as error:
+            sample.error = "timeout" if isinstance(error, TimeoutError) else "no connection"
+            return False
+        self.simulated = self.simulated or SIMULATED_HEADER in response.headers
+        values = read_metrics(page.decode(errors="replace"))
+        for name, value in values.items():
+            setattr(sample, name, value)
+        if not values.keys() - {"process_started_s"}:
+            sample.error = "no known metrics" if response.status == 200 else f"HTTP {response.status}"
+        return any(header in response.headers for header in BACKEND_HEADERS[:2])
+
+    async def _read_health(self, session: aiohttp.ClientSession, root: str, sample: Sample) -> None:
+        try:
+            async with session.get(f"{root}/health", timeout=_TIMEOUT, allow_redirects=False) as response:
+                sample.healthy = True if response.status == 200 else False if response.status >= 500 else None
+        except (aiohttp.ClientError, OSError):
+            sample.healthy = False
+
+    async def _listen(self, session: aiohttp.ClientSession, url: str) -> None:
+        while True:
+            try:
+                async with session.ws_connect(url, heartbeat=20) as socket:
+                    async for message in socket:
+                        text = message.data if message.type == aiohttp.WSMsgType.TEXT else ""
+                        self.simulated = self.simulated or '"simulated"' in text
+                        if sample := stats_sample(text, self._timeline.now()):
+                            self._keep(Batch(fpga_samples=[sample]))
+            except (aiohttp.ClientError, OSError):
+                self._warn_once(f"Cannot reach {replica_name(url)}. Still trying.")
+            await asyncio.sleep(INTERVAL_S)
+
+    def _keep(self, batch: Batch) -> None:
+        try:
+            self.write(batch)
+        except TidegaugeError as error:
+            self._warn_once(str(error))
+
+    def _warn_once(self, text: str) -> bool:
+        if new := text not in self._warned:
+            self._warned.add(text)
+            self.warn(text)
+        return new

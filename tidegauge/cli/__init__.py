@@ -1,0 +1,48 @@
+"""The `tidegauge` command. Each subcommand imports what it needs when it runs, so that --help is quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from telemetry.errors import TidegaugeError
+from tidegauge import __version__
+from tidegauge.cli import analysis, loading, serving, storing
+
+app = typer.Typer(
+    help="Load testing, telemetry and post-mortems for self-hosted LLM servers.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for part in (loading, analysis, storing, serving):
+    app.add_typer(part.app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tidegauge {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    sys.argv[1:] = [os.fsencode(argument).decode(errors="replace") for argument in sys.argv[1:]]
+    try:
+        app(prog_name="tidegauge")
+    except (TidegaugeError, OSError) as error:
+        from reports.words import printable
+
+        print(f"Error: {printable(error)}", file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, TidegaugeError) else 3)

@@ -1,0 +1,120 @@
+"""Options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tidegauge.load import DEFAULT_STORE, Load
+
+STORE = Path(DEFAULT_STORE)
+
+
+def flag(text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar)
+
+
+Store = Annotated[Path, typer.Option(help="The DuckDB file.", metavar="FILE", envvar="TIDEGAUGE_STORE")]
+Json = Annotated[bool, flag("Print one JSON value and nothing else.", None, "--json")]
+RunName = Annotated[str | None, typer.Argument(metavar="[RUN]", help="An id or a name; by default the newest run.")]
+Since = Annotated[str | None, flag("From this time: ISO 8601 (UTC if no zone), +90s into the run, or 24h ago.", "TIME")]
+Until = Annotated[str | None, flag("Up to this time.", "TIME")]
+Html = Annotated[Path | None, flag("Also write a self-contained HTML page.", "FILE")]
+Markdown = Annotated[Path | None, flag("Also write Markdown, with SVG charts beside it.", "FILE")]
+Host = Annotated[str, flag("The address to listen on.", "ADDRESS")]
+Port = Annotated[int, typer.Option(help="The port to listen on; 0 takes a free one.", min=0, max=65535, metavar="N")]
+Lasting = Annotated[str | None, flag("Stop after this long; by default, at Ctrl-C.", "TIME")]
+
+_LOAD_HELP = {
+    "target": ("The server: http(s):// speaks OpenAI's protocol, ws(s):// the FPGA's.", "URL"),
+    "users": ("Closed load: this many users, each waiting for its reply.", "N"),
+    "rate": ("Open load: sessions started a second, whatever the server does.", "R"),
+    "duration": ("How long to send, such as 30s or 5m.", "TIME"),
+    "requests": ("Send exactly this many requests.", "N"),
+    "arrivals": ("With --rate: poisson, constant or bursty.", "PATTERN"),
+    "prompt_tokens": ("The length of each prompt (characters on the FPGA).", "N"),
+    "output_tokens": ("The length of each reply.", "N"),
+    "warmup": ("Leave this much of the start out of the figures.", "TIME"),
+    "timeout": ("The longest silence on HTTP (60s), or the wait after Enter on the FPGA (15s).", "TIME"),
+    "max_time": ("The longest that one reply may take in all.", "TIME"),
+    "grace": ("How long open requests get at the end (15s; with --requests, --timeout plus 30s).", "TIME"),
+    "seed": ("Repeat the same arrivals and sizes.", "N"),
+    "slo": ("An objective such as 'ttft.p95<500ms' or 'errors<1%'. Repeatable.", "RULE"),
+    "name": ("A name to call the run by.", "NAME"),
+    "tag": ("A label kept with the run. Repeatable.", "KEY=VALUE"),
+    "model": ("By default, the first that the server lists.", "NAME"),
+    "header": ("An extra header; ${NAME} is read from the environment. Repeatable.", "'NAME: VALUE'"),
+    "extra_body": ("Extra fields for each request's body; null removes one.", "JSON"),
+    "ca_cert": ("Trust this CA certificate (PEM).", "FILE"),
+    "api_key_env": ("The variable that holds the key (TIDEGAUGE_API_KEY, else OPENAI_API_KEY).", "NAME"),
+    "backend_header": ("The response header that names the replica (X-Upstream).", "NAME"),
+    "tokenizer": ("Size prompts with this tokenizer.json, not by the server's count.", "FILE"),
+    "keep_text": ("Store prompts and replies.", None),
+    "replica": ("Scrape this replica's own /metrics and /health. Repeatable.", "URL"),
+    "node": ("Scrape this node_exporter for host memory. Repeatable.", "URL"),
+    "trace": ("Replay this Mooncake, Azure, BurstGPT, Bailian or ShareGPT file.", "FILE"),
+    "from_run": ("Replay this stored run.", "RUN"),
+    "speed": ("Replay this many times faster.", "X"),
+    "copies": ("Replay this many times the visitors.", "N"),
+    "trace_from": ("Replay from this far into the trace.", "TIME"),
+    "trace_to": ("Replay up to this far into the trace.", "TIME"),
+    "loop": ("Start the trace again at its end.", None),
+    "date_order": ("How to read a date such as 01/02/2026: dmy or mdy.", "ORDER"),
+    "workers": ("Worker processes on this machine.", "N"),
+    "remote_workers": ("Wait for this many 'tidegauge worker' processes.", "N"),
+    "listen": ("Where remote workers connect (127.0.0.1:5557).", "HOST:PORT"),
+}
+SCENARIO_HELP = "synthetic, chat, agent, email-agent, short-agent, replay, a TOML file or a locustfile."
+
+
+def _option(name: str) -> Any:
+    return flag(*_LOAD_HELP[name], f"--{name.replace('_', '-')}")
+
+
+Slos = Annotated[list[str] | None, _option("slo")]
+Name = Annotated[str | None, _option("name")]
+Tags = Annotated[list[str] | None, _option("tag")]
+Replicas = Annotated[list[str] | None, _option("replica")]
+Nodes = Annotated[list[str] | None, _option("node")]
+CaCert = Annotated[str | None, _option("ca_cert")]
+KeepText = Annotated[bool, _option("keep_text")]
+DateOrder = Annotated[str | None, _option("date_order")]
+
+Command = Callable[..., None]
+
+
+def takes_load(*left_out: str, **defaults: str) -> Callable[[Command], Command]:
+    """Gives a command one option for each field of Load, and calls it with the Load as `load`."""
+
+    def decorate(command: Command) -> Command:
+        parameters = []
+        for field in (field for field in dataclasses.fields(Load) if field.name not in left_out):
+            is_list = field.default_factory is list
+            kind: Any = list[str] | None if is_list else str | None if "str" in str(field.type) else field.type
+            default = None if is_list else defaults.get(field.name, field.default)
+            is_argument = field.name == "scenario"
+            about = typer.Argument(metavar="SCENARIO", help=SCENARIO_HELP) if is_argument else _option(field.name)
+            parameters.append(
+                inspect.Parameter(
+                    field.name,
+                    inspect.Parameter.KEYWORD_ONLY,
+                    default=inspect.Parameter.empty if default is dataclasses.MISSING else default,
+                    annotation=Annotated[kind, about],
+                )
+            )
+
+        @functools.wraps(command)
+        def with_load(**given: Any) -> None:
+            fields = {parameter.name: given.pop(parameter.name) for parameter in parameters}
+            command(Load(**{name: value for name, value in fields.items() if value is not None}), **given)
+
+        own = [p.replace(kind=p.KEYWORD_ONLY) for p in list(inspect.signature(command).parameters.values())[1:]]
+        with_load.__signature__ = inspect.Signature([*parameters, *own])  # type: ignore[attr-defined]
+        with_load.__annotations__ = {p.name: p.annotation for p in (*parameters, *own)}
+        return with_load
+
+    return decorate

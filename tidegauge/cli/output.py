@@ -1,0 +1,40 @@
+"""How a command ends: JSON or a document on standard output, any files asked for, and the exit status."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import typer
+
+if TYPE_CHECKING:
+    from reports.document import Document
+
+EXIT_CODES = {"fail": 1, "worse": 1, "unknown": 3}
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False), flush=True)
+
+
+def finish(
+    figures: Any,
+    document: "Document",
+    as_json: bool,
+    verdict: str | None = None,
+    html: Path | None = None,
+    markdown: Path | None = None,
+) -> NoReturn:
+    if as_json:
+        print_json(figures)
+    else:
+        from reports.render.terminal import show
+
+        show(document)
+    if html or markdown:
+        from reports.render.files import write_document
+
+        from dashboards.terminal import say
+
+        for path in write_document(document, html, markdown):
+            say(f"Wrote {path}")
+    raise typer.Exit(EXIT_CODES.get(verdict or "", 0))

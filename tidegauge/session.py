@@ -1,0 +1,166 @@
+"""One load test from start to end: the crew, the checks, the scraper and the live view."""
+
+import contextlib
+import math
+import re
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from dashboards.live import LiveStats
+from dashboards.terminal import TerminalView, say, warn
+from loadgen.crew import Crew, end, failure, raise_file_limit, send_line, spawn
+from loadgen.plan import Ended, Start, Stop
+from telemetry.errors import BadInput, TidegaugeError
+from telemetry.journal import JournalReader, JournalWriter, journal_path
+from telemetry.records import Batch, Request
+from tidegauge.load import Load
+from tidegauge.planning import GRACE_S, Planned
+
+POLL_S = 0.25
+_HOPELESS_STATUSES, _HOPELESS_AFTER = (401, 403, 404, 405), 3
+
+
+def hire(load: Load, most_users: float | None, *master_arguments: object) -> Crew:
+    workers = load.workers + load.remote_workers
+    if most_users and most_users < workers and load.remote_workers:
+        raise BadInput(f"{most_users:g} users cannot keep {workers} workers busy. Use more users or fewer workers.")
+    raise_file_limit(math.ceil((most_users or 0) / workers) if load.workers else 0)
+    host, port = _host_and_port(load.listen or f"127.0.0.1:{5557 if load.remote_workers else 0}", "--listen")
+    local = min(load.workers, math.ceil(most_users or load.workers))
+    if load.remote_workers:
+        say(f"Waiting for {load.remote_workers} remote worker(s). On each, run: tidegauge worker HOST:{port}")
+    return Crew("tidegauge.swarm", local, load.remote_workers, host, port, *master_arguments)
+
+
+def join_master(address: str) -> int:
+    """Work for a master until it says to quit. Returns the exit status."""
+    host, port = _host_and_port(address, "The master's address")
+    raise_file_limit()
+    child = spawn("tidegauge.swarm", "worker", "", stdout=2)
+    try:
+        send_line(child, f"{host}:{port}".encode())
+        say(f"Joining the master at {address}. Ctrl-C leaves.")
+        return child.wait() if child.wait() >= 0 else 3
+    finally:
+        end(child)
+
+
+def _host_and_port(address: str, what: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not re.fullmatch(r"[\w.*\[\]:-]+", host) or not port.isdecimal() or int(port) > 65535:
+        raise BadInput(f"{what}: write it as HOST:PORT, such as 192.0.2.1:5557.")
+    return host, int(port)
+
+
+def get_ready(planned: Planned, store: Path, crew: Crew) -> None:
+    # Imported here, so that DuckDB and aiohttp load while the crew is loading Locust.
+    from loadgen.preflight import calibrate_locally, preflight
+    from telemetry.store.access import check_store
+    from tidegauge.replaying import prepare_trace
+
+    if planned.load.scenario == "replay":
+        prepare_trace(planned, store, crew.trace)
+    preflight(planned.plan.target)
+    check_store(store)
+    if planned.load.tokenizer:
+        calibrate_locally(planned.plan.target, planned.load.tokenizer)
+
+
+class Interrupts:
+    """Counts Ctrl-C and SIGTERM instead of dying of them."""
+
+    count = 0
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        def note(*_: object) -> None:
+            self.count += 1
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        earlier = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+
+class Session:
+    def __init__(self, planned: Planned, store: Path, crew: Crew, source: str) -> None:
+        self.planned, self.store, self.crew = planned, store, crew
+        self.run = planned.new_run(source)
+        self.stats = LiveStats(planned.slos)
+        self.view = TerminalView(self.stats, planned.plan.duration_s, planned.plan.requests)
+        self.interrupts = Interrupts()
+        self.error: TidegaugeError | None = None
+        self.over = False
+        self._journal = JournalReader(journal_path(store, self.run.run_id))
+        self._heeded_interrupts = 0
+        self._refusals: list[Request] | None = []  # None once anything else has been seen
+
+    @contextlib.contextmanager
+    def started(self, show: bool) -> Iterator[None]:
+        self._show = show
+        self.crew.await_ready()
+        with ExitStack() as stack:
+            stack.enter_context(self.interrupts.caught())
+            self.crew.send(Start(self.planned.plan, self.run, str(self._journal.path)))
+            if self.planned.load.replica or self.planned.load.node:
+                stack.enter_context(self._scraping())
+            if show:
+                stack.enter_context(self.view)
+            yield
+
+    def follow(self) -> None:
+        """Wait a moment, and take in what has happened."""
+        notice = self.crew.notice(POLL_S)
+        self.take_in(notice if isinstance(notice, Ended) else None)
+
+    def take_in(self, ended: Ended | None) -> None:
+        for batch in self._journal.batches():
+            self.stats.add(batch)
+            self._watch_for_refusals(batch.requests, ending=ended is not None)
+        if ended:
+            self.over = True
+            self.error = self.error or (failure(ended) if ended.error else None)
+        elif self.interrupts.count > self._heeded_interrupts:
+            self._heeded_interrupts = self.interrupts.count
+            grace_s = min(GRACE_S, self.planned.plan.grace_s) if self._heeded_interrupts == 1 else 0
+            say(f"Stopping. Open requests get {grace_s:g} s" + ("; Ctrl-C again cuts them now." if grace_s else "."))
+            self.crew.send(Stop(grace_s))
+        if self._show and not self.over:
+            self.view.refresh()
+
+    def side_journal(self, writer: str) -> contextlib.closing[JournalWriter]:
+        return contextlib.closing(JournalWriter(journal_path(self.store, self.run.run_id, writer), Batch()))
+
+    @contextlib.contextmanager
+    def _scraping(self) -> Iterator[None]:
+        from telemetry.scrape.scraper import Scraper
+
+        load, tls = self.planned.load, self.planned.plan.target.tls_context() or True
+        with self.side_journal("scraper") as journal:
+            scraper = Scraper(load.replica, load.node, journal.append, warn, tls)
+            with scraper.in_background():
+                yield
+
+    def _watch_for_refusals(self, requests: list[Request], ending: bool) -> None:
+        """Some servers list their models to anyone, so a wrong key or model shows only now."""
+        if self._refusals is None or not requests:
+            return
+        if any(request.http_status not in _HOPELESS_STATUSES for request in requests):
+            self._refusals = None
+            return
+        self._refusals += requests
+        if ending or len(self._refusals) >= min(_HOPELESS_AFTER, self.planned.plan.requests or math.inf):
+            from loadgen.preflight import KEY_ADVICE
+
+            first, self._refusals = self._refusals[0], None
+            advice = KEY_ADVICE if first.http_status in (401, 403) else "Check --target and --model."
+            self.error = BadInput(
+                f"{self.run.target} refused every request (HTTP {first.http_status}: {first.error}). {advice}"
+            )
+            self.crew.send(Stop(0))
