@@ -1,6 +1,7 @@
 """Streaming chat completions over keep-alive HTTP/1.1, with no cap on connections."""
 
 import math
+import sys
 import weakref
 from time import monotonic
 from typing import Any
@@ -28,7 +29,7 @@ class HttpConnection:
         self._ended = Event()
         self._reply: ChatReply | None = None
         self._at_s = self._idle_since_s = 0.0
-        self._received = 0
+        self._received = self._look_at_chunks = self._look_at_bytes = 0
         self._cancel_at: float = math.inf
         self._framed = self.used = self.never_arrived = False
         self.link = Link(self._shift.endpoint, self._shift.target.timeout_s, self._on_data, self._on_close)
@@ -38,6 +39,7 @@ class HttpConnection:
         """Returns once the reply is closed, or has `never_arrived`."""
         target = self._shift.target
         self._reply, self._cancel_at, self._received, self._framed = reply, cancel_at, 0, False
+        self._look_at_chunks, self._look_at_bytes = 1, MAX_HEAD_BYTES
         self._ended.clear()
         self._shift.sending(reply, planned_s)
         self.link.heard_s = reply.sent_s
@@ -111,27 +113,34 @@ class HttpConnection:
             return self._close("unasked data")
         self._at_s = at_s
         self._received += len(data)
-        waiting = not reply.chunks
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             if self._reply is reply:
                 reply.end(at_s, f"not valid HTTP: {error}")
             self._close("not HTTP")
-        if waiting and reply.chunks:
+        if reply.chunks >= self._look_at_chunks or reply.overflow or self._received > self._look_at_bytes:
+            self._look(reply, at_s)
+        return None
+
+    def _look(self, reply: ChatReply, at_s: float) -> None:
+        """What needs doing for only a few of a reply's reads."""
+        if reply.chunks and reply.record.doubt_ms is None:
             piled_up = reply.chunks > 1 or reply.record.finish_reason is not None
             reply.record.doubt_ms = to_ms(min(self.link.doubt_s(piled_up), at_s - reply.sent_s))
+            self._look_at_chunks = 1 if self._cancel_at < math.inf else sys.maxsize
             if self._reply is reply:
                 self.link.relax()
+        if reply.record.http_status:
+            self._look_at_bytes = 2 * MAX_REPLY_BYTES
         if self._reply is not reply:
-            return None
-        if reply.overflow or self._received > (2 * MAX_REPLY_BYTES if reply.record.http_status else MAX_HEAD_BYTES):
+            return
+        if reply.overflow or self._received > self._look_at_bytes:
             reply.end(at_s, "the server sends without end")
             self._close("too much data")
         elif reply.tokens >= self._cancel_at and not reply.record.finish_reason:
             reply.close(at_s, "cancelled", ON_PURPOSE)
             self._close("cancelled")
-        return None
 
     def _on_close(self, error: str | None, at_s: float) -> None:
         if self._reply and self.used and not self._received and self.link.unread_by_peer:

@@ -140,9 +140,9 @@ class Shift:
             lag_ms=to_ms(beat.worst_lag_s),
             output_tokens=tokens - self._reported_tokens,
             in_flight=len(self.open),
-            kernel_stamps=KERNEL_STAMPS and beat.unstamped_reads <= beat.stamped_reads,
+            kernel_stamps=KERNEL_STAMPS and beat.stamp_votes >= 0,
         )
         batch.ticks.append(tick)
         self._ticked_s, self._cpu_s, self._reported_tokens = now_s, cpu_s, tokens
-        beat.worst_lag_s = beat.stamped_reads = beat.unstamped_reads = 0
+        beat.worst_lag_s = beat.stamp_votes = 0
         return batch

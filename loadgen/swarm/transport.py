@@ -10,6 +10,7 @@ import errno
 import fcntl
 import functools
 import math
+import mmap
 import os
 import select
 import socket
@@ -28,7 +29,7 @@ from gevent.socket import wait_read, wait_write
 from loadgen.target import Target, parse_url
 from telemetry.records import OUR_FAULT
 
-BEAT_S = 0.004
+BEAT_S = 0.006
 RELAX_ABOVE_LINKS = 64  # with fewer, reading at once costs little
 KERNEL_STAMPS = sys.platform == "linux"
 _SO_TIMESTAMPNS = 35
@@ -36,6 +37,8 @@ _READ_BYTES = 1 << 16
 _MAX_UNSENT_BYTES = 256 << 20
 _ADDRESS_LIFE_S = 30.0
 _unpack_stamp = struct.Struct("ll").unpack
+_BUFFER = mmap.mmap(-1, _READ_BYTES)  # shared by all links; a slice of it is a copy, as bytes
+_BUFFERS = (_BUFFER,)
 
 
 class Pulse:
@@ -44,7 +47,7 @@ class Pulse:
     def __init__(self) -> None:
         self.links = 0
         self.worst_lag_s = 0.0
-        self.stamped_reads = self.unstamped_reads = 0
+        self.stamp_votes = 0  # first tokens timed by the kernel, less those that were not
         self.wall_offset_s = time() - monotonic()
         self.relaxed: dict[int, Link] = {}
         self.epoll = monkey.get_original("select", "epoll")() if KERNEL_STAMPS else None
@@ -74,8 +77,7 @@ class Pulse:
         self._due_s = now_s + BEAT_S
         if self.epoll and self.relaxed:
             for fd, _ in self.epoll.poll(0):
-                if link := self.relaxed.get(fd):
-                    link.read()
+                self.relaxed[fd].read()
 
 
 @functools.cache
@@ -193,6 +195,7 @@ class Link:
 
     def doubt_s(self, piled_up: bool) -> float:
         """How late the last read's time may be. Bytes that pile up unread all carry the newest stamp."""
+        self._pulse.stamp_votes += 1 if self.stamped else -1
         return self._pulse.lag_s() if piled_up or not self.stamped else 0.0
 
     def close(self) -> None:
@@ -207,25 +210,21 @@ class Link:
 
     def read(self) -> None:
         try:
-            data, stamps, _, _ = self._sock.recvmsg(_READ_BYTES, 32)
+            size, stamps, _, _ = self._sock.recvmsg_into(_BUFFERS, 32)
         except BlockingIOError:
             return None
         except OSError as error:
             return self._lost(error)
-        at_s = monotonic()
-        if not data:
+        if not size:
             return self._lost(None)
-        beat = self._pulse
+        data, at_s = _BUFFER[:size], monotonic()
+        self.stamped = False
         if stamps:
             seconds, nanoseconds = _unpack_stamp(stamps[0][2])
-            stamp_s = seconds - beat.wall_offset_s + nanoseconds * 1e-9
-        # A stamp from before the last one, or from the future, means that the wall clock has stepped.
-        if stamps and self.heard_s - 1e-3 <= stamp_s <= at_s + 1e-3:
-            at_s, self.stamped = stamp_s, True
-            beat.stamped_reads += 1
-        else:
-            self.stamped = False
-            beat.unstamped_reads += 1
+            stamp_s = seconds - self._pulse.wall_offset_s + nanoseconds * 1e-9
+            # A stamp from before the last one, or from the future, means that the wall clock has stepped.
+            if self.heard_s - 1e-3 <= stamp_s <= at_s + 1e-3:
+                at_s, self.stamped = stamp_s, True
         self.heard_s = at_s
         if self._tls is None:
             return self._on_data(data, at_s)

@@ -97,12 +97,23 @@ class ChatReply(Reply):
         self.overflow: str | None = None  # a limit was passed: stop reading
         self._events = SseDecoder()
         self._plain: bytearray | None = bytearray()  # the body, until it proves to be an event stream
+        self._streaming = False
         self._size = self._kept_chars = 0
         self._counted_chunks = -1  # how many chunks the server's last count covers
         self._error: str | None = None
 
     def feed(self, body: bytes, at_s: float) -> None:
         self._size += len(body)
+        # Nearly every read is one whole event on one line. This path is most of a worker's time.
+        if self._streaming and self._size < MAX_REPLY_BYTES:
+            data, _, rest = body.partition(b"\n")
+            if rest == b"\n" and data[:6] == b"data: " and 13 not in data:
+                return self._take(data[6:], at_s)
+        self._feed_any(body, at_s)
+        self._streaming = self._plain is None and self._events.idle
+        return None
+
+    def _feed_any(self, body: bytes, at_s: float) -> None:
         try:
             events = self._events.feed(body)
         except EventTooLarge as error:

@@ -9,21 +9,18 @@ class EventTooLarge(ValueError):
 
 
 class SseDecoder:
-    """Returns each event's data. An `event: error` comes back with `is_error` set."""
+    """Returns each event's data, and whether it is an error event. `idle` means that nothing is half read."""
 
-    __slots__ = ("_after_cr", "_data", "_first_line", "_idle", "_is_error", "_line", "_size")
+    __slots__ = ("_after_cr", "_data", "_first_line", "idle", "_is_error", "_line", "_size")
 
     def __init__(self) -> None:
         self._line = bytearray()
         self._data: list[bytes] = []
         self._size = 0
-        self._after_cr = self._is_error = self._idle = False
+        self._after_cr = self._is_error = self.idle = False
         self._first_line = True
 
     def feed(self, chunk: bytes) -> list[tuple[bytes, bool]]:
-        # Nearly every read is exactly one single-line event.
-        if self._idle and chunk[:6] == b"data: " and chunk[chunk.find(10) :] == b"\n\n" and 13 not in chunk:
-            return [(chunk[6:-2], False)]
         if not chunk:
             return []
         if self._after_cr:
@@ -39,7 +36,7 @@ class SseDecoder:
         events = [event for line in lines if (event := self._take(line))]
         if self._size + len(self._line) > MAX_EVENT_BYTES:
             raise EventTooLarge(f"an event is over {MAX_EVENT_BYTES >> 20} MiB")
-        self._idle = not (self._line or self._data or self._after_cr or self._is_error or self._first_line)
+        self.idle = not (self._line or self._data or self._after_cr or self._is_error or self._first_line)
         return events
 
     def _take(self, line: bytes) -> tuple[bytes, bool] | None:
