@@ -1,6 +1,6 @@
 """A run as it happens, from its batches: HdrHistograms over all workers, for the last 30 s and in all."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +18,14 @@ _HIGHEST_US = 86_400 * 10**6
 
 def _histogram() -> HdrHistogram:
     return HdrHistogram(1, _HIGHEST_US, 2)  # within 1%; reports are exact
+
+
+def tokens_between(earlier: Sample, later: Sample) -> float | None:
+    """None across a failed reading or a restart."""
+    if earlier.output_tokens_total is None or later.output_tokens_total is None:
+        return None
+    grown = later.output_tokens_total - earlier.output_tokens_total
+    return grown if grown >= 0 and earlier.process_started_s == later.process_started_s else None
 
 
 @dataclass
@@ -63,6 +71,8 @@ class LiveStats:
         self.run: Run | None = None
         self.now_s = 0.0
         self.replicas: dict[str, deque[Sample]] = {}
+        self.replica_tokens: defaultdict[str, float] = defaultdict(float)
+        self.proxied: set[str] = set()
         self._open: set[str] = set()
         self._seconds: dict[int, Tally] = {}
         self._earlier = Tally()
@@ -74,7 +84,10 @@ class LiveStats:
         ends_s = (request.sent_at + (request.latency_ms or 0) / 1000 for request in batch.requests[-1:])
         self.now_s = max(self.now_s, *ends_s, *(t.ts for t in batch.ticks), *(s.ts for s in batch.samples), 0)
         for sample in batch.samples:
-            self.replicas.setdefault(sample.replica, deque(maxlen=WINDOW_S)).append(sample)
+            samples = self.replicas.setdefault(sample.replica, deque(maxlen=WINDOW_S))
+            self.replica_tokens[sample.replica] += (tokens_between(samples[-1], sample) or 0) if samples else 0
+            samples.append(sample)
+        self.proxied.update(event.subject or "" for event in batch.events if event.code == "proxied_scrape")
         if not (batch.requests or batch.ticks):
             return
         second = int(self.now_s)

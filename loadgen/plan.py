@@ -73,6 +73,12 @@ class Ready(msgspec.Struct, tag=True):
     """Every expected worker has joined."""
 
 
+class Serving(msgspec.Struct, tag=True):
+    """The web UI is open."""
+
+    port: int
+
+
 class Asked(msgspec.Struct, tag=True):
     """Someone pressed Start in the web UI."""
 
@@ -84,7 +90,7 @@ class Ended(msgspec.Struct, tag=True):
     exit_code: int = 3
 
 
-Notice = Listening | Ready | Asked | Ended
+Notice = Listening | Ready | Serving | Asked | Ended
 
 
 # A worker and the master, as Locust messages. Each is safe to lose or to get twice.

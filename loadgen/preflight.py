@@ -35,9 +35,8 @@ def calibrate_locally(target: Target, tokenizer_file: str) -> None:
         tokenizer = Tokenizer.from_file(tokenizer_file)
     except Exception as error:  # the library raises nothing narrower
         raise BadInput(f"--tokenizer: cannot read {tokenizer_file} ({error}). Give a tokenizer.json.") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    ratio = len(tokenizer.encode(prose("probe", 5000)).ids) / 5000
+    tokenizer.truncation = tokenizer.padding = None
+    ratio = len(tokenizer.compile().encode(prose("probe", 5000)).ids) / 5000
     target.calibration = Calibration(tokens_per_piece=ratio, template_tokens=target.calibration.template_tokens)
 
 

@@ -18,8 +18,8 @@ def run(load: Load, store: str | Path = DEFAULT_STORE, *, progress: bool = False
         with session.started(show=progress):
             while not session.over:
                 session.follow()
-    if session.error and not (crew.master_died and session.stats.run):
-        raise session.error
+        if session.error and not (crew.master_died and session.stats.run):
+            raise session.error
 
     from tidegauge.reporting import report  # DuckDB loads only once the crew is under way
 

@@ -89,12 +89,14 @@ class Interrupts:
 
 
 class Session:
-    def __init__(self, planned: Planned, store: Path, crew: Crew, source: str) -> None:
+    def __init__(
+        self, planned: Planned, store: Path, crew: Crew, source: str, interrupts: Interrupts | None = None
+    ) -> None:
         self.planned, self.store, self.crew = planned, store, crew
         self.run = planned.new_run(source)
         self.stats = LiveStats(planned.slos)
         self.view = TerminalView(self.stats, planned.plan.duration_s, planned.plan.requests)
-        self.interrupts = Interrupts()
+        self.interrupts = interrupts or Interrupts()
         self.error: TidegaugeError | None = None
         self.over = False
         self._journal = JournalReader(journal_path(store, self.run.run_id))

@@ -156,7 +156,7 @@ class Proxy:
             f"{request.remote} - - [{time.strftime('%d/%b/%Y:%H:%M:%S +0000', time.gmtime(now_s))}] "
             f'"{request.method} {request.raw_path} HTTP/1.1" {visit.status} {visit.sent_bytes} "-" "{agent}" '
             f'msec={now_s:.3f} rid="{rid}" rt={now_s - visit.began_s:.3f} ua="{visit.chain(0)}" '
-            f'us="{visit.chain(1)}" uct="{refused}{connect}" uht="{refused}{header}" urt="{spent}"',
+            f'us="{visit.chain(1)}" uct="{refused}{connect}" uht="{refused}{header}" urt="{spent}" simulated=1',
         )
 
     def _log_error(self, visit: _Visit, level: str, text: str) -> None:

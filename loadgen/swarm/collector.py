@@ -14,7 +14,7 @@ from locust.runners import Runner
 from loadgen.plan import Ended, Orders, Poll, Response, Start
 from loadgen.swarm.worker import POLL, RESPONSE, VERSION
 from loadgen.traffic.arrivals import Stage
-from telemetry.errors import TidegaugeError
+from telemetry.errors import CannotMeasure, TidegaugeError
 from telemetry.journal import JournalWriter
 from telemetry.records import Batch, Event
 from telemetry.units import Timeline, iso
@@ -60,6 +60,8 @@ class Collector:
 
     def begin(self, start: Start) -> None:
         timeline, members, plan = Timeline(), self.ready_workers(), start.plan
+        if not members:
+            raise CannotMeasure("No worker is connected. Start the command again.")
         # Time for the workers to get ready, so that the first arrivals are not late.
         start_s = monotonic() + (0.05 if plan.model == "users" or start.run.scenario == "synthetic" else 0.5)
         start.run.started_at = start_s + timeline.offset_s

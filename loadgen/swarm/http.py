@@ -30,6 +30,7 @@ class HttpConnection:
         self._reply: ChatReply | None = None
         self._at_s = self._idle_since_s = 0.0
         self._received = self._look_at_chunks = self._look_at_bytes = 0
+        self._loss: tuple[str | None, float] | None = None
         self._cancel_at: float = math.inf
         self._framed = self.used = self.never_arrived = False
         self.link = Link(self._shift.endpoint, self._shift.target.timeout_s, self._on_data, self._on_close)
@@ -45,11 +46,17 @@ class HttpConnection:
         self.link.heard_s = reply.sent_s
         self.link.write(message)
         while self._reply is reply:
+            if self._loss:  # the server may have been closing an idle connection as we wrote
+                self.never_arrived = self.link.peer_left_unread()
+                self._settle_loss(*self._loss)
+                return
             silent_s, cap_s = self.link.heard_s + target.timeout_s, reply.sent_s + target.max_time_s
             if (left_s := min(silent_s, cap_s) - monotonic()) > 0:
                 self._ended.wait(left_s)
                 continue
             self.link.read()  # our own backlog must not pass for the server's silence
+            if self._loss:
+                continue
             if self._reply is reply and cap_s <= silent_s:
                 reply.give_up(monotonic(), f"still going after {target.max_time_s:g} s (--max-time)")
                 self._close("timeout")
@@ -143,9 +150,14 @@ class HttpConnection:
             self._close("cancelled")
 
     def _on_close(self, error: str | None, at_s: float) -> None:
-        if self._reply and self.used and not self._received and self.link.unread_by_peer:
-            self.never_arrived = True  # the server was closing an idle connection as we wrote
-        elif self._reply:
+        self._loss = (error, at_s)
+        if self._reply and self.used and not self._received:
+            self._ended.set()  # the user's greenlet finds out whether the request was read
+        else:
+            self._settle_loss(error, at_s)
+
+    def _settle_loss(self, error: str | None, at_s: float) -> None:
+        if self._reply and not self.never_arrived:
             ends_here = self._reply.record.http_status and not self._framed
             self._reply.end(at_s, error or (None if ends_here else "the server closed the connection"))
         self._close(error or "closed by the server")

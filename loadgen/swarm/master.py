@@ -43,6 +43,7 @@ class Master(runners.MasterRunner):
         self.server.socket.setsockopt(zmq.ROUTER_HANDOVER, 1)  # a worker may reconnect before we see it leave
         self.collector = Collector(self, trace_fd)
         self.answers: Queue[plan.Answer] = Queue()
+        self.last_error: str | None = None
         self._watcher: gevent.Greenlet | None = None
 
     def serve(self, workers: int) -> None:
@@ -106,7 +107,7 @@ class Master(runners.MasterRunner):
             tell(plan.Ended(str(error), error.exit_code))
             return
         self.stats.clear_all()
-        self.target_user_count = 0
+        self.target_user_count, self.last_error = 0, None
         self.update_state(runners.STATE_RUNNING)
         self.environment.events.test_start.fire(environment=self.environment)
         self._watcher = gevent.spawn(self._await_end)
@@ -116,6 +117,7 @@ class Master(runners.MasterRunner):
             gevent.sleep(0.05)
         if self.collector.run:
             ended = self.collector.end()
+            self.last_error = ended.error
             self.update_state(runners.STATE_STOPPED)
             self.environment.events.test_stop.fire(environment=self.environment)
             tell(ended)

@@ -160,7 +160,7 @@ class Link:
         self._tls: ssl.SSLObject | None = None
         self.heard_s = monotonic()
         self.stamped = self.closed = False
-        self.unread_by_peer = False  # the peer closed without taking all that we wrote
+        self._reset = False
         loop = gevent.get_hub().loop
         self._reader, self._writer = loop.io(self._fd, 1), loop.io(self._fd, 2)
         self._pulse.links += 1
@@ -283,12 +283,22 @@ class Link:
         elif not self._writer.active:
             self._writer.start(self._flush)
 
+    def peer_left_unread(self) -> bool:
+        """After the peer's close: whether it never read what we last wrote. TCP then resets, or does not acknowledge."""
+        for pause_s in (0.001, 0.004, 0.015, 0.03, 0):
+            if self._reset or self.closed or self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                return not self.closed
+            if _unacknowledged_bytes(self._fd):
+                return True
+            gevent.sleep(pause_s)
+        return False
+
     def _lost(self, error: OSError | None) -> None:
+        """The owner closes the link when it has finished with it."""
         if not self.closed:
-            self.unread_by_peer = isinstance(error, ConnectionResetError | BrokenPipeError) or bool(
-                self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or _unacknowledged_bytes(self._fd)
-            )
-            self.close()
+            self.attend()
+            self._reader.stop()
+            self._reset = isinstance(error, ConnectionResetError | BrokenPipeError)
             self._on_close(describe(error) if error else None, monotonic())
 
 

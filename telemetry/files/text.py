@@ -33,6 +33,13 @@ def _encoding(head: bytes) -> str:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
+    with open_bytes(path) as stream:
+        yield io.TextIOWrapper(stream, _encoding(stream.peek(4)), errors="windows")
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """Unzipped, if it is gzip."""
     try:
         with path.open("rb") as raw:
             stream = cast(io.BufferedReader, gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
@@ -41,7 +48,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
                 raise BadInput(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
             if head.startswith(b"version https://git-lfs"):
                 raise BadInput(f"{path} is a Git LFS pointer, not the data. Fetch it with 'git lfs pull'.")
-            yield io.TextIOWrapper(stream, _encoding(head), errors="windows")
+            yield stream
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise BadInput(f"{path} is a damaged or unfinished gzip file ({error}). Copy it again.") from None
     except FileNotFoundError:

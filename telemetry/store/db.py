@@ -62,7 +62,9 @@ class Db:
         """Insert records as one JSON value, which needs no scratch file and beats executemany a hundredfold."""
         if not records:
             return
-        columns = {name: kind for name, kind in self.columns(table).items() if name != "run_id"}
+        encoded = msgspec.json.encode(records).decode()
+        columns = {name: kind for name, kind in self.columns(table).items() if f'"{name}":' in encoded}
+        columns.pop("run_id", None)
         times = {name for name, kind in columns.items() if kind.startswith("TIMESTAMP")}
         shape = msgspec.json.encode([columns | dict.fromkeys(times, "DOUBLE")]).decode()
         fields = ", ".join(f'{"to_timestamp" if name in times else ""}(r."{name}") AS "{name}"' for name in columns)
@@ -70,7 +72,7 @@ class Db:
             f"INSERT INTO {table} BY NAME SELECT ? AS run_id, {fields} "
             f"FROM (SELECT unnest(from_json(?::VARCHAR, {quote(shape)})) AS r)",
             run_id,
-            msgspec.json.encode(records).decode(),
+            encoded,
         )
 
     @contextmanager

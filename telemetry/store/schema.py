@@ -4,7 +4,9 @@ _VERSION_1 = """
 CREATE TABLE meta (schema_version INTEGER NOT NULL, visitor_salt VARCHAR NOT NULL);
 INSERT INTO meta VALUES (0, uuid()::VARCHAR);
 CREATE TABLE journals (name VARCHAR, loaded_bytes BIGINT);
-CREATE TABLE imports (run_id VARCHAR, fingerprint VARCHAR, file VARCHAR, format VARCHAR, imported_at TIMESTAMPTZ);
+CREATE TABLE imports (
+    run_id VARCHAR, file VARCHAR, format VARCHAR, bytes BIGINT, sha256 VARCHAR, unfinished_id VARCHAR,
+    imported_at TIMESTAMPTZ);
 CREATE TABLE runs (
     run_id VARCHAR NOT NULL, name VARCHAR, source VARCHAR, status VARCHAR, scenario VARCHAR, target VARCHAR,
     protocol VARCHAR, model VARCHAR, simulated BOOLEAN, seed BIGINT, version VARCHAR,

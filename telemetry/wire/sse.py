@@ -11,7 +11,7 @@ class EventTooLarge(ValueError):
 class SseDecoder:
     """Returns each event's data, and whether it is an error event. `idle` means that nothing is half read."""
 
-    __slots__ = ("_after_cr", "_data", "_first_line", "idle", "_is_error", "_line", "_size")
+    __slots__ = ("_after_cr", "_data", "_first_line", "_is_error", "_line", "_size", "idle")
 
     def __init__(self) -> None:
         self._line = bytearray()

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from telemetry.units import parse_duration_s
-from tidegauge.cli.options import Host, Json, Port, flag
+from tidegauge.cli.options import STORE, Host, Json, Port, Store, flag, takes_load
+from tidegauge.load import Load
 
 app = typer.Typer()
 sim = typer.Typer(help="Run a simulated server, to practise on.", no_args_is_help=True)
@@ -90,3 +91,20 @@ def gb10(
         parse_duration_s(fail_timeout, "--fail-timeout"), fault or [], log_dir,
     )  # fmt: skip
     _serve(options, as_json)
+
+
+@app.command()
+@takes_load(scenario="synthetic", target="")
+def ui(
+    load: Load,
+    port: Port = 8089,
+    host: Host = "127.0.0.1",
+    dashboard_port: Annotated[
+        int, typer.Option(help="The dashboard's port; by default a free one.", min=0, max=65535, metavar="N")
+    ] = 0,
+    store: Store = STORE,
+) -> None:
+    """Locust's web UI, with LLM figures, and the dashboard beside it."""
+    from tidegauge.webui import serve_ui
+
+    serve_ui(load, store, host, port, dashboard_port)

@@ -1,0 +1,54 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import Cli
+
+from loadgen.sim.host import simulator
+from telemetry.store.db import in_memory
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+for name in ("TIDEGAUGE_API_KEY", "OPENAI_API_KEY", "TIDEGAUGE_STORE", "TIDEGAUGE_TOKEN"):
+    os.environ.pop(name, None)
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing; .ci/run installs it")
+
+
+@pytest.fixture(scope="session")
+def program():
+    return lambda name: shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or missing(name)
+
+
+@pytest.fixture(scope="session")
+def model_file():
+    return os.environ.get("TIDEGAUGE_TEST_MODEL") or missing("TIDEGAUGE_TEST_MODEL, a GGUF file,")
+
+
+@pytest.fixture
+def cli(tmp_path):
+    runner = Cli(tmp_path)
+    yield runner
+    runner.close()
+
+
+@pytest.fixture
+def db():
+    return in_memory()
+
+
+@pytest.fixture(scope="session")
+def gb10():
+    with simulator("gb10", speed=20) as addresses:
+        yield addresses
+
+
+@pytest.fixture(scope="session")
+def fpga():
+    with simulator("fpga") as addresses:
+        yield addresses["target"]

@@ -1,0 +1,190 @@
+"""Each figure against a brute-force count."""
+
+import math
+from collections import Counter
+from fractions import Fraction
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import T0, plant, request
+
+from telemetry.figures import windows
+from telemetry.figures.scope import Scope
+from telemetry.figures.summary import summarize
+from telemetry.records import FAILURES, ON_PURPOSE, OPEN_AT_STOP, STALLED_AT_STOP, Connection, Tick
+from telemetry.slo import parse_slo
+from telemetry.store.db import in_memory
+from telemetry.units import iso
+
+SCOPE = Scope(("run",))
+DB = in_memory()
+
+
+def rank(values, percent):
+    return sorted(values)[math.ceil(Fraction(percent, 100) * len(values)) - 1] if values else None
+
+
+def planted(**tables):
+    for table in ("runs", "requests", "connections", "ticks"):
+        DB.execute(f"DELETE FROM {table}")
+    plant(DB, **tables)
+    return DB
+
+
+def traffic(seed):
+    """Times on a coarse grid, so that ties and exact edges are common."""
+    random = Random(seed)
+    step_s, slowest = random.choice([0.25, 1, 30]), random.choice([3, 400])
+    return [
+        request(
+            random.randrange(160) * step_s,
+            random.randrange(slowest) * 250.0,
+            random.choice(["ok"] * 6 + ["timeout", "empty", "cancelled", "superseded"]),
+            random.choice(["a", "a", "b"]),
+            ttft_ms=random.choice([None, random.random()]),
+            tpot_ms=random.random(),
+            output_tokens=random.choice([None, 7]),
+            wait_ms=random.choice([None, 300.0]),
+            visitor=random.choice([None, *"uvwxyz", str(random.random())]),
+        )
+        for _ in range(random.choice([1, 2, 30, 200]))
+    ]
+
+
+def between(rows, start, length):
+    return [row for row in rows if start <= row.sent_at < start + length]
+
+
+def starts(rows):
+    return sorted({int(row.sent_at) + shift for row in rows for shift in range(-31, 3)})
+
+
+def brute_worst(rows, fewest):
+    ok = [row for row in rows if row.outcome == "ok"]
+    found = [(start, [row.latency_ms for row in between(ok, start, 30)]) for start in starts(ok)]
+    found = [{"start": iso(s), "p95_ms": rank(v, 95), "requests": len(v)} for s, v in found if len(v) >= fewest]
+    return max(found, key=lambda window: window["p95_ms"], default=None)
+
+
+def brute(rows):
+    figures = {"requests": len(rows), "outcomes": Counter(row.outcome for row in rows)}
+    figures["output_tokens"] = sum(row.output_tokens or 0 for row in rows) or None
+    for name in ("ttft_ms", "latency_ms", "tpot_ms"):
+        values = [getattr(row, name) for row in rows if row.outcome == "ok" and getattr(row, name) is not None]
+        figures[name] = {f"p{p}": rank(values, p) for p in (50, 95, 99)} | {
+            "max": rank(values, 100),
+            "count": len(values),
+        }
+    figures["worst_window"], figures["worst_window_min20"] = brute_worst(rows, 1), brute_worst(rows, 20)
+    spans = [(start, between(rows, start, 30)) for start in starts(rows)]
+    spans = [{"start": iso(s), "failed": sum(r.outcome in FAILURES for r in v), "requests": len(v)} for s, v in spans]
+    figures["worst_error_window"] = max((s for s in spans if s["failed"]), key=lambda s: s["failed"], default=None)
+    figures["peak_in_flight"] = max(
+        sum(r.sent_at <= o.sent_at < r.sent_at + r.latency_ms / 1000 for r in rows) for o in rows
+    )
+    known = sorted((row for row in rows if row.visitor), key=lambda row: (row.sent_at, row.visitor))
+    hours = [
+        {"start": iso(r.sent_at), "visitors": len({o.visitor for o in between(known, r.sent_at, 1800)})} for r in known
+    ]
+    figures["busiest_half_hour"] = max(hours, key=lambda hour: hour["visitors"], default=None)
+    bursts = [(sum(o.visitor == r.visitor for o in between(known, r.sent_at, 300)), r) for r in known]
+    figures["heaviest_burst"] = None
+    if bursts:
+        (most, first), worst = max(bursts, key=lambda burst: burst[0]), figures["worst_window"]
+        overlaps = worst and iso(first.sent_at - 30) < worst["start"] < iso(first.sent_at + 300)
+        burst = {"visitor": first.visitor, "start": iso(first.sent_at), "requests": most}
+        figures["heaviest_burst"] = burst | {"overlaps_worst_window": overlaps}
+    return figures
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_figure_overall_and_by_kind(seed):
+    rows = traffic(seed)
+    summary = summarize(planted(requests=rows), SCOPE, [parse_slo("latency.p75<20s"), parse_slo("errors<25%")])
+    for kind, figures in {None: summary, **summary["by_kind"]}.items():
+        expected = brute([row for row in rows if kind in (None, row.kind)])
+        assert {key: figures[key] for key in expected} == expected
+    ended = [row for row in rows if row.outcome == "ok" or row.outcome in FAILURES]
+    felt = [row.latency_ms + (row.wait_ms or 0) if row.outcome == "ok" else math.inf for row in ended]
+    overdue = [math.inf for r in rows if r.outcome == "cancelled" and r.latency_ms + (r.wait_ms or 0) >= 20_000]
+    if ended:
+        verdicts = [rank(felt + overdue, 75) < 20_000, felt.count(math.inf) / len(ended) < 0.25]
+        assert [slo["verdict"] for slo in summary["slos"]] == ["pass" if met else "fail" for met in verdicts]
+        assert summary["goodput"]["requests"] == sum(value < 20_000 for value in felt)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.integers(0, 70), st.integers(0, 6)), min_size=1, max_size=120))
+def test_worst_windows_with_many_ties(points):
+    rows = [request(at_s, float(latency)) for at_s, latency in points]
+    assert windows.worst_windows(planted(requests=rows), SCOPE) == (brute_worst(rows, 1), brute_worst(rows, 20))
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(st.integers(0, 20), st.none() | st.integers(1, 9)), min_size=1, max_size=30))
+def test_peak_connections(sockets):
+    records = [Connection(str(n), T0 + a, closed_at=b and T0 + a + b) for n, (a, b) in enumerate(sockets)]
+    peak = max(sum(a <= at < a + (b or 99) for a, b in sockets) for at in range(21))
+    assert summarize(planted(connections=records), SCOPE)["peak_connections"] == peak
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_batch_is_counted_once_though_its_replies_straggle(seed):
+    random, rows, sizes = Random(seed), [], []
+    for batch in range(20):  # back to back, 100 ms each
+        sizes.append(random.randint(1, 16))
+        for _ in range(sizes[-1]):
+            waited_ms = random.randrange(20)
+            rows.append(request(batch / 10 - waited_ms / 1000, waited_ms + 100.0 + random.randrange(9), infer_ms=100))
+    summary = summarize(planted(requests=rows), SCOPE)
+    spans = [(round((row.sent_at - T0) * 1000), row.latency_ms) for row in rows]
+    waiting = {at for start, length in spans for at in range(start, start + int(length) - 100)}
+    total = max(start + length for start, length in spans) - min(spans)[0]
+    assert summary["peak_inferences"] == max(sizes)
+    assert summary["queue_empty_share"] == pytest.approx(1 - len(waiting) / total)
+
+
+def test_unknown_is_null_never_zero():
+    summary = summarize(planted(requests=[request(0, None)]), SCOPE, [parse_slo("ttft.p95<1s")])
+    keys = (
+        "output_tokens",
+        "worst_window",
+        "peak_in_flight",
+        "peak_inferences",
+        "queue_empty_share",
+        "peak_connections",
+    )
+    assert [summary[key] for key in keys] == [None] * len(keys)
+    assert (summary["verdict"], summary["generator"]["limited"], summary["goodput"]["share"]) == ("unknown", None, None)
+
+
+@pytest.mark.parametrize(
+    ("rule", "error", "verdict"),
+    [
+        ("latency.p95<1s", OPEN_AT_STOP, "fail"),
+        ("ttft.p95<1s", OPEN_AT_STOP, "fail"),
+        ("latency.p95<9s", OPEN_AT_STOP, "pass"),
+        ("latency.p95<1s", ON_PURPOSE, "pass"),
+        ("errors<1%", STALLED_AT_STOP, "unknown"),
+        ("tpot.p95<1s", STALLED_AT_STOP, "unknown"),
+        ("other:latency.p95<9s", OPEN_AT_STOP, "unknown"),
+    ],
+)
+def test_a_hung_server_cannot_pass(rule, error, verdict):
+    rows = [request(n, ttft_ms=5, tpot_ms=5) for n in range(10)] + [request(10, 5000, "cancelled", error=error)] * 3
+    (slo,) = summarize(planted(requests=rows), SCOPE, [parse_slo(rule)])["slos"]
+    assert slo["verdict"] == verdict
+    assert verdict != "fail" or (slo["open_past_limit"], slo["oldest_open_ms"]) == (3, 5000)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cpu_share", "limited"),
+    [({}, 0.5, False), ({"doubt_ms": 20}, 0.5, True), ({"late_ms": 90}, 0.5, True), ({}, 0.97, True)],
+)
+def test_a_strained_generator_gives_no_verdict(fields, cpu_share, limited):
+    rows = [request(n, ttft_ms=100, **{"late_ms": 1, "doubt_ms": 0} | fields) for n in range(50)]
+    ticks = [Tick("w0", T0 + n, 250, cpu_share, 1, 0, 1, True) for n in range(50)]
+    summary = summarize(planted(requests=rows, ticks=ticks), SCOPE, [parse_slo("ttft.p95<1s")])
+    assert (summary["generator"]["limited"], summary["verdict"]) == (limited, "unknown" if limited else "pass")
