@@ -1,6 +1,8 @@
 """The live view: a panel on a terminal, plain lines anywhere else. Both go to standard error."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import TracebackType
 
 from rich.console import Group
@@ -21,6 +23,21 @@ def say(text: str, style: str = "") -> None:
 
 def warn(text: str) -> None:
     say(f"Warning: {text}", "yellow")
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal; elsewhere, a line every few seconds."""
+    console, due_s = make_console(stderr=True), time.monotonic() + _PANEL_EVERY_S
+
+    def now_and_then(text: str) -> None:
+        nonlocal due_s
+        if time.monotonic() > due_s:
+            due_s = time.monotonic() + _LINE_EVERY_S
+            say(text)
+
+    with console.status("") if console.is_terminal else nullcontext() as status:
+        yield (lambda text: status.update(plain(text))) if status else now_and_then
 
 
 class TerminalView:

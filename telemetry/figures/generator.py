@@ -11,7 +11,7 @@ from telemetry.store.db import Db, Row
 _WAITED_MS = "coalesce(ttft_ms, latency_ms, 0)"
 DOUBTFUL = f"doubt_ms > greatest({strain.DOUBT_MS}, {strain.DOUBT_SHARE_OF_TTFT} * {_WAITED_MS})"
 LATE = f"late_ms > greatest({strain.LATE_MS}, {strain.LATE_SHARE_OF_TTFT} * {_WAITED_MS})"
-GAP_CODES = ("worker_lost", "journal_damage")
+GAP_CODES = ("worker_lost", "journal_damage", "records_dropped")
 
 
 def generator(db: Db, scope: Scope) -> Row:

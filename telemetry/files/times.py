@@ -43,6 +43,8 @@ class TimeReader:
 
     def read(self, text: str) -> float:
         """Unix seconds. Raises ValueError."""
+        if len(text) <= 17 and text[10:11] == "." and text.replace(".", "", 1).isdecimal():  # nginx's $msec
+            return _checked(float(text), text)
         text = " ".join(text.split())
         if number := re.fullmatch(r"\d{9,19}(?:[.,]\d+)?|\d\.\d{9,}e\+?\d\d?", text, re.IGNORECASE):
             value = float(number[0].replace(",", "."))

@@ -3,7 +3,7 @@
 import typer
 
 from tidegauge.cli.options import STORE, Html, Json, Markdown, RunName, Since, Slos, Store, Until
-from tidegauge.cli.output import finish
+from tidegauge.cli.output import finish, has_data
 
 app = typer.Typer()
 
@@ -28,7 +28,5 @@ def report(
     slos = list(map(parse_slo, slo or ()))
     with reading_run(store, run) as (db, found):
         figures, document = report_page(db, found, narrowed(found, since, until), slos, charts=bool(html or markdown))
-    has_data = figures["requests"] or figures["replicas"] or figures["server_totals"]
-    finish(
-        figures, document, as_json, "unknown" if not has_data else figures["verdict"] if slos else None, html, markdown
-    )
+    verdict = "unknown" if not has_data(figures) else figures["verdict"] if slos else None
+    finish(figures, document, as_json, verdict, html, markdown)

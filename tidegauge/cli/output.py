@@ -16,6 +16,10 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, allow_nan=False), flush=True)
 
 
+def has_data(figures: dict[str, Any]) -> bool:
+    return bool(figures["requests"] or figures["replicas"] or figures["server_totals"] or figures["peak_connections"])
+
+
 def finish(
     figures: Any,
     document: "Document",

@@ -6,11 +6,28 @@ from typing import Annotated
 import typer
 
 from telemetry.errors import BadInput, suggestion
-from tidegauge.cli.options import STORE, Json, RunName, Store, flag
-from tidegauge.cli.output import print_json
+from tidegauge.cli.options import (
+    STORE,
+    CaCert,
+    DateOrder,
+    Host,
+    Json,
+    KeepText,
+    Lasting,
+    Name,
+    Nodes,
+    Port,
+    Replicas,
+    RunName,
+    Store,
+    Tags,
+    flag,
+)
+from tidegauge.cli.output import finish, has_data, print_json
 
 app = typer.Typer()
 _SHOWN_ROWS = 1000
+KeepAddresses = Annotated[bool, flag("Store visitors' addresses, not salted hashes.", None, "--keep-addresses")]
 
 
 @app.command()
@@ -76,3 +93,88 @@ def export(
         raise BadInput("--output is the store itself. Name another file.")
     with reading_run(store, run) as (db, found):
         exporting.export(db, Scope((found.run_id,)), form, output)
+
+
+@app.command("import")
+def import_(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Logs, request tables or events; gzip too.")],
+    into: Annotated[str | None, flag("Add to this run, instead of making one.", "RUN")] = None,
+    name: Name = None,
+    tag: Tags = None,
+    target: Annotated[str | None, flag("The server that the files are about, to find its ceiling.", "URL")] = None,
+    timezone: Annotated[str | None, flag("The zone of times that name none (UTC).", "ZONE")] = None,
+    date_order: DateOrder = None,
+    columns: Annotated[
+        list[str] | None, flag("A table's own name for a column. Repeatable.", "OURS=THEIRS", "--map")
+    ] = None,
+    log_format: Annotated[str | None, flag("The access log's nginx log_format string.", "FORMAT")] = None,
+    keep_addresses: KeepAddresses = False,
+    store: Store = STORE,
+    as_json: Json = False,
+) -> None:
+    """Make one run from logs, request tables and events."""
+    from dashboards.terminal import progress_line
+    from reports.imported import import_document
+    from tidegauge.importing import import_files
+
+    with progress_line() as progress:
+        result = import_files(
+            files, store, into=into, name=name, tag=tag or (), target=target, timezone=timezone, date_order=date_order,
+            columns=columns or (), log_format=log_format, keep_addresses=keep_addresses, progress=progress,
+        )  # fmt: skip
+    finish(result, import_document(result), as_json)
+
+
+@app.command()
+def watch(
+    replica: Replicas = None,
+    node: Nodes = None,
+    target: Annotated[str | None, flag("The FPGA server, for its stats; or the proxy, only as a label.", "URL")] = None,
+    duration: Lasting = None,
+    name: Name = None,
+    tag: Tags = None,
+    ca_cert: CaCert = None,
+    store: Store = STORE,
+    as_json: Json = False,
+) -> None:
+    """Scrape replicas and hosts once a second, sending no load."""
+    from tidegauge import observing
+
+    _report_on(
+        observing.watch(replica or [], node or [], target, observing.Stay(store, duration, name, tag or [], ca_cert)),
+        store,
+        as_json,
+    )
+
+
+@app.command()
+def record(
+    target: Annotated[str, flag("The real server.", "URL")],
+    port: Port = 8070,
+    host: Host = "127.0.0.1",
+    replica: Replicas = None,
+    node: Nodes = None,
+    duration: Lasting = None,
+    name: Name = None,
+    tag: Tags = None,
+    ca_cert: CaCert = None,
+    keep_text: KeepText = False,
+    keep_addresses: KeepAddresses = False,
+    store: Store = STORE,
+    as_json: Json = False,
+) -> None:
+    """Pass real traffic through to the server, storing a row for each request."""
+    from tidegauge import observing
+
+    stay = observing.Stay(store, duration, name, tag or [], ca_cert)
+    _report_on(
+        observing.record(target, host, port, replica or [], node or [], stay, keep_text, keep_addresses), store, as_json
+    )
+
+
+def _report_on(run_id: str, store: Path, as_json: bool) -> None:
+    from reports.summary import summary_document
+    from tidegauge.reporting import report
+
+    figures = report(run_id, store)
+    finish(figures, summary_document(figures), as_json, None if has_data(figures) else "unknown")

@@ -1,0 +1,84 @@
+"""Moving staged rows into a run, so that nothing is there twice and each source adds what it knows."""
+
+from telemetry.figures.scope import END_US, second_of
+from telemetry.importers.nginx import WRITER
+from telemetry.importers.staging import TABLES, Account
+from telemetry.importers.table_rows import COLUMNS
+from telemetry.records import Run
+from telemetry.store.db import Db, quote
+
+_FROM_LOG = f"starts_with(worker, '{WRITER} ')"
+_SAME_REQUEST_S = 300  # a client may use an id again another day, and two machines' clocks differ
+
+
+def merge(db: Db, run: Run, account: Account, from_access_log: bool) -> int:
+    """Returns how many rows are new."""
+    added, staged = 0, account.staged("requests")
+    for table in list(TABLES.values())[1:]:
+        added += db.value(
+            f"INSERT INTO {table} SELECT * REPLACE ($1 AS run_id) FROM {account.staged(table)} "
+            f"EXCEPT ALL FROM {table} WHERE run_id = $1",
+            run.run_id,
+        )
+    if not db.first(f"FROM {staged} LIMIT 1"):
+        return added
+    ours = f"(FROM requests WHERE run_id = {quote(run.run_id)})"
+    new = _with_unique_ids(db, staged)
+    if db.first(f"FROM {ours} LIMIT 1"):
+        near = f"abs(epoch(r.sent_at) - epoch(n.sent_at)) < {_SAME_REQUEST_S} OR r.late_ms IS NOT NULL"
+        db.execute(
+            f"""UPDATE requests r SET backend = coalesce(r.backend, n.backend), attempts = coalesce(r.attempts, n.attempts)
+                FROM {new} n WHERE r.run_id = {quote(run.run_id)} AND r.request_id = n.request_id AND ({near})
+                AND ((r.backend IS NULL AND n.backend IS NOT NULL) OR (r.attempts IS NULL AND n.attempts IS NOT NULL))"""
+        )
+        new = f"(FROM {new} n ANTI JOIN {ours} r ON r.request_id = n.request_id AND ({near}))"
+        if from_access_log:
+            # The combined log and a timing log hold the same requests. The timed row is the one to keep.
+            added -= db.value(
+                f"""DELETE FROM requests WHERE run_id = {quote(run.run_id)} AND latency_ms IS NULL AND {_FROM_LOG}
+                    AND worker IN (SELECT worker FROM {staged} WHERE latency_ms IS NOT NULL)"""
+            )
+            new = f"(FROM {new} n ANTI JOIN {ours} r ON r.worker = n.worker AND n.latency_ms IS NULL)"
+    if from_access_log and run.source in ("run", "ceiling", "record"):
+        return added + _note_other_traffic(db, run, staged)
+    columns = ", ".join(COLUMNS)
+    return added + int(db.value(f"INSERT INTO requests (run_id, {columns}) SELECT ?, {columns} FROM {new}", run.run_id))
+
+
+def _with_unique_ids(db: Db, staged: str) -> str:
+    """Rows that share an id are all kept: the later ones get a number."""
+    if not db.value(f"SELECT count(*) - count(DISTINCT hash(request_id)) FROM {staged}"):
+        return staged
+    return f"""(SELECT * REPLACE (if(nth = 1, request_id, request_id || '~' || nth) AS request_id) FROM (
+        SELECT *, row_number() OVER (PARTITION BY request_id ORDER BY sent_at, latency_ms) AS nth FROM {staged}))"""
+
+
+def _note_other_traffic(db: Db, run: Run, staged: str) -> int:
+    """A run that has its own rows keeps its figures. What else the proxy sent meanwhile is kept as events."""
+    return int(
+        db.value(
+            f"""INSERT INTO events SELECT $1, sent_at, 'nginx', 'other_request', backend, request_id
+                FROM {staged} ANTI JOIN (FROM requests WHERE run_id = $1) USING (request_id)
+                WHERE epoch(sent_at) BETWEEN $2 AND $3 EXCEPT ALL FROM events WHERE run_id = $1""",
+            run.run_id,
+            run.started_at or run.created_at,
+            run.ended_at or 1e10,
+        )
+    )
+
+
+def mark_dead_streams(db: Db, run_id: str) -> None:
+    """nginx logs a stream that died as a 200. Only its error log, to the second, says otherwise."""
+    db.execute(
+        f"""UPDATE requests SET outcome = 'truncated', error = 'the upstream died mid-stream (nginx error log)'
+            WHERE run_id = $1 AND outcome = 'ok' AND request_id IN (
+                WITH deaths AS (
+                    SELECT {second_of("ts")} AS second, subject, count(*) AS n FROM events
+                    WHERE run_id = $1 AND code = 'stream_died' GROUP BY ALL)
+                SELECT request_id FROM requests JOIN deaths
+                    ON second = coalesce({END_US}, epoch_us(sent_at)) // 1000000 AND coalesce(backend = subject, true)
+                WHERE run_id = $1 AND {_FROM_LOG} AND http_status = 200
+                QUALIFY row_number() OVER (
+                    PARTITION BY second, subject ORDER BY outcome = 'ok', {END_US} DESC, request_id) <= n)""",
+        run_id,
+    )

@@ -1,0 +1,82 @@
+"""What every importer shares: its options, its account of a file, and the staging tables."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from telemetry.errors import BadInput
+from telemetry.files.times import AmbiguousDate, TimeReader
+from telemetry.records import Event, FpgaRollup, FpgaSample, Request
+from telemetry.store.db import Db
+
+Imported = Request | Event | FpgaSample | FpgaRollup
+LineParser = Callable[[str], Imported | None]  # None passes a line over; ValueError marks it bad
+TABLES: dict[type, str] = {Request: "requests", Event: "events", FpgaSample: "fpga_samples", FpgaRollup: "fpga_rollups"}
+SHOWN_BAD_ROWS = 5
+BATCH_ROWS = 10_000
+_HOPELESS_AFTER_ROWS = 10_000
+
+
+@dataclass
+class Options:
+    times: TimeReader
+    zone_given: bool = False
+    columns: dict[str, str] = field(default_factory=dict)  # ours to the file's
+    log_format: str | None = None
+    visitor_salt: str | None = None  # None keeps addresses as they are
+    progress: Callable[[str], None] = lambda _: None
+
+
+@dataclass
+class Account:
+    """What became of one file."""
+
+    file: str
+    format: str
+    rows: int = 0
+    added: int = 0
+    passed_over: int = 0
+    bad: int = 0
+    bad_rows: list[dict[str, int | str]] = field(default_factory=list)
+    torn_last_line: bool = False
+    last_request_id: str | None = None
+
+    def staged(self, table: str) -> str:
+        """The temporary table that holds this file's rows until every file has been read."""
+        return f"_{table}_{id(self)}"
+
+    def reject(self, line: int, error: Exception) -> None:
+        if isinstance(error, AmbiguousDate):
+            raise BadInput(f"{self.file}, line {line}: {error}. Nothing was imported.")
+        self.bad += 1
+        if len(self.bad_rows) < SHOWN_BAD_ROWS:
+            self.bad_rows.append({"line": line, "problem": str(error)[:200]})
+        if self.bad > _HOPELESS_AFTER_ROWS and not self.rows + self.passed_over:
+            self.refuse_if_mostly_bad()
+
+    def refuse_if_mostly_bad(self) -> None:
+        if self.bad > self.rows + self.passed_over:
+            first = self.bad_rows[0]
+            raise BadInput(
+                f"{self.file} is mostly not readable as {self.format}: {self.bad:,} bad rows, the first at line "
+                f"{first['line']} ({first['problem']}). Nothing was imported. See --map and --log-format."
+            )
+
+
+def open_staging(db: Db, account: Account) -> None:
+    for table in TABLES.values():
+        db.execute(f"CREATE TEMP TABLE {account.staged(table)} AS FROM {table} LIMIT 0")
+
+
+def stage(db: Db, records: Iterable[Imported], account: Account, options: Options) -> None:
+    waiting: defaultdict[type, list[Imported]] = defaultdict(list)
+    for record in records:
+        account.rows += 1
+        batch = waiting[type(record)]
+        batch.append(record)
+        if len(batch) == BATCH_ROWS:
+            db.insert(account.staged(TABLES[type(record)]), "", waiting.pop(type(record)))
+            options.progress(f"{Path(account.file).name}: {account.rows:,} rows")
+    for kind, batch in waiting.items():
+        db.insert(account.staged(TABLES[kind]), "", batch)

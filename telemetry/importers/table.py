@@ -1,0 +1,240 @@
+"""Request tables in CSV, JSON Lines or Parquet.
+
+DuckDB reads and types a clean file in bulk. A file that it cannot split, or that has bad rows to point
+at, is first rewritten by Python as clean CSV with line numbers. Cells in unusual spellings are typed by Python.
+"""
+
+import contextlib
+import csv
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC
+from pathlib import Path
+
+import duckdb
+import msgspec
+
+from telemetry.errors import BadInput
+from telemetry.files import tables
+from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_bytes
+from telemetry.files.times import EARLIEST_S, LATEST_S
+from telemetry.importers.staging import BATCH_ROWS, Account, Options
+from telemetry.importers.table_rows import COLUMNS, FRACTIONAL, GROUPED, IN_SECONDS, TIMES, WHOLE, RowReader
+from telemetry.records import OUTCOMES
+from telemetry.store.db import Db, quote
+from telemetry.store.export import FORMULA_START
+
+_ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
+
+
+@dataclass
+class Table:
+    path: Path
+    form: str  # csv, jsonl or parquet
+    names: list[str]
+    positions: dict[str, int]
+    header: tables.Header | None = None
+
+    @property
+    def decimal_comma(self) -> bool:
+        return self.header is not None and self.header.delimiter == ";"
+
+
+class _Irregular(Exception):
+    pass
+
+
+def literal_path(path: Path) -> str:
+    """DuckDB takes a path as a glob."""
+    return quote(re.sub(r"([*?\[])", r"[\1]", str(path.absolute())))
+
+
+def stage_table(db: Db, table: Table, account: Account, options: Options, last_line_open: bool) -> None:
+    """Call it outside a transaction, since its first attempt may fail."""
+    try:
+        _type_cells(db, table, _direct(table), options, account, numbered=table.form == "parquet")
+    except (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.IOException, _Irregular) as error:
+        if table.form == "parquet":
+            raise BadInput(f"{table.path} is not a readable Parquet file: {str(error).splitlines()[0]}") from None
+        options.progress(f"{table.path.name}: checking each row")
+        with _rewritten(table, account, last_line_open) as (source, torn_line):
+            _type_cells(db, table, source, options, account, numbered=True, torn_line=torn_line)
+    staged, cells = account.staged("requests"), account.staged("cells")
+    db.execute(f"DROP TABLE {staged}; CREATE TEMP VIEW {staged} AS {_requests(db, table, account)}")
+    account.rows = db.value(f"SELECT count(*) FROM {staged}")
+    if last_line_open and not account.torn_last_line:
+        account.last_request_id = db.value(
+            f"SELECT request_id FROM {staged} WHERE n = (SELECT max(rowid) FROM {cells})"
+        )
+
+
+def _direct(table: Table) -> str:
+    """The file's cells as text, under our names."""
+    path = literal_path(table.path)
+    quoted = ['"' + name.replace('"', '""') + '"' for name in table.names]
+    with table.path.open("rb") as file:
+        zipped = f"compression = '{'gzip' if file.read(2) == bytes([31, 139]) else 'none'}'"
+    if table.header:
+        with open_bytes(table.path) as file:
+            head = file.read(1 << 16)
+        if b"\0" in head or (table.header.line > 1 and b'"' in head) or re.search(rb'[,;\t|] +"', head):
+            raise _Irregular
+        quoted = [f"c{position}" for position in range(len(table.names))]
+        source = _read_csv(
+            path, quoted, f"delim = {quote(table.header.delimiter)}, skip = {table.header.line}, {zipped}"
+        )
+    elif table.form == "jsonl":
+        if len(set(map(tables.plain_name, table.names))) < len(table.names):
+            raise _Irregular  # one key in two spellings
+        shape = ", ".join(f"{quote(table.names[position])}: 'VARCHAR'" for position in table.positions.values())
+        source = f"read_ndjson({path}, columns = {{{shape}}}, {zipped}, hive_partitioning = false)"
+    else:
+        source = f"read_parquet({path}, hive_partitioning = false)"
+    cells = ", ".join(f"{quoted[position]}::VARCHAR AS {name}" for name, position in table.positions.items())
+    return f"SELECT NULL::BIGINT AS line, {cells} FROM {source}"
+
+
+def _read_csv(path: str, names: list[str], settings: str) -> str:
+    shape = ", ".join(f"{name}: 'VARCHAR'" for name in names)
+    return (
+        f"read_csv({path}, auto_detect = false, header = false, columns = {{{shape}}}, quote = '\"', escape = '\"', "
+        f"max_line_size = {MAX_LINE_CHARS}, buffer_size = {4 * MAX_LINE_CHARS}, hive_partitioning = false, {settings})"
+    )
+
+
+@contextlib.contextmanager
+def _rewritten(table: Table, account: Account, last_line_open: bool) -> Iterator[tuple[str, int | None]]:
+    with tempfile.NamedTemporaryFile("w", newline="", encoding="utf-8", errors="replace", suffix=".csv") as file:
+        writer, line = csv.writer(file), 0
+        unsplit: tuple[int, ValueError] | None = None  # held back a row, since the last may be merely torn
+        for line, cells in _split(table):
+            if unsplit:
+                account.reject(*unsplit)
+            unsplit = (line, cells) if isinstance(cells, ValueError) else None
+            if isinstance(cells, list):
+                writer.writerow([line, *cells])
+                account.rows += 1
+        account.torn_last_line = bool(unsplit and last_line_open)
+        if unsplit and not last_line_open:
+            account.reject(*unsplit)
+        file.flush()
+        source = _read_csv(literal_path(Path(file.name)), ["line", *table.positions], "delim = ','")
+        yield f"SELECT * REPLACE (line::BIGINT AS line) FROM {source}", line if last_line_open else None
+
+
+def _split(table: Table) -> Iterator[tuple[int, list[str] | ValueError]]:
+    positions = list(table.positions.values())
+    if header := table.header:
+        width, needed = len(header.names), max(positions[0], *(table.positions.get(n, 0) for n in FRACTIONAL)) + 1
+        for line, cells in tables.cells(table.path, header):
+            if any(cells[width:]) or len(cells) < needed:
+                yield line, ValueError(f"{len(cells)} cells under {width} columns")
+            else:
+                yield line, [cells[position] if position < len(cells) else "" for position in positions]
+        return
+    wanted = [tables.plain_name(table.names[position]) for position in positions]
+    for line, text in numbered_lines(table.path):
+        try:
+            entry = {tables.plain_name(key): value for key, value in msgspec.json.decode(text, type=dict).items()}
+        except (ValueError, RecursionError) as error:
+            yield line, ValueError(error)
+        else:
+            yield line, ["" if entry.get(name) is None else str(entry[name]) for name in wanted]
+
+
+def _typed(name: str, table: Table, options: Options) -> str | None:
+    """SQL for a cell in a plain spelling, giving NULL for any other. None for a text column."""
+    if name in TIMES:
+        zone = getattr(options.times.zone, "key", None)
+        offset = "Z" if options.times.zone is UTC else str(options.times.zone).removeprefix("UTC")
+        local = (
+            f"timezone({quote(zone)}, try_cast({name} AS TIMESTAMP))"
+            if zone
+            else f"try_cast({name} || {quote(offset)} AS TIMESTAMPTZ)"
+        )
+        return f"""CASE WHEN regexp_full_match({name}, '{_ISO}(Z|[+-]\\d\\d(:?\\d\\d)?)') THEN try_cast({name} AS TIMESTAMPTZ)
+            WHEN regexp_full_match({name}, '{_ISO}') THEN {local}
+            WHEN regexp_full_match({name}, '1\\d{{9}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE)
+            WHEN regexp_full_match({name}, '1\\d{{12}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE / 1000) END"""
+    if name in WHOLE or name in FRACTIONAL:
+        plain = f"try_cast({name} AS DOUBLE) BETWEEN 0 AND {999 if name == 'http_status' else 1e10}"
+        plain += f" AND try_cast({name} AS DOUBLE) % 1 = 0" if name in WHOLE else ""
+        plain += f" AND NOT regexp_full_match({name}, '{GROUPED}')" if table.decimal_comma else ""
+        return f"if({plain}, try_cast({name} AS DOUBLE), NULL){'::BIGINT' if name in WHOLE else ''}"
+    if name == "outcome":
+        return f"try_cast(outcome AS ENUM({', '.join(map(quote, OUTCOMES))}))"
+    return f"try_cast({name} AS BOOLEAN)" if name == "tokens_estimated" else None
+
+
+def _text(name: str, table: Table) -> str:
+    if table.form != "csv":
+        return f"nullif({name}, '')"
+    trimmed = name if name in ("prompt", "reply", "error") else f"trim({name})"
+    disarmed = f"regexp_replace({name}, {quote(f'^{chr(39)}({FORMULA_START})')}, '\\1')"
+    return (
+        f"CASE WHEN {trimmed} IN ('', 'NULL', '\\N') THEN NULL WHEN {name}[1] = '''' THEN {disarmed} ELSE {trimmed} END"
+    )
+
+
+def _type_cells(
+    db: Db, table: Table, source: str, options: Options, account: Account, numbered: bool, torn_line: int | None = None
+) -> None:
+    raw, fixed = account.staged("cells"), account.staged("mended")
+    typed = {name: sql for name in table.positions if (sql := _typed(name, table, options))}
+    texts = "".join(f", {_text(name, table)} AS {name}" for name in table.positions if name not in typed)
+    unsure = " OR ".join(f"(_{name} IS NULL AND {name} != '')" for name in typed)
+    db.execute(
+        f"""CREATE OR REPLACE TEMP TABLE {raw} AS
+            SELECT {", ".join(f"_{name} AS {name}" for name in typed)} {texts}, contains(sent_at, ':') AND NOT
+                (sent_at[-1] = 'Z' OR contains(sent_at[17:], '+') OR contains(sent_at[17:], '-')) AS zoneless,
+                if(coalesce(epoch(_sent_at) NOT BETWEEN {EARLIEST_S} AND {LATEST_S}, true) OR {unsure},
+                    to_json([line::VARCHAR, {", ".join(typed)}])::VARCHAR, NULL) AS odd
+            FROM (SELECT *, {", ".join(f"{sql} AS _{name}" for name, sql in typed.items())} FROM ({source}))"""
+    )
+    options.times.assumed_zone |= bool(db.value(f"SELECT bool_or(zoneless) FROM {raw} WHERE odd IS NULL"))
+    db.execute(
+        f"CREATE OR REPLACE TEMP TABLE {fixed} AS SELECT '' AS run_id, 0::BIGINT AS n, {', '.join(typed)} FROM {raw} LIMIT 0"
+    )
+    reader, after = RowReader(options.times, table.decimal_comma), -1
+    while rows := db.rows(
+        f"SELECT rowid AS n, odd FROM {raw} WHERE odd NOT NULL AND rowid > {after} LIMIT {BATCH_ROWS}"
+    ):
+        mended = []
+        for row in rows:
+            line, *cells = msgspec.json.decode(row["odd"])
+            try:
+                mended.append(reader.read(dict(zip(typed, cells, strict=True))) | {"n": (after := row["n"])})
+            except BadInput as error:
+                raise BadInput(f"{table.path}: {error}") from None
+            except ValueError as error:
+                if not numbered:
+                    raise _Irregular from None
+                after, line = row["n"], int(line or row["n"] + 1)
+                account.torn_last_line |= line == torn_line
+                if line != torn_line:
+                    account.reject(line, error)
+        db.insert(fixed, "", mended)
+        options.progress(f"{table.path.name}: {after:,} rows")
+
+
+def _requests(db: Db, table: Table, account: Account) -> str:
+    have, raw, fixed = table.positions, account.staged("cells"), account.staged("mended")
+    typed = [name for name in db.columns(fixed) if name not in ("run_id", "n")]
+    rows = f"""SELECT rowid AS n, * FROM {raw} WHERE odd IS NULL UNION ALL
+        SELECT n, c.* REPLACE ({", ".join(f"m.{name} AS {name}" for name in typed)}) FROM {fixed} m JOIN {raw} c ON c.rowid = n"""
+    values = {name: name if name in have else "NULL" for name in COLUMNS}
+    values |= {ours: f"round({name} * 1000, 3)" for name, ours in IN_SECONDS.items() if name in have}
+    if "ended_at" in have and values["latency_ms"] == "NULL":
+        values["latency_ms"] = "if(ended_at >= sent_at, (epoch_us(ended_at) - epoch_us(sent_at)) / 1000, NULL)"
+    # Without an id, a row is known again by its place and what it holds.
+    marks = [name for name in ("visitor", "backend", "session_id") if name in have]
+    made_id = f"concat_ws('-', n, epoch_us(sent_at), round({values['latency_ms']} * 1000)::BIGINT{''.join(f', {m}' for m in marks)})"
+    values["request_id"] = f"coalesce({values['request_id']}, {made_id})"
+    values["kind"] = f"coalesce({values['kind']}, 'request')"
+    values["outcome"] = (
+        f"coalesce({values['outcome']}::VARCHAR, if({values['http_status']} >= 400, 'http_error', 'ok'))"
+    )
+    kinds = db.columns("requests")
+    return f"SELECT n, {', '.join(f'({sql})::{kinds[name]} AS {name}' for name, sql in values.items())} FROM ({rows})"

@@ -1,0 +1,1 @@
+"""A pass-through proxy that gives real visitors a row for each request."""

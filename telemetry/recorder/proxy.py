@@ -1,0 +1,124 @@
+"""Forwards HTTP unchanged and unbuffered, and times the completions among it."""
+
+import contextlib
+import ssl
+import zlib
+from collections.abc import AsyncIterator
+from time import monotonic
+from urllib.parse import urlsplit
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from telemetry.recorder.ledger import Ledger
+from telemetry.recorder.sockets import pass_socket
+from telemetry.records import ON_PURPOSE
+from telemetry.serving import SIMULATED_HEADER
+from telemetry.wire.openai import BACKEND_HEADERS, ChatReply, backend_of
+from telemetry.wire.sse import MAX_EVENT_BYTES
+
+_ONE_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
+_READ_WHOLE_BYTES = 1 << 20
+SILENT_S = 60.0  # a visitor who leaves after this much silence was timed out
+
+
+def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in _ONE_HOP)
+
+
+class Recorder:
+    def __init__(self, target: str, tls: ssl.SSLContext | bool, ledger: Ledger) -> None:
+        parts = urlsplit(target)
+        self._origin = f"{parts.scheme.replace('ws', 'http')}://{parts.netloc}"
+        self._tls, self._ledger = tls, ledger
+        self.app = web.Application(client_max_size=2 * _READ_WHOLE_BYTES)
+        self.app.router.add_route("*", "/{path:.*}", self._handle)
+        self.app.cleanup_ctx.append(self._with_session)
+
+    async def _with_session(self, _: web.Application) -> AsyncIterator[None]:
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, keepalive_timeout=4),
+            timeout=aiohttp.ClientTimeout(sock_connect=10),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
+        ) as self._session:
+            yield
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        url, headers = URL(self._origin + request.rel_url.raw_path_qs, encoded=True), _end_to_end(request.headers)
+        headers.setdefault("X-Forwarded-For", request.remote or "unknown")  # or the server would see one visitor
+        if request.headers.get("Upgrade", "").lower() == "websocket":
+            return await pass_socket(request, self._session, url, headers, self._ledger)
+        small = (request.content_length or _READ_WHOLE_BYTES + 1) <= _READ_WHOLE_BYTES
+        body = await request.read() if small else request.content if request.body_exists else None
+        reply = None
+        if request.method == "POST" and request.path.rstrip("/").endswith("/completions"):
+            record = self._ledger.open("chat", sent_s := monotonic(), self._ledger.visitor_of(request))
+            reply = ChatReply(record, sent_s, self._ledger.keep_text)
+            record.prompt = (
+                body.decode(errors="replace") if self._ledger.keep_text and isinstance(body, bytes) else None
+            )
+        try:
+            async with self._session.request(
+                request.method, url, headers=headers, data=body, allow_redirects=False
+            ) as answer:
+                return await self._relay(request, answer, reply)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if reply:
+                reply.end(monotonic(), f"the server could not be reached ({type(error).__name__})")
+            return web.Response(status=502, text="The recorder could not reach the server.\n")
+        finally:
+            if reply:
+                self._settle(reply)
+
+    async def _relay(
+        self, request: web.Request, answer: aiohttp.ClientResponse, reply: ChatReply | None
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(status=answer.status, reason=answer.reason, headers=_end_to_end(answer.headers))
+        self._ledger.simulated |= SIMULATED_HEADER in answer.headers
+        coding = answer.headers.get("Content-Encoding", "identity").lower()
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if coding in ("gzip", "deflate") else None
+        if reply:
+            reply.record.http_status = answer.status
+            reply.record.backend = backend_of(next(filter(None, map(answer.headers.get, BACKEND_HEADERS)), ""))
+        try:
+            await response.prepare(request)
+            async for chunk in answer.content.iter_any():
+                at_s = monotonic()
+                if reply and not reply.overflow:
+                    with contextlib.suppress(zlib.error):
+                        reply.feed(inflater.decompress(chunk, MAX_EVENT_BYTES) if inflater else chunk, at_s)
+                await response.write(chunk)
+        except aiohttp.ClientError as error:
+            if not isinstance(error, ConnectionResetError):  # that one is the visitor's side
+                if reply:
+                    reply.end(monotonic(), "the server broke off the transfer")
+                if request.transport:
+                    request.transport.close()  # with no last chunk, so that the visitor sees the break too
+        except ConnectionError:
+            pass
+        else:
+            if reply and answer.status == 200 and coding != "identity" and not inflater:
+                reply.close(monotonic(), "ok")  # an encoding that we cannot read: only its latency is known
+            elif reply:
+                reply.end(monotonic())
+        return response
+
+    def _settle(self, reply: ChatReply) -> None:
+        record, now_s = reply.record, monotonic()
+        if record.latency_ms is None:  # the visitor left first
+            if reply.done_s or record.finish_reason:
+                reply.end(now_s)
+            elif now_s - max(reply.last_s, reply.sent_s) >= SILENT_S:
+                reply.give_up(now_s, "the visitor gave up on a silent stream")
+            else:
+                reply.close(now_s, "cancelled", self._ledger.why_cut or ON_PURPOSE)
+        if self._ledger.keep_text:
+            record.reply = "".join(reply.text or ())
+        elif record.outcome in ("http_error", "stream_error"):  # a server's error may quote the prompt or the key
+            too_long = ": maximum context length" if "context" in (record.error or "") else ""
+            record.error = f"HTTP {record.http_status} with an error{too_long}"
+        self._ledger.finished(reply)

@@ -1,0 +1,114 @@
+"""Forwards a WebSocket frame by frame, and follows the FPGA chat protocol within it."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from time import monotonic
+
+import aiohttp
+import msgspec
+from aiohttp import WSMsgType, web
+from multidict import CIMultiDict
+from yarl import URL
+
+from telemetry.recorder.ledger import Ledger
+from telemetry.records import ON_PURPOSE, Blit, Connection
+from telemetry.wire.fpga import MAX_FRAME_BYTES, FpgaExchange, Job, parse_frame, stats_sample
+
+Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+_MAX_PENDING = 1000  # a visitor who floods unanswered frames must not fill our memory
+
+
+class Conversation:
+    def __init__(self, ledger: Ledger, visitor: str) -> None:
+        self._ledger, self._visitor = ledger, visitor
+        self._exchange = FpgaExchange(self._finished)
+        self._connection = Connection(ledger.new_id(), ledger.unix_s(monotonic()), visitor)
+        self._last_answered: str | None = None
+        ledger.batch.connections.append(self._connection)
+        ledger.sweeps.add(self._exchange.expire)
+
+    def from_visitor(self, text: str, at_s: float) -> None:
+        frame, ledger, session_id = parse_frame(text), self._ledger, self._connection.connection_id
+        is_enter = frame.type == "enter"
+        if is_enter and (frame.prompt == self._last_answered if frame.blitted is None else frame.blitted):
+            ledger.batch.blits.append(Blit(ledger.unix_s(at_s), session_id, self._visitor))
+        elif is_enter or frame.type == "keystroke":
+            if len(self._exchange.pending) >= _MAX_PENDING:
+                self._exchange.closed(at_s, "too many frames were waiting to keep track of", cancelled=True)
+            record = ledger.open("enter" if is_enter else "speculation", at_s, self._visitor, session_id)
+            record.prompt = frame.prompt if ledger.keep_text else None
+            self._exchange.sent(Job(record, at_s, frame.prompt, is_enter))
+
+    def from_server(self, text: str, at_s: float) -> None:
+        frame, ledger = parse_frame(text), self._ledger
+        self._exchange.received(frame, at_s)
+        ledger.simulated |= frame.type == "hello" and '"simulated"' in text
+        if frame.type == "stats" and frame.uptime_s not in ledger.uptimes_seen:
+            ledger.uptimes_seen.append(frame.uptime_s)
+            ledger.batch.fpga_samples += filter(None, [stats_sample(text, ledger.unix_s(at_s))])
+
+    def end(self, by_visitor: bool) -> None:
+        ledger, now_s = self._ledger, monotonic()
+        why = (ledger.why_cut or ON_PURPOSE) if by_visitor else "the server closed the connection"
+        self._exchange.closed(now_s, why, cancelled=by_visitor)
+        ledger.sweeps.discard(self._exchange.expire)
+        reason = "left" if why == ON_PURPOSE else why
+        ledger.batch.connections.append(
+            msgspec.structs.replace(self._connection, closed_at=ledger.unix_s(now_s), close_reason=reason)
+        )
+
+    def _finished(self, job: Job) -> None:
+        self._last_answered = job.echo if job.completion else self._last_answered
+        job.record.reply = job.completion if self._ledger.keep_text else None
+        self._ledger.finished(job)
+
+
+async def pass_socket(
+    request: web.Request, session: aiohttp.ClientSession, url: URL, headers: CIMultiDict[str], ledger: Ledger
+) -> web.StreamResponse:
+    protocols = [name.strip() for name in headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
+    passed = [(name, value) for name, value in headers.items() if not name.lower().startswith("sec-websocket")]
+    try:
+        server = await session.ws_connect(
+            url, headers=passed, protocols=protocols, autoping=False, max_msg_size=MAX_FRAME_BYTES
+        )
+    except aiohttp.WSServerHandshakeError as error:
+        retry = {name: value for name, value in (error.headers or {}).items() if name.lower() == "retry-after"}
+        return web.Response(status=error.status if error.status >= 200 else 502, headers=retry)
+    except (aiohttp.ClientError, TimeoutError):
+        return web.Response(status=502, text="The recorder could not reach the server.\n")
+    chosen = [server.protocol] if server.protocol else []
+    visitor = web.WebSocketResponse(autoping=False, compress=False, protocols=chosen, max_msg_size=MAX_FRAME_BYTES)
+    async with server:
+        await visitor.prepare(request)
+        conversation, by_visitor = Conversation(ledger, ledger.visitor_of(request)), True
+        up = asyncio.create_task(_pump(visitor, server, conversation.from_visitor))
+        down = asyncio.create_task(_pump(server, visitor, conversation.from_server))
+        try:
+            await asyncio.wait((up, down), return_when=asyncio.FIRST_COMPLETED)
+            by_visitor = up.done()
+        finally:
+            up.cancel()
+            down.cancel()
+            conversation.end(by_visitor)
+        last = (up if by_visitor else down).result()
+        if last.type == WSMsgType.CLOSE:
+            await (server if by_visitor else visitor).close(code=last.data or 1000, message=(last.extra or "").encode())
+        elif request.transport:
+            request.transport.close()  # no close frame came, so the visitor gets none either
+    return visitor
+
+
+async def _pump(source: Socket, sink: Socket, observe: Callable[[str, float], None]) -> aiohttp.WSMessage:
+    """Returns the message that ended the source."""
+    while True:
+        message = await source.receive()
+        if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY, WSMsgType.PING, WSMsgType.PONG):
+            return message
+        if message.type == WSMsgType.TEXT:
+            observe(message.data, monotonic())
+        with contextlib.suppress(ConnectionError):  # the other pump finds that its source has gone
+            await sink.send_frame(
+                message.data.encode() if message.type == WSMsgType.TEXT else message.data, message.type
+            )
