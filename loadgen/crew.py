@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 
 import msgspec
@@ -56,6 +57,18 @@ def end(*children: "subprocess.Popen[bytes]") -> None:
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
+
+
+@contextlib.contextmanager
+def announcing_child(module: str, *arguments: object) -> Iterator[str]:
+    """A server that lives as long as the block. Gives the line that it prints once it listens."""
+    child = spawn(module, *arguments, stdout=subprocess.PIPE)
+    try:
+        assert child.stdout
+        with child.stdout:
+            yield child.stdout.readline().decode().strip()
+    finally:
+        end(child)
 
 
 def send_line(child: "subprocess.Popen[bytes]", line: bytes) -> None:
@@ -110,8 +123,10 @@ class Crew:
         self.ready = self.ready or isinstance(notice, plan.Ready)
         return notice
 
-    def await_ready(self) -> None:
+    def await_ready(self, deadline_s: float) -> None:
         while not self.ready:
+            if time.monotonic() > deadline_s:
+                raise CannotMeasure("The deadline passed before every worker had joined.")
             if isinstance(notice := self.notice(0.2), plan.Ended):
                 raise failure(notice)
 

@@ -1,5 +1,6 @@
 """What every report is made of. All strings are plain text: the renderers escape them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -36,7 +37,7 @@ class Table:
     """Without a header, it is a list of labelled facts."""
 
     header: list[str] | None
-    rows: list[list[str | Link]]
+    rows: Sequence[Sequence[str | Link]]
 
 
 @dataclass
@@ -49,6 +50,8 @@ class Code:
 class Chart:
     title: str
     spec: dict[str, Any]  # Vega-Lite
+    span_s: tuple[float, float] | None = None  # of a time chart
+    left_px: int = 64
 
 
 Block = Heading | Text | Bullets | Table | Code | Chart | Link

@@ -6,13 +6,11 @@ from telemetry.store.db import Row
 
 
 def import_document(result: Row) -> Document:
-    table = Table(["file", "format", "rows", "new", "passed over", "bad"], [])
-    blocks: list[Block] = [table]
+    rows: list[list[str]] = []
+    blocks: list[Block] = [Table(["file", "format", "rows", "new", "passed over", "bad"], rows)]
     for file in result["files"]:
         counts = [number(file[key]) for key in ("rows", "added", "passed_over", "bad")]
-        table.rows.append(
-            [file["file"], file["format"], *(["as before", "0", "", ""] if file["unchanged"] else counts)]
-        )
+        rows.append([file["file"], file["format"], *(["as before", "0", "", ""] if file["unchanged"] else counts)])
         if file["bad"]:
             blocks.append(Text(f"{file['file']}: {count(file['bad'], 'bad row')} left out.", "warn"))
             blocks.append(Bullets([f"line {row['line']}: {row['problem']}" for row in file["bad_rows"]]))

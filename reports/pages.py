@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 
 from reports import words
-from reports.document import Document, Table
+from reports.ceiling import ceiling_blocks, ceiling_of
+from reports.charts import event_marks, run_charts
+from reports.document import Document, Heading, Table
 from reports.summary import summary_document
 from telemetry.figures.scope import Scope
+from telemetry.figures.series import Series, extent
 from telemetry.figures.summary import run_report
 from telemetry.records import Run
 from telemetry.slo import Slo
@@ -14,7 +17,13 @@ from telemetry.store.db import Db, Row
 
 def report_page(db: Db, run: Run, scope: Scope, slos: Sequence[Slo], charts: bool) -> tuple[Row, Document]:
     figures = run_report(db, run, scope, slos)
-    return figures, summary_document(figures)
+    span = extent(db, scope) if charts else None
+    drawn = run_charts(Series(db, scope, *span), event_marks(db, scope)) if span else []
+    document = summary_document(figures, drawn)
+    if run.source == "ceiling" and scope == Scope.of(run):
+        figures["ceiling"] = ceiling_of(db, run)
+        document.blocks += [Heading("Ceiling"), *ceiling_blocks(figures["ceiling"])]
+    return figures, document
 
 
 def runs_table(listing: list[Row]) -> Table:

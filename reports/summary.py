@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from reports import words
-from reports.document import TONES, Block, Bullets, Chart, Document, Heading, Link, Table, Text
+from reports.document import TONES, Block, Bullets, Chart, Document, Heading, Table, Text
 from reports.words import clock, count, ms, number, percent
 from telemetry.figures.windows import ENOUGH_FOR_P95, WINDOW_S
 from telemetry.store.db import Row
 from telemetry.units import from_iso
 
-Cells = list[str | Link]
+Cells = list[str]
 _TIMINGS = {
     "ttft_ms": "First token",
     "latency_ms": "Whole reply",
@@ -48,10 +48,14 @@ def describe(run: Row) -> str:
     return " | ".join([*filter(None, parts), *(f"{key}={value}" for key, value in (run["tags"] or {}).items())])
 
 
+def simulated_label(simulated: bool | None) -> Iterator[Text]:
+    if simulated:
+        yield Text("Simulated: these figures come from a simulator, not from real hardware.", "warn")
+
+
 def caveats(report: Row) -> Iterator[Text]:
     run, generator = report["run"], report["generator"]
-    if run["simulated"]:
-        yield Text("Simulated: these figures come from a simulator, not from real hardware.", "warn")
+    yield from simulated_label(run["simulated"])
     if generator["limited"]:
         yield Text(
             f"Generator-limited: {'; '.join(generator['reasons'])}. These figures show the load generator's limit, "

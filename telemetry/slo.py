@@ -23,6 +23,11 @@ class Slo:
     inclusive: bool
     kind: str | None = None
 
+    @property
+    def allowed_share(self) -> float:
+        """Of requests that may miss."""
+        return self.limit if self.percent is None else 1 - self.percent / 100
+
     def allows(self, value: float) -> bool:
         return value <= self.limit if self.inclusive else value < self.limit
 

@@ -72,7 +72,8 @@ def test_replay_keeps_sizes_prefixes_and_oversized_prompts_and_a_rerun_starts_co
             report = cli.json(f"run replay --trace t.jsonl --target {sim['target']} --speed 2 --seed 1")
     assert (report["outcomes"], report["prompts"]["over_context"]) == ({"ok": 3, "http_error": 1}, 1)
     stored = cli.sql(
-        f"SELECT *, epoch(sent_at) - wait_ms / 1000 AS due FROM requests WHERE run_id = '{report['run']['run_id']}' ORDER BY due"
+        f"SELECT *, epoch(sent_at) - wait_ms / 1000 AS due FROM requests "
+        f"WHERE run_id = '{report['run']['run_id']}' ORDER BY due"
     )
     assert [row["due"] - stored[0]["due"] for row in stored] == pytest.approx([0, 0.5, 0.6, 0.7], abs=0.005)
     del stored[2]
@@ -103,14 +104,15 @@ def test_prompts_are_calibrated_on_usage_where_there_is_no_tokenize(cli):
 
 
 def test_a_local_tokenizer_sizes_prompts(cli):
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
     tokenizer = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split("", "isolated")  # one token for each character
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")  # one token for each character
     tokenizer.save(str(cli.folder / "tokenizer.json"))
     with scripted() as server:
         cli(
-            f"run synthetic --target {server.url} --users 1 --requests 1 --prompt-tokens 9000 --tokenizer tokenizer.json"
+            f"run synthetic --target {server.url} --users 1 --requests 1 --prompt-tokens 9000 --tokenizer "
+            f"tokenizer.json"
         )
     assert len(server.seen[0]["body"]["messages"][0]["content"]) == pytest.approx(9000, rel=0.05)
 

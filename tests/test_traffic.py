@@ -147,7 +147,10 @@ def test_bailian_is_in_seconds_with_small_blocks(tmp_path):
 
 
 def test_burstgpt_from_a_spreadsheet_with_a_range_and_copies(tmp_path):
-    text = "My trace\r\n\r\nTIMESTAMP;Model;Request tokens;Response tokens\r\n5;a;1;1\r\n;;;\r\n7,5;a;1.200;9\r\n8;a;3;0\r\n99;a;4;4"
+    text = (
+        "My trace\r\n\r\nTIMESTAMP;Model;Request tokens;Response "
+        "tokens\r\n5;a;1;1\r\n;;;\r\n7,5;a;1.200;9\r\n8;a;3;0\r\n99;a;4;4"
+    )
     (tmp_path / "t.csv").write_text(text, encoding="utf-16")
     form, result, lines = spooled(tmp_path / "t.csv", 1, 10, copies=3)
     assert (form, result.without_output, [line[1:3] for line in lines]) == ("BurstGPT", 1, [[1200, 9]] * 3)

@@ -10,7 +10,10 @@ import time
 import pytest
 from support import all_gone, children, free_port, scripted, wait_for
 
-PLAN = "SELECT asked_prompt_tokens AS size, epoch(sent_at) - wait_ms / 1000 AS due FROM requests WHERE run_id = '{}' ORDER BY due"
+PLAN = (
+    "SELECT asked_prompt_tokens AS size, epoch(sent_at) - wait_ms / 1000 AS due FROM requests "
+    "WHERE run_id = '{}' ORDER BY due"
+)
 # Both clocks 5 s ahead, as on another machine.
 SKEWED = (
     "import time\nfor name in ('time', 'monotonic'): setattr(time, name, lambda real=getattr(time, name): real() + 5)"

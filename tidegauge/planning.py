@@ -47,7 +47,7 @@ class Planned:
     slos: list[Slo]
     warmup_s: float
     notes: list[str] = field(default_factory=list)
-    trace_checksum: int | None = None
+    extra_settings: dict[str, Any] = field(default_factory=dict)
 
     def new_run(self, source: str) -> Run:
         plan, target = self.plan, self.plan.target
@@ -65,9 +65,9 @@ class Planned:
             "grace_s": plan.grace_s,
             "stages": msgspec.to_builtins(plan.stages),
             "mix": [_described(traffic) for traffic in plan.scenario.mix],
-            "trace_checksum": self.trace_checksum,
             "context_tokens": target.context_tokens,
             "notes": self.notes,
+            **self.extra_settings,
         }
         return new_run(
             source, self.load.name, self.load.tag, scenario=self.load.scenario, target=shown_url(target.url),

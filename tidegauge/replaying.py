@@ -31,7 +31,7 @@ def prepare_trace(planned: Planned, store: Path, file: IO[bytes]) -> None:
         form, rows = "run", _stored_rows(planned, store)
     spooled = spool(rows, file, load.trace or f"The run '{load.from_run}'", from_s, to_s, load.copies)
     plan.trace = TraceSpan(spooled.rows, spooled.duration_s, load.speed, load.loop)
-    planned.trace_checksum = spooled.checksum
+    planned.extra_settings["trace_checksum"] = spooled.checksum
     if spooled.without_output:
         planned.notes.append(
             f"{spooled.without_output:,} rows of the trace have no output (they failed) and were not sent."

@@ -1,17 +1,21 @@
 """Reading the store: reports, post-mortems and SQL."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from telemetry.errors import BadInput
+from reports.postmortem.case import parse_thresholds
+from reports.postmortem.inquiry import Inquiry, investigate
+from telemetry.errors import BadInput, CannotMeasure
 from telemetry.figures.scope import Scope
+from telemetry.figures.series import extent
 from telemetry.figures.summary import run_report
 from telemetry.files.times import TimeReader
 from telemetry.records import Run
 from telemetry.slo import parse_slo
-from telemetry.store.access import reading, reading_run
+from telemetry.store.access import list_runs, reading, reading_run
 from telemetry.store.query import read_only_query
 from telemetry.units import parse_duration_s
 from tidegauge.load import DEFAULT_STORE
@@ -61,3 +65,33 @@ def _parse_moment(text: str | None, flag: str, start_s: float | None) -> float |
     except (ValueError, BadInput):
         forms = "2026-12-25T04:00:00Z, +90s (into the run) or 24h (ago)"
         raise BadInput(f"{flag}: '{text}' is not a time. Write it like {forms}.") from None
+
+
+def postmortem(
+    run: str | None = None,
+    store: str | Path = DEFAULT_STORE,
+    *,
+    since: str | None = None,
+    until: str | None = None,
+    threshold: Sequence[str] = (),
+) -> dict[str, Any]:
+    """What `postmortem --json` prints."""
+    with inquiry_into(run, Path(store), since, until, threshold) as inquiry:
+        return inquiry.figures()
+
+
+@contextmanager
+def inquiry_into(
+    run: str | None, store: Path, since: str | None, until: str | None, threshold: Sequence[str]
+) -> Iterator[Inquiry]:
+    thresholds = parse_thresholds(threshold)
+    if run is not None or not (since or until) or "+" in ((since or " ")[0], (until or " ")[0]):
+        with reading_run(store, run) as (db, found):
+            yield investigate(db, [found], narrowed(found, since, until), thresholds)
+        return
+    since_s, until_s = parse_span(since, until, None)
+    with reading(store) as db:
+        runs = [found for found in list_runs(db) if extent(db, Scope((found.run_id,), since_s, until_s))]
+        if not runs:
+            raise CannotMeasure("The store holds nothing from that span of time. 'tidegauge runs' lists what it has.")
+        yield investigate(db, runs, Scope(tuple(found.run_id for found in runs), since_s, until_s), thresholds)

@@ -1,5 +1,6 @@
 """`tidegauge run`."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,15 @@ from tidegauge.planning import plan_load
 from tidegauge.session import Session, get_ready, hire
 
 
-def run(load: Load, store: str | Path = DEFAULT_STORE, *, progress: bool = False) -> dict[str, Any]:
+def run(
+    load: Load, store: str | Path = DEFAULT_STORE, *, progress: bool = False, time_limit_s: float = math.inf
+) -> dict[str, Any]:
     """Send the load, store every request, and return what `report --json` prints."""
     planned, store = plan_load(load), Path(store)
     plan = planned.plan
     with hire(load, max(stage.end for stage in plan.stages) if plan.model == "users" else None) as crew:
         get_ready(planned, store, crew)
-        session = Session(planned, store, crew, "run")
+        session = Session(planned, store, crew, "run", time_limit_s=time_limit_s)
         with session.started(show=progress):
             while not session.over:
                 session.follow()

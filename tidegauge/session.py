@@ -5,6 +5,7 @@ import math
 import re
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -90,7 +91,13 @@ class Interrupts:
 
 class Session:
     def __init__(
-        self, planned: Planned, store: Path, crew: Crew, source: str, interrupts: Interrupts | None = None
+        self,
+        planned: Planned,
+        store: Path,
+        crew: Crew,
+        source: str,
+        interrupts: Interrupts | None = None,
+        time_limit_s: float = math.inf,
     ) -> None:
         self.planned, self.store, self.crew = planned, store, crew
         self.run = planned.new_run(source)
@@ -99,6 +106,7 @@ class Session:
         self.interrupts = interrupts or Interrupts()
         self.error: TidegaugeError | None = None
         self.over = False
+        self._deadline_s = time.monotonic() + time_limit_s
         self._journal = JournalReader(journal_path(store, self.run.run_id))
         self._heeded_interrupts = 0
         self._refusals: list[Request] | None = []  # None once anything else has been seen
@@ -106,7 +114,7 @@ class Session:
     @contextlib.contextmanager
     def started(self, show: bool) -> Iterator[None]:
         self._show = show
-        self.crew.await_ready()
+        self.crew.await_ready(self._deadline_s)
         with ExitStack() as stack:
             stack.enter_context(self.interrupts.caught())
             self.crew.send(Start(self.planned.plan, self.run, str(self._journal.path)))
@@ -115,6 +123,10 @@ class Session:
             if show:
                 stack.enter_context(self.view)
             yield
+
+    @property
+    def stopping(self) -> bool:
+        return bool(self.over or self.error or self.interrupts.count or time.monotonic() > self._deadline_s)
 
     def follow(self) -> None:
         """Wait a moment, and take in what has happened."""
@@ -133,6 +145,8 @@ class Session:
             grace_s = min(GRACE_S, self.planned.plan.grace_s) if self._heeded_interrupts == 1 else 0
             say(f"Stopping. Open requests get {grace_s:g} s" + ("; Ctrl-C again cuts them now." if grace_s else "."))
             self.crew.send(Stop(grace_s))
+        elif time.monotonic() > self._deadline_s:
+            self.crew.send(Stop(0))
         if self._show and not self.over:
             self.view.refresh()
 

@@ -1,7 +1,8 @@
 """`tidegauge ui`: the command's side of Locust's web UI. It checks each start form, and keeps each run."""
 
 import dataclasses
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import msgspec
 from dashboards.guard import check_listening
 from dashboards.terminal import say, warn
 from loadgen import plan
-from loadgen.crew import Crew, failure, raise_file_limit
+from loadgen.crew import Crew, announcing_child, failure, raise_file_limit
 from loadgen.preflight import preflight
 from loadgen.sim.host import simulator
 from loadgen.target import shown_url
@@ -33,9 +34,18 @@ def serve_ui(base: Load, store: Path, host: str, port: int, dashboard_port: int)
         preflight(planned.plan.target)
     check_store(store)
     with ExitStack() as stack:
+        dashboard_port = stack.enter_context(_dashboard(store, host, dashboard_port))
         settings = UiSettings(host, port, dashboard_port, shown_url(base.target), base.users or 1, form_fields(base))
         crew = stack.enter_context(hire(base, None, msgspec.json.encode(settings).decode()))
         _Desk(base, store, crew, stack).attend(settings)
+
+
+@contextmanager
+def _dashboard(store: Path, host: str, port: int) -> Iterator[int]:
+    with announcing_child("dashboards.site", store, host, port) as said:
+        if not said.isdecimal():
+            raise BadInput(said or "The dashboard did not start. Its message is above.")
+        yield int(said)
 
 
 class _Desk:
@@ -54,7 +64,8 @@ class _Desk:
             if isinstance(notice, plan.Serving):
                 site = f"http://{'127.0.0.1' if settings.host == '0.0.0.0' else settings.host}"
                 say(
-                    f"Locust's web UI: {site}:{notice.port}\nDashboard: {site}:{settings.dashboard_port}\nCtrl-C ends both."
+                    f"Locust's web UI: {site}:{notice.port}\nDashboard: "
+                    f"{site}:{settings.dashboard_port}\nCtrl-C ends both."
                 )
             elif isinstance(notice, plan.Asked):
                 self._crew.send(plan.Answer(self._answer(notice.form)))

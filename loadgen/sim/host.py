@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import subprocess
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,13 +35,7 @@ def serve(options: FpgaOptions | Gb10Options, ready: Callable[[dict[str, Any]], 
 @contextlib.contextmanager
 def simulator(kind: str, **options: Any) -> Iterator[dict[str, Any]]:
     """A simulator on free loopback ports, for as long as the block lasts. Gives its addresses."""
-    child = crew.spawn("loadgen.sim", kind, json.dumps(options, default=str), stdout=subprocess.PIPE)
-    try:
-        assert child.stdout
-        with child.stdout:
-            line = child.stdout.readline()
-        if not line:
+    with crew.announcing_child("loadgen.sim", kind, json.dumps(options, default=str)) as addresses:
+        if not addresses:
             raise CannotMeasure(f"The {kind} simulator did not start. Its message is above.")
-        yield json.loads(line)
-    finally:
-        crew.end(child)
+        yield json.loads(addresses)

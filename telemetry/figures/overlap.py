@@ -13,7 +13,8 @@ def sweep(intervals: str) -> str:
     """From half-open `(from_us, to_us)` rows to the `level` after each change, at `at_us`."""
     # An end sorts before a start at the same instant. One packed key sorts twice as fast as two.
     return f"""
-        SELECT key >> 1 AS at_us, sum((key & 1) * 2 - 1) OVER (ORDER BY key ROWS UNBOUNDED PRECEDING) AS level
+        SELECT key >> 1 AS at_us, (key & 1) * 2 - 1 AS change,
+            sum(change) OVER (ORDER BY key ROWS UNBOUNDED PRECEDING) AS level
         FROM (SELECT unnest([from_us * 2 + 1, to_us * 2]) AS key FROM ({intervals}) WHERE to_us > from_us)"""
 
 

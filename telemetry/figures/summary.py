@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import msgspec
 
+from telemetry.errors import CannotMeasure
 from telemetry.figures import behaviour, day, overlap, replicas, totals, verdicts, visitors, windows
 from telemetry.figures.generator import generator
 from telemetry.figures.scope import Scope
 from telemetry.records import Run
 from telemetry.slo import Slo, parse_slo
-from telemetry.store.access import list_runs
+from telemetry.store.access import list_runs, results_of
 from telemetry.store.db import Db, Row
 from telemetry.units import iso
 
@@ -31,6 +32,10 @@ def own_slos(run: Run) -> list[Slo]:
 
 def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = ()) -> Row:
     """Without `slos`, the run's own are judged."""
+    for kept in results_of(db, run.run_id, "pruned")[-1:] if scope.run_ids == (run.run_id,) else ():
+        if slos or scope != Scope.of(run):
+            raise CannotMeasure(f"The rows of {run.run_id} were pruned. Only its plain report is left.")
+        return kept.figures | {"notes": [*kept.figures["notes"], "The rows were pruned; this is the report kept then."]}
     settings = run.settings or {}
     notes = list(settings.get("notes", ()))
     if warmup_s := settings.get("warmup_s"):
@@ -53,6 +58,7 @@ def summarize(db: Db, scope: Scope, slos: Sequence[Slo] = (), by_kind: bool = Tr
     strain = generator(db, scope)
     judged = [verdicts.judge(db, scope.requests, slo, strain) for slo in slos]
     return summary | {
+        "peak_requests_per_s": windows.peak_requests_per_s(db, scope),
         "generator": strain,
         "errors": totals.commonest_errors(db, scope),
         "still_open": db.value(f"SELECT count(*) FROM {scope.table('open_requests')}"),

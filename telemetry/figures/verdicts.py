@@ -35,7 +35,6 @@ def judge(db: Db, source: str, slo: Slo, generator: Row) -> Row:
         source = f"(FROM {source} WHERE kind = {quote(slo.kind)})"
     row = _errors(db, source) if slo.percent is None else _timing(db, source, slo, slo.percent)
     value, pessimistic = row.pop("value"), row.pop("pessimistic")
-    allowed_share = slo.limit if slo.percent is None else 1 - slo.percent / 100
     why: str | None
     if generator["limited"]:
         verdict, why = "unknown", "the generator was the limit"
@@ -57,7 +56,8 @@ def judge(db: Db, source: str, slo: Slo, generator: Row) -> Row:
         "limit": slo.limit,
         "unit": "share" if slo.percent is None else "ms",
         "samples": row["samples"],
-        "few_samples": row["samples"] * allowed_share < 1 - 1e-9 and allowed_share > 0,
+        "missed": row["missed"],
+        "few_samples": row["samples"] * slo.allowed_share < 1 - 1e-9 and slo.allowed_share > 0,
         "open_past_limit": row["open_past_limit"] or 0,
         "oldest_open_ms": row["oldest_open_ms"],
     }
@@ -69,7 +69,8 @@ def _timing(db: Db, source: str, slo: Slo, percent: float) -> Row:
     hung = f"coalesce(felt, if({_STALLED}, 'inf'::DOUBLE, NULL))" if slo.metric == "tpot" else "felt"
     return db.one(
         f"""SELECT {percentile("felt", percent)} AS value, {percentile(hung, percent)} AS pessimistic,
-            count(felt) AS samples, count(felt) FILTER (outcome = 'ok') AS measured,
+            count(felt) AS samples, count(*) FILTER (felt > {slo.limit}) AS missed,
+            count(felt) FILTER (outcome = 'ok') AS measured,
             count(*) FILTER (outcome = 'ok' OR felt IS NOT NULL) AS judged,
             count_if({past}) AS open_past_limit, max(latency_ms) FILTER ({past}) AS oldest_open_ms
             FROM (SELECT *, {felt} AS felt FROM {source})"""
@@ -86,6 +87,7 @@ def _errors(db: Db, source: str) -> Row:
     return row | {
         "value": ratio(row["failed"], row["samples"]),
         "pessimistic": ratio(row["failed"] + stalled, row["samples"] + stalled),
+        "missed": row["failed"],
         "measured": row["samples"],
         "judged": row["samples"],
     }

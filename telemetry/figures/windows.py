@@ -74,3 +74,14 @@ def worst_error_window(db: Db, scope: Scope) -> Row | None:
         return None
     requests = db.value(f"SELECT count(*) FROM {scope.within(worst['start'], worst['start'] + WINDOW_S).requests}")
     return {"start": iso(worst["start"]), "failed": worst["failed"], "requests": requests}
+
+
+def peak_requests_per_s(db: Db, scope: Scope) -> float | None:
+    """Over the busiest window, or over all the time if that is shorter."""
+    seconds = f"SELECT {second_of('sent_at')} AS second, count(*) AS n FROM {scope.requests} GROUP BY ALL"
+    peak: float | None = db.value(
+        f"""WITH seconds AS MATERIALIZED ({seconds}) SELECT max(n) / (
+            SELECT least({WINDOW_S}, max(second) - min(second) + 1) FROM seconds)
+                FROM ({_sliding("FROM seconds", "n")})"""
+    )
+    return peak or db.value(f"SELECT max(requests / nullif(window_s, 0)) FROM {scope.table('fpga_rollups')}")

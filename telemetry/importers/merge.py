@@ -27,9 +27,11 @@ def merge(db: Db, run: Run, account: Account, from_access_log: bool) -> int:
     if db.first(f"FROM {ours} LIMIT 1"):
         near = f"abs(epoch(r.sent_at) - epoch(n.sent_at)) < {_SAME_REQUEST_S} OR r.late_ms IS NOT NULL"
         db.execute(
-            f"""UPDATE requests r SET backend = coalesce(r.backend, n.backend), attempts = coalesce(r.attempts, n.attempts)
+            f"""UPDATE requests r SET backend = coalesce(r.backend, n.backend), attempts = coalesce(r.attempts,
+                n.attempts)
                 FROM {new} n WHERE r.run_id = {quote(run.run_id)} AND r.request_id = n.request_id AND ({near})
-                AND ((r.backend IS NULL AND n.backend IS NOT NULL) OR (r.attempts IS NULL AND n.attempts IS NOT NULL))"""
+                AND ((r.backend IS NULL AND n.backend IS NOT NULL) OR (r.attempts IS NULL
+                    AND n.attempts IS NOT NULL))"""
         )
         new = f"(FROM {new} n ANTI JOIN {ours} r ON r.request_id = n.request_id AND ({near}))"
         if from_access_log:

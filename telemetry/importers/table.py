@@ -154,7 +154,8 @@ def _typed(name: str, table: Table, options: Options) -> str | None:
             if zone
             else f"try_cast({name} || {quote(offset)} AS TIMESTAMPTZ)"
         )
-        return f"""CASE WHEN regexp_full_match({name}, '{_ISO}(Z|[+-]\\d\\d(:?\\d\\d)?)') THEN try_cast({name} AS TIMESTAMPTZ)
+        return f"""CASE WHEN regexp_full_match({name}, '{_ISO}(Z|[+-]\\d\\d(:?\\d\\d)?)') THEN try_cast({name}
+            AS TIMESTAMPTZ)
             WHEN regexp_full_match({name}, '{_ISO}') THEN {local}
             WHEN regexp_full_match({name}, '1\\d{{9}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE)
             WHEN regexp_full_match({name}, '1\\d{{12}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE / 1000) END"""
@@ -195,7 +196,8 @@ def _type_cells(
     )
     options.times.assumed_zone |= bool(db.value(f"SELECT bool_or(zoneless) FROM {raw} WHERE odd IS NULL"))
     db.execute(
-        f"CREATE OR REPLACE TEMP TABLE {fixed} AS SELECT '' AS run_id, 0::BIGINT AS n, {', '.join(typed)} FROM {raw} LIMIT 0"
+        f"CREATE OR REPLACE TEMP TABLE {fixed} AS SELECT '' AS run_id, 0::BIGINT AS n, {', '.join(typed)} "
+        f"FROM {raw} LIMIT 0"
     )
     reader, after = RowReader(options.times, table.decimal_comma), -1
     while rows := db.rows(
@@ -223,14 +225,18 @@ def _requests(db: Db, table: Table, account: Account) -> str:
     have, raw, fixed = table.positions, account.staged("cells"), account.staged("mended")
     typed = [name for name in db.columns(fixed) if name not in ("run_id", "n")]
     rows = f"""SELECT rowid AS n, * FROM {raw} WHERE odd IS NULL UNION ALL
-        SELECT n, c.* REPLACE ({", ".join(f"m.{name} AS {name}" for name in typed)}) FROM {fixed} m JOIN {raw} c ON c.rowid = n"""
+        SELECT n, c.* REPLACE ({", ".join(f"m.{name} AS {name}" for name in typed)}) FROM {fixed} m
+            JOIN {raw} c ON c.rowid = n"""
     values = {name: name if name in have else "NULL" for name in COLUMNS}
     values |= {ours: f"round({name} * 1000, 3)" for name, ours in IN_SECONDS.items() if name in have}
     if "ended_at" in have and values["latency_ms"] == "NULL":
         values["latency_ms"] = "if(ended_at >= sent_at, (epoch_us(ended_at) - epoch_us(sent_at)) / 1000, NULL)"
     # Without an id, a row is known again by its place and what it holds.
     marks = [name for name in ("visitor", "backend", "session_id") if name in have]
-    made_id = f"concat_ws('-', n, epoch_us(sent_at), round({values['latency_ms']} * 1000)::BIGINT{''.join(f', {m}' for m in marks)})"
+    made_id = (
+        f"concat_ws('-', n, epoch_us(sent_at), round({values['latency_ms']} * "
+        f"1000)::BIGINT{''.join(f', {m}' for m in marks)})"
+    )
     values["request_id"] = f"coalesce({values['request_id']}, {made_id})"
     values["kind"] = f"coalesce({values['kind']}, 'request')"
     values["outcome"] = (

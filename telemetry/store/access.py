@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -90,3 +91,11 @@ def find_run(db: Db, reference: str | None) -> Run:
 def results_of(db: Db, run_id: str, kind: str) -> list[Result]:
     rows = db.rows("SELECT epoch(ts) AS s, figures FROM results WHERE run_id = ? AND kind = ? ORDER BY s", run_id, kind)
     return [Result(row["s"], kind, msgspec.json.decode(row["figures"])) for row in rows]
+
+
+def night_results(db: Db) -> list[dict[str, Any]]:
+    """Every job's figures for every night, oldest first."""
+    return [
+        msgspec.json.decode(row["figures"])
+        for row in db.rows("FROM results WHERE kind = 'night' SELECT figures ORDER BY ts")
+    ]

@@ -9,7 +9,7 @@ import typer
 if TYPE_CHECKING:
     from reports.document import Document
 
-EXIT_CODES = {"fail": 1, "worse": 1, "unknown": 3}
+EXIT_CODES = {"fail": 1, "unknown": 3}
 
 
 def print_json(value: Any) -> None:
@@ -35,9 +35,8 @@ def finish(
 
         show(document)
     if html or markdown:
-        from reports.render.files import write_document
-
         from dashboards.terminal import say
+        from reports.render.files import write_document
 
         for path in write_document(document, html, markdown):
             say(f"Wrote {path}")

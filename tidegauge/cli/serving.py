@@ -108,3 +108,14 @@ def ui(
     from tidegauge.webui import serve_ui
 
     serve_ui(load, store, host, port, dashboard_port)
+
+
+@app.command()
+def dashboard(port: Port = 8088, host: Host = "127.0.0.1", store: Store = STORE) -> None:
+    """A read-only site over the store, with /metrics for live runs."""
+    from dashboards.site.app import serve_dashboard
+    from telemetry.store.access import check_store
+
+    if store.exists():
+        check_store(store)
+    serve_dashboard(store, host, port, lambda bound: print(f"Dashboard: http://{host}:{bound}", flush=True))

@@ -64,7 +64,7 @@ def sql(
     console = make_console()
     if not console.is_terminal:
         console.width = 10_000
-    console.print(table(Table(names, [list(row) for row in cells])))
+    console.print(table(Table(names, cells)))
     if len(rows) > _SHOWN_ROWS:
         print(f"The first {_SHOWN_ROWS:,} of {len(rows):,} rows. --json gives them all.")
 

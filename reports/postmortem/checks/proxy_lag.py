@@ -1,0 +1,116 @@
+"""nginx goes on refusing requests after a replica is healthy again."""
+
+import re
+from collections.abc import Iterator
+
+from reports.postmortem.case import SCRAPE, Case, Finding, NotChecked, RuledOut, Verdict
+from reports.words import clock, count, span
+from telemetry.figures.scope import END_US, START_US
+from telemetry.store.db import Row
+
+CODES = ("proxy_lag",)
+_HEALTHY = re.compile(r"health.*\b(200|ok)\b|(?<!not )\b(healthy|ready|is back|back up)\b", re.IGNORECASE)
+# nginx names the upstream group, which has no port, when it has no server left to try.
+_NO_LIVE = "http_status = 502 AND NOT contains(string_split(attempts, ', ')[-1], ':')"
+
+
+def check(case: Case) -> Iterator[Verdict]:
+    if case.is_fpga:
+        return
+    events, requests = case.scope.table("events"), case.scope.requests
+    refusals = f"SELECT 0 AS subject, epoch(sent_at) AS at_s FROM {requests} WHERE {_NO_LIVE}"
+    if not case.has("requests", _NO_LIVE):
+        refusals = f"SELECT 0 AS subject, epoch(ts) AS at_s FROM {events} WHERE code = 'no_live_upstreams'"
+    if not case.db.first(refusals):
+        # Where nothing names the upstream, a 502 that comes at once is taken for the same.
+        refusals = f"""SELECT 0 AS subject, epoch(sent_at) AS at_s FROM {requests}
+            WHERE http_status = 502 AND attempts IS NULL AND backend IS NULL AND latency_ms < 100"""
+    stretches = [stretch for stretch in case.stretches(refusals, 35) if stretch["n"] >= 3]
+    for stretch in stretches:
+        yield _judge(case, stretch, refusals)
+    if (
+        not stretches
+        and case.summary["requests"]
+        and not case.has("requests", "http_status = 502 AND latency_ms IS NULL")
+    ):
+        yield RuledOut("proxy_lag", "there was no run of 502s from a proxy")
+    elif not stretches:
+        yield NotChecked("proxy_lag", "nginx's error log, or an access log with $upstream_addr")
+
+
+def _judge(case: Case, stretch: Row, refusals: str) -> Verdict:
+    first_s, last_s = stretch["start_s"], stretch["end_s"]
+    after = case.during(last_s, last_s + 10).requests
+    end_s = case.db.value(f"SELECT epoch(min(sent_at)) FROM {after} WHERE outcome = 'ok'") or last_s
+    passed = case.db.one(
+        f"""SELECT count(*) AS n, min({START_US}) / 1e6 AS first_s, arg_min(backend, sent_at) AS backend,
+            count(*) FILTER (coalesce({END_US}, {START_US}) / 1e6 < {last_s - 2}) AS finished,
+                max(latency_ms) AS longest_ms
+            FROM {case.during(first_s, last_s).requests} WHERE outcome = 'ok'"""
+    )
+    notes = [event for event in case.events if event["code"] == "note" and _HEALTHY.search(event["text"])]
+    signs = [(e["at_s"], None, "the events say") for e in notes if not _refused_later(case, e, last_s)]
+    recovered = f"""SELECT epoch(ts) AS at_s, replica FROM {case.scope.table("samples")} WHERE healthy IS NOT NULL
+        QUALIFY healthy AND NOT lag(healthy) OVER (PARTITION BY replica ORDER BY ts)"""
+    signs += [(row["at_s"], row["replica"], "its /health shows") for row in case.db.rows(recovered)]
+    signs = [sign for sign in signs if first_s - 5 <= sign[0] <= end_s and _stayed_up(case, sign, last_s)]
+    if passed["n"]:
+        signs.append((passed["first_s"], passed["backend"], "a request that it served shows"))
+    if not signs and not case.replicas:
+        return NotChecked(
+            "proxy_lag", f"when a replica was healthy again after {clock(first_s)}: an events file, or {SCRAPE}"
+        )
+    healthy_s, replica, source = min(signs, key=lambda sign: sign[0], default=(end_s, None, ""))
+    if end_s - healthy_s < case.limits.proxy_lag_s:
+        return RuledOut("proxy_lag", f"the 502s ended within {span(case.limits.proxy_lag_s)} of a replica's return")
+
+    refused = case.db.value(f"SELECT count(*) FROM ({refusals}) WHERE at_s BETWEEN {healthy_s} AND {end_s}")
+    inferred = "After max_fails failures nginx bars a replica for fail_timeout, and never checks on it meanwhile."
+    remedy = (
+        "Lower fail_timeout in the upstream block (2s works), or set max_fails=0, "
+        "or reload nginx when a replica is back."
+    )
+    if passed["finished"] >= 2:
+        inferred += " Successes were mixed with the 502s, so each nginx worker was keeping its own bar."
+        remedy += " Add a 'zone' to the block, so that the workers share one."
+    elif passed["n"] and passed["longest_ms"]:
+        inferred += (
+            f" It then lets one trial request through, and lifts the bar only when that ends; "
+            f"here it took {span(passed['longest_ms'] / 1000)}."
+        )
+    lag = f"{'at least ' * source.startswith('a request')}{span(end_s - healthy_s)}"
+    return Finding(
+        code="proxy_lag",
+        start_s=healthy_s,
+        end_s=end_s,
+        subject=replica,
+        stories=("service",),
+        rank=70,
+        chart="outcomes",
+        title=f"nginx went on refusing requests for {lag} after a replica was healthy",
+        observed=(
+            f"{replica or 'A replica'} was healthy at {clock(healthy_s)}, as {source}. "
+            f"nginx then refused {count(refused, 'more request')}, until {clock(end_s)}."
+        ),
+        inferred=inferred,
+        remedy=remedy,
+        evidence={"lag_s": round(end_s - healthy_s, 3), "refused": refused, "served_meanwhile": passed["n"]},
+        query=(
+            f"SELECT sent_at, http_status, backend, attempts {case.where('requests', healthy_s, end_s)} "
+            f"ORDER BY sent_at"
+        ),
+    )
+
+
+def _stayed_up(case: Case, sign: tuple[float, str | None, str], until_s: float) -> bool:
+    at_s, replica, _ = sign
+    return not case.db.first(
+        f"FROM {case.during(at_s, until_s).table('samples')} WHERE replica = ? AND NOT healthy", replica
+    )
+
+
+def _refused_later(case: Case, note: Row, until_s: float) -> bool:
+    """Whether nginx found the replica that the note names by its port to be down again."""
+    events = case.during(note["at_s"], until_s).table("events")
+    named = "contains(?, string_split(subject, ':')[-1])"
+    return case.db.first(f"FROM {events} WHERE code = 'upstream_refused' AND {named}", note["text"]) is not None

@@ -1,0 +1,172 @@
+"""A process restarted, once or again and again."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+from reports.postmortem.case import SCRAPE, Case, Finding, NotChecked, RuledOut, Verdict, overlaps
+from reports.words import clock, count, listed, number, span
+from telemetry.figures.day import fpga_seconds
+
+CODES = ("restart", "restart_loop")
+_CAUSE_WITHIN_S = 5
+
+
+def check(case: Case) -> Iterator[Verdict]:
+    restarts = [*_of_replicas(case), *_of_fpga_server(case)]
+    restarts += [unit for unit in _of_units(case) if not overlaps(unit.start_s, unit.end_s, restarts, _CAUSE_WITHIN_S)]
+    for _, own in itertools.groupby(
+        sorted(restarts, key=lambda r: (r.subject or "", r.start_s)), key=lambda r: r.subject
+    ):
+        runs: list[list[Finding]] = []
+        for restart in own:
+            if not runs or restart.start_s - runs[-1][-1].end_s > case.limits.loop_gap_s or _is_planned(case, restart):
+                runs.append([])
+            runs[-1].append(restart)
+        for run in runs:
+            yield from [_loop(case, run)] if len(run) >= case.limits.loop_restarts else run
+    watched = listed(case.replicas) if case.replicas else "the server" if case.has("fpga_samples") else None
+    if watched:
+        yield RuledOut("restart", f"the counters of {watched} never started again")
+        yield RuledOut("restart_loop", f"nothing restarted {number(case.limits.loop_restarts)} times in a row")
+    else:
+        needs = "the server's per-second log" if case.is_fpga else f"{SCRAPE}, or 'journalctl -o json'"
+        yield from (NotChecked(code, needs) for code in CODES)
+
+
+def _is_planned(case: Case, restart: Finding) -> bool:
+    return case.is_fpga and any(
+        e["code"] in ("switch_done", "restore_done") and -5 < e["at_s"] - restart.end_s < 30 for e in case.events
+    )
+
+
+def _finding(case: Case, subject: str, start_s: float, end_s: float, seen: str, query: str) -> Finding:
+    served = case.served(start_s, end_s)
+    carried = bool(served["ok"] > served["failed"]) if served["ok"] + served["failed"] else None
+    if carried is None and len(case.replicas) > 1:
+        others = f"FROM {case.readings} WHERE replica != ? AND output_tokens > 0 AND at_s BETWEEN ? AND ?"
+        carried = True if case.db.first(others, subject, start_s, end_s) else None
+    inferred = {True: "The other copy carried the load.", False: "No other copy carried the load.", None: None}[carried]
+    remedy = "If it was not planned, read the unit's journal from just before. Keep a second copy serving through it."
+    if case.is_fpga:
+        inferred, remedy = (
+            "Every visitor was disconnected, and their pages reconnected.",
+            "Restart it when few are connected.",
+        )
+    elif carried is not None and served["ok"] + served["failed"]:
+        seen += f" Meanwhile {count(served['ok'], 'request')} succeeded and {number(served['failed'])} failed."
+    return Finding(
+        code="restart",
+        start_s=start_s,
+        end_s=end_s,
+        subject=subject,
+        stories=("service",),
+        rank=50,
+        title=f"{subject} restarted, taking {span(end_s - start_s)}",
+        observed=seen,
+        inferred=inferred,
+        remedy=remedy,
+        evidence={"others_carried_load": None if case.is_fpga else carried, **served},
+        query=query,
+        chart="concurrency" if case.is_fpga else "load",
+    )
+
+
+def _of_replicas(case: Case) -> Iterator[Finding]:
+    rows = case.db.rows(
+        f"""SELECT replica, at_s, lag(at_s) OVER (PARTITION BY run_id, replica ORDER BY at_s) AS before_s, restarted
+            FROM {case.readings} QUALIFY restarted ORDER BY at_s, replica"""
+    )
+    for row in rows:
+        start_s, end_s = min(row["before_s"] + 0.5, row["at_s"]), row["at_s"]
+        seen = (
+            f"It last answered at {clock(row['before_s'])}, and came back at {clock(end_s)} with its counters at zero."
+        )
+        columns = "ts, replica, healthy, process_started_s, output_tokens_total"
+        yield _finding(
+            case,
+            row["replica"],
+            start_s,
+            end_s,
+            seen,
+            f"SELECT {columns} {case.where('samples', start_s, end_s)} ORDER BY replica, ts",
+        )
+
+
+def _of_fpga_server(case: Case) -> Iterator[Finding]:
+    for row in case.db.rows(
+        f"SELECT epoch(ts) AS at_s, span_s FROM {fpga_seconds(case.scope)} WHERE restarted ORDER BY ts"
+    ):
+        start_s, end_s = row["at_s"] - row["span_s"], row["at_s"]
+        seen = f"Its counters fell back to zero between {clock(start_s)} and {clock(end_s)}."
+        query = (
+            f"SELECT ts, inferences_total, connections, uptime_s "
+            f"{case.where('fpga_samples', start_s, end_s)} ORDER BY ts"
+        )
+        yield _finding(case, "the chat server", start_s, end_s, seen, query)
+
+
+def _of_units(case: Case) -> Iterator[Finding]:
+    stopped: dict[str, float] = {}
+    for event in case.events:
+        unit = event["subject"]
+        if event["code"] in ("unit_stopped", "unit_exited") and unit.endswith(".service"):
+            stopped.setdefault(unit, event["at_s"])
+        elif event["code"] == "unit_started" and unit in stopped:
+            start_s, end_s = stopped.pop(unit), event["at_s"]
+            seen = (
+                f"systemd stopped it at {clock(start_s)} and started it at {clock(end_s)}. "
+                f"Loading a model takes longer."
+            )
+            yield _finding(
+                case,
+                unit,
+                start_s,
+                end_s,
+                seen,
+                f"SELECT ts, subject, text {case.where('events', start_s, end_s)} ORDER BY ts",
+            )
+
+
+def _loop(case: Case, restarts: list[Finding]) -> Finding:
+    start_s, end_s, subject = restarts[0].start_s, restarts[-1].end_s, restarts[0].subject
+    stopped: Counter[str] = Counter()
+    started: Counter[str] = Counter()
+    for restart in restarts:
+        near = [event for event in case.events if abs(event["at_s"] - restart.start_s) <= _CAUSE_WITHIN_S]
+        stopped.update(dict.fromkeys((e["subject"] for e in near if e["code"] in ("unit_stopped", "unit_exited")), 1))
+        started.update(dict.fromkeys((e["subject"] for e in near if e["code"] == "unit_started"), 1))
+    unit = subject if subject in stopped else next((name for name, _ in stopped.most_common()), None)
+    suspects = [name for name, times in started.most_common() if name != unit and times >= len(restarts) - 1]
+    observed = (
+        f"It restarted {len(restarts)} times, about every "
+        f"{span((restarts[-1].start_s - start_s) / max(1, len(restarts) - 1))}."
+    )
+    inferred = "Something keeps stopping it: a watchdog, a conflicting unit or a crash."
+    remedy = "Import 'journalctl -o json' from that host to name the unit. Disable it with 'systemctl disable --now'."
+    if suspects:
+        observed += f" Each time {unit or 'it'} stopped, {listed(suspects)} had just started."
+        inferred = f"Starting {listed(suspects)} stops it, as a watchdog and a Conflicts= line would."
+        remedy = (
+            f"Run 'systemctl disable --now' on {listed(suspects)} and any timer of theirs. "
+            f"Stopping is not enough: enabled units come back."
+        )
+    elif unit:
+        observed += f" The unit is {unit}."
+        remedy = f"Read the journal of {unit} before each stop. Disable any watchdog with 'systemctl disable --now'."
+    table = "events" if unit else "fpga_samples" if case.is_fpga else "samples"
+    return Finding(
+        code="restart_loop",
+        start_s=start_s,
+        end_s=end_s,
+        subject=subject,
+        stories=("service",),
+        rank=95,
+        chart=restarts[0].chart,
+        title=f"{subject} restarted {len(restarts)} times in {span(end_s - start_s)}",
+        observed=observed,
+        inferred=inferred,
+        remedy=remedy,
+        evidence={"restarts": len(restarts), "unit": unit, "started_before_each": suspects},
+        query=f"SELECT * {case.where(table, start_s, end_s, _CAUSE_WITHIN_S)} ORDER BY ts",
+    )

@@ -1,0 +1,110 @@
+"""The FPGA's model swap, which stops every visitor at once."""
+
+import re
+from collections.abc import Iterator
+
+from reports.postmortem.case import Case, Finding, NotChecked, RuledOut, Verdict, overlaps
+from reports.words import listed, span
+from telemetry.figures.day import fpga_seconds
+from telemetry.figures.outages import outages
+from telemetry.store.db import Row
+
+CODES = ("rotation",)
+_REMEDY = (
+    "Rotate less often, or when few are connected. Most of the wall is not the FPGA's reload, "
+    "so shorten the other steps."
+)
+
+
+def check(case: Case) -> Iterator[Verdict]:
+    if not case.is_fpga:
+        return
+    found, opening = [], None
+    for event in case.events:
+        if event["code"] in ("switch_start", "restore_start"):
+            opening = event
+        elif event["code"] in ("switch_done", "restore_done") and opening:
+            found.append(_from_events(case, opening, event))
+            opening = None
+    yield from found
+    yield from (finding for finding in _from_stats(case) if not overlaps(finding.start_s, finding.end_s, found, 30))
+    if case.has("events", "source = 'rotation'"):
+        yield RuledOut("rotation", "the rotation log shows no switch")
+    elif case.has("fpga_samples", "model IS NOT NULL") and not case.db.first(
+        f"FROM {fpga_seconds(case.scope)} WHERE restarted"
+    ):
+        yield RuledOut("rotation", "a rotation restarts the server, and it never restarted")
+    else:
+        yield NotChecked("rotation", "the rotation's event log")
+
+
+def _phases(case: Case, start_s: float, end_s: float) -> dict[str, float]:
+    restart = case.db.first(
+        f"SELECT epoch(ts) AS up_s, up_s - span_s AS down_s FROM {fpga_seconds(case.scope)} "
+        f"WHERE restarted AND up_s BETWEEN {start_s} AND {end_s + 5} ORDER BY ts"
+    )
+    if restart is None:
+        return {}
+    down_s, up_s = max(start_s, restart["down_s"]), min(end_s, restart["up_s"])
+    phases = {"board away": down_s - start_s, "chat server restart": up_s - down_s, "settling": end_s - up_s}
+    return {name: round(seconds, 3) for name, seconds in phases.items() if seconds > 0}
+
+
+def _finding(
+    case: Case, start_s: float, end_s: float, model: str, seen: str, failure: str | None, table: str
+) -> Finding:
+    phases = _phases(case, start_s, end_s)
+    if phases:
+        seen += f" Its phases: {listed([f'{name} {span(seconds)}' for name, seconds in phases.items()])}."
+    return Finding(
+        code="rotation",
+        start_s=start_s,
+        end_s=end_s,
+        subject=model,
+        stories=("service",),
+        rank=100,
+        chart="outcomes",
+        title=f"the rotation to {model} {'failed after' if failure else 'took'} {span(end_s - start_s)}",
+        observed=f"{seen} {failure}" if failure else seen,
+        inferred="The board was probably left without a working model."
+        if failure
+        else "The board holds one model, so every visitor waited at the same time.",
+        remedy="Make the rotation fall back to the last good model when its health check fails."
+        if failure
+        else _REMEDY,
+        evidence={"phases_s": phases, "failed_activation": failure is not None},
+        query=f"SELECT * {case.where(table, start_s, end_s)} ORDER BY ts",
+    )
+
+
+def _from_events(case: Case, opening: Row, done: Row) -> Finding:
+    health = re.search(r"health_rc=(\d+)(.*)", done["text"])
+    failure = None
+    if done["code"] == "restore_done":
+        failure = "The board's port stayed down." if "=DOWN" in done["text"] else None
+    elif not health or health[1] != "0":
+        failure = f"The activation failed: {health[0] if health else 'the board was unreachable'}."
+    seen = "The rotation log shows its start and its end, by another machine's clock."
+    return _finding(
+        case, opening["at_s"], done["at_s"], done["subject"] or "the default model", seen, failure, "events"
+    )
+
+
+def _from_stats(case: Case) -> Iterator[Finding]:
+    """`stats` names the new model late, and forgets it after 90 s, so a change counts only just after a restart."""
+    seconds = fpga_seconds(case.scope)
+    changes = case.db.rows(
+        f"""SELECT epoch(ts) AS at_s, model FROM {case.scope.table("fpga_samples")} WHERE model IS NOT NULL
+            QUALIFY model != lag(model) OVER (ORDER BY ts) AND uptime_s < 30 ORDER BY ts"""
+    )
+    walls = outages(case.db, case.scope) if changes else []
+    for change in changes:
+        restart = case.db.first(
+            f"SELECT epoch(ts) - span_s AS down_s FROM {seconds} WHERE restarted "
+            f"AND epoch(ts) BETWEEN {change['at_s'] - 30} AND {change['at_s']}"
+        )
+        if restart:
+            wall = next((wall for wall in walls if wall.start_s <= restart["down_s"] + 2 <= wall.end_s + 5), None)
+            start_s, end_s = (wall.start_s, wall.end_s) if wall else (restart["down_s"], change["at_s"])
+            seen = "The server restarted, and its stats then named another model."
+            yield _finding(case, start_s, end_s, change["model"], seen, None, "fpga_samples")

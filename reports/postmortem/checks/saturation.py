@@ -1,0 +1,164 @@
+"""Latency rises because requests queue."""
+
+from collections.abc import Iterator
+
+from reports.postmortem.case import Case, Finding, NotChecked, RuledOut, Verdict, overlaps
+from reports.words import clock, count, ms, number, percent, span
+from telemetry.figures.day import fpga_seconds
+from telemetry.figures.scope import second_of
+from telemetry.figures.totals import percentile
+from telemetry.store.db import Row
+from telemetry.units import from_iso
+
+CODES = ("saturation",)
+_WAIT_MS = "coalesce(ttft_ms, latency_ms)"  # queueing shows in the first token, whatever the reply's length
+_FEWEST_REQUESTS, _NOTICED_MS = 30, 20
+_BUSY, _NEARLY_BUSY = 0.8, 0.7
+
+
+def check(case: Case) -> Iterator[Verdict]:
+    usual_ms, found = _usual_ms(case), list[Finding]()
+    for start_s, end_s, seen, table in (*_slow_requests(case, usual_ms), *_queued(case), *_busy_board(case)):
+        if end_s - start_s >= case.limits.sustained_s and not overlaps(start_s, end_s, found):
+            found.append(_finding(case, start_s, end_s, seen, table))
+    yield from found
+    lasting = span(case.limits.sustained_s)
+    if case.summary["latency_ms"]["count"] >= _FEWEST_REQUESTS:
+        yield RuledOut(
+            "saturation",
+            (
+                f"waits never stayed at {number(case.limits.slow_factor)} times the usual {ms(usual_ms)} for "
+                f"{lasting} under load"
+            ),
+        )
+    elif case.replicas or case.has("fpga_samples"):
+        yield RuledOut("saturation", f"the server's own gauges never showed a backlog for {lasting}")
+    else:
+        yield NotChecked(
+            "saturation", f"at least {_FEWEST_REQUESTS} requests with their latency, or the server's own gauges"
+        )
+
+
+def _usual_ms(case: Case) -> float:
+    """By time, not by request: an overload brings most of the requests."""
+    usual = case.db.value(
+        f"""SELECT least({percentile("typical", 50)}, {percentile("typical", 10)} FILTER (n >= 20)) FROM (
+            SELECT {percentile(_WAIT_MS, 50)} AS typical, count(*) AS n FROM {case.scope.requests}
+            WHERE outcome = 'ok' GROUP BY {second_of("sent_at")} // 5)"""
+    )
+    return float(usual or 0)
+
+
+def _slow_requests(case: Case, usual_ms: float) -> Iterator[tuple[float, float, str, str]]:
+    slow = f"{_WAIT_MS} > {case.limits.slow_factor * usual_ms + _NOTICED_MS}"
+    counted = "outcome IN ('ok', 'timeout')"
+    seconds = f"""SELECT 0 AS subject, {second_of("sent_at")} AS at_s FROM {case.scope.requests} WHERE {counted}
+        GROUP BY at_s HAVING count_if({slow}) * 2 > count(*)"""
+    for stretch in case.stretches(seconds, 5):
+        start_s, end_s = stretch["start_s"], stretch["end_s"] + 1
+        if end_s - start_s < case.limits.sustained_s:
+            continue
+        during = case.db.one(
+            f"""SELECT count(*) AS n, count_if({slow} AND outcome = 'ok') AS slow, {percentile(_WAIT_MS, 50)} AS wait_ms
+                FROM {case.during(start_s, end_s).requests} WHERE {counted}"""
+        )
+        waiting = during["n"] / (end_s - start_s) * during["wait_ms"] / 1000  # Little's law: one alone is no queue
+        if during["n"] >= _FEWEST_REQUESTS and during["slow"] >= 0.6 * during["n"] and waiting >= 2:
+            seen = (
+                f"The median wait for an answer rose from {ms(usual_ms)} to {ms(during['wait_ms'])}, "
+                f"over {count(during['n'], 'request')}."
+            )
+            yield start_s, end_s, seen, "requests"
+
+
+def _queued(case: Case) -> Iterator[tuple[float, float, str, str]]:
+    seconds = (
+        f"SELECT 0 AS subject, floor(at_s) AS at_s, sum(waiting) AS waiting FROM {case.readings} "
+        f"GROUP BY ALL HAVING sum(waiting) >= 2"
+    )
+    for stretch in case.stretches(seconds, 2, "max(waiting) AS most"):
+        yield (
+            stretch["start_s"],
+            stretch["end_s"] + 1,
+            f"Up to {number(stretch['most'])} requests waited in the replicas' queues.",
+            "samples",
+        )
+
+
+def _busy_board(case: Case) -> Iterator[tuple[float, float, str, str]]:
+    """Its `queue_depth` stays at 0 long after it is full, so the sign is a board that is never idle."""
+    seconds = (
+        f"SELECT 0 AS subject, epoch(ts) AS at_s, * FROM {fpga_seconds(case.scope)} WHERE busy_share >= {_NEARLY_BUSY}"
+    )
+    for stretch in case.stretches(seconds, 2.5, "avg(busy_share) AS busy", "max(active_users) AS typists"):
+        if stretch["busy"] >= _BUSY:
+            start_s, end_s = stretch["start_s"] - 1, stretch["end_s"]
+            seen = f"The board was busy {percent(stretch['busy'])} of the time"
+            seen += f", with up to {count(stretch['typists'], 'visitor')} typing." if stretch["typists"] else "."
+            rollups = (
+                f"SELECT min(lat_p50) AS best, max(lat_p50) FILTER (epoch(ts) BETWEEN {start_s} "
+                f"AND {end_s} + window_s) AS worst"
+            )
+            if (medians := case.db.one(f"{rollups} FROM {case.scope.table('fpga_rollups')}"))["worst"]:
+                seen += (
+                    f" Its own rollups put the median latency at {ms(medians['worst'])}, "
+                    f"against {ms(medians['best'])} at best."
+                )
+            yield start_s, end_s, seen, "fpga_samples"
+
+
+def _who(case: Case, start_s: float, end_s: float) -> Row | None:
+    return case.db.first(
+        f"""SELECT visitor, count(*) / sum(count(*)) OVER () AS share, count(*) OVER () AS visitors,
+            coalesce(sum(count(*) FILTER (visitor = ?)) OVER () / sum(count(*)) OVER (), 0) AS burst_share
+            FROM {case.during(start_s, end_s).requests} WHERE visitor NOT NULL GROUP BY visitor
+                ORDER BY share DESC, visitor LIMIT 1""",
+        (case.summary["heaviest_burst"] or {}).get("visitor"),
+    )
+
+
+def _finding(case: Case, start_s: float, end_s: float, seen: str, table: str) -> Finding:
+    who, burst = _who(case, start_s, end_s), case.summary["heaviest_burst"]
+    culprit = who["visitor"] if who and who["share"] >= 0.5 else None
+    inferred = "Requests came faster than they were served, and queued."
+    remedy = (
+        "Find the safe level with 'tidegauge ceiling', and cap the load there (--max-clients, "
+        "or limit_conn) or add a copy."
+    )
+    if who:
+        seen += (
+            f" The load came from {count(who['visitors'], 'visitor')}; the busiest, {who['visitor']}, "
+            f"sent {percent(who['share'])}."
+        )
+        remedy = f"Limit the rate of {culprit}, or move its work to a quiet hour." if culprit else remedy
+    burst_to_blame = bool(who and who["burst_share"] >= 0.25) if burst else None
+    if burst_to_blame is False:
+        inferred += (
+            f" The heaviest burst ({burst['visitor']}, from {clock(from_iso(burst['start']))}) was not the cause."
+        )
+    columns = {
+        "requests": (
+            f"date_trunc('second', sent_at) AS second, count(*) AS sent, median({_WAIT_MS}) AS wait_ms, "
+            f"mode(visitor) AS busiest"
+        ),
+        "samples": "ts, replica, running, waiting",
+        "fpga_samples": "ts, busy_share, slot_fill_share, active_users",
+    }[table]
+    return Finding(
+        code="saturation",
+        start_s=start_s,
+        end_s=end_s,
+        subject=culprit,
+        stories=("load", "balance", "service"),
+        rank=60,
+        title=f"the server was overloaded for {span(end_s - start_s)}",
+        observed=seen,
+        inferred=inferred,
+        remedy=remedy,
+        evidence={"load_from": who, "heaviest_burst_was_the_cause": burst_to_blame},
+        chart="latency" if table == "requests" else "load",
+        query=(
+            f"SELECT {columns} {case.where(table, start_s, end_s, 10)}{' GROUP BY 1' * (table == 'requests')} "
+            f"ORDER BY 1"
+        ),
+    )

@@ -1,0 +1,51 @@
+"""A document as Markdown, with its charts as SVG files beside it."""
+
+import re
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from reports.document import Block, Bullets, Chart, Code, Document, Heading, Link, Table, Text
+from reports.words import printable
+
+
+def escaped(text: str | Link) -> str:
+    if isinstance(text, Link):
+        return f"[{escaped(text.text)}]({quote(text.href)})"
+    line = re.sub(
+        r"[\\`*\[\]|~$]|(?<!\w)_|_(?!\w)|^[#+=-]|(?<=^\d)[.)](?= )", r"\\\g<0>", " ".join(printable(text).split())
+    )
+    line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"(?<=\w):(?=//)|(?<=www)\.", r"\\\g<0>", line)  # or it would become a link
+
+
+def to_markdown(document: Document, chart_stem: str) -> tuple[str, dict[str, Chart]]:
+    """The text, and the chart to draw for each file that it names."""
+    charts: dict[str, Chart] = {}
+    parts = [f"# {escaped(document.title)}", escaped(document.subtitle)]
+    for block in document.blocks:
+        if isinstance(block, Chart):
+            charts[name := f"{chart_stem}-{len(charts) + 1}.svg"] = block
+            parts.append(f"**{escaped(block.title)}**\n\n![{escaped(block.title)}]({quote(name)})")
+        else:
+            parts.append("\n".join(_lines(block)))
+    return "\n\n".join(filter(None, parts)) + "\n", charts
+
+
+def _lines(block: Block) -> Iterator[str]:
+    match block:
+        case Heading():
+            yield f"{'#' * block.level} {escaped(block.text)}"
+        case Text():
+            label = f"**{escaped(block.label)}** " if block.label else ""
+            yield f"{'' if block.tone == 'plain' else '> '}{label}{escaped(block.text)}"
+        case Link():
+            yield escaped(block)
+        case Bullets():
+            yield from (f"- {escaped(item)}" for item in block.items)
+        case Code():
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block.text))])
+            yield f"{escaped(block.label)}:\n\n{fence}sql\n{printable(block.text)}\n{fence}"
+        case Table():
+            header = block.header or ["", ""]
+            yield f"| {' | '.join(map(escaped, header))} |\n|{'---|' * len(header)}"
+            yield from (f"| {' | '.join(map(escaped, row))} |" for row in block.rows)

@@ -1,0 +1,155 @@
+"""Figures over time, in a bounded number of buckets. Each bucket keeps its highest value, so no spike is lost."""
+
+import math
+from dataclasses import dataclass
+
+from telemetry.figures.day import fpga_seconds
+from telemetry.figures.overlap import open_sockets, sweep
+from telemetry.figures.replicas import deltas
+from telemetry.figures.scope import END_US, FAILED, START_US, Scope, second_of
+from telemetry.figures.windows import WINDOW_S
+from telemetry.store.db import Db, Row
+
+MOST_POINTS = 240
+Points = list[tuple[float, float | None]]  # Unix seconds and a value; None is a gap
+Lines = dict[str, Points]
+
+
+def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
+    """From the first thing known in the scope to the last."""
+    parts = [f"SELECT min({START_US}) AS a, max(coalesce({END_US}, {START_US})) AS b FROM {scope.requests}"]
+    parts += [
+        f"SELECT epoch_us(min(ts)), epoch_us(max(ts)) FROM {scope.table(t)}"
+        for t in ("samples", "fpga_samples", "events")
+    ]
+    parts.append(
+        f"SELECT epoch_us(min(ts - to_seconds(window_s))), epoch_us(max(ts)) FROM {scope.table('fpga_rollups')}"
+    )
+    row = db.one(f"SELECT min(a) / 1e6 AS first, max(b) / 1e6 AS last FROM ({' UNION ALL '.join(parts)})")
+    return (
+        None
+        if row["first"] is None
+        else (max(row["first"], scope.since_s or 0), min(row["last"], scope.until_s or math.inf))
+    )
+
+
+def noted_events(db: Db, scope: Scope) -> list[Row]:
+    """What people and systemd did, as opposed to what nginx saw."""
+    return db.rows(
+        f"""SELECT epoch(ts) AS at_s, code, subject, text FROM {scope.table("events")}
+            WHERE source != 'nginx' AND code != 'unit_starting' ORDER BY ts, text LIMIT 5000"""
+    )
+
+
+@dataclass
+class Series:
+    db: Db
+    scope: Scope
+    start_s: float
+    end_s: float
+
+    def __post_init__(self) -> None:
+        self.step_s = max(1, math.ceil((self.end_s - self.start_s) / MOST_POINTS))
+        self.first_s = math.floor(self.start_s)
+        self.buckets = int(self.end_s - self.first_s) // self.step_s + 1
+        # A short span would be one or two 30 s windows, and show nothing.
+        self.window_s = max(1, min(WINDOW_S, math.ceil((self.end_s - self.start_s) / 60)))
+
+    def lines(self, rows: str, absent: float | None = None, held_s: int = 1) -> Lines:
+        """From rows of `second`, `name` and `value`. Each value stands for `held_s` seconds."""
+        found: dict[str, dict[int, float]] = {}
+        for row in self.db.rows(
+            f"""SELECT name, (second + shift - {self.first_s}) // {self.step_s} AS bucket, max(value)::DOUBLE AS value
+                FROM ({rows}), range(0, {held_s}, {self.step_s}) r(shift) WHERE value IS NOT NULL GROUP BY ALL
+                    ORDER BY name"""
+        ):
+            found.setdefault(row["name"], {})[row["bucket"]] = row["value"]
+        return {
+            name: [(self.first_s + n * self.step_s, values.get(n, absent)) for n in range(self.buckets)]
+            for name, values in found.items()
+        }
+
+    def latency(self, column: str = "latency_ms") -> Lines:
+        window = f"({second_of('sent_at')} - {self.first_s}) // {self.window_s} * {self.window_s} + {self.first_s}"
+        return self.lines(
+            f"""SELECT second, unnest(['p50', 'p95', 'p99']) AS name, unnest(q) AS value FROM (
+                SELECT {window} AS second, quantile_disc({column}, [0.50, 0.95, 0.99]) AS q
+                FROM {self.scope.requests} WHERE outcome = 'ok' GROUP BY ALL)""",
+            held_s=self.window_s,
+        )
+
+    def rollup_latency(self) -> Lines:
+        held_s = self.db.value(f"SELECT round(median(window_s))::INT FROM {self.scope.table('fpga_rollups')}") or 1
+        return self.lines(
+            f"""SELECT {second_of("ts")} - {held_s} AS second, unnest(['p50', 'p95', 'p99']) AS name,
+                unnest([lat_p50, lat_p95, lat_p99]) AS value FROM {self.scope.table("fpga_rollups")}""",
+            held_s=min(held_s + 1, 3600),
+        )
+
+    def outcomes(self) -> Lines:
+        return self.lines(
+            f"""SELECT {second_of("sent_at")} AS second, if({FAILED}, 'failed', 'ok') AS name, count(*) AS value
+                FROM {self.scope.requests} WHERE outcome = 'ok' OR {FAILED} GROUP BY ALL""",
+            absent=0,
+        )
+
+    def concurrency(self) -> Lines:
+        in_flight = f"SELECT {START_US} AS from_us, {END_US} AS to_us FROM {self.scope.requests}"
+        lines = {"in flight": self._levels(in_flight), "connections": self._levels(open_sockets(self.scope))}
+        lines = {name: points for name, points in lines.items() if points}
+        return (
+            lines
+            if "connections" in lines
+            else lines | self.fpga({"connections": "connections", "typing": "active_users"})
+        )
+
+    def fpga(self, expressions: dict[str, str]) -> Lines:
+        names = ", ".join(f"'{name}'" for name in expressions)
+        return self.lines(
+            f"""SELECT {second_of("ts")} - unnest([0, 1])::BIGINT AS second, name, value FROM (
+                SELECT ts, unnest([{names}]) AS name, unnest([{", ".join(expressions.values())}]::DOUBLE[]) AS value
+                FROM {fpga_seconds(self.scope)})"""
+        )
+
+    def replicas(self, expression: str, summed: bool = False) -> Lines:
+        each = (
+            f"SELECT {second_of('ts')} AS second, replica AS name, avg({expression}) AS value "
+            f"FROM {deltas(self.scope)} GROUP BY ALL"
+        )
+        total = f" UNION ALL SELECT second, 'all', sum(value) FROM ({each}) GROUP BY second" if summed else ""
+        lines = self.lines(each + total)
+        return {name: points for name, points in lines.items() if name != "all" or len(lines) > 2}
+
+    def received_tokens(self) -> Lines:
+        """As our workers saw them arrive; for other sources, by each request's end."""
+        ticks = f"""SELECT second, 'received' AS name, sum(rate) AS value FROM (
+            SELECT {second_of("ts")} AS second, greatest(0, sum(output_tokens)) * 1000 / greatest(sum(span_ms),
+                750) AS rate
+            FROM {self.scope.table("ticks")} GROUP BY second, worker) GROUP BY second"""
+        ends = (
+            f"SELECT ({END_US}) // 1000000 AS second, 'finished' AS name, sum(output_tokens) AS value "
+            f"FROM {self.scope.requests} GROUP BY ALL"
+        )
+        return self.lines(ticks) or self.lines(ends, absent=0) or self.fpga({"server's own": "tokens_per_s"})
+
+    def memory(self) -> Lines:
+        gib = "min(memory_available_bytes) / 2**30"
+        lowest = self.lines(
+            f"SELECT {second_of('ts')} AS second, replica AS name, -{gib} AS value "
+            f"FROM {self.scope.table('samples')} GROUP BY ALL"
+        )
+        return {name: [(at, value and -value) for at, value in points] for name, points in lowest.items()}
+
+    def _levels(self, intervals: str) -> Points:
+        bucket = f"(at_us // 1000000 - {self.first_s}) // {self.step_s}"
+        rows = self.db.rows(
+            f"SELECT greatest({bucket}, -1) AS bucket, max(level) AS peak, sum(change) AS net "
+            f"FROM ({sweep(intervals)}) GROUP BY ALL"
+        )
+        changes, points = {row["bucket"]: row for row in rows}, Points()
+        level = changes[-1]["net"] if -1 in changes else 0
+        for n in range(self.buckets if rows else 0):
+            change = changes.get(n, {"peak": 0, "net": 0})
+            points.append((self.first_s + n * self.step_s, max(level, change["peak"])))
+            level += change["net"]
+        return points

@@ -1,0 +1,171 @@
+"""One step of a ceiling, judged while its load goes on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from telemetry.figures import verdicts
+from telemetry.figures.generator import generator
+from telemetry.figures.scope import END_US, FAILED, Scope
+from telemetry.figures.summary import summarize
+from telemetry.figures.totals import percentile, ratio
+from telemetry.records import OPEN_AT_STOP
+from telemetry.slo import Slo
+from telemetry.store.db import Db, Row
+from telemetry.units import iso
+
+FEWEST_REQUESTS = 4
+GROWING_QUEUE = "the queue was still growing"
+ERROR_SPAN_S, ERROR_SHARE = 5.0, 0.5
+
+
+@dataclass
+class Step:
+    """Measures the requests sent from `from_s` to `until_s`. The level is held until they have all ended, so that
+    the slow ones are not left out and the next step's load does not touch them."""
+
+    db: Db
+    run_id: str
+    slos: Sequence[Slo]
+    is_open: bool
+    began_s: float
+    shortest_s: float
+    longest_s: float
+    warmup_s: float | None
+    from_s: float = 0.0
+    until_s: float | None = None
+
+    def judge(self, now_s: float) -> Row | None:
+        """The step's figures once it can end."""
+        if self._errors_sustained(now_s):
+            self.from_s, self.until_s = self.began_s, now_s
+            return self._figures(now_s, "sustained errors")
+        if now_s - self.began_s < self.shortest_s:
+            return None
+        overdue = now_s - self.began_s >= self.longest_s
+        if self.until_s is None:
+            self.from_s = min(self._warm_s(now_s), now_s - self.shortest_s / 2) if overdue else self._warm_s(now_s)
+            if self.from_s >= now_s or not (overdue or self._queue_grows(now_s) or self._is_enough(now_s)):
+                return None
+            self.until_s = now_s
+        if self._queue_grows(self.until_s):
+            return self._figures(now_s, GROWING_QUEUE)
+        return self._figures(now_s, None) if overdue or not self._still_open() else None
+
+    def _scope(self, until_s: float) -> Scope:
+        return Scope((self.run_id,), self.from_s, until_s)
+
+    def _still_open(self) -> int:
+        return int(self.db.value(f"SELECT count(*) FROM {self._scope(self.until_s or 0).table('open_requests')}"))
+
+    def _errors_sustained(self, now_s: float) -> bool:
+        ended = self.db.one(
+            f"""SELECT count(*) FILTER ({FAILED}) AS failed, count(*) AS n
+                FROM {Scope((self.run_id,), self.began_s).requests}
+                WHERE ({FAILED} OR outcome = 'ok') AND {END_US} > {(now_s - ERROR_SPAN_S) * 1e6}"""
+        )
+        lasted = now_s - self.began_s >= min(ERROR_SPAN_S, self.shortest_s)
+        return bool(lasted and ended["failed"] >= max(FEWEST_REQUESTS, ERROR_SHARE * ended["n"]))
+
+    def _warm_s(self, now_s: float) -> float:
+        """By default: a fifth of the step, and until what was sent before it or with its start has ended."""
+        if self.warmup_s is not None:
+            return self.began_s + self.warmup_s
+        early = Scope((self.run_id,), None, self.began_s + min(0.5, self.shortest_s / 10))
+        lasting = self.db.one(
+            f"SELECT count(*) AS n, {percentile(END_US, 90)} / 1e6 AS end_s FROM {early.requests} "
+            f"WHERE {END_US} > {self.began_s * 1e6}"
+        )
+        still_open = self.db.value(f"SELECT count(*) FROM {early.table('open_requests')}")
+        return (
+            now_s if still_open > lasting["n"] / 9 else max(self.began_s + self.shortest_s / 5, lasting["end_s"] or 0)
+        )
+
+    def _needed(self) -> int:
+        tails = [math.ceil(100 / (100 - slo.percent) - 1e-6) for slo in self.slos if slo.percent and slo.percent < 100]
+        return max([20 if self.slos else FEWEST_REQUESTS, *tails])
+
+    def _is_enough(self, now_s: float) -> bool:
+        scope = self._scope(now_s)
+        sent = self.db.one(
+            f"SELECT count(*) AS n, {percentile('latency_ms', 50)} / 1000 AS usual_s FROM {scope.requests}"
+        )
+        open_now = self.db.value(f"SELECT count(*) FROM {scope.table('open_requests')}")
+        if sent["n"] + open_now < self._needed() or now_s - self.from_s < max(
+            self.shortest_s / 2, sent["usual_s"] or math.inf
+        ):
+            return False
+        # A count of misses within one standard deviation of the allowance could fall either way.
+        for slo in self.slos:
+            result = verdicts.judge(self.db, scope.requests, slo, {"limited": False, "gaps": []})
+            allowed = result["samples"] * slo.allowed_share
+            if result["missed"] and abs(result["missed"] - allowed) < math.sqrt(allowed):
+                return False
+        return True
+
+    def _queue_grows(self, until_s: float) -> bool:
+        """More in flight in each third of the window, by more than chance or 3% of the arrivals."""
+        if not self.is_open:
+            return False
+        scope, third_s = self._scope(until_s), (until_s - self.from_s) / 3
+        thirds = self.db.value(
+            f"""SELECT list(n ORDER BY third) FROM (SELECT third, sum(n) AS n FROM (
+                SELECT least(2, floor((epoch(ts) - {self.from_s}) / {third_s})) AS third, avg(in_flight) AS n
+                FROM {scope.table("ticks")} GROUP BY third, worker) GROUP BY third)"""
+        )
+        if len(thirds or ()) < 3:
+            return False
+        first, middle, last = thirds
+        sent = sum(
+            self.db.value(f"SELECT count(*) FROM {scope.table(table)}") for table in ("requests", "open_requests")
+        )
+        return bool(
+            first < middle < last and last - first > max(3, 0.03 * sent * 2 / 3, 2 * math.sqrt(first), 0.1 * first)
+        )
+
+    def _figures(self, now_s: float, failure: str | None) -> Row:
+        assert self.until_s
+        scope, window_s = self._scope(self.until_s), self.until_s - self.from_s
+        figures, unfinished = summarize(self.db, scope, by_kind=False), self._still_open()
+        cut_off = f"""SELECT * REPLACE ('{OPEN_AT_STOP}' AS error, ({now_s} - epoch(sent_at)) * 1000 AS latency_ms)
+            FROM {scope.table("open_requests")}"""
+        strain = generator(self.db, self._scope(now_s))
+        slos = [
+            verdicts.judge(self.db, f"(FROM {scope.requests} UNION ALL {cut_off})", slo, strain) for slo in self.slos
+        ]
+        ticks = self.db.one(
+            f"""SELECT sum(tokens) AS tokens, sum(in_flight) AS in_flight FROM (
+                SELECT sum(output_tokens) * 1000 / sum(span_ms) AS tokens, avg(in_flight) AS in_flight
+                FROM {self._scope(now_s).table("ticks")} GROUP BY worker)"""
+        )
+        verdict, why = verdicts.overall(slo["verdict"] for slo in slos) or "pass", failure
+        too_short = (
+            not failure
+            and verdict != "fail"
+            and (figures["requests"] < self._needed() or unfinished > 0.01 * figures["requests"])
+        )
+        if strain["limited"] or strain["gaps"]:
+            verdict, why = "unknown", "the generator was the limit" if strain["limited"] else "records are missing"
+        elif failure or verdict == "fail":
+            verdict, why = "fail", failure or ", ".join(slo["slo"] for slo in slos if slo["verdict"] == "fail")
+        elif too_short or verdict == "unknown":
+            verdict, why = (
+                "unknown",
+                "too short" if too_short else next(slo["why"] for slo in slos if slo["verdict"] == "unknown"),
+            )
+        return figures | {
+            "start": iso(self.from_s),
+            "end": iso(self.until_s),
+            "duration_s": window_s,
+            "requests_per_s": figures["outcomes"].get("ok", 0) / window_s,
+            "output_tokens_per_s": ticks["tokens"],
+            "user_tokens_per_s": ratio(ticks["tokens"], ticks["in_flight"]),
+            "mean_in_flight": ticks["in_flight"],
+            "still_open": unfinished,
+            "generator": strain,
+            "slos": slos,
+            "verdict": verdict,
+            "why": why,
+            "too_short": too_short,
+            "sustained_errors": failure == "sustained errors",
+        }
