@@ -104,33 +104,42 @@ def direct(port: int, folder: Path) -> Iterator[str]:
     yield f"http://127.0.0.1:{port}"
 
 
-def measure(tool: Tool, rate: float, seconds: int, front=direct) -> Measured:
-    with tempfile.TemporaryDirectory() as name:
-        folder, port = Path(name), free_port()
-        subprocess.run(["cc", "-O2", "-o", folder / "metronome", Path(__file__).with_name("metronome.c")], check=True)
-        limit_s = seconds + 300
-        arguments = map(str, (port, TTFT_MS, GAP_MS, TOKENS, limit_s, "truth.csv"))
-        server = subprocess.Popen(["./metronome", *arguments], cwd=folder, stdout=subprocess.PIPE)
+@contextlib.contextmanager
+def metronome(folder: Path, seconds: int, timing=(TTFT_MS, GAP_MS, TOKENS)) -> Iterator[tuple[int, subprocess.Popen]]:
+    subprocess.run(["cc", "-O2", "-o", folder / "metronome", Path(__file__).with_name("metronome.c")], check=True)
+    port = free_port()
+    arguments = map(str, (port, *timing, seconds, "truth.csv"))
+    with subprocess.Popen(["./metronome", *arguments], cwd=folder, stdout=subprocess.PIPE) as server:
         try:
             await_port(port)
-            with front(port, folder) as url, (folder / "stdout").open("w") as out, (folder / "stderr").open("w") as err:
-                command = tool.command(url, rate, seconds, folder)
-                launched_s = time.monotonic()
-                process = subprocess.Popen(command, cwd=folder, stdout=out, stderr=err, stdin=subprocess.DEVNULL)
-                watchdog = threading.Timer(limit_s, process.kill)
-                watchdog.start()
-                meter, first = TreeMeter(process), []
-
-                def note_first_request() -> None:
-                    if server.stdout.readline():
-                        first.extend((time.monotonic(), meter.sample()))
-
-                threading.Thread(target=note_first_request, daemon=True).start()
-                cpu_s = meter.wait()
-                watchdog.cancel()
+            yield port, server
         finally:
             server.terminate()
-            server.wait()
+
+
+def measure(tool: Tool, rate: float, seconds: int, front=direct) -> Measured:
+    with tempfile.TemporaryDirectory() as name:
+        folder, limit_s = Path(name), seconds + 150
+        with (
+            metronome(folder, limit_s) as (port, server),
+            front(port, folder) as url,
+            (folder / "stdout").open("w") as out,
+            (folder / "stderr").open("w") as err,
+        ):
+            command = tool.command(url, rate, seconds, folder)
+            launched_s = time.monotonic()
+            process = subprocess.Popen(command, cwd=folder, stdout=out, stderr=err, stdin=subprocess.DEVNULL)
+            watchdog = threading.Timer(limit_s, process.kill)
+            watchdog.start()
+            meter, first = TreeMeter(process), []
+
+            def note_first_request() -> None:
+                if server.stdout.readline():
+                    first.extend((time.monotonic(), meter.sample()))
+
+            threading.Thread(target=note_first_request, daemon=True).start()
+            cpu_s = meter.wait()
+            watchdog.cancel()
         with (folder / "truth.csv").open() as file:
             truth = [(float(row["arrived_s"]), float(row["ttft_ms"])) for row in csv.DictReader(file)]
         if not truth:

@@ -12,7 +12,7 @@ from telemetry.store.db import Db, Row
 
 Spec = dict[str, Any]
 PALETTE = ["#2f7ed8", "#e8890c", "#1a9e77", "#9467bd", "#b5651d", "#d65fa6", "#7f8c8d", "#17a2b8"]
-_FIXED_COLOURS = {"failed": "#d9342b", "never answered": "#d9342b", "all": "#7f8c8d"}
+_FIXED_COLOURS = {"ok": "#2f7ed8", "failed": "#d9342b", "never answered": "#d9342b", "all": "#7f8c8d"}
 _MOST_LINES, _MOST_MARKS = 9, 60
 
 
@@ -168,12 +168,13 @@ def ceiling_charts(ceilings: Mapping[str, Row]) -> Iterator[Chart]:
         "scale": {"type": "log", "nice": False},
     }
     x["axis"] = {"values": levels, "labelOverlap": "greedy", "format": ",~f"}
-    for title, y_unit, read in (
+    curves: list[tuple[str, str, Callable[[Row], float | None]]] = [
         ("Throughput against load", "tokens/s", lambda s: s["output_tokens_per_s"]),
         ("Latency p95 against load", "ms", lambda s: s["latency_ms"]["p95"]),
         ("Failures against load", "% failed", lambda s: s["error_share"] and 100 * s["error_share"]),
         ("Each user's speed against load", "tokens/s", lambda s: s["user_tokens_per_s"]),
-    ):
+    ]
+    for title, y_unit, read in curves:
         lines = {name: [(level, read(step)) for level, step in by_level.items()] for name, by_level in steps.items()}
         if levels:
             yield point_chart(title, y_unit, x, lines)

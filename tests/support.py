@@ -183,7 +183,7 @@ def scripted(script=lambda handler: handler.stream([HELLO]), tls=None, **pages):
 
 
 @contextlib.contextmanager
-def nginx(binary, folder, upstreams, fail_timeout_s=30, listen="", location="proxy_buffering off;"):
+def nginx(binary, folder, upstreams, fail_timeout_s=30, listen="", location="proxy_buffering off;", version="1.1"):
     """The documented configuration. Gives its port; the logs are access.log and error.log in `folder`."""
     port = free_port()
     servers = "".join(f"server {url.split('//')[1]} max_fails=3 fail_timeout={fail_timeout_s}s;" for url in upstreams)
@@ -193,7 +193,7 @@ def nginx(binary, folder, upstreams, fail_timeout_s=30, listen="", location="pro
         f"""daemon off; master_process off; pid nginx.pid; error_log error.log warn; events {{}}
         http {{ {temporary} {log_format} access_log access.log timing;
             upstream vllm {{ least_conn; {servers} }}
-            server {{ listen 127.0.0.1:{port} {listen}; location / {{ proxy_pass http://vllm; proxy_http_version 1.1;
+            server {{ listen 127.0.0.1:{port} {listen}; location / {{ proxy_pass http://vllm; proxy_http_version {version};
                 add_header X-Upstream $upstream_addr always; {location} }} }} }}"""
     )
     with running([binary, "-p", folder, "-c", "nginx.conf", "-e", "error.log"], port, env=os.environ | {"TZ": "UTC"}):

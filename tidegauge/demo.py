@@ -18,13 +18,13 @@ from tidegauge.reporting import inquiry_into
 from tidegauge.running import run
 
 # One copy dies; then the other, which is soon back, though the proxy goes on barring it.
-_FAULTS = ["death:1@7s+9s", "death:0@9s+2s"]
+_FAULTS = ["death:1@6s+13s", "death:0@9s+2s"]
 
 
 def demo(store: Path, folder: Path) -> None:
     with (
         tempfile.TemporaryDirectory() as logs,
-        simulator("gb10", speed=25, faults=_FAULTS, fail_timeout_s=5, log_dir=logs) as gb10,
+        simulator("gb10", speed=25, faults=_FAULTS, fail_timeout_s=7, log_dir=logs) as gb10,
     ):
         say("1/3  Agents on two simulated GB10 copies behind a proxy, through a staged outage.", "bold")
         on_gb10 = {
@@ -34,7 +34,7 @@ def demo(store: Path, folder: Path) -> None:
             "seed": 1,
             "grace": 0.5,
         }
-        outage = run(Load("agent", rate=8, duration=17, name="demo-outage", **on_gb10), store, progress=True)
+        outage = run(Load("agent", rate=8, duration=19, name="demo-outage", **on_gb10), store, progress=True)
         import_files(
             [Path(logs, name) for name in ("access.log", "error.log", "journal.jsonl")],
             store,

@@ -142,10 +142,14 @@ def marks_of(inquiry: Inquiry) -> list[Mark]:
     return [*incidents, *(Mark(event["at_s"], None, "") for event in inquiry.case.events)]
 
 
+def _timeline_panels(inquiry: Inquiry) -> tuple[str, ...]:
+    return ("outcomes", "latency") if inquiry.case.summary["requests"] or inquiry.case.is_fpga else ("tokens",)
+
+
 def _timeline(inquiry: Inquiry, charts: bool) -> Iterator[Block]:
     case, events = inquiry.case, inquiry.case.events
     series = Series(case.db, case.scope, *inquiry.span_s)
-    names = ("outcomes", "latency") if case.summary["requests"] or case.is_fpga else ("tokens",)
+    names = _timeline_panels(inquiry)
     drawn = [chart for name in names if charts and (chart := panel(name, series, marks_of(inquiry)))]
     if drawn or events:
         yield Heading("Timeline")
@@ -171,7 +175,8 @@ def _incident(inquiry: Inquiry, index: int, incident: list[Finding], charts: boo
     margin_s = max(10.0, (end_s - start_s) / 2)
     near = max(inquiry.span_s[0], start_s - margin_s), min(inquiry.span_s[1], end_s + margin_s)
     series = Series(inquiry.case.db, inquiry.case.scope.within(near[0] - 2, near[1] + 2), *near)
-    drawn, remedies = set(), set()
+    fills_timeline = near[1] - near[0] > 0.8 * (inquiry.span_s[1] - inquiry.span_s[0])
+    drawn, remedies = set(_timeline_panels(inquiry) if fills_timeline else ()), set()
     for finding in incident[:8]:
         lead = finding is incident[0]
         yield Heading(f"{index}. {_capital(finding.title)}" if lead else _capital(finding.title), 3 if lead else 4)

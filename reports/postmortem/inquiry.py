@@ -14,7 +14,7 @@ from telemetry.errors import CannotMeasure
 from telemetry.figures.scope import FAILED, Scope
 from telemetry.figures.series import extent
 from telemetry.figures.summary import describe_run, run_report
-from telemetry.figures.totals import ratio
+from telemetry.figures.totals import percentile, ratio
 from telemetry.records import Run
 from telemetry.store.db import Db, Row
 from telemetry.units import iso
@@ -39,11 +39,12 @@ class Inquiry:
     @functools.cached_property
     def impact(self) -> Row:
         case, (start_s, end_s) = self.case, self.span_s
-        slow_ms = case.limits.slow_factor * (case.summary["latency_ms"]["p50"] or 0) or None
         spans = [bounds(incident) for incident in self.incidents]
         inside = " OR ".join(f"epoch(sent_at) BETWEEN {a} AND {b}" for a, b in spans[:200]) or "false"
-        usual = f"(SELECT median(latency_ms) FROM {case.scope.requests} WHERE outcome = 'ok' AND NOT ({inside}))"
-        slow_ms = (spans and case.db.value(f"SELECT {case.limits.slow_factor} * {usual}")) or slow_ms
+        # Slow is well past the median, and past what the slower requests take outside the incidents.
+        limit = f"greatest({case.limits.slow_factor} * {percentile('latency_ms', 50)}, {percentile('latency_ms', 99)})"
+        usual = f"SELECT {limit} FROM {case.scope.requests} WHERE outcome = 'ok'"
+        slow_ms = case.db.value(f"{usual} AND NOT ({inside})") or case.db.value(usual)
         slow = f"({inside}) AND outcome = 'ok' AND latency_ms > {slow_ms or 'NULL'}"
         touched = case.db.one(
             f"""SELECT count(*) FILTER ({slow}) AS slow, count(DISTINCT visitor) AS visitors,

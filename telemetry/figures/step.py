@@ -153,11 +153,14 @@ class Step:
                 "unknown",
                 "too short" if too_short else next(slo["why"] for slo in slos if slo["verdict"] == "unknown"),
             )
+        # Closed users move in waves, which a window of a few replies' length miscounts. Tokens flow evenly.
+        in_waves = not self.is_open and window_s * 1000 < 10 * (figures["latency_ms"]["p50"] or 0)
+        busy_s = (in_waves and not unfinished and ratio(figures["output_tokens"], ticks["tokens"])) or window_s
         return figures | {
             "start": iso(self.from_s),
             "end": iso(self.until_s),
             "duration_s": window_s,
-            "requests_per_s": figures["outcomes"].get("ok", 0) / window_s,
+            "requests_per_s": figures["outcomes"].get("ok", 0) / busy_s,
             "output_tokens_per_s": ticks["tokens"],
             "user_tokens_per_s": ratio(ticks["tokens"], ticks["in_flight"]),
             "mean_in_flight": ticks["in_flight"],

@@ -97,5 +97,5 @@ def night_results(db: Db) -> list[dict[str, Any]]:
     """Every job's figures for every night, oldest first."""
     return [
         msgspec.json.decode(row["figures"])
-        for row in db.rows("FROM results WHERE kind = 'night' SELECT figures ORDER BY ts")
+        for row in db.rows("SELECT figures FROM results WHERE kind = 'night' ORDER BY ts")
     ]

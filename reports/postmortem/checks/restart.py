@@ -34,6 +34,10 @@ def check(case: Case) -> Iterator[Verdict]:
         yield from (NotChecked(code, needs) for code in CODES)
 
 
+def _named(subject: str | None) -> str:
+    return f"replica {subject}" if ":" in (subject or "") else str(subject)
+
+
 def _is_planned(case: Case, restart: Finding) -> bool:
     return case.is_fpga and any(
         e["code"] in ("switch_done", "restore_done") and -5 < e["at_s"] - restart.end_s < 30 for e in case.events
@@ -42,11 +46,13 @@ def _is_planned(case: Case, restart: Finding) -> bool:
 
 def _finding(case: Case, subject: str, start_s: float, end_s: float, seen: str, query: str) -> Finding:
     served = case.served(start_s, end_s)
-    carried = bool(served["ok"] > served["failed"]) if served["ok"] + served["failed"] else None
+    carried = bool(served["ok"] > 4 * served["failed"]) if served["ok"] + served["failed"] else None
     if carried is None and len(case.replicas) > 1:
         others = f"FROM {case.readings} WHERE replica != ? AND output_tokens > 0 AND at_s BETWEEN ? AND ?"
         carried = True if case.db.first(others, subject, start_s, end_s) else None
-    inferred = {True: "The other copy carried the load.", False: "No other copy carried the load.", None: None}[carried]
+    inferred = None if carried is None else "The other copy carried the load."
+    if carried is False:
+        inferred = f"{'For part of that time, no' if served['ok'] else 'No'} other copy carried the load."
     remedy = "If it was not planned, read the unit's journal from just before. Keep a second copy serving through it."
     if case.is_fpga:
         inferred, remedy = (
@@ -62,7 +68,7 @@ def _finding(case: Case, subject: str, start_s: float, end_s: float, seen: str, 
         subject=subject,
         stories=("service",),
         rank=50,
-        title=f"{subject} restarted, taking {span(end_s - start_s)}",
+        title=f"{_named(subject)} restarted, taking {span(end_s - start_s)}",
         observed=seen,
         inferred=inferred,
         remedy=remedy,
@@ -163,7 +169,7 @@ def _loop(case: Case, restarts: list[Finding]) -> Finding:
         stories=("service",),
         rank=95,
         chart=restarts[0].chart,
-        title=f"{subject} restarted {len(restarts)} times in {span(end_s - start_s)}",
+        title=f"{_named(subject)} restarted {len(restarts)} times in {span(end_s - start_s)}",
         observed=observed,
         inferred=inferred,
         remedy=remedy,

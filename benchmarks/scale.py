@@ -1,0 +1,81 @@
+"""Importing, reporting on and opening large runs, and the command's own start-up."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+from rig import TIDEGAUGE, await_port, check, free_port
+
+# One day, with 5,000 visitors, a heavy tail and one failure in a hundred.
+ROWS = """SELECT make_timestamptz(1798000000000000 + (n * 86400e6 / {rows})::BIGINT + (hash(n) % 8000)::BIGINT)
+    AS sent_at,
+    round(200 * exp((hash(n, 1) % 3000) / 1000), 3) AS latency_ms, round(latency_ms / 9, 3) AS ttft_ms,
+    hash(n, 2) % 300 AS output_tokens, 'v' || hash(n, 3) % 5000 AS visitor,
+    if(hash(n, 4) % 100 = 0, 'timeout', 'ok') AS outcome FROM range({rows}) r(n)"""
+SWEEP = """SELECT max(level) FROM (SELECT sum(change) OVER (ORDER BY t, change ROWS UNBOUNDED PRECEDING) AS level FROM (
+    SELECT epoch_us(sent_at) AS t, 1 AS change FROM requests
+    UNION ALL SELECT epoch_us(sent_at) + (latency_ms * 1000)::BIGINT, -1 FROM requests))"""
+LINE = (
+    '192.0.2.{0} - - [{1} +0000] "POST /v1/chat/completions HTTP/1.1" 200 2510 "-" "client/1" msec={2:.3f} rid="r{3}" '
+    'rt=0.498 ua="192.0.2.251:8000" us="200" uct="0.000" uht="0.325" urt="0.497"\n'
+)
+
+
+def timed(text):
+    """Seconds and MiB."""
+    began = time.monotonic()
+    process = subprocess.Popen([TIDEGAUGE, *text.split()], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, text
+    return time.monotonic() - began, usage.ru_maxrss / 1024
+
+
+def within(name, text, seconds, mib):
+    took_s, used_mib = timed(text)
+    results.extend([check(name, took_s, "s", at_most=seconds), check(f"{name}, memory", used_mib, "MiB", at_most=mib)])
+    return took_s
+
+
+def in_child(sql, store=":memory:"):
+    """So that this process stays small: a child's peak memory starts from its parent's."""
+    code = (
+        "import duckdb, sys, time; c = duckdb.connect(sys.argv[1]); t = time.time(); "
+        "c.execute(sys.argv[2]).fetchall(); print(time.time() - t)"
+    )
+    return float(
+        subprocess.check_output([sys.executable, "-c", code, store, f"SET enable_progress_bar = false; {sql}"])
+    )
+
+
+results = [check("--help", min(timed("--help")[0] for _ in range(5)), "s", at_most=0.3)]
+with tempfile.TemporaryDirectory() as folder:
+    os.chdir(folder)
+    with Path("access.log").open("w") as log:
+        for n in range(1_000_000):
+            at_s = 1798000000 + n / 12
+            log.write(LINE.format(n % 250, time.strftime("%d/%b/%Y:%H:%M:%S", time.gmtime(at_s)), at_s, n))
+    within("import of a million nginx lines", "import access.log --store log.duckdb", 30, 1024)
+    for name, rows in (("small", 10**6), ("large", 10**7)):
+        in_child(f"COPY ({ROWS.format(rows=rows)}) TO '{name}.csv'")
+        within(f"import of {rows:,} rows", f"import {name}.csv --name day --store {name}.duckdb", 30, 1024)
+    sweep_s = in_child(SWEEP, "large.duckdb")
+    print(f"one plain sweep: {sweep_s:.1f} s")
+    for command in ("report", "postmortem"):
+        large_s = within(f"{command} on 10 million", f"{command} --json --store large.duckdb", 3 * sweep_s, 2048)
+        small_s = timed(f"{command} --json --store small.duckdb")[0]
+        results.append(check(f"{command}, 10 million over 1 million", large_s / small_s, "times", at_most=15))
+    port = free_port()
+    with subprocess.Popen([TIDEGAUGE, "dashboard", "--port", str(port), "--store", "small.duckdb"]) as site:
+        try:
+            await_port(port)
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/").read()
+            began = time.monotonic()
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/runs/day").read()
+            results.append(check("dashboard page of a million requests", time.monotonic() - began, "s", at_most=2))
+        finally:
+            site.terminate()
+sys.exit(not all(results))

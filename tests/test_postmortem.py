@@ -1,0 +1,166 @@
+"""The checks, on real captures and planted data."""
+
+import math
+import re
+from random import Random
+
+import pytest
+from support import CAPTURES, T0, plant, request
+
+import tidegauge
+from reports.postmortem.checks import outage
+from reports.postmortem.document import postmortem_document
+from reports.postmortem.inquiry import investigate
+from reports.render.files import write_document
+from telemetry.figures.scope import Scope
+from telemetry.records import Event, Sample
+from telemetry.store.access import writing
+from telemetry.units import from_iso, iso
+
+
+def spans(report, origin_s=T0):
+    assert not [item for item in report["not_checked"] if "crashed" in item["needs"]]
+    return [(f["code"], from_iso(f["start"]) - origin_s, from_iso(f["end"]) - origin_s) for f in report["findings"]]
+
+
+def near(*findings, within_s=2):
+    return [(code, *(pytest.approx(edge, abs=within_s) for edge in edges)) for code, *edges in findings]
+
+
+def explain(db, **tables):
+    report = investigate(db, [plant(db, **tables)], Scope(("run",))).figures()
+    assert all(db.rows(finding["query"]) for finding in report["findings"])
+    return report
+
+
+def explain_files(cli, *patterns):
+    tidegauge.import_files([path for pattern in patterns for path in CAPTURES.glob(pattern)], cli.store)
+    report = tidegauge.postmortem(store=cli.store)
+    assert report == tidegauge.postmortem(store=cli.store)
+    assert all(tidegauge.sql(finding["query"], cli.store) for finding in report["findings"])
+    return report
+
+
+def test_the_quick_restart_and_its_lag(cli):
+    without_events = explain_files(cli, "nginx/quick-restart-*.log")
+    assert "proxy_lag" in [item["code"] for item in without_events["not_checked"]]
+    report = explain_files(cli, "nginx/quick-restart-*")
+    assert spans(report, 1798172207.55) == near(("outage", 18, 51.1), ("proxy_lag", 21.7, 51.1), within_s=0.1)
+    assert [finding["incident"] for finding in report["findings"]] == [1, 1]
+    assert "fail_timeout" in report["findings"][1]["remedy"]
+
+
+def test_a_long_trial_request_and_workers_without_a_zone(cli):
+    long = explain_files(cli, "nginx/long-streams-*")
+    assert spans(long, 1798171383.1) == near(("outage", 0, 41), ("proxy_lag", 31, 41))
+    assert "trial request" in long["findings"][1]["inferred"]
+    mixed = explain_files(cli, "nginx/four-workers-*")
+    assert spans(mixed, 1798171383.1)[1:] == near(("proxy_lag", 12, 39))
+    assert ({f["incident"] for f in mixed["findings"]}, "'zone'" in mixed["findings"][1]["remedy"]) == ({1}, True)
+
+
+def test_the_fpga_servers_own_logs(cli):
+    found = spans(explain_files(cli, "fpga/telemetry*"), 1798171337.8)
+    assert [f[:2] for f in found] == near(("outage", 140), ("restart", 153), ("saturation", 65))
+    rotations = [
+        f for f in explain_files(cli, "fpga/telemetry*", "fpga/rotation*")["findings"] if f["code"] == "rotation"
+    ]
+    assert list(rotations[0]["evidence"]["phases_s"]) == ["board away", "chat server restart", "settling"]
+    assert sum(rotation["evidence"]["failed_activation"] for rotation in rotations) == 1
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_healthy_run_has_no_incident(db, seed):
+    random, at_s, rows = Random(seed), 0.0, []
+    gap_s = [
+        lambda: random.expovariate(1 / 40),  # sparse
+        lambda: random.expovariate(1 / 90 if random.random() < 0.02 else 5),  # bursty
+        lambda: random.expovariate(20),  # busy
+        lambda: 7200 if random.random() < 0.003 else random.expovariate(1),  # long silences
+    ][seed % 4]
+    median_ms, spread = random.choice([40, 900, 6000]), random.choice([0.3, 0.6, 1.0])
+    for _ in range(3000):
+        at_s += gap_s()
+        latency_ms, failed = median_ms * random.lognormvariate(0, spread), random.random() < 0.01 * (seed % 3)
+        streamed = {"ttft_ms": latency_ms / 8, "output_tokens": 50} if seed % 5 else {}
+        rows.append(
+            request(at_s, latency_ms, "http_error" if failed else "ok", visitor=str(random.randrange(9)), **streamed)
+        )
+    report = explain(db, requests=rows)
+    assert spans(report) == []
+    assert "outage" in [item["code"] for item in report["ruled_out"]]
+
+
+def steady(skip=(), seconds=300, **fields):
+    return [request(n / 2, **{"ttft_ms": 30} | fields) for n in range(2 * seconds) if n // 2 not in skip]
+
+
+@pytest.mark.parametrize(
+    ("during", "expected"),
+    [
+        (lambda n: request(n, 1, "http_error", http_status=503) if n != 130 else request(n), [("outage", 100, 160)]),
+        (lambda n: request(n, 60_000, "timeout"), [("outage", 100, 160)]),
+        (lambda n: request(n, (160.2 - n) * 1000, ttft_ms=(160.1 - n) * 1000), [("outage", 100, 160)]),
+        (lambda n: request(n, 1, "http_error", http_status=400), []),
+    ],
+    ids=["errors and a stray success", "timeouts", "a freeze that thaws", "a client's own mistakes"],
+)
+def test_outages(db, during, expected):
+    found = spans(explain(db, requests=steady(range(100, 160)) + [during(n) for n in range(100, 160)]))
+    assert [finding for finding in found if finding[0] == "outage"] == near(*expected)
+
+
+def test_saturation_names_who_brought_the_load_and_clears_the_heaviest_burst(db):
+    crowd = [request(1000 + n / 10, 3000, ttft_ms=2500, visitor="batch" if n % 3 else f"v{n}") for n in range(300)]
+    enthusiast = [request(100 + n / 2, ttft_ms=30, visitor="enthusiast") for n in range(400)]
+    report = explain(db, requests=steady(range(1000, 1030), 1500) + crowd + enthusiast)
+    assert spans(report) == near(("saturation", 1000, 1030))
+    assert report["findings"][0]["subject"] == "batch"
+    assert "(enthusiast, from 04:28:20) was not the cause" in report["findings"][0]["inferred"]
+
+
+def test_past_knee_and_kv_pressure(db):
+    samples, tokens = [], 0
+    for n in range(120):
+        crowded = 60 <= n < 100
+        tokens += (87 if crowded else 113) + round(5 * math.sin(n))
+        gauges = {"running": 16 if crowded else 8, "waiting": 0, "kv_used_share": 0.99 if 70 <= n < 90 else 0.5}
+        samples.append(Sample(T0 + n, "a:1", output_tokens_total=tokens, **gauges))
+    report = explain(db, samples=samples)
+    assert spans(report) == near(("kv_pressure", 70, 90), ("past_knee", 60, 100))
+
+
+def test_a_check_that_crashes_is_never_ruled_out(db, monkeypatch):
+    monkeypatch.setattr(outage, "check", lambda case: 1 / 0)
+    report = explain(db, requests=steady())
+    assert "outage" not in [item["code"] for item in report["ruled_out"]]
+    assert "ZeroDivisionError" in next(item["needs"] for item in report["not_checked"] if item["code"] == "outage")
+    assert report["impact"]["availability"] is None
+
+
+def test_outside_text_stays_text_and_a_long_run_stays_small_with_its_spike(db, tmp_path):
+    nasty = "<script>alert(1)</script> [x](http://e) ![i](u) **b** | `c`\n# h"
+    rows = [request(n * 20, 91_234 if n == 2000 else 100, ttft_ms=9, visitor=nasty, kind=nasty) for n in range(4320)]
+    samples = [Sample(T0 + n, nasty, running=1, output_tokens_total=n % 5) for n in range(9)]
+    run = plant(db, run={"name": nasty}, requests=rows, samples=samples, events=[Event(T0, "events", "note", nasty)])
+    document = postmortem_document(investigate(db, [run], Scope(("run",))))
+    html, markdown = (path.read_text() for path in write_document(document, tmp_path / "p.html", tmp_path / "p.md"))
+    assert "<script" not in html + markdown + "".join(path.read_text() for path in tmp_path.glob("*.svg"))
+    assert not re.search(r"(?<!\\)\[[xi]\]|\*\*b|^# h", markdown, re.MULTILINE)
+    assert len(html) < 300_000
+    assert any(
+        point["y"] == 91_234
+        for point in next(b for b in document.blocks if "Latency of" in getattr(b, "title", "")).spec["layer"][-1][
+            "data"
+        ]["values"]
+    )
+
+
+def test_a_span_across_runs_and_thresholds(cli):
+    with writing(cli.store) as db:
+        plant(db, "a", requests=steady(range(100, 106)))
+        plant(db, "b", requests=[request(n, 1, "connect_error") for n in range(100, 106)])
+    assert "It was quiet" in cli("postmortem a").out
+    assert spans(cli.json(f"postmortem --since {iso(T0)}")) == near(("outage", 100, 106))
+    assert spans(cli.json(f"postmortem --since {iso(T0)} --threshold outage_s=30")) == []
+    assert "Did you mean 'outage_s'" in cli.error("postmortem --threshold outage=3")
