@@ -9,13 +9,13 @@ from reports.words import ms, number, percent
 from telemetry.records import OUTCOMES, Sample
 
 _TABS = {
-    "llm": ("LLM", {"name": "Figure", "recent": "Last 30 s", "whole": "Whole run"}),
+    "llm": ("LLM", {"label": "Figure", "recent": "Last 30 s", "whole": "Whole run"}),
     "replicas": (
         "Replicas",
-        {"name": "Replica", "running": "Running", "waiting": "Waiting", "kv": "KV use"}
+        {"label": "Replica", "running": "Running", "waiting": "Waiting", "kv": "KV use"}
         | {"tokens": "Tokens/s (30 s)", "share": "Share (30 s)", "whole": "Share (whole run)"},
     ),
-    "slo": ("SLO", {"name": "Objective", "recent": "Last 30 s", "whole": "Whole run"}),
+    "slo": ("SLO", {"label": "Objective", "recent": "Last 30 s", "whole": "Whole run"}),
 }
 _LABELS = {"ttft": "TTFT", "tpot": "Time per token", "latency": "Latency"}
 
@@ -33,11 +33,11 @@ def template_arguments() -> dict[str, Any]:
 def extended_stats(stats: LiveStats) -> list[dict[str, Any]]:
     recent, whole = stats.tallies()
     columns = _column(stats, recent, True), _column(stats, whole, False)
-    slos = [{"name": s.text, "recent": recent.slo_status(s), "whole": whole.slo_status(s)} for s in stats.slos]
+    slos = [{"label": s.text, "recent": recent.slo_status(s), "whole": whole.slo_status(s)} for s in stats.slos]
     rows = {
-        "llm": [{"name": name, "recent": columns[0][name], "whole": columns[1][name]} for name in columns[0]],
-        "replicas": _replicas(stats) or [{"name": "None. Name them under Replicas in the start form."}],
-        "slo": slos or [{"name": "None. Set one in the start form."}],
+        "llm": [{"label": name, "recent": columns[0][name], "whole": columns[1][name]} for name in columns[0]],
+        "replicas": _replicas(stats) or [{"label": "None. Name them under Replicas in the start form."}],
+        "slo": slos or [{"label": "None. Set one in the start form."}],
     }
     return [{"key": key, "data": data} for key, data in rows.items()]
 
@@ -65,7 +65,7 @@ def _replicas(stats: LiveStats) -> list[dict[str, str]]:
     total, whole = sum(filter(None, rates.values())), sum(stats.replica_tokens[name] for name in direct)
     return [
         {
-            "name": name,
+            "label": name,
             "running": "down" if samples[-1].healthy is False else number(samples[-1].running),
             "waiting": number(samples[-1].waiting),
             "kv": percent(samples[-1].kv_used_share),
@@ -75,7 +75,7 @@ def _replicas(stats: LiveStats) -> list[dict[str, str]]:
         }
         for name, samples in direct.items()
         if samples[-1].memory_total_bytes is None
-    ] + [{"name": f"{name} is a proxy, not one replica"} for name in sorted(stats.proxied)]
+    ] + [{"label": f"{name} is a proxy, not one replica"} for name in sorted(stats.proxied)]
 
 
 def _tokens_per_s(samples: deque[Sample]) -> float | None:

@@ -23,7 +23,7 @@ from telemetry.records import Batch, Result
 from telemetry.store.access import reading_run
 from telemetry.store.db import Row, in_memory
 from telemetry.store.loader import load_run
-from telemetry.units import parse_duration_s
+from telemetry.units import Timeline, parse_duration_s
 from tidegauge.load import DEFAULT_STORE, Duration, Load
 from tidegauge.planning import Planned, check_ranges, plan_load
 from tidegauge.session import Session, get_ready, hire
@@ -114,6 +114,7 @@ class _Climber:
         self._mirror = in_memory()  # the store may be held, and a step must not wait for it
         self._mirror.execute("SET threads = 1")
         self._steps: list[Row] = []
+        self._timeline = Timeline()
 
     def climb(self) -> None:
         search, session = self._climb.search, self._session
@@ -123,12 +124,12 @@ class _Climber:
                 if (figures := self._measure(level)) is None:
                     return
                 self._steps.append({search.unit: level} | figures)
-                journal.append(Batch(results=[Result(time.time(), "step", self._steps[-1])]))
+                journal.append(Batch(results=[Result(self._timeline.now(), "step", self._steps[-1])]))
                 if self._progress:
                     tokens, p95 = number(figures["output_tokens_per_s"]), ms(figures["latency_ms"]["p95"])
                     say(f"{load_words(level, search.unit)}: {figures['verdict']}, {tokens} tokens/s, p95 {p95}")
             if search.ended_by:
-                journal.append(Batch(results=[Result(time.time(), "search", {"ended_by": search.ended_by})]))
+                journal.append(Batch(results=[Result(self._timeline.now(), "search", {"ended_by": search.ended_by})]))
                 session.crew.send(Stop(0, "finished"))
 
     def _wait(self, seconds: float = 0) -> bool:
@@ -163,7 +164,7 @@ class _Climber:
             run_id,
             climb.planned.slos,
             is_open,
-            time.time(),
+            self._timeline.now(),
             climb.shortest_s,
             climb.longest_s,
             climb.warmup_s,

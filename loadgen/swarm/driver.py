@@ -102,7 +102,7 @@ class Driver:
     def _arrive(self, cls: type[RecordedUser], place: str, due_s: float) -> RecordedUser | None:
         """Start a user who does one task and leaves. Arrivals never wait for earlier replies."""
         gevent.sleep(max(_YIELD_S, due_s - cls.lead_s - monotonic()))
-        if due_s >= self._shift.stop_s:
+        if due_s >= self._shift.stop_s or self._shift.out_of_work:
             return None
         user = cls(self._runner.environment)
         user.seat(place)

@@ -4,15 +4,29 @@ import logging
 import os
 import socket
 import sys
+from typing import NoReturn
 
 import gevent
 import locust
 from locust import runners
 from locust.argument_parser import get_parser
 from locust.env import Environment
+from locust.stats import RequestStats
 
+from loadgen.swarm.collector import ABANDONED_S
 from loadgen.swarm.master import Master, stdin_lines
 from loadgen.swarm.worker import Worker
+
+
+class _WorkerRunner(runners.WorkerRunner):
+    def heartbeat_timeout_checker(self) -> NoReturn:
+        """Locust's own reads the wall clock, so a step of that clock would end the worker."""
+        silent_s, last = 0, None
+        while True:
+            gevent.sleep(1)
+            silent_s, last = silent_s + 1 if self.last_heartbeat_timestamp == last else 0, self.last_heartbeat_timestamp
+            if silent_s > ABANDONED_S:
+                self.quit()
 
 
 def _environment() -> Environment:
@@ -36,7 +50,8 @@ def run_worker(name: str) -> int:
     gevent.spawn(list, lines).link(lambda _: os._exit(0))
     runners.WORKER_REPORT_INTERVAL, runners.CONNECT_RETRY_COUNT = 1.0, 11
     try:
-        runner = environment.create_worker_runner(host, int(port))
+        environment.stats = RequestStats(use_response_times_cache=False)
+        runner = environment.runner = _WorkerRunner(environment, host, int(port))
     except ConnectionError:
         print(f"Error: no master answered at {host}:{port} within a minute. Check its --listen.", file=sys.stderr)
         return 3

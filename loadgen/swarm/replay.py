@@ -69,7 +69,7 @@ class Replaying(RecordedUser):
     def next_row(self) -> tuple[int, TraceRow]:
         self.new_session()
         if (given := self.given or self.feed.take()) is None:
-            self.shift.stop(self.shift.plan.grace_s)
+            self.shift.out_of_work = True  # the others finish their conversations first
             raise StopUser
         self.visitor = given[1].visitor or self.visitor
         return given

@@ -37,6 +37,7 @@ class Shift:
         self.headers = self.target.sent_headers()
         self.salt = orders.run_id[-6:]
         self.batch = Batch()
+        self.out_of_work = False
         self.open: dict[str, Reply] = {}
         self.sockets: set[Socket] = set()
         self.uptimes_seen: deque[float | None] = deque(maxlen=3)

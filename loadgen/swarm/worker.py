@@ -82,6 +82,8 @@ class Worker:
         while True:
             self._wake.clear()
             if shift := self._shift:
+                if shift.out_of_work and not self._runner.user_greenlets:
+                    shift.stop(shift.plan.grace_s)
                 if self._driver and monotonic() >= shift.stop_s and (not shift.open or monotonic() >= shift.cut_s):
                     self.finish()
                 elif monotonic() - queued_s > POLL_S / 2:

@@ -63,7 +63,7 @@ def _in_range(rows: Rows, from_s: float, to_s: float, result: Spooled) -> Rows:
 def _in_order(rows: Rows, source: str, window: int = REORDER_ROWS) -> Rows:
     # Rows wait encoded: a window of long prompts' block ids would otherwise take much memory.
     heap: list[tuple[float, int, str, bytes]] = []
-    encode, decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(TraceRow).decode
+    encode, decode = msgspec.json.encode, msgspec.json.Decoder(TraceRow).decode
     released_s = -math.inf
     for number, (place, row) in enumerate(rows):
         if row.at_s < released_s:

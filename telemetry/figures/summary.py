@@ -1,6 +1,7 @@
 """Every figure of a report, gathered under its JSON key."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import msgspec
@@ -75,21 +76,26 @@ def summarize(db: Db, scope: Scope, slos: Sequence[Slo] = (), by_kind: bool = Tr
 
 
 def _figures(db: Db, scope: Scope) -> Row:
-    worst, worst_min20 = windows.worst_windows(db, scope)
-    service, service_source = overlap.service(db, scope)
-    connections, connections_source = overlap.peak_connections(db, scope)
-    half_hour, half_hour_source = visitors.busiest_half_hour(db, scope)
+    # Percentiles and running sums each end on one core, so the costliest figures are worked out side by side.
+    with ThreadPoolExecutor(1) as helper:
+        sums = helper.submit(db.beside, totals.totals, scope)
+        in_flight = helper.submit(db.beside, overlap.peak_in_flight, scope)
+        worst, worst_min20 = windows.worst_windows(db, scope)
+        burst = visitors.heaviest_burst(db, scope, worst)
+        service, service_source = overlap.service(db, scope)
+        connections, connections_source = overlap.peak_connections(db, scope)
+        half_hour, half_hour_source = visitors.busiest_half_hour(db, scope)
     sources = {key: service_source for key in service if service[key] is not None}
     sources |= {"peak_connections": connections_source, "busiest_half_hour": half_hour_source}
     return {
-        **totals.totals(db, scope),
+        **sums.result(),
         "worst_window": worst,
         "worst_window_min20": worst_min20,
         "worst_error_window": windows.worst_error_window(db, scope),
-        "peak_in_flight": overlap.peak_in_flight(db, scope),
+        "peak_in_flight": in_flight.result(),
         **service,
         "peak_connections": connections,
         "busiest_half_hour": half_hour,
-        "heaviest_burst": visitors.heaviest_burst(db, scope, worst),
+        "heaviest_burst": burst,
         "sources": {key: source for key, source in sources.items() if source},
     }

@@ -3,10 +3,10 @@
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import duckdb
 import msgspec
@@ -15,6 +15,7 @@ from telemetry.errors import BadInput, StoreUnavailable, TidegaugeError
 from telemetry.store.schema import MIGRATIONS
 
 Row = dict[str, Any]
+T = TypeVar("T")
 
 LOCK_WAIT_S = 2.0
 _CONFIG: dict[str, Any] = {
@@ -35,6 +36,11 @@ class Db:
         self.connection = connection
         self.unavailable: str | None = None  # why this is one run's journal and not the store
         connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+
+    def beside(self, read: Callable[..., T], *arguments: object) -> T:
+        """Call `read` on a connection of its own, as another thread must."""
+        with self.connection.cursor() as connection:
+            return read(Db(connection), *arguments)
 
     def execute(self, sql: str, *parameters: object) -> None:
         self.connection.execute(sql, parameters)

@@ -1,5 +1,6 @@
 """One OpenAI-compatible chat reply: body bytes in, an outcome and its figures out."""
 
+import functools
 import json
 import re
 from dataclasses import dataclass, field
@@ -249,6 +250,7 @@ def error_message(body: bytes) -> str:
     return " ".join(str(found).split()).encode(errors="replace").decode()
 
 
+@functools.lru_cache(maxsize=256)
 def backend_of(upstreams: str) -> str | None:
     """The replica that answered, from nginx's `$upstream_addr`. A bare upstream name means that none did."""
     last = re.split(r", | : ", upstreams)[-1].strip()

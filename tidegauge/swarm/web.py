@@ -39,6 +39,7 @@ class Ui(WebUI):
         super().__init__(environment, settings.host, settings.port, delayed_start=True)
         assert self.app
         self.app.debug = False
+        self.app.jinja_env.policies["json.dumps_kwargs"] = {}  # keeps our fields in their order
         self.app.after_request_funcs.clear()  # Locust's CORS, which lets any site in
         self.app.before_request(self._before)
         self.app.after_request(self._after)
