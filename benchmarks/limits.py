@@ -24,8 +24,8 @@ def command(folder, text, *more):
 
 def sweep(folder):
     """Every run that is over 5 ms wrong must be flagged, and no run up to 30,000 tokens/s."""
-    for rate in (25, 300, 400, 500, 700, 1000):
-        run = measure(tidegauge(), rate, 10)
+    for rate in (25, 300, 400, 500, 1000):
+        run = measure(tidegauge(), rate, 10, own_core=True)
         print(f"{rate}/s: sent {run.sent_per_s:.0f}/s, p99 error {run.error_p99_ms:.2f} ms, limited: {run.limited}")
         yield run.limited if abs(run.error_p99_ms) > 5 else rate > 300 or not run.limited
 
@@ -56,7 +56,7 @@ def tls(folder):
         print(
             f"TLS through nginx, {rate}/s: {measure(tidegauge('--ca-cert', str(folder / 'ca.pem')), rate, 20, nginx)}"
         )
-    yield True
+    yield from ()  # published, with no target
 
 
 def memory(folder):

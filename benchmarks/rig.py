@@ -117,7 +117,8 @@ def metronome(folder: Path, seconds: int, timing=(TTFT_MS, GAP_MS, TOKENS)) -> I
             server.terminate()
 
 
-def measure(tool: Tool, rate: float, seconds: int, front=direct) -> Measured:
+def measure(tool: Tool, rate: float, seconds: int, front=direct, own_core: bool = False) -> Measured:
+    """`own_core` pins the metronome, which Linux otherwise tends to put on its client's core."""
     with tempfile.TemporaryDirectory() as name:
         folder, limit_s = Path(name), seconds + 150
         with (
@@ -126,6 +127,8 @@ def measure(tool: Tool, rate: float, seconds: int, front=direct) -> Measured:
             (folder / "stdout").open("w") as out,
             (folder / "stderr").open("w") as err,
         ):
+            if own_core:
+                os.sched_setaffinity(server.pid, {max(os.sched_getaffinity(0))})
             command = tool.command(url, rate, seconds, folder)
             launched_s = time.monotonic()
             process = subprocess.Popen(command, cwd=folder, stdout=out, stderr=err, stdin=subprocess.DEVNULL)
