@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/tidegauge demo
 
 test: install
-	$(BIN)/pytest -q -n 5 --dist worksteal
+	$(BIN)/pytest -q -n 4 --maxschedchunk 1
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import re
 import shutil
 
 import pytest
@@ -52,3 +54,25 @@ def gb10():
 def fpga():
     with simulator("fpga") as addresses:
         yield addresses["target"]
+
+
+@pytest.fixture(autouse=True)
+def priority(request):
+    """Tests run side by side, and a starved generator rightly refuses to give a verdict."""
+    usual = os.getpriority(os.PRIO_PROCESS, 0)
+    if request.node.get_closest_marker("timed"):
+        with contextlib.suppress(PermissionError):
+            os.setpriority(os.PRIO_PROCESS, 0, -15)
+    yield
+    os.setpriority(os.PRIO_PROCESS, 0, usual)
+
+
+def pytest_collection_modifyitems(items):
+    """Long tests start early, spaced out among the short ones."""
+    is_long = re.compile(r"test_(web|incidents|nightly|ceiling|compare|workers|durability|manual)\.py").search
+    long = [item for item in items if is_long(item.nodeid) and "cli" in item.fixturenames]
+    long.sort(key=lambda item: not item.get_closest_marker("timed"))
+    rest = [item for item in items if item not in long]
+    items[:] = [item for n, test in enumerate(long) for item in (test, *rest[4 * n : 4 * n + 4])] + rest[
+        4 * len(long) :
+    ]

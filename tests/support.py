@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import tidegauge
 from telemetry.records import Request, Run
 
 ROOT = Path(__file__).parents[1]
@@ -65,7 +66,7 @@ class Cli:
         return result.err
 
     def sql(self, query):
-        return self.json("sql", query)
+        return tidegauge.sql(query, self.store)
 
     def journalled(self, text, times=1):
         journals = Path(f"{self.store}.journal")

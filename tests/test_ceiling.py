@@ -64,6 +64,7 @@ def test_without_an_slo_it_finds_the_knee_and_the_fall():
     assert (room["at_slo"]["times"], room["error_free"]["times"]) == (None, 4)
 
 
+@pytest.mark.timed
 def test_a_queue_of_known_capacity(cli):
     """One server taking 40 ms a request: 25 a second."""
     lock, free_at = threading.Lock(), [0.0]
@@ -82,14 +83,15 @@ def test_a_queue_of_known_capacity(cli):
     assert result["steps"][1]["why"] in ("the queue was still growing", "the generator was the limit")
 
 
+@pytest.mark.timed
 def test_steps_on_the_simulator_with_headroom_pages_and_a_comparison(cli):
     with writing(cli.store) as db:
         plant(db, "day", requests=[request(n) for n in range(60)], connections=[Connection(c, 1e9) for c in "ab"])
-    with simulator("gb10", speed=40, replicas=1, max_sequences=16) as sim:
-        command = f"ceiling synthetic --target {sim['replicas'][0]} --steps 8,16 --step-duration 3s --output-tokens 250"
+    with simulator("gb10", speed=20, replicas=1, max_sequences=16) as sim:
+        command = f"ceiling synthetic --target {sim['replicas'][0]} --steps 8,16 --step-duration 4s --output-tokens 250"
         long = cli.json(f"{command} --prompt-tokens 4000 --name long --html c.html --markdown c.md --against day")
         short = cli.json(f"{command} --prompt-tokens 200 --name short --slo latency.p95<20s --against day")
-    speeds = [step["output_tokens_per_s"] / 40 for result in (long, short) for step in result["steps"]]
+    speeds = [step["output_tokens_per_s"] / 20 for result in (long, short) for step in result["steps"]]
     assert speeds == pytest.approx([113, 87, 109, 150], rel=0.2)
     assert (long["falls_after"], short["ceiling"], short["at_least"]) == (8, 16, True)
     assert short["headroom"]["at_slo"]["times"] == short["requests_per_s"]
@@ -106,6 +108,7 @@ def test_sustained_errors_stop_it(cli):
     assert (result["ended_by"], len(result["steps"]), result["ceiling"]) == ("sustained errors", 1, None)
 
 
+@pytest.mark.timed
 def test_an_interrupt_keeps_the_finished_steps(cli, gb10):
     flags = "--steps 2,3,4,5,6,7 --step-duration 2s --output-tokens 20"
     process = cli.start(f"ceiling synthetic --target {gb10['target']} {flags}")

@@ -51,6 +51,7 @@ def job(name, url, more="requests = 20"):
     return f'[[run]]\nname = "{name}"\nscenario = "synthetic"\ntarget = "{url}"\nusers = 2\n{more}\n'
 
 
+@pytest.mark.timed
 def test_nights_against_a_server_that_slows_beside_a_dead_one(cli):
     delay_s, hooks = [0.1], []
 
@@ -99,6 +100,7 @@ def test_logs_with_an_incident_get_a_post_mortem_and_the_deadline_holds(cli, gb1
     assert (cli.folder / night["folder"] / night["results"][0]["postmortem"]).exists()
 
 
+@pytest.mark.timed
 def test_the_example_runs_while_a_viewer_holds_the_store_and_two_cannot_overlap(cli, gb10):
     shutil.copy(ROOT / "examples/nightly.toml", cli.folder)
     cli(f"run synthetic --target {gb10['target']} --users 1 --requests 1")

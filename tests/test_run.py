@@ -128,12 +128,14 @@ def test_open_load_keeps_arriving_while_the_server_freezes(cli):
     assert report["peak_in_flight"] > 55
 
 
+@pytest.mark.timed
 def test_a_hung_server_is_cut_after_the_grace_and_fails_its_slo(cli):
     with scripted(lambda handler: handler.stream([b": hi\n\n"], gap_s=60)) as server:
         report = cli.json(run(server.url, "--users 2 --duration 1s --grace 1s --slo ttft.p95<1s"), status=1)
     assert (report["outcomes"], report["slos"][0]["open_past_limit"]) == ({"cancelled": 2}, 2)
 
 
+@pytest.mark.timed
 def test_slo_exit_codes_and_warm_up(cli, gb10):
     report = cli.json(run(gb10["target"], "--users 1 --duration 2s --warmup 1s --output-tokens 20 --name first"))
     assert 0 < report["requests"] < cli.json("runs")[0]["requests"]
@@ -146,7 +148,7 @@ def test_the_store_can_be_read_during_a_run_and_ctrl_c_gives_a_report(cli, gb10)
     process = cli.start(run(gb10["target"], "--users 2 --duration 100s --output-tokens 20 --json"))
     cli.journalled('"requests":[')
     assert cli.json("runs")[0]["status"] == "running"
-    assert cli.sql("SELECT count(*) > 0 AS any_yet FROM requests") == [{"any_yet": True}]
+    assert cli.json("sql", "SELECT count(*) > 0 AS any_yet FROM requests") == [{"any_yet": True}]
     assert len(cli("export").out.splitlines()) > 1
     family = children(process).values()
     process.send_signal(signal.SIGINT)

@@ -63,6 +63,7 @@ def test_agents_are_scored(cli, accuracy):
         assert sum(agents["time_share"].values()) == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.timed
 def test_replay_keeps_sizes_prefixes_and_oversized_prompts_and_a_rerun_starts_cold(cli):
     rows = [(0, 2000, [1, 2, 3, 4]), (1000, 1500, [1, 2, 5]), (1200, 9000, list(range(10, 28))), (1400, 600, [7, 8])]
     lines = ({"timestamp": t, "input_length": n, "output_length": 7, "hash_ids": ids} for t, n, ids in rows)

@@ -121,7 +121,7 @@ def test_a_full_disk_ends_the_run_with_one_message_and_keeps_earlier_data(cli, g
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 
-    command = f"run synthetic --target {gb10['target']} --users 8 --duration 100s --output-tokens 2"
+    command = f"run synthetic --target {gb10['target']} --users 2 --duration 100s --output-tokens 20"
     assert "Free some disk space" in cli.error(command, status=3, preexec_fn=small_disk)
     assert [(run["status"], run["requests"] > 0) for run in cli.json("runs")] == [
         ("interrupted", True),
@@ -132,7 +132,7 @@ def test_a_full_disk_ends_the_run_with_one_message_and_keeps_earlier_data(cli, g
 def test_sql_reads_the_store_and_nothing_else(cli):
     with writing(cli.store) as db:
         plant(db, requests=[request(0, error="\x1b[31m[bold]red")])
-    assert cli.sql("SELECT sent_at, 1.5 AS x, 'nan'::DOUBLE AS x FROM requests") == [
+    assert cli.json("sql", "SELECT sent_at, 1.5 AS x, 'nan'::DOUBLE AS x FROM requests") == [
         {"sent_at": "2026-12-23T04:26:40+00:00", "x": 1.5, "x_3": None}
     ]
     assert "\ufffd[31m[bold]red" in cli("sql", "SELECT error FROM requests").out

@@ -52,6 +52,7 @@ def fetch(url, data=None, **headers):
         return error.code, error.read().decode()
 
 
+@pytest.mark.timed
 def test_from_the_start_form_to_a_comparison(cli, browser):
     process, url = serve(cli, "ui --output-tokens 20", env={"TIDEGAUGE_API_KEY": "sk-very-secret"})
     page = browser.new_page()

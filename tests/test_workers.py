@@ -44,6 +44,7 @@ class Relay:
                     peers[side].sendall(data)
 
 
+@pytest.mark.timed
 def test_one_seed_gives_one_plan_for_any_number_of_workers(cli, gb10):
     (cli.folder / "s.toml").write_text('[[mix]]\nkind="synthetic"\nprompt_tokens={min=10,max=900}\noutput_tokens=2')
     plans = []
@@ -56,6 +57,7 @@ def test_one_seed_gives_one_plan_for_any_number_of_workers(cli, gb10):
     assert one == pytest.approx(three, abs=0.02)
 
 
+@pytest.mark.timed
 def test_a_remote_worker_with_a_wrong_clock_and_a_cut_link_loses_and_doubles_nothing(cli, tmp_path_factory):
     rows = ({"timestamp": 50 * n, "input_length": 10 + n, "output_length": 2} for n in range(120))
     (cli.folder / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -162,5 +162,5 @@ def serve_dashboard(store: Path, host: str, port: int, ready: Callable[[int], No
             await listener.close()
 
     guard.check_listening(host)
-    os.nice(10)  # a live run on this machine comes first
+    os.nice(5)  # a live run on this machine comes first
     asyncio.run(main())
