@@ -4,6 +4,7 @@ import json
 
 from reports import charts, comparison
 from reports.ceiling import ceiling_of, load_words
+from reports.comparison import SHARES
 from reports.document import TONES, Block, Document, Heading, Table, Text
 from reports.summary import simulated_label
 from reports.words import listed, ms, number, percent, span
@@ -29,7 +30,6 @@ LABELS = {
     "downtime_s": "Downtime",
     "ceiling": "Ceiling",
 }
-SHARES = ("error_share", "valid_tool_calls", "expected_tool")
 _SENTENCES = {
     "worse": "B is worse than A",
     "better": "B is better than A",

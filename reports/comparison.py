@@ -16,7 +16,8 @@ MIN_ERROR_CHANGE = 0.01  # in the share of requests
 MIN_DOWNTIME_CHANGE_S = 2.0
 CONFIDENCE = 0.99  # each, so that the verdict over all of them raises under 5% false alarms
 TIMINGS = [(name, percent) for name in ("latency_ms", "ttft_ms") for percent in (50, 95)]
-_SHARES = {
+# Each share's part, its whole, and whether more is better
+SHARES = {
     "error_share": ("failed", "ended", False),
     "valid_tool_calls": ("valid", "calls", True),
     "expected_tool": ("expected", "scored", True),
@@ -38,7 +39,7 @@ def changes(a: Blocks, b: Blocks, min_change: float, judge_throughput: bool) -> 
         pair = [_estimated(side.sums, functools.partial(_log_ratio, "tokens", "seconds")) for side in (a, b)]
         change = _change("output_tokens_per_s", pair, min_change, more_is_better=True, relative=True)
         yield change if judge_throughput else change | {"verdict": None}
-    for name, (part, whole, more_is_better) in _SHARES.items():
+    for name, (part, whole, more_is_better) in SHARES.items():
         if all(_total(side.sums, whole) for side in (a, b)):
             pair = [_share(side.sums, part, whole) for side in (a, b)]
             yield _change(name, pair, MIN_ERROR_CHANGE if name == "error_share" else min_change, more_is_better, False)

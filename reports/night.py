@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
 from reports import charts
-from reports.compare import LABELS, SHARES, change_words, value_words
+from reports.compare import LABELS, change_words, value_words
+from reports.comparison import SHARES
 from reports.document import TONES, Block, Bullets, Chart, Document, Heading, Link, Table, Text
 from reports.summary import slo_sentence
 from reports.words import count, listed, moment, printable

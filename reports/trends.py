@@ -9,7 +9,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from reports.comparison import MIN_ERROR_CHANGE
+from reports.comparison import MIN_ERROR_CHANGE, SHARES
 from reports.statistics import t_quantile
 from telemetry.store.db import Row
 
@@ -19,7 +19,6 @@ YOUNG_NIGHTS, YOUNG_LIMIT = 5, 0.30  # too few nights to know their noise
 _ANCHOR_NIGHTS, _CREEP_NIGHTS = 5, 3
 _CONFIDENCE = 0.998  # each of several metrics, every night
 _MORE_IS_BETTER = ("output_tokens_per_s", "ceiling", "valid_tool_calls", "expected_tool")
-_SHARES = ("error_share", "valid_tool_calls", "expected_tool")
 
 
 def baseline_of(history: Sequence[Row]) -> list[Row]:
@@ -37,7 +36,7 @@ def judge_night(values: dict[str, float], history: Sequence[Row], min_change: fl
 
 
 def _judge(metric: str, value: float, earlier: list[float], min_change: float) -> Row:
-    is_share = metric in _SHARES
+    is_share = metric in SHARES
     *nights, tonight = (x if is_share else math.log(max(x, 1e-3)) for x in (*earlier, value))
     least = (MIN_ERROR_CHANGE if metric == "error_share" else min_change) if is_share else math.log1p(min_change)
     recent, sign = nights[-RECENT_NIGHTS:], -1 if metric in _MORE_IS_BETTER else 1

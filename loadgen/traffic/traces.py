@@ -35,7 +35,6 @@ class _JsonRow(msgspec.Struct):
     input_length: Tokens
     output_length: Tokens
     hash_ids: list[int] | None = None
-    chat_id: Any = None
 
 
 _CSV_COLUMNS = {
