@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import re
-from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
 
@@ -29,10 +28,15 @@ _ALIASES = {
     "time": "time_iso8601", "timestamp": "time_iso8601", "@timestamp": "time_iso8601", "ts": "time_iso8601",
     "user_agent": "http_user_agent", "client": "remote_addr", "request_id": "http_x_request_id",
 }  # fmt: skip
+_USED = {
+    "msec", "time_local", "time_iso8601", "request", "request_method", "request_uri", "uri", "status", "request_time",
+    "remote_addr", "http_x_forwarded_for", "http_x_request_id", "upstream_addr", "body_bytes_sent",
+}  # fmt: skip
 _PAIR = re.compile(r' (\w+)=(?:"([^"]*)"|(\S*))')
 _INFERENCE = re.compile(
     r"/(completions?|responses|messages|embeddings|generate|chat|infill|rerank|invocations)/?(\?|$)"
 )
+_is_inference = functools.lru_cache(maxsize=256)(_INFERENCE.search)
 _ERROR_LINE = re.compile(r"(\d{4}/\d\d/\d\d \d\d:\d\d:\d\d) \[(\w+)\] \d+#\d+: (.*?)(?:, client: .*)?$")
 _ERROR_CODES = {
     "no live upstreams": "no_live_upstreams",
@@ -56,7 +60,7 @@ def compile_format(log_format: str, open_ended: bool = False) -> re.Pattern[str]
             value = r"[^ ,]*+(?:(?:, | : )[^ ,]++)*+"  # retries make a list
         elif name in ("time_local", "request") and after[:1] == " ":
             value = r"\S++ \S++" + (r" \S++" if name == "request" else "")
-        pattern += (f"(?:{value})" if name in seen or name[0].isdigit() else f"(?P<{name}>{value})") + re.escape(after)
+        pattern += (f"(?:{value})" if name in seen or name not in _USED else f"(?P<{name}>{value})") + re.escape(after)
         seen.add(name)
     if "status" not in seen or not seen & {"msec", "time_local", "time_iso8601"}:
         raise BadInput("--log-format needs $status, and one of $msec, $time_local or $time_iso8601.")
@@ -65,10 +69,15 @@ def compile_format(log_format: str, open_ended: bool = False) -> re.Pattern[str]
 
 def access_reader(line: str, log_format: str | None) -> Callable[[str], Fields] | None:
     """A reader for lines like this one, if it is from an access log."""
-    own = [compile_format(log_format)] if log_format else []
-    for pattern in (*own, *(compile_format(opening, open_ended=True) for opening in _OPENINGS)):
+    for opening in (log_format, *_OPENINGS) if log_format else _OPENINGS:
+        pattern = compile_format(opening, open_ended=opening is not log_format)
         if (found := pattern.fullmatch(line)) and re.fullmatch(r"\d{3}", found["status"]):
-            return functools.partial(_read_text, pattern)
+            # One pattern for this line's own pairs is much quicker than finding them in every line.
+            pairs = _PAIR.finditer(found.groupdict().get("rest") or "")
+            layout = "".join(
+                " {0}={1}${{{2}}}{1}".format(p[1], '"' * (p[2] is not None), _ALIASES.get(p[1], p[1])) for p in pairs
+            )
+            return functools.partial(_read_text, compile_format(opening + layout, True) if layout else pattern, pattern)
     try:
         fields = _read_json(line)
     except (ValueError, RecursionError):
@@ -81,8 +90,8 @@ def access_reader(line: str, log_format: str | None) -> Callable[[str], Fields] 
     )
 
 
-def _read_text(pattern: re.Pattern[str], line: str) -> Fields:
-    found = pattern.fullmatch(line)
+def _read_text(usual: re.Pattern[str], general: re.Pattern[str], line: str) -> Fields:
+    found = usual.fullmatch(line) or general.fullmatch(line)
     if found is None:
         raise ValueError("the line does not fit the log's format")
     fields = found.groupdict()
@@ -108,7 +117,7 @@ def local_time(text: str) -> datetime:
 class AccessLog:
     def __init__(self, read: Callable[[str], Fields], options: Options) -> None:
         self._read, self._options = read, options
-        self._repeats: Counter[str] = Counter()
+        self._repeats: dict[str, int] = {}
         self._second = 0
 
     def __call__(self, line: str) -> Request | Event | None:
@@ -129,7 +138,7 @@ class AccessLog:
         visitor = visitor_key(visitor, self._options.visitor_salt) if visitor else None
         if path.startswith("/metrics") and status == 200:
             return Event(ended_s, "nginx", "metrics_via_proxy", visitor or "a client", backend_of(upstreams))
-        if method not in ("POST", "") or (path and not _INFERENCE.search(path)):
+        if method not in ("POST", "") or (path and not _is_inference(path)):
             return None
 
         spent = get("request_time", "-")
@@ -155,12 +164,9 @@ class AccessLog:
     def _key(self, second: int, shared: str) -> str:
         """The same for a request in any format that has the combined log's fields."""
         if abs(second - self._second) > 60:
-            self._repeats, self._second = (
-                Counter({k: n for k, n in self._repeats.items() if k[:9] == shared[:9]}),
-                second,
-            )
-        self._repeats[shared] += 1
-        return hashlib.blake2b(f"{shared} {self._repeats[shared]}".encode(), digest_size=8).hexdigest()
+            self._repeats, self._second = {k: n for k, n in self._repeats.items() if k[:9] == shared[:9]}, second
+        nth = self._repeats[shared] = self._repeats.get(shared, 0) + 1
+        return hashlib.blake2b(f"{shared} {nth}".encode(), digest_size=8).hexdigest()
 
 
 def _failure(status: int, upstreams: str) -> str:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -71,20 +70,13 @@ def open_staging(db: Db, account: Account) -> None:
 
 
 def stage(db: Db, records: Iterable[Imported], account: Account, options: Options) -> None:
-    """DuckDB takes in one batch while Python parses the next."""
     waiting: defaultdict[type, list[Imported]] = defaultdict(list)
-    with ThreadPoolExecutor(1) as inserter:
-        inserted = inserter.submit(lambda: None)
-        for record in records:
-            account.rows += 1
-            batch = waiting[type(record)]
-            batch.append(record)
-            if len(batch) == BATCH_ROWS:
-                inserted.result()
-                inserted = inserter.submit(
-                    db.insert, account.staged(TABLES[type(record)]), "", waiting.pop(type(record))
-                )
-                options.progress(f"{Path(account.file).name}: {account.rows:,} rows")
-        inserted.result()
+    for record in records:
+        account.rows += 1
+        batch = waiting[type(record)]
+        batch.append(record)
+        if len(batch) == BATCH_ROWS:
+            db.insert(account.staged(TABLES[type(record)]), "", waiting.pop(type(record)))
+            options.progress(f"{Path(account.file).name}: {account.rows:,} rows")
     for kind, batch in waiting.items():
         db.insert(account.staged(TABLES[kind]), "", batch)
