@@ -126,6 +126,7 @@ def _one_task(user: RecordedUser) -> None:
         user.environment.events.user_error.fire(user_instance=user, exception=error, tb=error.__traceback__)
     finally:
         user.leave()
+        user._taskset_instance = None  # a cycle, which would keep each user until a rare full collection
 
 
 def _locustfile_classes(plan: Plan) -> list[type[RecordedUser]]:

@@ -128,7 +128,8 @@ class AccessLog:
         if not 0 <= (status := int(fields.get("status", ""))) <= 999:
             raise ValueError(f"{status} is not an HTTP status")
         if local := get("time_local"):
-            stamp = local_time(local)
+            # With $msec only the zone is needed, and that is the same for every line.
+            stamp = local_time(f"01/Jan/2000:00:00:00{local[-6:]}" if get("msec") else local)
             if not self._options.zone_given and stamp.tzinfo:
                 times.zone = stamp.tzinfo  # the error log has none, and nginx writes both in the same zone
         ended_s = times.read(get("msec") or get("time_iso8601", "")) if get("msec") or not local else stamp.timestamp()
@@ -149,7 +150,7 @@ class AccessLog:
         given_id = get("http_x_request_id", "-")
         return Request(
             request_id=given_id if given_id not in ("-", "") else f"{key}-{get('msec', '')}-{spent}",
-            sent_at=round(ended_s - (spent_s or 0), 6),
+            sent_at=ended_s - (spent_s or 0),
             kind="request",
             outcome="ok" if 200 <= status < 300 else "cancelled" if status == 499 else "http_error",
             visitor=visitor,
