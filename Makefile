@@ -13,7 +13,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/tidegauge demo
 
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile our source again.
 test: install
+	$(BIN)/python -m compileall -q telemetry loadgen reports dashboards tidegauge
 	$(BIN)/pytest -q -n 4 --maxschedchunk 1
 
 lint: install

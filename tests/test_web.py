@@ -6,10 +6,11 @@ import re
 import signal
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import all_gone, children, free_port, listening, plant, request, wait_for
+from support import HELLO, all_gone, children, free_port, listening, plant, request, scripted, wait_for
 
 from telemetry.store.access import writing
 
@@ -50,6 +51,10 @@ def fetch(url, data=None, **headers):
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
+
+
+def locust_stats(url):
+    return json.loads(fetch(f"{url}/stats/requests")[1])
 
 
 @pytest.mark.timed
@@ -95,7 +100,7 @@ def test_from_the_start_form_to_a_comparison(cli, browser):
     report.wait_for_selector("#state[data-settled]")
     expect(report.get_by_role("heading", level=1)).to_have_text("<b>first</b>")
     shoot(report, "run", full_page=True)
-    total = json.loads(fetch(f"{url}/stats/requests")[1])["stats"][-1]["num_requests"]
+    total = locust_stats(url)["stats"][-1]["num_requests"]
     assert total == cli.json("runs")[0]["requests"]
     box = report.locator("figure svg").first.bounding_box()
     report.mouse.move(box["x"] + 300, box["y"] + 90)
@@ -144,7 +149,8 @@ def test_scripts_can_drive_locust_with_a_remote_worker_and_other_sites_cannot(cl
     for _ in range(2):
         assert json.loads(fetch(f"{url}/swarm", form)[1])["success"]
         fetch(f"{url}/swarm", form.replace(b"=2", b"=6"))
-        wait_for(lambda: json.loads(fetch(f"{url}/stats/requests")[1])["user_count"] == 6)
+        wait_for(lambda: locust_stats(url)["user_count"] == 6)
+        cli.journalled('"opened_at"', 6)  # a user counts before it has connected
         assert fetch(f"{url}/stop", b"")[0] == 200
         report = cli.json("report")
         assert (report["peak_connections"], report["generator"]["workers"], report["run"]["status"]) == (
@@ -153,6 +159,18 @@ def test_scripts_can_drive_locust_with_a_remote_worker_and_other_sites_cannot(cl
             "finished",
         )
     assert len(cli.json("runs")) == 2
+
+
+def test_locusts_page_is_never_told_a_state_that_would_end_its_polling(cli):
+    with scripted(lambda handler: handler.stream([HELLO], gap_s=0.8)) as server, ThreadPoolExecutor() as pool:
+        _, url = serve(cli, f"ui synthetic --target {server.url}")
+        assert locust_stats(url)["state"] == "ready"
+        fetch(f"{url}/swarm", b"user_count=1&spawn_rate=1")
+        states = [locust_stats(url)["state"]]
+        wait_for(lambda: server.seen)
+        stop = pool.submit(fetch, f"{url}/stop", b"")
+        wait_for(lambda: states.append(locust_stats(url)["state"]) or stop.done())
+        assert list(dict.fromkeys([*states, locust_stats(url)["state"]])) == ["running", "stopped"]
 
 
 def test_the_dashboards_empty_and_error_states_search_and_guard(cli):

@@ -74,8 +74,8 @@ class Master(runners.MasterRunner):
             self.collector.set_level([*ramp, Stage(user_count, user_count)])
 
     def stop(self, send_stop_to_client: bool = True) -> None:
+        """The state stays `running` through the grace: a page that sees `stopping` never asks again."""
         if self.collector.run and self._watcher:
-            self.update_state(runners.STATE_STOPPING)
             self.collector.stop(self.collector.run.orders.plan.grace_s, "finished")
             self._watcher.join()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import gevent
 import msgspec
-from flask import Response, jsonify, request
+from flask import Response, current_app, jsonify, request
 from gevent.lock import Semaphore
 from gevent.pywsgi import WSGIServer
 from locust.stats import stats_history
@@ -68,6 +68,8 @@ class Ui(WebUI):
     def _before(self) -> Response | None:
         if refused := guard.refusal(request.headers.get):
             return Response(refused[1], refused[0], guard.CHALLENGE, mimetype="text/plain")
+        if request.path == "/stats/requests":  # a state from before a start would end the page's polling
+            current_app.view_functions[str(request.endpoint)].clear_cache()  # type: ignore[union-attr]
         if request.path != "/swarm" or request.method != "POST":
             return None
         with self._asking:
@@ -85,7 +87,6 @@ class Ui(WebUI):
             script = b'<script type="module" src="tidegauge/locust.js"></script></body>'
             response.set_data(response.get_data().replace(b"</body>", script))
         elif response.status_code == 200 and request.path == "/stats/requests":
-            # A new response, because Locust caches its own.
             extended = locust_tabs.extended_stats(self._current_stats())
             return jsonify(json.loads(response.get_data()) | {"extended_stats": extended})
         return response
