@@ -16,9 +16,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "BadInput": "telemetry.errors",
     "CannotMeasure": "telemetry.errors",
-    "FpgaUser": "tidegauge.swarm",
+    "FpgaUser": "tidegauge.swarm.plain",
     "Load": "tidegauge.load",
-    "OpenAIUser": "tidegauge.swarm",
+    "OpenAIUser": "tidegauge.swarm.plain",
     "TidegaugeError": "telemetry.errors",
     "ceiling": "tidegauge.ceilings",
     "compare": "tidegauge.comparing",

@@ -1,5 +1,7 @@
 """The `tidegauge` command. Each subcommand imports what it needs when it runs, so that --help is quick."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Annotated
@@ -36,6 +38,8 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
+    atexit.register(gc.freeze)  # nor need they be walked once more at the exit
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.argv[1:] = [os.fsencode(argument).decode(errors="replace") for argument in sys.argv[1:]]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import gevent
+import locust
 import msgspec
 from locust.env import Environment
 from locust.runners import MasterRunner, WorkerRunner
@@ -17,6 +18,7 @@ from locust.runners import MasterRunner, WorkerRunner
 from loadgen.plan import Plan, Start
 from loadgen.scenario import Scenario
 from loadgen.swarm.collector import Collector
+from loadgen.swarm.users import FpgaUser, OpenAIUser
 from loadgen.swarm.worker import Worker
 from loadgen.target import Target
 from telemetry.errors import BadInput, TidegaugeError
@@ -24,10 +26,12 @@ from telemetry.journal import journal_path
 from tidegauge.load import DEFAULT_STORE, Load
 from tidegauge.planning import Planned, plan_target
 
+__all__ = ["FpgaUser", "OpenAIUser"]
+
 _log = logging.getLogger("tidegauge")
 
 
-def attach(environment: Environment, **_: Any) -> None:
+def _attach(environment: Environment, **_: Any) -> None:
     runner = environment.runner
     assert runner
     if not isinstance(runner, MasterRunner):
@@ -85,3 +89,6 @@ def _checked(target: Target) -> Target:
         error.exit_code = checked.returncode
         raise error
     return msgspec.json.decode(checked.stdout, type=Target)
+
+
+locust.events.init.add_listener(_attach)  # only the `locust` command fires this
