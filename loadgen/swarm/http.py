@@ -23,6 +23,11 @@ MAX_HEAD_BYTES = 256 << 10
 
 
 class HttpConnection:
+    __slots__ = (
+        "_at_s", "_cancel_at", "_client", "_connection", "_ended", "_framed", "_idle_since_s", "_look_at_bytes",
+        "_look_at_chunks", "_loss", "_parser", "_received", "_reply", "_shift", "link", "never_arrived", "used",
+    )  # fmt: skip
+
     def __init__(self, client: "ChatClient") -> None:
         self._client, self._shift = client, client.shift
         self._parser = httptools.HttpResponseParser(self)

@@ -144,6 +144,11 @@ def describe(error: OSError) -> str:
 class Link:
     """Connects in the caller's greenlet. After that, both callbacks run in the event loop and must not block."""
 
+    __slots__ = (
+        "_fd", "_incoming", "_on_close", "_on_data", "_outgoing", "_pulse", "_reader", "_reset", "_sock", "_tls",
+        "_unsent", "_writer", "closed", "heard_s", "stamped",
+    )  # fmt: skip
+
     def __init__(
         self,
         endpoint: Endpoint,

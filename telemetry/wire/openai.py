@@ -90,6 +90,11 @@ class StreamedCall:
 
 
 class ChatReply(Reply):
+    __slots__ = (
+        "_counted_chunks", "_error", "_events", "_kept_chars", "_plain", "_size", "_streaming", "calls", "done_s",
+        "overflow", "text",
+    )  # fmt: skip
+
     def __init__(self, record: Request, sent_s: float, keep_text: bool = False) -> None:
         super().__init__(record, sent_s)
         self.text: list[str] | None = [] if keep_text else None

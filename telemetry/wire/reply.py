@@ -9,6 +9,8 @@ MAX_ERROR_CHARS = 300
 class Reply:
     """Times are seconds on any one monotonic clock."""
 
+    __slots__ = ("chunks", "first_chunk_tokens", "first_s", "last_s", "max_gap_s", "record", "sent_s", "tokens")
+
     def __init__(self, record: Request, sent_s: float) -> None:
         self.record = record
         self.sent_s = sent_s
