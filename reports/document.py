@@ -52,6 +52,7 @@ class Chart:
     spec: dict[str, Any]  # Vega-Lite
     span_s: tuple[float, float] | None = None  # of a time chart
     left_px: int = 64
+    svg: str | None = None  # if it was drawn ahead of its page
 
 
 Block = Heading | Text | Bullets | Table | Code | Chart | Link

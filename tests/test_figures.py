@@ -1,5 +1,6 @@
 """Each figure against a brute-force count."""
 
+import itertools
 import math
 from collections import Counter
 from fractions import Fraction
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from support import T0, plant, request
 
 from telemetry.figures import windows
+from telemetry.figures.overlap import peak_in_flight
 from telemetry.figures.scope import Scope
 from telemetry.figures.summary import summarize
 from telemetry.records import FAILURES, ON_PURPOSE, OPEN_AT_STOP, STALLED_AT_STOP, Connection, Tick
@@ -81,6 +83,8 @@ def brute(rows):
     spans = [(start, between(rows, start, 30)) for start in starts(rows)]
     spans = [{"start": iso(s), "failed": sum(r.outcome in FAILURES for r in v), "requests": len(v)} for s, v in spans]
     figures["worst_error_window"] = max((s for s in spans if s["failed"]), key=lambda s: s["failed"], default=None)
+    seconds = [int(row.sent_at) for row in rows]
+    figures["peak_requests_per_s"] = max(s["requests"] for s in spans) / min(30, max(seconds) - min(seconds) + 1)
     figures["peak_in_flight"] = max(
         sum(r.sent_at <= o.sent_at < r.sent_at + r.latency_ms / 1000 for r in rows) for o in rows
     )
@@ -119,7 +123,8 @@ def test_every_figure_overall_and_by_kind(seed):
 @given(st.lists(st.tuples(st.integers(0, 70), st.integers(0, 6)), min_size=1, max_size=120))
 def test_worst_windows_with_many_ties(points):
     rows = [request(at_s, float(latency)) for at_s, latency in points]
-    assert windows.worst_windows(planted(requests=rows), SCOPE) == (brute_worst(rows, 1), brute_worst(rows, 20))
+    found = windows.window_figures(planted(requests=rows), SCOPE)
+    assert (found["worst_window"], found["worst_window_min20"]) == (brute_worst(rows, 1), brute_worst(rows, 20))
 
 
 @settings(max_examples=15)
@@ -188,3 +193,13 @@ def test_a_strained_generator_gives_no_verdict(fields, cpu_share, limited):
     ticks = [Tick("w0", T0 + n, 250, cpu_share, 1, 0, 1, True) for n in range(50)]
     summary = summarize(planted(requests=rows, ticks=ticks), SCOPE, [parse_slo("ttft.p95<1s")])
     assert (summary["generator"]["limited"], summary["verdict"]) == (limited, "unknown" if limited else "pass")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_peak_is_exact_across_many_slices(seed):
+    random = Random(seed)
+    longest = random.choice([2, 30, 3000])
+    spans = [(random.randrange(2000), random.randrange(longest)) for _ in range(1500)]
+    changes = sorted(change for at, length in spans for change in ((at, 1), (at + length, -1)))
+    db = planted(requests=[request(at / 8, length * 125.0) for at, length in spans])
+    assert peak_in_flight(db, SCOPE) == max(itertools.accumulate(change for _, change in changes))

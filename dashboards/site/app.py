@@ -85,9 +85,7 @@ class Site:
         return handle
 
     def _render(self, request: web.Request, template: str, document: Document, **values: Any) -> str:
-        width = request.query.get("width") or request.cookies.get("width", "")
-        width_px = min(max(int(width), 300), WIDTH_PX) if width.isdecimal() and len(width) < 6 else WIDTH_PX
-        return self._templates.get_template(template).render(document=document, width_px=width_px, **values)
+        return self._templates.get_template(template).render(document=document, width_px=_width_px(request), **values)
 
     def _is_empty(self) -> bool:
         return not self._store.exists() and not journals_by_run(self._store)
@@ -109,7 +107,7 @@ class Site:
     def _run(self, request: web.Request) -> str:
         with reading_run(self._store, request.match_info["run"]) as (db, run):
             scope = _selection(request, run)
-            document = pages.run_page(db, run, scope, findings="findings" in request.query)
+            document = pages.run_page(db, run, scope, "findings" in request.query, _width_px(request))
         zoomed = scope != Scope.of(run)
         selection = f"?from={scope.since_s or ''}&to={scope.until_s or ''}" if zoomed else ""
         return self._render(request, "run.html", document, run=run, selection=selection)
@@ -137,6 +135,11 @@ class Site:
     async def _prometheus(self, _: web.Request) -> web.Response:
         page = await asyncio.get_running_loop().run_in_executor(self._thread, self._metrics.page)
         return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+
+def _width_px(request: web.Request) -> int:
+    width = request.query.get("width") or request.cookies.get("width", "")
+    return min(max(int(width), 300), WIDTH_PX) if width.isdecimal() and len(width) < 6 else WIDTH_PX
 
 
 def _selection(request: web.Request, run: Run) -> Scope:

@@ -1,14 +1,17 @@
 """The dashboard's pages, made of the reports' own queries, charts and blocks."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from reports import words
 from reports.ceiling import ceiling_blocks, ceiling_of
-from reports.charts import event_marks, run_charts
-from reports.document import Block, Bullets, Document, Heading, Link, Table, Text
+from reports.charts import Mark, event_marks, run_charts
+from reports.document import Block, Bullets, Chart, Document, Heading, Link, Table, Text
 from reports.night import trend_charts
 from reports.postmortem.document import marks_of
 from reports.postmortem.inquiry import investigate
+from reports.render.svg import to_svg
 from reports.summary import caveats, describe, simulated_label, summary_document
 from telemetry.figures import verdicts
 from telemetry.figures.generator import generator
@@ -16,7 +19,7 @@ from telemetry.figures.scope import Scope
 from telemetry.figures.series import Series, extent
 from telemetry.figures.summary import describe_run, own_slos, run_report
 from telemetry.records import Run
-from telemetry.store.access import list_runs, night_results
+from telemetry.store.access import list_runs, night_results, results_of
 from telemetry.store.db import Db
 
 LISTED_RUNS, SHOWN_CEILINGS, SLOWEST = 100, 6, 10
@@ -35,39 +38,46 @@ def verdict_of(db: Db, run: Run) -> str:
         return "running"
     if run.source == "ceiling":
         return str(ceiling_of(db, run)["verdict"])
+    if kept := results_of(db, run.run_id, "pruned"):
+        return str(kept[-1].figures["verdict"] or "no SLO")
     scope, slos = Scope.of(run), own_slos(run)
     strain = generator(db, scope) if slos else {}
     verdict = verdicts.overall(verdicts.judge(db, scope.requests, slo, strain)["verdict"] for slo in slos) or "no SLO"
     return verdict if run.status == "finished" else f"{verdict}, {run.status}"
 
 
-def run_page(db: Db, run: Run, scope: Scope, findings: bool) -> Document:
+def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> Document:
     """Looking for `findings` takes longer, so a browser asks for them once the rest is shown."""
-    figures, span_s = run_report(db, run, scope), extent(db, scope)
-    report, warnings = summary_document(figures), list(caveats(figures))
-    zoomed = scope != Scope.of(run)
-    blocks: list[Block] = list(warnings)
+    span_s, zoomed = extent(db, scope), scope != Scope.of(run)
+    page = Document(run.name or run.run_id, describe(describe_run(run)))
     if span_s is None:
-        blocks.append(Text("Nothing was recorded in this span." if zoomed else "Nothing has been recorded yet."))
-        return Document(run.name or run.run_id, report.subtitle, blocks)
-    inquiry = investigate(db, [run], scope, summary=figures) if findings else None
+        nothing = "Nothing was recorded in this span." if zoomed else "Nothing has been recorded yet."
+        pruned = not zoomed and results_of(db, run.run_id, "pruned")
+        page.blocks = summary_document(run_report(db, run, scope)).blocks if pruned else [Text(nothing)]
+        return page
     if zoomed:
         span_s = (scope.since_s or span_s[0], scope.until_s or span_s[1])
-        blocks.append(Text(f"{words.moment(span_s[0])} to {words.clock(span_s[1])}.", label="Selected:"))
+    inquiry = investigate(db, [run], scope) if findings else None
+    marks = marks_of(inquiry) if inquiry else event_marks(db, scope)
+    with ThreadPoolExecutor(1) as helper:  # drawing takes one core, and the figures the rest
+        charts = helper.submit(db.beside, _drawn_charts, scope, span_s, marks, width_px)
+        figures = inquiry.case.summary if inquiry else run_report(db, run, scope)
+    warnings = list(caveats(figures))
+    page.blocks += warnings
+    if zoomed:
+        page.blocks.append(Text(f"{words.moment(span_s[0])} to {words.clock(span_s[1])}.", label="Selected:"))
     if inquiry and inquiry.incidents:
-        blocks.append(
-            Bullets(
-                [
-                    f"Incident {n}, {words.clock(i[0].start_s)}: {i[0].title}."
-                    for n, i in enumerate(inquiry.incidents[:5], 1)
-                ]
-            )
-        )
-    blocks += run_charts(Series(db, scope, *span_s), marks_of(inquiry) if inquiry else event_marks(db, scope))
+        leads = enumerate((incident[0] for incident in inquiry.incidents[:5]), 1)
+        page.blocks.append(Bullets([f"Incident {n}, {words.clock(lead.start_s)}: {lead.title}." for n, lead in leads]))
+    page.blocks += charts.result()
     if run.source == "ceiling" and not zoomed:
-        blocks += [Heading("Ceiling"), *ceiling_blocks(ceiling_of(db, run))]
-    blocks += [*report.blocks[len(warnings) :], *_slowest(db, scope)]
-    return Document(run.name or run.run_id, report.subtitle, blocks)
+        page.blocks += [Heading("Ceiling"), *ceiling_blocks(ceiling_of(db, run))]
+    page.blocks += [*summary_document(figures).blocks[len(warnings) :], *_slowest(db, scope)]
+    return page
+
+
+def _drawn_charts(db: Db, scope: Scope, span_s: tuple[float, float], marks: list[Mark], width_px: int) -> list[Chart]:
+    return [replace(chart, svg=to_svg(chart, width_px)) for chart in run_charts(Series(db, scope, *span_s), marks)]
 
 
 def _slowest(db: Db, scope: Scope) -> Iterator[Block]:

@@ -14,7 +14,7 @@ from telemetry.errors import CannotMeasure
 from telemetry.figures.scope import FAILED, Scope
 from telemetry.figures.series import extent
 from telemetry.figures.summary import describe_run, run_report
-from telemetry.figures.totals import percentile, ratio
+from telemetry.figures.totals import ratio, spread
 from telemetry.records import Run
 from telemetry.store.db import Db, Row
 from telemetry.units import iso
@@ -41,14 +41,17 @@ class Inquiry:
         case, (start_s, end_s) = self.case, self.span_s
         spans = [bounds(incident) for incident in self.incidents]
         inside = " OR ".join(f"epoch(sent_at) BETWEEN {a} AND {b}" for a, b in spans[:200]) or "false"
+        outside = f"{case.scope.requests} WHERE outcome = 'ok' AND NOT ({inside})"
+        usual = spread(case.db, "latency_ms", outside) if spans else None
+        usual = usual if usual and usual["count"] else case.summary["latency_ms"]
         # Slow is well past the median, and past what the slower requests take outside the incidents.
-        limit = f"greatest({case.limits.slow_factor} * {percentile('latency_ms', 50)}, {percentile('latency_ms', 99)})"
-        usual = f"SELECT {limit} FROM {case.scope.requests} WHERE outcome = 'ok'"
-        slow_ms = case.db.value(f"{usual} AND NOT ({inside})") or case.db.value(usual)
+        slow_ms = max(case.limits.slow_factor * usual["p50"], usual["p99"]) if usual["count"] else None
         slow = f"({inside}) AND outcome = 'ok' AND latency_ms > {slow_ms or 'NULL'}"
         touched = case.db.one(
-            f"""SELECT count(*) FILTER ({slow}) AS slow, count(DISTINCT visitor) AS visitors,
-                count(DISTINCT visitor) FILTER ({FAILED} OR {slow}) AS affected FROM {case.scope.requests}"""
+            f"""SELECT coalesce(sum(slow), 0) AS slow, count(visitor) AS visitors,
+                count(visitor) FILTER (slow > 0 OR failed) AS affected FROM (
+                SELECT visitor, count(*) FILTER ({slow}) AS slow, bool_or({FAILED}) AS failed
+                FROM {case.scope.requests} GROUP BY visitor)"""
         )
         downtime_s = sum(
             finding.duration_s for incident in self.incidents for finding in incident if finding.code == "outage"
@@ -93,13 +96,11 @@ def all_checks() -> list[ModuleType]:
     ]
 
 
-def investigate(
-    db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | None = None, summary: Row | None = None
-) -> Inquiry:
+def investigate(db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | None = None) -> Inquiry:
     if (span_s := extent(db, scope)) is None:
         raise CannotMeasure("There is nothing to explain: no requests, readings or events in that run or span.")
     is_fpga = all(run.protocol == "fpga" for run in runs if run.protocol) and any(run.protocol for run in runs)
-    case = Case(db, scope, summary or run_report(db, runs[0], scope), is_fpga, limits or Thresholds())
+    case = Case(db, scope, run_report(db, runs[0], scope), is_fpga, limits or Thresholds())
     verdicts: list[Verdict] = []
     for module in all_checks():
         try:

@@ -21,7 +21,10 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=lambda value: value if isinstance(value, Markup) else printable(value),
     )
-    helpers: dict[str, Any] = {"svg": lambda chart, width_px: Markup(to_svg(chart, width_px)), "right_px": RIGHT_PX}
+    helpers: dict[str, Any] = {
+        "svg": lambda chart, width_px: Markup(chart.svg or to_svg(chart, width_px)),
+        "right_px": RIGHT_PX,
+    }
     environment.globals |= helpers | {"kind": lambda block: type(block).__name__, "width_px": WIDTH_PX}
     return environment
 

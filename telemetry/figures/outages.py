@@ -33,12 +33,14 @@ class Outage:
 
 def denial_rule(db: Db, scope: Scope, hung_s: float = HUNG_S) -> str:
     """SQL for a request that the server failed or left hanging. A client's own mistake (4xx) is neither."""
-    usual_ms = db.value(f"SELECT {percentile(_WAITED_MS, 50)} FROM {scope.requests} WHERE outcome = 'ok'") or 0
-    hung = (
-        f"{_WAITED_MS} > {max(hung_s * 1000, 10 * usual_ms)} AND outcome != 'superseded' "
-        f"AND error IS DISTINCT FROM '{ON_PURPOSE}'"
-    )
     theirs = f"coalesce(http_status, 0) NOT BETWEEN 400 AND 499 AND NOT starts_with(coalesce(error, ''), '{OUR_FAULT}')"
+    hung = "false"
+    if db.first(
+        f"SELECT 1 FROM {scope.requests} WHERE latency_ms > {hung_s * 1000} OR ttft_ms > {hung_s * 1000} LIMIT 1"
+    ):
+        usual_ms = db.value(f"SELECT {percentile(_WAITED_MS, 50)} FROM {scope.requests} WHERE outcome = 'ok'") or 0
+        wanted = f"outcome != 'superseded' AND error IS DISTINCT FROM '{ON_PURPOSE}'"
+        hung = f"{_WAITED_MS} > {max(hung_s * 1000, 10 * usual_ms)} AND {wanted}"
     return f"coalesce(({FAILED} AND {theirs}) OR ({hung}), false)"
 
 
@@ -49,11 +51,11 @@ def outages(db: Db, scope: Scope, shortest_s: float = SHORTEST_S, hung_s: float 
     end_us = f"coalesce({END_US}, {START_US})"
     last_output_us = f"{START_US} + (1000 * (ttft_ms + coalesce(tpot_ms * (output_tokens - 1), 0)))::BIGINT"
     # A denial is placed where service stopped for that request, and a success where it ended.
-    moments = f"""SELECT {denied} AS denied, {end_us} AS end_us, CASE
-            WHEN NOT {denied} OR outcome IN ('truncated', 'stream_error') THEN {end_us}
-            WHEN outcome = 'timeout' THEN least({end_us}, coalesce({last_output_us},
-                {START_US})) ELSE {START_US} END AS at_us
-        FROM {scope.requests} WHERE outcome = 'ok' OR {denied}"""
+    moments = f"""SELECT denied, end_us, CASE
+            WHEN NOT denied OR outcome IN ('truncated', 'stream_error') THEN end_us
+            WHEN outcome = 'timeout' THEN least(end_us, coalesce({last_output_us}, {START_US}))
+            ELSE {START_US} END AS at_us
+        FROM (SELECT *, {denied} AS denied, {end_us} AS end_us FROM {scope.requests}) WHERE outcome = 'ok' OR denied"""
     db.execute(
         f"""CREATE OR REPLACE TEMP TABLE _seconds AS SELECT *, sum(served) OVER (ORDER BY second) AS served_by FROM (
             SELECT at_us // 1000000 AS second, count(*) FILTER (NOT denied) AS served,

@@ -1,5 +1,6 @@
 """How many things were going on at once: requests, inferences and sockets."""
 
+import math
 from dataclasses import replace
 
 from telemetry.figures.replicas import proxied_replicas
@@ -19,7 +20,29 @@ def sweep(intervals: str) -> str:
 
 
 def _peak(db: Db, intervals: str) -> int | None:
-    peak: int | None = db.value(f"SELECT max(level) FROM ({sweep(intervals)})")
+    """Sorting every change is slow. So count them by slices of time, which gives the level at each slice's start
+    and a bound within it, and sort only the slices whose bound reaches the highest of those levels."""
+    lasting = f"(FROM ({intervals}) WHERE to_us > from_us)"
+    whole = db.one(
+        f"SELECT count(*) AS n, max(from_us) - min(from_us) AS span_us, sum(to_us - from_us) AS open_us FROM {lasting}"
+    )
+    if not whole["n"]:
+        return None
+    # A level wanders by about its square root, so that many starts in a slice keep the bound tight.
+    starts_a_slice = max(4, math.sqrt(min(whole["n"], whole["open_us"] / (whole["span_us"] + 1))))
+    slice_us = round(starts_a_slice * whole["span_us"] / whole["n"]) + 1
+    changes = f"(SELECT from_us AS at_us, 1 AS change FROM {lasting} UNION ALL SELECT to_us, -1 FROM {lasting})"
+    peak: int = db.value(
+        f"""WITH counts AS (
+                SELECT at_us // {slice_us} AS slice, sum(change)::BIGINT AS net, (net + count(*)) // 2 AS starts
+                FROM {changes} GROUP BY slice),
+            slices AS MATERIALIZED (
+                SELECT *, sum(net) OVER (ORDER BY slice ROWS UNBOUNDED PRECEDING) - net AS opening FROM counts),
+            candidates AS (FROM slices WHERE opening + starts >= (SELECT max(opening) FROM slices))
+            SELECT max(level) FROM (
+                SELECT opening + sum(change) OVER (PARTITION BY slice ORDER BY at_us, change ROWS UNBOUNDED PRECEDING)
+                    AS level FROM {changes} JOIN candidates ON slice = at_us // {slice_us})"""
+    )
     return peak
 
 

@@ -59,7 +59,6 @@ def summarize(db: Db, scope: Scope, slos: Sequence[Slo] = (), by_kind: bool = Tr
     strain = generator(db, scope)
     judged = [verdicts.judge(db, scope.requests, slo, strain) for slo in slos]
     return summary | {
-        "peak_requests_per_s": windows.peak_requests_per_s(db, scope),
         "generator": strain,
         "errors": totals.commonest_errors(db, scope),
         "still_open": db.value(f"SELECT count(*) FROM {scope.table('open_requests')}"),
@@ -80,22 +79,18 @@ def _figures(db: Db, scope: Scope) -> Row:
     with ThreadPoolExecutor(1) as helper:
         sums = helper.submit(db.beside, totals.totals, scope)
         in_flight = helper.submit(db.beside, overlap.peak_in_flight, scope)
-        worst, worst_min20 = windows.worst_windows(db, scope)
-        burst = visitors.heaviest_burst(db, scope, worst)
+        worst = windows.window_figures(db, scope)
+        callers, half_hour_source = visitors.visitor_figures(db, scope, worst["worst_window"])
         service, service_source = overlap.service(db, scope)
         connections, connections_source = overlap.peak_connections(db, scope)
-        half_hour, half_hour_source = visitors.busiest_half_hour(db, scope)
     sources = {key: service_source for key in service if service[key] is not None}
     sources |= {"peak_connections": connections_source, "busiest_half_hour": half_hour_source}
     return {
         **sums.result(),
-        "worst_window": worst,
-        "worst_window_min20": worst_min20,
-        "worst_error_window": windows.worst_error_window(db, scope),
+        **worst,
         "peak_in_flight": in_flight.result(),
         **service,
         "peak_connections": connections,
-        "busiest_half_hour": half_hour,
-        "heaviest_burst": burst,
+        **callers,
         "sources": {key: source for key, source in sources.items() if source},
     }

@@ -1,5 +1,6 @@
 """Counts, percentiles and throughput."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from telemetry.figures.scope import END_US, FAILED, START_US, Scope
@@ -15,12 +16,16 @@ def percentile(expression: str, percent: float) -> str:
     return f"quantile_disc({expression}, {percent / 100:.6f})"
 
 
-def spread(db: Db, expression: str, source: str) -> Row:
-    row = db.one(
-        f"SELECT quantile_disc(x, [0.50, 0.95, 0.99]) AS q, max(x) AS max, count(x) AS count "
-        f"FROM (SELECT {expression} AS x FROM {source})"
-    )
-    return dict(zip(("p50", "p95", "p99"), row.pop("q") or [None] * 3, strict=True)) | row
+def spreads(db: Db, columns: Sequence[str], source: str) -> dict[str, Row]:
+    parts = (f"(quantile_disc({name}, [0.50, 0.95, 0.99]), max({name}), count({name})) AS {name}" for name in columns)
+    return {
+        name: dict(zip(("p50", "p95", "p99", "max", "count"), (*(ranks or [None] * 3), most, count), strict=True))
+        for name, (ranks, most, count) in db.one(f"SELECT {', '.join(parts)} FROM {source}").items()
+    }
+
+
+def spread(db: Db, column: str, source: str) -> Row:
+    return spreads(db, [column], source)[column]
 
 
 def ratio(part: float | None, whole: float | None) -> float | None:
@@ -40,7 +45,6 @@ def totals(db: Db, scope: Scope) -> dict[str, Any]:
     failed = sum(outcomes.get(outcome, 0) for outcome in FAILURES)
     duration_s = (sums["end_us"] - sums["first_us"]) / 1e6 if requests else None
     sending_s = (sums["last_us"] - sums["first_us"]) / 1e6 if requests else None
-    ok_rows = f"{scope.requests} WHERE outcome = 'ok'"
     return {
         "start": iso(sums["first_us"] / 1e6) if requests else None,
         "end": iso(sums["end_us"] / 1e6) if requests else None,
@@ -56,7 +60,7 @@ def totals(db: Db, scope: Scope) -> dict[str, Any]:
         "sent_per_s": ratio(requests - 1, sending_s),
         "requests_per_s": ratio(ok, duration_s),
         "output_tokens_per_s": ratio(sums["output"], duration_s),
-        **{name: spread(db, name, ok_rows) for name in TIMINGS},
+        **spreads(db, TIMINGS, f"{scope.requests} WHERE outcome = 'ok'"),
     }
 
 

@@ -25,24 +25,39 @@ def _sliding(per_second: str, *counts: str) -> str:
         GROUP BY start"""
 
 
-def worst_windows(db: Db, scope: Scope) -> tuple[Row | None, Row | None]:
-    """The worst window of all, and the worst of those with enough requests for a real p95."""
+def window_figures(db: Db, scope: Scope) -> Row:
+    """The worst window of all, the worst with enough requests for a real p95, the most failed, and the busiest."""
+    timed = "outcome = 'ok' AND latency_ms IS NOT NULL"
+    seconds = f"""SELECT {second_of("sent_at")} AS second, count(*) AS sent, count_if({FAILED}) AS failed,
+        count_if({timed}) AS n FROM {scope.requests} GROUP BY ALL"""
     db.execute(
-        f"""CREATE OR REPLACE TEMP TABLE _timed AS SELECT {second_of("sent_at")} AS second, latency_ms
-            FROM {scope.requests} WHERE outcome = 'ok' AND latency_ms IS NOT NULL"""
-    )
-    db.execute(
-        "CREATE OR REPLACE TEMP TABLE _windows AS "
-        + _sliding("SELECT second, count(*) AS n FROM _timed GROUP BY second", "n")
+        f"""CREATE OR REPLACE TEMP TABLE _windows AS {_sliding(seconds, "sent", "failed", "n")};
+            CREATE OR REPLACE TEMP TABLE _timed AS
+                SELECT {second_of("sent_at")} AS second, latency_ms FROM {scope.requests} WHERE {timed}"""
     )
     worst = _search(db, 1)
     sound = worst if worst is None or worst["requests"] >= ENOUGH_FOR_P95 else _search(db, ENOUGH_FOR_P95)
+    errors = db.first(
+        "SELECT start, failed, sent AS requests FROM _windows WHERE failed > 0 ORDER BY failed DESC, start LIMIT 1"
+    )
+    # A run shorter than a window has its rate over all its seconds.
+    peak_per_s = db.value(
+        f"SELECT max(sent) / least({WINDOW_S}, max(start) - min(start) + 1 - {WINDOW_S}) FROM _windows"
+    )
     db.execute("DROP TABLE _timed; DROP TABLE _windows; DROP TABLE _candidates")
-    return worst, sound
+    rollups = f"SELECT max(requests / nullif(window_s, 0)) FROM {scope.table('fpga_rollups')}"
+    return {
+        "worst_window": worst,
+        "worst_window_min20": sound,
+        "worst_error_window": errors and errors | {"start": iso(errors["start"])},
+        "peak_requests_per_s": peak_per_s or (None if scope.kind else db.value(rollups)),
+    }
 
 
 def _search(db: Db, fewest: int) -> Row | None:
-    db.execute(f"CREATE OR REPLACE TEMP TABLE _candidates AS SELECT *, 0 AS above FROM _windows WHERE n >= {fewest}")
+    db.execute(
+        f"CREATE OR REPLACE TEMP TABLE _candidates AS SELECT start, n, 0 AS above FROM _windows WHERE n >= {fewest}"
+    )
     best: Row | None = None
     while tried := db.rows(
         f"(FROM _candidates ORDER BY above / n DESC, hash(start) LIMIT {_TRIED_PER_PASS}) "
@@ -65,23 +80,3 @@ def _search(db: Db, fewest: int) -> Row | None:
             best["start"],
         )
     return best and {"start": iso(best["start"]), "p95_ms": best["p95_ms"], "requests": best["n"]}
-
-
-def worst_error_window(db: Db, scope: Scope) -> Row | None:
-    failures = f"SELECT {second_of('sent_at')} AS second, count(*) AS failed FROM {scope.requests} WHERE {FAILED}"
-    worst = db.first(f"FROM ({_sliding(failures + ' GROUP BY ALL', 'failed')}) ORDER BY failed DESC, start LIMIT 1")
-    if worst is None:
-        return None
-    requests = db.value(f"SELECT count(*) FROM {scope.within(worst['start'], worst['start'] + WINDOW_S).requests}")
-    return {"start": iso(worst["start"]), "failed": worst["failed"], "requests": requests}
-
-
-def peak_requests_per_s(db: Db, scope: Scope) -> float | None:
-    """Over the busiest window, or over all the time if that is shorter."""
-    seconds = f"SELECT {second_of('sent_at')} AS second, count(*) AS n FROM {scope.requests} GROUP BY ALL"
-    peak: float | None = db.value(
-        f"""WITH seconds AS MATERIALIZED ({seconds}) SELECT max(n) / (
-            SELECT least({WINDOW_S}, max(second) - min(second) + 1) FROM seconds)
-                FROM ({_sliding("FROM seconds", "n")})"""
-    )
-    return peak or db.value(f"SELECT max(requests / nullif(window_s, 0)) FROM {scope.table('fpga_rollups')}")
