@@ -76,6 +76,8 @@ with tempfile.TemporaryDirectory() as folder:
             began = time.monotonic()
             urllib.request.urlopen(f"http://127.0.0.1:{port}/runs/day").read()
             results.append(check("dashboard page of a million requests", time.monotonic() - began, "s", at_most=2))
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/runs/day?findings=1").read()
+            print(f"its peaks and findings have followed after {time.monotonic() - began:.1f} s")
         finally:
             site.terminate()
 sys.exit(not all(results))

@@ -38,7 +38,8 @@ def summary_document(report: Row, charts: list[Chart] | None = None) -> Document
         ]
         blocks += [Heading("Commonest failures"), Table(["requests", "outcome", "status", "error"], rows)]
     blocks += [*_typing(report["typing"]), *_agents(report["agents"]), *replica_blocks(report["replicas"])]
-    blocks += [Heading("Peaks and worst moments"), Table(None, [*account(report)])]
+    later = Text("With so many requests these take a moment. They appear once the run is over, or if you zoom in.")
+    blocks += [Heading("Peaks and worst moments"), Table(None, [*account(report)]) if "sources" in report else later]
     return Document(f"Report: {run['name'] or run['run_id']}", describe(run), blocks)
 
 

@@ -14,6 +14,7 @@ from support import T0, plant, request
 from telemetry.figures import windows
 from telemetry.figures.overlap import peak_in_flight
 from telemetry.figures.scope import Scope
+from telemetry.figures.series import Series
 from telemetry.figures.summary import summarize
 from telemetry.records import FAILURES, ON_PURPOSE, OPEN_AT_STOP, STALLED_AT_STOP, Connection, Tick
 from telemetry.slo import parse_slo
@@ -200,6 +201,10 @@ def test_the_peak_is_exact_across_many_slices(seed):
     random = Random(seed)
     longest = random.choice([2, 30, 3000])
     spans = [(random.randrange(2000), random.randrange(longest)) for _ in range(1500)]
-    changes = sorted(change for at, length in spans for change in ((at, 1), (at + length, -1)))
+    changes = sorted(change for at, length in spans if length for change in ((at, 1), (at + length, -1)))
     db = planted(requests=[request(at / 8, length * 125.0) for at, length in spans])
-    assert peak_in_flight(db, SCOPE) == max(itertools.accumulate(change for _, change in changes))
+    levels = dict(zip((at for at, _ in changes), itertools.accumulate(change for _, change in changes), strict=True))
+    assert peak_in_flight(db, SCOPE) == max(levels.values())
+    at_each = list(itertools.accumulate(range(2000), lambda level, at: levels.get(at, level), initial=0))[1:]
+    for second, charted in Series(db, SCOPE, T0 + 10, T0 + 249).concurrency()["in flight"]:
+        assert charted == max(at_each[(second - T0) * 8 - 1 : (second - T0 + 1) * 8])

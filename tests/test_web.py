@@ -12,6 +12,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from support import HELLO, all_gone, children, free_port, listening, plant, request, scripted, wait_for
 
+from dashboards.site import pages
+from reports.render.html import to_html
+from telemetry.figures.scope import Scope
 from telemetry.store.access import writing
 
 expect.set_options(timeout=30_000)
@@ -198,3 +201,10 @@ def test_another_address_needs_a_password(cli):
         401,
         200,
     ]
+
+
+def test_a_large_runs_peaks_come_with_its_findings(db, monkeypatch):
+    monkeypatch.setattr(pages, "PEAKS_AT_ONCE_REQUESTS", 9)
+    run = plant(db, requests=[request(n) for n in range(10)])
+    first, then = (to_html(pages.run_page(db, run, Scope.of(run), findings, 600)) for findings in (False, True))
+    assert ("Whole reply" in first, "Worst 30 s p95" in first, "Worst 30 s p95" in then) == (True, False, True)

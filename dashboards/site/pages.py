@@ -23,6 +23,7 @@ from telemetry.store.access import list_runs, night_results, results_of
 from telemetry.store.db import Db
 
 LISTED_RUNS, SHOWN_CEILINGS, SLOWEST = 100, 6, 10
+PEAKS_AT_ONCE_REQUESTS = 250_000
 
 
 def matching_runs(db: Db, search: str) -> list[Run]:
@@ -47,7 +48,7 @@ def verdict_of(db: Db, run: Run) -> str:
 
 
 def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> Document:
-    """Looking for `findings` takes longer, so a browser asks for them once the rest is shown."""
+    """`findings`, and a large run's peaks with them, take longer, so a browser asks for them once the rest is shown."""
     span_s, zoomed = extent(db, scope), scope != Scope.of(run)
     page = Document(run.name or run.run_id, describe(describe_run(run)))
     if span_s is None:
@@ -59,9 +60,10 @@ def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> D
         span_s = (scope.since_s or span_s[0], scope.until_s or span_s[1])
     inquiry = investigate(db, [run], scope) if findings else None
     marks = marks_of(inquiry) if inquiry else event_marks(db, scope)
+    is_small = db.value(f"SELECT count(*) FROM {scope.requests}") <= PEAKS_AT_ONCE_REQUESTS
     with ThreadPoolExecutor(1) as helper:  # drawing takes one core, and the figures the rest
         charts = helper.submit(db.beside, _drawn_charts, scope, span_s, marks, width_px)
-        figures = inquiry.case.summary if inquiry else run_report(db, run, scope)
+        figures = inquiry.case.summary if inquiry else run_report(db, run, scope, peaks=is_small)
     warnings = list(caveats(figures))
     page.blocks += warnings
     if zoomed:

@@ -8,7 +8,7 @@ from telemetry.figures.overlap import open_sockets, sweep
 from telemetry.figures.replicas import deltas
 from telemetry.figures.scope import END_US, FAILED, START_US, Scope, second_of
 from telemetry.figures.windows import WINDOW_S
-from telemetry.store.db import Db, Row
+from telemetry.store.db import Db, Row, quote
 
 MOST_POINTS = 240
 Points = list[tuple[float, float | None]]  # Unix seconds and a value; None is a gap
@@ -104,7 +104,7 @@ class Series:
         )
 
     def fpga(self, expressions: dict[str, str]) -> Lines:
-        names = ", ".join(f"'{name}'" for name in expressions)
+        names = ", ".join(map(quote, expressions))
         return self.lines(
             f"""SELECT {second_of("ts")} - unnest([0, 1])::BIGINT AS second, name, value FROM (
                 SELECT ts, unnest([{names}]) AS name, unnest([{", ".join(expressions.values())}]::DOUBLE[]) AS value

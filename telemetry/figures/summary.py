@@ -31,8 +31,8 @@ def own_slos(run: Run) -> list[Slo]:
     return list(map(parse_slo, (run.settings or {}).get("slo") or ()))
 
 
-def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = ()) -> Row:
-    """Without `slos`, the run's own are judged."""
+def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = (), peaks: bool = True) -> Row:
+    """Without `slos`, the run's own are judged. `peaks` are the figures that take longest on a large run."""
     for kept in results_of(db, run.run_id, "pruned")[-1:] if scope.run_ids == (run.run_id,) else ():
         if slos or scope != Scope.of(run):
             raise CannotMeasure(f"The rows of {run.run_id} were pruned. Only its plain report is left.")
@@ -46,15 +46,16 @@ def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = ()) -> Row:
         )
     if db.unavailable:
         notes.append(f"{db.unavailable} This report comes from the run's journal, which a later command will load.")
-    return {"run": describe_run(run), **summarize(db, scope, slos or own_slos(run)), "notes": notes}
+    return {"run": describe_run(run), **summarize(db, scope, slos or own_slos(run), peaks=peaks), "notes": notes}
 
 
-def summarize(db: Db, scope: Scope, slos: Sequence[Slo] = (), by_kind: bool = True) -> Row:
-    summary = _figures(db, scope)
+def summarize(db: Db, scope: Scope, slos: Sequence[Slo] = (), by_kind: bool = True, peaks: bool = True) -> Row:
+    figures = _totals_and_peaks if peaks else totals.totals
+    summary = figures(db, scope)
     if by_kind:
         kinds = totals.kinds(db, scope)
         summary["by_kind"] = {
-            kind: dict(summary) if len(kinds) == 1 else _figures(db, replace(scope, kind=kind)) for kind in kinds
+            kind: dict(summary) if len(kinds) == 1 else figures(db, replace(scope, kind=kind)) for kind in kinds
         }
     strain = generator(db, scope)
     judged = [verdicts.judge(db, scope.requests, slo, strain) for slo in slos]
@@ -74,7 +75,7 @@ def summarize(db: Db, scope: Scope, slos: Sequence[Slo] = (), by_kind: bool = Tr
     }
 
 
-def _figures(db: Db, scope: Scope) -> Row:
+def _totals_and_peaks(db: Db, scope: Scope) -> Row:
     # Percentiles and running sums each end on one core, so the costliest figures are worked out side by side.
     with ThreadPoolExecutor(1) as helper:
         sums = helper.submit(db.beside, totals.totals, scope)
