@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hdrh.histogram import HdrHistogram
 
 from telemetry import strain
-from telemetry.records import FAILURES, OUR_FAULT, Batch, Request, Run, Sample
+from telemetry.records import FAILURES, Batch, Request, Run, Sample
 from telemetry.slo import Slo
 
 WINDOW_S = 30
@@ -33,6 +33,7 @@ class Tally:
     histograms: dict[str, HdrHistogram] = field(default_factory=lambda: {name: _histogram() for name in METRICS})
     outcomes: Counter[str] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
+    ticks: Counter[tuple[str, bool]] = field(default_factory=Counter)  # by worker, and whether it was busy
 
     @property
     def failed(self) -> int:
@@ -41,6 +42,7 @@ class Tally:
     def add(self, other: "Tally") -> None:
         self.outcomes.update(other.outcomes)
         self.counts.update(other.counts)
+        self.ticks.update(other.ticks)
         for name, histogram in other.histograms.items():
             if histogram.get_total_count():
                 self.histograms[name].add(histogram)
@@ -51,10 +53,10 @@ class Tally:
         return [found[percent] / 1000 if percent in found else None for percent in PERCENTS]
 
     def strain_reasons(self) -> list[str]:
-        counts = self.counts
-        return strain.Strain(
-            self.outcomes.total(), counts["doubtful"], counts["late"], counts["ticks"], counts["busy"], counts["ours"]
-        ).reasons()
+        workers = ((self.ticks[name, True], self.ticks[name, False]) for name, _ in self.ticks)
+        busy, idle = max(workers, default=(0, 0))
+        signs = {name: self.counts[name] for name in strain.SIGNS_SQL}
+        return strain.Strain(self.outcomes.total(), ticks=busy + idle, busy_ticks=busy, **signs).reasons()
 
     def slo_status(self, slo: Slo) -> str:
         """So far, without the requests still open."""
@@ -95,7 +97,8 @@ class LiveStats:
             self._earlier.add(self._seconds.pop(old))
         tally = self._seconds.get(second) or self._seconds.setdefault(second, Tally())
         for tick in batch.ticks:
-            tally.counts.update(ticks=1, busy=tick.cpu_share > strain.BUSY_CPU_SHARE, tokens=tick.output_tokens)
+            tally.ticks[tick.worker, tick.cpu_share > strain.BUSY_CPU_SHARE] += 1
+            tally.counts["tokens"] += tick.output_tokens
         for request in batch.requests:
             self._record(tally, request)
             tally.counts["tokens"] += 0 if batch.ticks else request.output_tokens or 0
@@ -123,12 +126,8 @@ class LiveStats:
 
     def _record(self, tally: Tally, request: Request) -> None:
         tally.outcomes[request.outcome] += 1
-        waited_ms, ok = request.ttft_ms or request.latency_ms or 0, request.outcome == "ok"
-        tally.counts["doubtful"] += (request.doubt_ms or 0) > max(
-            strain.DOUBT_MS, strain.DOUBT_SHARE_OF_TTFT * waited_ms
-        )
-        tally.counts["late"] += (request.late_ms or 0) > max(strain.LATE_MS, strain.LATE_SHARE_OF_TTFT * waited_ms)
-        tally.counts["ours"] += (request.error or "").startswith(OUR_FAULT)
+        tally.counts.update(strain.signs(request))
+        ok = request.outcome == "ok"
         values_ms = {"ttft": request.ttft_ms, "tpot": request.tpot_ms, "latency": request.latency_ms}
         for name, value_ms in values_ms.items():
             if ok and value_ms is not None:

@@ -8,6 +8,7 @@ import msgspec
 
 FAILURES = ("http_error", "stream_error", "truncated", "empty", "timeout", "connect_error")
 OUTCOMES = ("ok", *FAILURES, "superseded", "cancelled")
+OBSERVED = ("import", "record", "watch")  # the sources of runs whose traffic is not ours
 
 # The `error` of a cancelled request says why.
 ON_PURPOSE = "on purpose"

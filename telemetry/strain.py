@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from telemetry.records import OUR_FAULT, Request
+
 # A first token's time is in doubt when it sat unread behind later bytes for longer than both of these.
 DOUBT_MS, DOUBT_SHARE_OF_TTFT = 5.0, 0.02
 # A send is late when our own loop held it for longer than both of these.
@@ -9,9 +11,28 @@ LATE_MS, LATE_SHARE_OF_TTFT = 25.0, 0.05
 BUSY_CPU_SHARE = 0.9
 _FEWEST_REQUESTS, _FEWEST_TICKS = 3, 4  # one hiccup is not a limit
 
+_WAITED_MS = "coalesce(ttft_ms, latency_ms, 0)"
+# The signs that one request can show: as SQL here, and below for a record that is not in the store yet.
+SIGNS_SQL = {
+    "doubtful_timings": f"doubt_ms > greatest({DOUBT_MS}, {DOUBT_SHARE_OF_TTFT} * {_WAITED_MS})",
+    "late_sends": f"late_ms > greatest({LATE_MS}, {LATE_SHARE_OF_TTFT} * {_WAITED_MS})",
+    "own_failures": f"starts_with(error, '{OUR_FAULT}')",
+}
+
+
+def signs(request: Request) -> dict[str, bool]:
+    waited_ms = request.ttft_ms or request.latency_ms or 0
+    return {
+        "doubtful_timings": (request.doubt_ms or 0) > max(DOUBT_MS, DOUBT_SHARE_OF_TTFT * waited_ms),
+        "late_sends": (request.late_ms or 0) > max(LATE_MS, LATE_SHARE_OF_TTFT * waited_ms),
+        "own_failures": (request.error or "").startswith(OUR_FAULT),
+    }
+
 
 @dataclass
 class Strain:
+    """`ticks` and `busy_ticks` are those of the busiest worker."""
+
     requests: int = 0
     doubtful_timings: int = 0
     late_sends: int = 0

@@ -5,11 +5,13 @@ import time
 import pytest
 from support import HELLO, plant, request, scripted
 
+from dashboards.site.pages import ceilings_page
 from loadgen.search import Search
 from loadgen.sim.host import simulator
 from reports.ceiling import conclude, headroom
+from reports.render.markdown import to_markdown
 from telemetry.records import Connection
-from telemetry.store.access import writing
+from telemetry.store.access import reading, writing
 
 
 def fake_step(unit, level, verdict="pass", tokens=None, limited=False, errors=False):
@@ -100,6 +102,8 @@ def test_steps_on_the_simulator_with_headroom_pages_and_a_comparison(cli):
     compared = cli.json("compare long short", status=(0, 1))
     assert "workloads differ" in compared["warnings"][0]
     assert compared["metrics"][0]["change"] == 1
+    with reading(cli.store) as db:
+        assert "meets the SLO up to at least 16 users" in to_markdown(ceilings_page(db), "")[0]
 
 
 def test_sustained_errors_stop_it(cli):

@@ -1,5 +1,6 @@
 import gzip
 import json
+import time
 from random import Random
 
 import pytest
@@ -7,6 +8,7 @@ from support import CAPTURES, T0, plant, request
 
 import tidegauge
 from telemetry.errors import BadInput
+from telemetry.pruning import prune
 from telemetry.records import Connection
 from telemetry.store.access import writing
 from telemetry.units import iso
@@ -202,3 +204,28 @@ def test_the_owners_day_is_planted_and_found(load, cli):
     assert (burst["visitor"], burst["requests"], burst["overlaps_worst_window"]) == ("enthusiast", 200, False)
     assert day["queue_empty_share"] > 0.99
     assert load.report(since=iso(T0 + 40_000), until="+40001s")["requests"] == 2
+
+
+def test_a_log_that_grows_loses_only_its_old_rows_and_they_stay_pruned(cli, load):
+    def grown(*days):
+        load.write("t.csv", "sent_at,latency_ms\n" + "".join(f"{now_s + day * 86_400},5\n" for day in days))
+        return load("t.csv")["added"]
+
+    def pruned(day):
+        with writing(cli.store) as db:
+            prune(db, now_s + day * 86_400)
+        return load.sql("SELECT count(*) FROM requests")[0][0], load.report()["requests"]
+
+    now_s = round(time.time())
+    assert (grown(1, 3), pruned(2)) == (2, (1, 1))
+    assert "were pruned" in load.report()["notes"][0]
+    assert (grown(1, 3, 4), pruned(5)) == (1, (0, 2))  # by now it is over, so its report is kept
+    assert (grown(1, 3, 4, 6), pruned(5)) == (1, (1, 1))
+
+
+def test_rows_that_share_an_id_are_all_kept_once(load):
+    load.write("t.csv", f"request_id,sent_at,latency_ms\na,{T0},1\na,{T0 + 1},2\n")
+    assert load("t.csv")["added"] == 2
+    load.write("t.csv", f"request_id,sent_at,latency_ms\na,{T0},1\na,{T0 + 1},2\na,{T0 + 2},3\n")
+    assert load("t.csv")["added"] == 1
+    assert load.sql("SELECT request_id, latency_ms FROM requests ORDER BY 2") == [("a", 1), ("a~2", 2), ("a~3", 3)]

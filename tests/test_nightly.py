@@ -12,7 +12,9 @@ import pytest
 from support import HELLO, ROOT, free_port, scripted
 from test_store import hold
 
+from dashboards.site.pages import nights_page
 from reports.trends import judge_night
+from telemetry.store.access import reading
 
 
 def lived(values):
@@ -86,6 +88,8 @@ def test_nights_against_a_server_that_slows_beside_a_dead_one(cli):
     assert (folder.parent / "index.html").read_text().count("nightly.html") == 3
     oldest = cli.json("runs")[-1]
     assert (oldest["requests"], cli.json("report", oldest["run_id"])["requests"]) == (0, 20)
+    with reading(cli.store) as db:
+        assert [verdict for _, verdict in nights_page(db).blocks[-1].rows] == ["pass", "fail", "pass"]
 
 
 def test_logs_with_an_incident_get_a_post_mortem_and_the_deadline_holds(cli, gb10):

@@ -14,6 +14,7 @@ import pytest
 from support import CAPTURES, HELLO, T0, event, free_port, listening, nginx, plant, scripted, wait_for
 
 from loadgen.sim.host import simulator
+from reports.postmortem.inquiry import investigate
 from telemetry.figures.replicas import replicas
 from telemetry.figures.scope import Scope
 from telemetry.records import Sample
@@ -59,9 +60,12 @@ def test_the_captured_scrapes_through_a_proxy_are_never_one_replica(db):
     rows = csv.DictReader((CAPTURES / "openai/vllm-scrapes-through-proxy.csv").read_text().splitlines())
     names = ("unix_time", "process_start_time_seconds", "vllm:generation_tokens_total")
     readings = ([float(row[name]) for name in names] for row in rows)
-    plant(db, samples=[Sample(ts, "p", process_started_s=start, output_tokens_total=n) for ts, start, n in readings])
+    run = plant(
+        db, samples=[Sample(ts, "p", process_started_s=start, output_tokens_total=n) for ts, start, n in readings]
+    )
     found = replicas(db, Scope(("run",)), None)
     assert (found["each"], found["proxied"]) == ([], ["p"])
+    assert [incident[0].code for incident in investigate(db, [run], Scope(("run",))).incidents] == ["mixed_counters"]
 
 
 def test_watch_reads_replicas_hosts_and_stats_and_warns_of_a_proxy(cli, gb10, fpga):
@@ -115,6 +119,7 @@ def test_record_passes_http_through_unchanged_and_keeps_no_text_or_address(cli):
             lambda h: h.stream([event({"content": "first"}), HELLO], gap_s=1),
             lambda h: h.answer(400, b'{"error": "bad: my secret"}'),
             lambda h: h.stream([event({"content": "a"})], end=False),
+            lambda h: h.stream([event({"content": "a"})], gap_s=30),
         ]
     )
     with scripted(lambda handler: next(scripts)(handler)) as server:
@@ -126,9 +131,13 @@ def test_record_passes_http_through_unchanged_and_keeps_no_text_or_address(cli):
         assert post(port).read() == b'{"error": "bad: my secret"}'
         with pytest.raises(Exception, match="IncompleteRead"):
             post(port).read()
+        with post(port) as left_early:
+            left_early.read1()
+    wait_for(lambda: not listening(server.server_port))
+    assert post(port).status == 502
     assert server.seen[0]["headers"]["X-Forwarded-For"] == "203.0.113.9"
     report = stop(cli, process)
-    assert report["outcomes"] == {"ok": 1, "http_error": 1, "truncated": 1}
+    assert report["outcomes"] == {"ok": 1, "http_error": 1, "truncated": 1, "cancelled": 1, "connect_error": 1}
     assert report["busiest_half_hour"]["visitors"] == 2
     assert not any(text in cli("export").out for text in ("secret", "203.0.113", "Hello"))
 

@@ -15,6 +15,7 @@ import pytest
 import trustme
 from support import HELLO, all_gone, children, event, free_port, nginx, scripted
 
+import tidegauge
 from loadgen.sim.host import simulator
 
 
@@ -89,6 +90,7 @@ def test_every_way_of_failing_gets_its_outcome(cli):
         ("empty", lambda h: h.stream([b"data: [DONE]\n\n"])),
         ("timeout", lambda h: h.stream([token], gap_s=30)),
         ("timeout", lambda h: h.stream(itertools.repeat(b": drip\n\n", 200), gap_s=0.1)),
+        ("ok", lambda h: h.stream([HELLO + b"data: [DONE]\n\n"], gap_s=30)),
         ("ok", lambda h: h.stream([token] * 7 + [HELLO], gap_s=0.2)),
         ("ok", lambda h: (h.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + HELLO), h.connection.shutdown(socket.SHUT_WR))),
     ]
@@ -109,6 +111,30 @@ def test_a_server_that_closes_each_connection_unannounced_gets_each_request_once
     with scripted(close_after) as server:
         assert cli.json(run(server.url, "--users 2 --requests 60"))["outcomes"] == {"ok": 60}
     assert len(server.seen) == 60
+
+
+def test_many_streams_at_once_keep_their_own_timing(cli):
+    """Past 64 connections, streams are read together on a beat."""
+    paused = [event({"content": "a"}), b": wait\n\n", event({"content": "b"}), HELLO]
+    with scripted(lambda handler: handler.stream(paused, gap_s=0.3)) as server:
+        report = cli.json(run(server.url, "--users 90 --requests 180 --keep-text"))
+    assert (report["outcomes"], report["peak_connections"]) == ({"ok": 180}, 90)
+    assert cli.sql("SELECT DISTINCT reply FROM requests") == [{"reply": "abHello!"}]
+    assert 550 < report["max_gap_ms"]["p50"] < 850
+
+
+def test_a_full_fpga_server_refuses_and_users_follow_their_stages(cli):
+    stages = "".join(f'[[stages]]\nduration = "{s}s"\nusers = {n}\n' for s, n in ((1.5, 3), (2, 1)))
+    (cli.folder / "s.toml").write_text(f'[[mix]]\nkind = "synthetic"\n{stages}')
+    with simulator("fpga", max_clients=2) as sim:
+        report = cli.json(f"run s.toml --target {sim['target']}")
+    assert (report["peak_connections"], report["errors"][0]["http_status"]) == (2, 503)
+    late = tidegauge.report(store=cli.store, since="+2.8s")
+    assert (
+        late["peak_in_flight"]
+        == 1
+        == len(cli.sql(f"SELECT DISTINCT visitor FROM requests WHERE sent_at >= '{late['start']}'"))
+    )
 
 
 def test_open_load_keeps_arriving_while_the_server_freezes(cli):

@@ -104,6 +104,22 @@ def test_prompts_are_calibrated_on_usage_where_there_is_no_tokenize(cli):
     assert len(server.seen) == 12
 
 
+@pytest.mark.parametrize("kind", ["chat", "agent"])
+def test_conversations_and_agents_are_calibrated_on_usage_too(cli, kind):
+    def counting(handler):
+        chars = sum(len(message["content"]) for message in handler.body["messages"])
+        usage = {"prompt_tokens": chars // 3 + len(str(handler.body.get("tools", ""))) // 4, "completion_tokens": 1}
+        handler.stream([event({"content": "a"}, "stop", usage=usage)])
+
+    keys = f'kind = "{kind}"\nsystem_tokens = 1000\nprompt_tokens = 5000' + "\nturns = 1\nthink_s = 0" * (
+        kind == "chat"
+    )
+    with scripted(counting) as server:
+        cli(f"run {scenario(cli, keys)} --target {server.url} --users 1 --requests 5")
+    lengths = [len(message["content"]) / 3 for message in server.seen[-1]["body"]["messages"]]
+    assert lengths == pytest.approx([1000, 5000], rel=0.05)
+
+
 def test_a_local_tokenizer_sizes_prompts(cli):
     from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 

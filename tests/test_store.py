@@ -1,5 +1,6 @@
 import csv
 import io
+import itertools
 import json
 import resource
 import subprocess
@@ -11,10 +12,12 @@ from hdrh.histogram import HdrHistogram
 from hdrh.log import HistogramLogReader
 from support import T0, plant, request
 
+import tidegauge
 from telemetry.errors import BadInput
 from telemetry.journal import JournalWriter, journal_folder, journal_path
 from telemetry.records import Batch, Connection, Run, Tick
 from telemetry.store import db as store_db
+from telemetry.store import loader
 from telemetry.store.access import reading, writing
 from telemetry.store.loader import load_run
 
@@ -49,6 +52,16 @@ def test_loading_a_growing_journal_doubles_nothing_and_a_crash_cancels_what_was_
         assert db.value("SELECT list(closed_at IS NOT NULL) FROM connections") == [True]
         assert db.value("SELECT status FROM runs") == "interrupted"
     assert not list(journal_folder(cli.store).iterdir())
+
+
+def test_a_long_journal_loads_in_parts(cli, monkeypatch):
+    monkeypatch.setattr(loader, "CHUNK_BYTES", 300)
+    journal, rows = open_journal(cli.store), [request(n) for n in range(9)]
+    for row, after in itertools.pairwise(rows):
+        journal.append(Batch(requests=[row], opened=[after]))
+    journal.close()
+    assert tidegauge.report(store=cli.store)["outcomes"] == {"ok": 8, "cancelled": 1}
+    assert "interrupted" in cli("runs").out
 
 
 def test_a_journal_cut_at_every_byte_loads_its_whole_lines(tmp_path, db):

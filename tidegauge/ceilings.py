@@ -26,7 +26,7 @@ from telemetry.store.loader import load_run
 from telemetry.units import Timeline, parse_duration_s
 from tidegauge.load import DEFAULT_STORE, Duration, Load
 from tidegauge.planning import Planned, check_ranges, plan_load
-from tidegauge.session import Session, get_ready, hire
+from tidegauge.session import Session, conducted
 
 DEFAULT_CAPS = {"users": 4096, "rate": 1000}
 _LONGEST_STEPS = 4  # times --step-duration
@@ -94,15 +94,9 @@ def ceiling(
     if against:
         with reading_run(store, against) as (db, run):
             real = summarize(db, Scope.of(run), by_kind=False)
-    with hire(load, climb.search.cap if climb.search.unit == "users" else None) as crew:
-        get_ready(climb.planned, store, crew)
-        session = Session(climb.planned, store, crew, "ceiling", time_limit_s=time_limit_s)
-        with session.started(show=progress):
-            _Climber(session, climb, progress).climb()
-            while not session.over:
-                session.follow()
-        if session.error and not (crew.master_died and session.stats.run):
-            raise session.error
+    most_users = climb.search.cap if climb.search.unit == "users" else None
+    with conducted(climb.planned, store, "ceiling", most_users, progress, time_limit_s) as session:
+        _Climber(session, climb, progress).climb()
     with reading_run(store, session.run.run_id) as (db, run):
         result = ceiling_of(db, run)
     return result | {"headroom": real and headroom(result, real)}

@@ -5,7 +5,7 @@ import glob
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
@@ -43,6 +43,7 @@ _LoadKeys: Any = msgspec.defstruct(
 class RunJob(_LoadKeys, kw_only=True):  # type: ignore[misc,call-arg]
     """Takes every flag of `run`, as a key."""
 
+    kind: ClassVar[str] = "run"
     name: Name
     scenario: str
     target: str = ""
@@ -58,6 +59,7 @@ class RunJob(_LoadKeys, kw_only=True):  # type: ignore[misc,call-arg]
 
 
 class CeilingJob(RunJob, kw_only=True):  # type: ignore[call-arg]
+    kind: ClassVar[str] = "ceiling"
     steps: list[float] = []
     step_duration: Duration = "20s"
     max_step_duration: Duration | None = None

@@ -20,7 +20,7 @@ from telemetry.errors import CannotMeasure, TidegaugeError
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
 from telemetry.figures.summary import run_report
-from telemetry.records import Run
+from telemetry.records import OBSERVED, Run
 from telemetry.slo import parse_slo
 from telemetry.store.access import list_runs, reading, reading_run
 from telemetry.store.db import Db, Row
@@ -61,7 +61,7 @@ class Jobs:
             try:
                 yield self._load(job)
             except TidegaugeError as error:
-                yield _result(job.name, "ceiling" if isinstance(job, CeilingJob) else "run", problem=str(error))
+                yield _result(job.name, job.kind, problem=str(error))
 
     def _left_s(self) -> float:
         if (left_s := self.deadline_s - time.monotonic()) <= 0:
@@ -81,7 +81,7 @@ class Jobs:
         now_s, results = time.time(), []
         with reading(self.store) as db:
             groups: dict[str, list[Run]] = {job.name: [] for job in imported.values()}
-            for found in list_runs(db, "source IN ('import', 'record', 'watch')"):
+            for found in list_runs(db, "list_contains(?, source)", OBSERVED):
                 if extent(db, Scope((found.run_id,), now_s - DAY_S, now_s)):
                     groups.setdefault(found.name or f"{found.source} {found.target or ''}".strip(), []).append(found)
             rules = {job.name: job.slo for job in imported.values()}
@@ -114,7 +114,7 @@ class Jobs:
         if figures["run"]["status"] != "finished":
             self.deadline_s = -math.inf if figures["run"]["status"] == "stopped" else self.deadline_s
             problem = f"The run was {figures['run']['status']} before its end, by the deadline, a signal or a crash."
-            return _result(job.name, "run", run_id=figures["run"]["run_id"], problem=problem)
+            return _result(job.name, job.kind, run_id=figures["run"]["run_id"], problem=problem)
         if isinstance(job, CeilingJob):
             return _judged_ceiling(job.name, figures, [*workload, job.slo])
         result = _judged(job.name, "run", figures, verdict_of(figures), workload)

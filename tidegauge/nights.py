@@ -20,10 +20,10 @@ from reports.words import moment
 from telemetry.errors import BadInput, CannotMeasure, StoreUnavailable, TidegaugeError
 from telemetry.figures.verdicts import overall
 from telemetry.journal import JournalWriter, journal_path
+from telemetry.pruning import prune
 from telemetry.records import Batch, Result
 from telemetry.store.access import check_store, night_results, reading, writing
 from telemetry.store.db import Row
-from telemetry.store.pruning import prune
 from telemetry.units import iso, parse_duration_s
 from tidegauge.comparing import parse_share
 from tidegauge.night_config import NightConfig, read_config

@@ -6,7 +6,7 @@ from typing import Any
 
 from tidegauge.load import DEFAULT_STORE, Load
 from tidegauge.planning import plan_load
-from tidegauge.session import Session, get_ready, hire
+from tidegauge.session import conducted
 
 
 def run(
@@ -15,14 +15,9 @@ def run(
     """Send the load, store every request, and return what `report --json` prints."""
     planned, store = plan_load(load), Path(store)
     plan = planned.plan
-    with hire(load, max(stage.end for stage in plan.stages) if plan.model == "users" else None) as crew:
-        get_ready(planned, store, crew)
-        session = Session(planned, store, crew, "run", time_limit_s=time_limit_s)
-        with session.started(show=progress):
-            while not session.over:
-                session.follow()
-        if session.error and not (crew.master_died and session.stats.run):
-            raise session.error
+    most_users = max(stage.end for stage in plan.stages) if plan.model == "users" else None
+    with conducted(planned, store, "run", most_users, progress, time_limit_s) as session:
+        pass  # the plan steers it
 
     from tidegauge.reporting import report  # DuckDB loads only once the crew is under way
 

@@ -180,3 +180,19 @@ class Session:
                 f"{self.run.target} refused every request (HTTP {first.http_status}: {first.error}). {advice}"
             )
             self.crew.send(Stop(0))
+
+
+@contextlib.contextmanager
+def conducted(
+    planned: Planned, store: Path, source: str, most_users: float | None, show: bool, time_limit_s: float
+) -> Iterator[Session]:
+    """Starts a run, lets the block steer it, and follows it to its end."""
+    with hire(planned.load, most_users) as crew:
+        get_ready(planned, store, crew)
+        session = Session(planned, store, crew, source, time_limit_s=time_limit_s)
+        with session.started(show):
+            yield session
+            while not session.over:
+                session.follow()
+        if session.error and not (crew.master_died and session.stats.run):  # then what was journalled is reported
+            raise session.error

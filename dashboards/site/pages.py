@@ -19,7 +19,7 @@ from telemetry.figures.scope import Scope
 from telemetry.figures.series import Series, extent
 from telemetry.figures.summary import describe_run, own_slos, run_report
 from telemetry.records import Run
-from telemetry.store.access import list_runs, night_results, results_of
+from telemetry.store.access import list_runs, night_results, pruning_of
 from telemetry.store.db import Db
 
 LISTED_RUNS, SHOWN_CEILINGS, SLOWEST = 100, 6, 10
@@ -39,8 +39,8 @@ def verdict_of(db: Db, run: Run) -> str:
         return "running"
     if run.source == "ceiling":
         return str(ceiling_of(db, run)["verdict"])
-    if kept := results_of(db, run.run_id, "pruned"):
-        return str(kept[-1].figures["verdict"] or "no SLO")
+    if (pruned := pruning_of(db, run.run_id)) and pruned.figures:
+        return str(pruned.figures["verdict"] or "no SLO")
     scope, slos = Scope.of(run), own_slos(run)
     strain = generator(db, scope) if slos else {}
     verdict = verdicts.overall(verdicts.judge(db, scope.requests, slo, strain)["verdict"] for slo in slos) or "no SLO"
@@ -53,7 +53,7 @@ def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> D
     page = Document(run.name or run.run_id, describe(describe_run(run)))
     if span_s is None:
         nothing = "Nothing was recorded in this span." if zoomed else "Nothing has been recorded yet."
-        pruned = not zoomed and results_of(db, run.run_id, "pruned")
+        pruned = not zoomed and pruning_of(db, run.run_id)
         page.blocks = summary_document(run_report(db, run, scope)).blocks if pruned else [Text(nothing)]
         return page
     if zoomed:

@@ -1,15 +1,18 @@
 """The built-in users. Each task is one session: a request, a conversation, an agent's job or a visit."""
 
 import math
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any, ClassVar
 
+import msgspec
 from locust import task
 
 from loadgen import scenario
 from loadgen.swarm.users import Answer, FpgaUser, OpenAIUser, RecordedUser
 from loadgen.traffic import prose, tools, typist
 from loadgen.traffic.lengths import Spread, draw, draw_count
+from loadgen.traffic.traces import CHARS_PER_TOKEN
 from telemetry.records import Task, ToolCall
 from telemetry.units import to_ms
 
@@ -69,6 +72,8 @@ class ChatUser(OpenAIUser):
             messages.append({"role": "user", "content": said})
             patience = max(1, limit * random.uniform(0.05, 0.5)) if turn == cancelled_turn else math.inf
             answer = self.chat(messages, kind=traffic.name or "chat", max_tokens=limit, cancel_after_tokens=patience)
+            if not turn and not traffic.prompts:
+                _calibrate(self, messages, answer)
             if answer.outcome not in ("ok", "cancelled"):
                 return
             messages.append({"role": "assistant", "content": answer.text})
@@ -104,6 +109,8 @@ class AgentUser(OpenAIUser):
             answer = self.chat(messages, kind=record.kind, max_tokens=limit, tools=offers)
             record.turns += 1
             record.model_ms += (answer.record.wait_ms or 0) + (answer.record.latency_ms or 0)
+            if record.turns == 1:
+                _calibrate(self, messages, answer, offers)
             if not answer.ok:
                 return
             if record.turns == 1 and record.expected_tool:
@@ -150,6 +157,14 @@ def _system_prompt(user: OpenAIUser, tokens: float) -> list[Message]:
         return []
     filler = user.text(tokens, shared_as=f"system/{type(user).__name__}")
     return [{"role": "system", "content": f"You are a helpful assistant. Notes: {filler}"}]
+
+
+def _calibrate(user: OpenAIUser, messages: list[Message], answer: Answer, offers: Sequence[object] = ()) -> None:
+    """Learn from an opening prompt, which is nearly all our prose. Tool schemas can only be guessed at."""
+    pieces = sum(prose.count_pieces(message["content"]) for message in messages)
+    schema_tokens = len(msgspec.json.encode(offers)) // CHARS_PER_TOKEN
+    if answer.record.prompt_tokens and schema_tokens < pieces / 8:
+        user.shift.target.calibration.observe(pieces, answer.record.prompt_tokens - schema_tokens, "usage")
 
 
 class RequesterUser(FpgaUser):

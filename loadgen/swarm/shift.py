@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable
 from time import monotonic, process_time
 from typing import Protocol
@@ -16,6 +15,7 @@ from loadgen.swarm.transport import KERNEL_STAMPS, Endpoint, pulse
 from loadgen.traffic.arrivals import share_of
 from telemetry.records import FAILURES, OPEN_AT_STOP, STALLED_AT_STOP, Batch, Connection, Request, Tick
 from telemetry.units import to_ms
+from telemetry.wire.fpga import StatsFilter
 from telemetry.wire.reply import Reply
 
 STALLED_AFTER_S = 1.0
@@ -40,7 +40,7 @@ class Shift:
         self.out_of_work = False
         self.open: dict[str, Reply] = {}
         self.sockets: set[Socket] = set()
-        self.uptimes_seen: deque[float | None] = deque(maxlen=3)
+        self.stats_filter = StatsFilter()
         self.start_s = orders.start_s - skew_s()
         self.stop_s = self.start_s + (self.plan.duration_s or math.inf)
         self.cut_s = self.stop_s + self.plan.grace_s

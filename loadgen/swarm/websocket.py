@@ -122,11 +122,8 @@ class FpgaSocket:
     def _on_message(self, at_s: float, piled_up: bool) -> None:
         frame = parse_frame(self._fragments)
         shift = self._shift
-        # Every socket gets each stats frame. The first worker keeps one copy.
-        if frame.type == "stats" and not shift.orders.index and frame.uptime_s not in shift.uptimes_seen:
-            shift.uptimes_seen.append(frame.uptime_s)
-            if sample := stats_sample(self._fragments, shift.unix_s(at_s)):
-                shift.batch.fpga_samples.append(sample)
+        if not shift.orders.index and shift.stats_filter.is_new(frame):  # one worker's copy is enough
+            shift.batch.fpga_samples += filter(None, [stats_sample(self._fragments, shift.unix_s(at_s))])
         self._fragments.clear()
         if frame.type == "speculation":
             self.speculated = frame.prompt

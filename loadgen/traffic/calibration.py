@@ -22,7 +22,7 @@ class Calibration(msgspec.Struct):
         return self.pieces(tokens - self.template_tokens)
 
     def observe(self, pieces: int, tokens: int, source: str) -> None:
-        """Learn from a one-message prompt that the server counted."""
+        """Learn from a prompt that the server counted."""
         low, high = PLAUSIBLE_TOKENS_PER_PIECE
         if self.source not in (None, source) or not low * pieces <= tokens <= high * pieces + 200:
             return

@@ -52,6 +52,10 @@ def prose(key: str, pieces: int) -> str:
     )
 
 
+def count_pieces(text: str) -> int:
+    return sum(map(text.count, " .,")) + (not text.startswith(" "))
+
+
 def _run_lengths(pieces: int) -> Iterator[int]:
     for run in itertools.chain(_OPENING_RUNS, itertools.repeat(_RUN_PIECES)):
         if pieces <= 0:

@@ -14,7 +14,7 @@ from telemetry.files import tables
 from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_text
 from telemetry.files.times import TimeReader
 
-CHARS_PER_TOKEN = 4  # ShareGPT has text but no counts
+CHARS_PER_TOKEN = 4  # a guess, for text that nobody has counted
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=LARGEST)]
 
 

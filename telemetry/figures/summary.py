@@ -12,7 +12,7 @@ from telemetry.figures.generator import generator
 from telemetry.figures.scope import Scope
 from telemetry.records import Run
 from telemetry.slo import Slo, parse_slo
-from telemetry.store.access import list_runs, results_of
+from telemetry.store.access import list_runs, pruning_of
 from telemetry.store.db import Db, Row
 from telemetry.units import iso
 
@@ -33,12 +33,16 @@ def own_slos(run: Run) -> list[Slo]:
 
 def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = (), peaks: bool = True) -> Row:
     """Without `slos`, the run's own are judged. `peaks` are the figures that take longest on a large run."""
-    for kept in results_of(db, run.run_id, "pruned")[-1:] if scope.run_ids == (run.run_id,) else ():
-        if slos or scope != Scope.of(run):
-            raise CannotMeasure(f"The rows of {run.run_id} were pruned. Only its plain report is left.")
-        return kept.figures | {"notes": [*kept.figures["notes"], "The rows were pruned; this is the report kept then."]}
     settings = run.settings or {}
     notes = list(settings.get("notes", ()))
+    pruned = pruning_of(db, run.run_id)
+    if pruned and pruned.figures and scope.run_ids == (run.run_id,):
+        if slos or scope != Scope.of(run):
+            raise CannotMeasure(f"The rows of {run.run_id} were pruned. Only its plain report is left.")
+        kept = pruned.figures
+        return kept | {"notes": [*kept["notes"], "The rows were pruned; this is the report kept then."]}
+    if pruned and (scope.since_s or 0) < pruned.ts:
+        notes.append(f"Rows from before {iso(round(pruned.ts))} were pruned, and are not counted.")
     if warmup_s := settings.get("warmup_s"):
         left_out = db.value(f"SELECT count(*) FROM {Scope(scope.run_ids, None, Scope.of(run).since_s).requests}")
         notes.append(

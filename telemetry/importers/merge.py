@@ -5,7 +5,9 @@ from telemetry.importers.nginx import WRITER
 from telemetry.importers.staging import TABLES, Account
 from telemetry.importers.table_rows import COLUMNS
 from telemetry.records import Run
+from telemetry.store.access import pruning_of
 from telemetry.store.db import Db, quote
+from telemetry.store.schema import TIME_COLUMNS
 
 _FROM_LOG = f"starts_with(worker, '{WRITER} ')"
 _SAME_REQUEST_S = 300  # a client may use an id again another day, and two machines' clocks differ
@@ -13,10 +15,20 @@ _SAME_REQUEST_S = 300  # a client may use an id again another day, and two machi
 
 def merge(db: Db, run: Run, account: Account, from_access_log: bool) -> int:
     """Returns how many rows are new."""
-    added, staged = 0, account.staged("requests")
+    pruned = pruning_of(db, run.run_id)
+
+    def unpruned(table: str) -> str:
+        """A file that has grown still holds the rows that were pruned."""
+        since = f" WHERE epoch({TIME_COLUMNS[table]}) >= {pruned.ts}" if pruned else ""
+        return f"(FROM {account.staged(table)}{since})"
+
+    added, staged = 0, unpruned("requests")
+    if pruned and any(db.first(f"FROM {unpruned(table)} LIMIT 1") for table in TABLES.values()):
+        # The run goes on after all, so the report that was kept no longer stands for it.
+        db.execute("UPDATE results SET figures = '{}' WHERE run_id = ? AND kind = 'pruned'", run.run_id)
     for table in list(TABLES.values())[1:]:
         added += db.value(
-            f"INSERT INTO {table} SELECT * REPLACE ($1 AS run_id) FROM {account.staged(table)} "
+            f"INSERT INTO {table} SELECT * REPLACE ($1 AS run_id) FROM {unpruned(table)} "
             f"EXCEPT ALL FROM {table} WHERE run_id = $1",
             run.run_id,
         )

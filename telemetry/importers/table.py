@@ -17,6 +17,7 @@ import duckdb
 import msgspec
 
 from telemetry.errors import BadInput
+from telemetry.export import FORMULA_START
 from telemetry.files import tables
 from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_bytes
 from telemetry.files.times import EARLIEST_S, LATEST_S
@@ -24,7 +25,6 @@ from telemetry.importers.staging import BATCH_ROWS, Account, Options
 from telemetry.importers.table_rows import COLUMNS, FRACTIONAL, GROUPED, IN_SECONDS, TIMES, WHOLE, RowReader
 from telemetry.records import OUTCOMES
 from telemetry.store.db import Db, quote
-from telemetry.store.export import FORMULA_START
 
 _ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
 

@@ -14,6 +14,7 @@ from telemetry.journal import JournalWriter
 from telemetry.privacy import visitor_key
 from telemetry.records import Batch, Event, Request
 from telemetry.units import Timeline
+from telemetry.wire.fpga import StatsFilter
 from telemetry.wire.reply import Reply
 
 FLUSH_S = 0.25
@@ -26,7 +27,7 @@ class Ledger:
         self.sweeps: set[Callable[[float], None]] = set()
         self.simulated = False
         self.why_cut: str | None = None  # set once we are stopping, so that no visitor is blamed
-        self.uptimes_seen: deque[float | None] = deque(maxlen=3)
+        self.stats_filter = StatsFilter()
         self._run_id, self._salt = run_id, salt
         self._timeline, self._numbers = Timeline(), itertools.count(1)
         self._unannounced: dict[str, Request] = {}

@@ -44,8 +44,7 @@ class Conversation:
         frame, ledger = parse_frame(text), self._ledger
         self._exchange.received(frame, at_s)
         ledger.simulated |= frame.type == "hello" and '"simulated"' in text
-        if frame.type == "stats" and frame.uptime_s not in ledger.uptimes_seen:
-            ledger.uptimes_seen.append(frame.uptime_s)
+        if ledger.stats_filter.is_new(frame):
             ledger.batch.fpga_samples += filter(None, [stats_sample(text, ledger.unix_s(at_s))])
 
     def end(self, by_visitor: bool) -> None:

@@ -93,6 +93,11 @@ def results_of(db: Db, run_id: str, kind: str) -> list[Result]:
     return [Result(row["s"], kind, msgspec.json.decode(row["figures"])) for row in rows]
 
 
+def pruning_of(db: Db, run_id: str) -> Result | None:
+    """Rows from before its `ts` are gone. If that is all of them, its `figures` are the run's report."""
+    return next(reversed(results_of(db, run_id, "pruned")), None)
+
+
 def night_results(db: Db) -> list[dict[str, Any]]:
     """Every job's figures for every night, oldest first."""
     return [

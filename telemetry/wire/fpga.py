@@ -4,6 +4,7 @@ Replies carry no sequence number, so they are matched by prompt, oldest first. T
 it dropped a job: a keystroke is known to be superseded only once something sent after it is answered.
 """
 
+from collections import deque
 from collections.abc import Callable
 from typing import Annotated
 
@@ -59,6 +60,19 @@ def stats_sample(data: bytes | bytearray | str, at: float) -> FpgaSample | None:
     except (ValueError, RecursionError):
         return None
     return sample if frame.get("type") == "stats" else None
+
+
+class StatsFilter:
+    """Every socket gets each `stats` frame. This lets one copy through."""
+
+    def __init__(self) -> None:
+        self._uptimes_s: deque[float | None] = deque(maxlen=3)
+
+    def is_new(self, frame: Frame) -> bool:
+        if frame.type != "stats" or frame.uptime_s in self._uptimes_s:
+            return False
+        self._uptimes_s.append(frame.uptime_s)
+        return True
 
 
 class Job(Reply):

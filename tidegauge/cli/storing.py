@@ -81,8 +81,8 @@ def export(
     store: Store = STORE,
 ) -> None:
     """Write a run's requests as CSV, Parquet or JSON Lines, or their latencies as an HdrHistogram log."""
+    from telemetry import export as exporting
     from telemetry.figures.scope import Scope
-    from telemetry.store import export as exporting
     from telemetry.store.access import reading_run
 
     known = list(dict.fromkeys(exporting.FORMATS.values()))
