@@ -12,6 +12,7 @@ from telemetry.store.db import Db, Row
 
 Spec = dict[str, Any]
 PALETTE = ["#2f7ed8", "#e8890c", "#1a9e77", "#9467bd", "#b5651d", "#d65fa6", "#7f8c8d", "#17a2b8"]
+LOAD_UNITS = {"users": "users", "rate": "arrivals/s"}
 _FIXED_COLOURS = {"ok": "#2f7ed8", "failed": "#d9342b", "never answered": "#d9342b", "all": "#7f8c8d"}
 _MOST_LINES, _MOST_MARKS = 9, 60
 
@@ -35,8 +36,15 @@ def _colour(names: Sequence[str]) -> Spec:
     return {"field": "name", "type": "nominal", "scale": {"domain": list(names), "range": colours}, "legend": legend}
 
 
-def _y(unit: str) -> Spec:
-    return {"field": "y", "type": "quantitative", "title": unit, "axis": {"tickCount": 4, "format": ",~f"}}
+def _y(unit: str, values: list[Spec]) -> Spec:
+    scale = {"nice": 4} if any(value["y"] for value in values) else {"domain": [0, 1]}
+    return {
+        "field": "y",
+        "type": "quantitative",
+        "title": unit,
+        "scale": scale,
+        "axis": {"tickCount": 4, "format": ",~f"},
+    }
 
 
 def time_chart(title: str, unit: str, lines: Lines, series: Series, marks: Sequence[Mark] = ()) -> Chart:
@@ -76,7 +84,11 @@ def time_chart(title: str, unit: str, lines: Lines, series: Series, marks: Seque
             layers.append({"data": {"values": rows}, "mark": mark, "encoding": {"x": x, **extra}})
     line = {"type": "line", "strokeWidth": 1.6, "invalid": "break-paths-filter-domains"}
     layers.append(
-        {"data": {"values": values}, "mark": line, "encoding": {"x": x, "y": _y(unit), "color": _colour(list(shown))}}
+        {
+            "data": {"values": values},
+            "mark": line,
+            "encoding": {"x": x, "y": _y(unit, values), "color": _colour(list(shown))},
+        }
     )
     return Chart(title, {"layer": layers}, (start_s, end_s))
 
@@ -154,7 +166,7 @@ def point_chart(title: str, unit: str, x: Spec, lines: Mapping[str, Sequence[tup
         for at, y in points
         if y is not None
     ]
-    encoding = {"x": {"field": "x"} | x, "y": _y(unit), "color": _colour(list(map(printable, lines)))}
+    encoding = {"x": {"field": "x"} | x, "y": _y(unit, values), "color": _colour(list(map(printable, lines)))}
     return Chart(title, {"data": {"values": values}, "mark": {"type": "line", "point": True}, "encoding": encoding})
 
 
@@ -162,11 +174,7 @@ def ceiling_charts(ceilings: Mapping[str, Row]) -> Iterator[Chart]:
     unit = next(iter(ceilings.values()))["unit"]
     steps = {name: {s[c["unit"]]: s for s in c["steps"]} for name, c in ceilings.items()}
     levels = sorted({level for by_level in steps.values() for level in by_level})
-    x = {
-        "type": "quantitative",
-        "title": "users" if unit == "users" else "arrivals/s",
-        "scale": {"type": "log", "nice": False},
-    }
+    x = {"type": "quantitative", "title": LOAD_UNITS[unit], "scale": {"type": "log", "nice": False}}
     x["axis"] = {"values": levels, "labelOverlap": "greedy", "format": ",~f"}
     curves: list[tuple[str, str, Callable[[Row], float | None]]] = [
         ("Throughput against load", "tokens/s", lambda s: s["output_tokens_per_s"]),
@@ -186,7 +194,7 @@ def change_chart(metrics: Mapping[str, Row]) -> Chart:
         for name, m in metrics.items()
     ]
     y = {"field": "name", "type": "nominal", "title": None, "sort": None}
-    x = {"type": "quantitative", "title": "change from A to B (%)"}
+    x = {"type": "quantitative", "title": "change from A to B (%)", "axis": {"tickCount": 8}}
     layers = [
         {"mark": {"type": "rule", "color": "#888", "strokeDash": [3, 3]}, "encoding": {"x": {"datum": 0} | x}},
         {

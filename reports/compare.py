@@ -1,6 +1,7 @@
 """Two runs or two ceilings, side by side."""
 
 import json
+from collections.abc import Iterator
 
 from reports import charts, comparison
 from reports.ceiling import ceiling_of, load_words
@@ -102,12 +103,12 @@ def change_words(metric: str, change: float | None) -> str:
 
 
 def compare_document(result: Row) -> Document:
-    names = {side: result[side]["name"] or result[side]["run_id"] for side in "ab"}
+    names = {side: " ".join(filter(None, (result[side]["name"], result[side]["run_id"]))) for side in "ab"}
     verdict, metrics = result["verdict"], result["metrics"]
-    deciding = listed([LABELS[m["metric"]] for m in metrics if m["verdict"] == verdict != "same"]).lower()
+    deciding = ", ".join(LABELS[m["metric"]] for m in metrics if m["verdict"] == verdict in ("worse", "better"))
     blocks: list[Block] = [
         *simulated_label(result["a"]["simulated"] or result["b"]["simulated"]),
-        Text(f"{_SENTENCES[verdict]}{f' in {deciding}' if deciding else ''}.", TONES.get(verdict, "plain")),
+        Text(f"{_SENTENCES[verdict]}{f': {deciding}' if deciding else ''}.", TONES.get(verdict, "plain")),
         *(Text(warning, "warn") for warning in result["warnings"]),
     ]
     if result["compared_at"]:
@@ -129,8 +130,18 @@ def compare_document(result: Row) -> Document:
     elif relative := [m for m in metrics if m["interval"] and m["metric"] not in (*SHARES, "downtime_s")]:
         blocks.append(charts.change_chart({LABELS[m["metric"]]: m for m in relative}))
     if differing := result["settings_that_differ"]:
-        settings = [
-            [key, *(v if isinstance(v, str) else json.dumps(v)[:200] for v in pair)] for key, pair in differing.items()
-        ]
+        settings = [row for key, pair in differing.items() for row in _setting_rows(key, *pair)]
         blocks += [Heading("Settings that differ"), Table(["", "A", "B"], settings)]
     return Document("Comparison", f"A: {names['a']} | B: {names['b']}", blocks)
+
+
+def _setting_rows(key: str, a: object, b: object) -> Iterator[list[str]]:
+    """Of a mix or of stages, only the parts that differ."""
+    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        for index, pair in enumerate(zip(a, b, strict=True)):
+            yield from _setting_rows(f"{key}[{index}]", *pair)
+    elif isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
+        for name in a:
+            yield from _setting_rows(f"{key}.{name}", a[name], b[name])
+    elif a != b:
+        yield [key, *("not set" if v is None else v if isinstance(v, str) else json.dumps(v)[:200] for v in (a, b))]

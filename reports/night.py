@@ -11,7 +11,7 @@ from reports.summary import slo_sentence
 from reports.words import count, listed, moment, printable
 from telemetry.store.db import Row
 
-_TRENDS = ("ceiling", "latency_ms.p95", "output_tokens_per_s", "error_share")
+_TREND_UNITS = {"latency_ms.p95": "ms", "output_tokens_per_s": "tokens/s", "error_share": "%"}
 
 
 def what_changed(night: Row) -> list[str]:
@@ -75,16 +75,15 @@ def _against(change: Row | None) -> list[str]:
 
 
 def trend_charts(nights: Sequence[Row]) -> Iterator[Chart]:
-    x = {"type": "temporal", "title": "night (UTC)", "scale": {"type": "utc"}, "axis": {"tickCount": 6}}
-    for metric in _TRENDS:
+    form = "%d %b" if nights[-1]["ts"] - nights[0]["ts"] > 4 * 86_400 else "%d %b %H:%M"
+    x: Row = {"type": "temporal", "title": "night (UTC)", "scale": {"type": "utc"}}
+    x["axis"] = {"values": [night["ts"] * 1000 for night in nights], "format": form, "labelOverlap": "greedy"}
+    x["axis"]["labelSeparation"] = 12
+    units = {"ceiling": charts.LOAD_UNITS.get(nights[-1]["unit"], ""), **_TREND_UNITS}
+    for metric, unit in units.items():
         scale = 100 if metric in SHARES else 1
-        points = [
-            (night["ts"] * 1000, scale * night["values"][metric]) for night in nights if metric in night["values"]
-        ]
+        points = [(n["ts"] * 1000, scale * n["values"][metric]) for n in nights if metric in n["values"]]
         if len(points) > 1 and any(value for _, value in points):
-            unit = (
-                "%" if metric in SHARES else "ms" if "_ms" in metric else "load" if metric == "ceiling" else "tokens/s"
-            )
             yield charts.point_chart(f"{LABELS[metric]}, night by night", unit, x, {"": points})
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import T0, plant, request
 
 from telemetry.figures import windows
+from telemetry.figures.day import drift
 from telemetry.figures.overlap import peak_in_flight
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import Series
@@ -111,6 +112,8 @@ def test_every_figure_overall_and_by_kind(seed):
     for kind, figures in {None: summary, **summary["by_kind"]}.items():
         expected = brute([row for row in rows if kind in (None, row.kind)])
         assert {key: figures[key] for key in expected} == expected
+    for rate in ("sent_per_s", "requests_per_s", "output_tokens_per_s"):
+        assert sum(figures[rate] or 0 for figures in summary["by_kind"].values()) == pytest.approx(summary[rate] or 0)
     ended = [row for row in rows if row.outcome == "ok" or row.outcome in FAILURES]
     felt = [row.latency_ms + (row.wait_ms or 0) if row.outcome == "ok" else math.inf for row in ended]
     overdue = [math.inf for r in rows if r.outcome == "cancelled" and r.latency_ms + (r.wait_ms or 0) >= 20_000]
@@ -208,3 +211,12 @@ def test_the_peak_is_exact_across_many_slices(seed):
     at_each = list(itertools.accumulate(range(2000), lambda level, at: levels.get(at, level), initial=0))[1:]
     for second, charted in Series(db, SCOPE, T0 + 10, T0 + 249).concurrency()["in flight"]:
         assert charted == max(at_each[(second - T0) * 8 - 1 : (second - T0 + 1) * 8])
+
+
+@pytest.mark.parametrize(("growth", "count", "trends"), [(1, 90, {"flat", "unclear"}), (3, 900, {"rising"})])
+def test_noise_is_not_called_drift(growth, count, trends):
+    def trend(random):
+        rows = [request(n, random.lognormvariate(5, 1) * growth ** (n / count)) for n in range(count)]
+        return drift(planted(requests=rows), SCOPE)["trend"]
+
+    assert {trend(Random(seed)) for seed in range(12)} == trends

@@ -76,7 +76,10 @@ def test_watch_reads_replicas_hosts_and_stats_and_warns_of_a_proxy(cli, gb10, fp
     report = json.loads(result.out)
     assert "is a proxy" in result.err
     assert [row["replica"] for row in report["replicas"]["each"]] == [gb10["replicas"][0][7:]]
-    assert (report["run"]["simulated"], report["server_totals"]["source"]) == (True, "its stats frames")
+    assert (report["run"]["simulated"], report["server_totals"]["source"]) == (
+        True,
+        "between its first and last stats frames",
+    )
     assert cli.sql("SELECT max(memory_total_bytes) AS b, count(running) FILTER (NOT healthy) AS n FROM samples") == [
         {"b": 128 << 30, "n": 0}
     ]

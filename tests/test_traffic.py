@@ -164,6 +164,7 @@ def test_burstgpt_from_a_spreadsheet_with_a_range_and_copies(tmp_path):
         ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ('[{"conversations": [{"from": "human", "value": "a"}]}, {"conv', "item 2"),
         ("a,b\n1,2", "not a trace"),
+        ("Timestamp;Request tokens;Response tokens\n1.185;1;1", "line 2.*fraction or thousands"),
     ],
 )
 def test_bad_traces(tmp_path, text, message):

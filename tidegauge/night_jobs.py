@@ -33,8 +33,9 @@ DAY_S = 86_400
 
 
 def _result(name: str, kind: str, **known: object) -> Row:
-    empty = {"verdict": "unknown", "about": "", "problem": None, "run_id": None, "simulated": None, "key": None}
-    return {"name": name, "kind": kind, **empty, "values": {}, "slos": [], "incidents": [], "postmortem": None} | known
+    nothing = dict.fromkeys(("problem", "run_id", "simulated", "key", "unit", "postmortem"))
+    empty = {"verdict": "unknown", "about": "", "values": {}, "slos": [], "incidents": []}
+    return {"name": name, "kind": kind, **empty, **nothing} | known
 
 
 @dataclass
@@ -169,5 +170,6 @@ def _judged_ceiling(name: str, figures: Row, workload: object) -> Row:
     problem = "The generator was the limit." if limited else None if figures["ceiling"] else headline(figures)
     return _result(
         name, "ceiling", verdict="unknown" if limited else figures["verdict"], problem=problem, about=headline(figures),
-        run_id=figures["run"]["run_id"], simulated=figures["run"]["simulated"], values=values, key=_key(name, "ceiling", workload),
+        run_id=figures["run"]["run_id"], simulated=figures["run"]["simulated"], values=values, unit=figures["unit"],
+        key=_key(name, "ceiling", workload),
     )  # fmt: skip

@@ -96,7 +96,7 @@ def _judge(result: Row, history: list[Row] | None, settings: NightConfig, starte
         note = "History is unknown, because the store is held. Only the SLOs were judged."
     elif accept or not baseline_of(earlier):
         note = "Accepted as the new baseline." if accept else "No baseline yet: no earlier comparable night has passed."
-    tonight = {key: result[key] for key in ("name", "key", "verdict", "values", "simulated")}
+    tonight = {key: result[key] for key in ("name", "key", "verdict", "values", "unit", "simulated")}
     tonight |= {"ts": started_s, "baseline": accept or result["verdict"] == "pass", "reset": accept}
     result |= {
         "changes": changes,

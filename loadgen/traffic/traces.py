@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -81,6 +82,10 @@ def _csv(path: Path, header: tables.Header, columns: tuple[str, ...], times: Tim
         try:
             row = tables.named(header, cells)
             when = row.get("timestamp", "")
+            if comma and re.fullmatch(tables.GROUPED, when):
+                raise ValueError(
+                    f"Timestamp '{when}' could be a fraction or thousands; save it with commas between cells"
+                )
             at_s = times.read(when) if times else tables.read_number(when, "Timestamp", decimal_comma=comma)
             prompt, output = (int(tables.read_number(row.get(name, ""), name, True, comma)) for name in columns[1:])
             if max(prompt, output) > LARGEST:
@@ -95,7 +100,7 @@ def _sharegpt(path: Path) -> Rows:
         turns: list[tuple[str, int]] = []
         try:
             for message in item["conversations"]:
-                speaker, text = message["from"].lower(), message["value"].encode(errors="replace").decode()
+                speaker, text = message["from"].strip().lower(), message["value"].encode(errors="replace").decode()
                 if speaker in ("human", "user"):
                     turns.append((text, 256))
                 elif turns and speaker != "system":

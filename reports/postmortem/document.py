@@ -29,12 +29,7 @@ def postmortem_document(inquiry: Inquiry, charts: bool = True) -> Document:
             blocks += _incident(inquiry, index, incident, charts)
         if rest := inquiry.incidents[_TOLD_INCIDENTS:]:
             blocks.append(Text(f"{count(len(rest), 'smaller incident')} more can be had with --json."))
-    room = (
-        headroom_rows(inquiry.ceiling, headroom(inquiry.ceiling, summary))
-        if inquiry.ceiling
-        else [["Headroom", _NO_CEILING]]
-    )
-    blocks += [Heading("The day's account"), Table(None, [*account(summary), *room])]
+    blocks += [Heading("The day's account"), Table(None, [*account(summary), *_headroom(inquiry)])]
     if inquiry.incidents:
         blocks += [Heading("Next steps"), Bullets(list(_next_steps(inquiry)))]
     if inquiry.ruled_out:
@@ -57,6 +52,17 @@ def postmortem_document(inquiry: Inquiry, charts: bool = True) -> Document:
         f"Runs: {', '.join(run.name or run.run_id for run in runs)}",
         blocks,
     )
+
+
+def _headroom(inquiry: Inquiry) -> list[list[str]]:
+    if inquiry.ceiling is None:
+        return [["Headroom", _NO_CEILING]]
+    run = inquiry.ceiling["run"]
+    source = f"{run['name'] or run['run_id']}, found with {run['scenario']} traffic at {moment(run['created_at'])}"
+    return [
+        *headroom_rows(inquiry.ceiling, headroom(inquiry.ceiling, inquiry.case.summary)),
+        ["From the ceiling", source],
+    ]
 
 
 def _name(code: str) -> str:

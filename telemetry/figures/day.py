@@ -1,7 +1,8 @@
 """Figures of a long stretch: drift, and the FPGA server's own account where we have no rows."""
 
+import math
+
 from telemetry.figures.scope import START_US, Scope
-from telemetry.figures.totals import percentile
 from telemetry.store.db import Db, Row
 from telemetry.units import iso
 
@@ -17,14 +18,26 @@ def drift(db: Db, scope: Scope) -> Row | None:
         return None
     third_us = (span["last"] - span["first"]) // 3
     early, late = (
-        db.one(f"SELECT {percentile('latency_ms', 50)} AS p50, count(*) AS n FROM {timed} WHERE {part}")
+        _median(db, f"{timed} WHERE {part}")
         for part in (f"at_us < {span['first'] + third_us}", f"at_us > {span['last'] - third_us}")
     )
-    if min(early["n"], late["n"]) < _FEWEST_A_THIRD:
+    if not (early and late):
         return None
-    moved = max(early["p50"], late["p50"]) > (1 + DRIFT_SHARE) * min(early["p50"], late["p50"])
-    trend = "flat" if not moved else "rising" if late["p50"] > early["p50"] else "falling"
+    lower, higher = sorted((early, late), key=lambda median: median["p50"])
+    if higher["p50"] <= (1 + DRIFT_SHARE) * lower["p50"]:
+        trend = "flat"
+    else:
+        trend = "unclear" if higher["least"] <= lower["most"] else "rising" if higher is late else "falling"
     return {"trend": trend, "early_p50_ms": early["p50"], "late_p50_ms": late["p50"]}
+
+
+def _median(db: Db, source: str) -> Row | None:
+    """With the least and the most that it could well be: two standard errors of its rank each way."""
+    if (count := db.value(f"SELECT count(*) FROM {source}")) < _FEWEST_A_THIRD:
+        return None
+    shares = ", ".join(f"{0.5 + side / math.sqrt(count):.6f}" for side in (-1, 0, 1))
+    ranks = db.value(f"SELECT quantile_disc(latency_ms, [{shares}]) FROM {source}")
+    return dict(zip(("least", "p50", "most"), ranks, strict=True))
 
 
 def fpga_seconds(scope: Scope) -> str:
@@ -53,7 +66,10 @@ def server_totals(db: Db, scope: Scope) -> Row | None:
         f"""SELECT epoch(ts) - window_s AS start, window_s, lat_p95 AS p95_ms, lat_n AS requests FROM {rollups}
             WHERE lat_p95 IS NOT NULL ORDER BY lat_p95 DESC, ts LIMIT 1"""
     )
-    sources = {"log": "its per-second log; tokens are summed from its rates", "stats": "its stats frames"}
+    sources = {
+        "log": "its per-second log; tokens are summed from its rates",
+        "stats": "between its first and last stats frames",
+    }
     fuller = seconds if seconds["n"] and (seconds["requests"] or 0) > (rolled["requests"] or -1) else rolled
     return {
         "requests": fuller["requests"],

@@ -58,9 +58,8 @@ def summarize(db: Db, scope: Scope, slos: Sequence[Slo] = (), by_kind: bool = Tr
     summary = figures(db, scope)
     if by_kind:
         kinds = totals.kinds(db, scope)
-        summary["by_kind"] = {
-            kind: dict(summary) if len(kinds) == 1 else figures(db, replace(scope, kind=kind)) for kind in kinds
-        }
+        parts = {kind: dict(summary) if len(kinds) == 1 else figures(db, replace(scope, kind=kind)) for kind in kinds}
+        summary["by_kind"] = {kind: part | totals.rates_within(part, summary) for kind, part in parts.items()}
     strain = generator(db, scope)
     judged = [verdicts.judge(db, scope.requests, slo, strain) for slo in slos]
     return summary | {

@@ -64,6 +64,15 @@ def totals(db: Db, scope: Scope) -> dict[str, Any]:
     }
 
 
+def rates_within(part: Row, whole: Row) -> Row:
+    """Over the whole's time, so that the parts add up to it. One request alone would otherwise have a huge rate."""
+    return {
+        "sent_per_s": whole["sent_per_s"] and whole["sent_per_s"] * part["requests"] / whole["requests"],
+        "requests_per_s": ratio(part["outcomes"].get("ok", 0), whole["duration_s"]),
+        "output_tokens_per_s": ratio(part["output_tokens"], whole["duration_s"]),
+    }
+
+
 def commonest_errors(db: Db, scope: Scope, limit: int = 5) -> list[Row]:
     return db.rows(
         f"""SELECT outcome, http_status, error, count(*) AS requests FROM {scope.requests} WHERE {FAILED}

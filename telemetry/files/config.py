@@ -37,6 +37,8 @@ def read_toml(path: Path, shape: type[T]) -> T:
         elif invalid := re.match(r"Invalid value '(.*)'", problem):
             tags = [str(s.tag) for s in _structs_at(shape, data, steps[:-1]) if s.tag]
             problem = f"there is no {steps[-1]} '{invalid[1]}'. {suggestion(invalid[1], tags)}"
+        elif "matching regex" in problem:
+            problem = "a name is short, and has only letters, digits, - and _"
         place = "".join(f", {part}" for part in (_line_of(text, steps), location) if part)
         raise BadInput(
             f"{path}{place}: {problem.replace('`', chr(39)).rstrip('.')}{'' if '?' in problem else '.'}"

@@ -12,6 +12,7 @@ from telemetry.errors import BadInput
 from telemetry.files.text import MAX_LINE_CHARS, raw_lines
 
 HEADER_WITHIN_LINES = 30
+GROUPED = r"[1-9]\d{0,2}\.\d{3}"  # a thousand and more, where the decimal mark is a comma
 NULLS = ("", "null", "none", "na", "n/a", "#n/a", "nan", "-", "\\n")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,6 +63,8 @@ def detect(path: Path, options: Options, db: Db) -> Source:
     if not objects and _is_event_text(lines[:5]):
         parser = functools.partial(events.parse_text_line, times=options.times)
         return Source(path, "events", functools.partial(_stage_lines, path, parser, options))
+    if re.match(r"\[\s*\{", "".join(lines[:2])):
+        raise BadInput(f"{path} is one JSON array. Put one object on each line, as jq -c '.[]' does.")
     raise BadInput(
         f"{path} is in no format that tidegauge knows. A request table needs the columns sent_at and latency_ms "
         "(name others with --map sent_at=THEIRS); for an nginx log in your own format, give --log-format."

@@ -22,7 +22,7 @@ from telemetry.files import tables
 from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_bytes
 from telemetry.files.times import EARLIEST_S, LATEST_S
 from telemetry.importers.staging import BATCH_ROWS, Account, Options
-from telemetry.importers.table_rows import COLUMNS, FRACTIONAL, GROUPED, IN_SECONDS, TIMES, WHOLE, RowReader
+from telemetry.importers.table_rows import COLUMNS, FRACTIONAL, IN_SECONDS, TIMES, WHOLE, RowReader
 from telemetry.records import OUTCOMES
 from telemetry.store.db import Db, quote
 
@@ -162,7 +162,7 @@ def _typed(name: str, table: Table, options: Options) -> str | None:
     if name in WHOLE or name in FRACTIONAL:
         plain = f"try_cast({name} AS DOUBLE) BETWEEN 0 AND {999 if name == 'http_status' else 1e10}"
         plain += f" AND try_cast({name} AS DOUBLE) % 1 = 0" if name in WHOLE else ""
-        plain += f" AND NOT regexp_full_match({name}, '{GROUPED}')" if table.decimal_comma else ""
+        plain += f" AND NOT regexp_full_match({name}, '{tables.GROUPED}')" if table.decimal_comma else ""
         return f"if({plain}, try_cast({name} AS DOUBLE), NULL){'::BIGINT' if name in WHOLE else ''}"
     if name == "outcome":
         return f"try_cast(outcome AS ENUM({', '.join(map(quote, OUTCOMES))}))"

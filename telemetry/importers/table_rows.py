@@ -19,7 +19,6 @@ KNOWN = (*COLUMNS, *IN_SECONDS, "ended_at")
 # A client's own log of when each request started and ended.
 _CLIENT_LOG = {"sent_at": "start", "ended_at": "end", "request_id": "rid", "http_status": "status"}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-GROUPED = r"[1-9]\d{0,2}\.\d{3}"  # a thousand and more where the decimal mark is a comma
 
 
 def parse_mapping(pairs: list[str]) -> dict[str, str]:
@@ -78,7 +77,9 @@ class RowReader:
         if value > (999 if name == "http_status" else 1e10):
             raise ValueError(f"{name} '{text}' is out of range")
         if name in FRACTIONAL and self._decimal_comma:
-            self._seen.setdefault("comma" if "," in text else "point" if re.fullmatch(GROUPED, text) else "", text)
+            self._seen.setdefault(
+                "comma" if "," in text else "point" if re.fullmatch(tables.GROUPED, text) else "", text
+            )
             if self._seen.keys() >= {"comma", "point"}:
                 raise BadInput(
                     f"'{self._seen['point']}' could be a fraction or thousands, since the file also has "
