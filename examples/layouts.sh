@@ -1,16 +1,18 @@
 #!/bin/sh
 # One model split over both machines, against two copies, each through a restart of one machine. Simulated.
 set -eu
-port="${PORT:-8100}"
+addresses=$(mktemp)
 
 through_a_restart() {
     name=$1
     shift
-    tidegauge sim gb10 --port "$port" --fail-timeout 2s --fault death:0@6s+4s "$@" > /dev/null &
+    : > "$addresses"
+    tidegauge sim gb10 --port 0 --json --fail-timeout 2s --fault death:0@6s+4s "$@" > "$addresses" &
     simulator=$!
     trap 'kill $simulator' EXIT
-    sleep 2
-    tidegauge run synthetic --target "http://127.0.0.1:$port" --users 16 --duration 13s --name "$name" > /dev/null
+    until [ -s "$addresses" ]; do kill -0 $simulator; sleep 0.1; done
+    target=$(cut -d '"' -f 4 "$addresses")
+    tidegauge run synthetic --target "$target" --users 16 --duration 13s --name "$name" > /dev/null
     trap - EXIT
     kill $simulator
     wait $simulator
@@ -19,4 +21,5 @@ through_a_restart() {
 # Split, the two machines act as one faster copy, which stops when either does.
 through_a_restart split --replicas 1 --max-sequences 16 --speed 24
 through_a_restart two-copies --replicas 2 --speed 20
+rm "$addresses"
 tidegauge compare split two-copies

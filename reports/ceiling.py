@@ -55,6 +55,7 @@ def conclude(steps: list[Row], unit: str, has_slo: bool, replicas: int) -> Row:
     erring = min((step[unit] for step in fair if step["failed"]), default=math.inf)
     clean = highest([step for step in fair if step[unit] < erring and step["why"] != GROWING_QUEUE])
     advised = min(filter(None, (top, knee)), key=lambda step: step[unit]) if top else None
+    none_met_slo = has_slo and steps and failing == min(step[unit] for step in steps)
     concurrency = advised and advised["mean_in_flight"]
     return {
         "ceiling": level(top),
@@ -73,11 +74,7 @@ def conclude(steps: list[Row], unit: str, has_slo: bool, replicas: int) -> Row:
         "falls_after": level(peak) if falls else None,
         "replicas": replicas or None,
         "concurrency_per_replica": max(1, round(concurrency / (replicas or 1))) if concurrency else None,
-        "verdict": "pass"
-        if top
-        else "fail"
-        if has_slo and steps and failing == min(s[unit] for s in steps)
-        else "unknown",
+        "verdict": "pass" if top else "fail" if none_met_slo else "unknown",
     }
 
 

@@ -89,17 +89,17 @@ def _common_step(ceilings: list[Row], scopes: list[Scope]) -> tuple[str | None, 
 
 
 def value_words(metric: str, value: float | None) -> str:
-    return (ms if "_ms" in metric else percent if metric in SHARES else span if metric == "downtime_s" else number)(
-        value
-    )
+    if metric in SHARES:
+        return percent(value)
+    return ms(value) if "_ms" in metric else span(value) if metric == "downtime_s" else number(value)
 
 
 def change_words(metric: str, change: float | None) -> str:
     if change is None:
         return ""
-    return (
-        f"{change:+.1f} s" if metric == "downtime_s" else f"{change * 100:+.1f}{' points' if metric in SHARES else '%'}"
-    )
+    if metric == "downtime_s":
+        return f"{change:+.1f} s"
+    return f"{change * 100:+.1f}{' points' if metric in SHARES else '%'}"
 
 
 def compare_document(result: Row) -> Document:

@@ -1,4 +1,4 @@
-"""Is B better or worse than A? `same` means that the data rules out a change that matters; `unknown`, that it cannot."""
+"""Is B better or worse than A? It is `same` if the data rules out a change that matters, and `unknown` if it cannot."""
 
 import functools
 import math

@@ -194,8 +194,8 @@ def nginx(binary, folder, upstreams, fail_timeout_s=30, listen="", location="pro
         f"""daemon off; master_process off; pid nginx.pid; error_log error.log warn; events {{}}
         http {{ {temporary} {log_format} access_log access.log timing;
             upstream vllm {{ least_conn; {servers} }}
-            server {{ listen 127.0.0.1:{port} {listen}; location / {{ proxy_pass http://vllm; proxy_http_version {version};
-                add_header X-Upstream $upstream_addr always; {location} }} }} }}"""
+            server {{ listen 127.0.0.1:{port} {listen}; location / {{ proxy_pass http://vllm;
+                proxy_http_version {version}; add_header X-Upstream $upstream_addr always; {location} }} }} }}"""
     )
     with running([binary, "-p", folder, "-c", "nginx.conf", "-e", "error.log"], port, env=os.environ | {"TZ": "UTC"}):
         yield port

@@ -4,7 +4,7 @@ import subprocess
 from random import Random
 
 import pytest
-from support import BIN, ROOT, free_port, plant, request
+from support import BIN, ROOT, plant, request
 
 from reports import comparison
 from reports.statistics import t_quantile
@@ -66,7 +66,7 @@ def test_verdicts_and_exit_codes(cli):
 
 
 def test_the_example_of_two_layouts(cli):
-    environment = {"PATH": f"{BIN}:/usr/bin:/bin", "PORT": str(free_port() - 15_000)}
+    environment = {"PATH": f"{BIN}:/usr/bin:/bin"}
     shown = subprocess.run([ROOT / "examples/layouts.sh"], cwd=cli.folder, env=environment, capture_output=True)
     assert b"Downtime" in shown.stdout, shown.stderr
     downtime = cli.json("compare split two-copies", status=(0, 1, 3))["metrics"][-1]

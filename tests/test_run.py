@@ -113,6 +113,7 @@ def test_a_server_that_closes_each_connection_unannounced_gets_each_request_once
     assert len(server.seen) == 60
 
 
+@pytest.mark.timed
 def test_many_streams_at_once_keep_their_own_timing(cli):
     """Past 64 connections, streams are read together on a beat."""
     paused = [event({"content": "a"}), b": wait\n\n", event({"content": "b"}), HELLO]
@@ -123,6 +124,7 @@ def test_many_streams_at_once_keep_their_own_timing(cli):
     assert 550 < report["max_gap_ms"]["p50"] < 850
 
 
+@pytest.mark.timed
 def test_a_full_fpga_server_refuses_and_users_follow_their_stages(cli):
     stages = "".join(f'[[stages]]\nduration = "{s}s"\nusers = {n}\n' for s, n in ((1.5, 3), (2, 1)))
     (cli.folder / "s.toml").write_text(f'[[mix]]\nkind = "synthetic"\n{stages}')

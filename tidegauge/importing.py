@@ -9,7 +9,8 @@ import msgspec
 
 from loadgen.target import shown_url
 from telemetry.errors import BadInput
-from telemetry.figures.scope import END_US, Scope
+from telemetry.figures.scope import Scope
+from telemetry.figures.series import extent
 from telemetry.files.times import TimeReader, parse_date_order, parse_zone
 from telemetry.importers import history, merge
 from telemetry.importers.formats import ACCESS_LOG, FPGA_LOG, ROTATION_LOG, Source, detect
@@ -103,13 +104,7 @@ def _describe(
     db: Db, run: Run, sources: list[Source], tags: dict[str, str], target: str | None, times: TimeReader
 ) -> None:
     scope = Scope((run.run_id,))
-    stamps = " UNION ALL ".join(f"SELECT min(ts), max(ts) FROM {scope.table(t)}" for t in ("events", "fpga_samples"))
-    span = db.one(
-        f"""SELECT epoch(min(first)) AS first, epoch(max(last)) AS last FROM (
-            SELECT min(sent_at) AS first, make_timestamptz(max(coalesce({END_US}, epoch_us(sent_at)))) AS last
-            FROM {scope.requests} UNION ALL {stamps} UNION ALL
-            SELECT min(ts - to_seconds(window_s)), max(ts) FROM {scope.table("fpga_rollups")})"""
-    )
+    started_s, ended_s = extent(db, scope) or (run.started_at, run.ended_at)
     formats, notes = {source.format for source in sources}, set((run.settings or {}).get("notes", ()))
     if times.assumed_zone:
         notes.add(f"Times without a zone were read as {times.zone}.")
@@ -117,8 +112,8 @@ def _describe(
     described = msgspec.structs.replace(
         run,
         status="finished",
-        started_at=span["first"],
-        ended_at=span["last"],
+        started_at=started_s,
+        ended_at=ended_s,
         target=shown_url(target) if target else run.target,
         protocol=run.protocol or ("fpga" if is_fpga else "openai" if ACCESS_LOG in formats else None),
         simulated=run.simulated or any(source.simulated for source in sources),

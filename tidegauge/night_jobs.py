@@ -156,9 +156,9 @@ def _judged(name: str, kind: str, figures: Row, verdict: str, workload: object) 
             f"{count(own['requests'], 'request')} by the server's own count." if own else "Readings, and no requests."
         )
     return _result(
-        name, kind, verdict=verdict, problem=problem, run_id=run["run_id"], simulated=run["simulated"], slos=figures["slos"],
-        about=f"{'Last 24 hours: ' * (kind == 'traffic')}{about}", key=_key(name, kind, workload),
-        values={metric: value for metric, value in values.items() if value is not None},
+        name, kind, verdict=verdict, problem=problem, run_id=run["run_id"], simulated=run["simulated"],
+        about=f"Last 24 hours: {about}" if kind == "traffic" else about, key=_key(name, kind, workload),
+        slos=figures["slos"], values={metric: value for metric, value in values.items() if value is not None},
     )  # fmt: skip
 
 

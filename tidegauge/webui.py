@@ -19,9 +19,10 @@ from loadgen.traffic.arrivals import Stage
 from telemetry.errors import BadInput, TidegaugeError
 from telemetry.store.access import check_store, writing
 from tidegauge.form import SIMULATORS, UiSettings, form_fields, load_from_form
+from tidegauge.hiring import hire
 from tidegauge.load import Load
 from tidegauge.planning import plan_load
-from tidegauge.session import POLL_S, Interrupts, Session, get_ready, hire
+from tidegauge.session import POLL_S, Interrupts, Session, get_ready
 
 
 def serve_ui(base: Load, store: Path, host: str, port: int, dashboard_port: int) -> None:

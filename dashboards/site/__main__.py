@@ -1,4 +1,4 @@
-"""The dashboard as a child of `tidegauge ui`: `python -m dashboards.site STORE HOST PORT`. Prints its port, or why not."""
+"""`python -m dashboards.site STORE HOST PORT`, as a child of `tidegauge ui`. Prints its port, or why not."""
 
 import sys
 from pathlib import Path

@@ -10,8 +10,9 @@ import httptools
 import msgspec
 from gevent.event import Event
 
+from loadgen.swarm.endpoint import describe
 from loadgen.swarm.shift import Shift
-from loadgen.swarm.transport import Link, describe
+from loadgen.swarm.transport import Link
 from loadgen.target import parse_url
 from telemetry.records import ON_PURPOSE, OPEN_AT_STOP
 from telemetry.units import to_ms

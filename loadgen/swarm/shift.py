@@ -11,7 +11,8 @@ from locust.env import Environment
 from locust.exception import CatchResponseError, StopUser
 
 from loadgen.plan import Orders
-from loadgen.swarm.transport import KERNEL_STAMPS, Endpoint, pulse
+from loadgen.swarm.endpoint import KERNEL_STAMPS, Endpoint
+from loadgen.swarm.transport import pulse
 from loadgen.traffic.arrivals import share_of
 from telemetry.records import FAILURES, OPEN_AT_STOP, STALLED_AT_STOP, Batch, Connection, Request, Tick
 from telemetry.units import to_ms

@@ -6,12 +6,10 @@ beat, many at a time, which spares a wake-up for every token.
 """
 
 import _socket
-import errno
 import fcntl
 import functools
 import math
 import mmap
-import os
 import select
 import socket
 import ssl
@@ -20,22 +18,17 @@ import sys
 import termios
 from collections.abc import Callable
 from time import monotonic, time
-from typing import Any
 
 import gevent
 from gevent import monkey
-from gevent.socket import wait_read, wait_write
+from gevent.socket import wait_read
 
-from loadgen.target import Target, parse_url
-from telemetry.records import OUR_FAULT
+from loadgen.swarm.endpoint import KERNEL_STAMPS, SO_TIMESTAMPNS, Endpoint, describe
 
 BEAT_S = 0.006
 RELAX_ABOVE_LINKS = 64  # with fewer, reading at once costs little
-KERNEL_STAMPS = sys.platform == "linux"
-_SO_TIMESTAMPNS = 35
 _READ_BYTES = 1 << 16
 _MAX_UNSENT_BYTES = 256 << 20
-_ADDRESS_LIFE_S = 30.0
 _unpack_stamp = struct.Struct("ll").unpack
 _BUFFER = mmap.mmap(-1, _READ_BYTES)  # shared by all links; a slice of it is a copy, as bytes
 _BUFFERS = (_BUFFER,)
@@ -55,7 +48,7 @@ class Pulse:
         self._timer = gevent.get_hub().loop.timer(BEAT_S, BEAT_S)
         if KERNEL_STAMPS:  # the kernel takes a moment to start stamping, and stops when no socket asks
             self._keeps_stamps_on = _socket.socket()
-            self._keeps_stamps_on.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+            self._keeps_stamps_on.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
 
     def start(self) -> None:
         self._lag_s, self._due_s = 0.0, math.inf
@@ -83,62 +76,6 @@ class Pulse:
 @functools.cache
 def pulse() -> Pulse:
     return Pulse()
-
-
-class Endpoint:
-    """Where a target is. Addresses are remembered briefly, the one that last worked first."""
-
-    def __init__(self, target: Target) -> None:
-        parts = parse_url(target.url)
-        self.tls = target.tls_context()
-        self.host = parts.hostname or ""
-        self.port = parts.port or (443 if self.tls else 80)
-        self._addresses: list[Any] = []
-        self._resolved_s = -math.inf
-
-    def addresses(self) -> list[Any]:
-        if monotonic() - self._resolved_s > _ADDRESS_LIFE_S or not self._addresses:
-            self._addresses = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-            self._resolved_s = monotonic()
-        return self._addresses
-
-    def connect(self, deadline_s: float) -> _socket.socket:
-        *others, last = addresses = self.addresses()
-        for address in others:
-            try:
-                return _connect(address, deadline_s)
-            except ConnectionRefusedError:
-                self._addresses = [other for other in addresses if other != address] + [address]
-            except OSError:
-                continue
-        return _connect(last, deadline_s)
-
-
-def _connect(address: Any, deadline_s: float) -> _socket.socket:
-    sock = _socket.socket(address[0], socket.SOCK_STREAM)
-    try:
-        sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if KERNEL_STAMPS:
-            sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
-        code = sock.connect_ex(address[4])
-        if code == errno.EINPROGRESS:
-            wait_write(sock.fileno(), max(0, deadline_s - monotonic()))
-            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code:
-            raise OSError(code, os.strerror(code))
-    except BaseException:
-        sock.close()
-        raise
-    return sock
-
-
-def describe(error: OSError) -> str:
-    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS):
-        return f"{OUR_FAULT} of open files or buffers"
-    if error.errno == errno.EADDRNOTAVAIL:
-        return f"{OUR_FAULT} of local ports"
-    return error.strerror or str(error) or type(error).__name__
 
 
 class Link:
@@ -289,7 +226,7 @@ class Link:
             self._writer.start(self._flush)
 
     def peer_left_unread(self) -> bool:
-        """After the peer's close: whether it never read what we last wrote. TCP then resets, or does not acknowledge."""
+        """Whether the peer closed without reading what we last wrote. TCP then resets, or does not acknowledge."""
         for pause_s in (0.001, 0.004, 0.015, 0.03, 0):
             if self._reset or self.closed or self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 return not self.closed

@@ -14,9 +14,9 @@ from locust.env import Environment
 from locust.exception import StopUser
 from locust.user.task import LOCUST_STATE_STOPPING
 
+from loadgen.swarm.endpoint import describe
 from loadgen.swarm.http import ChatClient
 from loadgen.swarm.shift import Shift
-from loadgen.swarm.transport import describe
 from loadgen.swarm.websocket import FpgaSocket, Refused
 from loadgen.traffic.prose import prose
 from telemetry.records import FAILURES, OPEN_AT_STOP, Request

@@ -118,7 +118,8 @@ class Case:
 
     def where(self, table: str, start_s: float, end_s: float, margin_s: float = 3) -> str:
         """The FROM and WHERE of an evidence query."""
-        return f"FROM {table} WHERE {self.during(math.floor(start_s - margin_s), math.ceil(end_s + margin_s)).where(table)}"
+        near = self.during(math.floor(start_s - margin_s), math.ceil(end_s + margin_s))
+        return f"FROM {table} WHERE {near.where(table)}"
 
     def served(self, start_s: float, end_s: float) -> Row:
         counts = f"count(*) FILTER (outcome = 'ok') AS ok, count(*) FILTER ({FAILED}) AS failed"
@@ -128,7 +129,7 @@ class Case:
         """Joins rows of `subject` and `at_s` that are at most `gap_s` apart into `start_s`, `end_s` and `n`."""
         window = "OVER (PARTITION BY subject ORDER BY at_s)"
         return self.db.rows(
-            f"""SELECT {", ".join(("subject", "min(at_s) AS start_s", "max(at_s) AS end_s", "count(*) AS n", *aggregates))}
+            f"""SELECT subject, min(at_s) AS start_s, max(at_s) AS end_s, {", ".join(("count(*) AS n", *aggregates))}
                 FROM (SELECT *, sum(fresh) {window} AS stretch FROM (
                     SELECT *, coalesce(at_s - lag(at_s) {window} > {gap_s}, true)::INT AS fresh FROM ({moments})))
                 GROUP BY subject, stretch ORDER BY start_s, subject"""

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from reports.account import account
 from reports.ceiling import headroom, headroom_rows
 from reports.charts import Mark, panel
 from reports.document import Block, Bullets, Code, Document, Heading, Table, Text
 from reports.postmortem.case import Finding
 from reports.postmortem.inquiry import Inquiry, bounds
-from reports.summary import account, describe, simulated_label
+from reports.summary import describe, simulated_label
 from reports.words import clock, count, listed, moment, ms, number, percent, span
 from telemetry.figures.series import Series
 from telemetry.figures.summary import describe_run

@@ -29,10 +29,8 @@ def cut_into_blocks(db: Db, scope: Scope) -> Blocks:
     length_us = span["last"] - span["first"]
 
     def block(column: str) -> str:
-        return (
-            f"least(greatest((epoch_us({column}) - {span['first']}) * {BLOCKS} // {length_us}, 0), "
-            f"{BLOCKS - 1}) AS block"
-        )
+        number = f"(epoch_us({column}) - {span['first']}) * {BLOCKS} // {length_us}"
+        return f"least(greatest({number}, 0), {BLOCKS - 1}) AS block"
 
     # Tokens count where they arrived, if we saw that: by send time, a closed load's first block would get too many.
     ticks = scope.within(span["first"] / 1e6, span["last"] / 1e6).table("ticks")
@@ -42,10 +40,8 @@ def cut_into_blocks(db: Db, scope: Scope) -> Blocks:
     sums = [{"seconds": length_us / 1e6 / BLOCKS} for _ in range(BLOCKS)]
     for query in (
         tokens,
-        (
-            f"SELECT {block('sent_at')}, count_if({FAILED}) AS failed, count_if({FAILED} "
-            f"OR outcome = 'ok') AS ended FROM {scope.requests}"
-        ),
+        f"""SELECT {block("sent_at")}, count_if({FAILED}) AS failed, failed + count_if(outcome = 'ok') AS ended
+            FROM {scope.requests}""",
         f"SELECT {block('ts')}, count_if(valid) AS valid, count(*) AS calls FROM {scope.table('tool_calls')}",
         (
             f"SELECT {block('ts')}, count_if(picked_expected) AS expected, count(picked_expected) AS scored "

@@ -3,17 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from telemetry.figures.scope import END_US, FAILED, START_US, Scope
+from telemetry.figures.scope import FAILED, LAST_SEEN_US, START_US, WAITED_MS, Scope
 from telemetry.figures.totals import percentile
 from telemetry.records import ON_PURPOSE, OUR_FAULT
-from telemetry.store.db import Db
+from telemetry.store.db import Db, Row
 
 SHORTEST_S, HUNG_S = 2.0, 10.0
 FEWEST_FAILURES = 3
 _QUIET_S = 120  # with no request for longer, nobody knows whether the outage went on
 _NEXT_SUCCESS_S = 10  # a success this soon after the last failure marks the end
 _STRAY_GAP_S = 30
-_WAITED_MS = "coalesce(ttft_ms, latency_ms)"
 
 
 @dataclass
@@ -31,102 +30,96 @@ class Outage:
         return self.end_s - self.start_s
 
 
-def denial_rule(db: Db, scope: Scope, hung_s: float = HUNG_S) -> str:
+def _denial_rule(db: Db, scope: Scope, hung_s: float = HUNG_S) -> str:
     """SQL for a request that the server failed or left hanging. A client's own mistake (4xx) is neither."""
     theirs = f"coalesce(http_status, 0) NOT BETWEEN 400 AND 499 AND NOT starts_with(coalesce(error, ''), '{OUR_FAULT}')"
     hung = "false"
     if db.first(
         f"SELECT 1 FROM {scope.requests} WHERE latency_ms > {hung_s * 1000} OR ttft_ms > {hung_s * 1000} LIMIT 1"
     ):
-        usual_ms = db.value(f"SELECT {percentile(_WAITED_MS, 50)} FROM {scope.requests} WHERE outcome = 'ok'") or 0
+        usual_ms = db.value(f"SELECT {percentile(WAITED_MS, 50)} FROM {scope.requests} WHERE outcome = 'ok'") or 0
         wanted = f"outcome != 'superseded' AND error IS DISTINCT FROM '{ON_PURPOSE}'"
-        hung = f"{_WAITED_MS} > {max(hung_s * 1000, 10 * usual_ms)} AND {wanted}"
+        hung = f"{WAITED_MS} > {max(hung_s * 1000, 10 * usual_ms)} AND {wanted}"
     return f"coalesce(({FAILED} AND {theirs}) OR ({hung}), false)"
 
 
 def outages(db: Db, scope: Scope, shortest_s: float = SHORTEST_S, hung_s: float = HUNG_S) -> list[Outage]:
-    denied = denial_rule(db, scope, hung_s)
+    denied = _denial_rule(db, scope, hung_s)
     if not db.first(f"FROM {scope.requests} WHERE {denied} LIMIT 1"):
         return []
-    end_us = f"coalesce({END_US}, {START_US})"
+    stretches, totals = _unserved_stretches(db, _moments(scope, denied))
+    merged = _joined_across_strays(stretches)
+    # Where requests fail now and then anyway, some will fail in a row by chance.
+    background = totals["failed"] - sum(stretch["failed"] for stretch in merged if stretch["failed"] >= 10)
+    rate = background / (background + totals["served"]) if totals["served"] else 0
+    by_chance = min(1000, math.log(0.01 / totals["served"]) / math.log(rate)) if rate else 0
+    found = (_with_edges(db, scope, denied, stretch) for stretch in merged if stretch["failed"] >= by_chance)
+    return [outage for outage in found if outage.duration_s >= shortest_s]
+
+
+def _moments(scope: Scope, denied: str) -> str:
+    """A denial is placed where service stopped for that request, and a success where it ended."""
     last_output_us = f"{START_US} + (1000 * (ttft_ms + coalesce(tpot_ms * (output_tokens - 1), 0)))::BIGINT"
-    # A denial is placed where service stopped for that request, and a success where it ended.
-    moments = f"""SELECT denied, end_us, CASE
+    return f"""SELECT denied, end_us, CASE
             WHEN NOT denied OR outcome IN ('truncated', 'stream_error') THEN end_us
             WHEN outcome = 'timeout' THEN least(end_us, coalesce({last_output_us}, {START_US}))
             ELSE {START_US} END AS at_us
-        FROM (SELECT *, {denied} AS denied, {end_us} AS end_us FROM {scope.requests}) WHERE outcome = 'ok' OR denied"""
+        FROM (SELECT *, {denied} AS denied, {LAST_SEEN_US} AS end_us FROM {scope.requests})
+        WHERE outcome = 'ok' OR denied"""
+
+
+def _unserved_stretches(db: Db, moments: str) -> tuple[list[Row], Row]:
+    """Runs of seconds with denials and no success, and how many were `served` and `failed` in all."""
     db.execute(
         f"""CREATE OR REPLACE TEMP TABLE _seconds AS SELECT *, sum(served) OVER (ORDER BY second) AS served_by FROM (
-            SELECT at_us // 1000000 AS second, count(*) FILTER (NOT denied) AS served,
-                count(*) FILTER (denied) AS failed,
+            SELECT at_us // 1000000 AS second, count_if(NOT denied) AS served, count_if(denied) AS failed,
                 min(at_us) / 1e6 AS first_s, max(at_us) / 1e6 AS last_s, max(end_us) / 1e6 AS until_s
             FROM ({moments}) GROUP BY ALL)"""
     )
+    earlier = "OVER (ORDER BY second ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)"
     stretches = db.rows(
         f"""SELECT served_by, min(first_s) AS first_s, max(last_s) AS last_s, max(until_s) AS until_s,
-            sum(failed) AS failed
+                sum(failed) AS failed
             FROM (SELECT *, sum(resumed::INT) OVER (ORDER BY second) AS part FROM (
-                SELECT *, coalesce(first_s - max(until_s) OVER (ORDER BY second ROWS BETWEEN UNBOUNDED
-                    PRECEDING AND 1 PRECEDING)
-                    > {_QUIET_S}, false) AS resumed FROM _seconds WHERE served = 0))
+                SELECT *, coalesce(first_s - max(until_s) {earlier} > {_QUIET_S}, false) AS resumed
+                FROM _seconds WHERE served = 0))
             GROUP BY served_by, part HAVING sum(failed) >= {FEWEST_FAILURES} ORDER BY first_s"""
     )
     totals = db.one("SELECT sum(served) AS served, sum(failed) AS failed FROM _seconds")
     db.execute("DROP TABLE _seconds")
+    return stretches, totals
 
-    merged: list[dict[str, float]] = []
-    for stretch in stretches:
-        last = merged[-1] if merged else None
-        strays = stretch["served_by"] - last["served_by"] if last else 0
-        if (
-            last
-            and strays <= max(2, 0.1 * (last["failed"] + stretch["failed"]))
-            and stretch["first_s"] - last["until_s"] <= _STRAY_GAP_S
-        ):
-            last |= stretch | {
-                "first_s": last["first_s"],
-                "failed": last["failed"] + stretch["failed"],
-                "strays": last["strays"] + strays,
-            }
+
+def _joined_across_strays(stretches: list[Row]) -> list[Row]:
+    merged = [stretch | {"strays": 0} for stretch in stretches[:1]]
+    for stretch in stretches[1:]:
+        last = merged[-1]
+        strays, failed = stretch["served_by"] - last["served_by"], last["failed"] + stretch["failed"]
+        if strays <= max(2, 0.1 * failed) and stretch["first_s"] - last["until_s"] <= _STRAY_GAP_S:
+            last |= stretch | {"first_s": last["first_s"], "failed": failed, "strays": last["strays"] + strays}
         else:
             merged.append(stretch | {"strays": 0})
-    # Where requests fail now and then anyway, some will fail in a row by chance.
-    background = totals["failed"] - sum(s["failed"] for s in merged if s["failed"] >= 10)
-    rate = background / (background + totals["served"]) if totals["served"] else 0
-    by_chance = math.log(0.01 / totals["served"]) / math.log(rate) if rate else 0
-    found = [
-        _with_edges(db, scope, denied, moments, stretch)
-        for stretch in merged
-        if stretch["failed"] >= min(by_chance, 1000)
-    ]
-    return [outage for outage in found if outage.duration_s >= shortest_s]
+    return merged
 
 
-def _with_edges(db: Db, scope: Scope, denied: str, moments: str, stretch: dict[str, float]) -> Outage:
+def _with_edges(db: Db, scope: Scope, denied: str, stretch: Row) -> Outage:
     first_us, last_us = round(stretch["first_s"] * 1e6), round(stretch["last_s"] * 1e6)
-    end_us, output_us = f"coalesce({END_US}, {START_US})", f"{START_US} + (1000 * coalesce(ttft_ms, 0))::BIGINT"
-    near = scope.within(stretch["first_s"] - 3600, stretch["until_s"] + 3600).requests
+    near = scope.within(stretch["first_s"] - 3600, stretch["until_s"] + 3600)
     edges = db.one(
-        f"""SELECT max({end_us}) FILTER ({end_us} < {first_us}) / 1e6 AS before_s,
-            min(if({output_us} > {last_us}, {output_us}, {end_us})) FILTER ({end_us} > {last_us}) / 1e6 AS after_s
-            FROM {near} WHERE outcome = 'ok' AND ({output_us} > {last_us} OR NOT {denied} OR ttft_ms IS NULL)"""
+        f"""SELECT max(end_us) FILTER (end_us < {first_us}) / 1e6 AS before_s,
+                min(if(output_us > {last_us}, output_us, end_us)) FILTER (end_us > {last_us}) / 1e6 AS after_s
+            FROM (SELECT *, {LAST_SEEN_US} AS end_us, {START_US} + (1000 * coalesce(ttft_ms, 0))::BIGINT AS output_us
+                  FROM {near.requests})
+            WHERE outcome = 'ok' AND (output_us > {last_us} OR NOT {denied} OR ttft_ms IS NULL)"""
     )
     after_s = edges["after_s"]
     end_s = after_s if after_s is not None and after_s <= stretch["until_s"] + _NEXT_SUCCESS_S else stretch["until_s"]
     # The first denials may share a second with the last successes.
     since_us = max(first_us - 10**6, round((edges["before_s"] or 0) * 1e6))
     first = db.one(
-        f"SELECT min(at_us) / 1e6 AS s, count(*) AS n FROM ({moments}) WHERE denied "
-        f"AND at_us BETWEEN {since_us} AND {first_us - 1}"
+        f"""SELECT min(at_us) / 1e6 AS s, count(*) AS n FROM ({_moments(near, denied)})
+            WHERE denied AND at_us BETWEEN {since_us} AND {first_us - 1}"""
     )
     start_s = first["s"] or stretch["first_s"]
-    return Outage(
-        start_s,
-        end_s,
-        int(stretch["failed"]) + first["n"],
-        int(stretch["strays"]),
-        edges["before_s"] or start_s,
-        after_s,
-        stretch["last_s"],
-    )
+    denials = stretch["failed"] + first["n"]
+    return Outage(start_s, end_s, denials, stretch["strays"], edges["before_s"] or start_s, after_s, stretch["last_s"])

@@ -10,6 +10,8 @@ from telemetry.units import iso
 FAILED = f"outcome IN ({', '.join(map(quote, FAILURES))})"
 START_US = "epoch_us(sent_at)"
 END_US = "epoch_us(sent_at) + round(latency_ms * 1000)::BIGINT"
+LAST_SEEN_US = f"coalesce({END_US}, {START_US})"  # a combined log has no latency
+WAITED_MS = "coalesce(ttft_ms, latency_ms)"  # until anything came, whatever the reply's length
 
 
 def second_of(column: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from telemetry.figures.day import fpga_seconds
 from telemetry.figures.overlap import open_sockets, sweep
 from telemetry.figures.replicas import deltas
-from telemetry.figures.scope import END_US, FAILED, START_US, Scope, second_of
+from telemetry.figures.scope import END_US, FAILED, LAST_SEEN_US, START_US, Scope, second_of
 from telemetry.figures.windows import WINDOW_S
 from telemetry.store.db import Db, Row, quote
 
@@ -17,7 +17,7 @@ Lines = dict[str, Points]
 
 def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
     """From the first thing known in the scope to the last."""
-    parts = [f"SELECT min({START_US}) AS a, max(coalesce({END_US}, {START_US})) AS b FROM {scope.requests}"]
+    parts = [f"SELECT min({START_US}) AS a, max({LAST_SEEN_US}) AS b FROM {scope.requests}"]
     parts += [
         f"SELECT epoch_us(min(ts)), epoch_us(max(ts)) FROM {scope.table(t)}"
         for t in ("samples", "fpga_samples", "events")
@@ -26,11 +26,9 @@ def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
         f"SELECT epoch_us(min(ts - to_seconds(window_s))), epoch_us(max(ts)) FROM {scope.table('fpga_rollups')}"
     )
     row = db.one(f"SELECT min(a) / 1e6 AS first, max(b) / 1e6 AS last FROM ({' UNION ALL '.join(parts)})")
-    return (
-        None
-        if row["first"] is None
-        else (max(row["first"], scope.since_s or 0), min(row["last"], scope.until_s or math.inf))
-    )
+    if row["first"] is None:
+        return None
+    return max(row["first"], scope.since_s or 0), min(row["last"], scope.until_s or math.inf)
 
 
 def noted_events(db: Db, scope: Scope) -> list[Row]:
@@ -60,8 +58,8 @@ class Series:
         found: dict[str, dict[int, float]] = {}
         for row in self.db.rows(
             f"""SELECT name, (second + shift - {self.first_s}) // {self.step_s} AS bucket, max(value)::DOUBLE AS value
-                FROM ({rows}), range(0, {held_s}, {self.step_s}) r(shift) WHERE value IS NOT NULL GROUP BY ALL
-                    ORDER BY name"""
+                FROM ({rows}), range(0, {held_s}, {self.step_s}) r(shift) WHERE value IS NOT NULL
+                GROUP BY ALL ORDER BY name"""
         ):
             found.setdefault(row["name"], {})[row["bucket"]] = row["value"]
         return {
@@ -97,11 +95,9 @@ class Series:
         in_flight = f"SELECT {START_US} AS from_us, {END_US} AS to_us FROM {self.scope.requests}"
         lines = {"in flight": self._levels(in_flight), "connections": self._levels(open_sockets(self.scope))}
         lines = {name: points for name, points in lines.items() if points}
-        return (
-            lines
-            if "connections" in lines
-            else lines | self.fpga({"connections": "connections", "typing": "active_users"})
-        )
+        if "connections" not in lines:
+            lines |= self.fpga({"connections": "connections", "typing": "active_users"})
+        return lines
 
     def fpga(self, expressions: dict[str, str]) -> Lines:
         names = ", ".join(map(quote, expressions))
@@ -123,8 +119,8 @@ class Series:
     def received_tokens(self) -> Lines:
         """As our workers saw them arrive; for other sources, by each request's end."""
         ticks = f"""SELECT second, 'received' AS name, sum(rate) AS value FROM (
-            SELECT {second_of("ts")} AS second, greatest(0, sum(output_tokens)) * 1000 / greatest(sum(span_ms),
-                750) AS rate
+            SELECT {second_of("ts")} AS second,
+                greatest(0, sum(output_tokens)) * 1000 / greatest(sum(span_ms), 750) AS rate
             FROM {self.scope.table("ticks")} GROUP BY second, worker) GROUP BY second"""
         ends = (
             f"SELECT ({END_US}) // 1000000 AS second, 'finished' AS name, sum(output_tokens) AS value "

@@ -148,11 +148,10 @@ class Step:
             verdict, why = "unknown", "the generator was the limit" if strain["limited"] else "records are missing"
         elif failure or verdict == "fail":
             verdict, why = "fail", failure or ", ".join(slo["slo"] for slo in slos if slo["verdict"] == "fail")
-        elif too_short or verdict == "unknown":
-            verdict, why = (
-                "unknown",
-                "too short" if too_short else next(slo["why"] for slo in slos if slo["verdict"] == "unknown"),
-            )
+        elif too_short:
+            verdict, why = "unknown", "too short"
+        elif verdict == "unknown":
+            why = next(slo["why"] for slo in slos if slo["verdict"] == "unknown")
         # Closed users move in waves, which a window of a few replies' length miscounts. Tokens flow evenly.
         in_waves = not self.is_open and window_s * 1000 < 10 * (figures["latency_ms"]["p50"] or 0)
         busy_s = (in_waves and not unfinished and ratio(figures["output_tokens"], ticks["tokens"])) or window_s

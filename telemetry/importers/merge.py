@@ -1,6 +1,6 @@
 """Moving staged rows into a run, so that nothing is there twice and each source adds what it knows."""
 
-from telemetry.figures.scope import END_US, second_of
+from telemetry.figures.scope import END_US, LAST_SEEN_US, second_of
 from telemetry.importers.nginx import WRITER
 from telemetry.importers.staging import TABLES, Account
 from telemetry.importers.table_rows import COLUMNS
@@ -39,11 +39,10 @@ def merge(db: Db, run: Run, account: Account, from_access_log: bool) -> int:
     if db.first(f"FROM {ours} LIMIT 1"):
         near = f"abs(epoch(r.sent_at) - epoch(n.sent_at)) < {_SAME_REQUEST_S} OR r.late_ms IS NOT NULL"
         db.execute(
-            f"""UPDATE requests r SET backend = coalesce(r.backend, n.backend), attempts = coalesce(r.attempts,
-                n.attempts)
+            f"""UPDATE requests r
+                SET backend = coalesce(r.backend, n.backend), attempts = coalesce(r.attempts, n.attempts)
                 FROM {new} n WHERE r.run_id = {quote(run.run_id)} AND r.request_id = n.request_id AND ({near})
-                AND ((r.backend IS NULL AND n.backend IS NOT NULL) OR (r.attempts IS NULL
-                    AND n.attempts IS NOT NULL))"""
+                AND ((r.backend IS NULL AND n.backend NOT NULL) OR (r.attempts IS NULL AND n.attempts NOT NULL))"""
         )
         new = f"(FROM {new} n ANTI JOIN {ours} r ON r.request_id = n.request_id AND ({near}))"
         if from_access_log:
@@ -90,7 +89,7 @@ def mark_dead_streams(db: Db, run_id: str) -> None:
                     SELECT {second_of("ts")} AS second, subject, count(*) AS n FROM events
                     WHERE run_id = $1 AND code = 'stream_died' GROUP BY ALL)
                 SELECT request_id FROM requests JOIN deaths
-                    ON second = coalesce({END_US}, epoch_us(sent_at)) // 1000000 AND coalesce(backend = subject, true)
+                    ON second = {LAST_SEEN_US} // 1000000 AND coalesce(backend = subject, true)
                 WHERE run_id = $1 AND {_FROM_LOG} AND http_status = 200
                 QUALIFY row_number() OVER (
                     PARTITION BY second, subject ORDER BY outcome = 'ok', {END_US} DESC, request_id) <= n)""",

@@ -154,8 +154,8 @@ def _typed(name: str, table: Table, options: Options) -> str | None:
             if zone
             else f"try_cast({name} || {quote(offset)} AS TIMESTAMPTZ)"
         )
-        return f"""CASE WHEN regexp_full_match({name}, '{_ISO}(Z|[+-]\\d\\d(:?\\d\\d)?)') THEN try_cast({name}
-            AS TIMESTAMPTZ)
+        return f"""CASE
+            WHEN regexp_full_match({name}, '{_ISO}(Z|[+-]\\d\\d(:?\\d\\d)?)') THEN try_cast({name} AS TIMESTAMPTZ)
             WHEN regexp_full_match({name}, '{_ISO}') THEN {local}
             WHEN regexp_full_match({name}, '1\\d{{9}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE)
             WHEN regexp_full_match({name}, '1\\d{{12}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE / 1000) END"""
@@ -233,10 +233,8 @@ def _requests(db: Db, table: Table, account: Account) -> str:
         values["latency_ms"] = "if(ended_at >= sent_at, (epoch_us(ended_at) - epoch_us(sent_at)) / 1000, NULL)"
     # Without an id, a row is known again by its place and what it holds.
     marks = [name for name in ("visitor", "backend", "session_id") if name in have]
-    made_id = (
-        f"concat_ws('-', n, epoch_us(sent_at), round({values['latency_ms']} * "
-        f"1000)::BIGINT{''.join(f', {m}' for m in marks)})"
-    )
+    parts = ("n", "epoch_us(sent_at)", f"round({values['latency_ms']} * 1000)::BIGINT", *marks)
+    made_id = f"concat_ws('-', {', '.join(parts)})"
     values["request_id"] = f"coalesce({values['request_id']}, {made_id})"
     values["kind"] = f"coalesce({values['kind']}, 'request')"
     values["outcome"] = (

@@ -41,7 +41,7 @@ def run(load: Load, store: Store = STORE, as_json: Json = False) -> None:
 @app.command()
 def worker(master: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The master's --listen.")]) -> None:
     """Join a run on another machine. It needs no copy of the scenario or trace."""
-    from tidegauge.session import join_master
+    from tidegauge.hiring import join_master
 
     raise typer.Exit(join_master(master))
 

@@ -73,8 +73,8 @@ def _tally(case: Case, sent: str, replica: str, covered: Row) -> Row:
         f"""WITH counted AS (SELECT at_s, requests AS served, 0 AS sent FROM {case.readings} WHERE replica = $1
                 AND requests NOT NULL AND at_s - span_s >= $2 AND at_s <= $3 + 1),
             moves AS (FROM counted UNION ALL SELECT at_s, 0, 1 FROM {sent}
-                WHERE backend = $1 AND at_s BETWEEN (SELECT min(at_s) - 1 FROM counted) AND (SELECT max(at_s)
-                    FROM counted)),
+                WHERE backend = $1
+                AND at_s BETWEEN (SELECT min(at_s) - 1 FROM counted) AND (SELECT max(at_s) FROM counted)),
             running AS (SELECT *, sum(served - sent) OVER (ORDER BY at_s) AS excess FROM moves),
             top AS (SELECT greatest(0, max(excess)) AS most FROM running)
             SELECT $1 AS replica, coalesce(sum(served), 0) AS served, coalesce(sum(sent), 0) AS sent,

@@ -126,8 +126,8 @@ def _from_health(case: Case) -> Iterator[Finding]:
     samples = case.scope.table("samples")
     down = f"""SELECT 0 AS subject, {second_of("ts")} AS at_s FROM {samples}
         WHERE replica IN (SELECT replica FROM {samples} WHERE healthy) GROUP BY at_s
-        HAVING NOT bool_or(healthy) AND count(DISTINCT replica) = (SELECT count(DISTINCT replica)
-            FROM {samples} WHERE healthy)"""
+        HAVING NOT bool_or(healthy)
+            AND count(DISTINCT replica) = (SELECT count(DISTINCT replica) FROM {samples} WHERE healthy)"""
     for stretch in case.stretches(down, 3):
         start_s, end_s = stretch["start_s"], stretch["end_s"] + 1
         yield _finding(

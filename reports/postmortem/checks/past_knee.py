@@ -24,9 +24,8 @@ def check(case: Case) -> Iterator[Verdict]:
     levels = case.db.rows(
         f"""SELECT replica, round(avg(running)) AS running, avg(rate) AS rate, var_samp(rate) / count(*) AS variance,
                 min(at_s) AS start_s, max(at_s) AS end_s FROM ({seconds}) WHERE running >= 1 AND rate > 0
-            GROUP BY replica, round(2 * log2(greatest(running, 1))) HAVING count(*) >= greatest(2,
-                {case.limits.sustained_s})
-            ORDER BY replica, 2"""
+            GROUP BY replica, round(2 * log2(greatest(running, 1)))
+            HAVING count(*) >= greatest(2, {case.limits.sustained_s}) ORDER BY replica, 2"""
     )
     compared = False
     for replica, group in itertools.groupby(levels, key=lambda level: level["replica"]):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from reports.postmortem.case import SCRAPE, Case, Finding, NotChecked, RuledOut, Verdict
 from reports.words import clock, count, span
-from telemetry.figures.scope import END_US, START_US
+from telemetry.figures.scope import LAST_SEEN_US, START_US
 from telemetry.store.db import Row
 
 CODES = ("proxy_lag",)
@@ -44,7 +44,7 @@ def _judge(case: Case, stretch: Row, refusals: str) -> Verdict:
     end_s = case.db.value(f"SELECT epoch(min(sent_at)) FROM {after} WHERE outcome = 'ok'") or last_s
     passed = case.db.one(
         f"""SELECT count(*) AS n, min({START_US}) / 1e6 AS first_s, arg_min(backend, sent_at) AS backend,
-            count(*) FILTER (coalesce({END_US}, {START_US}) / 1e6 < {last_s - 2}) AS finished,
+            count(*) FILTER ({LAST_SEEN_US} / 1e6 < {last_s - 2}) AS finished,
                 max(latency_ms) AS longest_ms
             FROM {case.during(first_s, last_s).requests} WHERE outcome = 'ok'"""
     )

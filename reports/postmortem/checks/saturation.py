@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from reports.postmortem.case import Case, Finding, NotChecked, RuledOut, Verdict, overlaps
 from reports.words import clock, count, ms, number, percent, span
 from telemetry.figures.day import fpga_seconds
-from telemetry.figures.scope import second_of
+from telemetry.figures.scope import WAITED_MS, second_of
 from telemetry.figures.totals import percentile
 from telemetry.store.db import Row
 from telemetry.units import from_iso
 
 CODES = ("saturation",)
-_WAIT_MS = "coalesce(ttft_ms, latency_ms)"  # queueing shows in the first token, whatever the reply's length
 _FEWEST_REQUESTS, _NOTICED_MS = 30, 20
 _BUSY, _NEARLY_BUSY = 0.8, 0.7
 
@@ -43,14 +42,14 @@ def _usual_ms(case: Case) -> float:
     """By time, not by request: an overload brings most of the requests."""
     usual = case.db.value(
         f"""SELECT least({percentile("typical", 50)}, {percentile("typical", 10)} FILTER (n >= 20)) FROM (
-            SELECT {percentile(_WAIT_MS, 50)} AS typical, count(*) AS n FROM {case.scope.requests}
+            SELECT {percentile(WAITED_MS, 50)} AS typical, count(*) AS n FROM {case.scope.requests}
             WHERE outcome = 'ok' GROUP BY {second_of("sent_at")} // 5)"""
     )
     return float(usual or 0)
 
 
 def _slow_requests(case: Case, usual_ms: float) -> Iterator[tuple[float, float, str, str]]:
-    slow = f"{_WAIT_MS} > {case.limits.slow_factor * usual_ms + _NOTICED_MS}"
+    slow = f"{WAITED_MS} > {case.limits.slow_factor * usual_ms + _NOTICED_MS}"
     counted = "outcome IN ('ok', 'timeout')"
     seconds = f"""SELECT 0 AS subject, {second_of("sent_at")} AS at_s FROM {case.scope.requests} WHERE {counted}
         GROUP BY at_s HAVING count_if({slow}) * 2 > count(*)"""
@@ -59,8 +58,8 @@ def _slow_requests(case: Case, usual_ms: float) -> Iterator[tuple[float, float, 
         if end_s - start_s < case.limits.sustained_s:
             continue
         during = case.db.one(
-            f"""SELECT count(*) AS n, count_if({slow} AND outcome = 'ok') AS slow, {percentile(_WAIT_MS, 50)} AS wait_ms
-                FROM {case.during(start_s, end_s).requests} WHERE {counted}"""
+            f"""SELECT count(*) AS n, count_if({slow} AND outcome = 'ok') AS slow,
+                {percentile(WAITED_MS, 50)} AS wait_ms FROM {case.during(start_s, end_s).requests} WHERE {counted}"""
         )
         waiting = during["n"] / (end_s - start_s) * during["wait_ms"] / 1000  # Little's law: one alone is no queue
         if during["n"] >= _FEWEST_REQUESTS and during["slow"] >= 0.6 * during["n"] and waiting >= 2:
@@ -138,7 +137,7 @@ def _finding(case: Case, start_s: float, end_s: float, seen: str, table: str) ->
         )
     columns = {
         "requests": (
-            f"date_trunc('second', sent_at) AS second, count(*) AS sent, median({_WAIT_MS}) AS wait_ms, "
+            f"date_trunc('second', sent_at) AS second, count(*) AS sent, median({WAITED_MS}) AS wait_ms, "
             f"mode(visitor) AS busiest"
         ),
         "samples": "ts, replica, running, waiting",
