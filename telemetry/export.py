@@ -18,7 +18,7 @@ from telemetry.store.db import Db, quote
 
 FORMATS = {".csv": "csv", ".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl", ".hlog": "hlog"}
 # A spreadsheet runs a cell that starts with one of these. A leading quote mark disarms it; `import` takes it off.
-FORMULA_START = r"'*[=+\-@\t\r]"
+FORMULA_START = r"'*(?:[=+\-@\t\r]|NULL$)"  # and the text NULL must not come back as no value
 _HLOG_MAX_US = 86_400 * 10**6
 
 

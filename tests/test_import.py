@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import time
 from random import Random
 
@@ -229,3 +230,40 @@ def test_rows_that_share_an_id_are_all_kept_once(load):
     load.write("t.csv", f"request_id,sent_at,latency_ms\na,{T0},1\na,{T0 + 1},2\na,{T0 + 2},3\n")
     assert load("t.csv")["added"] == 1
     assert load.sql("SELECT request_id, latency_ms FROM requests ORDER BY 2") == [("a", 1), ("a~2", 2), ("a~3", 3)]
+
+
+def test_two_files_that_use_the_same_ids_keep_all_their_rows(load):
+    def table(offset_s, count):
+        return "request_id,sent_at,latency_ms\n" + "\n".join(f"{n},{T0 + offset_s + n},5" for n in range(count))
+
+    load.write("a.csv", table(0, 9)), load.write("b.csv", table(20, 9))
+    assert load("a.csv", "b.csv")["added"] == 18
+    load.write("b.csv", table(20, 10))
+    assert load("a.csv", "b.csv")["added"] == 1
+    assert load.sql(f"SELECT count(*), count(DISTINCT request_id), sum(epoch(sent_at) - {T0}) FROM requests") == [
+        (19, 19, sum(range(9)) + sum(range(20, 30)))
+    ]
+
+
+def test_a_retry_under_one_id_across_a_rotation_is_two_requests(load):
+    line = (NGINX / "quick-restart-access-timing.log").read_text().splitlines()[-1] + "\n"
+    ended = re.search(r"msec=(\S+)", line)[1]
+    load.write("access.log.1", line), load.write("access.log", line.replace(ended, str(float(ended) + 2)))
+    assert load("access.log.1", "access.log")["added"] == 2
+
+
+def test_a_known_file_is_never_read_another_way_into_the_same_run(load):
+    load.write("t.csv", "sent_at,latency_ms,took\n2026-12-23 05:26:40,5,6\n")
+    load("t.csv", timezone="+01:00")
+    for flags in ({"timezone": "UTC"}, {"columns": ["latency_ms=took"]}):
+        with pytest.raises(BadInput, match=r"imported before.*--name"):
+            load("t.csv", **flags)
+    load.write("t.csv", "sent_at,latency_ms,took\n2026-12-23 05:26:40,5,6\n2026-12-23 05:26:41,5,6\n")
+    assert load("t.csv")["assumed_timezone"] == "+01:00"
+    assert load.sql("SELECT epoch(sent_at) FROM requests ORDER BY 1") == [(T0,), (T0 + 1,)]
+
+
+def test_an_unchanged_access_log_still_lends_its_zone(load):
+    load.write("access.log", (NGINX / "quick-restart-access-combined.log").read_text().replace("+0000", "+0200"))
+    load("access.log")
+    assert load("access.log", NGINX / "quick-restart-error.log")["assumed_timezone"] == "+02:00"

@@ -164,6 +164,20 @@ def test_record_sees_what_the_visitors_saw_and_passes_on_a_close(cli, fpga):
     assert cli.sql("SELECT count(prompt) AS n FROM requests") == [{"n": seen["requests"]}]
 
 
+def test_record_keeps_the_connections_that_a_dead_server_refuses(cli):
+    async def refusal(port):
+        async with aiohttp.ClientSession() as session:
+            with pytest.raises(aiohttp.WSServerHandshakeError) as refused:
+                await session.ws_connect(f"ws://127.0.0.1:{port}")
+        return refused.value.status
+
+    with simulator("fpga", max_clients=0) as sim:
+        process, port = recorder(cli, sim["target"])
+        assert asyncio.run(refusal(port)) == 503
+    assert asyncio.run(refusal(port)) == 502
+    assert stop(cli, process)["by_kind"]["connect"]["outcomes"] == {"http_error": 1, "connect_error": 1}
+
+
 def test_traffic_flows_when_the_recorders_disk_is_full(cli):
     with scripted() as server:
         process, port = recorder(cli, server.url)

@@ -1,5 +1,6 @@
 """The checks, on real captures and planted data."""
 
+import itertools
 import math
 import re
 from random import Random
@@ -13,7 +14,7 @@ from reports.postmortem.document import postmortem_document
 from reports.postmortem.inquiry import investigate
 from reports.render.files import write_document
 from telemetry.figures.scope import Scope
-from telemetry.records import Event, Sample
+from telemetry.records import ON_PURPOSE, Event, Sample
 from telemetry.store.access import writing
 from telemetry.units import from_iso, iso
 
@@ -101,13 +102,72 @@ def steady(skip=(), seconds=300, **fields):
         (lambda n: request(n, 1, "http_error", http_status=503) if n != 130 else request(n), [("outage", 100, 160)]),
         (lambda n: request(n, 60_000, "timeout"), [("outage", 100, 160)]),
         (lambda n: request(n, (160.2 - n) * 1000, ttft_ms=(160.1 - n) * 1000), [("outage", 100, 160)]),
+        (lambda n: request(n, (160.2 - n) * 1000), [("outage", 100, 160)]),
+        (lambda n: request(n, 12_000, "cancelled", http_status=499), [("outage", 100, 160)]),
+        (lambda n: request(n, None, "cancelled", http_status=499), [("outage", 100, 160)]),
+        (lambda n: request(n, 12_000, "cancelled", error=ON_PURPOSE), [("outage", 100, 160)]),
+        (lambda n: request(n, 12_000, "cancelled", error=ON_PURPOSE, ttft_ms=30), []),
+        (lambda n: request(n, 30_000), []),
         (lambda n: request(n, 1, "http_error", http_status=400), []),
     ],
-    ids=["errors and a stray success", "timeouts", "a freeze that thaws", "a client's own mistakes"],
+    ids=[
+        "errors and a stray success",
+        "timeouts",
+        "a freeze that thaws",
+        "the same without first tokens",
+        "clients that give up",
+        "the same in a combined log",
+        "recorded visitors who give up",
+        "visitors who stop a reply",
+        "long replies",
+        "a client's own mistakes",
+    ],
 )
 def test_outages(db, during, expected):
     found = spans(explain(db, requests=steady(range(100, 160)) + [during(n) for n in range(100, 160)]))
     assert [finding for finding in found if finding[0] == "outage"] == near(*expected)
+
+
+def test_an_outage_under_sparse_traffic_is_one_story(db):
+    times = list(itertools.accumulate(Random(n).expovariate(1 / 90) for n in range(300)))
+    rows = [request(t, 1, "http_error", http_status=502) if 100 <= n < 200 else request(t) for n, t in enumerate(times)]
+    report = explain(db, requests=rows)
+    assert spans(report) == near(("outage", times[100], times[199]), within_s=11)
+    assert "data ends" not in report["findings"][0]["observed"]
+
+
+def test_a_spell_of_frequent_errors_is_no_outage(db):
+    random = Random(3)
+    rows = [request(n / 3, 9, "http_error" if 3000 < n < 6000 and random.random() < 0.4 else "ok") for n in range(9999)]
+    assert spans(explain(db, requests=rows)) == []
+
+
+def test_one_visitors_long_replies_are_no_overload(db):
+    others = [request(n * 5, 1500, visitor=str(n % 7)) for n in range(600)]
+    assert spans(explain(db, requests=others + [request(1000 + 2 * n, 8000, visitor="x") for n in range(160)])) == []
+
+
+def test_a_replica_that_stays_down_has_no_share_of_that_time(db):
+    def reading(n, replica):
+        up = {"healthy": True, "running": 1, "output_tokens_total": 100 * n}
+        return Sample(T0 + n, replica, **up if replica == "a:1" or n <= 10 else {"healthy": False})
+
+    report = explain(db, samples=[reading(n, replica) for n in range(41) for replica in ("a:1", "b:1")])
+    assert [row["share"] for row in report["summary"]["replicas"]["each"]] == [0.8, 0.2]
+    assert (spans(report), report["findings"][0]["evidence"]["came_back"]) == (near(("restart", 10, 40)), False)
+
+
+def test_replicas_that_started_together_are_still_told_apart_behind_a_proxy(db):
+    counts = ({"process_started_s": T0 + n % 2, "output_tokens_total": 50 * n + 9000 * (n % 2)} for n in range(1, 20))
+    report = explain(db, samples=[Sample(T0 + n, "p:1", **fields) for n, fields in enumerate(counts)])
+    assert [code for code, *_ in spans(report)] == ["mixed_counters"]
+
+
+@pytest.mark.parametrize(("note", "lags"), [("B is healthy", True), ("waiting for B to become healthy", False)])
+def test_only_a_note_of_recovery_starts_the_lag(db, note, lags):
+    refused = [request(n, 1, "http_error", http_status=502, attempts="vllm") for n in range(100, 160)]
+    report = explain(db, requests=steady(range(100, 160)) + refused, events=[Event(T0 + 110, "events", "note", note)])
+    assert ("proxy_lag" in [code for code, *_ in spans(report)]) == lags
 
 
 def test_saturation_names_who_brought_the_load_and_clears_the_heaviest_burst(db):

@@ -11,7 +11,7 @@ from loadgen.target import shown_url
 from telemetry.errors import BadInput
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
-from telemetry.files.times import TimeReader, parse_date_order, parse_zone
+from telemetry.files.times import TimeReader, parse_date_order, parse_zone, zone_name
 from telemetry.importers import history, merge
 from telemetry.importers.formats import ACCESS_LOG, FPGA_LOG, ROTATION_LOG, Source, detect
 from telemetry.importers.nginx import compile_format
@@ -58,11 +58,10 @@ def import_files(
         accounts = [Account(str(source.path), source.format) for source in sources]
         staged = []
         for number, (source, identity, account) in enumerate(zip(sources, identities, accounts, strict=True)):
+            earlier = identity.read_with(run.run_id) if run else {}
+            _refuse_another_reading(source, earlier, options)
             if run is None or not identity.is_unchanged_in(run.run_id):
-                progress(f"{source.path.name}: reading")
-                open_staging(db, account)
-                source.stage(db, account, identity.last_line_open)
-                account.refuse_if_mostly_bad()
+                _stage(db, source, identity, account, options, earlier)
                 staged.append(number)
                 if run is None and "parquet" in source.format and (run_id := history.rewritten_run(db, account)):
                     run = find_run(db, run_id) if name in (None, find_run(db, run_id).name) else None
@@ -71,6 +70,7 @@ def import_files(
                 f"There is nothing to import in {', '.join(map(str, files))}: no inference requests or events."
             )
         run = run or new_run("import", name, [])
+        assumed_zone = next(filter(None, (account.read_with.get("--timezone") for account in accounts)), None)
         with db.transaction():
             for number in staged:
                 progress(f"{sources[number].path.name}: storing")
@@ -80,18 +80,52 @@ def import_files(
                 )
             merge.mark_dead_streams(db, run.run_id)
             if run.source == "import":
-                _describe(db, run, sources, tags, target, times)
+                _describe(db, run, sources, tags, target, assumed_zone)
     return {
         "run_id": run.run_id,
         "name": run.name,
         "added": sum(account.added for account in accounts),
-        "assumed_timezone": str(times.zone) if times.assumed_zone else None,
+        "assumed_timezone": assumed_zone,
         "files": [_shown(account) | {"unchanged": n not in staged} for n, account in enumerate(accounts)],
     }
 
 
+def _flags(source: Source, options: Options) -> dict[str, str]:
+    mapping = ",".join(map("=".join, sorted(options.columns.items()))) if "table" in source.format else ""
+    return {"--timezone": zone_name(options.times.zone), "--map": mapping}
+
+
+def _refuse_another_reading(source: Source, earlier: dict[str, str], options: Options) -> None:
+    """Its rows would come out different, and be stored beside the old ones."""
+    for flag, value in _flags(source, options).items():
+        if earlier.get(flag, value) != value and (options.zone_given or flag != "--timezone"):
+            raise BadInput(
+                f"{source.path} was imported before, with {flag} {earlier[flag] or 'left out'}. "
+                "Give the same again, or read it afresh into a new run with a new --name."
+            )
+
+
+def _stage(
+    db: Db, source: Source, identity: history.Identity, account: Account, options: Options, earlier: dict[str, str]
+) -> None:
+    times, usual_zone = options.times, options.times.zone
+    options.progress(f"{source.path.name}: reading")
+    times.assumed_zone = False
+    if "--timezone" in earlier:
+        times.zone = parse_zone(earlier["--timezone"])
+    open_staging(db, account)
+    source.stage(db, account, identity.last_line_open)
+    account.refuse_if_mostly_bad()
+    account.read_with = _flags(source, options)
+    if not times.assumed_zone:
+        del account.read_with["--timezone"]
+    if "--timezone" in earlier:
+        times.zone = usual_zone
+
+
 def _shown(account: Account) -> dict[str, Any]:
-    return {key: value for key, value in dataclasses.asdict(account).items() if key != "last_request_id"}
+    fields = dataclasses.asdict(account)
+    return {key: fields[key] for key in fields if key not in ("last_request_id", "read_with")}
 
 
 def _earlier_run(db: Db, identities: list[history.Identity], name: str | None) -> Run | None:
@@ -101,13 +135,13 @@ def _earlier_run(db: Db, identities: list[history.Identity], name: str | None) -
 
 
 def _describe(
-    db: Db, run: Run, sources: list[Source], tags: dict[str, str], target: str | None, times: TimeReader
+    db: Db, run: Run, sources: list[Source], tags: dict[str, str], target: str | None, assumed_zone: str | None
 ) -> None:
     scope = Scope((run.run_id,))
     started_s, ended_s = extent(db, scope) or (run.started_at, run.ended_at)
     formats, notes = {source.format for source in sources}, set((run.settings or {}).get("notes", ()))
-    if times.assumed_zone:
-        notes.add(f"Times without a zone were read as {times.zone}.")
+    if assumed_zone:
+        notes.add(f"Times without a zone were read as {assumed_zone}.")
     is_fpga = formats & {FPGA_LOG, ROTATION_LOG} or db.first(f"FROM {scope.requests} WHERE infer_ms NOT NULL LIMIT 1")
     described = msgspec.structs.replace(
         run,

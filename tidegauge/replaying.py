@@ -11,6 +11,7 @@ from loadgen.traffic.traces import Rows, TraceRow, read_trace
 from telemetry.errors import BadInput
 from telemetry.figures.scope import Scope
 from telemetry.files.times import TimeReader, parse_date_order
+from telemetry.records import REFUSED_SOCKET
 from telemetry.store.access import reading_run
 from telemetry.units import parse_duration_s
 from tidegauge.planning import Planned
@@ -49,7 +50,7 @@ def _stored_rows(planned: Planned, store: Path) -> Rows:
             f"""SELECT epoch(sent_at) - coalesce(wait_ms, 0) / 1000 AS at_s,
                 coalesce(prompt_tokens, asked_prompt_tokens),
                 coalesce(if(outcome = 'ok', nullif(output_tokens, 0), NULL), asked_output_tokens), kind, visitor
-                FROM {Scope((run.run_id,)).requests} ORDER BY at_s"""
+                FROM {Scope((run.run_id,)).requests} WHERE kind IS DISTINCT FROM '{REFUSED_SOCKET}' ORDER BY at_s"""
         )
         protocol = planned.plan.target.protocol
         for at_s, prompt, output, kind, visitor in iter(cursor.fetchone, None):

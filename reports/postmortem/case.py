@@ -110,6 +110,11 @@ class Case:
     def events(self) -> list[Row]:
         return noted_events(self.db, self.scope)
 
+    @functools.cached_property
+    def follows_fpga_counters(self) -> bool:
+        """It takes two readings to see a counter start again."""
+        return bool(self.db.value(f"SELECT count(*) > 1 FROM {self.scope.table('fpga_samples')}"))
+
     def has(self, table: str, condition: str = "true") -> bool:
         return self.db.first(f"FROM {self.scope.table(table)} WHERE {condition} LIMIT 1") is not None
 

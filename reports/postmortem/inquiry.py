@@ -46,7 +46,9 @@ class Inquiry:
         usual = usual if usual and usual["count"] else case.summary["latency_ms"]
         # Slow is well past the median, and past what the slower requests take outside the incidents.
         slow_ms = max(case.limits.slow_factor * usual["p50"], usual["p99"]) if usual["count"] else None
-        slow = f"({inside}) AND outcome = 'ok' AND latency_ms > {slow_ms or 'NULL'}"
+        unanswered = "outcome = 'cancelled' AND ttft_ms IS NULL"
+        too_long = f"coalesce(latency_ms > {slow_ms or 'NULL'}, {unanswered})"
+        slow = f"({inside}) AND (outcome = 'ok' OR {unanswered}) AND {too_long}"
         touched = case.db.one(
             f"""SELECT coalesce(sum(slow), 0) AS slow, count(visitor) AS visitors,
                 count(visitor) FILTER (slow > 0 OR failed) AS affected FROM (

@@ -48,7 +48,8 @@ def fpga_seconds(scope: Scope) -> str:
     samples = scope.table("fpga_samples")
     return f"""(SELECT * REPLACE ({growth}) FROM (
         SELECT *, epoch(ts - lag(ts) OVER w) AS span_s, {changes},
-            coalesce(least(inferences, answered, enters) < 0 OR uptime_s < lag(uptime_s) OVER w, false) AS restarted
+            coalesce(least(inferences, answered, enters) < 0
+                OR uptime_s - lag(uptime_s) OVER w < greatest(0, span_s - 30), false) AS restarted
         FROM {samples} WHERE source = (SELECT min(source) FROM {samples}) WINDOW w AS (ORDER BY ts)))"""
 
 

@@ -1,6 +1,5 @@
 """When nothing was served. A time with no traffic is not an outage."""
 
-import math
 from dataclasses import dataclass
 
 from telemetry.figures.scope import FAILED, LAST_SEEN_US, START_US, WAITED_MS, Scope
@@ -10,9 +9,9 @@ from telemetry.store.db import Db, Row
 
 SHORTEST_S, HUNG_S = 2.0, 10.0
 FEWEST_FAILURES = 3
-_QUIET_S = 120  # with no request for longer, nobody knows whether the outage went on
+_FEWEST_UNTIMED = 10  # of clients that left after a wait that the log does not give
+_LEAST_QUIET_S = 120
 _NEXT_SUCCESS_S = 10  # a success this soon after the last failure marks the end
-_STRAY_GAP_S = 30
 
 
 @dataclass
@@ -30,17 +29,15 @@ class Outage:
         return self.end_s - self.start_s
 
 
-def _denial_rule(db: Db, scope: Scope, hung_s: float = HUNG_S) -> str:
+def _denial_rule(db: Db, scope: Scope, hung_s: float) -> str:
     """SQL for a request that the server failed or left hanging. A client's own mistake (4xx) is neither."""
     theirs = f"coalesce(http_status, 0) NOT BETWEEN 400 AND 499 AND NOT starts_with(coalesce(error, ''), '{OUR_FAULT}')"
-    hung = "false"
-    if db.first(
-        f"SELECT 1 FROM {scope.requests} WHERE latency_ms > {hung_s * 1000} OR ttft_ms > {hung_s * 1000} LIMIT 1"
-    ):
+    gave_up = f"(error = '{ON_PURPOSE}' OR http_status = 499) AND ttft_ms IS NULL"
+    rules = [f"{FAILED} AND {theirs}", f"{gave_up} AND coalesce(latency_ms > {hung_s * 1000}, true)"]
+    if db.first(f"SELECT 1 FROM {scope.requests} WHERE greatest(latency_ms, ttft_ms) > {hung_s * 1000} LIMIT 1"):
         usual_ms = db.value(f"SELECT {percentile(WAITED_MS, 50)} FROM {scope.requests} WHERE outcome = 'ok'") or 0
-        wanted = f"outcome != 'superseded' AND error IS DISTINCT FROM '{ON_PURPOSE}'"
-        hung = f"{WAITED_MS} > {max(hung_s * 1000, 10 * usual_ms)} AND {wanted}"
-    return f"coalesce(({FAILED} AND {theirs}) OR ({hung}), false)"
+        rules.append(f"{WAITED_MS} > {max(hung_s * 1000, 10 * usual_ms)} AND outcome != 'superseded'")
+    return f"coalesce(({') OR ('.join(rules)}), false)"
 
 
 def outages(db: Db, scope: Scope, shortest_s: float = SHORTEST_S, hung_s: float = HUNG_S) -> list[Outage]:
@@ -48,54 +45,84 @@ def outages(db: Db, scope: Scope, shortest_s: float = SHORTEST_S, hung_s: float 
     if not db.first(f"FROM {scope.requests} WHERE {denied} LIMIT 1"):
         return []
     stretches, totals = _unserved_stretches(db, _moments(scope, denied))
-    merged = _joined_across_strays(stretches)
+    merged = _joined_across_strays(stretches, totals["quiet_s"] / 4)
     # Where requests fail now and then anyway, some will fail in a row by chance.
     background = totals["failed"] - sum(stretch["failed"] for stretch in merged if stretch["failed"] >= 10)
-    rate = background / (background + totals["served"]) if totals["served"] else 0
-    by_chance = min(1000, math.log(0.01 / totals["served"]) / math.log(rate)) if rate else 0
-    found = (_with_edges(db, scope, denied, stretch) for stretch in merged if stretch["failed"] >= by_chance)
+    usual_share = background / (background + totals["served"] or 1)
+
+    def beyond_chance(stretch: Row) -> bool:
+        if stretch["failed"] >= 1000 or not totals["served"]:
+            return True
+        chance: float = usual_share ** stretch["failed"] * totals["served"]
+        return (
+            chance <= 0.01 and _failed_share_around(db, scope, stretch) ** stretch["failed"] * totals["served"] <= 0.01
+        )
+
+    found = (_with_edges(db, scope, denied, stretch) for stretch in merged if beyond_chance(stretch))
     return [outage for outage in found if outage.duration_s >= shortest_s]
 
 
+def _failed_share_around(db: Db, scope: Scope, stretch: Row) -> float:
+    """In the minute before or the minute after, whichever went better."""
+    sides = ((stretch["first_s"] - 60, stretch["first_s"]), (stretch["until_s"], stretch["until_s"] + 60))
+    return float(
+        min(db.value(f"SELECT avg(({FAILED})::INT) FROM {scope.within(*side).requests}") or 0 for side in sides)
+    )
+
+
 def _moments(scope: Scope, denied: str) -> str:
-    """A denial is placed where service stopped for that request, and a success where it ended."""
+    """A denial is placed where service stopped for that request, and a success where it ended. A late one is both."""
     last_output_us = f"{START_US} + (1000 * (ttft_ms + coalesce(tpot_ms * (output_tokens - 1), 0)))::BIGINT"
-    return f"""SELECT denied, end_us, CASE
-            WHEN NOT denied OR outcome IN ('truncated', 'stream_error') THEN end_us
-            WHEN outcome = 'timeout' THEN least(end_us, coalesce({last_output_us}, {START_US}))
-            ELSE {START_US} END AS at_us
-        FROM (SELECT *, {denied} AS denied, {LAST_SEEN_US} AS end_us FROM {scope.requests})
-        WHERE outcome = 'ok' OR denied"""
+    return f"""SELECT CASE
+                WHEN outcome IN ('truncated', 'stream_error') THEN end_us
+                WHEN outcome = 'timeout' THEN least(end_us, coalesce({last_output_us}, {START_US}))
+                ELSE {START_US} END AS at_us,
+            CASE WHEN outcome = 'cancelled' AND latency_ms IS NULL THEN 'left'
+                WHEN outcome = 'ok' AND ttft_ms IS NULL THEN 'long' ELSE 'denied' END AS what, end_us
+        FROM (SELECT *, {LAST_SEEN_US} AS end_us FROM {scope.requests} WHERE {denied})
+        UNION ALL SELECT {LAST_SEEN_US} AS at_us, 'served', at_us FROM {scope.requests} WHERE outcome = 'ok'"""
 
 
 def _unserved_stretches(db: Db, moments: str) -> tuple[list[Row], Row]:
-    """Runs of seconds with denials and no success, and how many were `served` and `failed` in all."""
+    """Runs of seconds with denials and no success; and the whole's `served`, `failed` and `quiet_s`."""
     db.execute(
-        f"""CREATE OR REPLACE TEMP TABLE _seconds AS SELECT *, sum(served) OVER (ORDER BY second) AS served_by FROM (
-            SELECT at_us // 1000000 AS second, count_if(NOT denied) AS served, count_if(denied) AS failed,
-                min(at_us) / 1e6 AS first_s, max(at_us) / 1e6 AS last_s, max(end_us) / 1e6 AS until_s
-            FROM ({moments}) GROUP BY ALL)"""
+        f"""CREATE OR REPLACE TEMP TABLE _seconds AS
+            SELECT *, sum(served) OVER w AS served_by, second - lag(second) OVER w AS gap_s FROM (
+                SELECT at_us // 1000000 AS second, count_if(what = 'served') AS served, count(*) - served AS failed,
+                    count_if(what = 'denied') AS sure, count_if(what = 'left') AS gone,
+                    min(at_us) / 1e6 AS first_s, max(at_us) / 1e6 AS last_s,
+                    min(end_us) / 1e6 AS first_end_s, max(end_us) / 1e6 AS until_s
+                FROM ({moments}) GROUP BY ALL) WINDOW w AS (ORDER BY second)"""
+    )
+    # After a silence far longer than this traffic's usual, nobody knows whether the outage went on.
+    totals = db.one(
+        f"""SELECT sum(served) AS served, sum(failed) AS failed,
+            greatest({_LEAST_QUIET_S}, 4 * {percentile("gap_s", 90)}) AS quiet_s FROM _seconds"""
     )
     earlier = "OVER (ORDER BY second ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)"
+    # Without a first token, a late reply may be just a long one. A freeze shows in that all of them end together.
+    thawed = (
+        f"sum(failed) >= {FEWEST_FAILURES} AND max(last_s) - min(first_s) > 1 + 2 * (max(until_s) - min(first_end_s))"
+    )
     stretches = db.rows(
         f"""SELECT served_by, min(first_s) AS first_s, max(last_s) AS last_s, max(until_s) AS until_s,
-                sum(failed) AS failed
+                sum(failed) AS failed, if(sum(sure + gone) = 0, min(first_end_s), NULL) AS thawed_s
             FROM (SELECT *, sum(resumed::INT) OVER (ORDER BY second) AS part FROM (
-                SELECT *, coalesce(first_s - max(until_s) {earlier} > {_QUIET_S}, false) AS resumed
+                SELECT *, coalesce(first_s - max(until_s) {earlier} > {totals["quiet_s"]}, false) AS resumed
                 FROM _seconds WHERE served = 0))
-            GROUP BY served_by, part HAVING sum(failed) >= {FEWEST_FAILURES} ORDER BY first_s"""
+            GROUP BY served_by, part
+            HAVING sum(sure) >= {FEWEST_FAILURES} OR sum(gone) >= {_FEWEST_UNTIMED} OR ({thawed}) ORDER BY first_s"""
     )
-    totals = db.one("SELECT sum(served) AS served, sum(failed) AS failed FROM _seconds")
     db.execute("DROP TABLE _seconds")
     return stretches, totals
 
 
-def _joined_across_strays(stretches: list[Row]) -> list[Row]:
+def _joined_across_strays(stretches: list[Row], gap_s: float) -> list[Row]:
     merged = [stretch | {"strays": 0} for stretch in stretches[:1]]
     for stretch in stretches[1:]:
         last = merged[-1]
         strays, failed = stretch["served_by"] - last["served_by"], last["failed"] + stretch["failed"]
-        if strays <= max(2, 0.1 * failed) and stretch["first_s"] - last["until_s"] <= _STRAY_GAP_S:
+        if strays <= max(2, 0.1 * failed) and stretch["first_s"] - last["until_s"] <= gap_s:
             last |= stretch | {"first_s": last["first_s"], "failed": failed, "strays": last["strays"] + strays}
         else:
             merged.append(stretch | {"strays": 0})
@@ -104,7 +131,7 @@ def _joined_across_strays(stretches: list[Row]) -> list[Row]:
 
 def _with_edges(db: Db, scope: Scope, denied: str, stretch: Row) -> Outage:
     first_us, last_us = round(stretch["first_s"] * 1e6), round(stretch["last_s"] * 1e6)
-    near = scope.within(stretch["first_s"] - 3600, stretch["until_s"] + 3600)
+    near = scope.within(stretch["first_s"] - 3600, None)
     edges = db.one(
         f"""SELECT max(end_us) FILTER (end_us < {first_us}) / 1e6 AS before_s,
                 min(if(output_us > {last_us}, output_us, end_us)) FILTER (end_us > {last_us}) / 1e6 AS after_s
@@ -112,13 +139,13 @@ def _with_edges(db: Db, scope: Scope, denied: str, stretch: Row) -> Outage:
                   FROM {near.requests})
             WHERE outcome = 'ok' AND (output_us > {last_us} OR NOT {denied} OR ttft_ms IS NULL)"""
     )
-    after_s = edges["after_s"]
+    after_s = stretch["thawed_s"] or edges["after_s"]
     end_s = after_s if after_s is not None and after_s <= stretch["until_s"] + _NEXT_SUCCESS_S else stretch["until_s"]
     # The first denials may share a second with the last successes.
     since_us = max(first_us - 10**6, round((edges["before_s"] or 0) * 1e6))
     first = db.one(
-        f"""SELECT min(at_us) / 1e6 AS s, count(*) AS n FROM ({_moments(near, denied)})
-            WHERE denied AND at_us BETWEEN {since_us} AND {first_us - 1}"""
+        f"""SELECT min(at_us) / 1e6 AS s, count(*) AS n FROM ({_moments(near.within(None, stretch["first_s"]), denied)})
+            WHERE what != 'served' AND at_us BETWEEN {since_us} AND {first_us - 1}"""
     )
     start_s = first["s"] or stretch["first_s"]
     denials = stretch["failed"] + first["n"]

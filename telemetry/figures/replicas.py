@@ -2,6 +2,7 @@
 
 from telemetry.figures.scope import Scope
 from telemetry.figures.totals import ratio
+from telemetry.scrape import PROXY_FALLS, SAME_START_S
 from telemetry.store.db import Db, Row
 
 COUNTERS = (
@@ -9,7 +10,6 @@ COUNTERS = (
     "accepted_tokens", "requests",
 )  # fmt: skip
 GAP_S = 5.0  # readings further apart than this have no rate between them
-_PROXY_FALLS = 3
 
 
 def _readings(rows: str) -> str:
@@ -22,13 +22,15 @@ def _readings(rows: str) -> str:
 def proxied_replicas(scope: Scope) -> str:
     """URLs that are really a proxy: the process start time returns to an earlier value.
 
-    llama.cpp has no start time. There the sign is a counter that keeps falling between unbroken scrapes.
+    llama.cpp has no start time, and replicas may start together. Then the sign is a counter that keeps falling
+    between unbroken scrapes.
     """
     readings = _readings(f"(FROM samples WHERE {scope.runs})")
     return f"""SELECT replica FROM ({readings}) GROUP BY replica
-        HAVING bool_or(process_started_s < was_started_s - 2) OR count(*) FILTER (
-            process_started_s IS NULL AND output_tokens < 0 AND output_tokens_total > 0 AND span_s < 1.9
-        ) >= {_PROXY_FALLS}
+        HAVING bool_or(process_started_s < was_started_s - {SAME_START_S}) OR count(*) FILTER (
+            coalesce(process_started_s <= was_started_s + {SAME_START_S}, true)
+            AND output_tokens < 0 AND output_tokens_total > 0 AND span_s < 1.9
+        ) >= {PROXY_FALLS}
         UNION SELECT subject FROM events WHERE {scope.runs} AND code = 'proxied_scrape' AND source = 'tidegauge'"""
 
 
@@ -37,8 +39,17 @@ def deltas(scope: Scope) -> str:
     fell = " OR ".join(f"coalesce({name} < 0, false)" for name in COUNTERS)
     growth = ", ".join(f"if(restarted OR span_s > {GAP_S}, NULL, {name}) AS {name}" for name in (*COUNTERS, "span_s"))
     return f"""(SELECT * REPLACE ({growth}) FROM (
-        SELECT *, coalesce(abs(process_started_s - was_started_s) > 2, false) OR {fell} AS restarted
+        SELECT *, coalesce(abs(process_started_s - was_started_s) > {SAME_START_S}, false) OR {fell} AS restarted
         FROM ({_readings(scope.table("samples"))}) WHERE replica NOT IN ({proxied_replicas(scope)})))"""
+
+
+def _down_at_the_edges(scope: Scope) -> str:
+    """How long each replica failed its health check before its first reading, or after its last."""
+    read, down = "FILTER (coalesce(running, output_tokens_total) NOT NULL)", "FILTER (NOT healthy)"
+    return f"""SELECT replica, sum(down_s) AS down_s FROM (
+        SELECT replica, greatest(0, epoch(min(ts) {read} - min(ts) {down}))
+            + greatest(0, epoch(max(ts) {down} - max(ts) {read})) AS down_s
+        FROM {scope.table("samples")} GROUP BY run_id, replica) GROUP BY replica"""
 
 
 def replicas(db: Db, scope: Scope, duration_s: float | None) -> Row | None:
@@ -52,10 +63,10 @@ def replicas(db: Db, scope: Scope, duration_s: float | None) -> Row | None:
                 sum(accepted_tokens) / nullif(sum(draft_tokens), 0) AS draft_acceptance,
                 sum(preemptions) AS preemptions, count_if(restarted) AS restarts, max(running) AS running_max,
                 max(waiting) AS waiting_max, watched_s
-            FROM (SELECT *, nullif(sum(if(restarted, since_s, span_s)) OVER (PARTITION BY replica), 0) AS watched_s
-            FROM (
-                SELECT *, epoch(ts - lag(ts) OVER (PARTITION BY run_id, replica ORDER BY ts)) AS since_s
-                FROM {deltas(scope)}))
+            FROM (SELECT *, nullif(sum(if(restarted, since_s, span_s)) OVER (PARTITION BY replica) + down_s, 0)
+                    AS watched_s
+                  FROM (SELECT *, epoch(ts - lag(ts) OVER (PARTITION BY run_id, replica ORDER BY ts)) AS since_s
+                        FROM {deltas(scope)}) JOIN ({_down_at_the_edges(scope)}) USING (replica))
             GROUP BY replica, watched_s ORDER BY replica"""
     )
     source = "each replica's own counters"

@@ -29,6 +29,11 @@ def parse_zone(name: str) -> tzinfo:
         raise BadInput(f"--timezone: '{name}' is not a zone. Write it like UTC, Europe/Paris or +02:00.") from None
 
 
+def zone_name(zone: tzinfo) -> str:
+    """As `parse_zone` reads it."""
+    return re.sub(r"^UTC(?=[+-])", "", str(zone))
+
+
 def parse_date_order(order: str | None) -> str | None:
     if order not in (None, "dmy", "mdy"):
         raise BadInput("--date-order: write dmy (day first) or mdy (month first).")

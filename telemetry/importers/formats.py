@@ -82,6 +82,8 @@ def _line_format(line: str, options: Options) -> tuple[str, LineParser] | None:
     if nginx.is_error_line(line):
         return "nginx error log", functools.partial(nginx.parse_error_line, times=times)
     if reader := nginx.access_reader(line, options.log_format):
+        with contextlib.suppress(ValueError):
+            nginx.AccessLog(reader, options)(line)  # it lends the error log its zone, even if it holds nothing new
         return ACCESS_LOG, nginx.AccessLog(reader, options)
     if events.is_event_header(list(map(tables.plain_name, entry))):
         return "events", functools.partial(events.parse_json_line, times=times)

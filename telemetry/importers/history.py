@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from telemetry.files.text import open_bytes
 from telemetry.importers.staging import Account
 from telemetry.store.db import Db, Row
@@ -19,11 +21,14 @@ class Identity:
     def is_unchanged_in(self, run_id: str) -> bool:
         return any(row["run_id"] == run_id and row["bytes"] == self.bytes for row in self.earlier)
 
+    def read_with(self, run_id: str) -> dict[str, str]:
+        """The flags that decided what its rows in that run are."""
+        earlier = next((row["read_with"] for row in self.earlier if row["run_id"] == run_id), None)
+        return msgspec.json.decode(earlier or "{}", type=dict[str, str])
+
 
 def identify(db: Db, path: Path) -> Identity:
-    known = db.rows(
-        "SELECT run_id, bytes, sha256, unfinished_id FROM imports WHERE bytes > 0 ORDER BY imported_at DESC"
-    )
+    known = db.rows("SELECT * EXCLUDE (imported_at) FROM imports WHERE bytes > 0 ORDER BY imported_at DESC")
     stops = sorted({row["bytes"] for row in known}, reverse=True)
     digest, size, tail, prefixes = hashlib.sha256(), 0, b"\n", set()
     with open_bytes(path) as file:
@@ -48,18 +53,21 @@ def rewritten_run(db: Db, account: Account) -> str | None:
 
 def remember(db: Db, run_id: str, identity: Identity, account: Account) -> int:
     """Call before merging. A row read from a line with no newline may have been cut short, so it is read again."""
-    unfinished = [row["unfinished_id"] for row in identity.earlier if row["run_id"] == run_id and row["unfinished_id"]]
     db.execute(
-        "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?, now())",
+        "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?, now(), ?)",
         *(run_id, Path(account.file).name, account.format, identity.bytes, identity.sha256, account.last_request_id),
+        msgspec.json.encode(account.read_with).decode(),
     )
-    if not unfinished:
+    unfinished_id = next((row["unfinished_id"] for row in identity.earlier if row["run_id"] == run_id), None)
+    if unfinished_id is None:
         return 0
     own = "late_ms IS NOT NULL AND (SELECT source FROM runs WHERE run_id = $1) != 'import'"
-    return int(
-        db.value(
-            f"DELETE FROM requests WHERE run_id = $1 AND list_contains($2, request_id) AND NOT ({own})",
-            run_id,
-            unfinished,
-        )
+    now_at = f"(SELECT coalesce(max(epoch_us(sent_at)), 0) FROM {account.staged('requests')} WHERE request_id = $2)"
+    deleted: int = db.value(
+        f"""DELETE FROM requests WHERE rowid = (
+            SELECT arg_min(rowid, abs(epoch_us(sent_at) - {now_at})) FROM requests
+            WHERE run_id = $1 AND (request_id = $2 OR starts_with(request_id, $2 || '~')) AND NOT ({own}))""",
+        run_id,
+        unfinished_id,
     )
+    return deleted

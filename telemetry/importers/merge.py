@@ -10,7 +10,16 @@ from telemetry.store.db import Db, quote
 from telemetry.store.schema import TIME_COLUMNS
 
 _FROM_LOG = f"starts_with(worker, '{WRITER} ')"
-_SAME_REQUEST_S = 300  # a client may use an id again another day, and two machines' clocks differ
+_R_LOGGED, _N_LOGGED = (f"coalesce(starts_with({side}.worker, '{WRITER} '), false)" for side in "rn")
+_APART_S = "abs(epoch(r.sent_at) - epoch(n.sent_at))"
+# Whether a stored row `r` is the new row `n`. Clients count from 0 and retry under one id, so an id alone proves
+# little. Our own ids are sure; so is a log's own key; a client and nginx see one request by two clocks.
+_SAME_REQUEST = f"""split_part(r.request_id, '~', 1) = split_part(n.request_id, '~', 1) AND (
+    ({_APART_S} < 1 AND abs(coalesce(r.latency_ms - n.latency_ms, 0)) < 1 AND coalesce(r.visitor = n.visitor, true))
+    OR CASE WHEN r.late_ms NOT NULL THEN r.request_id = n.request_id
+        WHEN {_R_LOGGED} AND {_N_LOGGED} THEN r.worker = n.worker
+        ELSE r.request_id = n.request_id AND {_APART_S} < 300
+            AND ({_R_LOGGED} OR {_N_LOGGED} OR length(r.request_id) >= 16) END)"""
 
 
 def merge(db: Db, run: Run, account: Account, from_access_log: bool) -> int:
@@ -37,14 +46,13 @@ def merge(db: Db, run: Run, account: Account, from_access_log: bool) -> int:
     ours = f"(FROM requests WHERE run_id = {quote(run.run_id)})"
     new = _with_unique_ids(db, staged)
     if db.first(f"FROM {ours} LIMIT 1"):
-        near = f"abs(epoch(r.sent_at) - epoch(n.sent_at)) < {_SAME_REQUEST_S} OR r.late_ms IS NOT NULL"
         db.execute(
             f"""UPDATE requests r
                 SET backend = coalesce(r.backend, n.backend), attempts = coalesce(r.attempts, n.attempts)
-                FROM {new} n WHERE r.run_id = {quote(run.run_id)} AND r.request_id = n.request_id AND ({near})
+                FROM {new} n WHERE r.run_id = {quote(run.run_id)} AND {_SAME_REQUEST}
                 AND ((r.backend IS NULL AND n.backend NOT NULL) OR (r.attempts IS NULL AND n.attempts NOT NULL))"""
         )
-        new = f"(FROM {new} n ANTI JOIN {ours} r ON r.request_id = n.request_id AND ({near}))"
+        new = f"(FROM {new} n ANTI JOIN {ours} r ON {_SAME_REQUEST})"
         if from_access_log:
             # The combined log and a timing log hold the same requests. The timed row is the one to keep.
             added -= db.value(
@@ -52,6 +60,9 @@ def merge(db: Db, run: Run, account: Account, from_access_log: bool) -> int:
                     AND worker IN (SELECT worker FROM {staged} WHERE latency_ms IS NOT NULL)"""
             )
             new = f"(FROM {new} n ANTI JOIN {ours} r ON r.worker = n.worker AND n.latency_ms IS NULL)"
+        taken = f"request_id IN (SELECT request_id FROM {ours})"
+        unique_id = f"if({taken}, request_id || '~' || epoch_us(sent_at), request_id)"
+        new = f"(SELECT * REPLACE ({unique_id} AS request_id) FROM {new})"
     if from_access_log and run.source in ("run", "ceiling", "record"):
         return added + _note_other_traffic(db, run, staged)
     columns = ", ".join(COLUMNS)

@@ -41,6 +41,7 @@ class Account:
     bad_rows: list[dict[str, int | str]] = field(default_factory=list)
     torn_last_line: bool = False
     last_request_id: str | None = None
+    read_with: dict[str, str] = field(default_factory=dict)  # each flag that decided its rows, and the value
 
     def staged(self, table: str) -> str:
         """The temporary table that holds this file's rows until every file has been read."""

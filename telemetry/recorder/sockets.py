@@ -12,8 +12,9 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from telemetry.recorder.ledger import Ledger
-from telemetry.records import ON_PURPOSE, Blit, Connection
+from telemetry.records import ON_PURPOSE, REFUSED_SOCKET, Blit, Connection
 from telemetry.wire.fpga import MAX_FRAME_BYTES, FpgaExchange, Job, parse_frame, stats_sample
+from telemetry.wire.reply import Reply
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 _MAX_PENDING = 1000  # a visitor who floods unanswered frames must not fill our memory
@@ -68,14 +69,25 @@ async def pass_socket(
 ) -> web.StreamResponse:
     protocols = [name.strip() for name in headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
     passed = [(name, value) for name, value in headers.items() if not name.lower().startswith("sec-websocket")]
+    began_s = monotonic()
+
+    def refused(outcome: str, why: str, status: int | None = None) -> None:
+        """With the server down, these are all that its visitors can send."""
+        reply = Reply(ledger.open(REFUSED_SOCKET, began_s, ledger.visitor_of(request)), began_s)
+        reply.record.http_status = status
+        reply.close(monotonic(), outcome, why)
+        ledger.finished(reply)
+
     try:
         server = await session.ws_connect(
             url, headers=passed, protocols=protocols, autoping=False, max_msg_size=MAX_FRAME_BYTES
         )
     except aiohttp.WSServerHandshakeError as error:
+        refused("http_error", f"the WebSocket upgrade got HTTP {error.status}", error.status)
         retry = {name: value for name, value in (error.headers or {}).items() if name.lower() == "retry-after"}
         return web.Response(status=error.status if error.status >= 200 else 502, headers=retry)
     except (aiohttp.ClientError, TimeoutError):
+        refused("connect_error", "the server could not be reached")
         return web.Response(status=502, text="The recorder could not reach the server.\n")
     chosen = [server.protocol] if server.protocol else []
     visitor = web.WebSocketResponse(autoping=False, compress=False, protocols=chosen, max_msg_size=MAX_FRAME_BYTES)

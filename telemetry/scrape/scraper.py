@@ -13,6 +13,7 @@ import aiohttp
 
 from telemetry.errors import TidegaugeError
 from telemetry.records import Batch, Event, Sample
+from telemetry.scrape import PROXY_FALLS, SAME_START_S
 from telemetry.scrape.vocabulary import read_metrics
 from telemetry.serving import SIMULATED_HEADER, read_body
 from telemetry.units import Timeline
@@ -31,6 +32,20 @@ def replica_name(url: str) -> str:
 
 def _root(url: str) -> str:
     return re.sub(r"(/v1|/metrics)?/*$", "", url.strip().split("?")[0])
+
+
+class _ProxySigns:
+    """A process's start time never goes back, and its counters never fall."""
+
+    def __init__(self) -> None:
+        self._last, self._latest_start_s, self._falls = Sample(0, ""), 0.0, 0
+
+    def shown_by(self, sample: Sample) -> bool:
+        started_s = sample.process_started_s or self._latest_start_s
+        if 0 < (sample.output_tokens_total or 0) < (self._last.output_tokens_total or 0):
+            self._falls += started_s <= self._latest_start_s + SAME_START_S
+        self._last, self._latest_start_s = sample, max(self._latest_start_s, started_s)
+        return started_s < self._latest_start_s - SAME_START_S or self._falls >= PROXY_FALLS
 
 
 @dataclass
@@ -72,19 +87,18 @@ class Scraper:
             task.result()
 
     async def _poll(self, session: aiohttp.ClientSession, url: str, has_health: bool) -> None:
-        latest_start_s = 0.0
+        signs = _ProxySigns()
         while True:
             sample = Sample(self._timeline.now(), replica_name(url))
             health = [self._read_health(session, _root(url), sample)] if has_health else []
             names_upstream, *_ = await asyncio.gather(self._read_metrics(session, _root(url), sample), *health)
-            batch, started_s = Batch(samples=[sample]), sample.process_started_s or latest_start_s
-            if has_health and (names_upstream or started_s < latest_start_s - 2):
+            batch = Batch(samples=[sample])
+            if has_health and (names_upstream or signs.shown_by(sample)):
                 text = f"{sample.replica} is a proxy, not one replica. Give each replica's own address instead."
                 if self._warn_once(text):
                     batch.events.append(Event(sample.ts, "tidegauge", "proxied_scrape", text, sample.replica))
             elif sample.error:
                 self._warn_once(f"Cannot read the metrics of {sample.replica} ({sample.error}). Still trying.")
-            latest_start_s = max(latest_start_s, started_s)
             self._keep(batch)
             await asyncio.sleep(INTERVAL_S - self._timeline.now() % INTERVAL_S)
 

@@ -6,7 +6,7 @@ INSERT INTO meta VALUES (0, uuid()::VARCHAR);
 CREATE TABLE journals (name VARCHAR, loaded_bytes BIGINT);
 CREATE TABLE imports (
     run_id VARCHAR, file VARCHAR, format VARCHAR, bytes BIGINT, sha256 VARCHAR, unfinished_id VARCHAR,
-    imported_at TIMESTAMPTZ);
+    imported_at TIMESTAMPTZ, read_with JSON);
 CREATE TABLE runs (
     run_id VARCHAR NOT NULL, name VARCHAR, source VARCHAR, status VARCHAR, scenario VARCHAR, target VARCHAR,
     protocol VARCHAR, model VARCHAR, simulated BOOLEAN, seed BIGINT, version VARCHAR,

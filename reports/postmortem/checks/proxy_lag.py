@@ -9,7 +9,10 @@ from telemetry.figures.scope import LAST_SEEN_US, START_US
 from telemetry.store.db import Row
 
 CODES = ("proxy_lag",)
-_HEALTHY = re.compile(r"health.*\b(200|ok)\b|(?<!not )\b(healthy|ready|is back|back up)\b", re.IGNORECASE)
+_HEALTHY = re.compile(r"health.*\b(200|ok)\b|\b(healthy|ready|is back|back up)\b", re.IGNORECASE)
+_NOT_YET = re.compile(
+    r"\b(not|no|never|wait\w*|until|till|becom\w*|will|should|when|if|fail\w*)\b|n't\b", re.IGNORECASE
+)
 # nginx names the upstream group, which has no port, when it has no server left to try.
 _NO_LIVE = "http_status = 502 AND NOT contains(string_split(attempts, ', ')[-1], ':')"
 
@@ -28,14 +31,17 @@ def check(case: Case) -> Iterator[Verdict]:
     stretches = [stretch for stretch in case.stretches(refusals, 35) if stretch["n"] >= 3]
     for stretch in stretches:
         yield _judge(case, stretch, refusals)
-    if (
-        not stretches
-        and case.summary["requests"]
-        and not case.has("requests", "http_status = 502 AND latency_ms IS NULL")
-    ):
-        yield RuledOut("proxy_lag", "there was no run of 502s from a proxy")
-    elif not stretches:
+    if stretches:
+        return
+    if not case.summary["requests"] or case.has("requests", "http_status = 502 AND latency_ms IS NULL"):
         yield NotChecked("proxy_lag", "nginx's error log, or an access log with $upstream_addr")
+    elif case.has("requests", "http_status = 502") and case.db.first(
+        f"""SELECT 1 FROM {requests} QUALIFY count_if(http_status = 502) OVER (ORDER BY sent_at ROWS 2 PRECEDING) = 3
+            LIMIT 1"""
+    ):
+        yield NotChecked("proxy_lag", "nginx's error log, and requests under 35 s apart while the 502s last")
+    else:
+        yield RuledOut("proxy_lag", "there was no run of 502s from a proxy")
 
 
 def _judge(case: Case, stretch: Row, refusals: str) -> Verdict:
@@ -48,7 +54,7 @@ def _judge(case: Case, stretch: Row, refusals: str) -> Verdict:
                 max(latency_ms) AS longest_ms
             FROM {case.during(first_s, last_s).requests} WHERE outcome = 'ok'"""
     )
-    notes = [event for event in case.events if event["code"] == "note" and _HEALTHY.search(event["text"])]
+    notes = [event for event in case.events if event["code"] == "note" and _says_healthy(event["text"])]
     signs = [(e["at_s"], None, "the events say") for e in notes if not _refused_later(case, e, last_s)]
     recovered = f"""SELECT epoch(ts) AS at_s, replica FROM {case.scope.table("samples")} WHERE healthy IS NOT NULL
         QUALIFY healthy AND NOT lag(healthy) OVER (PARTITION BY replica ORDER BY ts)"""
@@ -100,6 +106,10 @@ def _judge(case: Case, stretch: Row, refusals: str) -> Verdict:
             f"ORDER BY sent_at"
         ),
     )
+
+
+def _says_healthy(text: str) -> bool:
+    return any(_HEALTHY.search(clause) and not _NOT_YET.search(clause) for clause in re.split(r"[,;] |\. ", text))
 
 
 def _stayed_up(case: Case, sign: tuple[float, str | None, str], until_s: float) -> bool:

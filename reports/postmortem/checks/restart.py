@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from reports.postmortem.case import SCRAPE, Case, Finding, NotChecked, RuledOut, Verdict, overlaps
 from reports.words import clock, count, listed, number, span
@@ -25,7 +26,8 @@ def check(case: Case) -> Iterator[Verdict]:
             runs[-1].append(restart)
         for run in runs:
             yield from [_loop(case, run)] if len(run) >= case.limits.loop_restarts else run
-    watched = listed(case.replicas) if case.replicas else "the server" if case.has("fpga_samples") else None
+    yield from _gone_for_good(case)
+    watched = listed(case.replicas) if case.replicas else "the server" if case.follows_fpga_counters else None
     if watched:
         yield RuledOut("restart", f"the counters of {watched} never started again")
         yield RuledOut("restart_loop", f"nothing restarted {number(case.limits.loop_restarts)} times in a row")
@@ -97,6 +99,19 @@ def _of_replicas(case: Case) -> Iterator[Finding]:
             seen,
             f"SELECT {columns} {case.where('samples', start_s, end_s)} ORDER BY replica, ts",
         )
+
+
+def _gone_for_good(case: Case) -> Iterator[Finding]:
+    for row in case.db.rows(
+        f"""SELECT replica, epoch(max(ts) FILTER (healthy)) AS up_s, epoch(max(ts) FILTER (NOT healthy)) AS end_s
+            FROM {case.scope.table("samples")} GROUP BY replica HAVING end_s - up_s > {_CAUSE_WITHIN_S} ORDER BY 1"""
+    ):
+        replica, start_s, end_s = row["replica"], row["up_s"] + 0.5, row["end_s"]
+        seen = f"It last passed its health check at {clock(row['up_s'])}, and was still failing it when the data ends."
+        query = f"SELECT ts, replica, healthy, error {case.where('samples', start_s, end_s)} ORDER BY replica, ts"
+        finding = _finding(case, replica, start_s, end_s, seen, query)
+        title = f"{_named(replica)} went down, and was not back {span(end_s - start_s)} later"
+        yield replace(finding, title=title, evidence=finding.evidence | {"came_back": False})
 
 
 def _of_fpga_server(case: Case) -> Iterator[Finding]:

@@ -30,8 +30,10 @@ def check(case: Case) -> Iterator[Verdict]:
     yield from (finding for finding in _from_stats(case) if not overlaps(finding.start_s, finding.end_s, found, 30))
     if case.has("events", "source = 'rotation'"):
         yield RuledOut("rotation", "the rotation log shows no switch")
-    elif case.has("fpga_samples", "model IS NOT NULL") and not case.db.first(
-        f"FROM {fpga_seconds(case.scope)} WHERE restarted"
+    elif (
+        case.follows_fpga_counters
+        and case.has("fpga_samples", "model IS NOT NULL")
+        and not case.db.first(f"FROM {fpga_seconds(case.scope)} WHERE restarted")
     ):
         yield RuledOut("rotation", "a rotation restarts the server, and it never restarted")
     else:

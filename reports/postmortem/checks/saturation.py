@@ -59,15 +59,32 @@ def _slow_requests(case: Case, usual_ms: float) -> Iterator[tuple[float, float, 
             continue
         during = case.db.one(
             f"""SELECT count(*) AS n, count_if({slow} AND outcome = 'ok') AS slow,
-                {percentile(WAITED_MS, 50)} AS wait_ms FROM {case.during(start_s, end_s).requests} WHERE {counted}"""
+                {percentile(WAITED_MS, 50)} AS wait_ms, count(ttft_ms) AS first_tokens
+                FROM {case.during(start_s, end_s).requests} WHERE {counted}"""
         )
         waiting = during["n"] / (end_s - start_s) * during["wait_ms"] / 1000  # Little's law: one alone is no queue
         if during["n"] >= _FEWEST_REQUESTS and during["slow"] >= 0.6 * during["n"] and waiting >= 2:
+            if _spared_others(case, start_s, end_s, slow):
+                continue
             seen = (
                 f"The median wait for an answer rose from {ms(usual_ms)} to {ms(during['wait_ms'])}, "
                 f"over {count(during['n'], 'request')}."
             )
+            if not during["first_tokens"] and not case.is_fpga:
+                seen += (
+                    " These are whole replies, with no time for the first token, so longer ones would look the same."
+                )
             yield start_s, end_s, seen, "requests"
+
+
+def _spared_others(case: Case, start_s: float, end_s: float, slow: str) -> bool:
+    """A queue slows everybody. If only the busiest visitor was slow, its own requests were the longer ones."""
+    others = case.db.one(
+        f"""SELECT count(*) AS n, count(*) FILTER ({slow}) AS slow FROM {case.during(start_s, end_s).requests}
+            WHERE outcome = 'ok' AND visitor != ?""",
+        (_who(case, start_s, end_s) or {}).get("visitor"),
+    )
+    return bool(others["n"] >= 5 and others["slow"] < others["n"] / 4)
 
 
 def _queued(case: Case) -> Iterator[tuple[float, float, str, str]]:
