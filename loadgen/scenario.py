@@ -30,6 +30,12 @@ class Traffic(Strict, tag_field="kind", kw_only=True):
     prompt_file: str | None = None
     prompts: list[str] = []
 
+    def kinds(self, protocol: str) -> list[str]:
+        """What its requests are stored as, where that is known ahead."""
+        if isinstance(self, Chat) and protocol == "fpga":
+            return ["speculation", "enter"]
+        return [] if isinstance(self, Replay) else [self.name or str(self.__struct_config__.tag)]
+
 
 class Synthetic(Traffic, tag="synthetic"):
     prompt_tokens: Varying | None = None  # by default 200, or 20 characters on the FPGA

@@ -27,10 +27,14 @@ class Search:
         backs_off = self.has_slo and not self.levels and sum(step["sustained_errors"] for step in steps[-2:]) < 2
         if last["sustained_errors"] and not backs_off:
             return self._end("sustained errors")
+        if last["verdict"] != "fail" and not last["output_tokens_per_s"]:
+            return self._end("a step in which nothing came back")
         if self.levels:
             return self.levels[len(steps)] if len(steps) < len(self.levels) else self._end("the last of the steps")
         if last["generator"]["limited"] or last["generator"]["gaps"]:
             return self._end("the generator")
+        if last["verdict"] == "unknown" and not last["too_short"]:
+            return self._end("an SLO that could not be judged")
         if len(steps) >= MOST_STEPS:
             return self._end("too many steps")
         return self._bracket(steps) if self.has_slo else self._grow(steps)

@@ -26,6 +26,7 @@ LABELS = {
     "ttft_ms.p95": "TTFT p95",
     "output_tokens_per_s": "Output tokens/s",
     "error_share": "Failed",
+    "stalled_share": "Hanging at the stop",
     "valid_tool_calls": "Valid tool calls",
     "expected_tool": "Expected tool picked",
     "downtime_s": "Downtime",
@@ -51,6 +52,9 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = comparison.MIN_CHAN
     ceilings = [ceiling_of(db, run) for run in (a, b)] if a.source == "ceiling" else None
     if ceilings:
         metrics.append(comparison.ceiling_change(ceilings[0], ceilings[1], min_change))
+        if sorted((a.settings or {})["slo"]) != sorted((b.settings or {})["slo"]):
+            warnings.append("The SLOs differ, so the two ceilings answer different questions and are not judged.")
+            metrics[0]["verdict"] = None
         level, scopes = _common_step(ceilings, scopes)
     # Under open load, or real traffic, throughput follows the demand.
     closed = all((run.settings or {}).get("load_model") == "users" for run in (a, b)) and not workload

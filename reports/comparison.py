@@ -19,9 +19,11 @@ TIMINGS = [(name, percent) for name in ("latency_ms", "ttft_ms") for percent in 
 # Each share's part, its whole, and whether more is better
 SHARES = {
     "error_share": ("failed", "ended", False),
+    "stalled_share": ("stalled", "sent", False),
     "valid_tool_calls": ("valid", "calls", True),
     "expected_tool": ("expected", "scored", True),
 }
+RARE = ("error_share", "stalled_share")  # these have MIN_ERROR_CHANGE as their minimum
 # Settings that make the traffic what it is. Others, such as the target or the model, are what is being compared.
 WORKLOAD = (
     "scenario", "load_model", "users", "rate", "arrivals", "prompt_tokens", "output_tokens", "mix", "stages",
@@ -40,9 +42,10 @@ def changes(a: Blocks, b: Blocks, min_change: float, judge_throughput: bool) -> 
         change = _change("output_tokens_per_s", pair, min_change, more_is_better=True, relative=True)
         yield change if judge_throughput else change | {"verdict": None}
     for name, (part, whole, more_is_better) in SHARES.items():
-        if all(_total(side.sums, whole) for side in (a, b)):
+        worth_a_row = name != "stalled_share" or any(_total(side.sums, part) for side in (a, b))
+        if worth_a_row and all(_total(side.sums, whole) for side in (a, b)):
             pair = [_share(side.sums, part, whole) for side in (a, b)]
-            yield _change(name, pair, MIN_ERROR_CHANGE if name == "error_share" else min_change, more_is_better, False)
+            yield _change(name, pair, MIN_ERROR_CHANGE if name in RARE else min_change, more_is_better, False)
 
 
 def downtime_change(a: Sequence[Outage], b: Sequence[Outage]) -> Row:
@@ -99,8 +102,8 @@ def overall(metrics: Sequence[Row]) -> str:
 
 
 def _is_minor_doubt(metric: Row) -> bool:
-    small = MIN_ERROR_CHANGE if metric["metric"] == "error_share" else 2 * MIN_CHANGE
-    return metric["metric"].endswith(("p95", "error_share")) and abs(metric["change"] or 0) < small
+    small = MIN_ERROR_CHANGE if metric["metric"] in RARE else 2 * MIN_CHANGE
+    return metric["metric"].endswith(("p95", *RARE)) and abs(metric["change"] or 0) < small
 
 
 def differing_settings(a: Run, b: Run) -> dict[str, list[Any]]:

@@ -63,6 +63,11 @@ def caveats(report: Row) -> Iterator[Text]:
         yield Text(f"This run is still going, with {count(report['still_open'], 'request')} open.", "warn")
     elif run["status"] != "finished":
         yield Text(f"This run was {run['status']} before its planned end.", "warn")
+    if report["stalled"]:
+        hung = f"{count(report['stalled'], 'request')} ({percent(report['stalled_share'])})"
+        yield Text(
+            f"{hung} stayed silent from the stop until cut off. They count as cancelled, and may have hung.", "warn"
+        )
     for text in (*(f"Records are missing: {gap}." for gap in generator["gaps"]), *report["notes"]):
         yield Text(text, "warn")
 

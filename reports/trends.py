@@ -9,7 +9,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from reports.comparison import MIN_ERROR_CHANGE, SHARES
+from reports.comparison import MIN_ERROR_CHANGE, RARE, SHARES
 from reports.statistics import t_quantile
 from telemetry.store.db import Row
 
@@ -38,7 +38,7 @@ def judge_night(values: dict[str, float], history: Sequence[Row], min_change: fl
 def _judge(metric: str, value: float, earlier: list[float], min_change: float) -> Row:
     is_share = metric in SHARES
     *nights, tonight = (x if is_share else math.log(max(x, 1e-3)) for x in (*earlier, value))
-    least = (MIN_ERROR_CHANGE if metric == "error_share" else min_change) if is_share else math.log1p(min_change)
+    least = (MIN_ERROR_CHANGE if metric in RARE else min_change) if is_share else math.log1p(min_change)
     recent, sign = nights[-RECENT_NIGHTS:], -1 if metric in _MORE_IS_BETTER else 1
     if len(recent) < YOUNG_NIGHTS:
         young = 2 * least if is_share else math.log1p(YOUNG_LIMIT)

@@ -1,16 +1,18 @@
+import itertools
 import signal
 import threading
 import time
 
 import pytest
-from support import HELLO, plant, request, scripted
+from support import HELLO, T0, plant, request, scripted
 
 from dashboards.site.pages import ceilings_page
 from loadgen.search import Search
 from loadgen.sim.host import simulator
 from reports.ceiling import conclude, headroom
 from reports.render.markdown import to_markdown
-from telemetry.records import Connection
+from telemetry.figures.step import GROWING_QUEUE, Step
+from telemetry.records import Connection, Tick
 from telemetry.store.access import reading, writing
 
 
@@ -19,6 +21,7 @@ def fake_step(unit, level, verdict="pass", tokens=None, limited=False, errors=Fa
         unit: level,
         "verdict": "unknown" if limited else "fail" if errors else verdict,
         "why": None,
+        "too_short": False,
         "generator": {"limited": limited, "gaps": []},
         "sustained_errors": errors,
         "outcomes": {"ok": 1},
@@ -66,6 +69,30 @@ def test_without_an_slo_it_finds_the_knee_and_the_fall():
     assert (room["at_slo"]["times"], room["error_free"]["times"]) == (None, 4)
 
 
+def test_a_server_that_answers_nothing_gets_no_more_load():
+    search = Search("users", 1, 99, True)
+    assert search.next_level([fake_step("users", 1, "unknown") | {"output_tokens_per_s": 0, "too_short": True}]) is None
+    assert "nothing came back" in search.ended_by
+
+
+@pytest.mark.parametrize(("latency_growth", "why"), [(0, None), (0.2, GROWING_QUEUE)])
+def test_sessions_building_up_are_no_queue(db, latency_growth, why):
+    """Ten sessions start each second, and each sends five requests, 6 s apart."""
+    sent = [(n / 10 + 6 * turn, str(n)) for n in range(900) for turn in range(5)]
+    spans = [(at_s, at_s + 2 + latency_growth * at_s, session) for at_s, session in sent]
+    step = Step(db, "run", [], True, T0, 20, 80, None)
+    for now_s in itertools.count(20, 5):
+        db.execute("DELETE FROM runs; DELETE FROM requests; DELETE FROM open_requests; DELETE FROM ticks")
+        rows = [(b <= now_s, request(a, (b - a) * 1000, session_id=s)) for a, b, s in spans if a < now_s]
+        ticks = [Tick("w", T0 + t, 1000, 0, 0, 9, sum(a <= t < b for a, b, _ in spans), True) for t in range(now_s)]
+        ended, still_open = ([row for done, row in rows if done == wanted] for wanted in (True, False))
+        plant(db, requests=ended, open_requests=still_open, ticks=ticks)
+        if figures := step.judge(T0 + now_s):
+            break
+    assert figures["why"] == why
+    assert why or figures["requests_per_s"] == pytest.approx(50, rel=0.15)
+
+
 @pytest.mark.timed
 def test_a_queue_of_known_capacity(cli):
     """One server taking 40 ms a request: 25 a second."""
@@ -101,7 +128,8 @@ def test_steps_on_the_simulator_with_headroom_pages_and_a_comparison(cli):
     assert (cli.folder / "c.html").read_text().count("<svg") == len(list(cli.folder.glob("c-*.svg"))) == 4
     compared = cli.json("compare long short", status=(0, 1))
     assert "workloads differ" in compared["warnings"][0]
-    assert compared["metrics"][0]["change"] == 1
+    assert (compared["metrics"][0]["change"], compared["metrics"][0]["verdict"]) == (1, None)
+    assert "SLOs differ" in compared["warnings"][1]
     with reading(cli.store) as db:
         assert "meets the SLO up to at least 16 users" in to_markdown(ceilings_page(db), "")[0]
 

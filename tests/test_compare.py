@@ -7,8 +7,10 @@ import pytest
 from support import BIN, ROOT, plant, request
 
 from reports import comparison
+from reports.compare import compare_runs
 from reports.statistics import t_quantile
 from telemetry.figures.blocks import BLOCKS, Blocks, Spreads
+from telemetry.records import STALLED_AT_STOP
 from telemetry.store.access import writing
 
 
@@ -71,3 +73,10 @@ def test_the_example_of_two_layouts(cli):
     assert b"Downtime" in shown.stdout, shown.stderr
     downtime = cli.json("compare split two-copies", status=(0, 1, 3))["metrics"][-1]
     assert (downtime["a"], downtime["b"]) == (pytest.approx(4, abs=1.5), 0)
+
+
+def test_requests_that_hang_are_never_the_same_as_answers(db):
+    hung = {"latency_ms": 15_000, "outcome": "cancelled", "error": STALLED_AT_STOP}
+    a = plant(db, "a", requests=[request(n / 10) for n in range(600)])
+    b = plant(db, "b", requests=[request(n / 10, **{} if n % 3 else hung) for n in range(600)])
+    assert compare_runs(db, a, b)["verdict"] == "worse"

@@ -1,5 +1,6 @@
 import fcntl
 import http.server
+import itertools
 import json
 import math
 import shutil
@@ -90,6 +91,14 @@ def test_nights_against_a_server_that_slows_beside_a_dead_one(cli):
     assert (oldest["requests"], cli.json("report", oldest["run_id"])["requests"]) == (0, 20)
     with reading(cli.store) as db:
         assert [verdict for _, verdict in nights_page(db).blocks[-1].rows] == ["pass", "fail", "pass"]
+
+
+def test_a_target_that_freezes_is_no_pass_and_no_baseline(cli):
+    numbers = itertools.count()
+    with scripted(lambda h: h.stream([b": \n\n"], gap_s=9) if next(numbers) else h.stream([HELLO])) as server:
+        (cli.folder / "n.toml").write_text(job("a", server.url, 'duration = "1s"\ngrace = "1s"'))
+        (result,) = cli.json("nightly n.toml --accept", status=3)["results"]
+    assert (result["problem"], result["trend"][-1]["baseline"]) == ("Most requests failed or hung.", False)
 
 
 def test_logs_with_an_incident_get_a_post_mortem_and_the_deadline_holds(cli, gb10):

@@ -42,7 +42,7 @@ def test_https_keep_alive_key_headers_and_body_from_a_folder_with_clashing_names
                 f"{server.url}/v1", "--users 2 --requests 21 --ca-cert ca.pem --tag a=b --seed 7 --prompt-tokens 90000"
             ),
             *("--header", "X-Team: ${TEAM}", "--header", "X-Plain: plain-secret"),
-            *("--extra-body", '{"top_k": 3, "ignore_eos": null}'),
+            *("--extra-body", '{"top_k": 3, "ignore_eos": null, "user": [{"token": "body-secret"}]}'),
             env={"TIDEGAUGE_API_KEY": "sk-very-secret", "TEAM": "team-secret"},
         )
     assert (report["outcomes"], report["output_tokens"], report["peak_connections"]) == ({"ok": 21}, 42, 2)
@@ -210,6 +210,7 @@ def test_a_starved_worker_is_reported_as_the_limit(cli, gb10):
     ("flags", "message"),
     [
         ("--users 1 --requests 1 --slo tftt.p95<1s", "Did you mean 'ttft'"),
+        ("--users 1 --requests 1 --slo synthetc:errors<1%", "Did you mean 'synthetic'"),
         ("--users 1 --requests 1 --slo ttft.p95<500", "needs a unit"),
         ("--users 1 --requests 1 --model simulated-gb1", "Did you mean 'simulated-gb10'"),
         ("--users 1 --rate 1 --requests 1", "not both"),

@@ -162,3 +162,29 @@ def test_a_broken_locustfile_ends_the_run(cli, gb10, body, message):
         f"from locust import task\nfrom tidegauge import OpenAIUser\nclass U(OpenAIUser):\n{body}"
     )
     assert message in cli.error(f"run l.py --target {gb10['target']} --users 1 --duration 100s")
+
+
+OWN_ENDING = """
+from locust import events, task
+from locust.exception import StopUser
+from tidegauge import OpenAIUser
+for name in ("init", "test_start", "test_stop"):
+    getattr(events, name).add_listener(lambda name=name, **_: print(name, file=open("events", "a")))
+class Admin(OpenAIUser):
+    fixed_count = 1
+    @task
+    def ask(self):
+        self.chat("hi", kind=type(self).__name__, max_tokens=2)
+        self.think(0.5)
+        {}
+class Guest(Admin):
+    fixed_count = 0
+"""
+
+
+@pytest.mark.parametrize("ending", ["raise StopUser", "self.environment.runner.quit()"])
+def test_a_locustfile_can_end_its_own_run(cli, gb10, ending):
+    (cli.folder / "l.py").write_text(OWN_ENDING.format(ending))
+    kinds = cli.json(f"run l.py --target {gb10['target']} --users 5 --requests 99")["by_kind"]
+    assert {kind: figures["outcomes"] for kind, figures in kinds.items()} == {"Admin": {"ok": 1}, "Guest": {"ok": 4}}
+    assert (cli.folder / "events").read_text().split() == ["init", "test_start", "test_stop"]

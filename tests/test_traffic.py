@@ -84,6 +84,10 @@ def test_tool_calls_are_checked(name, arguments, problem):
     assert tools.call_problem(tools.SHORT_TOOLS, name, arguments) == problem
 
 
+def test_nan_is_no_number_in_a_tool_call():
+    assert tools.call_problem([tools.Tool(name="t")], "t", '{"amount": NaN}') == "arguments are not JSON"
+
+
 def test_the_clock_estimate_holds_still_during_a_run_unless_proved_wrong():
     skew = Skew()
     skew.observe(0, 5.04, 0.05, running=False)

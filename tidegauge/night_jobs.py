@@ -120,7 +120,10 @@ class Jobs:
             return _judged_ceiling(job.name, figures, [*workload, job.slo])
         result = _judged(job.name, "run", figures, verdict_of(figures), workload)
         with reading_run(self.store, result["run_id"]) as (db, found):
-            return result | self._explained(db, [found], Scope.of(found), job.name)
+            result |= self._explained(db, [found], Scope.of(found), job.name)
+        if result["verdict"] == "pass" and {"outage", "restart_loop"} & set(result["incidents"]):
+            result |= {"verdict": "unknown", "problem": "The target stopped serving during the run."}
+        return result
 
     def _explained(self, db: Db, runs: list[Run], scope: Scope, name: str) -> Row:
         inquiry = investigate(db, runs, scope)
@@ -141,12 +144,15 @@ def _judged(name: str, kind: str, figures: Row, verdict: str, workload: object) 
     values = {f"{key}.{p}": figures[key][p] for key in ("latency_ms", "ttft_ms") for p in ("p50", "p95")}
     values |= {"error_share": figures["error_share"], "valid_tool_calls": agents.get("valid_share")}
     values |= {"expected_tool": agents.get("expected_tool_share")}
+    values |= {"stalled_share": figures["stalled_share"]} if kind == "run" else {}
     if (run["settings"] or {}).get("load_model") == "users":
         values["output_tokens_per_s"] = figures["output_tokens_per_s"]
     if figures["generator"]["limited"]:
         verdict, values, problem = "unknown", {}, f"The generator was the limit: {figures['generator']['reasons'][0]}."
     elif figures["requests"] and not figures["outcomes"].get("ok"):
         verdict, problem = "fail" if verdict == "fail" else "unknown", "No request succeeded."
+    elif kind == "run" and figures["failed"] + figures["stalled"] > figures["outcomes"].get("ok", 0):
+        verdict, problem = "fail" if verdict == "fail" else "unknown", "Most requests failed or hung."
     own = figures["server_totals"]
     about = (
         f"{count(figures['requests'], 'request')} in {span(figures['duration_s'])}, {number(figures['failed'])} failed."
@@ -167,6 +173,8 @@ def _judged_ceiling(name: str, figures: Row, workload: object) -> Row:
     peak, values = figures["throughput_peak"], {}
     if figures["ceiling"] and not limited:
         values = {"ceiling": figures["ceiling"], "output_tokens_per_s": peak["output_tokens_per_s"]}
+        held = [step for step in figures["steps"] if step[figures["unit"]] <= figures["ceiling"]]
+        values["error_share"] = max(step["error_share"] or 0 for step in held)
     problem = "The generator was the limit." if limited else None if figures["ceiling"] else headline(figures)
     return _result(
         name, "ceiling", verdict="unknown" if limited else figures["verdict"], problem=problem, about=headline(figures),

@@ -87,6 +87,7 @@ def _history(store: Path) -> list[Row] | None:
 
 
 def _judge(result: Row, history: list[Row] | None, settings: NightConfig, started_s: float, accept: bool) -> None:
+    accept = accept and not result["problem"]  # a night that measured nothing must not replace the baseline
     earlier = [night for night in history or () if night["key"] == result["key"]]
     changes = [] if accept else judge_night(result["values"], earlier, parse_share(settings.min_change, "min_change"))
     if any(change["verdict"] in ("worse", "creeping") for change in changes):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 import secrets
 import time
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from tidegauge.load import Duration, Load
 
 GRACE_S = 15.0
 _LAST_REQUESTS_GRACE_S = 30.0  # on top of --timeout: with --requests, the last ones have only just begun
+_SECRET = re.compile(r"(key|token)$|secret|passw|auth|credential|cookie", re.IGNORECASE)
 _RANGES = {
     "users": (1, 1_000_000),
     "rate": (1e-6, 1_000_000),
@@ -85,9 +87,10 @@ def parse_tags(tags: list[str]) -> dict[str, str]:
     return dict(tag.split("=", 1) for tag in tags)
 
 
-def _without_secrets(body: dict[str, Any]) -> dict[str, Any]:
-    secret = ("key", "secret", "password", "_token", "auth")
-    return {key: "[not stored]" if key.lower().endswith(secret) else value for key, value in body.items()}
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: "[not stored]" if _SECRET.search(key) else _without_secrets(value[key]) for key in value}
+    return list(map(_without_secrets, value)) if isinstance(value, list) else value
 
 
 def _described(traffic: Any) -> dict[str, Any]:
@@ -108,6 +111,7 @@ def plan_load(load: Load, open_ended: bool = False) -> Planned:
     slos, target = list(map(parse_slo, load.slo)), plan_target(load)
     scenario, locustfile = load_scenario(load.scenario)
     scenario = _sized(scenario, load, target)
+    _check_kinds(slos, scenario, target)
     model, stages = _load_model(load, scenario)
     duration_s = _positive_s(load.duration, "--duration")
     if duration_s is None and scenario.stages:
@@ -184,6 +188,14 @@ def _sized(scenario: Scenario, load: Load, target: Target) -> Scenario:
     if sizes and (not scenario.mix or isinstance(scenario.mix[0], Replay)):
         raise BadInput("--prompt-tokens and --output-tokens do not apply: a trace or a locustfile sets its own sizes.")
     return Scenario(mix=[msgspec.structs.replace(traffic, **sizes) for traffic in scenario.mix], stages=scenario.stages)
+
+
+def _check_kinds(slos: list[Slo], scenario: Scenario, target: Target) -> None:
+    """A trace and a locustfile name their own kinds, which only the run shows."""
+    kinds = [kind for traffic in scenario.mix for kind in traffic.kinds(target.protocol)]
+    for slo in slos:
+        if kinds and slo.kind not in (None, *kinds):
+            raise BadInput(f"--slo '{slo.text}': no request is of that kind. {suggestion(str(slo.kind), kinds)}")
 
 
 def _load_model(load: Load, scenario: Scenario) -> tuple[str, list[Stage]]:

@@ -5,29 +5,23 @@ works out its share from the plan, so that a lost message changes nothing.
 """
 
 import itertools
-import sys
-import traceback
-import types
 from collections import Counter
 from collections.abc import Iterator
 from random import Random
 from time import monotonic
 
 import gevent
-from locust import User
-from locust.exception import StopUser
+from locust.exception import RescheduleTask, RescheduleTaskImmediately, StopUser
 from locust.runners import Runner
 from locust.user.task import LOCUST_STATE_RUNNING, DefaultTaskSet
 
-from loadgen.plan import Plan
-from loadgen.scenario import Replay
 from loadgen.swarm.behaviours import user_class
+from loadgen.swarm.locustfile import locustfile_classes
 from loadgen.swarm.replay import Replaying, TraceFeed, replay_class
 from loadgen.swarm.shift import Shift
 from loadgen.swarm.users import RecordedUser
 from loadgen.traffic.arrivals import Stage, arrival_times, deal, level_at, share_of
 from loadgen.traffic.prose import prose
-from telemetry.errors import BadInput
 
 _SPAWNS_PER_TURN = 8
 _YIELD_S = 1e-6  # unlike sleep(0), lets the loop read its sockets
@@ -37,19 +31,22 @@ class Driver:
     def __init__(self, runner: Runner, shift: Shift) -> None:
         self._runner, self._shift, plan = runner, shift, shift.plan
         self.feed = TraceFeed(shift) if plan.trace else None
-        self._classes = _locustfile_classes(plan) if plan.locustfile else [
-            replay_class(self.feed, plan.target.protocol) if isinstance(traffic, Replay) and self.feed
-            else user_class(traffic, plan.target.protocol, number)
-            for number, traffic in enumerate(plan.scenario.mix)
-        ]  # fmt: skip
+        self._classes = self._user_classes()
         runner.environment.user_classes = list(self._classes)
-        self._weights = [cls.weight for cls in self._classes]
         self._seated: list[RecordedUser] = []
         self._seatings: Counter[int] = Counter()
         self._dealt: list[int] = []
-        self._dealer = deal(self._weights)
+        self._dealer = self._deal()
         self._pacer: gevent.Greenlet | None = None
         prose("warm", 1)
+
+    def _user_classes(self) -> list[type[RecordedUser]]:
+        plan, protocol = self._shift.plan, self._shift.target.protocol
+        if plan.locustfile:
+            return locustfile_classes(self._runner.environment, plan.locustfile, plan.locustfile_name, protocol)
+        if self.feed:
+            return [replay_class(self.feed, protocol)]
+        return [user_class(traffic, protocol, number) for number, traffic in enumerate(plan.scenario.mix)]
 
     def follow(self, stages: list[Stage], from_s: float, level_number: int) -> None:
         self.halt()
@@ -59,6 +56,12 @@ class Driver:
     def halt(self) -> None:
         if self._pacer:
             self._pacer.kill(block=False)
+
+    def _deal(self) -> Iterator[int]:
+        """As in Locust, the classes with a `fixed_count` come first, and the others by weight."""
+        fixed = [number for number, cls in enumerate(self._classes) for _ in range(cls.fixed_count)]
+        weights = [0 if cls.fixed_count else cls.weight for cls in self._classes]
+        return itertools.chain(fixed, deal(weights) if any(weights) else itertools.cycle(fixed))
 
     def _hold_users(self, stages: list[Stage], from_s: float, level_number: int) -> None:
         orders = self._shift.orders
@@ -71,6 +74,8 @@ class Driver:
             for _ in range(min(_SPAWNS_PER_TURN, wanted - len(self._seated))):
                 self._seat(len(self._seated) * orders.workers + orders.index)
             gevent.sleep(0.05 if len(self._seated) == wanted else 0.002)
+            if len(self._seated) == wanted > 0 and not self._runner.user_greenlets and len(stages) == 1:
+                self._shift.out_of_work = True  # each has raised StopUser
 
     def _seat(self, place: int) -> None:
         self._dealt += itertools.islice(self._dealer, max(0, place + 1 - len(self._dealt)))
@@ -83,7 +88,7 @@ class Driver:
     def _send_arrivals(self, stages: list[Stage], from_s: float, level_number: int) -> None:
         plan, orders = self._shift.plan, self._shift.orders
         times = arrival_times(stages, plan.arrivals, Random(f"{plan.seed}/arrivals/{level_number}"))
-        arrivals: Iterator[tuple[int, tuple[float, int]]] = enumerate(zip(times, deal(self._weights), strict=False))
+        arrivals: Iterator[tuple[int, tuple[float, int]]] = enumerate(zip(times, self._deal(), strict=False))
         for number, (at_s, chosen) in itertools.islice(arrivals, orders.index, None, orders.workers):
             if not self._arrive(self._classes[chosen], f"a{level_number}.{number}", from_s + at_s):
                 return
@@ -120,33 +125,10 @@ def _one_task(user: RecordedUser) -> None:
             tasks.execute_task(user.tasks[0] if len(user.tasks) == 1 else user.random.choice(user.tasks))
         finally:
             user.on_stop()
-    except StopUser:
+    except (StopUser, RescheduleTask, RescheduleTaskImmediately):  # a TaskSet ends by interrupt()
         pass
     except Exception as error:
         user.environment.events.user_error.fire(user_instance=user, exception=error, tb=error.__traceback__)
     finally:
         user.leave()
         user._taskset_instance = None  # a cycle, which would keep each user until a rare full collection
-
-
-def _locustfile_classes(plan: Plan) -> list[type[RecordedUser]]:
-    name, protocol = plan.locustfile_name, plan.target.protocol
-    module = sys.modules["locustfile"] = types.ModuleType("locustfile")
-    module.__file__ = name
-    sys.path.append(name.rpartition("/")[0] or ".")  # for its neighbours, where this machine has them
-    try:
-        exec(compile(plan.locustfile or "", name, "exec"), vars(module))
-    except Exception as error:
-        raise BadInput(explain(error, name)) from None
-    found = [v for v in vars(module).values() if isinstance(v, type) and issubclass(v, User) and not v.abstract]
-    classes = [cls for cls in found if issubclass(cls, RecordedUser) and cls.protocol == protocol and cls.tasks]
-    if not classes:
-        base = "FpgaUser" if protocol == "fpga" else "OpenAIUser"
-        raise BadInput(f"{name} has no user for this target. Subclass tidegauge.{base} and give it a @task.")
-    return classes
-
-
-def explain(error: BaseException, locustfile: str) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((frame for frame in reversed(frames) if frame.filename == locustfile), frames[-1])
-    return f"{frame.filename}, line {frame.lineno}: {type(error).__name__}: {error}"

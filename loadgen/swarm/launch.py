@@ -15,6 +15,7 @@ from locust.stats import RequestStats
 
 from loadgen.swarm.collector import ABANDONED_S
 from loadgen.swarm.master import Master, stdin_lines
+from loadgen.swarm.shift import Shift
 from loadgen.swarm.worker import Worker
 
 
@@ -26,7 +27,14 @@ class _WorkerRunner(runners.WorkerRunner):
             gevent.sleep(1)
             silent_s, last = silent_s + 1 if self.last_heartbeat_timestamp == last else 0, self.last_heartbeat_timestamp
             if silent_s > ABANDONED_S:
-                self.quit()
+                self.greenlet.kill()
+
+    def stop(self) -> None:
+        """A locustfile's way to end its run. It ends as any other does, so that no row is lost."""
+        if shift := Shift.current:
+            shift.stop(shift.plan.grace_s)
+
+    quit = stop
 
 
 def _environment() -> Environment:

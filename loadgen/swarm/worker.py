@@ -13,7 +13,8 @@ from locust.runners import STATE_INIT, STATE_RUNNING, Runner, WorkerRunner
 
 from loadgen.clock import SAMPLES_TO_SYNC, Skew
 from loadgen.plan import Orders, Poll, Response
-from loadgen.swarm.driver import Driver, explain
+from loadgen.swarm.driver import Driver
+from loadgen.swarm.locustfile import explain
 from loadgen.swarm.shift import Shift
 from loadgen.swarm.transport import pulse
 from telemetry.errors import TidegaugeError

@@ -58,7 +58,7 @@ def call_problem(tools: list[Tool], name: str, arguments: str) -> str | None:
     if tool is None:
         return "not an offered tool"
     try:
-        value = json.loads(arguments or "{}")
+        value = msgspec.json.decode(arguments or "{}")  # unlike json, it refuses NaN
         error = next(_validator(json.dumps(tool.parameters)).iter_errors(value), None)
     except (ValueError, RecursionError):
         return "arguments are not JSON"

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from telemetry.figures.scope import FAILED, START_US, Scope
+from telemetry.figures.scope import FAILED, STALLED, START_US, Scope
 from telemetry.store.db import Db, Row
 
 BLOCKS = 12
@@ -19,7 +19,7 @@ class Spreads:
 @dataclass
 class Blocks:
     timings: dict[str, Spreads]
-    sums: list[Row]  # seconds, ok, failed, tokens, calls, valid, scored, expected
+    sums: list[Row]  # seconds, tokens, sent, ended, failed, stalled, calls, valid, scored, expected
 
 
 def cut_into_blocks(db: Db, scope: Scope) -> Blocks:
@@ -40,8 +40,8 @@ def cut_into_blocks(db: Db, scope: Scope) -> Blocks:
     sums = [{"seconds": length_us / 1e6 / BLOCKS} for _ in range(BLOCKS)]
     for query in (
         tokens,
-        f"""SELECT {block("sent_at")}, count_if({FAILED}) AS failed, failed + count_if(outcome = 'ok') AS ended
-            FROM {scope.requests}""",
+        f"""SELECT {block("sent_at")}, count_if({FAILED}) AS failed, failed + count_if(outcome = 'ok') AS ended,
+            count(*) FILTER ({STALLED}) AS stalled, count(*) AS sent FROM {scope.requests}""",
         f"SELECT {block('ts')}, count_if(valid) AS valid, count(*) AS calls FROM {scope.table('tool_calls')}",
         (
             f"SELECT {block('ts')}, count_if(picked_expected) AS expected, count(picked_expected) AS scored "

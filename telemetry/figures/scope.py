@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from telemetry.records import FAILURES, Run
+from telemetry.records import FAILURES, STALLED_AT_STOP, Run
 from telemetry.store.db import quote
 from telemetry.store.schema import TIME_COLUMNS
 from telemetry.units import iso
 
 FAILED = f"outcome IN ({', '.join(map(quote, FAILURES))})"
+STALLED = f"outcome = 'cancelled' AND error = {quote(STALLED_AT_STOP)}"
 START_US = "epoch_us(sent_at)"
 END_US = "epoch_us(sent_at) + round(latency_ms * 1000)::BIGINT"
 LAST_SEEN_US = f"coalesce({END_US}, {START_US})"  # a combined log has no latency

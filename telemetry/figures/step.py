@@ -68,7 +68,7 @@ class Step:
         return bool(lasted and ended["failed"] >= max(FEWEST_REQUESTS, ERROR_SHARE * ended["n"]))
 
     def _warm_s(self, now_s: float) -> float:
-        """By default: a fifth of the step, and until what was sent before it or with its start has ended."""
+        """By default: a fifth of the step, or half while sessions build up; and until its first requests have ended."""
         if self.warmup_s is not None:
             return self.began_s + self.warmup_s
         early = Scope((self.run_id,), None, self.began_s + min(0.5, self.shortest_s / 10))
@@ -77,9 +77,31 @@ class Step:
             f"WHERE {END_US} > {self.began_s * 1e6}"
         )
         still_open = self.db.value(f"SELECT count(*) FROM {early.table('open_requests')}")
-        return (
-            now_s if still_open > lasting["n"] / 9 else max(self.began_s + self.shortest_s / 5, lasting["end_s"] or 0)
+        if still_open > lasting["n"] / 9:
+            return now_s
+        least_s = (now_s - self.began_s) / 2 if self._builds_sessions() else self.shortest_s / 5
+        return float(max(self.began_s + least_s, lasting["end_s"] or 0))
+
+    def _sent(self, scope: Scope) -> str:
+        return f"(FROM {scope.requests} UNION ALL FROM {scope.table('open_requests')})"
+
+    def _builds_sessions(self) -> bool:
+        """Arrivals that each go on to send more bring their full load only once as many leave as come."""
+        sent = self._sent(Scope((self.run_id,), self.began_s))
+        return self.is_open and bool(self.db.value(f"SELECT count(*) > count(DISTINCT session_id) FROM {sent}"))
+
+    def _sent_at_the_ends(self, until_s: float) -> tuple[int, int]:
+        """In the window's first third, and in its last."""
+        third_s = (until_s - self.from_s) / 3
+        first, last = (
+            self.db.value(f"SELECT count(*) FROM {self._sent(Scope((self.run_id,), at_s, at_s + third_s))}")
+            for at_s in (self.from_s, until_s - third_s)
         )
+        return first, last
+
+    def _load_grows(self, until_s: float) -> bool:
+        first, last = self._sent_at_the_ends(until_s)
+        return self._builds_sessions() and last - first > max(0.1 * first, 2 * math.sqrt(first + last))
 
     def _needed(self) -> int:
         tails = [math.ceil(100 / (100 - slo.percent) - 1e-6) for slo in self.slos if slo.percent and slo.percent < 100]
@@ -94,6 +116,8 @@ class Step:
         if sent["n"] + open_now < self._needed() or now_s - self.from_s < max(
             self.shortest_s / 2, sent["usual_s"] or math.inf
         ):
+            return False
+        if self._load_grows(now_s):
             return False
         # A count of misses within one standard deviation of the allowance could fall either way.
         for slo in self.slos:
@@ -116,12 +140,10 @@ class Step:
         if len(thirds or ()) < 3:
             return False
         first, middle, last = thirds
-        sent = sum(
-            self.db.value(f"SELECT count(*) FROM {scope.table(table)}") for table in ("requests", "open_requests")
-        )
-        return bool(
-            first < middle < last and last - first > max(3, 0.03 * sent * 2 / 3, 2 * math.sqrt(first), 0.1 * first)
-        )
+        early, late = self._sent_at_the_ends(until_s)
+        expected = first * max(1, late / max(early, 1)) if self._builds_sessions() else first
+        noise = max(3, 0.03 * (early + late), 2 * math.sqrt(expected), 0.1 * expected)
+        return bool(first < middle < last and last - expected > noise)
 
     def _figures(self, now_s: float, failure: str | None) -> Row:
         assert self.until_s
@@ -139,11 +161,8 @@ class Step:
                 FROM {self._scope(now_s).table("ticks")} GROUP BY worker)"""
         )
         verdict, why = verdicts.overall(slo["verdict"] for slo in slos) or "pass", failure
-        too_short = (
-            not failure
-            and verdict != "fail"
-            and (figures["requests"] < self._needed() or unfinished > 0.01 * figures["requests"])
-        )
+        too_few = figures["requests"] < self._needed() or unfinished > 0.01 * figures["requests"]
+        too_short = not failure and verdict != "fail" and (too_few or self._load_grows(self.until_s))
         if strain["limited"] or strain["gaps"]:
             verdict, why = "unknown", "the generator was the limit" if strain["limited"] else "records are missing"
         elif failure or verdict == "fail":
@@ -155,11 +174,15 @@ class Step:
         # Closed users move in waves, which a window of a few replies' length miscounts. Tokens flow evenly.
         in_waves = not self.is_open and window_s * 1000 < 10 * (figures["latency_ms"]["p50"] or 0)
         busy_s = (in_waves and not unfinished and ratio(figures["output_tokens"], ticks["tokens"])) or window_s
+        served = figures["outcomes"].get("ok", 0)
+        if unfinished:  # many of the window's own are still queued, so count those that ended in it
+            ended = f"{END_US} BETWEEN {self.from_s * 1e6} AND {self.until_s * 1e6}"
+            served = self.db.value(f"SELECT count(*) FROM requests WHERE outcome = 'ok' AND {ended}")
         return figures | {
             "start": iso(self.from_s),
             "end": iso(self.until_s),
             "duration_s": window_s,
-            "requests_per_s": figures["outcomes"].get("ok", 0) / busy_s,
+            "requests_per_s": served / busy_s,
             "output_tokens_per_s": ticks["tokens"],
             "user_tokens_per_s": ratio(ticks["tokens"], ticks["in_flight"]),
             "mean_in_flight": ticks["in_flight"],

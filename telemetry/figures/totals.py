@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from telemetry.figures.scope import FAILED, LAST_SEEN_US, START_US, Scope
+from telemetry.figures.scope import FAILED, LAST_SEEN_US, STALLED, START_US, Scope
 from telemetry.records import FAILURES
 from telemetry.store.db import Db, Row
 from telemetry.units import iso
@@ -37,6 +37,7 @@ def totals(db: Db, scope: Scope) -> dict[str, Any]:
     outcomes = {row["outcome"]: row["n"] for row in by_outcome}
     sums = db.one(
         f"""SELECT sum(output_tokens) AS output, sum(prompt_tokens) AS prompt, count_if(tokens_estimated) AS estimated,
+            count(*) FILTER ({STALLED}) AS stalled,
             min({START_US}) AS first_us, max({START_US}) AS last_us, max({LAST_SEEN_US}) AS end_us,
             sum(cached_tokens) / nullif(sum(prompt_tokens) FILTER (cached_tokens IS NOT NULL), 0) AS cached_share
             FROM {scope.requests}"""
@@ -53,6 +54,8 @@ def totals(db: Db, scope: Scope) -> dict[str, Any]:
         "outcomes": outcomes,
         "failed": failed,
         "error_share": ratio(failed, ok + failed),
+        "stalled": sums["stalled"],
+        "stalled_share": ratio(sums["stalled"], requests),
         "output_tokens": sums["output"],
         "prompt_tokens": sums["prompt"],
         "requests_with_estimated_tokens": sums["estimated"] or 0,

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from telemetry.figures.scope import FAILED, Scope
+from telemetry.figures.scope import FAILED, STALLED, Scope
 from telemetry.figures.totals import percentile, ratio
-from telemetry.records import ON_PURPOSE, STALLED_AT_STOP
+from telemetry.records import ON_PURPOSE
 from telemetry.slo import Slo
 from telemetry.store.db import Db, Row, quote
 
@@ -21,7 +21,6 @@ _AT_LEAST_MS = {
     "tpot": "(latency_ms - ttft_ms) / greatest(output_tokens, 1)",
 }
 _CUT_OFF = f"outcome = 'cancelled' AND error IS DISTINCT FROM {quote(ON_PURPOSE)}"
-_STALLED = f"outcome = 'cancelled' AND error = {quote(STALLED_AT_STOP)}"
 
 
 def overall(verdicts: Iterable[str]) -> str | None:
@@ -66,7 +65,7 @@ def judge(db: Db, source: str, slo: Slo, generator: Row) -> Row:
 def _timing(db: Db, source: str, slo: Slo, percent: float) -> Row:
     past = f"{_CUT_OFF} AND {_AT_LEAST_MS[slo.metric]} {'>' if slo.inclusive else '>='} {slo.limit}"
     felt = f"CASE WHEN outcome = 'ok' THEN {_FELT_MS[slo.metric]} WHEN {FAILED} OR {past} THEN 'inf'::DOUBLE END"
-    hung = f"coalesce(felt, if({_STALLED}, 'inf'::DOUBLE, NULL))" if slo.metric == "tpot" else "felt"
+    hung = f"coalesce(felt, if({STALLED}, 'inf'::DOUBLE, NULL))" if slo.metric == "tpot" else "felt"
     return db.one(
         f"""SELECT {percentile("felt", percent)} AS value, {percentile(hung, percent)} AS pessimistic,
             count(felt) AS samples, count(*) FILTER (felt > {slo.limit}) AS missed,
@@ -80,7 +79,7 @@ def _timing(db: Db, source: str, slo: Slo, percent: float) -> Row:
 def _errors(db: Db, source: str) -> Row:
     row = db.one(
         f"""SELECT count(*) FILTER ({FAILED}) AS failed, count(*) FILTER (outcome = 'ok' OR {FAILED}) AS samples,
-            count(*) FILTER ({_STALLED}) AS open_past_limit, max(latency_ms) FILTER ({_STALLED}) AS oldest_open_ms
+            count(*) FILTER ({STALLED}) AS open_past_limit, max(latency_ms) FILTER ({STALLED}) AS oldest_open_ms
             FROM {source}"""
     )
     stalled = row["open_past_limit"]

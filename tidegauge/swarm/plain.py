@@ -18,6 +18,7 @@ from locust.runners import MasterRunner, WorkerRunner
 from loadgen.plan import Plan, Start
 from loadgen.scenario import Scenario
 from loadgen.swarm.collector import Collector
+from loadgen.swarm.shift import Shift
 from loadgen.swarm.users import FpgaUser, OpenAIUser
 from loadgen.swarm.worker import Worker
 from loadgen.target import Target
@@ -34,6 +35,8 @@ _log = logging.getLogger("tidegauge")
 def _attach(environment: Environment, **_: Any) -> None:
     runner = environment.runner
     assert runner
+    if Shift.current:  # one of our own workers is loading the file
+        return
     if not isinstance(runner, MasterRunner):
         worker = Worker(runner, f"{socket.gethostname()}-{os.getpid()}")
         environment.events.test_stop.add_listener(lambda **_: worker.finish())
@@ -91,4 +94,4 @@ def _checked(target: Target) -> Target:
     return msgspec.json.decode(checked.stdout, type=Target)
 
 
-locust.events.init.add_listener(_attach)  # only the `locust` command fires this
+locust.events.init.add_listener(_attach)

@@ -1,0 +1,41 @@
+"""Loading a user's own locustfile in a worker, from the source that came with the plan."""
+
+import functools
+import sys
+import traceback
+import types
+
+from locust import User
+from locust.env import Environment
+
+from loadgen.swarm.users import RecordedUser
+from telemetry.errors import BadInput
+
+
+@functools.cache  # the web UI starts many runs, and the file's listeners must be added once
+def _module(environment: Environment, source: str, name: str) -> types.ModuleType:
+    module = sys.modules["locustfile"] = types.ModuleType("locustfile")
+    module.__file__ = name
+    sys.path.append(name.rpartition("/")[0] or ".")  # for its neighbours, where this machine has them
+    try:
+        exec(compile(source, name, "exec"), vars(module))
+    except Exception as error:
+        raise BadInput(explain(error, name)) from None
+    environment.events.init.fire(environment=environment, runner=environment.runner, web_ui=None)
+    return module
+
+
+def locustfile_classes(environment: Environment, source: str, name: str, protocol: str) -> list[type[RecordedUser]]:
+    values = vars(_module(environment, source, name)).values()
+    found = [value for value in values if isinstance(value, type) and issubclass(value, User) and not value.abstract]
+    classes = [cls for cls in found if issubclass(cls, RecordedUser) and cls.protocol == protocol and cls.tasks]
+    if not classes:
+        base = "FpgaUser" if protocol == "fpga" else "OpenAIUser"
+        raise BadInput(f"{name} has no user for this target. Subclass tidegauge.{base} and give it a @task.")
+    return classes
+
+
+def explain(error: BaseException, locustfile: str) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((frame for frame in reversed(frames) if frame.filename == locustfile), frames[-1])
+    return f"{frame.filename}, line {frame.lineno}: {type(error).__name__}: {error}"
