@@ -1,5 +1,6 @@
 """The checks, on real captures and planted data."""
 
+import heapq
 import itertools
 import math
 import re
@@ -14,7 +15,7 @@ from reports.postmortem.document import postmortem_document
 from reports.postmortem.inquiry import investigate
 from reports.render.files import write_document
 from telemetry.figures.scope import Scope
-from telemetry.records import ON_PURPOSE, Event, Sample
+from telemetry.records import ON_PURPOSE, Event, FpgaSample, Sample
 from telemetry.store.access import writing
 from telemetry.units import from_iso, iso
 
@@ -133,7 +134,7 @@ def test_an_outage_under_sparse_traffic_is_one_story(db):
     rows = [request(t, 1, "http_error", http_status=502) if 100 <= n < 200 else request(t) for n, t in enumerate(times)]
     report = explain(db, requests=rows)
     assert spans(report) == near(("outage", times[100], times[199]), within_s=11)
-    assert "data ends" not in report["findings"][0]["observed"]
+    assert "not returned" not in report["findings"][0]["observed"]
 
 
 def test_a_spell_of_frequent_errors_is_no_outage(db):
@@ -168,6 +169,51 @@ def test_only_a_note_of_recovery_starts_the_lag(db, note, lags):
     refused = [request(n, 1, "http_error", http_status=502, attempts="vllm") for n in range(100, 160)]
     report = explain(db, requests=steady(range(100, 160)) + refused, events=[Event(T0 + 110, "events", "note", note)])
     assert ("proxy_lag" in [code for code, *_ in spans(report)]) == lags
+
+
+def test_a_long_queue_is_an_overload_and_no_outage(db):
+    random, free_s, rows = Random(1), [0.0] * 4, []
+    for at_s in sorted([*range(0, 3600, 10), *(1800 + n / 20 for n in range(100))]):
+        began_s, took_s = max(at_s, heapq.heappop(free_s)), random.uniform(14, 26)
+        heapq.heappush(free_s, began_s + took_s)
+        rows.append(request(at_s, (began_s - at_s + took_s) * 1000, ttft_ms=(began_s - at_s) * 1000 + 300))
+    assert [finding[:2] for finding in spans(explain(db, requests=rows))] == near(("saturation", 1800))
+
+
+def test_refusals_while_old_replies_drain_are_an_outage_and_two_are_no_lag(db):
+    down = {*range(100, 106), *range(126, 132)}
+    refused = [request(n / 2, 1, "http_error", http_status=502) for n in range(600) if n // 2 in down]
+    found = spans(explain(db, requests=steady(down, latency_ms=8000) + refused))
+    assert sorted(found) == near(("outage", 100, 106), ("outage", 126, 132))
+
+
+def test_a_dead_board_between_typists_a_stopped_server_and_an_unfinished_rotation(db):
+    def second(n):
+        jobs = n if n < 100 else 100 + (n - 100) // 20 if n < 600 else n - 600
+        return FpgaSample(T0 + n, "log", inferences_total=jobs, answered_total=min(n, 100) if n < 600 else jobs)
+
+    samples, switch = map(second, (*range(400), *range(600, 900))), Event(T0 + 700, "rotation", "switch_start", "")
+    found = spans(explain(db, run={"protocol": "fpga"}, fpga_samples=list(samples), events=[switch]))
+    assert sorted(found) == near(
+        ("outage", 119, 380), ("outage", 399, 600), ("restart", 399, 600), ("rotation", 700, 899)
+    )
+
+
+@pytest.mark.parametrize(
+    ("unit", "hosts", "ending", "codes"),
+    [
+        ("vllm.service", "aaa", "unit_failed", ["restart_loop"]),
+        ("vllm.service", "abc", "unit_started", ["restart"] * 3),
+        ("user@1000.service", "aaa", "unit_started", []),
+    ],
+    ids=["a crash loop", "a rolling restart", "logins"],
+)
+def test_units(db, unit, hosts, ending, codes):
+    steps = [
+        (60 * n + at_s, host, code) for n, host in enumerate(hosts) for at_s, code in ((0, "unit_exited"), (9, ending))
+    ]
+    events = [Event(T0 + at_s, f"systemd {host}", code, "", unit) for at_s, host, code in steps]
+    assert [code for code, *_ in spans(explain(db, events=events))] == codes
 
 
 def test_saturation_names_who_brought_the_load_and_clears_the_heaviest_burst(db):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from telemetry.errors import BadInput, suggestion
@@ -143,3 +143,14 @@ class Case:
 
 def overlaps(start_s: float, end_s: float, others: Iterable[Finding], margin_s: float = 0) -> bool:
     return any(other.start_s - margin_s <= end_s and start_s <= other.end_s + margin_s for other in others)
+
+
+def joined(stretches: Iterable[Row], belong: Callable[[Row, Row], bool], *summed: str) -> list[Row]:
+    """Each stretch is added to the last if the two `belong` together."""
+    found: list[Row] = []
+    for stretch in stretches:
+        if found and belong(found[-1], stretch):
+            found[-1] |= {"end_s": stretch["end_s"]} | {key: found[-1][key] + stretch[key] for key in ("n", *summed)}
+        else:
+            found.append(dict(stretch))
+    return found

@@ -1,6 +1,7 @@
 """When nothing was served. A time with no traffic is not an outage."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from telemetry.figures.scope import FAILED, LAST_SEEN_US, START_US, WAITED_MS, Scope
 from telemetry.figures.totals import percentile
@@ -41,10 +42,27 @@ def _denial_rule(db: Db, scope: Scope, hung_s: float) -> str:
 
 
 def outages(db: Db, scope: Scope, shortest_s: float = SHORTEST_S, hung_s: float = HUNG_S) -> list[Outage]:
+    """Times when no reply ended, and times when every new request was turned away while older ones drained."""
     denied = _denial_rule(db, scope, hung_s)
-    if not db.first(f"FROM {scope.requests} WHERE {denied} LIMIT 1"):
+    refused = f"({denied} AND outcome IN ('http_error', 'connect_error'))"
+    joined: list[Outage] = []
+    for outage in sorted(
+        (*_search(db, scope, denied, LAST_SEEN_US), *_search(db, scope, refused, START_US)), key=lambda o: o.start_s
+    ):
+        if joined and outage.start_s < joined[-1].end_s:
+            first = joined.pop()
+            last = max(first, outage, key=lambda o: o.end_s)
+            denials = max(first.denied, outage.denied)
+            outage = replace(last, start_s=first.start_s, earliest_start_s=first.earliest_start_s, denied=denials)
+        joined.append(outage)
+    clipped = (replace(outage, end_s=min(outage.end_s, scope.until_s or math.inf)) for outage in joined)
+    return [outage for outage in clipped if outage.duration_s >= shortest_s]
+
+
+def _search(db: Db, scope: Scope, denied: str, served_us: str) -> list[Outage]:
+    if not db.first(f"SELECT 1 FROM {scope.requests} WHERE {denied} LIMIT 1"):
         return []
-    stretches, totals = _unserved_stretches(db, _moments(scope, denied))
+    stretches, totals = _unserved_stretches(db, _moments(scope, denied, served_us))
     merged = _joined_across_strays(stretches, totals["quiet_s"] / 4)
     # Where requests fail now and then anyway, some will fail in a row by chance.
     background = totals["failed"] - sum(stretch["failed"] for stretch in merged if stretch["failed"] >= 10)
@@ -58,8 +76,22 @@ def outages(db: Db, scope: Scope, shortest_s: float = SHORTEST_S, hung_s: float 
             chance <= 0.01 and _failed_share_around(db, scope, stretch) ** stretch["failed"] * totals["served"] <= 0.01
         )
 
-    found = (_with_edges(db, scope, denied, stretch) for stretch in merged if beyond_chance(stretch))
-    return [outage for outage in found if outage.duration_s >= shortest_s]
+    found = ((_with_edges(db, scope, denied, stretch), stretch) for stretch in merged if beyond_chance(stretch))
+    return [outage for outage, stretch in found if stretch["lost"] or not _kept_streaming(db, scope, outage)]
+
+
+def _kept_streaming(db: Db, scope: Scope, outage: Outage) -> bool:
+    """Long waits while other replies stream at their usual pace are a queue, not a freeze."""
+    streamed_ms, half_ms = "latency_ms - ttft_ms", outage.duration_s * 500
+    usual_ms = f"(SELECT {percentile(streamed_ms, 50)} FROM {scope.requests} WHERE outcome = 'ok')"
+    middle_us = round((outage.start_s + outage.end_s) * 5e5)
+    return bool(
+        db.first(
+            f"""SELECT 1 FROM {scope.within(outage.start_s - 3600, outage.end_s).requests}
+                WHERE outcome = 'ok' AND {middle_us} BETWEEN {START_US} + ttft_ms * 1000 AND {LAST_SEEN_US}
+                AND coalesce(max_gap_ms, {streamed_ms} - {usual_ms}) < {half_ms} LIMIT 1"""
+        )
+    )
 
 
 def _failed_share_around(db: Db, scope: Scope, stretch: Row) -> float:
@@ -70,17 +102,18 @@ def _failed_share_around(db: Db, scope: Scope, stretch: Row) -> float:
     )
 
 
-def _moments(scope: Scope, denied: str) -> str:
-    """A denial is placed where service stopped for that request, and a success where it ended. A late one is both."""
+def _moments(scope: Scope, denied: str, served_us: str = LAST_SEEN_US) -> str:
+    """A denial is placed where service stopped for that request, and a success at `served_us`. A late one is both."""
     last_output_us = f"{START_US} + (1000 * (ttft_ms + coalesce(tpot_ms * (output_tokens - 1), 0)))::BIGINT"
     return f"""SELECT CASE
                 WHEN outcome IN ('truncated', 'stream_error') THEN end_us
                 WHEN outcome = 'timeout' THEN least(end_us, coalesce({last_output_us}, {START_US}))
                 ELSE {START_US} END AS at_us,
             CASE WHEN outcome = 'cancelled' AND latency_ms IS NULL THEN 'left'
-                WHEN outcome = 'ok' AND ttft_ms IS NULL THEN 'long' ELSE 'denied' END AS what, end_us
+                WHEN outcome = 'ok' AND ttft_ms IS NULL THEN 'long'
+                WHEN outcome = 'ok' THEN 'late' ELSE 'denied' END AS what, end_us
         FROM (SELECT *, {LAST_SEEN_US} AS end_us FROM {scope.requests} WHERE {denied})
-        UNION ALL SELECT {LAST_SEEN_US} AS at_us, 'served', at_us FROM {scope.requests} WHERE outcome = 'ok'"""
+        UNION ALL SELECT {served_us} AS at_us, 'served', at_us FROM {scope.requests} WHERE outcome = 'ok'"""
 
 
 def _unserved_stretches(db: Db, moments: str) -> tuple[list[Row], Row]:
@@ -89,7 +122,8 @@ def _unserved_stretches(db: Db, moments: str) -> tuple[list[Row], Row]:
         f"""CREATE OR REPLACE TEMP TABLE _seconds AS
             SELECT *, sum(served) OVER w AS served_by, second - lag(second) OVER w AS gap_s FROM (
                 SELECT at_us // 1000000 AS second, count_if(what = 'served') AS served, count(*) - served AS failed,
-                    count_if(what = 'denied') AS sure, count_if(what = 'left') AS gone,
+                    count_if(what IN ('denied', 'late')) AS sure, count_if(what = 'left') AS gone,
+                    count_if(what IN ('denied', 'left')) AS lost,
                     min(at_us) / 1e6 AS first_s, max(at_us) / 1e6 AS last_s,
                     min(end_us) / 1e6 AS first_end_s, max(end_us) / 1e6 AS until_s
                 FROM ({moments}) GROUP BY ALL) WINDOW w AS (ORDER BY second)"""
@@ -106,7 +140,8 @@ def _unserved_stretches(db: Db, moments: str) -> tuple[list[Row], Row]:
     )
     stretches = db.rows(
         f"""SELECT served_by, min(first_s) AS first_s, max(last_s) AS last_s, max(until_s) AS until_s,
-                sum(failed) AS failed, if(sum(sure + gone) = 0, min(first_end_s), NULL) AS thawed_s
+                sum(failed) AS failed, sum(lost) AS lost,
+                if(sum(sure + gone) = 0, min(first_end_s), NULL) AS thawed_s
             FROM (SELECT *, sum(resumed::INT) OVER (ORDER BY second) AS part FROM (
                 SELECT *, coalesce(first_s - max(until_s) {earlier} > {totals["quiet_s"]}, false) AS resumed
                 FROM _seconds WHERE served = 0))
@@ -123,7 +158,8 @@ def _joined_across_strays(stretches: list[Row], gap_s: float) -> list[Row]:
         last = merged[-1]
         strays, failed = stretch["served_by"] - last["served_by"], last["failed"] + stretch["failed"]
         if strays <= max(2, 0.1 * failed) and stretch["first_s"] - last["until_s"] <= gap_s:
-            last |= stretch | {"first_s": last["first_s"], "failed": failed, "strays": last["strays"] + strays}
+            sums = {"failed": failed, "lost": last["lost"] + stretch["lost"], "strays": last["strays"] + strays}
+            last |= stretch | sums | {"first_s": last["first_s"]}
         else:
             merged.append(stretch | {"strays": 0})
     return merged

@@ -34,7 +34,7 @@ def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
 def noted_events(db: Db, scope: Scope) -> list[Row]:
     """What people and systemd did, as opposed to what nginx saw."""
     return db.rows(
-        f"""SELECT epoch(ts) AS at_s, code, subject, text FROM {scope.table("events")}
+        f"""SELECT epoch(ts) AS at_s, source, code, subject, text FROM {scope.table("events")}
             WHERE source != 'nginx' AND code != 'unit_starting' ORDER BY ts, text LIMIT 5000"""
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from reports.postmortem.case import SCRAPE, Case, Finding, NotChecked, RuledOut, Verdict
 from reports.words import count, number
+from telemetry.figures.scope import LAST_SEEN_US
 from telemetry.store.db import Row, quote
 
 CODES = ("bypass",)
@@ -12,8 +13,10 @@ CODES = ("bypass",)
 def check(case: Case) -> Iterator[Verdict]:
     if case.is_fpga:
         return
-    sent = f"""(SELECT backend, epoch(sent_at) AS at_s FROM {case.scope.requests} WHERE backend IS NOT NULL
-        UNION ALL SELECT subject, epoch(ts) FROM {case.scope.table("events")} WHERE code = 'other_request')"""
+    sent = f"""(SELECT backend, epoch(sent_at) AS at_s, {LAST_SEEN_US} / 1e6 AS end_s
+        FROM {case.scope.requests} WHERE backend IS NOT NULL
+        UNION ALL SELECT subject, epoch(ts), epoch(ts) FROM {case.scope.table("events")}
+        WHERE code = 'other_request')"""
     backends = {row["backend"] for row in case.db.rows(f"SELECT DISTINCT backend FROM {sent}")}
     counting = [
         row["replica"]
@@ -74,7 +77,7 @@ def _tally(case: Case, sent: str, replica: str, covered: Row) -> Row:
                 AND requests NOT NULL AND at_s - span_s >= $2 AND at_s <= $3 + 1),
             moves AS (FROM counted UNION ALL SELECT at_s, 0, 1 FROM {sent}
                 WHERE backend = $1
-                AND at_s BETWEEN (SELECT min(at_s) - 1 FROM counted) AND (SELECT max(at_s) FROM counted)),
+                AND end_s >= (SELECT min(at_s) - 1 FROM counted) AND at_s <= (SELECT max(at_s) FROM counted)),
             running AS (SELECT *, sum(served - sent) OVER (ORDER BY at_s) AS excess FROM moves),
             top AS (SELECT greatest(0, max(excess)) AS most FROM running)
             SELECT $1 AS replica, coalesce(sum(served), 0) AS served, coalesce(sum(sent), 0) AS sent,

@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
-from reports.postmortem.case import Case, Finding, NotChecked, RuledOut, Verdict, overlaps
+from reports.postmortem.case import Case, Finding, NotChecked, RuledOut, Verdict, joined, overlaps
 from reports.words import count, listed, number, span
 from telemetry.figures.day import fpga_seconds
 from telemetry.figures.outages import FEWEST_FAILURES, outages
 from telemetry.figures.scope import FAILED, second_of
 
 CODES = ("outage",)
+_IDLE_S = 600  # with no job for longer, nobody knows whether the board stayed dead
 
 
 def check(case: Case) -> Iterator[Verdict]:
     found = list(_from_requests(case))
-    for source in (_from_fpga_counters, _from_health, _from_error_log):
+    for source in (_from_fpga_counters, _from_fpga_silence, _from_health, _from_error_log):
         for finding in source(case):
             middle_served = case.served(finding.start_s + 1, finding.end_s - 1)["ok"]
             if (
@@ -69,7 +70,7 @@ def _from_requests(case: Case) -> Iterator[Finding]:
         if outage.stray_successes:
             observed += f" Only {number(outage.stray_successes)} got through."
         if outage.latest_end_s is None:
-            observed += " The data ends before service returns."
+            observed += " Service had not returned by the end of this span."
         commonest = kinds[0]["kind"] if kinds else "timeout"
         inferred = {
             "HTTP 502": "The proxy was up, and had no replica that it could use.",
@@ -98,10 +99,13 @@ def _from_requests(case: Case) -> Iterator[Finding]:
 
 def _from_fpga_counters(case: Case) -> Iterator[Finding]:
     """An outage looks idle in that log. Its sign is jobs starting while the count of answers stands still."""
-    silent = f"""SELECT 0 AS subject, epoch(ts) AS at_s, inferences, span_s FROM {fpga_seconds(case.scope)}
-        WHERE inferences > 0 AND NOT restarted AND coalesce(answered, tokens) = 0"""
-    for stretch in case.stretches(silent, 5, "sum(inferences) AS jobs", "arg_min(span_s, at_s) AS first_span_s"):
-        if stretch["n"] >= 3 and stretch["jobs"] >= FEWEST_FAILURES:
+    silent = f"""SELECT *, epoch(ts) AS at_s,
+            count_if(restarted OR coalesce(answered, tokens) > 0) OVER (ORDER BY ts) AS subject
+        FROM {fpga_seconds(case.scope)} QUALIFY inferences > 0 AND NOT restarted AND coalesce(answered, tokens) = 0"""
+    stretches = case.stretches(silent, _IDLE_S, "sum(inferences) AS jobs", "arg_min(span_s, at_s) AS first_span_s")
+    lasting = [stretch for stretch in stretches if stretch["n"] >= 3]
+    for stretch in joined(lasting, lambda last, after: after["start_s"] - last["end_s"] <= 5, "jobs"):
+        if stretch["jobs"] >= FEWEST_FAILURES:
             start_s, end_s = stretch["start_s"] - stretch["first_span_s"], stretch["end_s"]
             yield _finding(
                 case,
@@ -119,6 +123,22 @@ def _from_fpga_counters(case: Case) -> Iterator[Finding]:
                     f"busy_share {case.where('fpga_samples', start_s, end_s)} ORDER BY ts"
                 ),
             )
+
+
+def _from_fpga_silence(case: Case) -> Iterator[Finding]:
+    gaps = f"FROM {fpga_seconds(case.scope)} WHERE restarted AND source = 'log' AND span_s > 5"
+    for gap in case.db.rows(f"SELECT epoch(ts) AS end_s, end_s - span_s AS start_s {gaps} ORDER BY ts"):
+        start_s, end_s = gap["start_s"], gap["end_s"]
+        yield _finding(
+            case,
+            start_s,
+            end_s,
+            chart="outcomes",
+            evidence={"log_gap_s": round(end_s - start_s, 1)},
+            observed="The server's log has no line for that time, and its counters then start from zero.",
+            inferred="The chat server was not running.",
+            query=f"SELECT ts, inferences_total, connections {case.where('fpga_samples', start_s, end_s)} ORDER BY ts",
+        )
 
 
 def _from_health(case: Case) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from reports.postmortem.case import SCRAPE, Case, Finding, NotChecked, RuledOut, Verdict
+from reports.postmortem.case import SCRAPE, Case, Finding, NotChecked, RuledOut, Verdict, joined
 from reports.words import clock, count, span
 from telemetry.figures.scope import LAST_SEEN_US, START_US
 from telemetry.store.db import Row
@@ -28,7 +28,12 @@ def check(case: Case) -> Iterator[Verdict]:
         # Where nothing names the upstream, a 502 that comes at once is taken for the same.
         refusals = f"""SELECT 0 AS subject, epoch(sent_at) AS at_s FROM {requests}
             WHERE http_status = 502 AND attempts IS NULL AND backend IS NULL AND latency_ms < 100"""
-    stretches = [stretch for stretch in case.stretches(refusals, 35) if stretch["n"] >= 3]
+
+    def one_bar(last: Row, after: Row) -> bool:
+        """A bar lasts some 30 s, and lets few requests through."""
+        return bool(after["start_s"] - last["end_s"] <= 35 and case.served(last["end_s"], after["start_s"])["ok"] < 10)
+
+    stretches = [stretch for stretch in joined(case.stretches(refusals, 10), one_bar) if stretch["n"] >= 3]
     for stretch in stretches:
         yield _judge(case, stretch, refusals)
     if stretches:

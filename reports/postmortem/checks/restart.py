@@ -1,6 +1,7 @@
 """A process restarted, once or again and again."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,17 +9,17 @@ from dataclasses import replace
 from reports.postmortem.case import SCRAPE, Case, Finding, NotChecked, RuledOut, Verdict, overlaps
 from reports.words import clock, count, listed, number, span
 from telemetry.figures.day import fpga_seconds
+from telemetry.scrape import SAME_START_S
 
 CODES = ("restart", "restart_loop")
 _CAUSE_WITHIN_S = 5
+_ROUTINE_UNITS = re.compile(r"user[@-]|systemd-|(serial-)?getty@|sshd?@|modprobe@")  # these come and go all day
 
 
 def check(case: Case) -> Iterator[Verdict]:
     restarts = [*_of_replicas(case), *_of_fpga_server(case)]
     restarts += [unit for unit in _of_units(case) if not overlaps(unit.start_s, unit.end_s, restarts, _CAUSE_WITHIN_S)]
-    for _, own in itertools.groupby(
-        sorted(restarts, key=lambda r: (r.subject or "", r.start_s)), key=lambda r: r.subject
-    ):
+    for _, own in itertools.groupby(sorted(restarts, key=lambda r: (_process(r), r.start_s)), key=_process):
         runs: list[list[Finding]] = []
         for restart in own:
             if not runs or restart.start_s - runs[-1][-1].end_s > case.limits.loop_gap_s or _is_planned(case, restart):
@@ -34,6 +35,10 @@ def check(case: Case) -> Iterator[Verdict]:
     else:
         needs = "the server's per-second log" if case.is_fpga else f"{SCRAPE}, or 'journalctl -o json'"
         yield from (NotChecked(code, needs) for code in CODES)
+
+
+def _process(restart: Finding) -> tuple[str, str]:
+    return restart.subject or "", restart.evidence.get("host", "")
 
 
 def _named(subject: str | None) -> str:
@@ -82,23 +87,19 @@ def _finding(case: Case, subject: str, start_s: float, end_s: float, seen: str, 
 
 def _of_replicas(case: Case) -> Iterator[Finding]:
     rows = case.db.rows(
-        f"""SELECT replica, at_s, lag(at_s) OVER (PARTITION BY run_id, replica ORDER BY at_s) AS before_s, restarted
-            FROM {case.readings} QUALIFY restarted ORDER BY at_s, replica"""
+        f"""SELECT replica, at_s, lag(at_s) OVER w AS before_s, run_id != lag(run_id) OVER w AS unwatched
+            FROM {case.readings} WINDOW w AS (PARTITION BY replica ORDER BY at_s)
+            QUALIFY coalesce(process_started_s - lag(process_started_s) OVER w > {SAME_START_S}, false)
+                OR (restarted AND (NOT unwatched OR process_started_s IS NULL))
+            ORDER BY at_s, replica"""
     )
     for row in rows:
-        start_s, end_s = min(row["before_s"] + 0.5, row["at_s"]), row["at_s"]
-        seen = (
-            f"It last answered at {clock(row['before_s'])}, and came back at {clock(end_s)} with its counters at zero."
-        )
+        replica, start_s, end_s = row["replica"], min(row["before_s"] + 0.5, row["at_s"]), row["at_s"]
+        seen = f"It last answered at {clock(row['before_s'])}, and was back at {clock(end_s)} with new counters."
         columns = "ts, replica, healthy, process_started_s, output_tokens_total"
-        yield _finding(
-            case,
-            row["replica"],
-            start_s,
-            end_s,
-            seen,
-            f"SELECT {columns} {case.where('samples', start_s, end_s)} ORDER BY replica, ts",
-        )
+        query = f"SELECT {columns} {case.where('samples', start_s, end_s)} ORDER BY replica, ts"
+        finding = _finding(case, replica, start_s, end_s, seen, query)
+        yield replace(finding, title=f"{_named(replica)} restarted between two runs") if row["unwatched"] else finding
 
 
 def _gone_for_good(case: Case) -> Iterator[Finding]:
@@ -128,25 +129,19 @@ def _of_fpga_server(case: Case) -> Iterator[Finding]:
 
 
 def _of_units(case: Case) -> Iterator[Finding]:
-    stopped: dict[str, float] = {}
+    stopped: dict[tuple[str, str], float] = {}
     for event in case.events:
-        unit = event["subject"]
-        if event["code"] in ("unit_stopped", "unit_exited") and unit.endswith(".service"):
-            stopped.setdefault(unit, event["at_s"])
-        elif event["code"] == "unit_started" and unit in stopped:
-            start_s, end_s = stopped.pop(unit), event["at_s"]
-            seen = (
-                f"systemd stopped it at {clock(start_s)} and started it at {clock(end_s)}. "
-                f"Loading a model takes longer."
-            )
-            yield _finding(
-                case,
-                unit,
-                start_s,
-                end_s,
-                seen,
-                f"SELECT ts, subject, text {case.where('events', start_s, end_s)} ORDER BY ts",
-            )
+        unit, code, host = event["subject"], event["code"], event["source"].removeprefix("systemd").strip()
+        if code in ("unit_stopped", "unit_exited") and unit.endswith(".service") and not _ROUTINE_UNITS.match(unit):
+            stopped.setdefault((host, unit), event["at_s"])
+        elif code in ("unit_started", "unit_failed") and (host, unit) in stopped:
+            start_s, end_s, started = stopped.pop((host, unit)), event["at_s"], code == "unit_started"
+            then = f"started it at {clock(end_s)}. Loading a model takes longer" if started else "could not start it"
+            seen = f"systemd{f' on {host}' if host else ''} saw it stop at {clock(start_s)}, and {then}."
+            query = f"SELECT ts, source, subject, text {case.where('events', start_s, end_s)} ORDER BY ts"
+            finding = _finding(case, unit, start_s, end_s, seen, query)
+            title = finding.title if started else f"{unit} failed to start"
+            yield replace(finding, title=title, evidence=finding.evidence | {"host": host})
 
 
 def _loop(case: Case, restarts: list[Finding]) -> Finding:

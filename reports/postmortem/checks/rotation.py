@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from reports.postmortem.case import Case, Finding, NotChecked, RuledOut, Verdict, overlaps
 from reports.words import listed, span
 from telemetry.figures.day import fpga_seconds
 from telemetry.figures.outages import outages
+from telemetry.figures.series import extent
 from telemetry.store.db import Row
 
 CODES = ("rotation",)
+_LONGEST_S = 90  # it polls the board for 30 s at most
 _REMEDY = (
     "Rotate less often, or when few are connected. Most of the wall is not the FPGA's reload, "
     "so shorten the other steps."
@@ -26,6 +29,8 @@ def check(case: Case) -> Iterator[Verdict]:
         elif event["code"] in ("switch_done", "restore_done") and opening:
             found.append(_from_events(case, opening, event))
             opening = None
+    if opening and (span_s := extent(case.db, case.scope)):
+        found.append(_unfinished(case, opening, span_s[1]))
     yield from found
     yield from (finding for finding in _from_stats(case) if not overlaps(finding.start_s, finding.end_s, found, 30))
     if case.has("events", "source = 'rotation'"):
@@ -90,6 +95,13 @@ def _from_events(case: Case, opening: Row, done: Row) -> Finding:
     return _finding(
         case, opening["at_s"], done["at_s"], done["subject"] or "the default model", seen, failure, "events"
     )
+
+
+def _unfinished(case: Case, opening: Row, end_s: float) -> Finding:
+    start_s, model = opening["at_s"], opening["subject"] or "the default model"
+    failure = "It should have ended long before." if end_s - start_s > _LONGEST_S else None
+    finding = _finding(case, start_s, end_s, model, "The rotation log shows its start, and no end.", failure, "events")
+    return replace(finding, title=f"the rotation to {model} had not ended after {span(end_s - start_s)}")
 
 
 def _from_stats(case: Case) -> Iterator[Finding]:

@@ -51,8 +51,11 @@ def _usual_ms(case: Case) -> float:
 def _slow_requests(case: Case, usual_ms: float) -> Iterator[tuple[float, float, str, str]]:
     slow = f"{WAITED_MS} > {case.limits.slow_factor * usual_ms + _NOTICED_MS}"
     counted = "outcome IN ('ok', 'timeout')"
-    seconds = f"""SELECT 0 AS subject, {second_of("sent_at")} AS at_s FROM {case.scope.requests} WHERE {counted}
-        GROUP BY at_s HAVING count_if({slow}) * 2 > count(*)"""
+    # A slow second stands until the next with a request, or until its own waits are over.
+    seconds = f"""SELECT 0 AS subject, unnest(range(second, greatest(second + 1, least(next, second + wait_s)))) AS at_s
+        FROM (SELECT {second_of("sent_at")} AS second, lead(second) OVER (ORDER BY second) AS next,
+                count_if({slow}) * 2 > count(*) AS is_slow, least(max({WAITED_MS}) // 1000, 3600)::BIGINT AS wait_s
+              FROM {case.scope.requests} WHERE {counted} GROUP BY second) WHERE is_slow"""
     for stretch in case.stretches(seconds, 5):
         start_s, end_s = stretch["start_s"], stretch["end_s"] + 1
         if end_s - start_s < case.limits.sustained_s:
@@ -78,13 +81,13 @@ def _slow_requests(case: Case, usual_ms: float) -> Iterator[tuple[float, float, 
 
 
 def _spared_others(case: Case, start_s: float, end_s: float, slow: str) -> bool:
-    """A queue slows everybody. If only the busiest visitor was slow, its own requests were the longer ones."""
-    others = case.db.one(
-        f"""SELECT count(*) AS n, count(*) FILTER ({slow}) AS slow FROM {case.during(start_s, end_s).requests}
-            WHERE outcome = 'ok' AND visitor != ?""",
-        (_who(case, start_s, end_s) or {}).get("visitor"),
+    """A queue slows everybody. If only a few visitors were slow, their own requests were the longer ones."""
+    visitors = case.db.one(
+        f"""SELECT count(*) AS n, count(*) FILTER (slow_share > 0.5) AS slow FROM (
+            SELECT avg(({slow})::INT) AS slow_share FROM {case.during(start_s, end_s).requests}
+            WHERE outcome = 'ok' AND visitor NOT NULL GROUP BY visitor)"""
     )
-    return bool(others["n"] >= 5 and others["slow"] < others["n"] / 4)
+    return bool(visitors["n"] and visitors["slow"] < 0.4 * visitors["n"])
 
 
 def _queued(case: Case) -> Iterator[tuple[float, float, str, str]]:
