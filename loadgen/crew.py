@@ -87,8 +87,8 @@ class Crew:
         self.trace = tempfile.TemporaryFile()  # noqa: SIM115  (closed on exit; nameless, so a kill leaves nothing)
         self._host = "127.0.0.1" if host in ("0.0.0.0", "*") else host
         self._notices: queue.Queue[plan.Notice] = queue.Queue()
-        fd = self.trace.fileno()
-        arguments = ("master", host, port, fd, workers + remote_workers, *master_arguments)
+        self.size, fd = workers + remote_workers, self.trace.fileno()
+        arguments = ("master", host, port, fd, self.size, *master_arguments)
         self._master = spawn(module, *arguments, stdout=subprocess.PIPE, pass_fds=[fd])
         self._workers = {f"w{n}": spawn(module, "worker", f"w{n}", stdout=2) for n in range(workers)}
         self._reported_dead: set[str] = set()

@@ -14,6 +14,7 @@ from loadgen.traffic.tools import AgentTask, Tool
 from telemetry.errors import BadInput, suggestion
 from telemetry.files.config import Strict, read_toml
 from telemetry.files.text import read_small
+from telemetry.records import REFUSED_SOCKET
 from telemetry.units import parse_duration_s
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -33,7 +34,7 @@ class Traffic(Strict, tag_field="kind", kw_only=True):
     def kinds(self, protocol: str) -> list[str]:
         """What its requests are stored as, where that is known ahead."""
         if isinstance(self, Chat) and protocol == "fpga":
-            return ["speculation", "enter"]
+            return ["speculation", "enter", REFUSED_SOCKET]
         return [] if isinstance(self, Replay) else [self.name or str(self.__struct_config__.tag)]
 
 

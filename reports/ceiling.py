@@ -43,9 +43,8 @@ def conclude(steps: list[Row], unit: str, has_slo: bool, replicas: int) -> Row:
     def tokens(step: Row) -> float:
         return step["output_tokens_per_s"] or 0.0
 
-    fair = sorted(
-        (s for s in steps if not s["generator"]["limited"] and s["outcomes"].get("ok")), key=lambda s: s[unit]
-    )
+    whole = (step for step in steps if not (step["generator"]["limited"] or step["generator"]["gaps"]))
+    fair = sorted((step for step in whole if step["outcomes"].get("ok")), key=lambda step: step[unit])
     failing = min((step[unit] for step in steps if step["verdict"] == "fail"), default=math.inf)
     passed = highest([step for step in fair if step["verdict"] == "pass" and step[unit] < failing])
     peak = max(fair, key=tokens, default=None)
@@ -53,7 +52,8 @@ def conclude(steps: list[Row], unit: str, has_slo: bool, replicas: int) -> Row:
     top = passed if has_slo else knee if knee is None or knee[unit] < failing else passed
     falls = peak and any(step[unit] > peak[unit] and tokens(step) < PAST_PEAK * tokens(peak) for step in fair)
     erring = min((step[unit] for step in fair if step["failed"]), default=math.inf)
-    clean = highest([step for step in fair if step[unit] < erring and step["why"] != GROWING_QUEUE])
+    settled = [step for step in fair if step["why"] != GROWING_QUEUE and step["still_open"] <= 0.01 * step["requests"]]
+    clean = highest([step for step in settled if step[unit] < erring])
     advised = min(filter(None, (top, knee)), key=lambda step: step[unit]) if top else None
     none_met_slo = has_slo and steps and failing == min(step[unit] for step in steps)
     concurrency = advised and advised["mean_in_flight"]
@@ -138,6 +138,9 @@ def ceiling_blocks(ceiling: Row) -> Iterator[Block]:
     unit, steps = ceiling["unit"], ceiling["steps"]
     peak, clean = ceiling["throughput_peak"], ceiling["highest_without_errors"]
     yield Text(headline(ceiling), "good" if ceiling["verdict"] == "pass" else "bad")
+    for gap in dict.fromkeys(gap for step in steps for gap in step["generator"]["gaps"]):
+        yield Text(f"Records are missing: {gap}.", "warn")
+    advice = f"{ceiling['concurrency_per_replica']} per replica, counting {count(ceiling['replicas'] or 1, 'replica')}"
     facts = [
         [
             "Highest load without errors",
@@ -151,13 +154,7 @@ def ceiling_blocks(ceiling: Row) -> Iterator[Block]:
             "More load gives less",
             f"past {load_words(ceiling['falls_after'], unit)}" if ceiling["falls_after"] else "not seen",
         ],
-        [
-            "Recommended concurrency",
-            (
-                f"{number(ceiling['concurrency_per_replica'])} per replica, "
-                f"counting {count(ceiling['replicas'] or 1, 'replica')}"
-            ),
-        ],
+        ["Recommended concurrency", advice if ceiling["concurrency_per_replica"] else "unknown"],
         *(headroom_rows(ceiling, ceiling["headroom"]) if ceiling["headroom"] else ()),
         ["Ended by", ceiling["ended_by"]],
     ]

@@ -157,7 +157,7 @@ def _typing(typing: Row | None) -> Iterator[Block]:
         yield Table(
             None,
             [
-                ["Ready at Enter", ready],
+                ["Ready at Enter", "unknown: a replay sends no blits" if typing["ready_at_enter"] is None else ready],
                 ["Enter to reply, when not ready", _middle_and_tail(typing["enter_to_reply_ms"])],
                 ["Unanswered or empty", number(typing["failed_enters"])],
             ],

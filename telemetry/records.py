@@ -8,7 +8,7 @@ import msgspec
 
 FAILURES = ("http_error", "stream_error", "truncated", "empty", "timeout", "connect_error")
 OUTCOMES = ("ok", *FAILURES, "superseded", "cancelled")
-REFUSED_SOCKET = "connect"  # the kind of a recorded visitor's connection that the server did not take
+REFUSED_SOCKET = "connect"  # the kind of a visitor's connection that the server did not take
 OBSERVED = ("import", "record", "watch")  # the sources of runs whose traffic is not ours
 
 # The `error` of a cancelled request says why.

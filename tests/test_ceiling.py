@@ -22,6 +22,8 @@ def fake_step(unit, level, verdict="pass", tokens=None, limited=False, errors=Fa
         "verdict": "unknown" if limited else "fail" if errors else verdict,
         "why": None,
         "too_short": False,
+        "still_open": 0,
+        "requests": 1,
         "generator": {"limited": limited, "gaps": []},
         "sustained_errors": errors,
         "outcomes": {"ok": 1},
@@ -80,7 +82,7 @@ def test_sessions_building_up_are_no_queue(db, latency_growth, why):
     """Ten sessions start each second, and each sends five requests, 6 s apart."""
     sent = [(n / 10 + 6 * turn, str(n)) for n in range(900) for turn in range(5)]
     spans = [(at_s, at_s + 2 + latency_growth * at_s, session) for at_s, session in sent]
-    step = Step(db, "run", [], True, T0, 20, 80, None)
+    step = Step(db, "run", [], True, T0, 20, 80, None, 1)
     for now_s in itertools.count(20, 5):
         db.execute("DELETE FROM runs; DELETE FROM requests; DELETE FROM open_requests; DELETE FROM ticks")
         rows = [(b <= now_s, request(a, (b - a) * 1000, session_id=s)) for a, b, s in spans if a < now_s]
@@ -91,6 +93,16 @@ def test_sessions_building_up_are_no_queue(db, latency_growth, why):
             break
     assert figures["why"] == why
     assert why or figures["requests_per_s"] == pytest.approx(50, rel=0.15)
+
+
+def test_a_level_that_a_lost_worker_never_reached_cannot_pass(db):
+    ticks = [Tick("w0", T0 + n, 1000, 0, 0, 9, 1, True) for n in range(21)]
+    plant(db, requests=[request(n / 5) for n in range(99)], ticks=ticks)
+    steps = [
+        Step(db, "run", [], False, T0, 20, 80, None, workers).judge(T0 + 20) | {"users": workers} for workers in (1, 2)
+    ]
+    assert [(step["verdict"], step["why"]) for step in steps] == [("pass", None), ("unknown", "records are missing")]
+    assert conclude(steps, "users", False, 1)["highest_without_errors"]["users"] == 1
 
 
 @pytest.mark.timed

@@ -74,6 +74,19 @@ def test_a_dead_board_is_empty_when_streamed_and_a_timeout_when_batched(cli):
         assert "timeout" in cli.json(run(sim["target"], "--users 30 --requests 30 --timeout 1"), status=3)["outcomes"]
 
 
+@pytest.mark.timed
+def test_refused_visitors_and_late_replies_to_a_repeated_prompt_are_failures(cli):
+    with simulator("fpga", max_clients=1) as sim:
+        report = cli.json(
+            f"run chat --target {sim['target']} --users 3 --duration 1s --grace 0 --seed 1", status=(0, 3)
+        )
+    assert report["by_kind"]["connect"]["outcomes"] == {"http_error": 2}
+    (cli.folder / "s.toml").write_text('[[mix]]\nkind = "synthetic"\nprompts = ["again"]')
+    with simulator("fpga", chars_per_s=150) as sim:  # 0.67 s a reply
+        report = cli.json(f"run s.toml --target {sim['target']} --users 1 --requests 3 --timeout 0.4", status=3)
+    assert report["outcomes"] == {"timeout": 3}
+
+
 def test_every_way_of_failing_gets_its_outcome(cli):
     def reset(handler):
         handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

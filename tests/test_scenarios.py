@@ -29,6 +29,7 @@ def test_typists_blit_miss_and_overtake(cli, fpga):
     assert {kind: figures["requests"] for kind, figures in again["by_kind"].items()} == {
         kind: 2 * figures["requests"] for kind, figures in kinds.items()
     }
+    assert again["typing"]["ready_at_enter"] is None
 
 
 def test_conversations_carry_the_real_replies_and_some_users_cancel(cli):

@@ -162,6 +162,7 @@ class _Climber:
             climb.shortest_s,
             climb.longest_s,
             climb.warmup_s,
+            session.crew.size,
         )
         journals = [journal_path(session.store, run_id)]
         while self._wait(_JUDGE_EVERY_S):

@@ -19,9 +19,10 @@ from loadgen.swarm.http import ChatClient
 from loadgen.swarm.shift import Shift
 from loadgen.swarm.websocket import FpgaSocket, Refused
 from loadgen.traffic.prose import prose
-from telemetry.records import FAILURES, OPEN_AT_STOP, Request
-from telemetry.wire.fpga import Job
+from telemetry.records import FAILURES, OPEN_AT_STOP, REFUSED_SOCKET, Request
+from telemetry.wire.fpga import ECHO_CHARS, Job
 from telemetry.wire.openai import ChatReply, StreamedCall
+from telemetry.wire.reply import Reply
 
 FAILURE_PAUSE_S = 0.1  # or a dead server would be asked thousands of times a second
 RECONNECT_S = 1.5
@@ -168,11 +169,16 @@ class FpgaUser(RecordedUser):
 
     def connect(self) -> bool:
         """Be connected, if the page would be by now."""
-        if self._await_turn() >= self.shift.stop_s:
+        if (began_s := self._await_turn()) >= self.shift.stop_s:
             raise StopUser
+        tries = monotonic() >= self._reconnects_s()
         try:
             self._connected()
-        except OSError:
+        except OSError as error:
+            if tries:  # a visitor who is kept out sends nothing else that could fail
+                record = self.shift.admit(REFUSED_SOCKET, monotonic(), self.session_id, self.visitor)
+                self.shift.opened(attempt := Reply(record, began_s))
+                self._refused(attempt, error)
             return False
         return True
 
@@ -200,18 +206,23 @@ class FpgaUser(RecordedUser):
                 raise
         return self.socket
 
+    def _refused(self, reply: Reply, error: OSError) -> None:
+        reply.record.http_status = error.status if isinstance(error, Refused) else None
+        reply.close(monotonic(), "http_error" if reply.record.http_status else "connect_error", describe(error))
+        self.shift.finished(reply)
+
     def _send(self, prompt: str, kind: str, is_enter: bool) -> Job:
         planned_s = self._await_turn()
         record = self.shift.admit(kind, planned_s, self.session_id, self.visitor)
         record.prompt = prompt if self.shift.plan.keep_text else None
+        if is_enter and self.socket and prompt[:ECHO_CHARS] in self.socket.overdue:
+            self.leave()  # or the earlier one's late reply would pass for a quick answer to this
         job, earlier = Job(record, monotonic(), prompt, is_enter), self.socket
         self.shift.opened(job)
         try:
             socket = self._connected()
         except OSError as error:
-            record.http_status = error.status if isinstance(error, Refused) else None
-            job.close(monotonic(), "http_error" if record.http_status else "connect_error", describe(error))
-            self.shift.finished(job)
+            self._refused(job, error)
         except gevent.GreenletExit:
             job.close(monotonic(), "cancelled", OPEN_AT_STOP)
             self.shift.finished(job)

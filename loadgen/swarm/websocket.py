@@ -1,5 +1,6 @@
 """One visitor's connection to the FPGA chat server."""
 
+from collections import deque
 from collections.abc import Mapping
 from time import monotonic
 
@@ -37,6 +38,7 @@ class FpgaSocket:
         self._leaving = False
         self._connection: Connection | None = None
         self.speculated: str | None = None  # the prompt whose completion the page holds
+        self.overdue: deque[str] = deque(maxlen=8)  # prompts of Enters that timed out, and may yet be answered
         self.closed_s: float | None = None
         self.last_sent_s = began_s = monotonic()
         self._link = Link(shift.endpoint, shift.target.timeout_s, self._on_data, self._on_close)
@@ -136,6 +138,8 @@ class FpgaSocket:
     def _finished(self, job: Job) -> None:
         if self._shift.plan.keep_text:
             job.record.reply = job.completion
+        if job.is_enter and job.record.outcome == "timeout":
+            self.overdue.append(job.echo)
         self._shift.finished(job)
         self._changed.set()
 

@@ -14,10 +14,11 @@ def typing(db: Db, scope: Scope) -> Row | None:
     missed = db.one(f"SELECT count(*) AS n, count(*) FILTER ({FAILED}) AS failed FROM {enters}")
     if not blits + missed["n"]:
         return None
+    replayed = db.value(f"SELECT bool_or(scenario = 'replay') FROM runs WHERE {scope.runs}")  # it sends no blits
     return {
         "enters": blits + missed["n"],
         "blits": blits,
-        "ready_at_enter": ratio(blits, blits + missed["n"]),
+        "ready_at_enter": None if replayed else ratio(blits, blits + missed["n"]),
         "failed_enters": missed["failed"],
         "enter_to_reply_ms": spread(db, "latency_ms", f"{enters} AND outcome = 'ok'"),
     }

@@ -32,6 +32,7 @@ class Step:
     shortest_s: float
     longest_s: float
     warmup_s: float | None
+    workers: int
     from_s: float = 0.0
     until_s: float | None = None
 
@@ -152,6 +153,9 @@ class Step:
         cut_off = f"""SELECT * REPLACE ('{OPEN_AT_STOP}' AS error, ({now_s} - epoch(sent_at)) * 1000 AS latency_ms)
             FROM {scope.table("open_requests")}"""
         strain = generator(self.db, self._scope(now_s))
+        last_ticks = Scope((self.run_id,), self.until_s - 1).table("ticks")
+        if silent := self.workers - self.db.value(f"SELECT count(DISTINCT worker) FROM {last_ticks}"):
+            strain["gaps"].append(f"{silent} of {self.workers} workers fell silent, so this level was not reached")
         slos = [
             verdicts.judge(self.db, f"(FROM {scope.requests} UNION ALL {cut_off})", slo, strain) for slo in self.slos
         ]

@@ -10,6 +10,7 @@ from telemetry.figures.outages import FEWEST_FAILURES, outages
 from telemetry.figures.scope import FAILED, second_of
 
 CODES = ("outage",)
+_SILENT_BOARD = "Alert when jobs start and none is answered: the socket and its stats stay up, so a ping shows nothing."
 _IDLE_S = 600  # with no job for longer, nobody knows whether the board stayed dead
 
 
@@ -40,12 +41,11 @@ def check(case: Case) -> Iterator[Verdict]:
         )
 
 
-def _finding(case: Case, start_s: float, end_s: float, **fields: Any) -> Finding:
+def _finding(case: Case, start_s: float, end_s: float, stopped: bool = False, **fields: Any) -> Finding:
+    """`stopped` means that the server's own process was gone."""
     remedy = "Restart replicas one at a time, waiting for /health, and plan for a gap as long as one copy's start."
     if case.is_fpga:
-        remedy = (
-            "Alert when jobs start and none is answered: the socket and its stats stay up, so a ping shows nothing."
-        )
+        remedy = "Have a supervisor restart the chat server, and alert on its port." if stopped else _SILENT_BOARD
     title = f"nothing was served for {span(end_s - start_s)}"
     return Finding(
         code="outage", start_s=start_s, end_s=end_s, title=title, remedy=remedy, stories=("service",), rank=90, **fields
@@ -84,6 +84,7 @@ def _from_requests(case: Case) -> Iterator[Finding]:
             outage.end_s,
             observed=observed,
             inferred=inferred,
+            stopped=commonest == "connect_error",
             chart="outcomes",
             evidence={
                 "denied": outage.denied,
@@ -137,6 +138,7 @@ def _from_fpga_silence(case: Case) -> Iterator[Finding]:
             evidence={"log_gap_s": round(end_s - start_s, 1)},
             observed="The server's log has no line for that time, and its counters then start from zero.",
             inferred="The chat server was not running.",
+            stopped=True,
             query=f"SELECT ts, inferences_total, connections {case.where('fpga_samples', start_s, end_s)} ORDER BY ts",
         )
 
