@@ -15,13 +15,18 @@ from telemetry.slo import Slo
 from telemetry.store.db import Db, Row
 
 
+def report_figures(db: Db, run: Run, scope: Scope, slos: Sequence[Slo]) -> Row:
+    """What `report --json` prints."""
+    is_ceiling = run.source == "ceiling" and scope == Scope.of(run)
+    return run_report(db, run, scope, slos) | ({"ceiling": ceiling_of(db, run)} if is_ceiling else {})
+
+
 def report_page(db: Db, run: Run, scope: Scope, slos: Sequence[Slo], charts: bool) -> tuple[Row, Document]:
-    figures = run_report(db, run, scope, slos)
+    figures = report_figures(db, run, scope, slos)
     span = extent(db, scope) if charts else None
     drawn = run_charts(Series(db, scope, *span), event_marks(db, scope)) if span else []
     document = summary_document(figures, drawn)
-    if run.source == "ceiling" and scope == Scope.of(run):
-        figures["ceiling"] = ceiling_of(db, run)
+    if "ceiling" in figures:
         document.blocks += [Heading("Ceiling"), *ceiling_blocks(figures["ceiling"])]
     return figures, document
 

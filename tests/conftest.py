@@ -16,6 +16,7 @@ settings.register_profile(
 settings.load_profile("quick")
 for name in ("TIDEGAUGE_API_KEY", "OPENAI_API_KEY", "TIDEGAUGE_STORE", "TIDEGAUGE_TOKEN"):
     os.environ.pop(name, None)
+os.environ["SSL_CERT_FILE"] = os.devnull  # the tests bring their own CA, and each process would parse the system's
 
 
 def missing(what):
@@ -41,7 +42,9 @@ def cli(tmp_path):
 
 @pytest.fixture
 def db():
-    return in_memory()
+    memory = in_memory()
+    memory.execute("SET threads = 1")  # on a few rows, more only spin
+    return memory
 
 
 @pytest.fixture(scope="session")
@@ -62,7 +65,7 @@ def priority(request):
     usual = os.getpriority(os.PRIO_PROCESS, 0)
     if request.node.get_closest_marker("timed"):
         with contextlib.suppress(PermissionError):
-            os.setpriority(os.PRIO_PROCESS, 0, -15)
+            os.setpriority(os.PRIO_PROCESS, 0, -10)
     yield
     os.setpriority(os.PRIO_PROCESS, 0, usual)
 

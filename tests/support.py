@@ -15,7 +15,9 @@ import psutil
 import pytest
 
 import tidegauge
+from telemetry.figures.summary import run_listing
 from telemetry.records import Request, Run
+from telemetry.store.access import reading
 
 ROOT = Path(__file__).parents[1]
 CAPTURES = ROOT / "tests/captures"
@@ -67,6 +69,13 @@ class Cli:
 
     def sql(self, query):
         return tidegauge.sql(query, self.store)
+
+    def report(self):
+        return tidegauge.report(store=self.store)
+
+    def runs(self):
+        with reading(self.store) as db:
+            return run_listing(db)
 
     def journalled(self, text, times=1):
         journals = Path(f"{self.store}.journal")

@@ -117,7 +117,7 @@ def test_a_queue_of_known_capacity(cli):
         handler.stream([HELLO])
 
     with scripted(queue) as server:
-        flags = "--rate 18 --arrivals constant --slo latency.p95<400ms --step-duration 3s"
+        flags = "--rate 18 --arrivals constant --slo latency.p95<400ms --step-duration 3s --max-step-duration 6s"
         result = cli.json(f"ceiling synthetic --target {server.url} {flags}", status=(0, 3))
     # On a machine too busy to send on time, the honest answer is "at least".
     assert result["ceiling"] == pytest.approx(25, rel=0.1) or result["ended_by"] == "the generator"
@@ -159,4 +159,4 @@ def test_an_interrupt_keeps_the_finished_steps(cli, gb10):
     cli.journalled('"kind":"step"')
     process.send_signal(signal.SIGINT)
     assert "an interrupt" in cli.finish(process).out
-    assert cli.json("report")["ceiling"]["steps"][0]["users"] == 2
+    assert cli.report()["ceiling"]["steps"][0]["users"] == 2

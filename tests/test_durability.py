@@ -33,7 +33,7 @@ def test_a_wall_clock_that_steps_changes_no_figure(cli, tmp_path_factory):
         cli.journalled('"requests":[')
         (cli.folder / "stepped").touch()
         cli.finish(process)
-    report = cli.json("report")
+    report = cli.report()
     assert (report["outcomes"], report["peak_in_flight"]) == ({"ok": len(server.seen)}, 2)
     assert 2.5 < report["duration_s"] < 10
     assert 0 <= report["ttft_ms"]["p50"] <= report["latency_ms"]["max"] < 5000
@@ -43,14 +43,14 @@ def test_two_runs_at_once_on_a_new_store(cli, gb10):
     command = f"run synthetic --target {gb10['target']} --users 3 --output-tokens 20 --requests"
     for process in [cli.start(command, count) for count in (60, 61)]:
         cli.finish(process)
-    assert sorted((run["requests"], run["status"]) for run in cli.json("runs")) == [(60, "finished"), (61, "finished")]
+    assert sorted((run["requests"], run["status"]) for run in cli.runs()) == [(60, "finished"), (61, "finished")]
 
 
 @pytest.mark.parametrize("release", sorted((ROOT / "tests/released").glob("*/")), ids=lambda folder: folder.name)
 def test_a_released_store_and_journal_open_whole(cli, release):
     cli.store.write_bytes(gzip.decompress((release / "store.duckdb.gz").read_bytes()))
     shutil.copytree(release / "journal", journal_folder(cli.store))
-    found = {run["name"]: (run["status"], run["requests"]) for run in cli.json("runs")}
+    found = {run["name"]: (run["status"], run["requests"]) for run in cli.runs()}
     assert found == {
         "agent": ("finished", 30),
         "logs": ("finished", 66),

@@ -5,11 +5,11 @@ import threading
 import time
 import urllib.request
 
-import pytest
 from support import all_gone, children, nginx, wait_for
 from test_observing import post
 from test_postmortem import near, spans
 
+import tidegauge
 from loadgen.sim.host import simulator
 
 
@@ -24,10 +24,10 @@ def staged(cli, program, fail_timeout_s=1, **options):
             yield sim
 
 
-def explained(cli, *logs):
+def explained(cli, *logs, flags=""):
     if logs:
-        cli("import --into day", *logs)
-    report = cli.json("postmortem day --html p.html")
+        tidegauge.import_files([cli.folder / log for log in logs], cli.store, into="day")
+    report = cli.json(f"postmortem day {flags}")
     # Whether this machine kept up is beside the point here.
     report["findings"] = [finding for finding in report["findings"] if finding["code"] != "generator_limited"]
     return report
@@ -57,7 +57,7 @@ def test_a_batch_job_that_bypasses_the_proxy_and_a_monitor_that_scrapes_through_
             urllib.request.urlopen(f"http://127.0.0.1:{sim['port']}/metrics").read()
             time.sleep(0.5)
         cli.finish(load)
-    report = explained(cli, "access.log")
+    report = explained(cli, "access.log", flags="--html p.html")
     assert spans(report, began_s) == near(("bypass", 0, 13), ("imbalance", 0, 13), ("mixed_counters", 0, 13))
     assert [finding["incident"] for finding in report["findings"]] == [1, 1, 2]
     assert report["findings"][0]["subject"] == sim["replicas"][0][7:]
@@ -84,15 +84,15 @@ def test_a_proxy_that_holds_streams_back(cli, program):
     assert [finding["code"] for finding in explained(cli)["findings"]] == ["buffering"]
 
 
-@pytest.mark.parametrize("logs", [(), ("rotation.jsonl", "telemetry.jsonl")], ids=["as visitors saw it", "with logs"])
-def test_an_fpga_rotation(cli, logs):
-    with simulator("fpga", faults=["rotation@6s+6s"], log_dir=cli.folder) as sim:
+def test_an_fpga_rotation_as_visitors_saw_it_and_with_its_logs(cli):
+    with simulator("fpga", faults=["rotation@6s+6s"], reply_chars=10, chars_per_s=200, log_dir=cli.folder) as sim:
         began_s = time.time()
         cli(f"run synthetic --target {sim['target']} --users 1 --duration 16s --timeout 2 --name day")
-    report = explained(cli, *logs)
-    rotation, outage, restart = spans(report, began_s)
-    assert [rotation, outage] == near(("rotation", 6, 15 if logs else 12), ("outage", 6, 12))
-    assert (restart[0], {finding["incident"] for finding in report["findings"]}) == ("restart", {1})
+    for logs, end_s in (((), 12), (("rotation.jsonl", "telemetry.jsonl"), 15)):
+        report = explained(cli, *logs)
+        rotation, outage, restart = spans(report, began_s)
+        assert [rotation, outage] == near(("rotation", 6, end_s), ("outage", 6, 12))
+        assert (restart[0], {finding["incident"] for finding in report["findings"]}) == ("restart", {1})
 
 
 def test_the_demo_tells_the_story_and_leaves_nothing_behind(cli):
@@ -101,5 +101,5 @@ def test_the_demo_tells_the_story_and_leaves_nothing_behind(cli):
     family = children(process).values()
     assert "nothing was served" in cli.finish(process).out
     assert "fail_timeout" in (cli.folder / "tidegauge-demo/postmortem.html").read_text()
-    assert [run["simulated"] for run in cli.json("runs")] == [True] * 3
+    assert [run["simulated"] for run in cli.runs()] == [True] * 3
     assert all_gone(family)

@@ -87,7 +87,7 @@ def test_nights_against_a_server_that_slows_beside_a_dead_one(cli):
     assert ElementTree.parse(folder / "junit.xml").getroot().attrib["failures"] == "1"
     assert "<svg" in (folder / "nightly.html").read_text()
     assert (folder.parent / "index.html").read_text().count("nightly.html") == 3
-    oldest = cli.json("runs")[-1]
+    oldest = cli.runs()[-1]
     assert (oldest["requests"], cli.json("report", oldest["run_id"])["requests"]) == (0, 20)
     with reading(cli.store) as db:
         assert [verdict for _, verdict in nights_page(db).blocks[-1].rows] == ["pass", "fail", "pass"]

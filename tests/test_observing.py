@@ -188,7 +188,7 @@ def test_traffic_flows_when_the_recorders_disk_is_full(cli):
             time.sleep(0.03)
     stop(cli, process, status=3)
     assert "Traffic still flows" in process.err
-    assert cli.json("runs")[0]["status"] == "interrupted"
+    assert cli.runs()[0]["status"] == "interrupted"
 
 
 def test_the_simulated_proxy_bars_upstreams_as_long_as_nginx_does(cli, program):

@@ -179,7 +179,7 @@ def test_a_hung_server_is_cut_after_the_grace_and_fails_its_slo(cli):
 @pytest.mark.timed
 def test_slo_exit_codes_and_warm_up(cli, gb10):
     report = cli.json(run(gb10["target"], "--users 1 --duration 2s --warmup 1s --output-tokens 20 --name first"))
-    assert 0 < report["requests"] < cli.json("runs")[0]["requests"]
+    assert 0 < report["requests"] < cli.runs()[0]["requests"]
     assert "PASS" in cli("report first --slo latency.p95<30s --slo errors<1%").out
     assert "FAIL" in cli("report --slo latency.p50<1ms", status=1).out
     assert "Did you mean 'first'" in cli.error("report frist")

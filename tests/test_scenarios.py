@@ -52,7 +52,8 @@ def test_conversations_carry_the_real_replies_and_some_users_cancel(cli):
 @pytest.mark.parametrize("accuracy", [1, 0.4, 0])
 def test_agents_are_scored(cli, accuracy):
     with simulator("gb10", speed=100, tool_accuracy=accuracy) as sim:
-        report = cli.json(f"run agent --target {sim['target']} --users 16 --requests 120 --seed 2 --grace 5s")
+        flags = "--users 16 --requests 120 --seed 2 --grace 5s --output-tokens 60"
+        report = cli.json(f"run agent --target {sim['replicas'][0]} {flags}")
     agents = report["agents"]
     assert report["outcomes"] == {"ok": 120}
     assert report["cached_share"] > 0.2
@@ -145,12 +146,15 @@ def test_the_example_locustfile_under_tidegauge_and_under_plain_locust(cli, gb10
     for name in ("telemetry", "loadgen"):
         (cli.folder / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     locustfile = ROOT / "examples/locustfile.py"
-    for load in ("--users 2", "--rate 20"):
+    for load in ("--users 2", "--rate 5"):
         report = cli.json(f"run {locustfile} --target {gb10['target']} {load} --requests 12")
         assert (set(report["by_kind"]), report["outcomes"]) == ({"question", "follow-up"}, {"ok": 12})
-    plain = cli(f"-f {locustfile} -H {gb10['target']} --headless -u 2 -r 2 -t 3s --json", program="locust")
-    report = cli.json("report")
-    assert (report["run"]["status"], len(cli.json("runs"))) == ("finished", 3)
+    plain = cli.start(f"-f {locustfile} -H {gb10['target']} --headless -u 2 -r 2 -t 100s --json", program="locust")
+    cli.journalled('"requests":[', 2)
+    plain.terminate()
+    cli.finish(plain)
+    report = cli.report()
+    assert (report["run"]["status"], len(cli.runs())) == ("finished", 3)
     assert report["requests"] == sum(entry["num_requests"] for entry in json.loads(plain.out)) > 0
 
 

@@ -110,7 +110,8 @@ def test_a_bad_store_is_refused_untouched_before_any_load(cli, gb10, harm):
         db.execute({"newer": "UPDATE meta SET schema_version = 99", "foreign": "DROP TABLE meta"}.get(harm, "SELECT 1"))
     whole = cli.store.read_bytes()
     cli.store.write_bytes(before := {"garbage": b"hello" * 99, "empty": b"", "cut": whole[:20_000]}.get(harm, whole))
-    assert "tidegauge.duckdb" in cli.error(f"run synthetic --target {gb10['target']} --users 1 --requests 1")
+    with pytest.raises(BadInput, match=r"tidegauge\.duckdb"):
+        tidegauge.run(tidegauge.Load("synthetic", gb10["target"], users=1, requests=1), cli.store)
     assert cli.store.read_bytes() == before
     assert not journal_folder(cli.store).exists()
 
@@ -136,7 +137,7 @@ def test_a_full_disk_ends_the_run_with_one_message_and_keeps_earlier_data(cli, g
 
     command = f"run synthetic --target {gb10['target']} --users 2 --duration 100s --output-tokens 20"
     assert "Free some disk space" in cli.error(command, status=3, preexec_fn=small_disk)
-    assert [(run["status"], run["requests"] > 0) for run in cli.json("runs")] == [
+    assert [(run["status"], run["requests"] > 0) for run in cli.runs()] == [
         ("interrupted", True),
         ("finished", True),
     ]

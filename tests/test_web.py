@@ -104,7 +104,7 @@ def test_from_the_start_form_to_a_comparison(cli, browser):
     expect(report.get_by_role("heading", level=1)).to_have_text("<b>first</b>")
     shoot(report, "run", full_page=True)
     total = locust_stats(url)["stats"][-1]["num_requests"]
-    assert total == cli.json("runs")[0]["requests"]
+    assert total == cli.runs()[0]["requests"]
     box = report.locator("figure svg").first.bounding_box()
     report.mouse.move(box["x"] + 300, box["y"] + 90)
     report.mouse.down()
@@ -133,7 +133,7 @@ def test_from_the_start_form_to_a_comparison(cli, browser):
     family = children(process).values()
     process.send_signal(signal.SIGINT)
     cli.finish(process)
-    assert [(run["name"], run["status"]) for run in cli.json("runs")] == [
+    assert [(run["name"], run["status"]) for run in cli.runs()] == [
         ("second", "stopped"),
         ("<b>first</b>", "finished"),
     ]
@@ -148,20 +148,20 @@ def test_scripts_can_drive_locust_with_a_remote_worker_and_other_sites_cannot(cl
     assert fetch(f"{url}/swarm", form, Origin="http://elsewhere.example")[0] == 403
     assert fetch(f"{url}/stats/requests", Host="rebound.example")[0] == 403
     assert not json.loads(fetch(f"{url}/swarm", form + b"&scenario=/etc/evil.py")[1])["success"]
-    assert cli.json("runs") == []
+    assert cli.runs() == []
     for _ in range(2):
         assert json.loads(fetch(f"{url}/swarm", form)[1])["success"]
         fetch(f"{url}/swarm", form.replace(b"=2", b"=6"))
         wait_for(lambda: locust_stats(url)["user_count"] == 6)
         cli.journalled('"opened_at"', 6)  # a user counts before it has connected
         assert fetch(f"{url}/stop", b"")[0] == 200
-        report = cli.json("report")
+        report = cli.report()
         assert (report["peak_connections"], report["generator"]["workers"], report["run"]["status"]) == (
             6,
             2,
             "finished",
         )
-    assert len(cli.json("runs")) == 2
+    assert len(cli.runs()) == 2
 
 
 def test_locusts_page_is_never_told_a_state_that_would_end_its_polling(cli):

@@ -78,7 +78,7 @@ def test_a_remote_worker_with_a_wrong_clock_and_a_cut_link_loses_and_doubles_not
             cli.finish(worker)
         finally:
             worker.kill()
-    report = cli.json("report")
+    report = cli.report()
     assert (report["outcomes"], report["generator"]["workers"], report["generator"]["gaps"]) == ({"ok": 120}, 2, [])
     stored = sorted(row["request_id"] for row in cli.sql("SELECT request_id FROM requests"))
     assert stored == sorted(seen["headers"]["X-Request-Id"] for seen in server.seen)
@@ -91,6 +91,6 @@ def test_a_killed_worker_leaves_a_stated_gap(cli, gb10):
     family = children(process)
     family["tidegauge.swarm worker w1"].kill()
     assert "Records are missing: worker w1" in cli.finish(process, 3).out
-    assert cli.json("report")["run"]["status"] == "interrupted"
+    assert cli.report()["run"]["status"] == "interrupted"
     assert cli.sql("SELECT count(*) = count(DISTINCT request_id) AS once FROM requests") == [{"once": True}]
     assert all_gone(family.values())

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from reports.pages import report_figures
 from reports.postmortem.case import parse_thresholds
 from reports.postmortem.inquiry import Inquiry, investigate
 from telemetry.errors import BadInput, CannotMeasure
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
-from telemetry.figures.summary import run_report
 from telemetry.files.times import TimeReader
 from telemetry.records import Run
 from telemetry.slo import parse_slo
@@ -32,7 +32,7 @@ def report(
     """What `report --json` prints. Without `slo`, the run's own SLOs are judged."""
     slos = list(map(parse_slo, slo))
     with reading_run(Path(store), run) as (db, found):
-        return run_report(db, found, narrowed(found, since, until), slos)
+        return report_figures(db, found, narrowed(found, since, until), slos)
 
 
 def sql(query: str, store: str | Path = DEFAULT_STORE) -> list[dict[str, Any]]:

@@ -48,6 +48,7 @@ class FpgaSim:
         self._last_answered: dict[str, str] = {}
         self._board_up = self._serving = True
         self._rotations = 0
+        self._work = asyncio.Event()
         self._boot()
         app = web.Application()
         app.router.add_get("/{path:.*}", self._visit)
@@ -107,11 +108,16 @@ class FpgaSim:
             self._meter.total.update(enters=1, blits=blitted)
             if not blitted:
                 self._scheduler.enter(client, prompt, time.monotonic())
+        self._work.set()
         return True
 
     async def _dispatch(self) -> None:
         tick_s = time.monotonic()
         while True:
+            if self._scheduler.is_idle:
+                self._work.clear()
+                await self._work.wait()
+                tick_s += TICK_S * max(0, math.ceil((time.monotonic() - tick_s) / TICK_S))
             await _sleep_until(tick_s)
             free_s = tick_s
             if batch := self._scheduler.take_batch(time.monotonic()):

@@ -29,6 +29,10 @@ class Scheduler:
         self._waiting: dict[str, _Waiting] = {}
         self.dropped = 0
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting
+
     def keystroke(self, client: str, prompt: str, now_s: float) -> None:
         waiting = self._waiting.setdefault(client, _Waiting())
         self.dropped += waiting.keystroke is not None
