@@ -1,6 +1,7 @@
 """Importing, reporting on and opening large runs, and the command's own start-up."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -37,7 +38,6 @@ def timed(text):
 def within(name, text, seconds, mib):
     took_s, used_mib = timed(text)
     results.extend([check(name, took_s, "s", at_most=seconds), check(f"{name}, memory", used_mib, "MiB", at_most=mib)])
-    return took_s
 
 
 def in_child(sql, store=":memory:"):
@@ -62,11 +62,21 @@ with tempfile.TemporaryDirectory() as folder:
     for name, rows in (("small", 10**6), ("large", 10**7)):
         in_child(f"COPY ({ROWS.format(rows=rows)}) TO '{name}.csv'")
         within(f"import of {rows:,} rows", f"import {name}.csv --name day --store {name}.duckdb", 30, 1024)
-    sweep_s = in_child(SWEEP, "large.duckdb")
+    # In turns, since a shared machine's speed drifts from minute to minute.
+    commands = ("report", "postmortem")
+    turns = [
+        [
+            (in_child(SWEEP, "large.duckdb"), 0),
+            *(timed(f"{command} --json --store large.duckdb") for command in commands),
+        ]
+        for _ in range(3)
+    ]
+    sweep_s, *medians_s = (statistics.median(seconds for seconds, _ in column) for column in zip(*turns, strict=True))
     print(f"one plain sweep: {sweep_s:.1f} s")
-    for command in ("report", "postmortem"):
-        large_s = within(f"{command} on 10 million", f"{command} --json --store large.duckdb", 3 * sweep_s, 2048)
+    results.append(check("their memory", max(mib for turn in turns for _, mib in turn), "MiB", at_most=2048))
+    for command, large_s in zip(commands, medians_s, strict=True):
         small_s = timed(f"{command} --json --store small.duckdb")[0]
+        results.append(check(f"{command} on 10 million", large_s, "s", at_most=3 * sweep_s))
         results.append(check(f"{command}, 10 million over 1 million", large_s / small_s, "times", at_most=15))
     port = free_port()
     with subprocess.Popen([TIDEGAUGE, "dashboard", "--port", str(port), "--store", "small.duckdb"]) as site:

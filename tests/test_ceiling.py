@@ -117,7 +117,7 @@ def test_a_queue_of_known_capacity(cli):
         handler.stream([HELLO])
 
     with scripted(queue) as server:
-        flags = "--rate 18 --arrivals constant --slo latency.p95<400ms --step-duration 3s --max-step-duration 6s"
+        flags = "--rate 18 --arrivals constant --slo latency.p95<300ms --step-duration 3s"
         result = cli.json(f"ceiling synthetic --target {server.url} {flags}", status=(0, 3))
     # On a machine too busy to send on time, the honest answer is "at least".
     assert result["ceiling"] == pytest.approx(25, rel=0.1) or result["ended_by"] == "the generator"

@@ -9,6 +9,7 @@ from support import CAPTURES, T0, plant, request
 
 import tidegauge
 from telemetry.errors import BadInput
+from telemetry.importers import staging
 from telemetry.pruning import prune
 from telemetry.records import Connection
 from telemetry.store.access import writing
@@ -267,3 +268,8 @@ def test_an_unchanged_access_log_still_lends_its_zone(load):
     load.write("access.log", (NGINX / "quick-restart-access-combined.log").read_text().replace("+0000", "+0200"))
     load("access.log")
     assert load("access.log", NGINX / "quick-restart-error.log")["assumed_timezone"] == "+02:00"
+
+
+def test_a_log_of_many_batches(load, monkeypatch):
+    monkeypatch.setattr(staging, "BATCH_ROWS", 7)
+    assert load(NGINX / "quick-restart-access-timing.log")["added"] == load.report()["requests"] == 66

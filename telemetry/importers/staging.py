@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -72,12 +73,16 @@ def open_staging(db: Db, account: Account) -> None:
 
 def stage(db: Db, records: Iterable[Imported], account: Account, options: Options) -> None:
     waiting: defaultdict[type, list[Imported]] = defaultdict(list)
-    for record in records:
-        account.rows += 1
-        batch = waiting[type(record)]
-        batch.append(record)
-        if len(batch) == BATCH_ROWS:
-            db.insert(account.staged(TABLES[type(record)]), "", waiting.pop(type(record)))
-            options.progress(f"{Path(account.file).name}: {account.rows:,} rows")
+    with ThreadPoolExecutor(1) as helper:  # DuckDB takes in one batch while the next is parsed
+        inserting = helper.submit(lambda: None)
+        for record in records:
+            account.rows += 1
+            batch = waiting[kind := type(record)]
+            batch.append(record)
+            if len(batch) == BATCH_ROWS:
+                inserting.result()
+                inserting = helper.submit(db.insert, account.staged(TABLES[kind]), "", waiting.pop(kind))
+                options.progress(f"{Path(account.file).name}: {account.rows:,} rows")
+        inserting.result()
     for kind, batch in waiting.items():
         db.insert(account.staged(TABLES[kind]), "", batch)

@@ -29,10 +29,11 @@ def check(case: Case) -> Iterator[Verdict]:
     lumps = (
         f"SELECT 0 AS subject, epoch(sent_at) AS at_s, latency_ms FROM {case.scope.requests} WHERE {streams} AND {lump}"
     )
-    # Where most streams come in a lump, it is one setting however far apart they are.
-    gap_s = 1e9 if case.db.value(f"SELECT count(*) FROM ({lumps})") > total / 2 else 300
     sums = "median(latency_ms) AS latency_ms", "max(at_s + latency_ms / 1000) AS until_s"
-    for stretch in case.stretches(lumps, gap_s, *sums):
+    stretches = case.stretches(lumps, 300, *sums)
+    if sum(stretch["n"] for stretch in stretches) > total / 2:  # then it is one setting, however far apart they are
+        stretches = case.stretches(lumps, 1e9, *sums)
+    for stretch in stretches:
         start_s, end_s = stretch["start_s"], stretch["until_s"]
         during = case.during(start_s, stretch["end_s"] + 0.001).requests
         if stretch["n"] >= _FEWEST and stretch["n"] >= 0.25 * (
