@@ -125,7 +125,7 @@ def _stage(
 
 def _shown(account: Account) -> dict[str, Any]:
     fields = dataclasses.asdict(account)
-    return {key: fields[key] for key in fields if key not in ("last_request_id", "read_with")}
+    return {key: fields[key] for key in fields if key not in ("last_request_id", "ids_are_unique", "read_with")}
 
 
 def _earlier_run(db: Db, identities: list[history.Identity], name: str | None) -> Run | None:

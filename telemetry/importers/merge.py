@@ -44,7 +44,7 @@ def merge(db: Db, run: Run, account: Account, from_access_log: bool) -> int:
     if not db.first(f"FROM {staged} LIMIT 1"):
         return added
     ours = f"(FROM requests WHERE run_id = {quote(run.run_id)})"
-    new = _with_unique_ids(db, staged)
+    new = staged if account.ids_are_unique else _with_unique_ids(db, staged)
     if db.first(f"FROM {ours} LIMIT 1"):
         db.execute(
             f"""UPDATE requests r

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,6 +41,7 @@ class Account:
     bad_rows: list[dict[str, int | str]] = field(default_factory=list)
     torn_last_line: bool = False
     last_request_id: str | None = None
+    ids_are_unique: bool = False  # because we made them
     read_with: dict[str, str] = field(default_factory=dict)  # each flag that decided its rows, and the value
 
     def staged(self, table: str) -> str:
@@ -73,16 +73,12 @@ def open_staging(db: Db, account: Account) -> None:
 
 def stage(db: Db, records: Iterable[Imported], account: Account, options: Options) -> None:
     waiting: defaultdict[type, list[Imported]] = defaultdict(list)
-    with ThreadPoolExecutor(1) as helper:  # DuckDB takes in one batch while the next is parsed
-        inserting = helper.submit(lambda: None)
-        for record in records:
-            account.rows += 1
-            batch = waiting[kind := type(record)]
-            batch.append(record)
-            if len(batch) == BATCH_ROWS:
-                inserting.result()
-                inserting = helper.submit(db.insert, account.staged(TABLES[kind]), "", waiting.pop(kind))
-                options.progress(f"{Path(account.file).name}: {account.rows:,} rows")
-        inserting.result()
+    for record in records:
+        account.rows += 1
+        batch = waiting[kind := type(record)]
+        batch.append(record)
+        if len(batch) == BATCH_ROWS:
+            db.insert(account.staged(TABLES[kind]), "", waiting.pop(kind))
+            options.progress(f"{Path(account.file).name}: {account.rows:,} rows")
     for kind, batch in waiting.items():
         db.insert(account.staged(TABLES[kind]), "", batch)

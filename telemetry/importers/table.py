@@ -63,6 +63,7 @@ def stage_table(db: Db, table: Table, account: Account, options: Options, last_l
             _type_cells(db, table, source, options, account, numbered=True, torn_line=torn_line)
     staged, cells = account.staged("requests"), account.staged("cells")
     db.execute(f"DROP TABLE {staged}; CREATE TEMP VIEW {staged} AS {_requests(db, table, account)}")
+    account.ids_are_unique = "request_id" not in table.positions
     account.rows = db.value(f"SELECT count(*) FROM {staged}")
     if last_line_open and not account.torn_last_line:
         account.last_request_id = db.value(
