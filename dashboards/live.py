@@ -1,5 +1,6 @@
 """A run as it happens, from its batches: HdrHistograms over all workers, for the last 30 s and in all."""
 
+import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,9 @@ _HIGHEST_US = 86_400 * 10**6
 
 
 def _histogram() -> HdrHistogram:
-    return HdrHistogram(1, _HIGHEST_US, 2)  # within 1%; reports are exact
+    histogram = HdrHistogram(1, _HIGHEST_US, 2)  # within 1%; reports are exact
+    histogram.encoder.histogram = weakref.proxy(histogram)  # a cycle, or each second's would wait for a collection
+    return histogram
 
 
 def tokens_between(earlier: Sample, later: Sample) -> float | None:
