@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import Cli
 
 from loadgen.sim.host import simulator
+from support.commands import Cli
 from telemetry.store.db import in_memory
 
 settings.register_profile(

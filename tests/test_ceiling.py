@@ -4,13 +4,14 @@ import threading
 import time
 
 import pytest
-from support import HELLO, T0, plant, request, scripted
 
 from dashboards.site.pages import ceilings_page
 from loadgen.search import Search
 from loadgen.sim.host import simulator
 from reports.ceiling import conclude, headroom
 from reports.render.markdown import to_markdown
+from support.rows import T0, plant, request
+from support.servers import HELLO, scripted
 from telemetry.figures.step import GROWING_QUEUE, Step
 from telemetry.records import Connection, Tick
 from telemetry.store.access import reading, writing

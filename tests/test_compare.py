@@ -4,11 +4,12 @@ import subprocess
 from random import Random
 
 import pytest
-from support import BIN, ROOT, plant, request
 
 from reports import comparison
 from reports.compare import compare_runs
 from reports.statistics import t_quantile
+from support.paths import BIN, ROOT
+from support.rows import plant, request
 from telemetry.figures.blocks import BLOCKS, Blocks, Spreads
 from telemetry.records import STALLED_AT_STOP
 from telemetry.store.access import writing

@@ -1,14 +1,10 @@
-"""Nothing lost: kills, a stepped clock, runs side by side, and files from released versions."""
+"""Nothing lost: kills, a stepped clock, and runs side by side."""
 
-import gzip
-import shutil
 import subprocess
 import sys
 
-import pytest
-from support import HELLO, ROOT, event, scripted
-
-from telemetry.journal import journal_folder
+from support.paths import ROOT
+from support.servers import HELLO, event, scripted
 
 # The wall clock jumps an hour once a file appears.
 STEPPING = """
@@ -44,18 +40,3 @@ def test_two_runs_at_once_on_a_new_store(cli, gb10):
     for process in [cli.start(command, count) for count in (60, 61)]:
         cli.finish(process)
     assert sorted((run["requests"], run["status"]) for run in cli.runs()) == [(60, "finished"), (61, "finished")]
-
-
-@pytest.mark.parametrize("release", sorted((ROOT / "tests/released").glob("*/")), ids=lambda folder: folder.name)
-def test_a_released_store_and_journal_open_whole(cli, release):
-    cli.store.write_bytes(gzip.decompress((release / "store.duckdb.gz").read_bytes()))
-    shutil.copytree(release / "journal", journal_folder(cli.store))
-    found = {run["name"]: (run["status"], run["requests"]) for run in cli.runs()}
-    assert found == {
-        "agent": ("finished", 30),
-        "logs": ("finished", 66),
-        "typing": ("finished", 40),
-        "killed": ("interrupted", 4),
-    }
-    assert cli.json("report agent")["agents"]["tool_calls"] > 0
-    assert "proxy_lag" in [finding["code"] for finding in cli.json("postmortem logs")["findings"]]

@@ -9,8 +9,8 @@ from random import Random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import T0, plant, request
 
+from support.rows import T0, plant, request
 from telemetry.figures import windows
 from telemetry.figures.day import drift
 from telemetry.figures.overlap import peak_in_flight

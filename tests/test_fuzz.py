@@ -13,12 +13,13 @@ from random import Random
 
 import msgspec
 import pytest
-from support import CAPTURES, ROOT, T0, request
 
 import tidegauge
 from loadgen.scenario import load_scenario
 from loadgen.traffic.spool import spool
 from loadgen.traffic.traces import read_trace
+from support.paths import CAPTURES, ROOT
+from support.rows import T0, request
 from telemetry.errors import BadInput, CannotMeasure
 from telemetry.files.times import TimeReader
 from telemetry.records import OUTCOMES, Batch, Request, Run

@@ -5,9 +5,10 @@ import time
 from random import Random
 
 import pytest
-from support import CAPTURES, T0, plant, request
 
 import tidegauge
+from support.paths import CAPTURES
+from support.rows import T0, plant, request
 from telemetry.errors import BadInput
 from telemetry.importers import staging
 from telemetry.pruning import prune

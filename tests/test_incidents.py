@@ -5,12 +5,13 @@ import threading
 import time
 import urllib.request
 
-from support import all_gone, children, nginx, wait_for
 from test_observing import post
 from test_postmortem import near, spans
 
 import tidegauge
 from loadgen.sim.host import simulator
+from support.processes import all_gone, children, wait_for
+from support.servers import nginx
 
 
 @contextlib.contextmanager

@@ -10,11 +10,13 @@ import time
 
 import pytest
 import typer
-from support import CAPTURES, ROOT, T0, free_port, plant, request
 
 import tidegauge
 from reports.postmortem.case import Thresholds
 from reports.postmortem.inquiry import all_checks
+from support.paths import CAPTURES, ROOT
+from support.rows import T0, plant, request
+from support.servers import free_port
 from telemetry.store.access import writing
 from tidegauge.cli import app
 

@@ -10,11 +10,12 @@ from random import Random
 from xml.etree import ElementTree
 
 import pytest
-from support import HELLO, ROOT, free_port, scripted
 from test_store import hold
 
 from dashboards.site.pages import nights_page
 from reports.trends import judge_night
+from support.paths import ROOT
+from support.servers import HELLO, free_port, scripted
 from telemetry.store.access import reading
 
 

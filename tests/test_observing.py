@@ -11,10 +11,13 @@ import urllib.request
 
 import aiohttp
 import pytest
-from support import CAPTURES, HELLO, T0, event, free_port, listening, nginx, plant, scripted, wait_for
 
 from loadgen.sim.host import simulator
 from reports.postmortem.inquiry import investigate
+from support.paths import CAPTURES
+from support.processes import wait_for
+from support.rows import T0, plant
+from support.servers import HELLO, event, free_port, listening, nginx, scripted
 from telemetry.figures.replicas import replicas
 from telemetry.figures.scope import Scope
 from telemetry.records import Sample

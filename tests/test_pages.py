@@ -1,7 +1,6 @@
 """Every kind of source gets every kind of page, however little it holds."""
 
 import pytest
-from support import CAPTURES, T0, plant, request
 
 import tidegauge
 from dashboards.live import LiveStats
@@ -11,6 +10,8 @@ from reports.pages import report_page
 from reports.postmortem.document import postmortem_document
 from reports.postmortem.inquiry import investigate
 from reports.render.markdown import to_markdown
+from support.paths import CAPTURES
+from support.rows import T0, plant, request
 from telemetry.figures.generator import generator
 from telemetry.figures.scope import Scope
 from telemetry.records import OUR_FAULT, Batch, Tick

@@ -7,13 +7,14 @@ import re
 from random import Random
 
 import pytest
-from support import CAPTURES, T0, plant, request
 
 import tidegauge
 from reports.postmortem.checks import outage
 from reports.postmortem.document import postmortem_document
 from reports.postmortem.inquiry import investigate
 from reports.render.files import write_document
+from support.paths import CAPTURES
+from support.rows import T0, plant, request
 from telemetry.figures.scope import Scope
 from telemetry.records import ON_PURPOSE, Event, FpgaSample, Sample
 from telemetry.store.access import writing

@@ -3,8 +3,8 @@
 import contextlib
 import urllib.request
 
-from support import free_port, nginx, running, wait_for
-
+from support.processes import wait_for
+from support.servers import free_port, nginx, running
 from telemetry.scrape.vocabulary import read_metrics
 
 

@@ -13,10 +13,11 @@ import time
 
 import pytest
 import trustme
-from support import HELLO, all_gone, children, event, free_port, nginx, scripted
 
 import tidegauge
 from loadgen.sim.host import simulator
+from support.processes import all_gone, children
+from support.servers import HELLO, event, free_port, nginx, scripted
 
 
 def run(url, flags="--users 1 --requests 1"):

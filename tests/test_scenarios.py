@@ -3,9 +3,10 @@
 import json
 
 import pytest
-from support import ROOT, event, scripted
 
 from loadgen.sim.host import simulator
+from support.paths import ROOT
+from support.servers import event, scripted
 
 
 def scenario(cli, text):

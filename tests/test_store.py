@@ -10,9 +10,9 @@ import duckdb
 import pytest
 from hdrh.histogram import HdrHistogram
 from hdrh.log import HistogramLogReader
-from support import T0, plant, request
 
 import tidegauge
+from support.rows import T0, plant, request
 from telemetry.errors import BadInput
 from telemetry.journal import JournalWriter, journal_folder, journal_path
 from telemetry.records import Batch, Connection, Run, Tick

@@ -12,7 +12,6 @@ from random import Random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import shared
 
 from loadgen.clock import Skew
 from loadgen.scenario import load_scenario
@@ -21,6 +20,7 @@ from loadgen.traffic.arrivals import Stage, arrival_times, deal
 from loadgen.traffic.calibration import Calibration
 from loadgen.traffic.spool import spool
 from loadgen.traffic.traces import read_trace
+from support.paths import shared
 from telemetry.errors import BadInput
 from telemetry.files.times import TimeReader
 

@@ -10,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import HELLO, all_gone, children, free_port, listening, plant, request, scripted, wait_for
 
 from dashboards.site import pages
 from reports.render.html import to_html
+from support.processes import all_gone, children, wait_for
+from support.rows import plant, request
+from support.servers import HELLO, free_port, listening, scripted
 from telemetry.figures.scope import Scope
 from telemetry.store.access import writing
 

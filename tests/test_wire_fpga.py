@@ -2,8 +2,8 @@ import json
 from collections import Counter
 
 import pytest
-from support import CAPTURES
 
+from support.paths import CAPTURES
 from telemetry.records import Request
 from telemetry.wire.fpga import FpgaExchange, Frame, Job, parse_frame
 

@@ -4,8 +4,9 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CAPTURES, HELLO, event
 
+from support.paths import CAPTURES
+from support.servers import HELLO, event
 from telemetry.records import Request
 from telemetry.wire.openai import MAX_REPLY_BYTES, ChatReply, backend_of
 from telemetry.wire.sse import MAX_EVENT_BYTES, SseDecoder

@@ -8,7 +8,9 @@ import threading
 import time
 
 import pytest
-from support import all_gone, children, free_port, scripted, wait_for
+
+from support.processes import all_gone, children, wait_for
+from support.servers import free_port, scripted
 
 PLAN = (
     "SELECT asked_prompt_tokens AS size, epoch(sent_at) - wait_ms / 1000 AS due FROM requests "

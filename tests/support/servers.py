@@ -1,4 +1,4 @@
-"""The installed command, scripted servers and real nginx, all on loopback."""
+"""Scripted servers and real nginx, all on loopback."""
 
 import contextlib
 import http.server
@@ -6,107 +6,10 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import threading
-import time
-from pathlib import Path
 
-import psutil
-import pytest
-
-import tidegauge
-from telemetry.figures.summary import run_listing
-from telemetry.records import Request, Run
-from telemetry.store.access import reading
-
-ROOT = Path(__file__).parents[1]
-CAPTURES = ROOT / "tests/captures"
-BIN = Path(sys.executable).parent
-T0 = 1_798_000_000
-
-
-def shared(name):
-    path = ROOT.parent / "shared" / name
-    return path if path.exists() else pytest.skip(f"{name} is third-party data, kept outside the project")
-
-
-def words(arguments):
-    """The first argument is split at spaces; the rest are passed whole."""
-    return [*arguments[0].split(), *map(str, arguments[1:])]
-
-
-class Cli:
-    def __init__(self, folder):
-        self.folder, self.store, self._started = folder, folder / "tidegauge.duckdb", []
-
-    def start(self, *arguments, env=None, program="tidegauge", **options):
-        process = subprocess.Popen(
-            [BIN / program, *words(arguments)],
-            cwd=self.folder,
-            env=os.environ | (env or {}),
-            text=True,
-            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
-        )
-        self._started.append(process)
-        return process
-
-    def finish(self, process, status=0):
-        process.out, process.err = process.communicate(timeout=150)
-        assert "Traceback" not in process.err, process.err
-        assert process.returncode in ((status,) if isinstance(status, int) else status), process.err + process.out
-        return process
-
-    def __call__(self, *arguments, status=0, **options):
-        return self.finish(self.start(*arguments, **options), status)
-
-    def json(self, *arguments, **options):
-        return json.loads(self(*arguments, "--json", **options).out)
-
-    def error(self, *arguments, status=2, **options):
-        result = self(*arguments, status=status, **options)
-        assert result.out == ""
-        return result.err
-
-    def sql(self, query):
-        return tidegauge.sql(query, self.store)
-
-    def report(self):
-        return tidegauge.report(store=self.store)
-
-    def runs(self):
-        with reading(self.store) as db:
-            return run_listing(db)
-
-    def journalled(self, text, times=1):
-        journals = Path(f"{self.store}.journal")
-        wait_for(lambda: sum(path.read_text().count(text) for path in journals.glob("*.jsonl")) >= times)
-
-    def close(self):
-        for process in self._started:
-            if process.poll() is None:
-                process.kill()
-                process.communicate()
-
-
-def wait_for(condition, seconds=40):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.03)
-    return result
-
-
-def children(process):
-    return {" ".join(child.cmdline()[3:6]): child for child in psutil.Process(process.pid).children(recursive=True)}
-
-
-def all_gone(processes):
-    def gone(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    return wait_for(lambda: all(map(gone, processes)), 10)
+from support.paths import ROOT
+from support.processes import wait_for
 
 
 def free_port():
@@ -219,15 +122,3 @@ def running(command, port, **options):
     finally:
         process.kill()
         process.wait()
-
-
-def request(at_s, latency_ms=100.0, outcome="ok", kind="chat", **fields):
-    return Request(f"r{at_s}-{os.urandom(4).hex()}", T0 + at_s, kind, outcome, latency_ms=latency_ms, **fields)
-
-
-def plant(db, run_id="run", run=None, **tables):
-    record = Run(run_id, **{"source": "import", "created_at": T0, "status": "finished", "started_at": T0} | (run or {}))
-    db.insert("runs", run_id, [record])
-    for table, records in tables.items():
-        db.insert(table, run_id, records)
-    return record

@@ -1,0 +1,84 @@
+"""The two promises: programs written against a release keep working, and its stores and journals open whole."""
+
+import functools
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from released import pin
+
+HERE = Path(__file__).parent
+RELEASE = HERE / "1acadf3"
+
+
+@functools.cache
+def pinned():
+    return json.loads(gzip.decompress((RELEASE / "pinned.json.gz").read_bytes()))
+
+
+def differences(then, now, path=""):
+    """Where `now` drops or changes something. It may have more keys."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        for key, value in then.items():
+            yield from differences(value, now[key], f"{path}/{key}") if key in now else [f"{path}/{key} is gone"]
+    elif isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
+        for index, pair in enumerate(zip(then, now, strict=True)):
+            yield from differences(*pair, f"{path}/{index}")
+    elif type(then) is not type(now) or now != (pytest.approx(then, rel=1e-9) if isinstance(then, float) else then):
+        yield f"{path} was {then!r:.300}, and is {now!r:.300}"
+
+
+def changes(name, observed):
+    return list(differences(pinned()[name], json.loads(json.dumps(observed))))
+
+
+def test_the_comparison_sees_what_is_dropped_or_changed_and_allows_what_is_added():
+    then = {"kept": [1, {"a": 0.5}], "count": 2, "none": None, "dropped": 1}
+    now = {"kept": [1, {"a": 0.5, "added": 1}], "count": 2.0, "none": 0}
+    assert [text.split()[0] for text in differences(then, now)] == ["/count", "/none", "/dropped"]
+
+
+def test_commands_and_flags():
+    assert changes("commands", pin.commands()) == []
+
+
+def test_python_names_and_their_arguments():
+    assert changes("python_names", pin.python_names()) == []
+
+
+def test_config_keys_and_thresholds(tmp_path):
+    assert changes("config_keys", pin.config_keys(tmp_path, pinned()["config_keys"])) == []
+    assert changes("thresholds", pin.thresholds(tmp_path, pinned()["thresholds"])) == []
+
+
+@pytest.mark.parametrize(
+    "observer",
+    [
+        pin.reading,
+        pin.importing,
+        pin.nights,
+        pin.exports,
+        pin.tables,
+        pin.routes,
+        pytest.param(pin.live_commands, marks=pytest.mark.timed),
+    ],
+    ids=lambda observer: observer.__name__,
+)
+def test_json_exit_codes_tables_and_routes(tmp_path, observer):
+    pin.unpack(RELEASE, tmp_path)
+    assert changes(observer.__name__, observer(tmp_path)) == []
+
+
+def test_an_earlier_store_and_a_journal_that_was_never_loaded(cli):
+    pin.unpack(HERE / "format-1", cli.folder)
+    found = {run["name"]: (run["status"], run["requests"]) for run in cli.runs()}
+    assert found == {
+        "agent": ("finished", 30),
+        "logs": ("finished", 66),
+        "typing": ("finished", 40),
+        "killed": ("interrupted", 4),
+    }
+    assert cli.json("report agent")["agents"]["tool_calls"] > 0
+    assert "proxy_lag" in [finding["code"] for finding in cli.json("postmortem logs")["findings"]]

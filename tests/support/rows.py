@@ -1,0 +1,19 @@
+"""Planting rows in a store."""
+
+import os
+
+from telemetry.records import Request, Run
+
+T0 = 1_798_000_000
+
+
+def request(at_s, latency_ms=100.0, outcome="ok", kind="chat", **fields):
+    return Request(f"r{at_s}-{os.urandom(4).hex()}", T0 + at_s, kind, outcome, latency_ms=latency_ms, **fields)
+
+
+def plant(db, run_id="run", run=None, **tables):
+    record = Run(run_id, **{"source": "import", "created_at": T0, "status": "finished", "started_at": T0} | (run or {}))
+    db.insert("runs", run_id, [record])
+    for table, records in tables.items():
+        db.insert(table, run_id, records)
+    return record
