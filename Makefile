@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-e2e compiled lint
 
 install: .venv/installed
 
@@ -13,10 +13,18 @@ install: .venv/installed
 demo: install
 	$(BIN)/tidegauge demo
 
-# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile our source again.
-test: install
+# The tests start many processes. Under PYTHONDONTWRITEBYTECODE each would compile our source again.
+compiled: install
 	$(BIN)/python -m compileall -q telemetry loadgen reports dashboards tidegauge
-	$(BIN)/pytest -q -n 4 --maxschedchunk 1
+
+# Each runs most of its tests side by side, and then those that time things, one at a time.
+test: compiled
+	$(BIN)/pytest -q -m 'not e2e and not alone' -n 3 --maxschedchunk 1
+	$(BIN)/pytest -q -m 'not e2e and alone'
+
+test-e2e: compiled
+	$(BIN)/pytest -q -m 'e2e and not alone' -n 4 --maxschedchunk 1
+	$(BIN)/pytest -q -m 'e2e and alone'
 
 lint: install
 	$(BIN)/ruff check .

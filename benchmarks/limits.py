@@ -68,13 +68,13 @@ def fpga(folder):
     lurkers = 'kind = "chat"\nweight = 4\nlurker_share = 1\nenthusiast_share = 0\nlurk_s = 600'
     (folder / "crowd.toml").write_text(f'[[mix]]\nkind = "synthetic"\n[[mix]]\n{lurkers}')
     with simulator("fpga") as sim:
-        command(folder, f"run chat --target {sim['target']} --users 46 --duration 10s --name day")
-        ceiling = command(folder, f"ceiling synthetic --target {sim['target']} --steps 2000 --against day")
+        command(folder, f"run chat --target {sim.target} --users 46 --duration 10s --name day")
+        ceiling = command(folder, f"ceiling synthetic --target {sim.target} --steps 2000 --against day")
         (step,), headroom = ceiling["steps"], ceiling["headroom"]["error_free"]
         yield check("simulated headroom over 46 visitors", headroom["times"], "times", at_least=35, at_most=45)
         yield check("simulated p95 at 2,000 requesters", step["latency_ms"]["p95"], "ms", at_least=7990, at_most=10_810)
         yield check("failures and limits there", step["failed"] + step["generator"]["limited"], "", at_most=0)
-        crowd = command(folder, f"run crowd.toml --target {sim['target']} --users 10000 --duration 40s --warmup 15s")
+        crowd = command(folder, f"run crowd.toml --target {sim.target} --users 10000 --duration 40s --warmup 15s")
     print(crowd["outcomes"], crowd["generator"])
     yield check("connections from one worker", crowd["peak_connections"], "", at_least=10_000)
     yield check("failures and limits there", crowd["failed"] + crowd["generator"]["limited"], "", at_most=0)

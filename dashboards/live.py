@@ -1,73 +1,123 @@
-"""A run as it happens, from its batches: HdrHistograms over all workers, for the last 30 s and in all."""
+"""A run as it happens, from its batches.
+
+Each second has a tally of counts and HdrHistograms over all workers. A tally that leaves the last 30 s is added to one
+for all earlier time, so memory stays flat however long the run. Percentiles here are good to 1%; reports are exact.
+"""
 
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
+import msgspec
 from hdrh.histogram import HdrHistogram
 
-from telemetry import strain
-from telemetry.records import FAILURES, Batch, Request, Run, Sample
+from telemetry.generator_health import BUSY_CPU_SHARE, GeneratorHealth
+from telemetry.metrics import LATENCY, TIMINGS, Timing
+from telemetry.records import FAILURES, Batch, EventCode, Outcome, Request, Run, Sample, Tick
+from telemetry.results import Verdict
+from telemetry.scrape.counters import growth, is_reading
+from telemetry.signals import OUTPUT_TOKENS
 from telemetry.slo import Slo
+from telemetry.units import DAY_S, Quotient, pooled
 
-WINDOW_S = 30
-METRICS = ("ttft", "tpot", "latency")
+LIVE_WINDOW_S = 30
 PERCENTS = (50, 95, 99)
-_HIGHEST_US = 86_400 * 10**6
+# The timings that an SLO can name, with the whole reply's last.
+LIVE_TIMINGS = sorted((timing for timing in TIMINGS if timing.slo_name), key=lambda timing: timing is LATENCY)
+_HIGHEST_US = DAY_S * 10**6
+_SIGNIFICANT_DIGITS = 2
+_SHORTEST_RATE_SPAN_S = 0.2
 
 
 def _histogram() -> HdrHistogram:
-    histogram = HdrHistogram(1, _HIGHEST_US, 2)  # within 1%; reports are exact
-    histogram.encoder.histogram = weakref.proxy(histogram)  # a cycle, or each second's would wait for a collection
+    histogram = HdrHistogram(1, _HIGHEST_US, _SIGNIFICANT_DIGITS)
+    # The library's encoder points back at its histogram. That cycle would keep each second's until a full collection.
+    histogram.encoder.histogram = weakref.proxy(histogram)
     return histogram
 
 
-def tokens_between(earlier: Sample, later: Sample) -> float | None:
-    """None across a failed reading or a restart."""
-    if earlier.output_tokens_total is None or later.output_tokens_total is None:
-        return None
-    grown = later.output_tokens_total - earlier.output_tokens_total
-    return grown if grown >= 0 and earlier.process_started_s == later.process_started_s else None
-
-
-@dataclass
 class Tally:
-    histograms: dict[str, HdrHistogram] = field(default_factory=lambda: {name: _histogram() for name in METRICS})
-    outcomes: Counter[str] = field(default_factory=Counter)
-    counts: Counter[str] = field(default_factory=Counter)
-    ticks: Counter[tuple[str, bool]] = field(default_factory=Counter)  # by worker, and whether it was busy
+    def __init__(self) -> None:
+        self.outcomes: Counter[Outcome] = Counter()
+        self.output_tokens = 0
+        self._histograms = {timing.key: _histogram() for timing in LIVE_TIMINGS}
+        self._health = GeneratorHealth()
+        self._ticks: Counter[str] = Counter()  # by worker
+        self._busy_ticks: Counter[str] = Counter()
+        self._slo_samples: Counter[str] = Counter()  # by the SLO's text
+        self._slo_misses: Counter[str] = Counter()
+
+    def count_tick(self, tick: Tick) -> None:
+        self._ticks[tick.worker] += 1
+        self._busy_ticks[tick.worker] += tick.cpu_share > BUSY_CPU_SHARE
+        self.output_tokens += tick.output_tokens
+
+    def count_request(self, request: Request, slos: Sequence[Slo]) -> None:
+        self.outcomes[request.outcome] += 1
+        self._health.count(request)
+        for timing in LIVE_TIMINGS if request.outcome == Outcome.OK else ():
+            if (value_ms := timing.of_request(request)) is not None:
+                # Clamped, because a value out of range would be dropped without a word.
+                self._histograms[timing.key].record_value(min(max(0, round(value_ms * 1000)), _HIGHEST_US))
+        for slo in slos:
+            if (is_missed := slo.is_missed_by(request)) is not None:
+                self._slo_samples[slo.text] += 1
+                self._slo_misses[slo.text] += is_missed
+
+    def add(self, other: "Tally") -> None:
+        self.outcomes.update(other.outcomes)
+        self.output_tokens += other.output_tokens
+        self._health.add_requests_of(other._health)
+        self._ticks.update(other._ticks)
+        self._busy_ticks.update(other._busy_ticks)
+        self._slo_samples.update(other._slo_samples)
+        self._slo_misses.update(other._slo_misses)
+        for key, histogram in other._histograms.items():
+            if histogram.get_total_count():
+                self._histograms[key].add(histogram)
 
     @property
     def failed(self) -> int:
         return sum(self.outcomes[outcome] for outcome in FAILURES)
 
-    def add(self, other: "Tally") -> None:
-        self.outcomes.update(other.outcomes)
-        self.counts.update(other.counts)
-        self.ticks.update(other.ticks)
-        for name, histogram in other.histograms.items():
-            if histogram.get_total_count():
-                self.histograms[name].add(histogram)
+    @property
+    def health(self) -> GeneratorHealth:
+        busy_ticks, ticks = max(((self._busy_ticks[name], self._ticks[name]) for name in self._ticks), default=(0, 0))
+        return msgspec.structs.replace(self._health, ticks=ticks, busy_ticks=busy_ticks)
 
-    def percentiles_ms(self, metric: str) -> list[float | None]:
-        histogram = self.histograms[metric]
+    def percentiles_ms(self, timing: Timing) -> list[float | None]:
+        histogram = self._histograms[timing.key]
         found = histogram.get_percentile_to_value_dict(list(PERCENTS)) if histogram.get_total_count() else {}
         return [found[percent] / 1000 if percent in found else None for percent in PERCENTS]
 
-    def strain_reasons(self) -> list[str]:
-        workers = ((self.ticks[name, True], self.ticks[name, False]) for name, _ in self.ticks)
-        busy, idle = max(workers, default=(0, 0))
-        signs = {name: self.counts[name] for name in strain.SIGNS_SQL}
-        return strain.Strain(self.outcomes.total(), ticks=busy + idle, busy_ticks=busy, **signs).reasons()
-
-    def slo_status(self, slo: Slo) -> str:
+    def slo_verdict(self, slo: Slo) -> Verdict:
         """So far, without the requests still open."""
-        if not (judged := self.counts[f"{slo.text} judged"]):
-            return "unknown"
-        missed = self.counts[f"{slo.text} missed"]
-        met = slo.allows(missed / judged) if slo.percent is None else missed * 100 <= judged * (100 - slo.percent)
-        return "unknown" if self.strain_reasons() else "pass" if met else "fail"
+        if not (samples := self._slo_samples[slo.text]) or self.health.limits():
+            return Verdict.UNKNOWN
+        return Verdict.PASS if slo.is_met_with(self._slo_misses[slo.text], samples) else Verdict.FAIL
+
+
+class LiveReplica:
+    """One scraped URL, which may be a host's."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.latest = sample
+        self.output_tokens = 0.0
+        self._last_reading: Sample | None = None
+        self._recent: deque[Quotient] = deque(maxlen=LIVE_WINDOW_S)  # for each sample, tokens over seconds
+
+    def add(self, sample: Sample) -> None:
+        self.latest, earlier, step = sample, self._last_reading, Quotient(0, 0)
+        if is_reading(sample):
+            self._last_reading = sample
+            if earlier and (tokens := growth(OUTPUT_TOKENS, earlier, sample)) is not None:
+                step = Quotient(tokens, sample.ts - earlier.ts)
+        self.output_tokens += step.part
+        self._recent.append(step)
+
+    @property
+    def recent_tokens_per_s(self) -> float | None:
+        return pooled(self._recent)
 
 
 class LiveStats:
@@ -75,11 +125,10 @@ class LiveStats:
         self.slos = slos
         self.run: Run | None = None
         self.now_s = 0.0
-        self.replicas: dict[str, deque[Sample]] = {}
-        self.replica_tokens: defaultdict[str, float] = defaultdict(float)
         self.proxied: set[str] = set()
+        self._replicas: dict[str, LiveReplica] = {}
         self._open: set[str] = set()
-        self._seconds: dict[int, Tally] = {}
+        self._seconds: defaultdict[int, Tally] = defaultdict(Tally)
         self._earlier = Tally()
 
     def add(self, batch: Batch) -> None:
@@ -89,22 +138,25 @@ class LiveStats:
         ends_s = (request.sent_at + (request.latency_ms or 0) / 1000 for request in batch.requests[-1:])
         self.now_s = max(self.now_s, *ends_s, *(t.ts for t in batch.ticks), *(s.ts for s in batch.samples), 0)
         for sample in batch.samples:
-            samples = self.replicas.setdefault(sample.replica, deque(maxlen=WINDOW_S))
-            self.replica_tokens[sample.replica] += (tokens_between(samples[-1], sample) or 0) if samples else 0
-            samples.append(sample)
-        self.proxied.update(event.subject or "" for event in batch.events if event.code == "proxied_scrape")
+            self._replicas.setdefault(sample.replica, LiveReplica(sample)).add(sample)
+        self.proxied.update(event.subject or "" for event in batch.events if event.code == EventCode.PROXIED_SCRAPE)
         if not (batch.requests or batch.ticks):
             return
         second = int(self.now_s)
-        for old in [old for old in self._seconds if old <= second - WINDOW_S]:
+        for old in [old for old in self._seconds if old <= second - LIVE_WINDOW_S]:
             self._earlier.add(self._seconds.pop(old))
-        tally = self._seconds.get(second) or self._seconds.setdefault(second, Tally())
+        tally = self._seconds[second]
         for tick in batch.ticks:
-            tally.ticks[tick.worker, tick.cpu_share > strain.BUSY_CPU_SHARE] += 1
-            tally.counts["tokens"] += tick.output_tokens
+            tally.count_tick(tick)
         for request in batch.requests:
-            self._record(tally, request)
-            tally.counts["tokens"] += 0 if batch.ticks else request.output_tokens or 0
+            tally.count_request(request, self.slos)
+        if not batch.ticks:  # the recorder has none, so its tokens count when their request ends
+            tally.output_tokens += sum(request.output_tokens or 0 for request in batch.requests)
+
+    @property
+    def replicas(self) -> dict[str, LiveReplica]:
+        """Without the URLs that proved to be a proxy."""
+        return {name: replica for name, replica in self._replicas.items() if name not in self.proxied}
 
     @property
     def in_flight(self) -> int:
@@ -118,27 +170,11 @@ class LiveStats:
         """The last 30 s, and the whole run."""
         recent, whole = Tally(), Tally()
         for second, tally in self._seconds.items():
-            (recent if second > int(self.now_s) - WINDOW_S else whole).add(tally)
+            (recent if second > int(self.now_s) - LIVE_WINDOW_S else whole).add(tally)
         whole.add(self._earlier)
         whole.add(recent)
         return recent, whole
 
     def per_s(self, amount: float, recent: bool) -> float | None:
-        span_s = min(self.elapsed_s, WINDOW_S - 1 + self.now_s % 1) if recent else self.elapsed_s
-        return amount / span_s if span_s > 0.2 else None
-
-    def _record(self, tally: Tally, request: Request) -> None:
-        tally.outcomes[request.outcome] += 1
-        tally.counts.update(strain.signs(request))
-        ok = request.outcome == "ok"
-        values_ms = {"ttft": request.ttft_ms, "tpot": request.tpot_ms, "latency": request.latency_ms}
-        for name, value_ms in values_ms.items():
-            if ok and value_ms is not None:
-                # Clamped, because a value out of range would be dropped without a word.
-                tally.histograms[name].record_value(min(max(0, round(value_ms * 1000)), _HIGHEST_US))
-        for slo in self.slos if ok or request.outcome in FAILURES else ():
-            value_ms = values_ms.get(slo.metric)
-            if slo.kind in (None, request.kind) and (not ok or value_ms is not None or slo.percent is None):
-                felt_ms = (value_ms or 0) + (0 if slo.metric == "tpot" else request.wait_ms or 0)
-                tally.counts[f"{slo.text} judged"] += 1
-                tally.counts[f"{slo.text} missed"] += not ok or (slo.percent is not None and not slo.allows(felt_ms))
+        span_s = min(self.elapsed_s, LIVE_WINDOW_S - 1 + self.now_s % 1) if recent else self.elapsed_s
+        return amount / span_s if span_s > _SHORTEST_RATE_SPAN_S else None

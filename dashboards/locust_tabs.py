@@ -1,12 +1,12 @@
 """The tabs that we add to Locust's web UI, as its `extended_*` template arguments and rows."""
 
-import itertools
-from collections import deque
 from typing import Any
 
-from dashboards.live import METRICS, PERCENTS, LiveStats, Tally, tokens_between
+from dashboards.live import LIVE_TIMINGS, PERCENTS, LiveStats, Tally
+from reports.documents.generator import generator_reasons
 from reports.words import ms, number, percent
-from telemetry.records import OUTCOMES, Sample
+from telemetry.records import Outcome
+from telemetry.units import ratio
 
 _TABS = {
     "llm": ("LLM", {"label": "Figure", "recent": "Last 30 s", "whole": "Whole run"}),
@@ -17,7 +17,6 @@ _TABS = {
     ),
     "slo": ("SLO", {"label": "Objective", "recent": "Last 30 s", "whole": "Whole run"}),
 }
-_LABELS = {"ttft": "TTFT", "tpot": "Time per token", "latency": "Latency"}
 
 
 def template_arguments() -> dict[str, Any]:
@@ -33,7 +32,7 @@ def template_arguments() -> dict[str, Any]:
 def extended_stats(stats: LiveStats) -> list[dict[str, Any]]:
     recent, whole = stats.tallies()
     columns = _column(stats, recent, True), _column(stats, whole, False)
-    slos = [{"label": s.text, "recent": recent.slo_status(s), "whole": whole.slo_status(s)} for s in stats.slos]
+    slos = [{"label": s.text, "recent": recent.slo_verdict(s), "whole": whole.slo_verdict(s)} for s in stats.slos]
     rows = {
         "llm": [{"label": name, "recent": columns[0][name], "whole": columns[1][name]} for name in columns[0]],
         "replicas": _replicas(stats) or [{"label": "None. Name them under Replicas in the start form."}],
@@ -43,43 +42,38 @@ def extended_stats(stats: LiveStats) -> list[dict[str, Any]]:
 
 
 def warning(stats: LiveStats) -> str:
-    reasons = "; ".join(stats.tallies()[0].strain_reasons())
+    reasons = "; ".join(generator_reasons(stats.tallies()[0].health))
     return reasons and f"The load generator is the limit, not the server: {reasons}."
 
 
 def _column(stats: LiveStats, tally: Tally, recent: bool) -> dict[str, str]:
     heading = " / ".join(f"p{p}" for p in PERCENTS)
     return {
-        **{f"{_LABELS[metric]} {heading}": " / ".join(map(ms, tally.percentiles_ms(metric))) for metric in METRICS},
-        "Output tokens/s": number(stats.per_s(tally.counts["tokens"], recent)),
+        **{
+            f"{timing.short_label or timing.label} {heading}": " / ".join(map(ms, tally.percentiles_ms(timing)))
+            for timing in LIVE_TIMINGS
+        },
+        "Output tokens/s": number(stats.per_s(tally.output_tokens, recent)),
         "Requests/s": number(stats.per_s(tally.outcomes.total(), recent)),
         "In flight now": number(stats.in_flight),
-        "Outcomes": ", ".join(f"{number(tally.outcomes[o])} {o}" for o in OUTCOMES if tally.outcomes[o]) or "none yet",
-        "Generator": "THE LIMIT" if tally.strain_reasons() else "keeping up",
+        "Outcomes": ", ".join(f"{number(tally.outcomes[o])} {o}" for o in Outcome if tally.outcomes[o]) or "none yet",
+        "Generator": "THE LIMIT" if tally.health.limits() else "keeping up",
     }
 
 
 def _replicas(stats: LiveStats) -> list[dict[str, str]]:
-    direct = {name: samples for name, samples in stats.replicas.items() if name not in stats.proxied}
-    rates = {name: _tokens_per_s(samples) for name, samples in direct.items()}
-    total, whole = sum(filter(None, rates.values())), sum(stats.replica_tokens[name] for name in direct)
+    replicas = {name: each for name, each in stats.replicas.items() if each.latest.memory_total_bytes is None}
+    all_per_s = sum(replica.recent_tokens_per_s or 0 for replica in replicas.values())
+    all_tokens = sum(replica.output_tokens for replica in replicas.values())
     return [
         {
             "label": name,
-            "running": "down" if samples[-1].healthy is False else number(samples[-1].running),
-            "waiting": number(samples[-1].waiting),
-            "kv": percent(samples[-1].kv_used_share),
-            "tokens": number(rate := rates[name]),
-            "share": percent(rate / total if total and rate is not None else None),
-            "whole": percent(stats.replica_tokens[name] / whole if whole else None),
+            "running": "down" if replica.latest.healthy is False else number(replica.latest.running),
+            "waiting": number(replica.latest.waiting),
+            "kv": percent(replica.latest.kv_used_share),
+            "tokens": number(replica.recent_tokens_per_s),
+            "share": percent(ratio(replica.recent_tokens_per_s, all_per_s)),
+            "whole": percent(ratio(replica.output_tokens, all_tokens)),
         }
-        for name, samples in direct.items()
-        if samples[-1].memory_total_bytes is None
+        for name, replica in replicas.items()
     ] + [{"label": f"{name} is a proxy, not one replica"} for name in sorted(stats.proxied)]
-
-
-def _tokens_per_s(samples: deque[Sample]) -> float | None:
-    steps = [
-        (tokens, b.ts - a.ts) for a, b in itertools.pairwise(samples) if (tokens := tokens_between(a, b)) is not None
-    ]
-    return sum(tokens for tokens, _ in steps) / sum(span_s for _, span_s in steps) if steps else None

@@ -9,10 +9,12 @@ from rich.console import Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 
-from dashboards.live import METRICS, PERCENTS, LiveStats
-from reports.document import Table
+from dashboards.live import LIVE_TIMINGS, PERCENTS, LiveStats
+from reports.blocks import Table
 from reports.render.terminal import make_console, plain, table
 from reports.words import ms, number, span
+from telemetry.metrics import LATENCY
+from telemetry.records import Outcome
 
 _PANEL_EVERY_S, _LINE_EVERY_S = 1.0, 5.0
 
@@ -67,19 +69,22 @@ class TerminalView:
         status = (
             f"{self.caption}{span(round(stats.elapsed_s))}  {number(done)} done  "
             f"{number(stats.per_s(recent.outcomes.total(), True))} requests/s  "
-            f"{number(stats.per_s(recent.counts['tokens'], True))} tokens/s  "
+            f"{number(stats.per_s(recent.output_tokens, True))} tokens/s  "
             f"{number(stats.in_flight)} in flight  {number(whole.failed)} errors"
         )
-        warning = "The generator is the limit." if recent.strain_reasons() else ""
+        warning = "The generator is the limit." if recent.health.limits() else ""
         if self._panel is None:
-            latency = "/".join(map(ms, recent.percentiles_ms("latency"))) if recent.outcomes["ok"] else "none yet"
+            latency = "/".join(map(ms, recent.percentiles_ms(LATENCY))) if recent.outcomes[Outcome.OK] else "none yet"
             say(f"{status}  latency p50/p95/p99 (30 s): {latency}  {warning}".rstrip())
             return
         shares = [done / self._requests] if self._requests else []
         shares += [stats.elapsed_s / self._duration_s] if self._duration_s else []
         rows = Table(
             ["last 30 s", *(f"p{percent}" for percent in PERCENTS)],
-            [[metric, *("-" if v is None else ms(v) for v in recent.percentiles_ms(metric))] for metric in METRICS],
+            [
+                [str(timing.slo_name), *("-" if v is None else ms(v) for v in recent.percentiles_ms(timing))]
+                for timing in LIVE_TIMINGS
+            ],
         )
         bar = ProgressBar(total=1 if shares else None, completed=min(1, max(shares, default=0)), width=60)
         self._panel.update(Group(plain(status), bar, plain(warning, "bold red"), table(rows)), refresh=True)

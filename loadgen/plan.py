@@ -5,7 +5,7 @@ import msgspec
 from loadgen.scenario import Scenario
 from loadgen.target import Target
 from loadgen.traffic.arrivals import Stage
-from telemetry.records import Run
+from telemetry.records import LoadModel, Run, RunStatus
 
 
 class TraceSpan(msgspec.Struct):
@@ -20,7 +20,7 @@ class Plan(msgspec.Struct, kw_only=True):
     scenario: Scenario
     locustfile: str | None = None
     locustfile_name: str = ""
-    model: str  # users, rate, trace (its own clock), or locust (plain Locust spawns the users)
+    model: LoadModel
     stages: list[Stage] = []
     arrivals: str = "poisson"
     trace: TraceSpan | None = None
@@ -46,7 +46,7 @@ class SetLevel(msgspec.Struct, tag=True):
 
 class Stop(msgspec.Struct, tag=True):
     grace_s: float
-    status: str = "stopped"
+    status: RunStatus = RunStatus.STOPPED
 
 
 class WorkerDied(msgspec.Struct, tag=True):
@@ -96,7 +96,7 @@ Notice = Listening | Ready | Serving | Asked | Ended
 # A worker and the master, as Locust messages. Each is safe to lose or to get twice.
 
 
-class Orders(msgspec.Struct, kw_only=True):
+class Assignment(msgspec.Struct, kw_only=True):
     """The state that a worker should be in. Times are on the master's monotonic clock."""
 
     run_id: str
@@ -110,12 +110,16 @@ class Orders(msgspec.Struct, kw_only=True):
     stop_grace_s: float | None = None
 
 
+# The key's released name. A worker of another version must still read, and be read, to be told that it cannot join.
+_VERSION_KEY = "orders_version"
+
+
 class Poll(msgspec.Struct, kw_only=True):
     worker: str
     version: str
     sent_s: float
     synced: bool
-    orders_version: int
+    assignment_version: int = msgspec.field(name=_VERSION_KEY)
     run_id: str | None = None
     batches: list[tuple[int, bytes]] = []
     newest: int = 0
@@ -127,8 +131,8 @@ class Poll(msgspec.Struct, kw_only=True):
 class Response(msgspec.Struct, kw_only=True):
     now_s: float
     poll_sent_s: float | None = None
-    orders_version: int
-    orders: Orders | None = None
+    assignment_version: int = msgspec.field(name=_VERSION_KEY)
+    assignment: Assignment | None = None
     run_id: str | None = None
     acknowledged: int = 0
     resend: bool = False

@@ -12,12 +12,15 @@ from loadgen.target import API_KEY_VARIABLES, Target, shown_url
 from loadgen.traffic.calibration import Calibration
 from loadgen.traffic.prose import prose
 from telemetry.errors import BadInput, CannotMeasure, TidegaugeError, suggestion
+from telemetry.records import ServerProtocol
 from telemetry.serving import SIMULATED_HEADER, read_body
 from telemetry.wire.fpga import parse_frame
-from telemetry.wire.openai import error_message
+from telemetry.wire.http_reply import error_message
 
 TIMEOUT_S = 8.0
 KEY_ADVICE = f"Put the right key in the environment variable {API_KEY_VARIABLES[0]}."
+_CALIBRATION_TIMEOUT_S = 2
+_LOCAL_PROBE_PIECES = 5000
 _PROBE_PIECES = (40, 1200)
 
 
@@ -36,7 +39,7 @@ def calibrate_locally(target: Target, tokenizer_file: str) -> None:
     except Exception as error:  # the library raises nothing narrower
         raise BadInput(f"--tokenizer: cannot read {tokenizer_file} ({error}). Give a tokenizer.json.") from None
     tokenizer.truncation = tokenizer.padding = None
-    ratio = len(tokenizer.compile().encode(prose("probe", 5000)).ids) / 5000
+    ratio = len(tokenizer.compile().encode(prose("probe", _LOCAL_PROBE_PIECES)).ids) / _LOCAL_PROBE_PIECES
     target.calibration = Calibration(tokens_per_piece=ratio, template_tokens=target.calibration.template_tokens)
 
 
@@ -46,7 +49,7 @@ async def _check(target: Target) -> None:
     async with aiohttp.ClientSession(connector=connector, headers=target.sent_headers()) as session:
         try:
             async with asyncio.timeout(TIMEOUT_S):
-                await (_check_fpga if target.protocol == "fpga" else _check_openai)(session, target, url)
+                await (_check_fpga if target.protocol == ServerProtocol.FPGA else _check_openai)(session, target, url)
         except TimeoutError:
             raise CannotMeasure(f"{url} did not answer within {TIMEOUT_S:g} s. Check that the server is up.") from None
         except aiohttp.ClientConnectorCertificateError as error:
@@ -61,9 +64,9 @@ async def _check(target: Target) -> None:
             raise CannotMeasure(f"Cannot reach {url}: {why}. Check the address, and that the server is up.") from None
         except (aiohttp.ClientError, OSError):
             raise CannotMeasure(f"{url} does not answer in HTTP. Check the port and the URL's scheme.") from None
-        if target.protocol == "openai":
+        if target.protocol == ServerProtocol.OPENAI and target.api.has_chat_template:
             try:
-                async with asyncio.timeout(2):
+                async with asyncio.timeout(_CALIBRATION_TIMEOUT_S):
                     await _calibrate(session, target)
             except (aiohttp.ClientError, OSError):
                 pass  # the run's own requests will tell

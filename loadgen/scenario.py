@@ -9,19 +9,19 @@ from msgspec import field
 
 from loadgen.traffic import tools as toolbox
 from loadgen.traffic.arrivals import Stage
-from loadgen.traffic.lengths import Amount, Spread, Varying
+from loadgen.traffic.lengths import Amount, Distribution, Varying
 from loadgen.traffic.tools import AgentTask, Tool
 from telemetry.errors import BadInput, suggestion
 from telemetry.files.config import Strict, read_toml
 from telemetry.files.text import read_small
-from telemetry.records import REFUSED_SOCKET
+from telemetry.records import REFUSED_SOCKET, LoadModel, ServerProtocol
 from telemetry.units import parse_duration_s
 
-Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
 def _tail(median: float, p95: float, most: float) -> Varying:
-    spread: Varying = field(default_factory=lambda: Spread(median=median, p95=p95, min=median / 10, max=most))
+    spread: Varying = field(default_factory=lambda: Distribution(median=median, p95=p95, min=median / 10, max=most))
     return spread
 
 
@@ -31,9 +31,9 @@ class Traffic(Strict, tag_field="kind", kw_only=True):
     prompt_file: str | None = None
     prompts: list[str] = []
 
-    def kinds(self, protocol: str) -> list[str]:
+    def kinds(self, protocol: ServerProtocol) -> list[str]:
         """What its requests are stored as, where that is known ahead."""
-        if isinstance(self, Chat) and protocol == "fpga":
+        if isinstance(self, Chat) and protocol == ServerProtocol.FPGA:
             return ["speculation", "enter", REFUSED_SOCKET]
         return [] if isinstance(self, Replay) else [self.name or str(self.__struct_config__.tag)]
 
@@ -50,12 +50,12 @@ class Chat(Traffic, tag="chat"):
     # OpenAI servers
     system_tokens: Amount = 300
     output_tokens: Varying = _tail(150, 600, 1000)
-    cancel_share: Share = 0.05
+    cancel_share: Probability = 0.05
     # the FPGA page
     key_gap_s: Amount = 0.16
-    lurker_share: Share = 0.4
+    lurker_share: Probability = 0.4
     lurk_s: Varying = _tail(15, 90, 600)
-    enthusiast_share: Share = 0.02
+    enthusiast_share: Probability = 0.02
 
 
 class Agent(Traffic, tag="agent"):
@@ -63,7 +63,7 @@ class Agent(Traffic, tag="agent"):
     prompt_tokens: Varying = 100  # the task's own context, such as a mailbox
     output_tokens: Varying = 250
     max_turns: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 6
-    human_share: Share = 0.05
+    human_share: Probability = 0.05
     human_s: Varying = _tail(30, 120, 600)
     tools: list[Tool] = field(default_factory=lambda: list(toolbox.SHORT_TOOLS))
     tasks: list[AgentTask] = []
@@ -147,9 +147,9 @@ def _complete(traffic: Traffic, path: Path, place: str) -> None:
             )
 
 
-def stages_of(scenario: Scenario, source: str) -> tuple[str, list[Stage]]:
+def stages_of(scenario: Scenario, source: str) -> tuple[LoadModel, list[Stage]]:
     """The load model (`users` or `rate`) and its stages."""
-    model = "users" if scenario.stages[0].users is not None else "rate"
+    model = LoadModel.USERS if scenario.stages[0].users is not None else LoadModel.RATE
     stages, level = [], 0.0
     for index, spec in enumerate(scenario.stages):
         place = f"{source}, stages[{index}]"

@@ -10,10 +10,19 @@ import msgspec
 
 from loadgen.traffic.calibration import Calibration
 from telemetry.errors import BadInput
+from telemetry.records import ServerProtocol
+from telemetry.wire.api import Api
+from telemetry.wire.apis import DEFAULT_API, api_at
 
 API_KEY_VARIABLES = ("TIDEGAUGE_API_KEY", "OPENAI_API_KEY")
-DEFAULT_TIMEOUT_S = {"openai": 60.0, "fpga": 15.0}
-_PROTOCOLS = {"http": "openai", "https": "openai", "ws": "fpga", "wss": "fpga"}
+DEFAULT_TIMEOUT_S = {ServerProtocol.OPENAI: 60.0, ServerProtocol.FPGA: 15.0}
+_PROTOCOLS = {
+    "http": ServerProtocol.OPENAI,
+    "https": ServerProtocol.OPENAI,
+    "ws": ServerProtocol.FPGA,
+    "wss": ServerProtocol.FPGA,
+}
+_SHORTEST_SECRET_CHARS = 6  # anything shorter would match ordinary words
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -55,13 +64,18 @@ class Target(msgspec.Struct, kw_only=True):
     calibration: Calibration = msgspec.field(default_factory=Calibration)
 
     @property
-    def protocol(self) -> str:
+    def protocol(self) -> ServerProtocol:
         return protocol_of(self.url)
 
+    @property
+    def api(self) -> Api:
+        """The one whose path the URL ends in, if any does."""
+        return api_at(parse_url(self.url).path) or DEFAULT_API
+
     def path(self, endpoint: str) -> str:
-        """An endpoint such as `/v1/models`, whether or not the URL ends in `/v1`."""
+        """An endpoint such as `/v1/models`, whether or not the URL ends in `/v1` or in its API's path."""
         parts = parse_url(self.url)
-        root = re.sub(r"(/v1(/chat/completions)?)?/*$", "", parts.path)
+        root = re.sub(rf"(/v1|{re.escape(self.api.path)})?/*$", "", parts.path)
         return quote(root + endpoint + (f"?{parts.query}" if parts.query else ""), safe="/?&=%:@+,;")
 
     def address(self, endpoint: str) -> str:
@@ -79,13 +93,13 @@ class Target(msgspec.Struct, kw_only=True):
     def api_key(self) -> str | None:
         if self.api_key_variable:
             return _environment(self.api_key_variable, "--api-key-env")
-        names = API_KEY_VARIABLES if self.protocol == "openai" else ()
+        names = API_KEY_VARIABLES if self.protocol == ServerProtocol.OPENAI else ()
         return next((_environment(name, "The API key") for name in names if os.environ.get(name)), None)
 
     def sent_headers(self) -> dict[str, str]:
         headers = {"User-Agent": "tidegauge"}
         if key := self.api_key():
-            headers["Authorization"] = f"Bearer {key}"
+            headers |= self.api.key_headers(key)
         for name, value in self.headers.items():
             name = next((known for known in headers if known.lower() == name.lower()), name)
             headers[name] = _VARIABLE.sub(lambda found: _environment(found[1], "--header"), value)
@@ -100,12 +114,12 @@ class Target(msgspec.Struct, kw_only=True):
             *(v.split()[-1] for v in self.headers.values() if v),
         ]
         for secret in [*secrets, parse_url(self.url).query]:
-            if secret and len(secret) >= 6:
+            if secret and len(secret) >= _SHORTEST_SECRET_CHARS:
                 text = text.replace(secret, "[secret]")
         return text
 
 
-def protocol_of(url: str) -> str:
+def protocol_of(url: str) -> ServerProtocol:
     return _PROTOCOLS[parse_url(url).scheme]
 
 

@@ -1,9 +1,10 @@
 """Figures as people read them. What is not known says so."""
 
 import re
-from datetime import UTC, datetime
+from collections.abc import Sequence
+from datetime import datetime
 
-from telemetry.units import from_iso
+from telemetry.units import utc
 
 UNKNOWN = "unknown"
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -48,13 +49,13 @@ def count(amount: float | None, noun: str) -> str:
     return f"{number(amount)} {noun}{'' if amount == 1 else 's'}"
 
 
-def moment(when: float | str, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
-    return datetime.fromtimestamp(from_iso(when) if isinstance(when, str) else when, UTC).strftime(form)
+def moment(when: float | datetime, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
+    return (when if isinstance(when, datetime) else utc(when)).strftime(form)
 
 
-def clock(when: float | str) -> str:
+def clock(when: float | datetime) -> str:
     return moment(when, "%H:%M:%S")
 
 
-def listed(items: list[str]) -> str:
+def listed(items: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))

@@ -13,8 +13,9 @@ import duckdb
 from hdrh.histogram import HdrHistogram
 
 from telemetry.errors import BadInput, CannotMeasure
-from telemetry.figures.scope import Scope, second_of
-from telemetry.store.db import Db, quote
+from telemetry.figures.scope import Scope
+from telemetry.sql import quote, second_of
+from telemetry.store.db import Db
 
 FORMATS = {".csv": "csv", ".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl", ".hlog": "hlog"}
 # A spreadsheet runs a cell that starts with one of these. A leading quote mark disarms it; `import` takes it off.

@@ -1,23 +1,143 @@
-"""What is kept of a run. Each type is one table of the store; times are Unix seconds."""
+"""What is kept of a run. Each record type is one table of the store, and times are Unix seconds.
+
+Stores and journals hold the enums' values, so a value is never changed, even where it reads as a phrase.
+"""
 
 import secrets
 import time
+from enum import StrEnum
 from typing import Any
 
 import msgspec
 
-FAILURES = ("http_error", "stream_error", "truncated", "empty", "timeout", "connect_error")
-OUTCOMES = ("ok", *FAILURES, "superseded", "cancelled")
-REFUSED_SOCKET = "connect"  # the kind of a visitor's connection that the server did not take
-OBSERVED = ("import", "record", "watch")  # the sources of runs whose traffic is not ours
 
-# The `error` of a cancelled request says why.
-ON_PURPOSE = "on purpose"
-OPEN_AT_STOP = "open at the stop"
-STALLED_AT_STOP = "open and silent at the stop"
-OPEN_AT_CRASH = "open when its recorder was lost"
-# An `error` that starts like this was our machine's doing, not the server's.
-OUR_FAULT = "the generator ran out"
+class Outcome(StrEnum):
+    OK = "ok"
+    HTTP_ERROR = "http_error"
+    STREAM_ERROR = "stream_error"
+    TRUNCATED = "truncated"
+    EMPTY = "empty"
+    TIMEOUT = "timeout"
+    CONNECT_ERROR = "connect_error"
+    SUPERSEDED = "superseded"
+    CANCELLED = "cancelled"
+
+
+FAILURES = tuple(outcome for outcome in Outcome if outcome not in (Outcome.OK, Outcome.SUPERSEDED, Outcome.CANCELLED))
+REFUSED_SOCKET = "connect"  # the kind of a visitor's connection that the server did not take
+
+
+class Cancellation(StrEnum):
+    """Why a request was cancelled. It is kept in the request's `error`."""
+
+    ON_PURPOSE = "on purpose"
+    OPEN_AT_STOP = "open at the stop"
+    STALLED_AT_STOP = "open and silent at the stop"
+    OPEN_AT_CRASH = "open when its recorder was lost"
+
+
+class GeneratorFault(StrEnum):
+    """The `error` of a request that failed through our machine's doing, not the server's."""
+
+    NO_FILES = "the generator ran out of open files or buffers"
+    NO_PORTS = "the generator ran out of local ports"
+
+
+class RunSource(StrEnum):
+    """The command that made a run."""
+
+    RUN = "run"
+    CEILING = "ceiling"
+    IMPORT = "import"
+    RECORD = "record"
+    WATCH = "watch"
+
+
+OBSERVED = (RunSource.IMPORT, RunSource.RECORD, RunSource.WATCH)  # their traffic is not ours
+
+
+class RunStatus(StrEnum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    STOPPED = "stopped"  # by the user
+    INTERRUPTED = "interrupted"  # by a crash
+
+
+class ServerProtocol(StrEnum):
+    OPENAI = "openai"
+    FPGA = "fpga"
+
+
+class LoadModel(StrEnum):
+    """What decides when a session starts."""
+
+    USERS = "users"  # closed load: a user's last session has ended
+    RATE = "rate"  # open load: the schedule of arrivals
+    TRACE = "trace"  # the trace's own clock
+    LOCUST = "locust"  # the plain `locust` command
+
+
+class EventCode(StrEnum):
+    """The kinds of event that the analysis knows. A rotation log may bring others, which are kept as they come."""
+
+    NOTE = "note"
+    # Our own
+    WORKER_LOST = "worker_lost"
+    JOURNAL_DAMAGE = "journal_damage"
+    RECORDS_DROPPED = "records_dropped"
+    PROXIED_SCRAPE = "proxied_scrape"
+    # A proxy's
+    OTHER_REQUEST = "other_request"
+    METRICS_VIA_PROXY = "metrics_via_proxy"
+    NO_LIVE_UPSTREAMS = "no_live_upstreams"
+    UPSTREAM_DISABLED = "upstream_disabled"
+    UPSTREAM_REFUSED = "upstream_refused"
+    UPSTREAM_FAILED = "upstream_failed"
+    STREAM_DIED = "stream_died"
+    PROXY_MESSAGE = "nginx_message"
+    # systemd's
+    UNIT_STARTING = "unit_starting"
+    UNIT_STARTED = "unit_started"
+    UNIT_STOPPED = "unit_stopped"
+    UNIT_EXITED = "unit_exited"
+    UNIT_FAILED = "unit_failed"
+    # The FPGA's model rotation
+    SWITCH_START = "switch_start"
+    SWITCH_DONE = "switch_done"
+    RESTORE_START = "restore_start"
+    RESTORE_DONE = "restore_done"
+    TEST_START = "test_start"
+    TEST_END = "test_end"
+
+
+class LogRole(StrEnum):
+    """What an imported file is about. The analysis asks for a role, and never for a program."""
+
+    PROXY_ACCESS = "proxy_access"
+    PROXY_ERRORS = "proxy_errors"
+    SERVER = "server"
+    EVENTS = "events"
+    REQUEST_TABLE = "request_table"
+
+
+PROXY_ROLES = (LogRole.PROXY_ACCESS, LogRole.PROXY_ERRORS)
+
+
+class ResultKind(StrEnum):
+    STEP = "step"  # of a ceiling
+    SEARCH = "search"  # how a ceiling ended
+    NIGHT = "night"
+    PRUNED = "pruned"
+
+
+class RunSettings(msgspec.Struct):
+    """The settings that change how a run is reported. The rest are only shown and compared."""
+
+    slo: list[str] = []
+    load_model: LoadModel | None = None
+    warmup_s: float = 0
+    replica: list[str] = []
+    notes: list[str] = []
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -26,13 +146,13 @@ class Record(msgspec.Struct, omit_defaults=True):
 
 class Run(Record):
     run_id: str
-    source: str  # run, ceiling, import, watch or record
+    source: RunSource
     created_at: float
-    status: str  # running, finished, stopped (by the user) or interrupted (by a crash)
+    status: RunStatus
     name: str | None = None
     scenario: str | None = None
     target: str | None = None
-    protocol: str | None = None  # openai or fpga
+    protocol: ServerProtocol | None = None
     model: str | None = None
     simulated: bool | None = None
     seed: int | None = None
@@ -41,6 +161,14 @@ class Run(Record):
     ended_at: float | None = None
     settings: dict[str, Any] | None = None
     tags: dict[str, str] | None = None
+
+    @property
+    def known_settings(self) -> RunSettings:
+        return msgspec.convert(self.settings or {}, RunSettings)
+
+    @property
+    def title(self) -> str:
+        return self.name or self.run_id
 
 
 def new_run_id() -> str:
@@ -51,7 +179,7 @@ class Request(Record):
     request_id: str
     sent_at: float
     kind: str
-    outcome: str
+    outcome: Outcome
     session_id: str | None = None
     visitor: str | None = None
     wait_ms: float | None = None
@@ -78,6 +206,8 @@ class Request(Record):
     worker: str | None = None
     prompt: str | None = None
     reply: str | None = None
+    log_role: LogRole | None = None  # set if it was read from a log
+    log_key: str | None = None  # equal for the lines that two logs of one proxy have for one request
 
 
 class Connection(Record):
@@ -142,6 +272,7 @@ class Event(Record):
     code: str
     text: str
     subject: str | None = None
+    log_role: LogRole | None = None  # set if it was read from a log
 
 
 class Sample(Record):
@@ -165,6 +296,7 @@ class Sample(Record):
     requests_total: float | None = None
     memory_available_bytes: float | None = None
     memory_total_bytes: float | None = None
+    other_signals: dict[str, float] = {}  # by name, those that have no field above
 
 
 class FpgaSample(Record):
@@ -212,7 +344,7 @@ class Result(Record):
     """A verdict that cannot be worked out again from rows: a ceiling's step, or a night's figures."""
 
     ts: float
-    kind: str
+    kind: ResultKind
     figures: dict[str, Any]
 
 

@@ -4,9 +4,12 @@ import re
 from dataclasses import dataclass
 
 from telemetry.errors import BadInput, suggestion
+from telemetry.metrics import METRICS, Share, Timing
+from telemetry.records import FAILURES, Outcome, Request
 from telemetry.units import parse_duration_s
 
-METRICS = ("ttft", "latency", "tpot", "errors")
+_BY_NAME = {metric.slo_name: metric for metric in METRICS if metric.slo_name and isinstance(metric, Timing | Share)}
+_MAX_CHARS = 200
 _FORM = re.compile(
     r"(?:(?P<kind>[\w-]+):)?(?P<metric>[a-z_]+)(?:\.(?P<stat>[\w.]+))?(?P<op><=?)(?P<number>\d*\.?\d+)(?P<unit>\D*)",
     re.IGNORECASE | re.ASCII,
@@ -17,8 +20,8 @@ _EXAMPLES = "Write it like 'ttft.p95<500ms', 'latency.p99<10s', 'tpot.p50<40ms' 
 @dataclass(frozen=True)
 class Slo:
     text: str
-    metric: str
-    percent: float | None  # None for errors
+    metric: Timing | Share
+    percent: float  # the percentile of a timing; unused for a share
     limit: float  # milliseconds, or a share of requests
     inclusive: bool
     kind: str | None = None
@@ -26,27 +29,48 @@ class Slo:
     @property
     def allowed_share(self) -> float:
         """Of requests that may miss."""
-        return self.limit if self.percent is None else 1 - self.percent / 100
+        return self.limit if isinstance(self.metric, Share) else 1 - self.percent / 100
 
     def allows(self, value: float) -> bool:
         return value <= self.limit if self.inclusive else value < self.limit
+
+    def allows_sql(self, value: str) -> str:
+        return f"{value} {'<=' if self.inclusive else '<'} {self.limit}"
+
+    # The live views judge by these two. A property test holds them to the store's verdict, on requests that have ended.
+
+    def is_missed_by(self, request: Request) -> bool | None:
+        """None where the request says nothing of this SLO."""
+        if self.kind not in (None, request.kind):
+            return None
+        if isinstance(self.metric, Share):
+            return self.metric.of_request(request)
+        if request.outcome != Outcome.OK:
+            return True if request.outcome in FAILURES else None
+        felt_ms = self.metric.felt_ms(request)
+        return None if felt_ms is None else not self.allows(felt_ms)
+
+    def is_met_with(self, missed: int, samples: int) -> bool:
+        if isinstance(self.metric, Share):
+            return self.allows(missed / samples)
+        return missed * 100 <= round(samples * (100 - self.percent), 6)
 
 
 def parse_slo(text: str) -> Slo:
     def wrong(why: str) -> BadInput:
         return BadInput(f"--slo '{text[:80]}': {why}")
 
-    form = _FORM.fullmatch("".join(text.split())) if len(text) <= 200 else None
+    form = _FORM.fullmatch("".join(text.split())) if len(text) <= _MAX_CHARS else None
     if form is None:
         raise wrong(f"not understood. {_EXAMPLES}")
     metric, stat, unit = form["metric"].lower(), (form["stat"] or "").lower(), form["unit"]
-    if metric not in METRICS:
-        raise wrong(f"there is no metric '{metric}'. {suggestion(metric, METRICS)}")
+    if metric not in _BY_NAME:
+        raise wrong(f"there is no metric '{metric}'. {suggestion(metric, _BY_NAME)}")
     inclusive = form["op"] == "<="
-    if metric == "errors":
+    if isinstance(_BY_NAME[metric], Share):
         if stat or unit != "%" or float(form["number"]) > 100:
-            raise wrong("errors take a percentage, as in 'errors<1%'.")
-        percent, limit = None, float(form["number"]) / 100
+            raise wrong(f"{metric} take a percentage, as in '{metric}<1%'.")
+        percent, limit = 0.0, float(form["number"]) / 100
     else:
         percent = 100.0 if stat == "max" else float(stat[1:]) if re.fullmatch(r"p\d{1,3}(\.\d{1,3})?", stat) else 0.0
         if not 0 < percent <= 100:
@@ -56,4 +80,4 @@ def parse_slo(text: str) -> Slo:
         limit = round(parse_duration_s(form["number"] + unit, f"--slo '{text}'") * 1000, 6)
     if limit == 0 and not inclusive:
         raise wrong("nothing is below zero. Use <= instead of <.")
-    return Slo(form[0], metric, percent, limit, inclusive, form["kind"])
+    return Slo(form[0], _BY_NAME[metric], percent, limit, inclusive, form["kind"])

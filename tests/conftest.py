@@ -1,6 +1,4 @@
-import contextlib
 import os
-import re
 import shutil
 
 import pytest
@@ -56,26 +54,10 @@ def gb10():
 @pytest.fixture(scope="session")
 def fpga():
     with simulator("fpga") as addresses:
-        yield addresses["target"]
+        yield addresses.target
 
 
-@pytest.fixture(autouse=True)
-def priority(request):
-    """Tests run side by side, and a starved generator rightly refuses to give a verdict."""
-    usual = os.getpriority(os.PRIO_PROCESS, 0)
-    if request.node.get_closest_marker("timed"):
-        with contextlib.suppress(PermissionError):
-            os.setpriority(os.PRIO_PROCESS, 0, -10)
-    yield
-    os.setpriority(os.PRIO_PROCESS, 0, usual)
-
-
-def pytest_collection_modifyitems(items):
-    """Long tests start early, spaced out among the short ones."""
-    is_long = re.compile(r"test_(web|incidents|nightly|ceiling|compare|workers|durability|manual)\.py").search
-    long = [item for item in items if is_long(item.nodeid) and "cli" in item.fixturenames]
-    long.sort(key=lambda item: not item.get_closest_marker("timed"))
-    rest = [item for item in items if item not in long]
-    items[:] = [item for n, test in enumerate(long) for item in (test, *rest[4 * n : 4 * n + 4])] + rest[
-        4 * len(long) :
-    ]
+def pytest_runtest_setup(item):
+    """A starved generator rightly refuses to give a verdict, so such a test must have the machine to itself."""
+    if item.get_closest_marker("alone") and int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)) > 1:
+        pytest.fail("this test must run alone: leave out -n, or add -m 'not alone'")

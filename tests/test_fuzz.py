@@ -3,7 +3,6 @@
 TIDEGAUGE_FUZZ multiplies the number of tries.
 """
 
-import contextlib
 import gzip
 import io
 import math
@@ -20,14 +19,14 @@ from loadgen.traffic.spool import spool
 from loadgen.traffic.traces import read_trace
 from support.paths import CAPTURES, ROOT
 from support.rows import T0, request
-from telemetry.errors import BadInput, CannotMeasure
+from telemetry.errors import BadInput
 from telemetry.files.times import TimeReader
-from telemetry.records import OUTCOMES, Batch, Request, Run
-from telemetry.scrape.vocabulary import read_metrics
+from telemetry.records import Batch, Outcome, Request, Run
+from telemetry.scrape.page import read_signals
 from telemetry.slo import parse_slo
 from telemetry.store.loader import load_run
+from telemetry.wire.apis.chat import ChatReply
 from telemetry.wire.fpga import FpgaExchange, Job, parse_frame, stats_sample
-from telemetry.wire.openai import ChatReply
 
 SPLICES = [
     b"null",
@@ -77,12 +76,25 @@ def mangled(seeds, tries):
         yield data
 
 
+def accepted(read, inputs, refusals=BadInput):
+    """What `read` made of each input that it did not refuse. Some must go each way, or the test shows nothing."""
+    results, refused = [], 0
+    for data in inputs:
+        try:
+            results.append(read(data))
+        except refusals:
+            refused += 1
+    assert results
+    assert refused
+    return results
+
+
 def test_streams():
     for data in mangled([path.read_bytes() for path in sorted(CAPTURES.glob("openai/*.sse"))], 1500):
         reply = ChatReply(Request("r", 0, "chat", "", http_status=200), 0, keep_text=True)
         reply.feed(data, 1)
         reply.end(2)
-        assert msgspec.json.decode(msgspec.json.encode(reply.record))["outcome"] in OUTCOMES
+        assert msgspec.json.decode(msgspec.json.encode(reply.record))["outcome"] in tuple(Outcome)
 
 
 def test_fpga_frames(db):
@@ -100,32 +112,40 @@ def test_fpga_frames(db):
 
 def test_metrics_and_slos():
     for data in mangled([(CAPTURES / "openai/llamacpp-metrics-after.prom").read_bytes()], 300):
-        assert all(map(math.isfinite, read_metrics(data.decode(errors="replace")).values()))
-    for data in mangled([b"chat:ttft.p99.9 <= 1.5s", b"errors<1%"], 1500):
-        with contextlib.suppress(BadInput):
-            assert 0 <= parse_slo(data.decode(errors="replace")).limit < math.inf
+        assert all(map(math.isfinite, read_signals(data.decode(errors="replace")).values()))
+    rules = mangled([b"chat:ttft.p99.9 <= 1.5s", b"errors<1%"], 1500)
+    assert all(0 <= slo.limit < math.inf for slo in accepted(parse_slo, (r.decode(errors="replace") for r in rules)))
 
 
-def test_traces_and_scenarios(tmp_path):
-    path = tmp_path / "input.toml"
-    for data in mangled(TRACES, 600):
-        path.write_bytes(data)
-        with contextlib.suppress(BadInput):
-            assert (
-                0 <= spool(read_trace(path, TimeReader())[1], io.BytesIO(), "trace", 0, math.inf, 1).last_s < math.inf
-            )
-    for data in mangled([(ROOT / "examples/mixed.toml").read_bytes().replace(b"prompt_file", b"#")], 200):
-        path.write_bytes(data)
-        with contextlib.suppress(BadInput):
-            assert load_scenario(str(path))[0].mix
+def saved(folder, inputs, name="input{}.toml"):
+    for number, data in enumerate(inputs):
+        (path := folder / name.format(number)).write_bytes(data)
+        yield path
+
+
+def test_traces(tmp_path):
+    def spooled(path):
+        return spool(read_trace(path, TimeReader())[1], io.BytesIO(), "trace", 0, math.inf, 1)
+
+    for result in accepted(spooled, saved(tmp_path, mangled(TRACES, 600))):
+        assert result.rows > 0
+        assert 0 <= result.last_s < math.inf
+
+
+def test_scenarios(tmp_path):
+    example = (ROOT / "examples/mixed.toml").read_bytes().replace(b"prompt_file", b"#")
+    for scenario, _ in accepted(load_scenario, map(str, saved(tmp_path, mangled([example], 200)))):
+        assert all(traffic.weight > 0 for traffic in scenario.mix)
+        assert scenario.mix
 
 
 def test_logs_and_tables(tmp_path):
-    for number, data in enumerate(mangled(LOGS, 25)):
-        (path := tmp_path / "log").write_bytes(data)
-        with contextlib.suppress(BadInput, CannotMeasure):
-            tidegauge.import_files([path], store := tmp_path / "s.duckdb", name=str(number))
-            assert not [item for item in tidegauge.postmortem(store=store)["not_checked"] if "crashed" in item["needs"]]
+    store = tmp_path / "s.duckdb"
+    paths = saved(tmp_path, mangled(LOGS, 25))
+    for imported in accepted(lambda path: tidegauge.import_files([path], store, name=path.name), paths):
+        assert imported["added"] > 0
+        unchecked = tidegauge.postmortem(imported["name"], store)["not_checked"]
+        assert not [item for item in unchecked if "crashed" in item["needs"]]
 
 
 def test_journals(tmp_path, db):
@@ -133,10 +153,9 @@ def test_journals(tmp_path, db):
         Batch(format=1, run=Run("r", "run", T0, "running", seed=1)),
         Batch(requests=[request(0, output_tokens=3)]),
     )
-    for number, data in enumerate(mangled([b"".join(msgspec.json.encode(batch) + b"\n" for batch in batches)], 60)):
-        (path := tmp_path / f"r{number}.main.jsonl").write_bytes(data)
-        with contextlib.suppress(BadInput):
-            assert load_run(db, f"r{number}", [path])
+    whole = b"".join(msgspec.json.encode(batch) + b"\n" for batch in batches)
+    paths = saved(tmp_path, [*mangled([whole], 60), whole.replace(b'"format":1', b'"format":9')], "r{}.main.jsonl")
+    assert all(accepted(lambda path: load_run(db, path.name, [path]), paths))
     assert db.value("SELECT count(*) FROM requests") > 0
 
 

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "BadInput": "telemetry.errors",
@@ -20,14 +20,14 @@ _HOMES = {
     "Load": "tidegauge.load",
     "OpenAIUser": "tidegauge.swarm.plain",
     "TidegaugeError": "telemetry.errors",
-    "ceiling": "tidegauge.ceilings",
-    "compare": "tidegauge.comparing",
-    "import_files": "tidegauge.importing",
-    "nightly": "tidegauge.nights",
-    "postmortem": "tidegauge.reporting",
-    "report": "tidegauge.reporting",
-    "run": "tidegauge.running",
-    "sql": "tidegauge.reporting",
+    "ceiling": "tidegauge.api",
+    "compare": "tidegauge.api",
+    "import_files": "tidegauge.api",
+    "nightly": "tidegauge.api",
+    "postmortem": "tidegauge.api",
+    "report": "tidegauge.api",
+    "run": "tidegauge.api",
+    "sql": "tidegauge.api",
 }
 __all__ = list(_HOMES)
 

@@ -17,10 +17,12 @@ from dashboards import guard
 from dashboards.site import pages
 from dashboards.site.metrics import LiveMetrics
 from reports import words
-from reports.compare import compare_document, compare_runs
-from reports.document import Chart, Document, Text
-from reports.postmortem.document import postmortem_document
-from reports.postmortem.inquiry import investigate
+from reports.analysis.compare.runs import compare_runs
+from reports.analysis.diagnosis.postmortem import diagnose
+from reports.blocks import Chart, Document, Text
+from reports.charts.data import Intervals
+from reports.documents.comparison import comparison_document
+from reports.documents.postmortem import postmortem_document
 from reports.render.html import templates
 from reports.render.svg import WIDTH_PX, to_svg
 from telemetry.errors import BadInput, TidegaugeError
@@ -53,7 +55,7 @@ class Site:
         self._verdicts: dict[tuple[str, str], str] = {}
         loaders = [jinja2.PackageLoader(package) for package in ("dashboards", "reports")]
         self._templates = templates().overlay(loader=jinja2.ChoiceLoader(loaders))
-        self._thread.submit(to_svg, Chart("", {"mark": "point", "data": {"values": []}}))  # its first chart is slow
+        self._thread.submit(to_svg, Chart("", Intervals([])))  # its first chart is slow
         self.app = web.Application(middlewares=[_guarded])
         self.app.router.add_get("/dashboard.js", self._script)
         self.app.router.add_get("/metrics", self._prometheus)
@@ -97,7 +99,7 @@ class Site:
                 runs = pages.matching_runs(db, search)
                 for run in runs[: pages.LISTED_RUNS]:
                     if (run.run_id, run.status) not in self._verdicts:
-                        self._verdicts[run.run_id, run.status] = pages.verdict_of(db, run)
+                        self._verdicts[run.run_id, run.status] = pages.verdict_cell(db, run)
         shown = [
             (run, words.moment(run.started_at or run.created_at), self._verdicts[run.run_id, run.status])
             for run in runs[: pages.LISTED_RUNS]
@@ -114,7 +116,7 @@ class Site:
 
     def _postmortem(self, request: web.Request) -> str:
         with reading_run(self._store, request.match_info["run"]) as (db, run):
-            document = postmortem_document(investigate(db, [run], _selection(request, run)))
+            document = postmortem_document(diagnose(db, [run], _selection(request, run)))
         return self._render(request, "site.html", document)
 
     def _compare(self, request: web.Request) -> str:
@@ -122,7 +124,7 @@ class Site:
             raise BadInput("Tick exactly two runs in the list to compare them.")
         with reading(self._store) as db:
             a, b = sorted((find_run(db, reference) for reference in chosen), key=lambda run: run.created_at)
-            return self._render(request, "site.html", compare_document(compare_runs(db, a, b)))
+            return self._render(request, "site.html", comparison_document(compare_runs(db, a, b)))
 
     def _whole_store(self, request: web.Request, page: Callable[[Db], Document]) -> str:
         with contextlib.nullcontext(in_memory()) if self._is_empty() else reading(self._store) as db:

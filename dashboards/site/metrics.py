@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import Metric as MetricFamily
 from prometheus_client.registry import Collector
 
-from dashboards.live import METRICS, PERCENTS, LiveStats
+from dashboards.live import LIVE_TIMINGS, PERCENTS, LiveStats
 from telemetry.journal import JournalReader, is_live, journal_path, journals_by_run
-from telemetry.records import OUTCOMES
+from telemetry.records import Outcome
+from telemetry.signals import SIGNALS, Signal, SignalKind
+
+_RUN = ["run_id", "name"]  # the labels of every series
 
 
 class LiveMetrics(Collector):
@@ -24,38 +28,48 @@ class LiveMetrics(Collector):
     def page(self) -> bytes:
         return generate_latest(self._registry)
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[MetricFamily]:
         self._follow()
-        run = ["run_id", "name"]
-        requests = CounterMetricFamily("tidegauge_requests", "Requests that have ended.", labels=[*run, "outcome"])
-        tokens = CounterMetricFamily("tidegauge_output_tokens", "Tokens received.", labels=run)
-        in_flight = GaugeMetricFamily("tidegauge_in_flight", "Requests open now.", labels=run)
-        limited = GaugeMetricFamily("tidegauge_generator_limited", "1 if the generator is the limit.", labels=run)
-        timings = {
-            m: GaugeMetricFamily(f"tidegauge_{m}_seconds", "Over the last 30 s.", labels=[*run, "quantile"])
-            for m in METRICS
-        }
-        gauges = {
-            name: GaugeMetricFamily(f"tidegauge_replica_{name}", "At the last scrape.", labels=[*run, "replica"])
-            for name in ("running", "waiting", "kv_used_share")
-        }
+        yield GaugeMetricFamily("tidegauge_live_runs", "Runs going on now.", len(self._stats))
+        yield from self._of_requests()
+        yield from map(self._of_replicas, (signal for signal in SIGNALS if signal.on_metrics_page))
+
+    def _labelled(self) -> Iterator[tuple[list[str], LiveStats]]:
         for run_id, stats in self._stats.items():
-            labels, (recent, whole) = [run_id, (stats.run and stats.run.name) or ""], stats.tallies()
-            for outcome in OUTCOMES:
+            yield [run_id, (stats.run and stats.run.name) or ""], stats
+
+    def _of_requests(self) -> Iterator[MetricFamily]:
+        requests = CounterMetricFamily("tidegauge_requests", "Requests that have ended.", labels=[*_RUN, "outcome"])
+        tokens = CounterMetricFamily("tidegauge_output_tokens", "Tokens received.", labels=_RUN)
+        in_flight = GaugeMetricFamily("tidegauge_in_flight", "Requests open now.", labels=_RUN)
+        limited = GaugeMetricFamily("tidegauge_generator_limited", "1 if the generator is the limit.", labels=_RUN)
+        timings = {
+            timing: GaugeMetricFamily(
+                f"tidegauge_{timing.slo_name}_seconds", "Over the last 30 s.", labels=[*_RUN, "quantile"]
+            )
+            for timing in LIVE_TIMINGS
+        }
+        for labels, stats in self._labelled():
+            recent, whole = stats.tallies()
+            for outcome in Outcome:
                 requests.add_metric([*labels, outcome], whole.outcomes[outcome])
-            tokens.add_metric(labels, whole.counts["tokens"])
+            tokens.add_metric(labels, whole.output_tokens)
             in_flight.add_metric(labels, stats.in_flight)
-            limited.add_metric(labels, bool(recent.strain_reasons()))
-            for metric, family in timings.items():
-                for percent, value_ms in zip(PERCENTS, recent.percentiles_ms(metric), strict=True):
+            limited.add_metric(labels, bool(recent.health.limits()))
+            for timing, family in timings.items():
+                for percent, value_ms in zip(PERCENTS, recent.percentiles_ms(timing), strict=True):
                     if value_ms is not None:
                         family.add_metric([*labels, str(percent / 100)], value_ms / 1000)
-            for replica in sorted(stats.replicas.keys() - stats.proxied):
-                for name, family in gauges.items():
-                    if (value := getattr(stats.replicas[replica][-1], name)) is not None:
-                        family.add_metric([*labels, replica], value)
-        yield GaugeMetricFamily("tidegauge_live_runs", "Runs going on now.", len(self._stats))
-        yield from (requests, tokens, in_flight, limited, *timings.values(), *gauges.values())
+        yield from (requests, tokens, in_flight, limited, *timings.values())
+
+    def _of_replicas(self, signal: Signal) -> MetricFamily:
+        kind = CounterMetricFamily if signal.kind is SignalKind.COUNTER else GaugeMetricFamily
+        family = kind(f"tidegauge_replica_{signal.name}", "At the last scrape.", labels=[*_RUN, "replica"])
+        for labels, stats in self._labelled():
+            for name, replica in sorted(stats.replicas.items()):
+                if (value := signal.read(replica.latest)) is not None:
+                    family.add_metric([*labels, name], value)
+        return family
 
     def _follow(self) -> None:
         live = {

@@ -1,29 +1,33 @@
 """The dashboard's pages, made of the reports' own queries, charts and blocks."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from reports import words
-from reports.ceiling import ceiling_blocks, ceiling_of
-from reports.charts import Mark, event_marks, run_charts
-from reports.document import Block, Bullets, Chart, Document, Heading, Link, Table, Text
-from reports.night import trend_charts
-from reports.postmortem.document import marks_of
-from reports.postmortem.inquiry import investigate
+from reports.analysis.capacity.stored import stored_ceiling
+from reports.analysis.diagnosis.postmortem import diagnose
+from reports.analysis.report import run_report, stored_run_verdict
+from reports.analysis.trends import TREND_NIGHTS, stored_nights
+from reports.blocks import Block, Bullets, Chart, Document, Heading, Link, Table, Text
+from reports.charts.data import Mark
+from reports.charts.panels import event_marks, run_charts
+from reports.charts.results import trend_charts
+from reports.documents.ceiling import ceiling_blocks
+from reports.documents.phrases import describe, simulated_label
+from reports.documents.postmortem import marks_of
+from reports.documents.report import caveats, report_blocks, report_document
 from reports.render.svg import to_svg
-from reports.summary import caveats, describe, simulated_label, summary_document
-from telemetry.figures import verdicts
-from telemetry.figures.generator import generator
+from reports.words import clock, moment, ms
 from telemetry.figures.scope import Scope
-from telemetry.figures.series import Series, extent
-from telemetry.figures.summary import describe_run, own_slos, run_report
-from telemetry.records import Run
-from telemetry.store.access import list_runs, night_results, pruning_of
+from telemetry.figures.series import Series, extent, noted_events
+from telemetry.figures.totals import slowest_requests
+from telemetry.records import Request, Run, RunSource, RunStatus
+from telemetry.store.access import list_runs
 from telemetry.store.db import Db
+from telemetry.store.kept import pruning_of
 
-LISTED_RUNS, SHOWN_CEILINGS, SLOWEST = 100, 6, 10
+LISTED_RUNS = 100
 PEAKS_AT_ONCE_REQUESTS = 250_000
+_SHOWN_CEILINGS, _SHOWN_INCIDENTS, _SHOWN_NIGHTS = 6, 5, 7
 
 
 def matching_runs(db: Db, search: str) -> list[Run]:
@@ -34,47 +38,45 @@ def matching_runs(db: Db, search: str) -> list[Run]:
     return [run for run in list_runs(db) if all(word in text(run) for word in search.lower().split())]
 
 
-def verdict_of(db: Db, run: Run) -> str:
-    if run.status == "running":
-        return "running"
-    if run.source == "ceiling":
-        return str(ceiling_of(db, run)["verdict"])
-    if (pruned := pruning_of(db, run.run_id)) and pruned.figures:
-        return str(pruned.figures["verdict"] or "no SLO")
-    scope, slos = Scope.of(run), own_slos(run)
-    strain = generator(db, scope) if slos else {}
-    verdict = verdicts.overall(verdicts.judge(db, scope.requests, slo, strain)["verdict"] for slo in slos) or "no SLO"
-    return verdict if run.status == "finished" else f"{verdict}, {run.status}"
+def verdict_cell(db: Db, run: Run) -> str:
+    if run.status is RunStatus.RUNNING:
+        return run.status
+    if run.source is RunSource.CEILING:
+        return stored_ceiling(db, run).verdict
+    text = stored_run_verdict(db, run).verdict or "no SLO"
+    return text if run.status is RunStatus.FINISHED else f"{text}, {run.status}"
 
 
 def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> Document:
     """`findings`, and a large run's peaks with them, take longer, so a browser asks for them once the rest is shown."""
     span_s, zoomed = extent(db, scope), scope != Scope.of(run)
-    page = Document(run.name or run.run_id, describe(describe_run(run)))
+    page = Document(run.title, describe(run))
     if span_s is None:
         nothing = "Nothing was recorded in this span." if zoomed else "Nothing has been recorded yet."
         pruned = not zoomed and pruning_of(db, run.run_id)
-        page.blocks = summary_document(run_report(db, run, scope)).blocks if pruned else [Text(nothing)]
+        page.blocks = report_document(run_report(db, run, scope)).blocks if pruned else [Text(nothing)]
         return page
     if zoomed:
         span_s = (scope.since_s or span_s[0], scope.until_s or span_s[1])
-    inquiry = investigate(db, [run], scope) if findings else None
-    marks = marks_of(inquiry) if inquiry else event_marks(db, scope)
+    diagnosis = diagnose(db, [run], scope) if findings else None
+    marks = marks_of(diagnosis) if diagnosis else event_marks(noted_events(db, scope))
     is_small = db.value(f"SELECT count(*) FROM {scope.requests}") <= PEAKS_AT_ONCE_REQUESTS
     with ThreadPoolExecutor(1) as helper:  # drawing takes one core, and the figures the rest
         charts = helper.submit(db.beside, _drawn_charts, scope, span_s, marks, width_px)
-        figures = inquiry.case.summary if inquiry else run_report(db, run, scope, peaks=is_small)
-    warnings = list(caveats(figures))
-    page.blocks += warnings
+        report = diagnosis.report if diagnosis else run_report(db, run, scope, with_peaks=is_small)
+    page.blocks += caveats(report)
     if zoomed:
-        page.blocks.append(Text(f"{words.moment(span_s[0])} to {words.clock(span_s[1])}.", label="Selected:"))
-    if inquiry and inquiry.incidents:
-        leads = enumerate((incident[0] for incident in inquiry.incidents[:5]), 1)
-        page.blocks.append(Bullets([f"Incident {n}, {words.clock(lead.start_s)}: {lead.title}." for n, lead in leads]))
+        page.blocks.append(Text(f"{moment(span_s[0])} to {clock(span_s[1])}.", label="Selected:"))
+    if diagnosis and diagnosis.incidents:
+        leads = enumerate((incident[0] for incident in diagnosis.incidents[:_SHOWN_INCIDENTS]), 1)
+        page.blocks.append(Bullets([f"Incident {n}, {clock(lead.start_s)}: {lead.title}." for n, lead in leads]))
     page.blocks += charts.result()
-    if run.source == "ceiling" and not zoomed:
-        page.blocks += [Heading("Ceiling"), *ceiling_blocks(ceiling_of(db, run))]
-    page.blocks += [*summary_document(figures).blocks[len(warnings) :], *_slowest(db, scope)]
+    if run.source is RunSource.CEILING and not zoomed:
+        page.blocks += [Heading("Ceiling"), *ceiling_blocks(stored_ceiling(db, run))]
+    page.blocks += report_blocks(report)
+    if rows := list(map(_request_row, slowest_requests(db, scope))):
+        header = ["sent", "latency", "TTFT", "kind", "outcome", "replica", "id"]
+        page.blocks += [Heading("Slowest requests"), Table(header, rows)]
     return page
 
 
@@ -82,47 +84,26 @@ def _drawn_charts(db: Db, scope: Scope, span_s: tuple[float, float], marks: list
     return [replace(chart, svg=to_svg(chart, width_px)) for chart in run_charts(Series(db, scope, *span_s), marks)]
 
 
-def _slowest(db: Db, scope: Scope) -> Iterator[Block]:
-    rows = db.rows(
-        f"""SELECT epoch(sent_at) AS at_s, latency_ms, ttft_ms, kind, outcome, backend, request_id FROM {scope.requests}
-            WHERE latency_ms IS NOT NULL ORDER BY latency_ms DESC, sent_at LIMIT {SLOWEST}"""
-    )
-    cells = [
-        [
-            words.clock(r["at_s"]),
-            words.ms(r["latency_ms"]),
-            words.ms(r["ttft_ms"]),
-            r["kind"],
-            r["outcome"],
-            r["backend"] or "",
-            r["request_id"],
-        ]
-        for r in rows
-    ]
-    if cells:
-        yield from (
-            Heading("Slowest requests"),
-            Table(["sent", "latency", "TTFT", "kind", "outcome", "replica", "id"], cells),
-        )
+def _request_row(request: Request) -> list[str]:
+    times = [clock(request.sent_at), ms(request.latency_ms), ms(request.ttft_ms)]
+    return [*times, request.kind, request.outcome, request.backend or "", request.request_id]
 
 
 def ceilings_page(db: Db) -> Document:
     blocks: list[Block] = []
-    for run in list_runs(db, "source = 'ceiling'")[:SHOWN_CEILINGS]:
-        blocks += [Heading(run.name or run.run_id), Link(describe(describe_run(run)), f"/runs/{run.run_id}")]
-        blocks += [*simulated_label(run.simulated), *ceiling_blocks(ceiling_of(db, run))]
-    return Document(
-        "Ceilings", "", blocks or [Text("No ceiling yet. Find one with: tidegauge ceiling SCENARIO --target URL")]
-    )
+    for run in list_runs(db, "source = ?", RunSource.CEILING)[:_SHOWN_CEILINGS]:
+        blocks += [Heading(run.title), Link(describe(run), f"/runs/{run.run_id}")]
+        blocks += [*simulated_label(run.simulated), *ceiling_blocks(stored_ceiling(db, run))]
+    none_yet = Text("No ceiling yet. Find one with: tidegauge ceiling SCENARIO --target URL")
+    return Document("Ceilings", "", blocks or [none_yet])
 
 
 def nights_page(db: Db) -> Document:
-    nights = night_results(db)
+    nights = stored_nights(db)
     blocks: list[Block] = []
-    for name, key in {night["name"]: night["key"] for night in nights}.items():
-        own = [night for night in nights if night["key"] == key][-60:]
-        blocks += [Heading(name), *simulated_label(own[-1]["simulated"]), *trend_charts(own)]
-        blocks.append(
-            Table(["night", "verdict"], [[words.moment(night["ts"]), night["verdict"]] for night in own[:-8:-1]])
-        )
+    for name, key in {night.name: night.key for night in nights}.items():
+        own = [night for night in nights if night.key == key][-TREND_NIGHTS:]
+        latest = [[moment(night.ts), night.verdict] for night in reversed(own[-_SHOWN_NIGHTS:])]
+        blocks += [Heading(name), *simulated_label(own[-1].simulated), *trend_charts(own)]
+        blocks.append(Table(["night", "verdict"], latest))
     return Document("Nightly trends", "", blocks or [Text("No night yet. Run: tidegauge nightly CONFIG.toml")])

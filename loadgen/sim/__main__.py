@@ -4,10 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+import msgspec
+
 from loadgen.sim.fpga import FpgaOptions
 from loadgen.sim.gb10 import Gb10Options
 from loadgen.sim.host import serve
 
 options = {"fpga": FpgaOptions, "gb10": Gb10Options}[sys.argv[1]](port=0, **json.loads(sys.argv[2]))
 options.log_dir = options.log_dir and Path(options.log_dir)
-serve(options, lambda addresses: print(json.dumps(addresses), flush=True), as_child=True)
+serve(options, lambda addresses: print(msgspec.json.encode(addresses).decode(), flush=True), as_child=True)

@@ -12,6 +12,7 @@ from typing import Any
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
+from loadgen.sim.addresses import Addresses
 from loadgen.sim.faults import FPGA_FAULTS, Fault, parse_fault
 from loadgen.sim.fpga_meter import Meter
 from loadgen.sim.fpga_scheduler import TICK_S, Scheduler, Work
@@ -54,8 +55,8 @@ class FpgaSim:
         app.router.add_get("/{path:.*}", self._visit)
         self.listeners = [Listener(app, options.host, options.port)]
 
-    def addresses(self) -> dict[str, Any]:
-        return {"target": f"ws://{self.listeners[0].address}"}
+    def addresses(self) -> Addresses:
+        return Addresses(f"ws://{self.listeners[0].address}")
 
     async def run(self) -> None:
         await asyncio.gather(self._dispatch(), self._report(), self._break_on_schedule())

@@ -5,8 +5,8 @@ import functools
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from loadgen.sim.addresses import Addresses
 from loadgen.sim.engine import Engine
 from loadgen.sim.faults import GB10_FAULTS, Fault, parse_fault
 from loadgen.sim.logs import Logs
@@ -49,9 +49,9 @@ class Gb10Sim:
             self._replicas.append(replica)
             self.listeners.append(Listener(replica.app, options.host, options.port and options.port + 1 + index))
 
-    def addresses(self) -> dict[str, Any]:
+    def addresses(self) -> Addresses:
         proxy, *replicas = (f"http://{listener.address}" for listener in self.listeners)
-        return {"target": proxy, "replicas": replicas, "nodes": [f"{url}/node/metrics" for url in replicas]}
+        return Addresses(proxy, replicas, [f"{url}/node/metrics" for url in replicas])
 
     async def run(self) -> None:
         self._upstreams.peers = [Peer(listener.address) for listener in self.listeners[1:]]

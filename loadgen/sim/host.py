@@ -6,14 +6,17 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from loadgen import crew
+import msgspec
+
+from loadgen.children import announcing_child, raise_file_limit
+from loadgen.sim.addresses import Addresses
 from loadgen.sim.fpga import FpgaOptions, FpgaSim
 from loadgen.sim.gb10 import Gb10Options, Gb10Sim
 from telemetry.errors import CannotMeasure
 from telemetry.serving import until_stopped
 
 
-def serve(options: FpgaOptions | Gb10Options, ready: Callable[[dict[str, Any]], None], as_child: bool = False) -> None:
+def serve(options: FpgaOptions | Gb10Options, ready: Callable[[Addresses], None], as_child: bool = False) -> None:
     async def main() -> None:
         sim = FpgaSim(options) if isinstance(options, FpgaOptions) else Gb10Sim(options)
         try:
@@ -28,14 +31,14 @@ def serve(options: FpgaOptions | Gb10Options, ready: Callable[[dict[str, Any]], 
             for listener in sim.listeners:
                 await listener.close()
 
-    crew.raise_file_limit()
+    raise_file_limit()
     asyncio.run(main())
 
 
 @contextlib.contextmanager
-def simulator(kind: str, **options: Any) -> Iterator[dict[str, Any]]:
+def simulator(kind: str, **options: Any) -> Iterator[Addresses]:
     """A simulator on free loopback ports, for as long as the block lasts. Gives its addresses."""
-    with crew.announcing_child("loadgen.sim", kind, json.dumps(options, default=str)) as addresses:
+    with announcing_child("loadgen.sim", kind, json.dumps(options, default=str)) as addresses:
         if not addresses:
             raise CannotMeasure(f"The {kind} simulator did not start. Its message is above.")
-        yield json.loads(addresses)
+        yield msgspec.json.decode(addresses, type=Addresses)

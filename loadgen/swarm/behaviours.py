@@ -11,14 +11,14 @@ from locust import task
 from loadgen import scenario
 from loadgen.swarm.users import Answer, FpgaUser, OpenAIUser, RecordedUser
 from loadgen.traffic import prose, tools, typist
-from loadgen.traffic.lengths import Spread, draw, draw_count
+from loadgen.traffic.lengths import Distribution, draw, draw_count
 from loadgen.traffic.traces import CHARS_PER_TOKEN
-from telemetry.records import Task, ToolCall
+from telemetry.records import Outcome, ServerProtocol, Task, ToolCall
 from telemetry.units import to_ms
 
 Message = dict[str, Any]
-_TURN_TOKENS = Spread(median=40, p95=300, min=4, max=2000)
-_TYPED_CHARS = Spread(median=14, p95=35, min=3, max=80)
+_TURN_TOKENS = Distribution(median=40, p95=300, min=4, max=2000)
+_TYPED_CHARS = Distribution(median=14, p95=35, min=3, max=80)
 ENTHUSIAST_REQUESTS, ENTHUSIAST_S = 200, 300.0
 
 
@@ -32,7 +32,7 @@ class SizedUser(OpenAIUser):
             text.lstrip(), kind=kind, asked_prompt_tokens=prompt_tokens, max_tokens=output_tokens, ignore_eos=True
         )
         if answer.record.prompt_tokens:
-            self.shift.target.calibration.observe(pieces, answer.record.prompt_tokens, "usage")
+            self.worker_run.target.calibration.observe(pieces, answer.record.prompt_tokens, "usage")
 
 
 class SyntheticUser(SizedUser):
@@ -44,11 +44,11 @@ class SyntheticUser(SizedUser):
         traffic, kind = self.traffic, self.traffic.name or "synthetic"
         output_tokens = draw_count(traffic.output_tokens, self.random)
         if traffic.prompts:
-            prompt = f"[{self.shift.salt}] {self.random.choice(traffic.prompts)}"
+            prompt = f"[{self.worker_run.salt}] {self.random.choice(traffic.prompts)}"
             self.chat(prompt, kind=kind, max_tokens=output_tokens, ignore_eos=True)
             return
         prompt_tokens = draw_count(traffic.prompt_tokens or 200, self.random)
-        pieces = self.shift.target.calibration.prompt_pieces(prompt_tokens)
+        pieces = self.worker_run.target.calibration.prompt_pieces(prompt_tokens)
         self.ask_sized(prose.prose(self.session_id, pieces), pieces, prompt_tokens, output_tokens, kind)
 
 
@@ -66,7 +66,7 @@ class ChatUser(OpenAIUser):
         for turn in range(turns):
             tokens = draw_count(traffic.prompt_tokens or _TURN_TOKENS, random)
             limit = draw_count(traffic.output_tokens, random)
-            if turn and history_tokens + tokens + limit > 0.95 * (self.shift.target.context_tokens or math.inf):
+            if turn and history_tokens + tokens + limit > 0.95 * (self.worker_run.target.context_tokens or math.inf):
                 return  # as a chat page would start afresh
             said = random.choice(traffic.prompts) if traffic.prompts else self.text(tokens)
             messages.append({"role": "user", "content": said})
@@ -74,7 +74,7 @@ class ChatUser(OpenAIUser):
             answer = self.chat(messages, kind=traffic.name or "chat", max_tokens=limit, cancel_after_tokens=patience)
             if not turn and not traffic.prompts:
                 _calibrate(self, messages, answer)
-            if answer.outcome not in ("ok", "cancelled"):
+            if answer.record.outcome not in (Outcome.OK, Outcome.CANCELLED):
                 return
             messages.append({"role": "assistant", "content": answer.text})
             history_tokens = (answer.record.prompt_tokens or history_tokens + tokens) + limit
@@ -93,14 +93,14 @@ class AgentUser(OpenAIUser):
         messages = _system_prompt(self, traffic.system_tokens)
         messages.append({"role": "user", "content": f"Background:\n{context}\n\nTask: {job.prompt}"})
         began_s = self.arrives_s or monotonic()
-        record = Task(self.session_id, traffic.name or "agent", self.shift.unix_s(began_s), False, 0, 0, 0, 0, 0)
+        record = Task(self.session_id, traffic.name or "agent", self.worker_run.unix_s(began_s), False, 0, 0, 0, 0, 0)
         record.expected_tool = job.expect
         try:
             self._loop(messages, record)
         finally:
             record.total_ms = to_ms(monotonic() - began_s)
             if record.turns:
-                self.shift.batch.tasks.append(record)
+                self.worker_run.batch.tasks.append(record)
 
     def _loop(self, messages: list[Message], record: Task) -> None:
         traffic, offers = self.traffic, [tool.offer() for tool in self.traffic.tools]
@@ -130,8 +130,8 @@ class AgentUser(OpenAIUser):
         for number, call in enumerate(answer.tool_calls):
             problem = tools.call_problem(self.traffic.tools, call.name, call.arguments)
             lead_ms = None if problem else to_ms(call.complete_s - call.visible_s)
-            seen_at = self.shift.unix_s(call.visible_s)
-            self.shift.batch.tool_calls.append(
+            seen_at = self.worker_run.unix_s(call.visible_s)
+            self.worker_run.batch.tool_calls.append(
                 ToolCall(answer.record.request_id, seen_at, call.name, problem is None, problem, lead_ms)
             )
             result = f"Error: {problem}"
@@ -164,7 +164,7 @@ def _calibrate(user: OpenAIUser, messages: list[Message], answer: Answer, offers
     pieces = sum(prose.count_pieces(message["content"]) for message in messages)
     schema_tokens = len(msgspec.json.encode(offers)) // CHARS_PER_TOKEN
     if answer.record.prompt_tokens and schema_tokens < pieces / 8:
-        user.shift.target.calibration.observe(pieces, answer.record.prompt_tokens - schema_tokens, "usage")
+        user.worker_run.target.calibration.observe(pieces, answer.record.prompt_tokens - schema_tokens, "usage")
 
 
 class RequesterUser(FpgaUser):
@@ -223,19 +223,19 @@ class VisitorUser(FpgaUser):
 
 
 def _typed(user: FpgaUser, prompts: list[str], chars: int) -> str:
-    return user.random.choice(prompts).strip() if prompts else prose.phrase(user.shift.new_id("t"), chars)
+    return user.random.choice(prompts).strip() if prompts else prose.phrase(user.worker_run.new_id("t"), chars)
 
 
-_USERS: dict[tuple[type, str], type[RecordedUser]] = {
-    (scenario.Synthetic, "openai"): SyntheticUser,
-    (scenario.Synthetic, "fpga"): RequesterUser,
-    (scenario.Chat, "openai"): ChatUser,
-    (scenario.Chat, "fpga"): VisitorUser,
-    (scenario.Agent, "openai"): AgentUser,
+_USERS: dict[tuple[type, ServerProtocol], type[RecordedUser]] = {
+    (scenario.Synthetic, ServerProtocol.OPENAI): SyntheticUser,
+    (scenario.Synthetic, ServerProtocol.FPGA): RequesterUser,
+    (scenario.Chat, ServerProtocol.OPENAI): ChatUser,
+    (scenario.Chat, ServerProtocol.FPGA): VisitorUser,
+    (scenario.Agent, ServerProtocol.OPENAI): AgentUser,
 }
 
 
-def user_class(traffic: scenario.Traffic, protocol: str, number: int) -> type[RecordedUser]:
+def user_class(traffic: scenario.Traffic, protocol: ServerProtocol, number: int) -> type[RecordedUser]:
     if isinstance(traffic, scenario.Agent):
         tools.prepare(traffic.tools)
     base = _USERS[type(traffic), protocol]

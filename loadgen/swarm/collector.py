@@ -1,4 +1,4 @@
-"""The master's side of the link: it gives orders, and journals each worker's batches exactly once."""
+"""The master's side of the link: it assigns the work, and journals each worker's batches exactly once."""
 
 import os
 from collections.abc import Callable
@@ -11,12 +11,12 @@ import msgspec
 from locust.rpc import Message
 from locust.runners import Runner
 
-from loadgen.plan import Ended, Orders, Poll, Response, Start
+from loadgen.plan import Assignment, Ended, Poll, Response, Start
 from loadgen.swarm.worker import POLL, RESPONSE, VERSION
 from loadgen.traffic.arrivals import Stage
 from telemetry.errors import CannotMeasure, TidegaugeError
 from telemetry.journal import JournalWriter
-from telemetry.records import Batch, Event
+from telemetry.records import Batch, Event, EventCode, LoadModel, RunStatus
 from telemetry.units import Timeline, iso
 
 SILENT_S = 10.0  # once the run is otherwise over, a worker this quiet is given up
@@ -25,7 +25,7 @@ _PAGE_BYTES = 256 << 10
 
 
 @dataclass
-class Member:
+class WorkerState:
     node_id: str
     heard_s: float
     synced: bool = False
@@ -39,72 +39,76 @@ class ActiveRun:
     start: Start
     journal: JournalWriter
     timeline: Timeline
-    orders: Orders
-    members: dict[str, Member]
-    status: str = "finished"
+    assignment: Assignment
+    workers: dict[str, WorkerState]
+    status: RunStatus = RunStatus.FINISHED
     outcome: Ended = field(default_factory=Ended)
 
 
 class Collector:
     def __init__(self, runner: Runner, trace_fd: int | None = None) -> None:
         self._runner, self._trace_fd = runner, trace_fd
-        self._members: dict[str, Member] = {}
-        self._orders_version = 0
+        self._workers: dict[str, WorkerState] = {}
+        self._assignment_version = 0
         self.run: ActiveRun | None = None
         self.on_batch: Callable[[bytes], None] | None = None
         runner.register_message(POLL, self._on_poll)
 
-    def ready_workers(self) -> dict[str, Member]:
+    def ready_workers(self) -> dict[str, WorkerState]:
         fresh_s = monotonic() - 3
-        return {name: m for name, m in sorted(self._members.items()) if m.synced and not m.dead and m.heard_s > fresh_s}
+        return {name: m for name, m in sorted(self._workers.items()) if m.synced and not m.dead and m.heard_s > fresh_s}
 
     def begin(self, start: Start) -> None:
-        timeline, members, plan = Timeline(), self.ready_workers(), start.plan
-        if not members:
+        timeline, workers, plan = Timeline(), self.ready_workers(), start.plan
+        if not workers:
             raise CannotMeasure("No worker is connected. Start the command again.")
         # Time for the workers to get ready, so that the first arrivals are not late.
-        start_s = monotonic() + (0.05 if plan.model == "users" or start.run.scenario == "synthetic" else 0.5)
+        start_s = monotonic() + (0.05 if plan.model == LoadModel.USERS or start.run.scenario == "synthetic" else 0.5)
         start.run.started_at = start_s + timeline.offset_s
         journal = JournalWriter(Path(start.journal), Batch(run=start.run))
-        for member in members.values():
-            member.acknowledged, member.done = 0, False
-        orders = Orders(
+        for worker in workers.values():
+            worker.acknowledged, worker.done = 0, False
+        assignment = Assignment(
             run_id=start.run.run_id,
             plan=plan,
             index=0,
-            workers=len(members),
+            workers=len(workers),
             start_s=start_s,
             unix_offset_s=timeline.offset_s,
             level_s=start_s,
         )
-        self.run = ActiveRun(start, journal, timeline, orders, members)
+        self.run = ActiveRun(start, journal, timeline, assignment, workers)
         self._announce()
 
     def set_level(self, stages: list[Stage]) -> None:
         if self.run:
-            orders = self.run.orders
-            orders.plan.stages, orders.level_s, orders.level_number = stages, monotonic(), orders.level_number + 1
+            assignment = self.run.assignment
+            assignment.plan.stages, assignment.level_s, assignment.level_number = (
+                stages,
+                monotonic(),
+                assignment.level_number + 1,
+            )
             self._announce()
 
-    def stop(self, grace_s: float, status: str) -> None:
+    def stop(self, grace_s: float, status: RunStatus) -> None:
         if self.run:
-            self.run.orders.stop_grace_s = grace_s
-            self.run.status = status if self.run.status == "finished" else self.run.status
+            self.run.assignment.stop_grace_s = grace_s
+            self.run.status = status if self.run.status == RunStatus.FINISHED else self.run.status
             self._announce()
 
     def worker_died(self, name: str) -> None:
-        if name in self._members:
-            self._members[name].dead = True
+        if name in self._workers:
+            self._workers[name].dead = True
 
     def is_over(self) -> bool:
         assert self.run
         run, now_s = self.run, monotonic()
-        members = run.members.values()
-        past_end = now_s > run.orders.start_s + (run.orders.plan.duration_s or float("inf"))
-        ending = past_end or run.orders.stop_grace_s is not None or any(member.done for member in members)
+        workers = run.workers.values()
+        past_end = now_s > run.assignment.start_s + (run.assignment.plan.duration_s or float("inf"))
+        ending = past_end or run.assignment.stop_grace_s is not None or any(worker.done for worker in workers)
         patience_s = SILENT_S if ending else ABANDONED_S
         return (run.outcome.exit_code == 3 and bool(run.outcome.error)) or all(
-            member.done or member.dead or now_s - member.heard_s > patience_s for member in members
+            worker.done or worker.dead or now_s - worker.heard_s > patience_s for worker in workers
         )
 
     def end(self) -> Ended:
@@ -113,17 +117,17 @@ class Collector:
         run, self.run = self.run, None
         lost = [
             Event(
-                member.heard_s + run.timeline.offset_s,
+                worker.heard_s + run.timeline.offset_s,
                 "tidegauge",
-                "worker_lost",
-                f"worker {name} was last heard at {iso(round(member.heard_s + run.timeline.offset_s))}: "
-                f"its 1/{len(run.members)} of the load and of the records is missing from then on",
+                EventCode.WORKER_LOST,
+                f"worker {name} was last heard at {iso(round(worker.heard_s + run.timeline.offset_s))}: "
+                f"its 1/{len(run.workers)} of the load and of the records is missing from then on",
                 name,
             )
-            for name, member in run.members.items()
-            if not member.done
+            for name, worker in run.workers.items()
+            if not worker.done
         ]
-        status = "interrupted" if lost or run.outcome.error else run.status
+        status = RunStatus.INTERRUPTED if lost or run.outcome.error else run.status
         record = msgspec.structs.replace(run.start.run, status=status, ended_at=run.timeline.now())
         self._append(run, msgspec.json.encode(Batch(run=record, events=lost)))
         run.journal.close()
@@ -131,38 +135,40 @@ class Collector:
 
     def _announce(self) -> None:
         assert self.run
-        self._orders_version += 1
-        for name, member in self.run.members.items():
-            self._respond(member, Response(now_s=monotonic(), orders_version=self._orders_version), name)
+        self._assignment_version += 1
+        for name, worker in self.run.workers.items():
+            self._respond(worker, Response(now_s=monotonic(), assignment_version=self._assignment_version), name)
 
     def _on_poll(self, msg: Message, **_: Any) -> None:
         poll, now_s, run = msgspec.msgpack.decode(msg.data, type=Poll), monotonic(), self.run
-        response = Response(now_s=now_s, poll_sent_s=poll.sent_s, orders_version=self._orders_version)
+        response = Response(now_s=now_s, poll_sent_s=poll.sent_s, assignment_version=self._assignment_version)
         if poll.version != VERSION:
             response.refusal = f"The master runs tidegauge {VERSION} and this worker {poll.version}. Install the same."
-            return self._respond(Member(msg.node_id, now_s), response, None)
-        member = self._members.setdefault(poll.worker, Member(msg.node_id, now_s))
-        member.heard_s, member.synced = now_s, poll.synced
-        if run and poll.worker in run.members and poll.run_id == run.orders.run_id:
-            self._take(run, member, poll)
-            response.run_id, response.acknowledged = poll.run_id, member.acknowledged
-            response.resend = member.acknowledged < poll.newest
+            return self._respond(WorkerState(msg.node_id, now_s), response, None)
+        worker = self._workers.setdefault(poll.worker, WorkerState(msg.node_id, now_s))
+        worker.heard_s, worker.synced = now_s, poll.synced
+        if run and poll.worker in run.workers and poll.run_id == run.assignment.run_id:
+            self._take(run, worker, poll)
+            response.run_id, response.acknowledged = poll.run_id, worker.acknowledged
+            response.resend = worker.acknowledged < poll.newest
             if poll.trace_offset is not None and self._trace_fd is not None:
                 response.trace_offset = poll.trace_offset
                 response.trace_page = os.pread(self._trace_fd, _PAGE_BYTES, poll.trace_offset)
-        return self._respond(member, response, poll.worker if poll.orders_version < self._orders_version else None)
+        return self._respond(
+            worker, response, poll.worker if poll.assignment_version < self._assignment_version else None
+        )
 
-    def _take(self, run: ActiveRun, member: Member, poll: Poll) -> None:
+    def _take(self, run: ActiveRun, worker: WorkerState, poll: Poll) -> None:
         for number, batch in poll.batches:
             # Anything else is a repeat, or follows a lost batch and will come again.
-            if number == member.acknowledged + 1 and self._append(run, batch):
-                member.acknowledged = number
+            if number == worker.acknowledged + 1 and self._append(run, batch):
+                worker.acknowledged = number
                 if self.on_batch:
                     self.on_batch(batch)
-        member.done = poll.done and member.acknowledged == poll.newest
+        worker.done = poll.done and worker.acknowledged == poll.newest
         if poll.error and not run.outcome.error:
             run.outcome = Ended(poll.error, exit_code=2)
-            self.stop(0, "interrupted")
+            self.stop(0, RunStatus.INTERRUPTED)
 
     def _append(self, run: ActiveRun, batch: bytes) -> bool:
         try:
@@ -170,11 +176,13 @@ class Collector:
         except TidegaugeError as error:
             if not run.outcome.error:
                 run.outcome = Ended(str(error), error.exit_code)
-                self.stop(0, "interrupted")
+                self.stop(0, RunStatus.INTERRUPTED)
             return False
         return True
 
-    def _respond(self, member: Member, response: Response, orders_for: str | None) -> None:
-        if self.run and orders_for in self.run.members:
-            response.orders = msgspec.structs.replace(self.run.orders, index=list(self.run.members).index(orders_for))
-        self._runner.send_message(RESPONSE, msgspec.msgpack.encode(response), member.node_id)
+    def _respond(self, worker: WorkerState, response: Response, assignment_for: str | None) -> None:
+        if self.run and assignment_for in self.run.workers:
+            response.assignment = msgspec.structs.replace(
+                self.run.assignment, index=list(self.run.workers).index(assignment_for)
+            )
+        self._runner.send_message(RESPONSE, msgspec.msgpack.encode(response), worker.node_id)

@@ -18,30 +18,31 @@ from locust.user.task import LOCUST_STATE_RUNNING, DefaultTaskSet
 from loadgen.swarm.behaviours import user_class
 from loadgen.swarm.locustfile import locustfile_classes
 from loadgen.swarm.replay import Replaying, TraceFeed, replay_class
-from loadgen.swarm.shift import Shift
 from loadgen.swarm.users import RecordedUser
+from loadgen.swarm.worker_run import WorkerRun
 from loadgen.traffic.arrivals import Stage, arrival_times, deal, level_at, share_of
 from loadgen.traffic.prose import prose
+from telemetry.records import LoadModel
 
 _SPAWNS_PER_TURN = 8
 _YIELD_S = 1e-6  # unlike sleep(0), lets the loop read its sockets
 
 
 class Driver:
-    def __init__(self, runner: Runner, shift: Shift) -> None:
-        self._runner, self._shift, plan = runner, shift, shift.plan
-        self.feed = TraceFeed(shift) if plan.trace else None
+    def __init__(self, runner: Runner, worker_run: WorkerRun) -> None:
+        self._runner, self._worker_run, plan = runner, worker_run, worker_run.plan
+        self.feed = TraceFeed(worker_run) if plan.trace else None
         self._classes = self._user_classes()
         runner.environment.user_classes = list(self._classes)
-        self._seated: list[RecordedUser] = []
-        self._seatings: Counter[int] = Counter()
+        self._users: list[RecordedUser] = []
+        self._times_filled: Counter[int] = Counter()
         self._dealt: list[int] = []
         self._dealer = self._deal()
         self._pacer: gevent.Greenlet | None = None
         prose("warm", 1)
 
     def _user_classes(self) -> list[type[RecordedUser]]:
-        plan, protocol = self._shift.plan, self._shift.target.protocol
+        plan, protocol = self._worker_run.plan, self._worker_run.target.protocol
         if plan.locustfile:
             return locustfile_classes(self._runner.environment, plan.locustfile, plan.locustfile_name, protocol)
         if self.feed:
@@ -50,8 +51,12 @@ class Driver:
 
     def follow(self, stages: list[Stage], from_s: float, level_number: int) -> None:
         self.halt()
-        pace = {"users": self._hold_users, "rate": self._send_arrivals, "trace": self._send_trace}
-        self._pacer = gevent.spawn(pace[self._shift.plan.model], stages, from_s, level_number)
+        pace = {
+            LoadModel.USERS: self._hold_users,
+            LoadModel.RATE: self._send_arrivals,
+            LoadModel.TRACE: self._send_trace,
+        }
+        self._pacer = gevent.spawn(pace[self._worker_run.plan.model], stages, from_s, level_number)
 
     def halt(self) -> None:
         if self._pacer:
@@ -64,32 +69,32 @@ class Driver:
         return itertools.chain(fixed, deal(weights) if any(weights) else itertools.cycle(fixed))
 
     def _hold_users(self, stages: list[Stage], from_s: float, level_number: int) -> None:
-        orders = self._shift.orders
+        assignment = self._worker_run.assignment
         gevent.sleep(max(0, from_s - monotonic()))
-        while monotonic() < self._shift.stop_s:
-            wanted = share_of(round(level_at(stages, monotonic() - from_s)), orders.index, orders.workers)
-            while len(self._seated) > wanted:
-                if (user := self._seated.pop()).greenlet:
+        while monotonic() < self._worker_run.stop_s:
+            wanted = share_of(round(level_at(stages, monotonic() - from_s)), assignment.index, assignment.workers)
+            while len(self._users) > wanted:
+                if (user := self._users.pop()).greenlet:
                     user.stop()  # after its current request
-            for _ in range(min(_SPAWNS_PER_TURN, wanted - len(self._seated))):
-                self._seat(len(self._seated) * orders.workers + orders.index)
-            gevent.sleep(0.05 if len(self._seated) == wanted else 0.002)
-            if len(self._seated) == wanted > 0 and not self._runner.user_greenlets and len(stages) == 1:
-                self._shift.out_of_work = True  # each has raised StopUser
+            for _ in range(min(_SPAWNS_PER_TURN, wanted - len(self._users))):
+                self._start_user(len(self._users) * assignment.workers + assignment.index)
+            gevent.sleep(0.05 if len(self._users) == wanted else 0.002)
+            if len(self._users) == wanted > 0 and not self._runner.user_greenlets and len(stages) == 1:
+                self._worker_run.out_of_work = True  # each has raised StopUser
 
-    def _seat(self, place: int) -> None:
+    def _start_user(self, place: int) -> None:
         self._dealt += itertools.islice(self._dealer, max(0, place + 1 - len(self._dealt)))
         user = self._classes[self._dealt[place]](self._runner.environment)
-        self._seatings[place] += 1  # whoever takes a seat again must not repeat its last user's prompts
-        user.seat(f"u{place}" if self._seatings[place] == 1 else f"u{place}.{self._seatings[place]}")
+        self._times_filled[place] += 1  # a new user in an old place must not repeat that place's prompts
+        user.take_place(f"u{place}" if self._times_filled[place] == 1 else f"u{place}.{self._times_filled[place]}")
         user.start(self._runner.user_greenlets).link(lambda _: user.leave())
-        self._seated.append(user)
+        self._users.append(user)
 
     def _send_arrivals(self, stages: list[Stage], from_s: float, level_number: int) -> None:
-        plan, orders = self._shift.plan, self._shift.orders
+        plan, assignment = self._worker_run.plan, self._worker_run.assignment
         times = arrival_times(stages, plan.arrivals, Random(f"{plan.seed}/arrivals/{level_number}"))
         arrivals: Iterator[tuple[int, tuple[float, int]]] = enumerate(zip(times, self._deal(), strict=False))
-        for number, (at_s, chosen) in itertools.islice(arrivals, orders.index, None, orders.workers):
+        for number, (at_s, chosen) in itertools.islice(arrivals, assignment.index, None, assignment.workers):
             if not self._arrive(self._classes[chosen], f"a{level_number}.{number}", from_s + at_s):
                 return
 
@@ -102,15 +107,15 @@ class Driver:
                 return
             user.given = given
         gevent.sleep(max(0, due_s - monotonic()) + 0.05)
-        self._shift.stop(self._shift.plan.grace_s)
+        self._worker_run.stop(self._worker_run.plan.grace_s)
 
     def _arrive(self, cls: type[RecordedUser], place: str, due_s: float) -> RecordedUser | None:
         """Start a user who does one task and leaves. Arrivals never wait for earlier replies."""
         gevent.sleep(max(_YIELD_S, due_s - cls.lead_s - monotonic()))
-        if due_s >= self._shift.stop_s or self._shift.out_of_work:
+        if due_s >= self._worker_run.stop_s or self._worker_run.out_of_work:
             return None
         user = cls(self._runner.environment)
-        user.seat(place)
+        user.take_place(place)
         user.arrives_s = due_s
         self._runner.user_greenlets.spawn(_one_task, user)
         return user

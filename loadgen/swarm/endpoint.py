@@ -12,7 +12,7 @@ from typing import Any
 from gevent.socket import wait_write
 
 from loadgen.target import Target, parse_url
-from telemetry.records import OUR_FAULT
+from telemetry.records import GeneratorFault
 
 KERNEL_STAMPS = sys.platform == "linux"
 SO_TIMESTAMPNS = 35
@@ -67,9 +67,9 @@ def _connect(address: Any, deadline_s: float) -> _socket.socket:
     return sock
 
 
-def describe(error: OSError) -> str:
+def describe_failure(error: OSError) -> str:
     if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS):
-        return f"{OUR_FAULT} of open files or buffers"
+        return GeneratorFault.NO_FILES
     if error.errno == errno.EADDRNOTAVAIL:
-        return f"{OUR_FAULT} of local ports"
+        return GeneratorFault.NO_PORTS
     return error.strerror or str(error) or type(error).__name__

@@ -15,8 +15,8 @@ from locust.stats import RequestStats
 
 from loadgen.swarm.collector import ABANDONED_S
 from loadgen.swarm.master import Master, stdin_lines
-from loadgen.swarm.shift import Shift
 from loadgen.swarm.worker import Worker
+from loadgen.swarm.worker_run import WorkerRun
 
 
 class _WorkerRunner(runners.WorkerRunner):
@@ -31,8 +31,8 @@ class _WorkerRunner(runners.WorkerRunner):
 
     def stop(self) -> None:
         """A locustfile's way to end its run. It ends as any other does, so that no row is lost."""
-        if shift := Shift.current:
-            shift.stop(shift.plan.grace_s)
+        if worker_run := WorkerRun.current:
+            worker_run.stop(worker_run.plan.grace_s)
 
     quit = stop
 

@@ -10,6 +10,7 @@ from locust.env import Environment
 
 from loadgen.swarm.users import RecordedUser
 from telemetry.errors import BadInput
+from telemetry.records import ServerProtocol
 
 
 @functools.cache  # the web UI starts many runs, and the file's listeners must be added once
@@ -25,12 +26,14 @@ def _module(environment: Environment, source: str, name: str) -> types.ModuleTyp
     return module
 
 
-def locustfile_classes(environment: Environment, source: str, name: str, protocol: str) -> list[type[RecordedUser]]:
+def locustfile_classes(
+    environment: Environment, source: str, name: str, protocol: ServerProtocol
+) -> list[type[RecordedUser]]:
     values = vars(_module(environment, source, name)).values()
     found = [value for value in values if isinstance(value, type) and issubclass(value, User) and not value.abstract]
     classes = [cls for cls in found if issubclass(cls, RecordedUser) and cls.protocol == protocol and cls.tasks]
     if not classes:
-        base = "FpgaUser" if protocol == "fpga" else "OpenAIUser"
+        base = "FpgaUser" if protocol == ServerProtocol.FPGA else "OpenAIUser"
         raise BadInput(f"{name} has no user for this target. Subclass tidegauge.{base} and give it a @task.")
     return classes
 

@@ -18,6 +18,7 @@ from loadgen import plan
 from loadgen.swarm.collector import ABANDONED_S, Collector
 from loadgen.traffic.arrivals import Stage
 from telemetry.errors import TidegaugeError
+from telemetry.records import LoadModel, RunStatus
 
 # Locust gives a worker up after 3 s and then stops the test. A cut link must outlast that.
 runners.HEARTBEAT_LIVENESS = int(ABANDONED_S)
@@ -51,8 +52,8 @@ class Master(runners.MasterRunner):
         tell(plan.Listening(self.server.port))
         self.greenlet.spawn(self._await_workers, workers)
         for line in stdin_lines():
-            self._obey(msgspec.json.decode(line, type=plan.Command))
-        self.collector.stop(0, "interrupted")
+            self._apply(msgspec.json.decode(line, type=plan.Command))
+        self.collector.stop(0, RunStatus.INTERRUPTED)
         if self._watcher:
             self._watcher.join(0.6)
         if self.collector.run:
@@ -67,7 +68,7 @@ class Master(runners.MasterRunner):
     def start(self, user_count: int, spawn_rate: float, *_: Any, **__: Any) -> None:
         """The run itself was started, or its rate changed, when the form was checked."""
         run = self.collector.run
-        if run and run.orders.plan.model == "users":
+        if run and run.assignment.plan.model == LoadModel.USERS:
             now, self.target_user_count = self.target_user_count, user_count
             start = now + min(spawn_rate, user_count - now)  # as in Locust, the first users start at once
             ramp = [Stage(start, user_count, (user_count - start) / spawn_rate)] if start < user_count else []
@@ -76,7 +77,7 @@ class Master(runners.MasterRunner):
     def stop(self, send_stop_to_client: bool = True) -> None:
         """The state stays `running` through the grace: a page that sees `stopping` never asks again."""
         if self.collector.run and self._watcher:
-            self.collector.stop(self.collector.run.orders.plan.grace_s, "finished")
+            self.collector.stop(self.collector.run.assignment.plan.grace_s, RunStatus.FINISHED)
             self._watcher.join()
 
     def check_stopped(self) -> None:
@@ -87,7 +88,7 @@ class Master(runners.MasterRunner):
             gevent.sleep(0.005)
         tell(plan.Ready())
 
-    def _obey(self, command: plan.Command) -> None:
+    def _apply(self, command: plan.Command) -> None:
         match command:
             case plan.Start():
                 self._begin(command)

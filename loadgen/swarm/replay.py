@@ -12,10 +12,11 @@ from locust import task
 from locust.exception import StopUser
 
 from loadgen.swarm.behaviours import SizedUser
-from loadgen.swarm.shift import Shift
 from loadgen.swarm.users import FpgaUser, RecordedUser
+from loadgen.swarm.worker_run import WorkerRun
 from loadgen.traffic import prose
 from loadgen.traffic.traces import TraceRow
+from telemetry.records import LoadModel, ServerProtocol
 
 AHEAD_ROWS = 10_000
 VISITOR_IDLE_S = 60.0
@@ -26,11 +27,13 @@ _decode = msgspec.json.Decoder(TraceRow).decode
 class TraceFeed:
     """This worker's share of the rows. A visitor's rows all go to one worker."""
 
-    def __init__(self, shift: Shift) -> None:
-        assert shift.plan.trace
-        self.span, self._orders = shift.plan.trace, shift.orders
+    def __init__(self, worker_run: WorkerRun) -> None:
+        assert worker_run.plan.trace
+        self.span, self._assignment = worker_run.plan.trace, worker_run.assignment
         self.visitors: dict[str, FpgaReplayUser] = {}
-        self._by_visitor = shift.target.protocol == "fpga" and shift.plan.model == "trace"
+        self._by_visitor = (
+            worker_run.target.protocol == ServerProtocol.FPGA and worker_run.plan.model == LoadModel.TRACE
+        )
         self._lines: deque[bytes] = deque()
         self._offset: int | None = 0
         self._partial = b""
@@ -54,7 +57,9 @@ class TraceFeed:
             line, number = self._lines.popleft(), self._taken
             self._taken += 1
             visitor = _decode(line).visitor if self._by_visitor else None
-            if (zlib.crc32(visitor.encode()) if visitor else number) % self._orders.workers == self._orders.index:
+            if (
+                zlib.crc32(visitor.encode()) if visitor else number
+            ) % self._assignment.workers == self._assignment.index:
                 row = _decode(line)
                 row.at_s = (row.at_s + number // self.span.rows * self.span.duration_s) / self.span.speed
                 return number, row
@@ -69,7 +74,7 @@ class Replaying(RecordedUser):
     def next_row(self) -> tuple[int, TraceRow]:
         self.new_session()
         if (given := self.given or self.feed.take()) is None:
-            self.shift.out_of_work = True  # the others finish their conversations first
+            self.worker_run.out_of_work = True  # the others finish their conversations first
             raise StopUser
         self.visitor = given[1].visitor or self.visitor
         return given
@@ -82,10 +87,10 @@ class ReplayUser(SizedUser, Replaying):
     def replay(self) -> None:
         number, row = self.next_row()
         # A second pass, or a copy, must not find the first one's prompts in the cache.
-        salt = f"{self.shift.salt}.{number // self.feed.span.rows}.{row.copy}"
+        salt = f"{self.worker_run.salt}.{number // self.feed.span.rows}.{row.copy}"
         if row.turns:
             return self._converse(row, salt)
-        calibration = self.shift.target.calibration
+        calibration = self.worker_run.target.calibration
         pieces = calibration.prompt_pieces(row.prompt_tokens)
         parts = [] if row.block_ids else [prose.prose(self.session_id, pieces)]
         if row.block_ids:
@@ -140,6 +145,6 @@ class FpgaReplayUser(FpgaUser, Replaying):
         self.leave()
 
 
-def replay_class(feed: TraceFeed, protocol: str) -> type[RecordedUser]:
-    base = FpgaReplayUser if protocol == "fpga" else ReplayUser
+def replay_class(feed: TraceFeed, protocol: ServerProtocol) -> type[RecordedUser]:
+    base = FpgaReplayUser if protocol == ServerProtocol.FPGA else ReplayUser
     return type(base.__name__, (base,), {"feed": feed})

@@ -23,36 +23,36 @@ import gevent
 from gevent import monkey
 from gevent.socket import wait_read
 
-from loadgen.swarm.endpoint import KERNEL_STAMPS, SO_TIMESTAMPNS, Endpoint, describe
+from loadgen.swarm.endpoint import KERNEL_STAMPS, SO_TIMESTAMPNS, Endpoint, describe_failure
 
-BEAT_S = 0.006
-RELAX_ABOVE_LINKS = 64  # with fewer, reading at once costs little
+BATCH_INTERVAL_S = 0.006
+BATCH_ABOVE_SOCKETS = 64  # with fewer, reading at once costs little
 _READ_BYTES = 1 << 16
 _MAX_UNSENT_BYTES = 256 << 20
 _unpack_stamp = struct.Struct("ll").unpack
-_BUFFER = mmap.mmap(-1, _READ_BYTES)  # shared by all links; a slice of it is a copy, as bytes
+_BUFFER = mmap.mmap(-1, _READ_BYTES)  # shared by all sockets; a slice of it is a copy, as bytes
 _BUFFERS = (_BUFFER,)
 
 
-class Pulse:
-    """The process's beat: it reads the relaxed links, and measures how late the loop runs."""
+class ReadBatcher:
+    """The process's beat: it reads the batched sockets, and measures how late the loop runs."""
 
     def __init__(self) -> None:
-        self.links = 0
+        self.sockets = 0
         self.worst_lag_s = 0.0
         self.stamp_votes = 0  # first tokens timed by the kernel, less those that were not
         self.wall_offset_s = time() - monotonic()
-        self.relaxed: dict[int, Link] = {}
+        self.batched: dict[int, TimedSocket] = {}
         self.epoll = monkey.get_original("select", "epoll")() if KERNEL_STAMPS else None
         self._lag_s, self._due_s = 0.0, math.inf
-        self._timer = gevent.get_hub().loop.timer(BEAT_S, BEAT_S)
+        self._timer = gevent.get_hub().loop.timer(BATCH_INTERVAL_S, BATCH_INTERVAL_S)
         if KERNEL_STAMPS:  # the kernel takes a moment to start stamping, and stops when no socket asks
             self._keeps_stamps_on = _socket.socket()
             self._keeps_stamps_on.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
 
     def start(self) -> None:
         self._lag_s, self._due_s = 0.0, math.inf
-        self._timer.again(self._beat)
+        self._timer.again(self._on_timer)
 
     def stop(self) -> None:
         self._timer.stop()
@@ -61,29 +61,42 @@ class Pulse:
         """About how long the loop has just been kept from its sockets."""
         return max(self._lag_s, monotonic() - self._due_s)
 
-    def _beat(self) -> None:
+    def _on_timer(self) -> None:
         before_s, wall_s, now_s = monotonic(), time(), monotonic()
         if now_s - before_s < 2e-5:  # not interrupted between the readings
             self.wall_offset_s = wall_s - now_s
         self._lag_s = max(0.0, now_s - self._due_s)
         self.worst_lag_s = max(self.worst_lag_s, self._lag_s)
-        self._due_s = now_s + BEAT_S
-        if self.epoll and self.relaxed:
+        self._due_s = now_s + BATCH_INTERVAL_S
+        if self.epoll and self.batched:
             for fd, _ in self.epoll.poll(0):
-                self.relaxed[fd].read()
+                self.batched[fd].read()
 
 
 @functools.cache
-def pulse() -> Pulse:
-    return Pulse()
+def read_batcher() -> ReadBatcher:
+    return ReadBatcher()
 
 
-class Link:
+class TimedSocket:
     """Connects in the caller's greenlet. After that, both callbacks run in the event loop and must not block."""
 
     __slots__ = (
-        "_fd", "_incoming", "_on_close", "_on_data", "_outgoing", "_pulse", "_reader", "_reset", "_sock", "_tls",
-        "_unsent", "_writer", "closed", "heard_s", "stamped",
+        "_batcher",
+        "_fd",
+        "_incoming",
+        "_on_close",
+        "_on_data",
+        "_outgoing",
+        "_reader",
+        "_reset",
+        "_sock",
+        "_tls",
+        "_unsent",
+        "_writer",
+        "closed",
+        "heard_s",
+        "stamped",
     )  # fmt: skip
 
     def __init__(
@@ -97,7 +110,7 @@ class Link:
         self._sock = endpoint.connect(deadline_s)
         self._fd = self._sock.fileno()
         self._on_data, self._on_close = on_data, on_close
-        self._pulse = pulse()
+        self._batcher = read_batcher()
         self._unsent = bytearray()
         self._tls: ssl.SSLObject | None = None
         self.heard_s = monotonic()
@@ -105,7 +118,7 @@ class Link:
         self._reset = False
         loop = gevent.get_hub().loop
         self._reader, self._writer = loop.io(self._fd, 1), loop.io(self._fd, 2)
-        self._pulse.links += 1
+        self._batcher.sockets += 1
         try:
             if endpoint.tls:
                 self._shake_hands(endpoint.tls, endpoint.host, deadline_s)
@@ -122,29 +135,29 @@ class Link:
             data = self._outgoing.read()
         self._send(data)
 
-    def relax(self) -> None:
+    def batch_reads(self) -> None:
         """Read on the beat from now on."""
-        if self._pulse.epoll and self.stamped and self._pulse.links > RELAX_ABOVE_LINKS and not self.closed:
+        if self._batcher.epoll and self.stamped and self._batcher.sockets > BATCH_ABOVE_SOCKETS and not self.closed:
             self._reader.stop()
-            self._pulse.epoll.register(self._fd, select.POLLIN)
-            self._pulse.relaxed[self._fd] = self
+            self._batcher.epoll.register(self._fd, select.POLLIN)
+            self._batcher.batched[self._fd] = self
 
-    def attend(self) -> None:
+    def read_immediately(self) -> None:
         """Read at once again."""
-        if not self.closed and self._pulse.epoll and self._pulse.relaxed.pop(self._fd, None):
-            self._pulse.epoll.unregister(self._fd)
+        if not self.closed and self._batcher.epoll and self._batcher.batched.pop(self._fd, None):
+            self._batcher.epoll.unregister(self._fd)
             self._reader.start(self.read)
 
     def doubt_s(self, piled_up: bool) -> float:
         """How late the last read's time may be. Bytes that pile up unread all carry the newest stamp."""
-        self._pulse.stamp_votes += 1 if self.stamped else -1
-        return self._pulse.lag_s() if piled_up or not self.stamped else 0.0
+        self._batcher.stamp_votes += 1 if self.stamped else -1
+        return self._batcher.lag_s() if piled_up or not self.stamped else 0.0
 
     def close(self) -> None:
         if not self.closed:
-            self.attend()
+            self.read_immediately()
             self.closed = True
-            self._pulse.links -= 1
+            self._batcher.sockets -= 1
             for watcher in (self._reader, self._writer):
                 watcher.stop()
                 watcher.close()
@@ -163,7 +176,7 @@ class Link:
         self.stamped = False
         if stamps:
             seconds, nanoseconds = _unpack_stamp(stamps[0][2])
-            stamp_s = seconds - self._pulse.wall_offset_s + nanoseconds * 1e-9
+            stamp_s = seconds - self._batcher.wall_offset_s + nanoseconds * 1e-9
             # A stamp from before the last one, or from the future, means that the wall clock has stepped.
             if self.heard_s - 1e-3 <= stamp_s <= at_s + 1e-3:
                 at_s, self.stamped = stamp_s, True
@@ -238,10 +251,10 @@ class Link:
     def _lost(self, error: OSError | None) -> None:
         """The owner closes the link when it has finished with it."""
         if not self.closed:
-            self.attend()
+            self.read_immediately()
             self._reader.stop()
             self._reset = isinstance(error, ConnectionResetError | BrokenPipeError)
-            self._on_close(describe(error) if error else None, monotonic())
+            self._on_close(describe_failure(error) if error else None, monotonic())
 
 
 def _unacknowledged_bytes(fd: int) -> int:

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from random import Random
 from time import monotonic
-from typing import Any
+from typing import Any, ClassVar
 
 import gevent
 import msgspec
@@ -14,14 +14,15 @@ from locust.env import Environment
 from locust.exception import StopUser
 from locust.user.task import LOCUST_STATE_STOPPING
 
-from loadgen.swarm.endpoint import describe
-from loadgen.swarm.http import ChatClient
-from loadgen.swarm.shift import Shift
+from loadgen.swarm.endpoint import describe_failure
+from loadgen.swarm.http import HttpClient
 from loadgen.swarm.websocket import FpgaSocket, Refused
+from loadgen.swarm.worker_run import WorkerRun
 from loadgen.traffic.prose import prose
-from telemetry.records import FAILURES, OPEN_AT_STOP, REFUSED_SOCKET, Request
+from telemetry.records import FAILURES, REFUSED_SOCKET, Cancellation, Outcome, Request, ServerProtocol
+from telemetry.wire.api import Prompt
 from telemetry.wire.fpga import ECHO_CHARS, Job
-from telemetry.wire.openai import ChatReply, StreamedCall
+from telemetry.wire.http_reply import StreamedCall
 from telemetry.wire.reply import Reply
 
 FAILURE_PAUSE_S = 0.1  # or a dead server would be asked thousands of times a second
@@ -39,43 +40,43 @@ class Answer:
 
     @property
     def outcome(self) -> str:
-        return self.record.outcome
+        return self.record.outcome.value
 
     @property
     def ok(self) -> bool:
-        return self.outcome == "ok"
+        return self.record.outcome == Outcome.OK
 
 
 class RecordedUser(User):
     abstract = True
-    protocol = ""
+    protocol: ClassVar[ServerProtocol]
     lead_s = 0.0  # how long before its arrival an open-load user is made, to get ready
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
-        if Shift.current is None:
+        if WorkerRun.current is None:
             raise StopUser
-        self.shift = Shift.current
+        self.worker_run = WorkerRun.current
         self.arrives_s: float | None = None
-        self.seat(f"{self.shift.orders.index}p{next(_unnumbered)}")
+        self.take_place(f"{self.worker_run.assignment.index}p{next(_unnumbered)}")
 
-    def seat(self, place: str) -> None:
+    def take_place(self, place: str) -> None:
         """A place in the plan fixes a user's random choices, whichever worker it runs on."""
         self.place = place
-        self.visitor = self.session_id = f"{self.shift.salt}-{place}"
+        self.visitor = self.session_id = f"{self.worker_run.salt}-{place}"
         self._sessions = 0
         self._random: Random | None = None
 
     @property
     def random(self) -> Random:
         """Seeded by --seed."""
-        self._random = self._random or Random(f"{self.shift.plan.seed}/{self.place}/{self._sessions}")
+        self._random = self._random or Random(f"{self.worker_run.plan.seed}/{self.place}/{self._sessions}")
         return self._random
 
     def new_session(self) -> None:
         self._sessions += 1
         self._random = None
-        self.session_id = f"{self.shift.salt}-{self.place}-{self._sessions}"
+        self.session_id = f"{self.worker_run.salt}-{self.place}-{self._sessions}"
 
     def think(self, seconds: float) -> None:
         """Pause. The user ends here if the load has been lowered meanwhile."""
@@ -109,13 +110,13 @@ class OpenAIUser(RecordedUser):
     """A user of an OpenAI-compatible server."""
 
     abstract = True
-    protocol = "openai"
+    protocol = ServerProtocol.OPENAI
     keeps_replies = True
 
     def text(self, tokens: float, shared_as: str | None = None) -> str:
         """Filler of about this many tokens: new each time, or the same for all who share its name."""
-        key = f"{self.shift.salt}/{shared_as}" if shared_as else self.shift.new_id("t")
-        return prose(key, self.shift.target.calibration.pieces(tokens)).lstrip()
+        key = f"{self.worker_run.salt}/{shared_as}" if shared_as else self.worker_run.new_id("t")
+        return prose(key, self.worker_run.target.calibration.pieces(tokens)).lstrip()
 
     def chat(
         self,
@@ -127,17 +128,25 @@ class OpenAIUser(RecordedUser):
         **fields: Any,
     ) -> Answer:
         """Stream one chat completion. `fields`, such as `max_tokens` and `tools`, go into its body."""
-        shift, client = self.shift, ChatClient.of(self.shift)
+        worker_run, client = self.worker_run, HttpClient.of(self.worker_run)
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        body = client.encode({"messages": messages, **fields})
+        prompt = Prompt(
+            model=worker_run.target.model,
+            messages=messages,
+            max_tokens=fields.pop("max_tokens", None),
+            tools=fields.pop("tools", None),
+            ignore_eos=fields.pop("ignore_eos", None),
+            running_usage=worker_run.target.continuous_usage,
+        )
+        body = client.encode(prompt, fields)
         reserved = client.reserve() if self.lead_s and self.arrives_s else None
         planned_s = self._await_turn()
-        record = shift.admit(kind, planned_s, self.session_id, self.visitor)
-        record.asked_prompt_tokens, record.asked_output_tokens = asked_prompt_tokens, fields.get("max_tokens")
-        reply = ChatReply(record, monotonic(), keep_text=self.keeps_replies or shift.plan.keep_text)
+        record = worker_run.admit(kind, planned_s, self.session_id, self.visitor)
+        record.asked_prompt_tokens, record.asked_output_tokens = asked_prompt_tokens, prompt.max_tokens
+        reply = client.api.reply(record, monotonic(), keep_text=self.keeps_replies or worker_run.plan.keep_text)
         client.send(body, reply, planned_s, cancel_after_tokens, reserved)
         text = "".join(reply.text or ())
-        if shift.plan.keep_text:
+        if worker_run.plan.keep_text:
             record.prompt, record.reply = msgspec.json.encode(messages).decode(), text
         return self._answer(record, text, list(reply.calls.values()))
 
@@ -146,7 +155,7 @@ class FpgaUser(RecordedUser):
     """A visitor of the FPGA chat server. Like the page, it reconnects 1.5 s after a close."""
 
     abstract = True
-    protocol = "fpga"
+    protocol = ServerProtocol.FPGA
     socket: FpgaSocket | None = None
     _retry_s = 0.0
 
@@ -158,7 +167,7 @@ class FpgaUser(RecordedUser):
     def enter(self, prompt: str, *, kind: str = "enter") -> Answer | None:
         """Press Enter and wait for the reply. None means a blit: the page already held the completion."""
         if self.socket and self.socket.closed_s is None and self.socket.speculated == prompt:
-            if self._await_turn() >= self.shift.stop_s:
+            if self._await_turn() >= self.worker_run.stop_s:
                 raise StopUser
             self.socket.blit(prompt, self.session_id, self.visitor)
             return None
@@ -169,15 +178,15 @@ class FpgaUser(RecordedUser):
 
     def connect(self) -> bool:
         """Be connected, if the page would be by now."""
-        if (began_s := self._await_turn()) >= self.shift.stop_s:
+        if (began_s := self._await_turn()) >= self.worker_run.stop_s:
             raise StopUser
         tries = monotonic() >= self._reconnects_s()
         try:
             self._connected()
         except OSError as error:
             if tries:  # a visitor who is kept out sends nothing else that could fail
-                record = self.shift.admit(REFUSED_SOCKET, monotonic(), self.session_id, self.visitor)
-                self.shift.opened(attempt := Reply(record, began_s))
+                record = self.worker_run.admit(REFUSED_SOCKET, monotonic(), self.session_id, self.visitor)
+                self.worker_run.opened(attempt := Reply(record, began_s))
                 self._refused(attempt, error)
             return False
         return True
@@ -200,7 +209,7 @@ class FpgaUser(RecordedUser):
             if monotonic() < self._reconnects_s():
                 raise ConnectionError("disconnected, and waiting to reconnect")
             try:
-                self.socket = FpgaSocket(self.shift, self.visitor)
+                self.socket = FpgaSocket(self.worker_run, self.visitor)
             except OSError:
                 self._retry_s = monotonic() + RECONNECT_S
                 raise
@@ -208,24 +217,28 @@ class FpgaUser(RecordedUser):
 
     def _refused(self, reply: Reply, error: OSError) -> None:
         reply.record.http_status = error.status if isinstance(error, Refused) else None
-        reply.close(monotonic(), "http_error" if reply.record.http_status else "connect_error", describe(error))
-        self.shift.finished(reply)
+        reply.close(
+            monotonic(),
+            Outcome.HTTP_ERROR if reply.record.http_status else Outcome.CONNECT_ERROR,
+            describe_failure(error),
+        )
+        self.worker_run.finished(reply)
 
     def _send(self, prompt: str, kind: str, is_enter: bool) -> Job:
         planned_s = self._await_turn()
-        record = self.shift.admit(kind, planned_s, self.session_id, self.visitor)
-        record.prompt = prompt if self.shift.plan.keep_text else None
+        record = self.worker_run.admit(kind, planned_s, self.session_id, self.visitor)
+        record.prompt = prompt if self.worker_run.plan.keep_text else None
         if is_enter and self.socket and prompt[:ECHO_CHARS] in self.socket.overdue:
             self.leave()  # or the earlier one's late reply would pass for a quick answer to this
         job, earlier = Job(record, monotonic(), prompt, is_enter), self.socket
-        self.shift.opened(job)
+        self.worker_run.opened(job)
         try:
             socket = self._connected()
         except OSError as error:
             self._refused(job, error)
         except gevent.GreenletExit:
-            job.close(monotonic(), "cancelled", OPEN_AT_STOP)
-            self.shift.finished(job)
+            job.close(monotonic(), Outcome.CANCELLED, Cancellation.OPEN_AT_STOP)
+            self.worker_run.finished(job)
             raise
         else:
             record.connect_ms = None if socket is earlier else socket.connect_ms

@@ -12,9 +12,9 @@ from websockets.frames import Opcode
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
-from loadgen.swarm.shift import Shift
-from loadgen.swarm.transport import Link
-from telemetry.records import OPEN_AT_STOP, Blit, Connection
+from loadgen.swarm.transport import TimedSocket
+from loadgen.swarm.worker_run import WorkerRun
+from telemetry.records import Blit, Cancellation, Connection, Outcome
 from telemetry.units import to_ms
 from telemetry.wire.fpga import MAX_FRAME_BYTES, FpgaExchange, Job, parse_frame, stats_sample
 
@@ -28,10 +28,10 @@ class Refused(ConnectionError):
 class FpgaSocket:
     """Raises OSError if it cannot connect. It keeps reading while idle, since a blocked reader stalls the server."""
 
-    def __init__(self, shift: Shift, visitor: str) -> None:
-        self._shift = shift
-        self._protocol = ClientProtocol(parse_uri(shift.target.url), max_size=MAX_FRAME_BYTES)
-        self._exchange = FpgaExchange(self._finished, shift.target.timeout_s)
+    def __init__(self, worker_run: WorkerRun, visitor: str) -> None:
+        self._worker_run = worker_run
+        self._protocol = ClientProtocol(parse_uri(worker_run.target.url), max_size=MAX_FRAME_BYTES)
+        self._exchange = FpgaExchange(self._finished, worker_run.target.timeout_s)
         self._changed = Event()
         self._fragments = bytearray()
         self._sequence = 0
@@ -41,33 +41,33 @@ class FpgaSocket:
         self.overdue: deque[str] = deque(maxlen=8)  # prompts of Enters that timed out, and may yet be answered
         self.closed_s: float | None = None
         self.last_sent_s = began_s = monotonic()
-        self._link = Link(shift.endpoint, shift.target.timeout_s, self._on_data, self._on_close)
+        self._socket = TimedSocket(worker_run.endpoint, worker_run.target.timeout_s, self._on_data, self._on_close)
         try:
-            self._shake_hands({"X-Forwarded-For": visitor} | shift.headers, began_s + shift.target.timeout_s)
+            self._shake_hands({"X-Forwarded-For": visitor} | worker_run.headers, began_s + worker_run.target.timeout_s)
         except BaseException:
-            self._link.close()
+            self._socket.close()
             raise
-        self._connection = shift.connected(self, visitor)
+        self._connection = worker_run.connected(self, visitor)
         self.connect_ms = to_ms(monotonic() - began_s)
 
     def send(self, job: Job, prompt: str, planned_s: float) -> None:
         frame = {"type": "enter", "blitted": False} if job.is_enter else {"type": "keystroke"}
         data = self._encode(frame, prompt)
-        self._shift.sending(job, planned_s)
+        self._worker_run.sending(job, planned_s)
         self.last_sent_s = job.sent_s
         self._exchange.sent(job)
-        self._link.write(data)
+        self._socket.write(data)
 
     def blit(self, prompt: str, session_id: str, visitor: str) -> None:
         self.speculated = None
-        self._link.write(self._encode({"type": "enter", "blitted": True}, prompt))
-        self._shift.batch.blits.append(Blit(self._shift.unix_s(monotonic()), session_id, visitor))
+        self._socket.write(self._encode({"type": "enter", "blitted": True}, prompt))
+        self._worker_run.batch.blits.append(Blit(self._worker_run.unix_s(monotonic()), session_id, visitor))
 
     def wait(self, job: Job) -> None:
         while job.record.latency_ms is None:
             self._changed.clear()
             if not self._changed.wait(max(0.001, job.sent_s + self._exchange.timeout_s - monotonic())):
-                self._link.read()  # our own backlog must not pass for the server's silence
+                self._socket.read()  # our own backlog must not pass for the server's silence
                 self._exchange.expire(monotonic())
 
     def leave(self) -> None:
@@ -83,7 +83,7 @@ class FpgaSocket:
             self.leave()
 
     def cut(self) -> None:
-        self._exchange.closed(monotonic(), OPEN_AT_STOP, cancelled=True)
+        self._exchange.closed(monotonic(), Cancellation.OPEN_AT_STOP, cancelled=True)
         self._close("run ended")
 
     def _shake_hands(self, headers: dict[str, str], deadline_s: float) -> None:
@@ -93,7 +93,7 @@ class FpgaSocket:
                 del request.headers[name]
             request.headers[name] = value
         self._protocol.send_request(request)
-        self._link.write(b"".join(self._protocol.data_to_send()))
+        self._socket.write(b"".join(self._protocol.data_to_send()))
         if not self._changed.wait(max(0, deadline_s - monotonic())):
             raise TimeoutError("no answer to the WebSocket upgrade")
         if self.closed_s is not None:
@@ -116,31 +116,31 @@ class FpgaSocket:
                 if event.fin:
                     self._on_message(at_s, piled_up=event is not events[-1])
         if answer := b"".join(self._protocol.data_to_send()):  # pongs, and the answer to a close
-            self._link.write(answer)
+            self._socket.write(answer)
         if self._protocol.close_expected() or self._protocol.handshake_exc or self._protocol.parser_exc:
             close = self._protocol.close_rcvd or self._protocol.close_sent
             self._on_close(f"the connection closed ({close.code if close else 1006})", at_s)
 
     def _on_message(self, at_s: float, piled_up: bool) -> None:
         frame = parse_frame(self._fragments)
-        shift = self._shift
-        if not shift.orders.index and shift.stats_filter.is_new(frame):  # one worker's copy is enough
-            shift.batch.fpga_samples += filter(None, [stats_sample(self._fragments, shift.unix_s(at_s))])
+        worker_run = self._worker_run
+        if not worker_run.assignment.index and worker_run.stats_filter.is_new(frame):  # one worker's copy is enough
+            worker_run.batch.fpga_samples += filter(None, [stats_sample(self._fragments, worker_run.unix_s(at_s))])
         self._fragments.clear()
         if frame.type == "speculation":
             self.speculated = frame.prompt
         job = self._exchange.received(frame, at_s)
         if job and job.record.doubt_ms is None:
-            job.record.doubt_ms = to_ms(min(self._link.doubt_s(piled_up), at_s - job.sent_s))
+            job.record.doubt_ms = to_ms(min(self._socket.doubt_s(piled_up), at_s - job.sent_s))
         if job and job.is_enter and frame.type != "stream":
             self.speculated = None
 
     def _finished(self, job: Job) -> None:
-        if self._shift.plan.keep_text:
+        if self._worker_run.plan.keep_text:
             job.record.reply = job.completion
-        if job.is_enter and job.record.outcome == "timeout":
+        if job.is_enter and job.record.outcome == Outcome.TIMEOUT:
             self.overdue.append(job.echo)
-        self._shift.finished(job)
+        self._worker_run.finished(job)
         self._changed.set()
 
     def _on_close(self, error: str | None, at_s: float) -> None:
@@ -154,8 +154,8 @@ class FpgaSocket:
         self.closed_s = monotonic()
         if self._protocol.state is State.OPEN:
             self._protocol.send_close(1000)
-            self._link.write(b"".join(self._protocol.data_to_send()))
-        self._link.close()
+            self._socket.write(b"".join(self._protocol.data_to_send()))
+        self._socket.close()
         self._changed.set()
         if self._connection:
-            self._shift.disconnected(self, self._connection, why)
+            self._worker_run.disconnected(self, self._connection, why)

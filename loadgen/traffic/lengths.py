@@ -13,7 +13,7 @@ Amount = Annotated[float, msgspec.Meta(ge=0, le=LARGEST)]
 _Z_95 = 1.645
 
 
-class Spread(Strict):
+class Distribution(Strict):
     """Uniform from `min` to `max`, or log-normal with a `median` and `p95` and cut to that range."""
 
     min: Amount = 0
@@ -31,11 +31,11 @@ class Spread(Strict):
             raise ValueError("max is below min")
 
 
-Varying = Amount | Spread
+Varying = Amount | Distribution
 
 
 def draw(varying: Varying, random: Random) -> float:
-    if not isinstance(varying, Spread):
+    if not isinstance(varying, Distribution):
         return varying
     most = LARGEST if varying.max is None else varying.max
     if varying.median and varying.p95:

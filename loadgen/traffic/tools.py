@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from loadgen.traffic.lengths import Spread, Varying
+from loadgen.traffic.lengths import Distribution, Varying
 from telemetry.files.config import Strict
 
 
@@ -14,8 +14,8 @@ class Tool(Strict):
     name: str
     description: str = ""
     parameters: dict[str, Any] = msgspec.field(default_factory=lambda: {"type": "object"})
-    time_s: Varying = msgspec.field(default_factory=lambda: Spread(median=0.3, p95=1.5, max=10))
-    result_tokens: Varying = msgspec.field(default_factory=lambda: Spread(median=80, p95=400, max=2000))
+    time_s: Varying = msgspec.field(default_factory=lambda: Distribution(median=0.3, p95=1.5, max=10))
+    result_tokens: Varying = msgspec.field(default_factory=lambda: Distribution(median=80, p95=400, max=2000))
 
     def offer(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from reports.document import Document
+from reports.blocks import Document
 from reports.render.html import to_html
 from reports.render.markdown import to_markdown
 from reports.render.svg import to_svg

@@ -6,8 +6,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from reports.document import Document
-from reports.render.svg import RIGHT_PX, WIDTH_PX, to_svg
+from reports.blocks import Document
+from reports.render.svg import RIGHT_PX, WIDTH_PX, left_px, to_svg
 from reports.words import printable
 
 
@@ -23,6 +23,7 @@ def templates() -> jinja2.Environment:
     )
     helpers: dict[str, Any] = {
         "svg": lambda chart, width_px: Markup(chart.svg or to_svg(chart, width_px)),
+        "left_px": left_px,
         "right_px": RIGHT_PX,
     }
     environment.globals |= helpers | {"kind": lambda block: type(block).__name__, "width_px": WIDTH_PX}

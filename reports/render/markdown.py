@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from reports.document import Block, Bullets, Chart, Code, Document, Heading, Link, Table, Text
+from reports.blocks import Block, Bullets, Chart, Code, Document, Heading, Link, Table, Text
 from reports.words import printable
 
 

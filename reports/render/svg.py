@@ -2,7 +2,9 @@
 
 import vl_convert
 
-from reports.document import Chart
+from reports.blocks import Chart
+from reports.charts.data import Intervals
+from reports.render.vega_lite import spec_of
 
 WIDTH_PX, HEIGHT_PX, RIGHT_PX = 880, 200, 24
 _GREY = "#6b7480"
@@ -22,8 +24,13 @@ _CONFIG = {
 }
 
 
+def left_px(chart: Chart) -> int:
+    """The room for the y axis. Intervals have names there, not numbers."""
+    return 110 if isinstance(chart.data, Intervals) else 64
+
+
 def to_svg(chart: Chart, width_px: int = WIDTH_PX, background: str = "transparent") -> str:
-    padding = {"left": chart.left_px, "right": RIGHT_PX, "top": 28, "bottom": 40}
+    padding = {"left": left_px(chart), "right": RIGHT_PX, "top": 28, "bottom": 40}
     frame = {
         "width": width_px,
         "height": HEIGHT_PX,
@@ -31,5 +38,5 @@ def to_svg(chart: Chart, width_px: int = WIDTH_PX, background: str = "transparen
         "autosize": {"type": "none", "contains": "padding"},
     }
     return vl_convert.vegalite_to_svg(
-        chart.spec | frame | {"background": background}, config=_CONFIG, allowed_base_urls=[]
+        spec_of(chart.data) | frame | {"background": background}, config=_CONFIG, allowed_base_urls=[]
     )

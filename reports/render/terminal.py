@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text as RichText
 
-from reports.document import Bullets, Document, Heading, Link, Table, Text
+from reports.blocks import Bullets, Document, Heading, Link, Table, Text
 from reports.words import printable
 
 _STYLES = {"good": "bold green", "bad": "bold red", "warn": "bold yellow", "plain": ""}

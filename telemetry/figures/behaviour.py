@@ -1,58 +1,64 @@
 """Figures that belong to one kind of traffic: typing visitors, agents and prompts."""
 
-from telemetry.figures.scope import FAILED, Scope
-from telemetry.figures.totals import percentile, ratio, spread
-from telemetry.store.db import Db, Row
+from telemetry.figures.scope import Scope
+from telemetry.figures.totals import spread
+from telemetry.metrics import EXPECTED_TOOL, VALID_TOOL_CALLS
+from telemetry.results import Agents, Prompts, TimeShare, Typing
+from telemetry.sql import FAILED, percentile
+from telemetry.store.db import Db
+from telemetry.units import ratio
 
-OVER_CONTEXT = "regexp_matches(error, 'maximum context length|exceeds the available context size')"
+# What vLLM and llama.cpp say of a prompt that does not fit.
+_OVER_CONTEXT = "regexp_matches(error, 'maximum context length|exceeds the available context size')"
 
 
-def typing(db: Db, scope: Scope) -> Row | None:
+def typing(db: Db, scope: Scope) -> Typing | None:
     """What visitors of the FPGA page felt at Enter. A blit counts as ready, and is never timed."""
     blits = db.value(f"SELECT count(*) FROM {scope.table('blits')}")
     enters = f"{scope.requests} WHERE kind = 'enter'"
-    missed = db.one(f"SELECT count(*) AS n, count(*) FILTER ({FAILED}) AS failed FROM {enters}")
-    if not blits + missed["n"]:
+    sent, failed = db.values(f"SELECT count(*), count(*) FILTER ({FAILED}) FROM {enters}")
+    if not blits + sent:
         return None
     replayed = db.value(f"SELECT bool_or(scenario = 'replay') FROM runs WHERE {scope.runs}")  # it sends no blits
-    return {
-        "enters": blits + missed["n"],
-        "blits": blits,
-        "ready_at_enter": None if replayed else ratio(blits, blits + missed["n"]),
-        "failed_enters": missed["failed"],
-        "enter_to_reply_ms": spread(db, "latency_ms", f"{enters} AND outcome = 'ok'"),
-    }
-
-
-def agents(db: Db, scope: Scope) -> Row | None:
-    sums = ", ".join(f"sum({p}_ms) FILTER (completed) AS {p}_ms" for p in ("model", "tool", "human", "total"))
-    tasks = db.one(
-        f"""SELECT count(*) AS tasks, count(*) FILTER (completed) AS completed, avg(turns) FILTER (completed) AS turns,
-            count(picked_expected) AS scored, avg(picked_expected::INT) AS expected_share,
-            {sums} FROM {scope.table("tasks")}"""
+    return Typing(
+        enters=blits + sent,
+        blits=blits,
+        ready_at_enter=None if replayed else ratio(blits, blits + sent),
+        failed_enters=failed,
+        enter_to_reply_ms=spread(db, "latency_ms", f"{enters} AND outcome = 'ok'"),
     )
-    calls = db.one(f"SELECT count(*) AS n, avg(valid::INT) AS valid_share FROM {scope.table('tool_calls')}")
-    if not tasks["tasks"] and not calls["n"]:
+
+
+def agents(db: Db, scope: Scope) -> Agents | None:
+    tasks, calls = scope.table("tasks"), scope.table("tool_calls")
+    task_count, expected, scored = db.values(f"SELECT count(*), {EXPECTED_TOOL.counts_sql} FROM {tasks}")
+    valid, call_count = db.values(f"SELECT {VALID_TOOL_CALLS.counts_sql} FROM {calls}")
+    if not task_count and not call_count:
         return None
-    return {
-        "tasks": tasks["tasks"],
-        "completed_tasks": tasks["completed"],
-        "turns_per_task": tasks["turns"],
-        "task_ms": spread(db, "total_ms", f"{scope.table('tasks')} WHERE completed"),
-        "time_share": {part: ratio(tasks[f"{part}_ms"], tasks["total_ms"]) for part in ("model", "tool", "human")},
-        "tool_calls": calls["n"],
-        "valid_share": calls["valid_share"],
-        "scored_tasks": tasks["scored"],
-        "expected_tool_share": tasks["expected_share"],
-        "dispatch_lead_ms": spread(db, "lead_ms", scope.table("tool_calls")),
-    }
+    completed, turns, total_ms, model_ms, tool_ms, human_ms = db.values(
+        f"""SELECT count(*), avg(turns), sum(total_ms), sum(model_ms), sum(tool_ms), sum(human_ms)
+            FROM {tasks} WHERE completed"""
+    )
+    return Agents(
+        tasks=task_count,
+        completed_tasks=completed,
+        turns_per_task=turns,
+        task_ms=spread(db, "total_ms", f"{tasks} WHERE completed"),
+        time_share=TimeShare(ratio(model_ms, total_ms), ratio(tool_ms, total_ms), ratio(human_ms, total_ms)),
+        tool_calls=call_count,
+        valid_share=ratio(valid, call_count),
+        scored_tasks=scored,
+        expected_tool_share=ratio(expected, scored),
+        dispatch_lead_ms=spread(db, "lead_ms", calls),
+    )
 
 
-def prompts(db: Db, scope: Scope) -> Row:
+def prompts(db: Db, scope: Scope) -> Prompts:
     """How near our prompts came to the asked length, by the server's count, and how many did not fit."""
-    return db.one(
+    return db.struct(
+        Prompts,
         f"""SELECT {percentile("prompt_tokens / nullif(asked_prompt_tokens, 0)", 50)} AS length_ratio_p50,
-            count(*) FILTER ((http_status = 400 AND {OVER_CONTEXT}) OR asked_prompt_tokens + asked_output_tokens > (
+            count(*) FILTER ((http_status = 400 AND {_OVER_CONTEXT}) OR asked_prompt_tokens + asked_output_tokens > (
                 SELECT min((settings->>'context_tokens')::BIGINT) FROM runs WHERE {scope.runs})) AS over_context
-            FROM {scope.requests}"""
+            FROM {scope.requests}""",
     )

@@ -1,42 +1,49 @@
 """The evidence on whether our own generator kept up."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from telemetry import strain
+import msgspec
+
 from telemetry.figures.scope import Scope
-from telemetry.figures.totals import percentile
-from telemetry.store.db import Db, Row
+from telemetry.generator_health import BUSY_CPU_SHARE, SYMPTOMS_SQL, GeneratorHealth
+from telemetry.records import EventCode
+from telemetry.results import GeneratorFigures, Timestamps
+from telemetry.sql import is_one_of, percentile
+from telemetry.store.db import Db
 
-GAP_CODES = ("worker_lost", "journal_damage", "records_dropped")
+_GAP_CODES = (EventCode.WORKER_LOST, EventCode.JOURNAL_DAMAGE, EventCode.RECORDS_DROPPED)
 
 
-def generator(db: Db, scope: Scope) -> Row:
-    """`limited` is None for traffic that we did not generate."""
+class _WorkerTicks(msgspec.Struct):
+    ticks: int
+    busy_ticks: int
+    cpu_share: float
+    lag_ms: float
+    kernel_stamps: bool
+
+
+def generator_figures(db: Db, scope: Scope) -> GeneratorFigures:
     scope = replace(scope, kind=None)
-    signs = ", ".join(f"count(*) FILTER ({sql}) AS {name}" for name, sql in strain.SIGNS_SQL.items())
-    sent = db.one(
-        f"""SELECT count(*) AS requests, {signs}, {percentile("late_ms", 99)} AS late_p99_ms
-            FROM {scope.requests} WHERE late_ms IS NOT NULL"""
+    gap_events = f"SELECT text FROM events WHERE {scope.runs} AND {is_one_of('code', _GAP_CODES)} ORDER BY ts"
+    gaps = [text for (text,) in db.tuples(gap_events)]
+    workers = db.structs(
+        _WorkerTicks,
+        f"""SELECT count(*) AS ticks, count(*) FILTER (cpu_share > {BUSY_CPU_SHARE}) AS busy_ticks,
+            avg(cpu_share) AS cpu_share, max(lag_ms) AS lag_ms, bool_and(kernel_stamps) AS kernel_stamps
+            FROM {scope.table("ticks")} GROUP BY run_id, worker ORDER BY busy_ticks DESC, avg(cpu_share) DESC""",
     )
-    workers = db.rows(
-        f"""SELECT count(*) AS ticks, count_if(cpu_share > {strain.BUSY_CPU_SHARE}) AS busy, avg(cpu_share) AS cpu,
-            max(lag_ms) AS lag_ms, bool_and(kernel_stamps) AS kernel
-            FROM {scope.table("ticks")} GROUP BY run_id, worker ORDER BY busy DESC, cpu DESC"""
-    )
-    gaps = db.rows(f"SELECT text FROM events WHERE {scope.runs} AND list_contains(?, code) ORDER BY ts", GAP_CODES)
-    evidence = {"gaps": [gap["text"] for gap in gaps]}
     if not workers:
-        return {"limited": None, "reasons": [], **evidence}
-    busiest, late_p99_ms = workers[0], sent.pop("late_p99_ms")
-    load = strain.Strain(**sent, ticks=busiest["ticks"], busy_ticks=busiest["busy"])
-    return {
-        "limited": bool(load.reasons()),
-        "reasons": load.reasons(),
-        **asdict(load),
-        "late_p99_ms": late_p99_ms,
-        "cpu_share": round(busiest["cpu"], 3),
-        "loop_lag_max_ms": max(worker["lag_ms"] for worker in workers),
-        "workers": len(workers),
-        "timestamps": "kernel" if all(worker["kernel"] for worker in workers) else "read",
-        **evidence,
-    }
+        return GeneratorFigures(gaps=gaps)
+    busiest, ours = workers[0], f"{scope.requests} WHERE late_ms IS NOT NULL"
+    health = db.struct(GeneratorHealth, f"SELECT {SYMPTOMS_SQL} FROM {ours}")
+    health.ticks, health.busy_ticks = busiest.ticks, busiest.busy_ticks
+    return GeneratorFigures(
+        gaps=gaps,
+        limited=bool(health.limits()),
+        health=health,
+        late_p99_ms=db.value(f"SELECT {percentile('late_ms', 99)} FROM {ours}"),
+        cpu_share=round(busiest.cpu_share, 3),
+        loop_lag_max_ms=max(worker.lag_ms for worker in workers),
+        workers=len(workers),
+        timestamps=Timestamps.KERNEL if all(worker.kernel_stamps for worker in workers) else Timestamps.READ,
+    )

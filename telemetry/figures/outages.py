@@ -1,18 +1,35 @@
-"""When nothing was served. A time with no traffic is not an outage."""
+"""When nothing was served. A time with no traffic is not an outage.
+
+Each request becomes a moment on the timeline: a success where its reply ended, or a denial where service stopped for
+it. A run of seconds with denials and no success is a stretch. Stretches that only a stray success parts are joined, and
+one that chance could explain, given how often requests fail anyway, is dropped. The successes on either side of what
+is left give the outage its edges.
+
+The search runs twice. The second time, only refusals are denials and a success counts where it was sent, which finds
+the times when every new request was turned away while older ones drained.
+"""
 
 import math
 from dataclasses import dataclass, replace
 
-from telemetry.figures.scope import FAILED, LAST_SEEN_US, START_US, WAITED_MS, Scope
-from telemetry.figures.totals import percentile
-from telemetry.records import ON_PURPOSE, OUR_FAULT
-from telemetry.store.db import Db, Row
+from telemetry.figures.scope import Scope
+from telemetry.records import Cancellation
+from telemetry.spans import join_neighbours
+from telemetry.sql import FAILED, GENERATOR_FAULT, LAST_SEEN_US, START_US, WAITED_MS, percentile, quote
+from telemetry.store.db import Db
 
 SHORTEST_S, HUNG_S = 2.0, 10.0
 FEWEST_FAILURES = 3
 _FEWEST_UNTIMED = 10  # of clients that left after a wait that the log does not give
+_HUNG_TIMES_USUAL = 10  # a wait is a hang only when it is also this many times the median
 _LEAST_QUIET_S = 120
 _NEXT_SUCCESS_S = 10  # a success this soon after the last failure marks the end
+_LONGEST_REQUEST_S = 3600  # how far back to look for a request that was still open
+_NEARBY_S = 60
+_MOST_STRAYS, _MOST_STRAY_SHARE = 2, 0.1  # an outage survives whichever allows more
+# A stretch is put down to chance if the run would have one so long more often than this.
+_BY_CHANCE = 0.01
+_FEWEST_TO_STAND_OUT, _FEWEST_BEYOND_DOUBT = 10, 1000
 
 
 @dataclass
@@ -30,54 +47,72 @@ class Outage:
         return self.end_s - self.start_s
 
 
-def _denial_rule(db: Db, scope: Scope, hung_s: float) -> str:
-    """SQL for a request that the server failed or left hanging. A client's own mistake (4xx) is neither."""
-    theirs = f"coalesce(http_status, 0) NOT BETWEEN 400 AND 499 AND NOT starts_with(coalesce(error, ''), '{OUR_FAULT}')"
-    gave_up = f"(error = '{ON_PURPOSE}' OR http_status = 499) AND ttft_ms IS NULL"
-    rules = [f"{FAILED} AND {theirs}", f"{gave_up} AND coalesce(latency_ms > {hung_s * 1000}, true)"]
-    if db.first(f"SELECT 1 FROM {scope.requests} WHERE greatest(latency_ms, ttft_ms) > {hung_s * 1000} LIMIT 1"):
-        usual_ms = db.value(f"SELECT {percentile(WAITED_MS, 50)} FROM {scope.requests} WHERE outcome = 'ok'") or 0
-        rules.append(f"{WAITED_MS} > {max(hung_s * 1000, 10 * usual_ms)} AND outcome != 'superseded'")
-    return f"coalesce(({') OR ('.join(rules)}), false)"
+@dataclass
+class _Stretch:
+    successes_before: int
+    first_denial_s: float
+    last_denial_s: float
+    last_end_s: float  # when the last of its denied requests ended
+    denied: int
+    never_answered: int
+    thawed_s: float | None  # when its late replies all ended together, if that is its only sign
+    stray_successes: int = 0
+
+
+@dataclass
+class _Traffic:
+    served: int
+    denied: int
+    quiet_s: float  # after a silence this long, nobody knows whether an outage went on
 
 
 def outages(db: Db, scope: Scope, shortest_s: float = SHORTEST_S, hung_s: float = HUNG_S) -> list[Outage]:
-    """Times when no reply ended, and times when every new request was turned away while older ones drained."""
     denied = _denial_rule(db, scope, hung_s)
     refused = f"({denied} AND outcome IN ('http_error', 'connect_error'))"
-    joined: list[Outage] = []
-    for outage in sorted(
-        (*_search(db, scope, denied, LAST_SEEN_US), *_search(db, scope, refused, START_US)), key=lambda o: o.start_s
-    ):
-        if joined and outage.start_s < joined[-1].end_s:
-            first = joined.pop()
-            last = max(first, outage, key=lambda o: o.end_s)
-            denials = max(first.denied, outage.denied)
-            outage = replace(last, start_s=first.start_s, earliest_start_s=first.earliest_start_s, denied=denials)
-        joined.append(outage)
+    found = [*_search(db, scope, denied, LAST_SEEN_US), *_search(db, scope, refused, START_US)]
+    found.sort(key=lambda outage: outage.start_s)
+    joined = join_neighbours(found, lambda first, second: second.start_s < first.end_s, _merge_outages)
     clipped = (replace(outage, end_s=min(outage.end_s, scope.until_s or math.inf)) for outage in joined)
     return [outage for outage in clipped if outage.duration_s >= shortest_s]
 
 
+def _merge_outages(first: Outage, second: Outage) -> Outage:
+    """The two searches found the same denials, so their counts are not added."""
+    last = max(first, second, key=lambda outage: outage.end_s)
+    denied = max(first.denied, second.denied)
+    return replace(last, start_s=first.start_s, earliest_start_s=first.earliest_start_s, denied=denied)
+
+
+def _denial_rule(db: Db, scope: Scope, hung_s: float) -> str:
+    """SQL for a request that the server failed or left hanging. A client's own mistake (4xx) is neither."""
+    theirs = f"coalesce(http_status, 0) NOT BETWEEN 400 AND 499 AND NOT {GENERATOR_FAULT}"
+    gave_up = f"(error = {quote(Cancellation.ON_PURPOSE)} OR http_status = 499) AND ttft_ms IS NULL"
+    rules = [f"{FAILED} AND {theirs}", f"{gave_up} AND coalesce(latency_ms > {hung_s * 1000}, true)"]
+    if db.exists(f"FROM {scope.requests} WHERE greatest(latency_ms, ttft_ms) > {hung_s * 1000}"):
+        usual_ms = db.value(f"SELECT {percentile(WAITED_MS, 50)} FROM {scope.requests} WHERE outcome = 'ok'") or 0
+        rules.append(f"{WAITED_MS} > {max(hung_s * 1000, _HUNG_TIMES_USUAL * usual_ms)} AND outcome != 'superseded'")
+    return f"coalesce(({') OR ('.join(rules)}), false)"
+
+
 def _search(db: Db, scope: Scope, denied: str, served_us: str) -> list[Outage]:
-    if not db.first(f"SELECT 1 FROM {scope.requests} WHERE {denied} LIMIT 1"):
+    if not db.exists(f"FROM {scope.requests} WHERE {denied}"):
         return []
-    stretches, totals = _unserved_stretches(db, _moments(scope, denied, served_us))
-    merged = _joined_across_strays(stretches, totals["quiet_s"] / 4)
+    stretches, traffic = _unserved_stretches(db, _moments(scope, denied, served_us))
+    joined = _joined_across_strays(stretches, traffic.quiet_s / 4)
     # Where requests fail now and then anyway, some will fail in a row by chance.
-    background = totals["failed"] - sum(stretch["failed"] for stretch in merged if stretch["failed"] >= 10)
-    usual_share = background / (background + totals["served"] or 1)
+    background = traffic.denied - sum(stretch.denied for stretch in joined if stretch.denied >= _FEWEST_TO_STAND_OUT)
+    usual_share = background / (background + traffic.served or 1)
 
-    def beyond_chance(stretch: Row) -> bool:
-        if stretch["failed"] >= 1000 or not totals["served"]:
+    def is_beyond_chance(stretch: _Stretch) -> bool:
+        def is_unlikely_at(failed_share: float) -> bool:
+            return failed_share**stretch.denied * traffic.served <= _BY_CHANCE
+
+        if stretch.denied >= _FEWEST_BEYOND_DOUBT or not traffic.served:
             return True
-        chance: float = usual_share ** stretch["failed"] * totals["served"]
-        return (
-            chance <= 0.01 and _failed_share_around(db, scope, stretch) ** stretch["failed"] * totals["served"] <= 0.01
-        )
+        return is_unlikely_at(usual_share) and is_unlikely_at(_failed_share_around(db, scope, stretch))
 
-    found = ((_with_edges(db, scope, denied, stretch), stretch) for stretch in merged if beyond_chance(stretch))
-    return [outage for outage, stretch in found if stretch["lost"] or not _kept_streaming(db, scope, outage)]
+    found = ((_with_edges(db, scope, denied, stretch), stretch) for stretch in joined if is_beyond_chance(stretch))
+    return [outage for outage, stretch in found if stretch.never_answered or not _kept_streaming(db, scope, outage)]
 
 
 def _kept_streaming(db: Db, scope: Scope, outage: Outage) -> bool:
@@ -85,25 +120,27 @@ def _kept_streaming(db: Db, scope: Scope, outage: Outage) -> bool:
     streamed_ms, half_ms = "latency_ms - ttft_ms", outage.duration_s * 500
     usual_ms = f"(SELECT {percentile(streamed_ms, 50)} FROM {scope.requests} WHERE outcome = 'ok')"
     middle_us = round((outage.start_s + outage.end_s) * 5e5)
-    return bool(
-        db.first(
-            f"""SELECT 1 FROM {scope.within(outage.start_s - 3600, outage.end_s).requests}
-                WHERE outcome = 'ok' AND {middle_us} BETWEEN {START_US} + ttft_ms * 1000 AND {LAST_SEEN_US}
-                AND coalesce(max_gap_ms, {streamed_ms} - {usual_ms}) < {half_ms} LIMIT 1"""
-        )
+    return db.exists(
+        f"""FROM {scope.within(outage.start_s - _LONGEST_REQUEST_S, outage.end_s).requests}
+            WHERE outcome = 'ok' AND {middle_us} BETWEEN {START_US} + ttft_ms * 1000 AND {LAST_SEEN_US}
+            AND coalesce(max_gap_ms, {streamed_ms} - {usual_ms}) < {half_ms}"""
     )
 
 
-def _failed_share_around(db: Db, scope: Scope, stretch: Row) -> float:
-    """In the minute before or the minute after, whichever went better."""
-    sides = ((stretch["first_s"] - 60, stretch["first_s"]), (stretch["until_s"], stretch["until_s"] + 60))
-    return float(
-        min(db.value(f"SELECT avg(({FAILED})::INT) FROM {scope.within(*side).requests}") or 0 for side in sides)
-    )
+def _failed_share_around(db: Db, scope: Scope, stretch: _Stretch) -> float:
+    """Just before or just after, whichever went better."""
+    before = scope.within(stretch.first_denial_s - _NEARBY_S, stretch.first_denial_s)
+    after = scope.within(stretch.last_end_s, stretch.last_end_s + _NEARBY_S)
+    return float(min(db.value(f"SELECT avg(({FAILED})::INT) FROM {side.requests}") or 0 for side in (before, after)))
 
 
 def _moments(scope: Scope, denied: str, served_us: str = LAST_SEEN_US) -> str:
-    """A denial is placed where service stopped for that request, and a success at `served_us`. A late one is both."""
+    """A denial is placed where service stopped for that request, and a success at `served_us`.
+
+    A reply that came very late gives two moments: a denial when it was sent, and a success when it ended. `what` is
+    `served`, or the kind of denial: `denied` (it failed), `late` (its first token was), `long` (its whole reply was,
+    and its first token is unknown) or `left` (its client gave up, after a wait that is unknown).
+    """
     last_output_us = f"{START_US} + (1000 * (ttft_ms + coalesce(tpot_ms * (output_tokens - 1), 0)))::BIGINT"
     return f"""SELECT CASE
                 WHEN outcome IN ('truncated', 'stream_error') THEN end_us
@@ -116,73 +153,88 @@ def _moments(scope: Scope, denied: str, served_us: str = LAST_SEEN_US) -> str:
         UNION ALL SELECT {served_us} AS at_us, 'served', at_us FROM {scope.requests} WHERE outcome = 'ok'"""
 
 
-def _unserved_stretches(db: Db, moments: str) -> tuple[list[Row], Row]:
-    """Runs of seconds with denials and no success; and the whole's `served`, `failed` and `quiet_s`."""
+def _unserved_stretches(db: Db, moments: str) -> tuple[list[_Stretch], _Traffic]:
     db.execute(
         f"""CREATE OR REPLACE TEMP TABLE _seconds AS
-            SELECT *, sum(served) OVER w AS served_by, second - lag(second) OVER w AS gap_s FROM (
-                SELECT at_us // 1000000 AS second, count_if(what = 'served') AS served, count(*) - served AS failed,
-                    count_if(what IN ('denied', 'late')) AS sure, count_if(what = 'left') AS gone,
-                    count_if(what IN ('denied', 'left')) AS lost,
+            SELECT *, sum(served) OVER w AS successes_before, second - lag(second) OVER w AS gap_s FROM (
+                SELECT at_us // 1000000 AS second, count_if(what = 'served') AS served, count(*) - served AS denied,
+                    count_if(what IN ('denied', 'late')) AS certain, count_if(what = 'left') AS untimed,
+                    count_if(what IN ('denied', 'left')) AS never_answered,
                     min(at_us) / 1e6 AS first_s, max(at_us) / 1e6 AS last_s,
                     min(end_us) / 1e6 AS first_end_s, max(end_us) / 1e6 AS until_s
                 FROM ({moments}) GROUP BY ALL) WINDOW w AS (ORDER BY second)"""
     )
-    # After a silence far longer than this traffic's usual, nobody knows whether the outage went on.
-    totals = db.one(
-        f"""SELECT sum(served) AS served, sum(failed) AS failed,
-            greatest({_LEAST_QUIET_S}, 4 * {percentile("gap_s", 90)}) AS quiet_s FROM _seconds"""
+    traffic = db.struct(
+        _Traffic,
+        f"""SELECT sum(served) AS served, sum(denied) AS denied,
+            greatest({_LEAST_QUIET_S}, 4 * {percentile("gap_s", 90)}) AS quiet_s FROM _seconds""",
     )
     earlier = "OVER (ORDER BY second ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)"
     # Without a first token, a late reply may be just a long one. A freeze shows in that all of them end together.
     thawed = (
-        f"sum(failed) >= {FEWEST_FAILURES} AND max(last_s) - min(first_s) > 1 + 2 * (max(until_s) - min(first_end_s))"
+        f"sum(denied) >= {FEWEST_FAILURES} AND max(last_s) - min(first_s) > 1 + 2 * (max(until_s) - min(first_end_s))"
     )
-    stretches = db.rows(
-        f"""SELECT served_by, min(first_s) AS first_s, max(last_s) AS last_s, max(until_s) AS until_s,
-                sum(failed) AS failed, sum(lost) AS lost,
-                if(sum(sure + gone) = 0, min(first_end_s), NULL) AS thawed_s
+    stretches = db.structs(
+        _Stretch,
+        f"""SELECT successes_before, min(first_s) AS first_denial_s, max(last_s) AS last_denial_s,
+                max(until_s) AS last_end_s, sum(denied) AS denied, sum(never_answered) AS never_answered,
+                if(sum(certain + untimed) = 0, min(first_end_s), NULL) AS thawed_s
             FROM (SELECT *, sum(resumed::INT) OVER (ORDER BY second) AS part FROM (
-                SELECT *, coalesce(first_s - max(until_s) {earlier} > {totals["quiet_s"]}, false) AS resumed
+                SELECT *, coalesce(first_s - max(until_s) {earlier} > {traffic.quiet_s}, false) AS resumed
                 FROM _seconds WHERE served = 0))
-            GROUP BY served_by, part
-            HAVING sum(sure) >= {FEWEST_FAILURES} OR sum(gone) >= {_FEWEST_UNTIMED} OR ({thawed}) ORDER BY first_s"""
+            GROUP BY successes_before, part
+            HAVING sum(certain) >= {FEWEST_FAILURES} OR sum(untimed) >= {_FEWEST_UNTIMED} OR ({thawed})
+            ORDER BY first_denial_s""",
     )
     db.execute("DROP TABLE _seconds")
-    return stretches, totals
+    return stretches, traffic
 
 
-def _joined_across_strays(stretches: list[Row], gap_s: float) -> list[Row]:
-    merged = [stretch | {"strays": 0} for stretch in stretches[:1]]
-    for stretch in stretches[1:]:
-        last = merged[-1]
-        strays, failed = stretch["served_by"] - last["served_by"], last["failed"] + stretch["failed"]
-        if strays <= max(2, 0.1 * failed) and stretch["first_s"] - last["until_s"] <= gap_s:
-            sums = {"failed": failed, "lost": last["lost"] + stretch["lost"], "strays": last["strays"] + strays}
-            last |= stretch | sums | {"first_s": last["first_s"]}
-        else:
-            merged.append(stretch | {"strays": 0})
-    return merged
+def _joined_across_strays(stretches: list[_Stretch], gap_s: float) -> list[_Stretch]:
+    def strays_between(first: _Stretch, second: _Stretch) -> int:
+        return second.successes_before - first.successes_before
+
+    def belong(first: _Stretch, second: _Stretch) -> bool:
+        most_strays = max(_MOST_STRAYS, _MOST_STRAY_SHARE * (first.denied + second.denied))
+        return strays_between(first, second) <= most_strays and second.first_denial_s - first.last_end_s <= gap_s
+
+    def merge(first: _Stretch, second: _Stretch) -> _Stretch:
+        return replace(
+            second,
+            first_denial_s=first.first_denial_s,
+            denied=first.denied + second.denied,
+            never_answered=first.never_answered + second.never_answered,
+            stray_successes=first.stray_successes + strays_between(first, second),
+        )
+
+    return join_neighbours(stretches, belong, merge)
 
 
-def _with_edges(db: Db, scope: Scope, denied: str, stretch: Row) -> Outage:
-    first_us, last_us = round(stretch["first_s"] * 1e6), round(stretch["last_s"] * 1e6)
-    near = scope.within(stretch["first_s"] - 3600, None)
-    edges = db.one(
-        f"""SELECT max(end_us) FILTER (end_us < {first_us}) / 1e6 AS before_s,
-                min(if(output_us > {last_us}, output_us, end_us)) FILTER (end_us > {last_us}) / 1e6 AS after_s
+def _with_edges(db: Db, scope: Scope, denied: str, stretch: _Stretch) -> Outage:
+    first_us, last_us = round(stretch.first_denial_s * 1e6), round(stretch.last_denial_s * 1e6)
+    near = scope.within(stretch.first_denial_s - _LONGEST_REQUEST_S, None)
+    served_before_s, served_after_s = db.values(
+        f"""SELECT max(end_us) FILTER (end_us < {first_us}) / 1e6,
+                min(if(output_us > {last_us}, output_us, end_us)) FILTER (end_us > {last_us}) / 1e6
             FROM (SELECT *, {LAST_SEEN_US} AS end_us, {START_US} + (1000 * coalesce(ttft_ms, 0))::BIGINT AS output_us
                   FROM {near.requests})
             WHERE outcome = 'ok' AND (output_us > {last_us} OR NOT {denied} OR ttft_ms IS NULL)"""
     )
-    after_s = stretch["thawed_s"] or edges["after_s"]
-    end_s = after_s if after_s is not None and after_s <= stretch["until_s"] + _NEXT_SUCCESS_S else stretch["until_s"]
+    served_after_s = stretch.thawed_s or served_after_s
+    is_back_soon = served_after_s is not None and served_after_s <= stretch.last_end_s + _NEXT_SUCCESS_S
     # The first denials may share a second with the last successes.
-    since_us = max(first_us - 10**6, round((edges["before_s"] or 0) * 1e6))
-    first = db.one(
-        f"""SELECT min(at_us) / 1e6 AS s, count(*) AS n FROM ({_moments(near.within(None, stretch["first_s"]), denied)})
+    since_us = max(first_us - 10**6, round((served_before_s or 0) * 1e6))
+    earliest_denial_s, earlier_denials = db.values(
+        f"""SELECT min(at_us) / 1e6, count(*) FROM ({_moments(near.within(None, stretch.first_denial_s), denied)})
             WHERE what != 'served' AND at_us BETWEEN {since_us} AND {first_us - 1}"""
     )
-    start_s = first["s"] or stretch["first_s"]
-    denials = stretch["failed"] + first["n"]
-    return Outage(start_s, end_s, denials, stretch["strays"], edges["before_s"] or start_s, after_s, stretch["last_s"])
+    start_s = earliest_denial_s or stretch.first_denial_s
+    return Outage(
+        start_s=start_s,
+        end_s=served_after_s if is_back_soon else stretch.last_end_s,
+        denied=stretch.denied + earlier_denials,
+        stray_successes=stretch.stray_successes,
+        earliest_start_s=served_before_s or start_s,
+        latest_end_s=served_after_s,
+        last_denial_s=stretch.last_denial_s,
+    )

@@ -1,13 +1,29 @@
-"""How many things were going on at once: requests, inferences and sockets."""
+"""How many things were going on at once: requests, inferences and sockets.
+
+Each is an interval, and a sweep over their sorted starts and ends gives the level at every moment. Sorting millions of
+them is slow, so a peak is first bounded by slices of time, and only the slices that could hold it are sorted.
+"""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from telemetry.figures.replicas import proxied_replicas
-from telemetry.figures.scope import END_US, START_US, Scope, second_of
-from telemetry.store.db import Db, Row
+from telemetry.figures.scope import Scope
+from telemetry.results import FigureSource
+from telemetry.sql import END_US, START_US, second_of
+from telemetry.store.db import Db
 
 _FOREVER_US = 2**61
+_FEWEST_STARTS_A_SLICE = 4
+
+
+@dataclass
+class Service:
+    """What the server had in hand, as opposed to what was waiting for it."""
+
+    peak_inferences: int | None
+    queue_empty_share: float | None
+    source: FigureSource
 
 
 def sweep(intervals: str) -> str:
@@ -20,17 +36,16 @@ def sweep(intervals: str) -> str:
 
 
 def _peak(db: Db, intervals: str) -> int | None:
-    """Sorting every change is slow. So count them by slices of time, which gives the level at each slice's start
-    and a bound within it, and sort only the slices whose bound reaches the highest of those levels."""
+    """Counting by slices gives the level at each slice's start, and that plus its starts bounds the level within it."""
     lasting = f"(FROM ({intervals}) WHERE to_us > from_us)"
-    whole = db.one(
-        f"SELECT count(*) AS n, max(from_us) - min(from_us) AS span_us, sum(to_us - from_us) AS open_us FROM {lasting}"
+    count, span_us, open_us = db.values(
+        f"SELECT count(*), max(from_us) - min(from_us), sum(to_us - from_us) FROM {lasting}"
     )
-    if not whole["n"]:
+    if not count:
         return None
     # A level wanders by about its square root, so that many starts in a slice keep the bound tight.
-    starts_a_slice = max(4, math.sqrt(min(whole["n"], whole["open_us"] / (whole["span_us"] + 1))))
-    slice_us = round(starts_a_slice * whole["span_us"] / whole["n"]) + 1
+    starts_a_slice = max(_FEWEST_STARTS_A_SLICE, math.sqrt(min(count, open_us / (span_us + 1))))
+    slice_us = round(starts_a_slice * span_us / count) + 1
     changes = f"(SELECT from_us AS at_us, 1 AS change FROM {lasting} UNION ALL SELECT to_us, -1 FROM {lasting})"
     peak: int = db.value(
         f"""WITH counts AS (
@@ -59,39 +74,39 @@ def open_sockets(scope: Scope) -> str:
         least(coalesce(epoch_us(closed_at), {_FOREVER_US}), {until_us}) AS to_us FROM connections WHERE {scope.runs}"""
 
 
-def peak_connections(db: Db, scope: Scope) -> tuple[int | None, str | None]:
+def peak_connections(db: Db, scope: Scope) -> tuple[int | None, FigureSource | None]:
     """The figure, and whose it is if not ours."""
     if ours := _peak(db, open_sockets(scope)):
         return ours, None
-    for table, every in (("fpga_samples", "second"), ("fpga_rollups", "rollup")):
+    gauges = {"fpga_samples": FigureSource.FPGA_GAUGE_BY_SECOND, "fpga_rollups": FigureSource.FPGA_GAUGE_BY_ROLLUP}
+    for table, source in gauges.items():
         if (theirs := db.value(f"SELECT max(connections) FROM {scope.table(table)}")) is not None:
-            return theirs, f"the server's own gauge, read once a {every}"
+            return theirs, source
     return None, None
 
 
-def service(db: Db, scope: Scope) -> tuple[Row, str | None]:
-    """`peak_inferences` and `queue_empty_share`, and where they come from."""
+def service(db: Db, scope: Scope) -> Service:
+    """From the best source there is: each request's service time, the replicas' gauges, or the FPGA server's."""
     everyone = replace(scope, kind=None)
     is_fpga = db.value(f"SELECT bool_and(protocol = 'fpga') FROM runs WHERE {scope.runs}")
     # A streamed FPGA reply has no infer_ms: it runs alone, from its first character to its last.
     service_ms = "coalesce(infer_ms, latency_ms - ttft_ms)" if is_fpga else "infer_ms"
     if db.value(f"SELECT count({service_ms}) FROM {scope.requests}"):
-        return _from_service_times(db, scope, service_ms), "service times; debounce and network count as waiting"
-    gauges = db.one(
-        f"""SELECT max(running)::BIGINT AS peak_inferences, avg((waiting = 0)::INT) AS queue_empty_share FROM (
+        return _from_service_times(db, scope, service_ms)
+    peak, empty_share = db.values(
+        f"""SELECT max(running)::BIGINT, avg((waiting = 0)::INT) FROM (
             SELECT second, sum(running) AS running, sum(waiting) AS waiting FROM (
                 SELECT {second_of("ts")} AS second, arg_max(running, ts) AS running, arg_max(waiting, ts) AS waiting
                 FROM {everyone.table("samples")} WHERE replica NOT IN ({proxied_replicas(scope)})
                 GROUP BY second, replica) GROUP BY second)"""
     )
-    if gauges["peak_inferences"] is not None:
-        return gauges, "the replicas' own gauges, read once a second"
-    empty = db.value(f"SELECT avg((queue_depth = 0)::INT) FROM {everyone.table('fpga_samples')}")
-    source = "the server's own queue_depth, which stays 0 until more than 16 clients wait"
-    return {"peak_inferences": None, "queue_empty_share": empty}, None if empty is None else source
+    if peak is not None:
+        return Service(peak, empty_share, FigureSource.REPLICA_GAUGES)
+    empty_share = db.value(f"SELECT avg((queue_depth = 0)::INT) FROM {everyone.table('fpga_samples')}")
+    return Service(None, empty_share, FigureSource.FPGA_QUEUE_DEPTH)
 
 
-def _from_service_times(db: Db, scope: Scope, service_ms: str) -> Row:
+def _from_service_times(db: Db, scope: Scope, service_ms: str) -> Service:
     timed = f"""SELECT {START_US} AS sent_us, {END_US} AS end_us,
         round(least({service_ms}, latency_ms) * 1000)::BIGINT AS service_us, {service_ms} IS NOT NULL AS served
         FROM {scope.requests} WHERE latency_ms IS NOT NULL"""
@@ -108,4 +123,4 @@ def _from_service_times(db: Db, scope: Scope, service_ms: str) -> Row:
                 AS covered_us FROM ({waiting}))"""
     )
     span_us = db.value(f"SELECT max(end_us) - min(sent_us) FROM ({timed})")
-    return {"peak_inferences": peak, "queue_empty_share": 1 - waited_us / span_us if span_us else None}
+    return Service(peak, 1 - waited_us / span_us if span_us else None, FigureSource.SERVICE_TIMES)

@@ -1,62 +1,44 @@
 """Each replica's work. Rates are worked out for one process at a time and only then summed."""
 
+import msgspec
+
 from telemetry.figures.scope import Scope
-from telemetry.figures.totals import ratio
-from telemetry.scrape import PROXY_FALLS, SAME_START_S
-from telemetry.store.db import Db, Row
+from telemetry.records import EventCode
+from telemetry.results import FigureSource, ReplicaFigures, Replicas
+from telemetry.scrape.counters import IS_READING_SQL, growth_sql, proxies_sql
+from telemetry.sql import quote
+from telemetry.store.db import Db
+from telemetry.units import ratio
 
-COUNTERS = (
-    "prompt_tokens", "output_tokens", "prefix_queries", "prefix_hits", "preemptions", "draft_tokens",
-    "accepted_tokens", "requests",
-)  # fmt: skip
-GAP_S = 5.0  # readings further apart than this have no rate between them
-
-
-def _readings(rows: str) -> str:
-    return f"""SELECT *, epoch(ts - lag(ts) OVER w) AS span_s, lag(process_started_s) OVER w AS was_started_s,
-        {", ".join(f"{name}_total - lag({name}_total) OVER w AS {name}" for name in COUNTERS)}
-        FROM {rows} WHERE running IS NOT NULL OR output_tokens_total IS NOT NULL
-        WINDOW w AS (PARTITION BY run_id, replica ORDER BY ts)"""
+_MOST_BACKENDS = 100
 
 
 def proxied_replicas(scope: Scope) -> str:
-    """URLs that are really a proxy: the process start time returns to an earlier value.
-
-    llama.cpp has no start time, and replicas may start together. Then the sign is a counter that keeps falling
-    between unbroken scrapes.
-    """
-    readings = _readings(f"(FROM samples WHERE {scope.runs})")
-    return f"""SELECT replica FROM ({readings}) GROUP BY replica
-        HAVING bool_or(process_started_s < was_started_s - {SAME_START_S}) OR count(*) FILTER (
-            coalesce(process_started_s <= was_started_s + {SAME_START_S}, true)
-            AND output_tokens < 0 AND output_tokens_total > 0 AND span_s < 1.9
-        ) >= {PROXY_FALLS}
-        UNION SELECT subject FROM events WHERE {scope.runs} AND code = 'proxied_scrape' AND source = 'tidegauge'"""
+    """URLs that are really a proxy: by their readings, or by a header that only the scraper saw."""
+    return f"""{proxies_sql(f"(FROM samples WHERE {scope.runs})")}
+        UNION SELECT subject FROM events WHERE {scope.runs} AND code = {quote(EventCode.PROXIED_SCRAPE)}"""
 
 
 def deltas(scope: Scope) -> str:
-    """Each reading with its counters' growth since the last. Across a restart or a gap that is NULL."""
-    fell = " OR ".join(f"coalesce({name} < 0, false)" for name in COUNTERS)
-    growth = ", ".join(f"if(restarted OR span_s > {GAP_S}, NULL, {name}) AS {name}" for name in (*COUNTERS, "span_s"))
-    return f"""(SELECT * REPLACE ({growth}) FROM (
-        SELECT *, coalesce(abs(process_started_s - was_started_s) > {SAME_START_S}, false) OR {fell} AS restarted
-        FROM ({_readings(scope.table("samples"))}) WHERE replica NOT IN ({proxied_replicas(scope)})))"""
+    """Each replica's readings with their counters' growth, as `growth_sql` gives it."""
+    return f"(FROM ({growth_sql(scope.table('samples'))}) WHERE replica NOT IN ({proxied_replicas(scope)}))"
 
 
 def _down_at_the_edges(scope: Scope) -> str:
     """How long each replica failed its health check before its first reading, or after its last."""
-    read, down = "FILTER (coalesce(running, output_tokens_total) NOT NULL)", "FILTER (NOT healthy)"
+    read, down = f"FILTER {IS_READING_SQL}", "FILTER (NOT healthy)"
     return f"""SELECT replica, sum(down_s) AS down_s FROM (
         SELECT replica, greatest(0, epoch(min(ts) {read} - min(ts) {down}))
             + greatest(0, epoch(max(ts) {down} - max(ts) {read})) AS down_s
         FROM {scope.table("samples")} GROUP BY run_id, replica) GROUP BY replica"""
 
 
-def replicas(db: Db, scope: Scope, duration_s: float | None) -> Row | None:
-    proxied = [row["replica"] for row in db.rows(proxied_replicas(scope))]
-    # Over all the time watched: a replica that was down served nothing then. A gap in one process's readings
-    # is left out of its time instead, since it may have been serving.
-    each = db.rows(
+def _from_counters(db: Db, scope: Scope) -> list[ReplicaFigures]:
+    """Over all the time watched, since a replica that was down served nothing then.
+
+    A gap in one process's readings is left out of its time instead, since it may have been serving.
+    """
+    rows = db.rows(
         f"""SELECT replica, sum(output_tokens) / watched_s AS output_tokens_per_s,
                 sum(requests) * 60 / watched_s AS requests_per_min, max(kv_used_share) AS kv_used_max,
                 sum(prefix_hits) / nullif(sum(prefix_queries), 0) AS prefix_hit_share,
@@ -69,22 +51,39 @@ def replicas(db: Db, scope: Scope, duration_s: float | None) -> Row | None:
                         FROM {deltas(scope)}) JOIN ({_down_at_the_edges(scope)}) USING (replica))
             GROUP BY replica, watched_s ORDER BY replica"""
     )
-    source = "each replica's own counters"
+    return [msgspec.convert(row | {"readings": row}, ReplicaFigures) for row in rows]
+
+
+def _from_backends(db: Db, scope: Scope, duration_s: float) -> list[ReplicaFigures]:
+    return db.structs(
+        ReplicaFigures,
+        f"""SELECT backend AS replica, sum(output_tokens) / $1 AS output_tokens_per_s,
+            count(*) * 60 / $1 AS requests_per_min FROM {scope.requests}
+            WHERE backend IS NOT NULL GROUP BY backend ORDER BY backend LIMIT {_MOST_BACKENDS}""",
+        duration_s,
+    )
+
+
+def _sum_if_all_known(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if values and len(known) == len(values) else None
+
+
+def replica_figures(db: Db, scope: Scope, duration_s: float | None) -> Replicas | None:
+    proxied = [replica for (replica,) in db.tuples(proxied_replicas(scope))]
+    each, source = _from_counters(db, scope), FigureSource.REPLICA_COUNTERS
     if not each and duration_s:
-        source = "the requests' backend"
-        each = db.rows(
-            f"""SELECT backend AS replica, sum(output_tokens) / $1 AS output_tokens_per_s,
-                count(*) * 60 / $1 AS requests_per_min FROM {scope.requests}
-                WHERE backend IS NOT NULL GROUP BY backend ORDER BY backend LIMIT 100""",
-            duration_s,
-        )
+        each, source = _from_backends(db, scope, duration_s), FigureSource.REQUEST_BACKENDS
     if not each and not proxied:
         return None
-    total: Row = {"replica": "all"}
-    for key in ("output_tokens_per_s", "requests_per_min"):
-        values = [row[key] for row in each]
-        total[key] = None if None in values or not values else sum(values)
-    basis = "output_tokens_per_s" if total["output_tokens_per_s"] else "requests_per_min"
-    for row in (*each, total):
-        row["share"] = ratio(row[basis], total[basis])
-    return {"each": each, "sum": total, "source": source, "proxied": proxied}
+    total = ReplicaFigures(
+        "all",
+        _sum_if_all_known([replica.output_tokens_per_s for replica in each]),
+        _sum_if_all_known([replica.requests_per_min for replica in each]),
+    )
+    for replica in (*each, total):
+        if total.output_tokens_per_s:
+            replica.share = ratio(replica.output_tokens_per_s, total.output_tokens_per_s)
+        else:
+            replica.share = ratio(replica.requests_per_min, total.requests_per_min)
+    return Replicas(each, total, source, proxied)

@@ -2,21 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from telemetry.records import FAILURES, STALLED_AT_STOP, Run
-from telemetry.store.db import quote
+from telemetry.records import Run
+from telemetry.sql import is_one_of, quote
 from telemetry.store.schema import TIME_COLUMNS
 from telemetry.units import iso
-
-FAILED = f"outcome IN ({', '.join(map(quote, FAILURES))})"
-STALLED = f"outcome = 'cancelled' AND error = {quote(STALLED_AT_STOP)}"
-START_US = "epoch_us(sent_at)"
-END_US = "epoch_us(sent_at) + round(latency_ms * 1000)::BIGINT"
-LAST_SEEN_US = f"coalesce({END_US}, {START_US})"  # a combined log has no latency
-WAITED_MS = "coalesce(ttft_ms, latency_ms)"  # until anything came, whatever the reply's length
-
-
-def second_of(column: str) -> str:
-    return f"(epoch_us({column}) // 1000000)"
 
 
 @dataclass(frozen=True)
@@ -31,7 +20,7 @@ class Scope:
     @classmethod
     def of(cls, run: Run) -> "Scope":
         """A run without its warm-up."""
-        warmup_s = (run.settings or {}).get("warmup_s")
+        warmup_s = run.known_settings.warmup_s
         return cls((run.run_id,), since_s=run.started_at + warmup_s if warmup_s and run.started_at else None)
 
     def within(self, since_s: float | None, until_s: float | None) -> "Scope":
@@ -43,7 +32,7 @@ class Scope:
 
     @property
     def runs(self) -> str:
-        return f"run_id IN ({', '.join(map(quote, self.run_ids))})"
+        return is_one_of("run_id", self.run_ids)
 
     def where(self, table: str) -> str:
         terms = [self.runs]

@@ -3,14 +3,23 @@
 import math
 from dataclasses import dataclass
 
-from telemetry.figures.day import fpga_seconds
+from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.overlap import open_sockets, sweep
 from telemetry.figures.replicas import deltas
-from telemetry.figures.scope import END_US, FAILED, LAST_SEEN_US, START_US, Scope, second_of
+from telemetry.figures.scope import Scope
 from telemetry.figures.windows import WINDOW_S
-from telemetry.store.db import Db, Row, quote
+from telemetry.metrics import Timing
+from telemetry.records import PROXY_ROLES, Event, EventCode
+from telemetry.signals import Signal, SignalKind
+from telemetry.sql import ANSWERED_OR_FAILED, END_US, FAILED, LAST_SEEN_US, START_US, is_one_of, quote, second_of
+from telemetry.store.db import Db
 
 MOST_POINTS = 240
+_MOST_EVENTS = 5000
+_FEWEST_WINDOWS = 60
+_LONGEST_ROLLUP_S = 3600
+# A second that has only a tick or two, at a run's edge, would otherwise show a burst as a high rate.
+_LEAST_TICKED_MS = 750
 Points = list[tuple[float, float | None]]  # Unix seconds and a value; None is a gap
 Lines = dict[str, Points]
 
@@ -25,17 +34,19 @@ def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
     parts.append(
         f"SELECT epoch_us(min(ts - to_seconds(window_s))), epoch_us(max(ts)) FROM {scope.table('fpga_rollups')}"
     )
-    row = db.one(f"SELECT min(a) / 1e6 AS first, max(b) / 1e6 AS last FROM ({' UNION ALL '.join(parts)})")
-    if row["first"] is None:
+    first_s, last_s = db.values(f"SELECT min(a) / 1e6, max(b) / 1e6 FROM ({' UNION ALL '.join(parts)})")
+    if first_s is None:
         return None
-    return max(row["first"], scope.since_s or 0), min(row["last"], scope.until_s or math.inf)
+    return max(first_s, scope.since_s or 0), min(last_s, scope.until_s or math.inf)
 
 
-def noted_events(db: Db, scope: Scope) -> list[Row]:
-    """What people and systemd did, as opposed to what nginx saw."""
-    return db.rows(
-        f"""SELECT epoch(ts) AS at_s, source, code, subject, text FROM {scope.table("events")}
-            WHERE source != 'nginx' AND code != 'unit_starting' ORDER BY ts, text LIMIT 5000"""
+def noted_events(db: Db, scope: Scope) -> list[Event]:
+    """What people and systemd did, as opposed to what the proxy saw."""
+    return db.structs(
+        Event,
+        f"""SELECT epoch(e.ts) AS ts, source, code, subject, text FROM {scope.table("events")} e
+            WHERE NOT coalesce({is_one_of("log_role", PROXY_ROLES)}, false) AND code != {quote(EventCode.UNIT_STARTING)}
+            ORDER BY e.ts, text LIMIT {_MOST_EVENTS}""",
     )
 
 
@@ -51,27 +62,27 @@ class Series:
         self.first_s = math.floor(self.start_s)
         self.buckets = int(self.end_s - self.first_s) // self.step_s + 1
         # A short span would be one or two 30 s windows, and show nothing.
-        self.window_s = max(1, min(WINDOW_S, math.ceil((self.end_s - self.start_s) / 60)))
+        self.window_s = max(1, min(WINDOW_S, math.ceil((self.end_s - self.start_s) / _FEWEST_WINDOWS)))
 
     def lines(self, rows: str, absent: float | None = None, held_s: int = 1) -> Lines:
         """From rows of `second`, `name` and `value`. Each value stands for `held_s` seconds."""
         found: dict[str, dict[int, float]] = {}
-        for row in self.db.rows(
+        for name, bucket, value in self.db.tuples(
             f"""SELECT name, (second + shift - {self.first_s}) // {self.step_s} AS bucket, max(value)::DOUBLE AS value
                 FROM ({rows}), range(0, {held_s}, {self.step_s}) r(shift) WHERE value IS NOT NULL
                 GROUP BY ALL ORDER BY name"""
         ):
-            found.setdefault(row["name"], {})[row["bucket"]] = row["value"]
+            found.setdefault(name, {})[bucket] = value
         return {
             name: [(self.first_s + n * self.step_s, values.get(n, absent)) for n in range(self.buckets)]
             for name, values in found.items()
         }
 
-    def latency(self, column: str = "latency_ms") -> Lines:
+    def percentiles(self, timing: Timing) -> Lines:
         window = f"({second_of('sent_at')} - {self.first_s}) // {self.window_s} * {self.window_s} + {self.first_s}"
         return self.lines(
             f"""SELECT second, unnest(['p50', 'p95', 'p99']) AS name, unnest(q) AS value FROM (
-                SELECT {window} AS second, quantile_disc({column}, [0.50, 0.95, 0.99]) AS q
+                SELECT {window} AS second, quantile_disc({timing.sql}, [0.50, 0.95, 0.99]) AS q
                 FROM {self.scope.requests} WHERE outcome = 'ok' GROUP BY ALL)""",
             held_s=self.window_s,
         )
@@ -81,13 +92,13 @@ class Series:
         return self.lines(
             f"""SELECT {second_of("ts")} - {held_s} AS second, unnest(['p50', 'p95', 'p99']) AS name,
                 unnest([lat_p50, lat_p95, lat_p99]) AS value FROM {self.scope.table("fpga_rollups")}""",
-            held_s=min(held_s + 1, 3600),
+            held_s=min(held_s + 1, _LONGEST_ROLLUP_S),
         )
 
     def outcomes(self) -> Lines:
         return self.lines(
             f"""SELECT {second_of("sent_at")} AS second, if({FAILED}, 'failed', 'ok') AS name, count(*) AS value
-                FROM {self.scope.requests} WHERE outcome = 'ok' OR {FAILED} GROUP BY ALL""",
+                FROM {self.scope.requests} WHERE {ANSWERED_OR_FAILED} GROUP BY ALL""",
             absent=0,
         )
 
@@ -120,7 +131,7 @@ class Series:
         """As our workers saw them arrive; for other sources, by each request's end."""
         ticks = f"""SELECT second, 'received' AS name, sum(rate) AS value FROM (
             SELECT {second_of("ts")} AS second,
-                greatest(0, sum(output_tokens)) * 1000 / greatest(sum(span_ms), 750) AS rate
+                greatest(0, sum(output_tokens)) * 1000 / greatest(sum(span_ms), {_LEAST_TICKED_MS}) AS rate
             FROM {self.scope.table("ticks")} GROUP BY second, worker) GROUP BY second"""
         ends = (
             f"SELECT ({END_US}) // 1000000 AS second, 'finished' AS name, sum(output_tokens) AS value "
@@ -128,24 +139,27 @@ class Series:
         )
         return self.lines(ticks) or self.lines(ends, absent=0) or self.fpga({"server's own": "tokens_per_s"})
 
-    def memory(self) -> Lines:
-        gib = "min(memory_available_bytes) / 2**30"
-        lowest = self.lines(
-            f"SELECT {second_of('ts')} AS second, replica AS name, -{gib} AS value "
+    def signal(self, signal: Signal, scale: float = 1) -> Lines:
+        """A line for each replica or host. A host's keeps each bucket's lowest value instead."""
+        if not signal.of_host:
+            value = f"{signal.growth_column} / span_s" if signal.kind is SignalKind.COUNTER else signal.sql
+            return self.replicas(f"{scale} * {value}")
+        negated = self.lines(
+            f"SELECT {second_of('ts')} AS second, replica AS name, -{scale}::DOUBLE * min({signal.sql}) AS value "
             f"FROM {self.scope.table('samples')} GROUP BY ALL"
         )
-        return {name: [(at, value and -value) for at, value in points] for name, points in lowest.items()}
+        return {name: [(at_s, value and -value) for at_s, value in points] for name, points in negated.items()}
 
     def _levels(self, intervals: str) -> Points:
         bucket = f"(at_us // 1000000 - {self.first_s}) // {self.step_s}"
-        rows = self.db.rows(
+        rows = self.db.tuples(
             f"SELECT greatest({bucket}, -1) AS bucket, max(level) AS peak, sum(change) AS net "
             f"FROM ({sweep(intervals)}) GROUP BY ALL"
         )
-        changes, points = {row["bucket"]: row for row in rows}, Points()
-        level = changes[-1]["net"] if -1 in changes else 0
+        changes, points = {bucket: (peak, net) for bucket, peak, net in rows}, Points()
+        _, level = changes.get(-1, (0, 0))  # what was open before the first bucket
         for n in range(self.buckets if rows else 0):
-            change = changes.get(n, {"peak": 0, "net": 0})
-            points.append((self.first_s + n * self.step_s, max(level, change["peak"])))
-            level += change["net"]
+            peak, net = changes.get(n, (0, 0))
+            points.append((self.first_s + n * self.step_s, max(level, peak)))
+            level += net
         return points

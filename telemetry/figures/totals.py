@@ -1,87 +1,108 @@
 """Counts, percentiles and throughput."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from telemetry.figures.scope import FAILED, LAST_SEEN_US, STALLED, START_US, Scope
-from telemetry.records import FAILURES
-from telemetry.store.db import Db, Row
-from telemetry.units import iso
+import msgspec
 
-TIMINGS = ("ttft_ms", "latency_ms", "tpot_ms", "max_gap_ms", "wait_ms")
+from telemetry.figures.scope import Scope
+from telemetry.metrics import REQUEST_SHARES, TIMINGS
+from telemetry.records import FAILURES, Outcome, Request
+from telemetry.results import ErrorCount, OutcomeCounts, Spread, Totals
+from telemetry.sql import FAILED, LAST_SEEN_US, STALLED, START_US
+from telemetry.store.db import Db
+from telemetry.units import ratio, utc
 
-
-def percentile(expression: str, percent: float) -> str:
-    """Nearest rank, as SQL. The share is a decimal literal, so that DuckDB finds the rank without rounding."""
-    return f"quantile_disc({expression}, {percent / 100:.6f})"
-
-
-def spreads(db: Db, columns: Sequence[str], source: str) -> dict[str, Row]:
-    parts = (f"(quantile_disc({name}, [0.50, 0.95, 0.99]), max({name}), count({name})) AS {name}" for name in columns)
-    return {
-        name: dict(zip(("p50", "p95", "p99", "max", "count"), (*(ranks or [None] * 3), most, count), strict=True))
-        for name, (ranks, most, count) in db.one(f"SELECT {', '.join(parts)} FROM {source}").items()
-    }
+_SHOWN_ERRORS, _SHOWN_SLOWEST = 5, 10
 
 
-def spread(db: Db, column: str, source: str) -> Row:
-    return spreads(db, [column], source)[column]
+class _Sums(msgspec.Struct):
+    output_tokens: int | None
+    prompt_tokens: int | None
+    estimated: int
+    stalled: int
+    cached_share: float | None
+    first_sent_us: int | None
+    sending_s: float | None
+    last_seen_us: int | None
+    duration_s: float | None
 
 
-def ratio(part: float | None, whole: float | None) -> float | None:
-    return part / whole if part is not None and whole else None
+def spreads(db: Db, expressions: Sequence[str], source: str) -> list[Spread]:
+    parts = (f"(quantile_disc({sql}, [0.50, 0.95, 0.99]), max({sql}), count({sql}))" for sql in expressions)
+    found = db.values(f"SELECT {', '.join(parts)} FROM {source}")
+    return [Spread(ranks[0], ranks[1], ranks[2], most, count) if count else Spread() for ranks, most, count in found]
 
 
-def totals(db: Db, scope: Scope) -> dict[str, Any]:
-    by_outcome = db.rows(f"SELECT outcome, count(*) AS n FROM {scope.requests} GROUP BY ALL ORDER BY n DESC, outcome")
-    outcomes = {row["outcome"]: row["n"] for row in by_outcome}
-    sums = db.one(
-        f"""SELECT sum(output_tokens) AS output, sum(prompt_tokens) AS prompt, count_if(tokens_estimated) AS estimated,
-            count(*) FILTER ({STALLED}) AS stalled,
-            min({START_US}) AS first_us, max({START_US}) AS last_us, max({LAST_SEEN_US}) AS end_us,
-            sum(cached_tokens) / nullif(sum(prompt_tokens) FILTER (cached_tokens IS NOT NULL), 0) AS cached_share
-            FROM {scope.requests}"""
+def spread(db: Db, expression: str, source: str) -> Spread:
+    return spreads(db, [expression], source)[0]
+
+
+def totals(db: Db, scope: Scope) -> Totals:
+    by_outcome = db.tuples(f"SELECT outcome, count(*) AS n FROM {scope.requests} GROUP BY ALL ORDER BY n DESC, outcome")
+    outcomes = {Outcome(outcome): count for outcome, count in by_outcome}
+    requests = sum(outcomes.values())
+    sums = db.struct(
+        _Sums,
+        f"""SELECT sum(output_tokens) AS output_tokens, sum(prompt_tokens) AS prompt_tokens,
+            count(*) FILTER (tokens_estimated) AS estimated, count(*) FILTER ({STALLED}) AS stalled,
+            sum(cached_tokens) / nullif(sum(prompt_tokens) FILTER (cached_tokens IS NOT NULL), 0) AS cached_share,
+            min({START_US}) AS first_sent_us, (max({START_US}) - first_sent_us) / 1e6 AS sending_s,
+            max({LAST_SEEN_US}) AS last_seen_us, (last_seen_us - first_sent_us) / 1e6 AS duration_s
+            FROM {scope.requests}""",
     )
-    requests, ok = sum(outcomes.values()), outcomes.get("ok", 0)
-    failed = sum(outcomes.get(outcome, 0) for outcome in FAILURES)
-    duration_s = (sums["end_us"] - sums["first_us"]) / 1e6 if requests else None
-    sending_s = (sums["last_us"] - sums["first_us"]) / 1e6 if requests else None
-    return {
-        "start": iso(sums["first_us"] / 1e6) if requests else None,
-        "end": iso(sums["end_us"] / 1e6) if requests else None,
-        "duration_s": duration_s,
-        "requests": requests,
-        "outcomes": outcomes,
-        "failed": failed,
-        "error_share": ratio(failed, ok + failed),
-        "stalled": sums["stalled"],
-        "stalled_share": ratio(sums["stalled"], requests),
-        "output_tokens": sums["output"],
-        "prompt_tokens": sums["prompt"],
-        "requests_with_estimated_tokens": sums["estimated"] or 0,
-        "cached_share": sums["cached_share"],
-        "sent_per_s": ratio(requests - 1, sending_s),
-        "requests_per_s": ratio(ok, duration_s),
-        "output_tokens_per_s": ratio(sums["output"], duration_s),
-        **spreads(db, TIMINGS, f"{scope.requests} WHERE outcome = 'ok'"),
-    }
+    counts = db.values(f"SELECT {', '.join(f'({share.counts_sql})' for share in REQUEST_SHARES)} FROM {scope.requests}")
+    timings = spreads(db, [timing.sql for timing in TIMINGS], f"{scope.requests} WHERE outcome = 'ok'")
+    return Totals(
+        start=None if sums.first_sent_us is None else utc(sums.first_sent_us / 1e6),
+        end=None if sums.last_seen_us is None else utc(sums.last_seen_us / 1e6),
+        duration_s=sums.duration_s,
+        requests=requests,
+        outcomes=outcomes,
+        failed=sum(outcomes.get(outcome, 0) for outcome in FAILURES),
+        stalled=sums.stalled,
+        output_tokens=sums.output_tokens,
+        prompt_tokens=sums.prompt_tokens,
+        requests_with_estimated_tokens=sums.estimated,
+        cached_share=sums.cached_share,
+        sent_per_s=ratio(requests - 1, sums.sending_s),
+        requests_per_s=ratio(outcomes.get(Outcome.OK, 0), sums.duration_s),
+        output_tokens_per_s=ratio(sums.output_tokens, sums.duration_s),
+        shares={share.key: ratio(*pair) for share, pair in zip(REQUEST_SHARES, counts, strict=True)},
+        timings={timing.key: found for timing, found in zip(TIMINGS, timings, strict=True)},
+    )
 
 
-def rates_within(part: Row, whole: Row) -> Row:
-    """Over the whole's time, so that the parts add up to it. One request alone would otherwise have a huge rate."""
-    return {
-        "sent_per_s": whole["sent_per_s"] and whole["sent_per_s"] * part["requests"] / whole["requests"],
-        "requests_per_s": ratio(part["outcomes"].get("ok", 0), whole["duration_s"]),
-        "output_tokens_per_s": ratio(part["output_tokens"], whole["duration_s"]),
-    }
+def outcome_counts(db: Db, scope: Scope) -> OutcomeCounts:
+    counts = ", ".join(f"count(*) FILTER ({condition})" for condition in ("outcome = 'ok'", FAILED, STALLED))
+    return OutcomeCounts(*db.values(f"SELECT count(*), {counts} FROM {scope.requests}"))
 
 
-def commonest_errors(db: Db, scope: Scope, limit: int = 5) -> list[Row]:
-    return db.rows(
+def with_rates_over(part: Totals, whole: Totals) -> Totals:
+    """Rates over the whole's time, so that the parts add up to it. One request alone would have a huge rate."""
+    return msgspec.structs.replace(
+        part,
+        sent_per_s=whole.sent_per_s and whole.sent_per_s * part.requests / whole.requests,
+        requests_per_s=ratio(part.ok, whole.duration_s),
+        output_tokens_per_s=ratio(part.output_tokens, whole.duration_s),
+    )
+
+
+def commonest_errors(db: Db, scope: Scope) -> list[ErrorCount]:
+    return db.structs(
+        ErrorCount,
         f"""SELECT outcome, http_status, error, count(*) AS requests FROM {scope.requests} WHERE {FAILED}
-            GROUP BY ALL ORDER BY requests DESC, outcome, http_status, error LIMIT {limit}"""
+            GROUP BY ALL ORDER BY requests DESC, outcome, http_status, error LIMIT {_SHOWN_ERRORS}""",
     )
 
 
 def kinds(db: Db, scope: Scope) -> list[str]:
-    return [row["kind"] for row in db.rows(f"SELECT DISTINCT kind FROM {scope.requests} ORDER BY kind") if row["kind"]]
+    return [kind for (kind,) in db.tuples(f"SELECT DISTINCT kind FROM {scope.requests} ORDER BY kind") if kind]
+
+
+def slowest_requests(db: Db, scope: Scope) -> list[Request]:
+    return db.structs(
+        Request,
+        f"""SELECT request_id, epoch(r.sent_at) AS sent_at, coalesce(kind, '') AS kind, outcome,
+            ttft_ms, latency_ms, backend FROM {scope.requests} r WHERE latency_ms IS NOT NULL
+            ORDER BY latency_ms DESC, r.sent_at LIMIT {_SHOWN_SLOWEST}""",
+    )

@@ -6,14 +6,25 @@ the search takes the p95 of a few windows, drops by counting every window that c
 and repeats. That takes a few passes over the rows, where a percentile for every window would take thirty.
 """
 
-from telemetry.figures.scope import FAILED, Scope, second_of
-from telemetry.figures.totals import percentile
-from telemetry.store.db import Db, Row
-from telemetry.units import iso
+from dataclasses import dataclass
+
+from telemetry.figures.scope import Scope
+from telemetry.results import ErrorWindow, LatencyWindow
+from telemetry.sql import FAILED, percentile, second_of
+from telemetry.store.db import Db
+from telemetry.units import utc
 
 WINDOW_S = 30
 ENOUGH_FOR_P95 = 20
 _TRIED_PER_PASS = 4
+
+
+@dataclass
+class WorstWindows:
+    worst_p95: LatencyWindow | None
+    worst_p95_of_enough: LatencyWindow | None  # among the windows with enough requests for a real p95
+    most_failed: ErrorWindow | None
+    peak_requests_per_s: float | None
 
 
 def _sliding(per_second: str, *counts: str) -> str:
@@ -25,8 +36,7 @@ def _sliding(per_second: str, *counts: str) -> str:
         GROUP BY start"""
 
 
-def window_figures(db: Db, scope: Scope) -> Row:
-    """The worst window of all, the worst with enough requests for a real p95, the most failed, and the busiest."""
+def window_figures(db: Db, scope: Scope) -> WorstWindows:
     timed = "outcome = 'ok' AND latency_ms IS NOT NULL"
     seconds = f"""SELECT {second_of("sent_at")} AS second, count(*) AS sent, count_if({FAILED}) AS failed,
         count_if({timed}) AS n FROM {scope.requests} GROUP BY ALL"""
@@ -36,9 +46,9 @@ def window_figures(db: Db, scope: Scope) -> Row:
                 SELECT {second_of("sent_at")} AS second, latency_ms FROM {scope.requests} WHERE {timed}"""
     )
     worst = _search(db, 1)
-    sound = worst if worst is None or worst["requests"] >= ENOUGH_FOR_P95 else _search(db, ENOUGH_FOR_P95)
-    errors = db.first(
-        "SELECT start, failed, sent AS requests FROM _windows WHERE failed > 0 ORDER BY failed DESC, start LIMIT 1"
+    sound = worst if worst is None or worst.requests >= ENOUGH_FOR_P95 else _search(db, ENOUGH_FOR_P95)
+    most_failed = db.tuples(
+        "SELECT start, failed, sent FROM _windows WHERE failed > 0 ORDER BY failed DESC, start LIMIT 1"
     )
     # A run shorter than a window has its rate over all its seconds.
     peak_per_s = db.value(
@@ -46,29 +56,31 @@ def window_figures(db: Db, scope: Scope) -> Row:
     )
     db.execute("DROP TABLE _timed; DROP TABLE _windows; DROP TABLE _candidates")
     rollups = f"SELECT max(requests / nullif(window_s, 0)) FROM {scope.table('fpga_rollups')}"
-    return {
-        "worst_window": worst,
-        "worst_window_min20": sound,
-        "worst_error_window": errors and errors | {"start": iso(errors["start"])},
-        "peak_requests_per_s": peak_per_s or (None if scope.kind else db.value(rollups)),
-    }
+    return WorstWindows(
+        worst_p95=worst,
+        worst_p95_of_enough=sound,
+        most_failed=next((ErrorWindow(utc(start_s), failed, sent) for start_s, failed, sent in most_failed), None),
+        peak_requests_per_s=peak_per_s or (None if scope.kind else db.value(rollups)),
+    )
 
 
-def _search(db: Db, fewest: int) -> Row | None:
+def _p95_ms(db: Db, start_s: int) -> float:
+    within = f"second >= {start_s} AND second < {start_s + WINDOW_S}"
+    return float(db.value(f"SELECT {percentile('latency_ms', 95)} FROM _timed WHERE {within}"))
+
+
+def _search(db: Db, fewest: int) -> LatencyWindow | None:
     db.execute(
         f"CREATE OR REPLACE TEMP TABLE _candidates AS SELECT start, n, 0 AS above FROM _windows WHERE n >= {fewest}"
     )
-    best: Row | None = None
-    while tried := db.rows(
+    best: LatencyWindow | None = None
+    while tried := db.tuples(
         f"(FROM _candidates ORDER BY above / n DESC, hash(start) LIMIT {_TRIED_PER_PASS}) "
         "UNION (FROM _candidates ORDER BY start LIMIT 1)"  # settles ties in one pass
     ):
-        for window in tried:
-            window["p95_ms"] = db.value(
-                f"SELECT {percentile('latency_ms', 95)} FROM _timed "
-                f"WHERE second >= {window['start']} AND second < {window['start'] + WINDOW_S}"
-            )
-        best = max(tried, key=lambda window: (window["p95_ms"], -window["start"]))
+        # Among equals the earliest wins, and `max` takes the first.
+        measured = [LatencyWindow(utc(start_s), _p95_ms(db, start_s), count) for start_s, count, _ in sorted(tried)]
+        best = max(measured, key=lambda window: window.p95_ms)
         counts = "SELECT second, count_if(latency_ms > $1) AS above, count(*) AS reaching FROM _timed "
         db.execute(
             f"""CREATE OR REPLACE TEMP TABLE _candidates AS
@@ -76,7 +88,7 @@ def _search(db: Db, fewest: int) -> Row | None:
                 ASOF JOIN ({_sliding(counts + "WHERE latency_ms >= $1 GROUP BY second", "above", "reaching")}) s
                     ON c.start >= s.start
                 WHERE if(c.start < $2, s.reaching, s.above) > n // 20""",
-            best["p95_ms"],
-            best["start"],
+            best.p95_ms,
+            round(best.start.timestamp()),
         )
-    return best and {"start": iso(best["start"]), "p95_ms": best["p95_ms"], "requests": best["n"]}
+    return best

@@ -7,8 +7,17 @@ from pathlib import Path
 import msgspec
 
 from telemetry.files.text import open_bytes
-from telemetry.importers.staging import Account
-from telemetry.store.db import Db, Row
+from telemetry.importers.staging import ImportTally
+from telemetry.records import LogRole
+from telemetry.store.db import Db
+
+
+class EarlierImport(msgspec.Struct):
+    run_id: str
+    bytes: int
+    sha256: str
+    unfinished_id: str | None  # of a request read from a last line that had no newline
+    read_with: str | None  # JSON
 
 
 @dataclass
@@ -16,20 +25,26 @@ class Identity:
     bytes: int
     sha256: str
     last_line_open: bool
-    earlier: list[Row]  # rows of `imports`, newest first
+    earlier: list[EarlierImport]  # of the files that this one starts with, newest first
 
     def is_unchanged_in(self, run_id: str) -> bool:
-        return any(row["run_id"] == run_id and row["bytes"] == self.bytes for row in self.earlier)
+        return any(earlier.run_id == run_id and earlier.bytes == self.bytes for earlier in self.earlier)
+
+    def last_import_into(self, run_id: str) -> EarlierImport | None:
+        return next((earlier for earlier in self.earlier if earlier.run_id == run_id), None)
 
     def read_with(self, run_id: str) -> dict[str, str]:
         """The flags that decided what its rows in that run are."""
-        earlier = next((row["read_with"] for row in self.earlier if row["run_id"] == run_id), None)
-        return msgspec.json.decode(earlier or "{}", type=dict[str, str])
+        earlier = self.last_import_into(run_id)
+        return msgspec.json.decode(earlier.read_with, type=dict[str, str]) if earlier and earlier.read_with else {}
 
 
 def identify(db: Db, path: Path) -> Identity:
-    known = db.rows("SELECT * EXCLUDE (imported_at) FROM imports WHERE bytes > 0 ORDER BY imported_at DESC")
-    stops = sorted({row["bytes"] for row in known}, reverse=True)
+    """Hashes the file once, noting the hash on the way at each length that an earlier file had."""
+    known = db.structs(
+        EarlierImport, "SELECT * EXCLUDE (imported_at) FROM imports WHERE bytes > 0 ORDER BY imported_at DESC"
+    )
+    stops = sorted({row.bytes for row in known}, reverse=True)
     digest, size, tail, prefixes = hashlib.sha256(), 0, b"\n", set()
     with open_bytes(path) as file:
         while chunk := file.read(min(1 << 20, stops[-1] - size) if stops else 1 << 20):
@@ -37,37 +52,39 @@ def identify(db: Db, path: Path) -> Identity:
             size, tail = size + len(chunk), (tail + chunk[-2:]).rstrip(b"\0")[-1:]
             if stops and size == stops[-1]:
                 prefixes.add((stops.pop(), digest.hexdigest()))
-    earlier = [row for row in known if (row["bytes"], row["sha256"]) in prefixes]
+    earlier = [row for row in known if (row.bytes, row.sha256) in prefixes]
     return Identity(size, digest.hexdigest(), tail not in b"\r\n", earlier)
 
 
-def rewritten_run(db: Db, account: Account) -> str | None:
+def rewritten_run(db: Db, tally: ImportTally) -> str | None:
     """A Parquet file grows by being written anew. It is known by its name, and by holding all of a run's rows."""
-    candidates = db.rows(
-        "SELECT DISTINCT run_id FROM imports WHERE file = ? AND format = ?", Path(account.file).name, account.format
+    candidates = db.tuples(
+        "SELECT DISTINCT run_id FROM imports WHERE file = ? AND log_role = ?",
+        Path(tally.file).name,
+        LogRole.REQUEST_TABLE,
     )
-    staged = account.staged("requests")
-    lacking = f"FROM (FROM requests WHERE run_id = ?) ANTI JOIN {staged} USING (request_id, sent_at) LIMIT 1"
-    return next((row["run_id"] for row in candidates if not db.first(lacking, row["run_id"])), None)
+    staged = tally.staged("requests")
+    lacking = f"FROM (FROM requests WHERE run_id = ?) ANTI JOIN {staged} USING (request_id, sent_at)"
+    return next((run_id for (run_id,) in candidates if not db.exists(lacking, run_id)), None)
 
 
-def remember(db: Db, run_id: str, identity: Identity, account: Account) -> int:
+def remember(db: Db, run_id: str, identity: Identity, tally: ImportTally, role: LogRole | None) -> int:
     """Call before merging. A row read from a line with no newline may have been cut short, so it is read again."""
     db.execute(
-        "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?, now(), ?)",
-        *(run_id, Path(account.file).name, account.format, identity.bytes, identity.sha256, account.last_request_id),
-        msgspec.json.encode(account.read_with).decode(),
+        "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?, now(), ?, ?)",
+        *(run_id, Path(tally.file).name, tally.format, identity.bytes, identity.sha256, tally.last_request_id),
+        msgspec.json.encode(tally.read_with).decode(),
+        role,
     )
-    unfinished_id = next((row["unfinished_id"] for row in identity.earlier if row["run_id"] == run_id), None)
-    if unfinished_id is None:
+    if not (earlier := identity.last_import_into(run_id)) or earlier.unfinished_id is None:
         return 0
     own = "late_ms IS NOT NULL AND (SELECT source FROM runs WHERE run_id = $1) != 'import'"
-    now_at = f"(SELECT coalesce(max(epoch_us(sent_at)), 0) FROM {account.staged('requests')} WHERE request_id = $2)"
+    now_at = f"(SELECT coalesce(max(epoch_us(sent_at)), 0) FROM {tally.staged('requests')} WHERE request_id = $2)"
     deleted: int = db.value(
         f"""DELETE FROM requests WHERE rowid = (
             SELECT arg_min(rowid, abs(epoch_us(sent_at) - {now_at})) FROM requests
             WHERE run_id = $1 AND (request_id = $2 OR starts_with(request_id, $2 || '~')) AND NOT ({own}))""",
         run_id,
-        unfinished_id,
+        earlier.unfinished_id,
     )
     return deleted

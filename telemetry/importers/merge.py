@@ -1,40 +1,49 @@
-"""Moving staged rows into a run, so that nothing is there twice and each source adds what it knows."""
+"""Moving staged rows into a run, so that nothing is there twice and each source adds what it knows.
 
-from telemetry.figures.scope import END_US, LAST_SEEN_US, second_of
-from telemetry.importers.nginx import WRITER
-from telemetry.importers.staging import TABLES, Account
+Events and readings are new unless an equal row is there. Requests are harder, since a client, a proxy and a table may
+each have a row for one request. A staged row that matches a stored one only fills in its backend. The rest are added,
+under a suffixed id where theirs is taken.
+"""
+
+from telemetry.files.times import LATEST_S
+from telemetry.importers.log_format import LogFormat
+from telemetry.importers.staging import TABLES, ImportTally
 from telemetry.importers.table_rows import COLUMNS
-from telemetry.records import Run
-from telemetry.store.access import pruning_of
-from telemetry.store.db import Db, quote
+from telemetry.records import EventCode, LogRole, Run, RunSource
+from telemetry.sql import END_US, LAST_SEEN_US, quote, second_of
+from telemetry.store.db import Db
+from telemetry.store.kept import pruning_of
+from telemetry.store.pruning import forget_kept_report
 from telemetry.store.schema import TIME_COLUMNS
 
-_FROM_LOG = f"starts_with(worker, '{WRITER} ')"
-_R_LOGGED, _N_LOGGED = (f"coalesce(starts_with({side}.worker, '{WRITER} '), false)" for side in "rn")
+_FROM_LOG = f"log_role = {quote(LogRole.PROXY_ACCESS)}"
+_STORED_IS_LOGGED, _NEW_IS_LOGGED = (f"coalesce({side}.{_FROM_LOG}, false)" for side in "rn")
 _APART_S = "abs(epoch(r.sent_at) - epoch(n.sent_at))"
-# Whether a stored row `r` is the new row `n`. Clients count from 0 and retry under one id, so an id alone proves
-# little. Our own ids are sure; so is a log's own key; a client and nginx see one request by two clocks.
+_MOST_CLOCK_SKEW_S = 300
+_UNIQUE_ID_CHARS = 16  # an id this long is taken to be random, not a count
+# Whether a stored row `r` is the new row `n`. Clients count from 0 and retry under one id, so an id alone is no proof.
+# It is enough with equal times, latencies and visitors, or when the id is one that we made (only our rows have
+# `late_ms`). Between two logs their key decides. Otherwise the id needs times that two clocks could have given.
 _SAME_REQUEST = f"""split_part(r.request_id, '~', 1) = split_part(n.request_id, '~', 1) AND (
     ({_APART_S} < 1 AND abs(coalesce(r.latency_ms - n.latency_ms, 0)) < 1 AND coalesce(r.visitor = n.visitor, true))
     OR CASE WHEN r.late_ms NOT NULL THEN r.request_id = n.request_id
-        WHEN {_R_LOGGED} AND {_N_LOGGED} THEN r.worker = n.worker
-        ELSE r.request_id = n.request_id AND {_APART_S} < 300
-            AND ({_R_LOGGED} OR {_N_LOGGED} OR length(r.request_id) >= 16) END)"""
+        WHEN {_STORED_IS_LOGGED} AND {_NEW_IS_LOGGED} THEN r.log_key = n.log_key
+        ELSE r.request_id = n.request_id AND {_APART_S} < {_MOST_CLOCK_SKEW_S}
+            AND ({_STORED_IS_LOGGED} OR {_NEW_IS_LOGGED} OR length(r.request_id) >= {_UNIQUE_ID_CHARS}) END)"""
 
 
-def merge(db: Db, run: Run, account: Account, from_access_log: bool) -> int:
+def merge(db: Db, run: Run, tally: ImportTally, log: LogFormat | None) -> int:
     """Returns how many rows are new."""
-    pruned = pruning_of(db, run.run_id)
+    pruned, from_access_log = pruning_of(db, run.run_id), log is not None and log.role is LogRole.PROXY_ACCESS
 
     def unpruned(table: str) -> str:
         """A file that has grown still holds the rows that were pruned."""
-        since = f" WHERE epoch({TIME_COLUMNS[table]}) >= {pruned.ts}" if pruned else ""
-        return f"(FROM {account.staged(table)}{since})"
+        since = f" WHERE epoch({TIME_COLUMNS[table]}) >= {pruned.before_s}" if pruned else ""
+        return f"(FROM {tally.staged(table)}{since})"
 
     added, staged = 0, unpruned("requests")
     if pruned and any(db.first(f"FROM {unpruned(table)} LIMIT 1") for table in TABLES.values()):
-        # The run goes on after all, so the report that was kept no longer stands for it.
-        db.execute("UPDATE results SET figures = '{}' WHERE run_id = ? AND kind = 'pruned'", run.run_id)
+        forget_kept_report(db, run.run_id)
     for table in list(TABLES.values())[1:]:
         added += db.value(
             f"INSERT INTO {table} SELECT * REPLACE ($1 AS run_id) FROM {unpruned(table)} "
@@ -44,7 +53,7 @@ def merge(db: Db, run: Run, account: Account, from_access_log: bool) -> int:
     if not db.first(f"FROM {staged} LIMIT 1"):
         return added
     ours = f"(FROM requests WHERE run_id = {quote(run.run_id)})"
-    new = staged if account.ids_are_unique else _with_unique_ids(db, staged)
+    new = staged if tally.ids_are_unique else _with_unique_ids(db, staged)
     if db.first(f"FROM {ours} LIMIT 1"):
         db.execute(
             f"""UPDATE requests r
@@ -57,14 +66,14 @@ def merge(db: Db, run: Run, account: Account, from_access_log: bool) -> int:
             # The combined log and a timing log hold the same requests. The timed row is the one to keep.
             added -= db.value(
                 f"""DELETE FROM requests WHERE run_id = {quote(run.run_id)} AND latency_ms IS NULL AND {_FROM_LOG}
-                    AND worker IN (SELECT worker FROM {staged} WHERE latency_ms IS NOT NULL)"""
+                    AND log_key IN (SELECT log_key FROM {staged} WHERE latency_ms IS NOT NULL)"""
             )
-            new = f"(FROM {new} n ANTI JOIN {ours} r ON r.worker = n.worker AND n.latency_ms IS NULL)"
+            new = f"(FROM {new} n ANTI JOIN {ours} r ON r.log_key = n.log_key AND n.latency_ms IS NULL)"
         taken = f"request_id IN (SELECT request_id FROM {ours})"
         unique_id = f"if({taken}, request_id || '~' || epoch_us(sent_at), request_id)"
         new = f"(SELECT * REPLACE ({unique_id} AS request_id) FROM {new})"
-    if from_access_log and run.source in ("run", "ceiling", "record"):
-        return added + _note_other_traffic(db, run, staged)
+    if log and from_access_log and run.source in (RunSource.RUN, RunSource.CEILING, RunSource.RECORD):
+        return added + _note_other_traffic(db, run, staged, log.program)
     columns = ", ".join(COLUMNS)
     return added + int(db.value(f"INSERT INTO requests (run_id, {columns}) SELECT ?, {columns} FROM {new}", run.run_id))
 
@@ -77,32 +86,36 @@ def _with_unique_ids(db: Db, staged: str) -> str:
         SELECT *, row_number() OVER (PARTITION BY request_id ORDER BY sent_at, latency_ms) AS nth FROM {staged}))"""
 
 
-def _note_other_traffic(db: Db, run: Run, staged: str) -> int:
+def _note_other_traffic(db: Db, run: Run, staged: str, program: str) -> int:
     """A run that has its own rows keeps its figures. What else the proxy sent meanwhile is kept as events."""
     return int(
         db.value(
-            f"""INSERT INTO events SELECT $1, sent_at, 'nginx', 'other_request', backend, request_id
+            f"""INSERT INTO events SELECT $1, sent_at, $4, $5, backend, request_id, log_role
                 FROM {staged} ANTI JOIN (FROM requests WHERE run_id = $1) USING (request_id)
                 WHERE epoch(sent_at) BETWEEN $2 AND $3 EXCEPT ALL FROM events WHERE run_id = $1""",
             run.run_id,
             run.started_at or run.created_at,
-            run.ended_at or 1e10,
+            run.ended_at or LATEST_S,
+            program,
+            EventCode.OTHER_REQUEST,
         )
     )
 
 
 def mark_dead_streams(db: Db, run_id: str) -> None:
-    """nginx logs a stream that died as a 200. Only its error log, to the second, says otherwise."""
+    """A proxy logs a stream that died as a 200. Only its error log, to the second, says otherwise."""
     db.execute(
-        f"""UPDATE requests SET outcome = 'truncated', error = 'the upstream died mid-stream (nginx error log)'
-            WHERE run_id = $1 AND outcome = 'ok' AND request_id IN (
+        f"""UPDATE requests SET outcome = 'truncated',
+                error = format('the upstream died mid-stream ({{}} error log)', source)
+            FROM (
                 WITH deaths AS (
-                    SELECT {second_of("ts")} AS second, subject, count(*) AS n FROM events
-                    WHERE run_id = $1 AND code = 'stream_died' GROUP BY ALL)
-                SELECT request_id FROM requests JOIN deaths
+                    SELECT {second_of("ts")} AS second, subject, any_value(source) AS source, count(*) AS n FROM events
+                    WHERE run_id = $1 AND code = {quote(EventCode.STREAM_DIED)} GROUP BY ALL)
+                SELECT request_id AS dead_id, source FROM requests JOIN deaths
                     ON second = {LAST_SEEN_US} // 1000000 AND coalesce(backend = subject, true)
                 WHERE run_id = $1 AND {_FROM_LOG} AND http_status = 200
                 QUALIFY row_number() OVER (
-                    PARTITION BY second, subject ORDER BY outcome = 'ok', {END_US} DESC, request_id) <= n)""",
+                    PARTITION BY second, subject ORDER BY outcome = 'ok', {END_US} DESC, request_id) <= n)
+            WHERE run_id = $1 AND outcome = 'ok' AND request_id = dead_id""",
         run_id,
     )

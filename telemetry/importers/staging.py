@@ -1,4 +1,4 @@
-"""What every importer shares: its options, its account of a file, and the staging tables."""
+"""What every importer shares: its options, its tally of a file, and the staging tables."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -8,11 +8,13 @@ from pathlib import Path
 from telemetry.errors import BadInput
 from telemetry.files.times import AmbiguousDate, TimeReader
 from telemetry.records import Event, FpgaRollup, FpgaSample, Request
+from telemetry.results import BadRow
 from telemetry.store.db import Db
 
-Imported = Request | Event | FpgaSample | FpgaRollup
-LineParser = Callable[[str], Imported | None]  # None passes a line over; ValueError marks it bad
+ParsedRecord = Request | Event | FpgaSample | FpgaRollup
+LineParser = Callable[[str], ParsedRecord | None]  # None passes a line over; ValueError marks it bad
 TABLES: dict[type, str] = {Request: "requests", Event: "events", FpgaSample: "fpga_samples", FpgaRollup: "fpga_rollups"}
+MAX_EVENT_CHARS = 500
 SHOWN_BAD_ROWS = 5
 BATCH_ROWS = 10_000
 _HOPELESS_AFTER_ROWS = 10_000
@@ -29,7 +31,7 @@ class Options:
 
 
 @dataclass
-class Account:
+class ImportTally:
     """What became of one file."""
 
     file: str
@@ -38,7 +40,7 @@ class Account:
     added: int = 0
     passed_over: int = 0
     bad: int = 0
-    bad_rows: list[dict[str, int | str]] = field(default_factory=list)
+    bad_rows: list[BadRow] = field(default_factory=list)
     torn_last_line: bool = False
     last_request_id: str | None = None
     ids_are_unique: bool = False  # because we made them
@@ -53,7 +55,7 @@ class Account:
             raise BadInput(f"{self.file}, line {line}: {error}. Nothing was imported.")
         self.bad += 1
         if len(self.bad_rows) < SHOWN_BAD_ROWS:
-            self.bad_rows.append({"line": line, "problem": str(error)[:200]})
+            self.bad_rows.append(BadRow(line, str(error)[:200]))
         if self.bad > _HOPELESS_AFTER_ROWS and not self.rows + self.passed_over:
             self.refuse_if_mostly_bad()
 
@@ -62,23 +64,23 @@ class Account:
             first = self.bad_rows[0]
             raise BadInput(
                 f"{self.file} is mostly not readable as {self.format}: {self.bad:,} bad rows, the first at line "
-                f"{first['line']} ({first['problem']}). Nothing was imported. See --map and --log-format."
+                f"{first.line} ({first.problem}). Nothing was imported. See --map and --log-format."
             )
 
 
-def open_staging(db: Db, account: Account) -> None:
+def open_staging(db: Db, tally: ImportTally) -> None:
     for table in TABLES.values():
-        db.execute(f"CREATE TEMP TABLE {account.staged(table)} AS FROM {table} LIMIT 0")
+        db.execute(f"CREATE TEMP TABLE {tally.staged(table)} AS FROM {table} LIMIT 0")
 
 
-def stage(db: Db, records: Iterable[Imported], account: Account, options: Options) -> None:
-    waiting: defaultdict[type, list[Imported]] = defaultdict(list)
+def stage(db: Db, records: Iterable[ParsedRecord], tally: ImportTally, options: Options) -> None:
+    waiting: defaultdict[type, list[ParsedRecord]] = defaultdict(list)
     for record in records:
-        account.rows += 1
+        tally.rows += 1
         batch = waiting[kind := type(record)]
         batch.append(record)
         if len(batch) == BATCH_ROWS:
-            db.insert(account.staged(TABLES[kind]), "", waiting.pop(kind))
-            options.progress(f"{Path(account.file).name}: {account.rows:,} rows")
+            db.insert(tally.staged(TABLES[kind]), "", waiting.pop(kind))
+            options.progress(f"{Path(tally.file).name}: {tally.rows:,} rows")
     for kind, batch in waiting.items():
-        db.insert(account.staged(TABLES[kind]), "", batch)
+        db.insert(tally.staged(TABLES[kind]), "", batch)

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC
+from enum import StrEnum
 from pathlib import Path
 
 import duckdb
@@ -21,18 +22,25 @@ from telemetry.export import FORMULA_START
 from telemetry.files import tables
 from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_bytes
 from telemetry.files.times import EARLIEST_S, LATEST_S
-from telemetry.importers.staging import BATCH_ROWS, Account, Options
+from telemetry.importers.staging import BATCH_ROWS, ImportTally, Options
 from telemetry.importers.table_rows import COLUMNS, FRACTIONAL, IN_SECONDS, TIMES, WHOLE, RowReader
-from telemetry.records import OUTCOMES
-from telemetry.store.db import Db, quote
+from telemetry.records import Outcome
+from telemetry.sql import quote
+from telemetry.store.db import Db
 
 _ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
+
+
+class TableForm(StrEnum):
+    CSV = "csv"
+    JSONL = "jsonl"
+    PARQUET = "parquet"
 
 
 @dataclass
 class Table:
     path: Path
-    form: str  # csv, jsonl or parquet
+    form: TableForm
     names: list[str]
     positions: dict[str, int]
     header: tables.Header | None = None
@@ -51,24 +59,22 @@ def literal_path(path: Path) -> str:
     return quote(re.sub(r"([*?\[])", r"[\1]", str(path.absolute())))
 
 
-def stage_table(db: Db, table: Table, account: Account, options: Options, last_line_open: bool) -> None:
+def stage_table(db: Db, table: Table, tally: ImportTally, options: Options, last_line_open: bool) -> None:
     """Call it outside a transaction, since its first attempt may fail."""
     try:
-        _type_cells(db, table, _direct(table), options, account, numbered=table.form == "parquet")
+        _type_cells(db, table, _direct(table), options, tally, numbered=table.form == TableForm.PARQUET)
     except (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.IOException, _Irregular) as error:
-        if table.form == "parquet":
+        if table.form == TableForm.PARQUET:
             raise BadInput(f"{table.path} is not a readable Parquet file: {str(error).splitlines()[0]}") from None
         options.progress(f"{table.path.name}: checking each row")
-        with _rewritten(table, account, last_line_open) as (source, torn_line):
-            _type_cells(db, table, source, options, account, numbered=True, torn_line=torn_line)
-    staged, cells = account.staged("requests"), account.staged("cells")
-    db.execute(f"DROP TABLE {staged}; CREATE TEMP VIEW {staged} AS {_requests(db, table, account)}")
-    account.ids_are_unique = "request_id" not in table.positions
-    account.rows = db.value(f"SELECT count(*) FROM {staged}")
-    if last_line_open and not account.torn_last_line:
-        account.last_request_id = db.value(
-            f"SELECT request_id FROM {staged} WHERE n = (SELECT max(rowid) FROM {cells})"
-        )
+        with _rewritten(table, tally, last_line_open) as (source, torn_line):
+            _type_cells(db, table, source, options, tally, numbered=True, torn_line=torn_line)
+    staged, cells = tally.staged("requests"), tally.staged("cells")
+    db.execute(f"DROP TABLE {staged}; CREATE TEMP VIEW {staged} AS {_requests(db, table, tally)}")
+    tally.ids_are_unique = "request_id" not in table.positions
+    tally.rows = db.value(f"SELECT count(*) FROM {staged}")
+    if last_line_open and not tally.torn_last_line:
+        tally.last_request_id = db.value(f"SELECT request_id FROM {staged} WHERE n = (SELECT max(rowid) FROM {cells})")
 
 
 def _direct(table: Table) -> str:
@@ -86,7 +92,7 @@ def _direct(table: Table) -> str:
         source = _read_csv(
             path, quoted, f"delim = {quote(table.header.delimiter)}, skip = {table.header.line}, {zipped}"
         )
-    elif table.form == "jsonl":
+    elif table.form == TableForm.JSONL:
         if len(set(map(tables.plain_name, table.names))) < len(table.names):
             raise _Irregular  # one key in two spellings
         shape = ", ".join(f"{quote(table.names[position])}: 'VARCHAR'" for position in table.positions.values())
@@ -106,20 +112,20 @@ def _read_csv(path: str, names: list[str], settings: str) -> str:
 
 
 @contextlib.contextmanager
-def _rewritten(table: Table, account: Account, last_line_open: bool) -> Iterator[tuple[str, int | None]]:
+def _rewritten(table: Table, tally: ImportTally, last_line_open: bool) -> Iterator[tuple[str, int | None]]:
     with tempfile.NamedTemporaryFile("w", newline="", encoding="utf-8", errors="replace", suffix=".csv") as file:
         writer, line = csv.writer(file), 0
         unsplit: tuple[int, ValueError] | None = None  # held back a row, since the last may be merely torn
         for line, cells in _split(table):
             if unsplit:
-                account.reject(*unsplit)
+                tally.reject(*unsplit)
             unsplit = (line, cells) if isinstance(cells, ValueError) else None
             if isinstance(cells, list):
                 writer.writerow([line, *cells])
-                account.rows += 1
-        account.torn_last_line = bool(unsplit and last_line_open)
+                tally.rows += 1
+        tally.torn_last_line = bool(unsplit and last_line_open)
         if unsplit and not last_line_open:
-            account.reject(*unsplit)
+            tally.reject(*unsplit)
         file.flush()
         source = _read_csv(literal_path(Path(file.name)), ["line", *table.positions], "delim = ','")
         yield f"SELECT * REPLACE (line::BIGINT AS line) FROM {source}", line if last_line_open else None
@@ -166,12 +172,12 @@ def _typed(name: str, table: Table, options: Options) -> str | None:
         plain += f" AND NOT regexp_full_match({name}, '{tables.GROUPED}')" if table.decimal_comma else ""
         return f"if({plain}, try_cast({name} AS DOUBLE), NULL){'::BIGINT' if name in WHOLE else ''}"
     if name == "outcome":
-        return f"try_cast(outcome AS ENUM({', '.join(map(quote, OUTCOMES))}))"
+        return f"try_cast(outcome AS ENUM({', '.join(map(quote, Outcome))}))"
     return f"try_cast({name} AS BOOLEAN)" if name == "tokens_estimated" else None
 
 
 def _text(name: str, table: Table) -> str:
-    if table.form != "csv":
+    if table.form != TableForm.CSV:
         return f"nullif({name}, '')"
     trimmed = name if name in ("prompt", "reply", "error") else f"trim({name})"
     disarmed = f"regexp_replace({name}, {quote(f'^{chr(39)}({FORMULA_START})')}, '\\1')"
@@ -181,9 +187,15 @@ def _text(name: str, table: Table) -> str:
 
 
 def _type_cells(
-    db: Db, table: Table, source: str, options: Options, account: Account, numbered: bool, torn_line: int | None = None
+    db: Db,
+    table: Table,
+    source: str,
+    options: Options,
+    tally: ImportTally,
+    numbered: bool,
+    torn_line: int | None = None,
 ) -> None:
-    raw, fixed = account.staged("cells"), account.staged("mended")
+    raw, fixed = tally.staged("cells"), tally.staged("mended")
     typed = {name: sql for name in table.positions if (sql := _typed(name, table, options))}
     texts = "".join(f", {_text(name, table)} AS {name}" for name in table.positions if name not in typed)
     unsure = " OR ".join(f"(_{name} IS NULL AND {name} != '')" for name in typed)
@@ -215,15 +227,15 @@ def _type_cells(
                 if not numbered:
                     raise _Irregular from None
                 after, line = row["n"], int(line or row["n"] + 1)
-                account.torn_last_line |= line == torn_line
+                tally.torn_last_line |= line == torn_line
                 if line != torn_line:
-                    account.reject(line, error)
+                    tally.reject(line, error)
         db.insert(fixed, "", mended)
         options.progress(f"{table.path.name}: {after:,} rows")
 
 
-def _requests(db: Db, table: Table, account: Account) -> str:
-    have, raw, fixed = table.positions, account.staged("cells"), account.staged("mended")
+def _requests(db: Db, table: Table, tally: ImportTally) -> str:
+    have, raw, fixed = table.positions, tally.staged("cells"), tally.staged("mended")
     typed = [name for name in db.columns(fixed) if name not in ("run_id", "n")]
     rows = f"""SELECT rowid AS n, * FROM {raw} WHERE odd IS NULL UNION ALL
         SELECT n, c.* REPLACE ({", ".join(f"m.{name} AS {name}" for name in typed)}) FROM {fixed} m

@@ -7,7 +7,7 @@ import msgspec
 from telemetry.errors import BadInput, suggestion
 from telemetry.files import tables
 from telemetry.files.times import TimeReader
-from telemetry.records import OUTCOMES, Request
+from telemetry.records import Outcome, Request
 
 COLUMNS = tuple(field.name for field in msgspec.structs.fields(Request))
 # Other things that --map can name: our column, and what to multiply by.
@@ -62,8 +62,8 @@ class RowReader:
                 values[name] = self._number(text, name)
             elif name == "outcome":
                 values[name] = re.sub("[ -]", "_", text.lower())
-                if values[name] not in OUTCOMES:
-                    raise ValueError(f"'{text[:40]}' is not an outcome. {suggestion(text, OUTCOMES)}")
+                if values[name] not in tuple(Outcome):
+                    raise ValueError(f"'{text[:40]}' is not an outcome. {suggestion(text, Outcome)}")
             elif name == "tokens_estimated":
                 if text.lower() not in _TRUTHS:
                     raise ValueError(f"tokens_estimated '{text[:40]}' is neither true nor false")

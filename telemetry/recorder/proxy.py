@@ -12,12 +12,14 @@ from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
-from telemetry.recorder.ledger import Ledger
+from telemetry.recorder.buffer import RecordBuffer
 from telemetry.recorder.sockets import pass_socket
-from telemetry.records import ON_PURPOSE
+from telemetry.records import Cancellation, Outcome
 from telemetry.serving import SIMULATED_HEADER
-from telemetry.wire.openai import BACKEND_HEADERS, ChatReply, backend_of
+from telemetry.wire.apis import api_to_read
+from telemetry.wire.http_reply import HttpReply
 from telemetry.wire.sse import MAX_EVENT_BYTES
+from telemetry.wire.upstreams import BACKEND_HEADERS, backend_of
 
 _ONE_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
 _READ_WHOLE_BYTES = 1 << 20
@@ -29,10 +31,10 @@ def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
 
 
 class Recorder:
-    def __init__(self, target: str, tls: ssl.SSLContext | bool, ledger: Ledger) -> None:
+    def __init__(self, target: str, tls: ssl.SSLContext | bool, buffer: RecordBuffer) -> None:
         parts = urlsplit(target)
         self._origin = f"{parts.scheme.replace('ws', 'http')}://{parts.netloc}"
-        self._tls, self._ledger = tls, ledger
+        self._tls, self._buffer = tls, buffer
         self.app = web.Application(client_max_size=2 * _READ_WHOLE_BYTES)
         self.app.router.add_route("*", "/{path:.*}", self._handle)
         self.app.cleanup_ctx.append(self._with_session)
@@ -51,15 +53,15 @@ class Recorder:
         url, headers = URL(self._origin + request.rel_url.raw_path_qs, encoded=True), _end_to_end(request.headers)
         headers.setdefault("X-Forwarded-For", request.remote or "unknown")  # or the server would see one visitor
         if request.headers.get("Upgrade", "").lower() == "websocket":
-            return await pass_socket(request, self._session, url, headers, self._ledger)
+            return await pass_socket(request, self._session, url, headers, self._buffer)
         small = (request.content_length or _READ_WHOLE_BYTES + 1) <= _READ_WHOLE_BYTES
         body = await request.read() if small else request.content if request.body_exists else None
         reply = None
-        if request.method == "POST" and request.path.rstrip("/").endswith("/completions"):
-            record = self._ledger.open("chat", sent_s := monotonic(), self._ledger.visitor_of(request))
-            reply = ChatReply(record, sent_s, self._ledger.keep_text)
+        if request.method == "POST" and (api := api_to_read(request.path)):
+            record = self._buffer.open(api.name, sent_s := monotonic(), self._buffer.visitor_of(request))
+            reply = api.reply(record, sent_s, self._buffer.keep_text)
             record.prompt = (
-                body.decode(errors="replace") if self._ledger.keep_text and isinstance(body, bytes) else None
+                body.decode(errors="replace") if self._buffer.keep_text and isinstance(body, bytes) else None
             )
         try:
             async with self._session.request(
@@ -75,10 +77,10 @@ class Recorder:
                 self._settle(reply)
 
     async def _relay(
-        self, request: web.Request, answer: aiohttp.ClientResponse, reply: ChatReply | None
+        self, request: web.Request, answer: aiohttp.ClientResponse, reply: HttpReply | None
     ) -> web.StreamResponse:
         response = web.StreamResponse(status=answer.status, reason=answer.reason, headers=_end_to_end(answer.headers))
-        self._ledger.simulated |= SIMULATED_HEADER in answer.headers
+        self._buffer.simulated |= SIMULATED_HEADER in answer.headers
         coding = answer.headers.get("Content-Encoding", "identity").lower()
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if coding in ("gzip", "deflate") else None
         if reply:
@@ -102,12 +104,12 @@ class Recorder:
             pass
         else:
             if reply and answer.status == 200 and coding != "identity" and not inflater:
-                reply.close(monotonic(), "ok")  # an encoding that we cannot read: only its latency is known
+                reply.close(monotonic(), Outcome.OK)  # an encoding that we cannot read: only its latency is known
             elif reply:
                 reply.end(monotonic())
         return response
 
-    def _settle(self, reply: ChatReply) -> None:
+    def _settle(self, reply: HttpReply) -> None:
         record, now_s = reply.record, monotonic()
         if record.latency_ms is None:  # the visitor left first
             if reply.done_s or record.finish_reason:
@@ -115,10 +117,13 @@ class Recorder:
             elif now_s - max(reply.last_s, reply.sent_s) >= SILENT_S:
                 reply.give_up(now_s, "the visitor gave up on a silent stream")
             else:
-                reply.close(now_s, "cancelled", self._ledger.why_cut or ON_PURPOSE)
-        if self._ledger.keep_text:
+                reply.close(now_s, Outcome.CANCELLED, self._buffer.why_cut or Cancellation.ON_PURPOSE)
+        if self._buffer.keep_text:
             record.reply = "".join(reply.text or ())
-        elif record.outcome in ("http_error", "stream_error"):  # a server's error may quote the prompt or the key
+        elif record.outcome in (
+            Outcome.HTTP_ERROR,
+            Outcome.STREAM_ERROR,
+        ):  # a server's error may quote the prompt or the key
             too_long = ": maximum context length" if "context" in (record.error or "") else ""
             record.error = f"HTTP {record.http_status} with an error{too_long}"
-        self._ledger.finished(reply)
+        self._buffer.finished(reply)

@@ -11,8 +11,8 @@ from aiohttp import WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
-from telemetry.recorder.ledger import Ledger
-from telemetry.records import ON_PURPOSE, REFUSED_SOCKET, Blit, Connection
+from telemetry.recorder.buffer import RecordBuffer
+from telemetry.records import REFUSED_SOCKET, Blit, Cancellation, Connection, Outcome
 from telemetry.wire.fpga import MAX_FRAME_BYTES, FpgaExchange, Job, parse_frame, stats_sample
 from telemetry.wire.reply import Reply
 
@@ -21,79 +21,79 @@ _MAX_PENDING = 1000  # a visitor who floods unanswered frames must not fill our 
 
 
 class Conversation:
-    def __init__(self, ledger: Ledger, visitor: str) -> None:
-        self._ledger, self._visitor = ledger, visitor
+    def __init__(self, buffer: RecordBuffer, visitor: str) -> None:
+        self._buffer, self._visitor = buffer, visitor
         self._exchange = FpgaExchange(self._finished)
-        self._connection = Connection(ledger.new_id(), ledger.unix_s(monotonic()), visitor)
+        self._connection = Connection(buffer.new_id(), buffer.unix_s(monotonic()), visitor)
         self._last_answered: str | None = None
-        ledger.batch.connections.append(self._connection)
-        ledger.sweeps.add(self._exchange.expire)
+        buffer.batch.connections.append(self._connection)
+        buffer.sweeps.add(self._exchange.expire)
 
     def from_visitor(self, text: str, at_s: float) -> None:
-        frame, ledger, session_id = parse_frame(text), self._ledger, self._connection.connection_id
+        frame, buffer, session_id = parse_frame(text), self._buffer, self._connection.connection_id
         is_enter = frame.type == "enter"
         if is_enter and (frame.prompt == self._last_answered if frame.blitted is None else frame.blitted):
-            ledger.batch.blits.append(Blit(ledger.unix_s(at_s), session_id, self._visitor))
+            buffer.batch.blits.append(Blit(buffer.unix_s(at_s), session_id, self._visitor))
         elif is_enter or frame.type == "keystroke":
             if len(self._exchange.pending) >= _MAX_PENDING:
                 self._exchange.closed(at_s, "too many frames were waiting to keep track of", cancelled=True)
-            record = ledger.open("enter" if is_enter else "speculation", at_s, self._visitor, session_id)
-            record.prompt = frame.prompt if ledger.keep_text else None
+            record = buffer.open("enter" if is_enter else "speculation", at_s, self._visitor, session_id)
+            record.prompt = frame.prompt if buffer.keep_text else None
             self._exchange.sent(Job(record, at_s, frame.prompt, is_enter))
 
     def from_server(self, text: str, at_s: float) -> None:
-        frame, ledger = parse_frame(text), self._ledger
+        frame, buffer = parse_frame(text), self._buffer
         self._exchange.received(frame, at_s)
-        ledger.simulated |= frame.type == "hello" and '"simulated"' in text
-        if ledger.stats_filter.is_new(frame):
-            ledger.batch.fpga_samples += filter(None, [stats_sample(text, ledger.unix_s(at_s))])
+        buffer.simulated |= frame.type == "hello" and '"simulated"' in text
+        if buffer.stats_filter.is_new(frame):
+            buffer.batch.fpga_samples += filter(None, [stats_sample(text, buffer.unix_s(at_s))])
 
     def end(self, by_visitor: bool) -> None:
-        ledger, now_s = self._ledger, monotonic()
-        why = (ledger.why_cut or ON_PURPOSE) if by_visitor else "the server closed the connection"
+        buffer, now_s = self._buffer, monotonic()
+        why = (buffer.why_cut or Cancellation.ON_PURPOSE) if by_visitor else "the server closed the connection"
         self._exchange.closed(now_s, why, cancelled=by_visitor)
-        ledger.sweeps.discard(self._exchange.expire)
-        reason = "left" if why == ON_PURPOSE else why
-        ledger.batch.connections.append(
-            msgspec.structs.replace(self._connection, closed_at=ledger.unix_s(now_s), close_reason=reason)
+        buffer.sweeps.discard(self._exchange.expire)
+        reason = "left" if why == Cancellation.ON_PURPOSE else why
+        buffer.batch.connections.append(
+            msgspec.structs.replace(self._connection, closed_at=buffer.unix_s(now_s), close_reason=reason)
         )
 
     def _finished(self, job: Job) -> None:
         self._last_answered = job.echo if job.completion else self._last_answered
-        job.record.reply = job.completion if self._ledger.keep_text else None
-        self._ledger.finished(job)
+        job.record.reply = job.completion if self._buffer.keep_text else None
+        self._buffer.finished(job)
 
 
 async def pass_socket(
-    request: web.Request, session: aiohttp.ClientSession, url: URL, headers: CIMultiDict[str], ledger: Ledger
+    request: web.Request, session: aiohttp.ClientSession, url: URL, headers: CIMultiDict[str], buffer: RecordBuffer
 ) -> web.StreamResponse:
     protocols = [name.strip() for name in headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
     passed = [(name, value) for name, value in headers.items() if not name.lower().startswith("sec-websocket")]
     began_s = monotonic()
 
-    def refused(outcome: str, why: str, status: int | None = None) -> None:
+    def refused(outcome: Outcome, why: str, status: int | None = None) -> None:
         """With the server down, these are all that its visitors can send."""
-        reply = Reply(ledger.open(REFUSED_SOCKET, began_s, ledger.visitor_of(request)), began_s)
+        reply = Reply(buffer.open(REFUSED_SOCKET, began_s, buffer.visitor_of(request)), began_s)
         reply.record.http_status = status
         reply.close(monotonic(), outcome, why)
-        ledger.finished(reply)
+        buffer.finished(reply)
 
     try:
         server = await session.ws_connect(
             url, headers=passed, protocols=protocols, autoping=False, max_msg_size=MAX_FRAME_BYTES
         )
     except aiohttp.WSServerHandshakeError as error:
-        refused("http_error", f"the WebSocket upgrade got HTTP {error.status}", error.status)
+        refused(Outcome.HTTP_ERROR, f"the WebSocket upgrade got HTTP {error.status}", error.status)
         retry = {name: value for name, value in (error.headers or {}).items() if name.lower() == "retry-after"}
         return web.Response(status=error.status if error.status >= 200 else 502, headers=retry)
     except (aiohttp.ClientError, TimeoutError):
-        refused("connect_error", "the server could not be reached")
+        refused(Outcome.CONNECT_ERROR, "the server could not be reached")
         return web.Response(status=502, text="The recorder could not reach the server.\n")
     chosen = [server.protocol] if server.protocol else []
     visitor = web.WebSocketResponse(autoping=False, compress=False, protocols=chosen, max_msg_size=MAX_FRAME_BYTES)
     async with server:
         await visitor.prepare(request)
-        conversation, by_visitor = Conversation(ledger, ledger.visitor_of(request)), True
+        conversation, by_visitor = Conversation(buffer, buffer.visitor_of(request)), True
         up = asyncio.create_task(_pump(visitor, server, conversation.from_visitor))
         down = asyncio.create_task(_pump(server, visitor, conversation.from_server))
         try:

@@ -12,13 +12,14 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from telemetry.errors import TidegaugeError
-from telemetry.records import Batch, Event, Sample
-from telemetry.scrape import PROXY_FALLS, SAME_START_S
-from telemetry.scrape.vocabulary import read_metrics
+from telemetry.records import Batch, Event, EventCode, Sample
+from telemetry.scrape.counters import ProxyDetector
+from telemetry.scrape.page import read_signals
 from telemetry.serving import SIMULATED_HEADER, read_body
+from telemetry.signals import PROCESS_STARTED
 from telemetry.units import Timeline
 from telemetry.wire.fpga import stats_sample
-from telemetry.wire.openai import BACKEND_HEADERS
+from telemetry.wire.upstreams import UPSTREAM_HEADERS
 
 INTERVAL_S = 1.0
 _TIMEOUT = aiohttp.ClientTimeout(total=2.5)
@@ -32,20 +33,6 @@ def replica_name(url: str) -> str:
 
 def _root(url: str) -> str:
     return re.sub(r"(/v1|/metrics)?/*$", "", url.strip().split("?")[0])
-
-
-class _ProxySigns:
-    """A process's start time never goes back, and its counters never fall."""
-
-    def __init__(self) -> None:
-        self._last, self._latest_start_s, self._falls = Sample(0, ""), 0.0, 0
-
-    def shown_by(self, sample: Sample) -> bool:
-        started_s = sample.process_started_s or self._latest_start_s
-        if 0 < (sample.output_tokens_total or 0) < (self._last.output_tokens_total or 0):
-            self._falls += started_s <= self._latest_start_s + SAME_START_S
-        self._last, self._latest_start_s = sample, max(self._latest_start_s, started_s)
-        return started_s < self._latest_start_s - SAME_START_S or self._falls >= PROXY_FALLS
 
 
 @dataclass
@@ -87,16 +74,17 @@ class Scraper:
             task.result()
 
     async def _poll(self, session: aiohttp.ClientSession, url: str, has_health: bool) -> None:
-        signs = _ProxySigns()
+        detector = ProxyDetector()
         while True:
             sample = Sample(self._timeline.now(), replica_name(url))
             health = [self._read_health(session, _root(url), sample)] if has_health else []
             names_upstream, *_ = await asyncio.gather(self._read_metrics(session, _root(url), sample), *health)
             batch = Batch(samples=[sample])
-            if has_health and (names_upstream or signs.shown_by(sample)):
+            detector.observe(sample)
+            if has_health and (names_upstream or detector.is_proxy):
                 text = f"{sample.replica} is a proxy, not one replica. Give each replica's own address instead."
                 if self._warn_once(text):
-                    batch.events.append(Event(sample.ts, "tidegauge", "proxied_scrape", text, sample.replica))
+                    batch.events.append(Event(sample.ts, "tidegauge", EventCode.PROXIED_SCRAPE, text, sample.replica))
             elif sample.error:
                 self._warn_once(f"Cannot read the metrics of {sample.replica} ({sample.error}). Still trying.")
             self._keep(batch)
@@ -111,12 +99,12 @@ class Scraper:
             sample.error = "timeout" if isinstance(error, TimeoutError) else "no connection"
             return False
         self.simulated = self.simulated or SIMULATED_HEADER in response.headers
-        values = read_metrics(page.decode(errors="replace"))
-        for name, value in values.items():
-            setattr(sample, name, value)
-        if not values.keys() - {"process_started_s"}:
+        values = read_signals(page.decode(errors="replace"))
+        for signal, value in values.items():
+            signal.write(sample, value)
+        if not values.keys() - {PROCESS_STARTED}:
             sample.error = "no known metrics" if response.status == 200 else f"HTTP {response.status}"
-        return any(header in response.headers for header in BACKEND_HEADERS[:2])
+        return any(header in response.headers for header in UPSTREAM_HEADERS)
 
     async def _read_health(self, session: aiohttp.ClientSession, root: str, sample: Sample) -> None:
         try:

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from telemetry.errors import BadInput, StoreUnavailable, suggestion
 from telemetry.journal import JournalReader, journal_path, journals_by_run
-from telemetry.records import Result, Run
+from telemetry.records import Run
 from telemetry.store.db import Db, connect, in_memory
 from telemetry.store.loader import catch_up, load_run
 
@@ -71,7 +70,8 @@ def list_runs(db: Db, where: str = "true", *parameters: object) -> list[Run]:
         f"epoch(ended_at) AS ended_at) FROM (FROM runs WHERE {where}) ORDER BY created_at DESC",
         *parameters,
     )
-    return [Run(**row | {key: msgspec.json.decode(row[key] or "null") for key in ("settings", "tags")}) for row in rows]
+    decoded = [row | {key: msgspec.json.decode(row[key] or "null") for key in ("settings", "tags")} for row in rows]
+    return msgspec.convert(decoded, list[Run])
 
 
 def find_run(db: Db, reference: str | None) -> Run:
@@ -83,24 +83,6 @@ def find_run(db: Db, reference: str | None) -> Run:
         return runs[0]
     matches = [run for run in runs if run.run_id == reference] or [run for run in runs if run.name == reference]
     if not matches:
-        known = dict.fromkeys(run.name or run.run_id for run in runs)
+        known = dict.fromkeys(run.title for run in runs)
         raise BadInput(f"No run is called '{reference}'. {suggestion(reference, known)} 'tidegauge runs' lists them.")
     return matches[0]
-
-
-def results_of(db: Db, run_id: str, kind: str) -> list[Result]:
-    rows = db.rows("SELECT epoch(ts) AS s, figures FROM results WHERE run_id = ? AND kind = ? ORDER BY s", run_id, kind)
-    return [Result(row["s"], kind, msgspec.json.decode(row["figures"])) for row in rows]
-
-
-def pruning_of(db: Db, run_id: str) -> Result | None:
-    """Rows from before its `ts` are gone. If that is all of them, its `figures` are the run's report."""
-    return next(reversed(results_of(db, run_id, "pruned")), None)
-
-
-def night_results(db: Db) -> list[dict[str, Any]]:
-    """Every job's figures for every night, oldest first."""
-    return [
-        msgspec.json.decode(row["figures"])
-        for row in db.rows("SELECT figures FROM results WHERE kind = 'night' ORDER BY ts")
-    ]

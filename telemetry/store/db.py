@@ -2,9 +2,11 @@
 
 import os
 import re
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,9 +14,10 @@ import duckdb
 import msgspec
 
 from telemetry.errors import BadInput, StoreUnavailable, TidegaugeError
+from telemetry.sql import quote
 from telemetry.store.schema import MIGRATIONS
 
-Row = dict[str, Any]
+SqlRow = dict[str, Any]
 T = TypeVar("T")
 
 LOCK_WAIT_S = 2.0
@@ -24,11 +27,6 @@ _CONFIG: dict[str, Any] = {
     "autoload_known_extensions": False,
     "memory_limit": "1400MiB",
 }
-
-
-def quote(text: object) -> str:
-    """A SQL string literal, for the places that take no parameter."""
-    return "'" + str(text).replace("\0", "").replace("'", "''") + "'"
 
 
 class Db:
@@ -45,17 +43,35 @@ class Db:
     def execute(self, sql: str, *parameters: object) -> None:
         self.connection.execute(sql, parameters)
 
-    def rows(self, sql: str, *parameters: object) -> list[Row]:
+    def rows(self, sql: str, *parameters: object) -> list[SqlRow]:
         cursor = self.connection.execute(sql, parameters)
         names = [column[0] for column in cursor.description]
         return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 
-    def first(self, sql: str, *parameters: object) -> Row | None:
+    def first(self, sql: str, *parameters: object) -> SqlRow | None:
         return next(iter(self.rows(sql, *parameters)), None)
 
-    def one(self, sql: str, *parameters: object) -> Row:
+    def one(self, sql: str, *parameters: object) -> SqlRow:
         """The row of a query that always has one, such as an aggregate."""
         return self.rows(sql, *parameters)[0]
+
+    def structs(self, shape: type[T], sql: str, *parameters: object) -> list[T]:
+        """Each row as a `shape`, whose fields are named like the columns."""
+        return [msgspec.convert(row, shape) for row in self.rows(sql, *parameters)]
+
+    def struct(self, shape: type[T], sql: str, *parameters: object) -> T:
+        """The row of a query that always has one, as a `shape`."""
+        return self.structs(shape, sql, *parameters)[0]
+
+    def tuples(self, sql: str, *parameters: object) -> list[tuple[Any, ...]]:
+        """For a few columns that are unpacked at once."""
+        return self.connection.execute(sql, parameters).fetchall()
+
+    def values(self, sql: str, *parameters: object) -> tuple[Any, ...]:
+        return self.tuples(sql, *parameters)[0]
+
+    def exists(self, sql: str, *parameters: object) -> bool:
+        return bool(self.tuples(f"SELECT 1 FROM ({sql}) LIMIT 1", *parameters))
 
     def value(self, sql: str, *parameters: object) -> Any:
         row = self.first(sql, *parameters)
@@ -114,7 +130,7 @@ def connect(path: Path, *, write: bool, wait_s: float = LOCK_WAIT_S) -> Iterator
             if write or version == len(MIGRATIONS):
                 yield db
                 return
-        with connect(path, write=True, wait_s=wait_s) as db:
+        with _migrated_for_reading(path, wait_s) as db:
             yield db
     except (duckdb.IOException, duckdb.FatalException, duckdb.TransactionException) as error:
         raise _explain(path, error) from None
@@ -124,6 +140,21 @@ def connect(path: Path, *, write: bool, wait_s: float = LOCK_WAIT_S) -> Iterator
         if "corrupt" in str(error).lower():
             raise _damaged(path, error) from None
         raise
+
+
+@contextmanager
+def _migrated_for_reading(path: Path, wait_s: float) -> Iterator[Db]:
+    """An older store that cannot be written, such as an archived one, is read through a migrated copy."""
+    with ExitStack() as stack:
+        try:
+            db = stack.enter_context(connect(path, write=True, wait_s=wait_s))
+        except StoreUnavailable:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            with _connect_when_free(path, False, wait_s):  # keeps writers out meanwhile
+                for file in filter(Path.exists, (Path(f"{path}.wal"), path)):
+                    shutil.copyfile(file, folder / file.name)
+            db = stack.enter_context(connect(folder / path.name, write=True))
+        yield db
 
 
 def _create(path: Path) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from telemetry.journal import MAIN, JournalReader, is_live, journals_by_run
-from telemetry.records import OPEN_AT_CRASH, Batch
-from telemetry.store.db import Db, quote
+from telemetry.records import Batch, Cancellation, EventCode
+from telemetry.sql import quote
+from telemetry.store.db import Db
 from telemetry.store.schema import TIME_COLUMNS
 
 CHUNK_BYTES = 1 << 20  # bounds the loader's memory, however long the run
@@ -43,9 +44,10 @@ def _load_file(db: Db, run_id: str, path: Path, ended: bool) -> None:
             _insert(db, run_id, batches)
             if skipped:
                 db.execute(
-                    f"INSERT INTO events SELECT ?, coalesce({_last_heard(run_id)}, now()), 'tidegauge', "
-                    "'journal_damage', NULL, ?",
+                    f"INSERT INTO events (run_id, ts, source, code, text) "
+                    f"SELECT ?, coalesce({_last_heard(run_id)}, now()), 'tidegauge', ?, ?",
                     run_id,
+                    EventCode.JOURNAL_DAMAGE,
                     f"{skipped} torn or damaged journal line(s) were skipped",
                 )
             db.execute("DELETE FROM journals WHERE name = ?", path.name)
@@ -108,7 +110,7 @@ def _close(db: Db, run_id: str) -> None:
                 LEFT JOIN (SELECT worker, max(ts) AS heard FROM ticks WHERE run_id = $1 GROUP BY ALL) t USING (worker)
                 WHERE run_id = $1""",
             run_id,
-            OPEN_AT_CRASH,
+            Cancellation.OPEN_AT_CRASH,
         )
         db.execute("DELETE FROM open_requests WHERE run_id = ?", run_id)
         db.execute(

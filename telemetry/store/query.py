@@ -8,12 +8,12 @@ from typing import Any
 import duckdb
 
 from telemetry.errors import BadInput
-from telemetry.store.db import Db, Row
+from telemetry.store.db import Db, SqlRow
 
 MAX_ROWS = 1_000_000
 
 
-def read_only_query(db: Db, sql: str) -> tuple[list[str], list[Row]]:
+def read_only_query(db: Db, sql: str) -> tuple[list[str], list[SqlRow]]:
     """Column names and rows of JSON-ready values. Leaves the connection locked down."""
     db.execute("SET enable_external_access = false; SET lock_configuration = true")
     try:

@@ -53,7 +53,29 @@ CREATE TABLE fpga_rollups (
 CREATE TABLE results (run_id VARCHAR, ts TIMESTAMPTZ, kind VARCHAR, figures JSON);
 """
 
-MIGRATIONS = [_VERSION_1]
+# Where a row was read from gets columns of its own. It had been a prefix in `worker`, or a program's name.
+_VERSION_2 = """
+ALTER TABLE samples ADD COLUMN other_signals MAP(VARCHAR, DOUBLE);
+ALTER TABLE open_requests ADD COLUMN log_role VARCHAR;
+ALTER TABLE open_requests ADD COLUMN log_key VARCHAR;
+ALTER TABLE requests ADD COLUMN log_role VARCHAR;
+ALTER TABLE requests ADD COLUMN log_key VARCHAR;
+ALTER TABLE events ADD COLUMN log_role VARCHAR;
+ALTER TABLE imports ADD COLUMN log_role VARCHAR;
+UPDATE requests SET log_role = 'proxy_access', log_key = worker[7:], worker = NULL WHERE starts_with(worker, 'nginx ');
+UPDATE events SET log_role = CASE
+    WHEN source = 'nginx' AND code IN ('other_request', 'metrics_via_proxy') THEN 'proxy_access'
+    WHEN source = 'nginx' THEN 'proxy_errors'
+    WHEN source != 'tidegauge' THEN 'events' END;
+UPDATE imports SET log_role = CASE
+    WHEN format = 'nginx access log' THEN 'proxy_access'
+    WHEN format = 'nginx error log' THEN 'proxy_errors'
+    WHEN format = 'FPGA server log' THEN 'server'
+    WHEN starts_with(format, 'request table') THEN 'request_table'
+    WHEN format != 'empty file' THEN 'events' END;
+"""
+
+MIGRATIONS = [_VERSION_1, _VERSION_2]
 
 # The column that places each table's rows on the timeline.
 TIME_COLUMNS = {

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-from telemetry.records import FpgaSample, Request
+from telemetry.records import FpgaSample, Outcome, Request
 from telemetry.wire.reply import Reply
 
 ECHO_CHARS = 512
@@ -114,7 +114,7 @@ class FpgaExchange:
             return job
         for earlier in self.pending[: self.pending.index(job)]:
             if not earlier.is_enter:
-                self._give_up(earlier, at_s, "superseded", None)
+                self._give_up(earlier, at_s, Outcome.SUPERSEDED, None)
         for twin in twins:
             if not is_enter:  # this may have been its answer, so its silence is no failure
                 twin.overtaken_s = twin.overtaken_s or at_s
@@ -123,29 +123,34 @@ class FpgaExchange:
 
     def expire(self, now_s: float) -> None:
         while self.pending and now_s >= (deadline_s := self.pending[0].sent_s + self.timeout_s):
-            self._give_up(self.pending[0], deadline_s, "timeout", f"no reply in {self.timeout_s:g} s")
+            self._give_up(self.pending[0], deadline_s, Outcome.TIMEOUT, f"no reply in {self.timeout_s:g} s")
 
     def closed(self, at_s: float, why: str, cancelled: bool = False) -> None:
         self.expire(at_s)
         for job in list(self.pending):
-            self._give_up(job, at_s, "cancelled" if cancelled else "truncated" if job.chunks else "connect_error", why)
+            self._give_up(
+                job,
+                at_s,
+                Outcome.CANCELLED if cancelled else Outcome.TRUNCATED if job.chunks else Outcome.CONNECT_ERROR,
+                why,
+            )
 
     def _complete(self, job: Job, frame: Frame, at_s: float) -> None:
         job.completion = frame.completion
         if frame.completion and not job.chunks:
             job.output(at_s, len(frame.completion))
         job.record.infer_ms = frame.infer_ms
-        job.close(at_s, *(("ok", None) if frame.completion else ("empty", "the completion was empty")))
+        job.close(at_s, *((Outcome.OK, None) if frame.completion else (Outcome.EMPTY, "the completion was empty")))
         # The visitor gets the final text, which is trimmed. An empty one keeps what was streamed.
         job.record.output_tokens = len(frame.completion) or job.tokens
         job.record.tokens_estimated = False
         self._finish(job)
 
-    def _give_up(self, job: Job, at_s: float, outcome: str, why: str | None) -> None:
+    def _give_up(self, job: Job, at_s: float, outcome: Outcome, why: str | None) -> None:
         if job.overtaken_s is None:
             job.close(at_s, outcome, why)
         else:
-            job.close(job.overtaken_s, "superseded")
+            job.close(job.overtaken_s, Outcome.SUPERSEDED)
         self._finish(job)
 
     def _finish(self, job: Job) -> None:

@@ -1,6 +1,6 @@
 """The timing of one reply. TTFT, latency, time per token and the longest gap are defined here."""
 
-from telemetry.records import Request
+from telemetry.records import Outcome, Request
 from telemetry.units import to_ms
 
 MAX_ERROR_CHARS = 300
@@ -29,7 +29,7 @@ class Reply:
         self.chunks += 1
         self.tokens += tokens
 
-    def close(self, at_s: float, outcome: str, error: str | None = None) -> None:
+    def close(self, at_s: float, outcome: Outcome, error: str | None = None) -> None:
         record = self.record
         record.outcome = outcome
         record.error = error[:MAX_ERROR_CHARS] if error else None

@@ -33,7 +33,7 @@ from support.servers import free_port, listening
 from tidegauge.cli import app
 
 _ids = itertools.count()
-NOW_S = 1_798_221_600  # soon after the store was made, so that its traffic is in a nightly's last 24 hours
+NOW_S = 1_798_221_600.0  # soon after the store was made, so that its traffic is in a nightly's last 24 hours
 RUNS = [
     *("agent", "before", "typing", "outage", "killed", "ceiling-short", "ceiling-rate", "night-run"),
     *("watched", "recorded", "logs", "combined", "table", "fpga-logs"),

@@ -5,12 +5,21 @@ import gzip
 import json
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from loadgen.plan import Poll, Response
 from released import pin
+from support.processes import hold
+from telemetry.importers.formats import LOG_FORMATS
 
 HERE = Path(__file__).parent
 RELEASE = HERE / "1acadf3"
+CHANGED_ON_PURPOSE = {
+    "tables/requests/worker/2": "how many rows have a worker: those from a log now have `log_role` and `log_key`",
+    "importing/report long/json/run/version": "the version that made the run",
+    "importing/report untidy/json/run/version": "the same",
+}
 
 
 @functools.cache
@@ -20,6 +29,8 @@ def pinned():
 
 def differences(then, now, path=""):
     """Where `now` drops or changes something. It may have more keys."""
+    if path in CHANGED_ON_PURPOSE:
+        return
     if isinstance(then, dict) and isinstance(now, dict):
         for key, value in then.items():
             yield from differences(value, now[key], f"{path}/{key}") if key in now else [f"{path}/{key} is gone"]
@@ -31,7 +42,7 @@ def differences(then, now, path=""):
 
 
 def changes(name, observed):
-    return list(differences(pinned()[name], json.loads(json.dumps(observed))))
+    return list(differences(pinned()[name], json.loads(json.dumps(observed)), name))
 
 
 def test_the_comparison_sees_what_is_dropped_or_changed_and_allows_what_is_added():
@@ -62,7 +73,7 @@ def test_config_keys_and_thresholds(tmp_path):
         pin.exports,
         pin.tables,
         pin.routes,
-        pytest.param(pin.live_commands, marks=pytest.mark.timed),
+        pytest.param(pin.live_commands, marks=[pytest.mark.alone, pytest.mark.e2e]),
     ],
     ids=lambda observer: observer.__name__,
 )
@@ -82,3 +93,35 @@ def test_an_earlier_store_and_a_journal_that_was_never_loaded(cli):
     }
     assert cli.json("report agent")["agents"]["tool_calls"] > 0
     assert "proxy_lag" in [finding["code"] for finding in cli.json("postmortem logs")["findings"]]
+
+
+def test_the_migration_moves_provenance_out_of_the_worker_column(cli):
+    pin.unpack(RELEASE, cli.folder)
+    by_run = cli.sql(
+        """SELECT DISTINCT name, log_role, length(log_key) AS key, worker FROM requests JOIN runs USING (run_id)
+        WHERE name IN ('logs', 'table', 'outage') ORDER BY name"""
+    )
+    assert [tuple(row.values()) for row in by_run] == [
+        ("logs", "proxy_access", 16, None),
+        ("outage", None, None, "w0"),
+        ("table", None, None, None),
+    ]
+    roles = cli.sql("SELECT DISTINCT format, log_role FROM imports")
+    assert {row["format"]: row["log_role"] for row in roles} == {
+        **{log.name: log.role for log in LOG_FORMATS if log.name in {row["format"] for row in roles}},
+        "request table (jsonl)": "request_table",
+    }
+
+
+def test_a_released_store_that_a_viewer_holds_is_read_through_a_copy(cli):
+    cli.store.write_bytes(before := gzip.decompress((RELEASE / "store.duckdb.gz").read_bytes()))
+    holder = hold(cli.store, read_only=True)
+    assert cli.json("report before")["requests"] == 452
+    holder.communicate(b"\n")
+    assert cli.store.read_bytes() == before
+
+
+def test_a_worker_of_a_released_version_can_still_be_told_that_it_cannot_join():
+    poll = {"worker": "w", "version": "0.1.0", "sent_s": 1.0, "synced": False, "orders_version": 0}
+    assert msgspec.convert(poll, Poll).version == "0.1.0"
+    assert msgspec.to_builtins(Response(now_s=0, assignment_version=3)).items() >= {"orders_version": 3}.items()

@@ -1,6 +1,8 @@
 """Waiting for other processes."""
 
 import contextlib
+import subprocess
+import sys
 import time
 
 import psutil
@@ -25,3 +27,10 @@ def all_gone(processes):
         return True
 
     return wait_for(lambda: all(map(gone, processes)), 10)
+
+
+def hold(store, read_only=False):
+    code = f"import duckdb; c = duckdb.connect({str(store)!r}, read_only={read_only}); print(flush=True); input()"
+    holder = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=-3)
+    holder.stdout.readline()
+    return holder

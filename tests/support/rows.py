@@ -2,6 +2,8 @@
 
 import os
 
+import msgspec
+
 from telemetry.records import Request, Run
 
 T0 = 1_798_000_000
@@ -12,7 +14,8 @@ def request(at_s, latency_ms=100.0, outcome="ok", kind="chat", **fields):
 
 
 def plant(db, run_id="run", run=None, **tables):
-    record = Run(run_id, **{"source": "import", "created_at": T0, "status": "finished", "started_at": T0} | (run or {}))
+    usual = {"run_id": run_id, "source": "import", "created_at": T0, "status": "finished", "started_at": T0}
+    record = msgspec.convert(usual | (run or {}), Run)
     db.insert("runs", run_id, [record])
     for table, records in tables.items():
         db.insert(table, run_id, records)

@@ -7,6 +7,8 @@ import os
 import socket
 import subprocess
 import threading
+import urllib.error
+import urllib.request
 
 from support.paths import ROOT
 from support.processes import wait_for
@@ -122,3 +124,11 @@ def running(command, port, **options):
     finally:
         process.kill()
         process.wait()
+
+
+def post(port, body=b'{"messages": [{"role": "user", "content": "my secret"}], "max_tokens": 1}', **headers):
+    request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/chat/completions", body, headers)
+    try:
+        return urllib.request.urlopen(request, timeout=20)
+    except urllib.error.HTTPError as error:
+        return error

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tidegauge.cli.options import STORE, Html, Json, Markdown, RunName, Since, Slos, Store, Until, flag
-from tidegauge.cli.output import finish, has_data
+from tidegauge.cli.output import finish
 
 app = typer.Typer()
 
@@ -22,16 +22,13 @@ def report(
     as_json: Json = False,
 ) -> None:
     """A run's exact figures, and its SLO verdicts."""
-    from reports.pages import report_page
-    from telemetry.slo import parse_slo
-    from telemetry.store.access import reading_run
-    from tidegauge.reporting import narrowed
+    from reports.documents.report import report_document
+    from telemetry.results import Verdict
+    from tidegauge.workflows.reporting import read_report
 
-    slos = list(map(parse_slo, slo or ()))
-    with reading_run(store, run) as (db, found):
-        figures, document = report_page(db, found, narrowed(found, since, until), slos, charts=bool(html or markdown))
-    verdict = "unknown" if not has_data(figures) else figures["verdict"] if slos else None
-    finish(figures, document, as_json, verdict, html, markdown)
+    found, charts = read_report(run, store, slo or (), since, until, with_charts=bool(html or markdown))
+    verdict = Verdict.UNKNOWN if not found.figures.has_data else found.slo_verdict if slo else None
+    finish(found, report_document(found, charts), as_json, verdict, html, markdown)
 
 
 @app.command()
@@ -45,12 +42,16 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Set two runs, or two ceilings, side by side, with confidence intervals."""
-    from reports.compare import compare_document
-    from tidegauge import comparing
+    from reports.analysis.compare.changes import ChangeVerdict
+    from reports.documents.comparison import comparison_document
+    from telemetry.results import Verdict
+    from telemetry.units import parse_share
+    from tidegauge.workflows.reporting import read_comparison
 
-    result = comparing.compare(a, b, store, min_change=comparing.parse_share(min_change, "--min-change"))
-    verdict = "unknown" if not result["measured"] else "fail" if result["verdict"] == "worse" else None
-    finish(result, compare_document(result), as_json, verdict, html, markdown)
+    comparison = read_comparison(a, b, store, parse_share(min_change, "--min-change"))
+    is_worse = comparison.verdict is ChangeVerdict.WORSE
+    verdict = Verdict.UNKNOWN if not comparison.measured else Verdict.FAIL if is_worse else None
+    finish(comparison, comparison_document(comparison), as_json, verdict, html, markdown)
 
 
 @app.command()
@@ -65,9 +66,9 @@ def postmortem(
     as_json: Json = False,
 ) -> None:
     """Explain what happened in a run, or (with --since and no RUN) in a span of time across runs."""
-    from reports.postmortem.document import postmortem_document
-    from tidegauge.reporting import inquiry_into
+    from reports.documents.postmortem import postmortem_document
+    from tidegauge.workflows.reporting import open_diagnosis
 
-    with inquiry_into(run, store, since, until, threshold or ()) as inquiry:
-        figures, document = inquiry.figures(), postmortem_document(inquiry, charts=bool(html or markdown))
-    finish(figures, document, as_json, None, html, markdown)
+    with open_diagnosis(run, store, since, until, threshold or ()) as diagnosis:
+        document = postmortem_document(diagnosis, charts=bool(html or markdown))
+    finish(diagnosis, document, as_json, None, html, markdown)

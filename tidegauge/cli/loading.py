@@ -20,7 +20,7 @@ def demo(
     store: Store = STORE,
 ) -> None:
     """See it all on the simulators, in about a minute."""
-    from tidegauge.demo import demo
+    from tidegauge.workflows.demo import demo
 
     demo(store, output)
 
@@ -29,19 +29,21 @@ def demo(
 @takes_load()
 def run(load: Load, store: Store = STORE, as_json: Json = False) -> None:
     """Send load, store every request and report."""
-    from tidegauge import running
+    from tidegauge.workflows.load_tests.run import run_load
 
-    figures = running.run(load, store, progress=True)
+    report = run_load(load, store, progress=True)
 
-    from reports.summary import summary_document
+    from reports.documents.report import report_document
 
-    finish(figures, summary_document(figures), as_json, running.verdict_of(figures))
+    # Without an SLO no verdict was asked for, so the status says only whether anything was measured.
+    judged = report.run_verdict
+    finish(report, report_document(report), as_json, judged.verdict if report.slos or judged.measured_nothing else None)
 
 
 @app.command()
 def worker(master: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The master's --listen.")]) -> None:
     """Join a run on another machine. It needs no copy of the scenario or trace."""
-    from tidegauge.hiring import join_master
+    from tidegauge.workflows.load_tests.workers import join_master
 
     raise typer.Exit(join_master(master))
 
@@ -64,18 +66,16 @@ def ceiling(
     as_json: Json = False,
 ) -> None:
     """Find how much a server can take. The search starts from --users (1) or --rate."""
-    from reports.ceiling import ceiling_document
-    from tidegauge import ceilings
+    from reports.documents.ceiling import ceiling_document
+    from tidegauge.workflows.load_tests.ceiling import plan_ceiling, run_ceiling
 
     try:
         levels = [float(level) for level in steps.split(",")] if steps is not None else []
     except ValueError:
         raise BadInput(f"--steps: '{steps}' is not a list of numbers, such as 1,4,8,16.") from None
-    result = ceilings.ceiling(
-        load, store, steps=levels, step_duration=step_duration, max_step_duration=max_step_duration, max_load=max_load,
-        against=against, progress=True,
-    )  # fmt: skip
-    finish(result, ceiling_document(result), as_json, result["verdict"], html, markdown)
+    plan = plan_ceiling(load, levels, step_duration, max_step_duration, max_load)
+    found = run_ceiling(plan, store, against=against, progress=True)
+    finish(found, ceiling_document(found), as_json, found.verdict, html, markdown)
 
 
 @app.command()
@@ -87,16 +87,17 @@ def nightly(
     as_json: Json = False,
 ) -> None:
     """Run the night's tests, sum up the day's traffic, and judge both against earlier nights."""
-    from reports.document import Text
-    from reports.night import night_document
-    from tidegauge import night_config, nights
+    from reports.blocks import Text
+    from reports.documents.night import night_document
+    from tidegauge.workflows.nightly.config import read_config
+    from tidegauge.workflows.nightly.night import run_night
 
     if check:
-        for logs in night_config.read_config(config).logs:
+        for logs in read_config(config).logs:
             logs.paths()
         print_json({"valid": True}) if as_json else print(f"{config} is valid.")
         return
-    night = nights.nightly(config, store, accept=accept, progress=sys.stderr.isatty())
+    night = run_night(config, store, accept=accept, progress=sys.stderr.isatty())
     document = night_document(night)
-    document.blocks.append(Text(f"\nWritten to {night['folder']}"))
-    finish(night, document, as_json, night["verdict"])
+    document.blocks.append(Text(f"\nWritten to {night.folder}"))
+    finish(night, document, as_json, night.verdict)

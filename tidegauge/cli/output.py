@@ -2,34 +2,36 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
+from telemetry.errors import CannotMeasure
+
 if TYPE_CHECKING:
-    from reports.document import Document
+    from reports.blocks import Document
+    from telemetry.results import Verdict
 
-EXIT_CODES = {"fail": 1, "unknown": 3}
 
-
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False), flush=True)
 
 
-def has_data(figures: dict[str, Any]) -> bool:
-    return bool(figures["requests"] or figures["replicas"] or figures["server_totals"] or figures["peak_connections"])
-
-
 def finish(
-    figures: Any,
+    result: object,
     document: "Document",
     as_json: bool,
-    verdict: str | None = None,
+    verdict: "Verdict | None" = None,
     html: Path | None = None,
     markdown: Path | None = None,
 ) -> NoReturn:
+    """`verdict` decides the exit status. Without one, the command has done what it was asked."""
+    from telemetry.results import Verdict
+
     if as_json:
-        print_json(figures)
+        from reports.to_json import to_json
+
+        print_json(to_json(result))
     else:
         from reports.render.terminal import show
 
@@ -40,4 +42,6 @@ def finish(
 
         for path in write_document(document, html, markdown):
             say(f"Wrote {path}")
-    raise typer.Exit(EXIT_CODES.get(verdict or "", 0))
+    raise typer.Exit(
+        {Verdict.PASS: 0, Verdict.FAIL: 1, Verdict.UNKNOWN: CannotMeasure.exit_code}[verdict or Verdict.PASS]
+    )

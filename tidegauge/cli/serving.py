@@ -28,12 +28,15 @@ def _faults(kinds: str) -> Any:
 def _serve(options: Any, as_json: bool) -> None:
     import json
 
+    import msgspec
+
+    from loadgen.sim.addresses import Addresses
     from loadgen.sim.host import serve
 
-    def announce(addresses: dict[str, Any]) -> None:
-        replicas = "".join(f" --replica {url}" for url in addresses.get("replicas", ()))
-        hint = f"Simulating. Load it with: --target {addresses['target']}{replicas}\nCtrl-C stops it."
-        print(json.dumps(addresses) if as_json else hint, flush=True)
+    def announce(addresses: Addresses) -> None:
+        replicas = "".join(f" --replica {url}" for url in addresses.replicas)
+        hint = f"Simulating. Load it with: --target {addresses.target}{replicas}\nCtrl-C stops it."
+        print(json.dumps(msgspec.to_builtins(addresses)) if as_json else hint, flush=True)
 
     serve(options, announce)
 
@@ -105,7 +108,7 @@ def ui(
     store: Store = STORE,
 ) -> None:
     """Locust's web UI, with LLM figures, and the dashboard beside it."""
-    from tidegauge.webui import serve_ui
+    from tidegauge.workflows.ui.server import serve_ui
 
     serve_ui(load, store, host, port, dashboard_port)
 

@@ -23,7 +23,7 @@ from tidegauge.cli.options import (
     Tags,
     flag,
 )
-from tidegauge.cli.output import finish, has_data, print_json
+from tidegauge.cli.output import finish, print_json
 
 app = typer.Typer()
 _SHOWN_ROWS = 1000
@@ -33,14 +33,15 @@ KeepAddresses = Annotated[bool, flag("Store visitors' addresses, not salted hash
 @app.command()
 def runs(store: Store = STORE, as_json: Json = False) -> None:
     """List the runs, newest first."""
-    from reports.pages import runs_table
+    from reports.documents.runs import runs_table
     from reports.render.terminal import make_console, table
+    from reports.to_json import to_json
     from telemetry.figures.summary import run_listing
     from telemetry.store.access import reading
 
     with reading(store) as db:
         listing = run_listing(db)
-    print_json(listing) if as_json else make_console().print(table(runs_table(listing)))
+    print_json(to_json(listing)) if as_json else make_console().print(table(runs_table(listing)))
 
 
 @app.command()
@@ -50,13 +51,11 @@ def sql(
     as_json: Json = False,
 ) -> None:
     """Query the store, read-only."""
-    from reports.document import Table
+    from reports.blocks import Table
     from reports.render.terminal import make_console, table
-    from telemetry.store.access import reading
-    from telemetry.store.query import read_only_query
+    from tidegauge.workflows.reporting import run_query
 
-    with reading(store) as db:
-        names, rows = read_only_query(db, query)
+    names, rows = run_query(query, store)
     if as_json:
         print_json(rows)
         return
@@ -114,14 +113,15 @@ def import_(
 ) -> None:
     """Make one run from logs, request tables and events."""
     from dashboards.terminal import progress_line
-    from reports.imported import import_document
-    from tidegauge.importing import import_files
+    from reports.documents.imported import import_document
+    from tidegauge.workflows.importing import ImportFlags, import_into_store
 
+    flags = ImportFlags(
+        into=into, name=name, tags=tag or (), target=target, timezone=timezone, date_order=date_order,
+        columns=columns or (), log_format=log_format, keep_addresses=keep_addresses,
+    )  # fmt: skip
     with progress_line() as progress:
-        result = import_files(
-            files, store, into=into, name=name, tag=tag or (), target=target, timezone=timezone, date_order=date_order,
-            columns=columns or (), log_format=log_format, keep_addresses=keep_addresses, progress=progress,
-        )  # fmt: skip
+        result = import_into_store(files, store, flags, progress)
     finish(result, import_document(result), as_json)
 
 
@@ -138,10 +138,12 @@ def watch(
     as_json: Json = False,
 ) -> None:
     """Scrape replicas and hosts once a second, sending no load."""
-    from tidegauge import observing
+    from tidegauge.workflows import observing
 
     _report_on(
-        observing.watch(replica or [], node or [], target, observing.Stay(store, duration, name, tag or [], ca_cert)),
+        observing.watch(
+            replica or [], node or [], target, observing.ObserverOptions(store, duration, name, tag or [], ca_cert)
+        ),
         store,
         as_json,
     )
@@ -164,17 +166,20 @@ def record(
     as_json: Json = False,
 ) -> None:
     """Pass real traffic through to the server, storing a row for each request."""
-    from tidegauge import observing
+    from tidegauge.workflows import observing
 
-    stay = observing.Stay(store, duration, name, tag or [], ca_cert)
+    options = observing.ObserverOptions(store, duration, name, tag or [], ca_cert)
     _report_on(
-        observing.record(target, host, port, replica or [], node or [], stay, keep_text, keep_addresses), store, as_json
+        observing.record(target, host, port, replica or [], node or [], options, keep_text, keep_addresses),
+        store,
+        as_json,
     )
 
 
 def _report_on(run_id: str, store: Path, as_json: bool) -> None:
-    from reports.summary import summary_document
-    from tidegauge.reporting import report
+    from reports.documents.report import report_document
+    from telemetry.results import Verdict
+    from tidegauge.workflows.reporting import read_report
 
-    figures = report(run_id, store)
-    finish(figures, summary_document(figures), as_json, None if has_data(figures) else "unknown")
+    report, _ = read_report(run_id, store)
+    finish(report, report_document(report), as_json, None if report.figures.has_data else Verdict.UNKNOWN)

@@ -18,14 +18,15 @@ from locust.runners import MasterRunner, WorkerRunner
 from loadgen.plan import Plan, Start
 from loadgen.scenario import Scenario
 from loadgen.swarm.collector import Collector
-from loadgen.swarm.shift import Shift
 from loadgen.swarm.users import FpgaUser, OpenAIUser
 from loadgen.swarm.worker import Worker
+from loadgen.swarm.worker_run import WorkerRun
 from loadgen.target import Target
 from telemetry.errors import BadInput, TidegaugeError
 from telemetry.journal import journal_path
+from telemetry.records import LoadModel, RunSource, RunStatus
 from tidegauge.load import DEFAULT_STORE, Load
-from tidegauge.planning import Planned, plan_target
+from tidegauge.workflows.load_tests.planning import Planned, plan_target
 
 __all__ = ["FpgaUser", "OpenAIUser"]
 
@@ -35,7 +36,7 @@ _log = logging.getLogger("tidegauge")
 def _attach(environment: Environment, **_: Any) -> None:
     runner = environment.runner
     assert runner
-    if Shift.current:  # one of our own workers is loading the file
+    if WorkerRun.current:  # one of our own workers is loading the file
         return
     if not isinstance(runner, MasterRunner):
         worker = Worker(runner, f"{socket.gethostname()}-{os.getpid()}")
@@ -60,11 +61,13 @@ class _Recording:
             if url is None:
                 raise BadInput("There is no default target. Give one with --host.")
             load = Load(environment.locustfile or "locustfile", url, model=os.environ.get("TIDEGAUGE_MODEL"))
-            plan = Plan(target=_checked(plan_target(load)), scenario=Scenario(), model="locust", grace_s=0, seed=0)
+            plan = Plan(
+                target=_checked(plan_target(load)), scenario=Scenario(), model=LoadModel.LOCUST, grace_s=0, seed=0
+            )
             with gevent.Timeout(5, False):
                 while len(self._collector.ready_workers()) < workers:
                     gevent.sleep(0.01)
-            run = Planned(load, plan, [], 0).new_run("run")
+            run = Planned(load, plan, [], 0).new_run(RunSource.RUN)
             self._collector.begin(Start(plan, run, str(journal_path(store, run.run_id))))
         except TidegaugeError as error:
             _log.error(str(error))
@@ -75,7 +78,7 @@ class _Recording:
 
     def end(self, **_: Any) -> None:
         if self._collector.run:
-            self._collector.stop(0, "finished")
+            self._collector.stop(0, RunStatus.FINISHED)
             with gevent.Timeout(5, False):
                 while self._collector.run and not self._collector.is_over():
                     gevent.sleep(0.05)

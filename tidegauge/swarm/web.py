@@ -21,7 +21,7 @@ from loadgen.swarm.master import Master, tell
 from telemetry.journal import JournalReader
 from telemetry.records import Batch
 from telemetry.slo import parse_slo
-from tidegauge.form import UiSettings
+from tidegauge.workflows.ui.form import UiSettings
 
 _SCRIPT = importlib.resources.files("dashboards").joinpath("static/locust.js")
 
@@ -109,7 +109,7 @@ class Ui(WebUI):
     def _follow_run(self, **_: Any) -> None:
         assert self._master.collector.run
         start = self._master.collector.run.start
-        self._stats = LiveStats(list(map(parse_slo, (start.run.settings or {})["slo"])))
+        self._stats = LiveStats(list(map(parse_slo, start.run.known_settings.slo)))
         self._stats.run = start.run
         self._scrapes = JournalReader(Path(start.journal.replace(".main.jsonl", ".scraper.jsonl")))
         self._master.collector.on_batch = lambda batch: self._stats.add(msgspec.json.decode(batch, type=Batch))

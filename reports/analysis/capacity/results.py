@@ -1,0 +1,112 @@
+"""What a ceiling comes to. As in `telemetry.results`, the enums' values are stored and printed, and never change."""
+
+from datetime import datetime
+from enum import StrEnum
+
+from msgspec import Struct
+
+from telemetry.records import LoadModel, Run
+from telemetry.results import Figures, SloResult, Verdict
+
+Level = int | float  # users, or arrivals a second
+
+# A step with more of its requests still open than this was judged before its slow ones had ended.
+MOST_OPEN_SHARE = 0.01
+
+
+class StepReason(StrEnum):
+    """Why a step did not pass, where its SLOs' own verdicts do not say."""
+
+    GENERATOR_LIMITED = "the generator was the limit"
+    RECORDS_MISSING = "records are missing"
+    SUSTAINED_ERRORS = "sustained errors"
+    GROWING_QUEUE = "the queue was still growing"
+    TOO_SHORT = "too short"
+
+
+class SearchEnd(StrEnum):
+    LAST_STEP = "the last of the steps"
+    CONFIRMED = "confirmed"
+    CAP = "the cap"
+    THROUGHPUT_LEVELLED = "throughput stopped growing"
+    NO_LEVEL_PASSED = "no level met the SLO"
+    SUSTAINED_ERRORS = "sustained errors"
+    NO_OUTPUT = "a step in which nothing came back"
+    GENERATOR = "the generator"
+    SLO_UNKNOWN = "an SLO that could not be judged"
+    TOO_MANY_STEPS = "too many steps"
+    INTERRUPT = "an interrupt"
+
+
+class Step(Struct, kw_only=True):
+    """One level of load. The figures are of the requests sent from `start` to `end`."""
+
+    unit: LoadModel
+    level: Level
+    start: datetime
+    end: datetime
+    duration_s: float
+    figures: Figures
+    # Rates by when replies and tokens arrived. Those in `figures` go by when requests were sent.
+    requests_per_s: float
+    output_tokens_per_s: float | None
+    user_tokens_per_s: float | None
+    mean_in_flight: float | None
+    slos: list[SloResult]
+    verdict: Verdict
+    reason: StepReason | None
+    too_short: bool
+    sustained_errors: bool
+    silent_workers: int = 0
+    workers: int = 0
+
+    @property
+    def throughput(self) -> float:
+        return self.output_tokens_per_s or 0.0
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether the level was really sent, and all of it recorded."""
+        generator = self.figures.generator
+        return not (generator.limited or generator.gaps or self.silent_workers)
+
+    @property
+    def requesters(self) -> Level | None:
+        return self.level if self.unit is LoadModel.USERS else self.figures.peaks.peak_in_flight
+
+
+class HeadroomAtSlo(Struct):
+    times: float | None
+    requests_per_s: float | None
+    peak_requests_per_s: float | None
+
+
+class ErrorFreeHeadroom(Struct):
+    times: float | None
+    requesters: Level | None
+    peak_connections: int | None
+    p95_ms: float | None
+
+
+class Headroom(Struct):
+    at_slo: HeadroomAtSlo
+    error_free: ErrorFreeHeadroom
+
+
+class Ceiling(Struct, kw_only=True):
+    run: Run
+    unit: LoadModel
+    steps: list[Step]
+    ended_by: SearchEnd
+    verdict: Verdict
+    level: Level | None
+    at_least: bool  # no higher level was seen to fail
+    slo_level: Level | None
+    first_failing: Level | None
+    requests_per_s: float | None
+    highest_without_errors: Step | None
+    throughput_peak: Step | None
+    falls_after: Level | None
+    replicas: int | None
+    concurrency_per_replica: int | None
+    headroom: Headroom | None = None

@@ -1,0 +1,232 @@
+"""One step of a ceiling, judged while its load goes on.
+
+A step has three parts. Its warm-up is left out. Its window then grows until it holds enough requests for a verdict.
+Last, the level is held until the window's requests have all ended, so that the slow ones are not left out and the next
+step's load does not touch them. Sustained errors, or a queue that keeps growing, fail the step early.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from reports.analysis.capacity.results import MOST_OPEN_SHARE, Level, Step, StepReason
+from reports.analysis.verdicts import judge_slo, worst_of
+from telemetry.figures.generator import generator_figures
+from telemetry.figures.scope import Scope
+from telemetry.figures.slos import count_for_slo
+from telemetry.figures.summary import summarize
+from telemetry.metrics import ERROR_SHARE, Timing
+from telemetry.records import Cancellation, LoadModel
+from telemetry.results import Figures, Verdict
+from telemetry.slo import Slo
+from telemetry.sql import END_US, percentile, quote
+from telemetry.store.db import Db
+from telemetry.units import ratio, utc
+
+FEWEST_REQUESTS, FEWEST_FOR_AN_SLO = 4, 20
+ERROR_SPAN_S, SUSTAINED_ERROR_SHARE = 5.0, 0.5
+_WARMUP_SHARE = 0.2  # of the shortest step
+# The warm-up lasts until most of the step's first requests have ended. These say which are first, and what is most.
+_FIRST_REQUESTS_S, _FIRST_REQUESTS_SHARE, _FIRST_ENDED_PERCENT = 0.5, 0.1, 90
+# A count has grown when it rose by this share and by this many standard deviations.
+_GROWTH_SHARE, _GROWTH_DEVIATIONS = 0.1, 2
+_LEAST_QUEUE_GROWTH, _QUEUE_SHARE_OF_ARRIVALS = 3, 0.03
+_WAVE_REPLIES = 10  # a window shorter than this many replies still shows closed users' waves
+_WORKER_SILENT_S = 1
+
+
+@dataclass(frozen=True)
+class StepRules:
+    unit: LoadModel
+    slos: Sequence[Slo]
+    shortest_s: float
+    longest_s: float
+    warmup_s: float | None = None
+
+    @property
+    def fewest_requests(self) -> int:
+        """Enough for one request to lie beyond each SLO's percentile."""
+        percentiles = [slo for slo in self.slos if isinstance(slo.metric, Timing) and slo.allowed_share]
+        for_tails = [math.ceil(round(1 / slo.allowed_share, 6)) for slo in percentiles]
+        return max([FEWEST_FOR_AN_SLO if self.slos else FEWEST_REQUESTS, *for_tails])
+
+
+class StepJudge:
+    def __init__(self, db: Db, run_id: str, rules: StepRules, level: Level, began_s: float, workers: int) -> None:
+        self._db, self._run, self._rules = db, Scope((run_id,)), rules
+        self._level, self._began_s, self._workers = level, began_s, workers
+        self._is_open_load = rules.unit is LoadModel.RATE
+        self._from_s = began_s
+        self._until_s: float | None = None  # set once the window is closed
+
+    def judge(self, now_s: float) -> Step | None:
+        """The step, once it can end."""
+        rules = self._rules
+        if self._errors_sustained(now_s):
+            self._from_s = self._began_s
+            return self._step(now_s, now_s, StepReason.SUSTAINED_ERRORS)
+        if now_s - self._began_s < rules.shortest_s:
+            return None
+        overdue = now_s - self._began_s >= rules.longest_s
+        if self._until_s is None:
+            self._from_s = min(self._warm_s(now_s), now_s - rules.shortest_s / 2 if overdue else math.inf)
+            if self._from_s >= now_s or not (overdue or self._queue_grows(now_s) or self._is_enough(now_s)):
+                return None
+            self._until_s = now_s
+        if self._queue_grows(self._until_s):
+            return self._step(self._until_s, now_s, StepReason.GROWING_QUEUE)
+        has_ended = not self._open_count(self._window(self._until_s))
+        return self._step(self._until_s, now_s, None) if overdue or has_ended else None
+
+    def _window(self, until_s: float) -> Scope:
+        return self._run.within(self._from_s, until_s)
+
+    def _open_count(self, scope: Scope) -> int:
+        return int(self._db.value(f"SELECT count(*) FROM {scope.table('open_requests')}"))
+
+    def _errors_sustained(self, now_s: float) -> bool:
+        failed, ended = self._db.values(
+            f"""SELECT {ERROR_SHARE.counts_sql} FROM {self._run.within(self._began_s, None).requests}
+                WHERE {END_US} > {(now_s - ERROR_SPAN_S) * 1e6}"""
+        )
+        lasted = now_s - self._began_s >= min(ERROR_SPAN_S, self._rules.shortest_s)
+        return bool(lasted and failed >= max(FEWEST_REQUESTS, SUSTAINED_ERROR_SHARE * ended))
+
+    def _warm_s(self, now_s: float) -> float:
+        """When the warm-up ends, as far as is known yet. While sessions build up, it is half of the step so far."""
+        rules = self._rules
+        if rules.warmup_s is not None:
+            return self._began_s + rules.warmup_s
+        first = self._run.within(None, self._began_s + min(_FIRST_REQUESTS_S, rules.shortest_s * _FIRST_REQUESTS_SHARE))
+        ended, most_ended_s = self._db.values(
+            f"""SELECT count(*), {percentile(END_US, _FIRST_ENDED_PERCENT)} / 1e6 FROM {first.requests}
+                WHERE {END_US} > {self._began_s * 1e6}"""
+        )
+        if 100 * ended < _FIRST_ENDED_PERCENT * (ended + self._open_count(first)):
+            return now_s
+        least_s = (now_s - self._began_s) / 2 if self._builds_sessions() else rules.shortest_s * _WARMUP_SHARE
+        return float(max(self._began_s + least_s, most_ended_s or 0))
+
+    def _builds_sessions(self) -> bool:
+        """Whether arrivals go on to send more. The full load then comes only once as many sessions end as start."""
+        repeats = f"SELECT count(*) > count(DISTINCT session_id) FROM {_sent(self._run.within(self._began_s, None))}"
+        return self._is_open_load and bool(self._db.value(repeats))
+
+    def _sent_early_and_late(self, until_s: float) -> tuple[int, int]:
+        """In the window's first third, and in its last."""
+        third_s = (until_s - self._from_s) / 3
+        early, late = (
+            self._db.value(f"SELECT count(*) FROM {_sent(self._run.within(at_s, at_s + third_s))}")
+            for at_s in (self._from_s, until_s - third_s)
+        )
+        return early, late
+
+    def _load_grows(self, until_s: float) -> bool:
+        if not self._builds_sessions():
+            return False
+        early, late = self._sent_early_and_late(until_s)
+        return late - early > max(_GROWTH_SHARE * early, _GROWTH_DEVIATIONS * math.sqrt(early + late))
+
+    def _is_enough(self, now_s: float) -> bool:
+        window = self._window(now_s)
+        ended, usual_s = self._db.values(
+            f"SELECT count(*), {percentile('latency_ms', 50)} / 1000 FROM {window.requests}"
+        )
+        if ended + self._open_count(window) < self._rules.fewest_requests:
+            return False
+        if now_s - self._from_s < max(self._rules.shortest_s / 2, usual_s or math.inf) or self._load_grows(now_s):
+            return False
+        # A count of misses within one standard deviation of the allowance could fall either way.
+        for slo in self._rules.slos:
+            counts = count_for_slo(self._db, window.requests, slo)
+            allowed = counts.samples * slo.allowed_share
+            if counts.missed and abs(counts.missed - allowed) < math.sqrt(allowed):
+                return False
+        return True
+
+    def _queue_grows(self, until_s: float) -> bool:
+        """More in flight in each third of the window than in the one before, by more than chance."""
+        if not self._is_open_load:
+            return False
+        third_s = (until_s - self._from_s) / 3
+        thirds = self._db.value(
+            f"""SELECT list(n ORDER BY third) FROM (SELECT third, sum(n) AS n FROM (
+                SELECT least(2, floor((epoch(ts) - {self._from_s}) / {third_s})) AS third, avg(in_flight) AS n
+                FROM {self._window(until_s).table("ticks")} GROUP BY third, worker) GROUP BY third)"""
+        )
+        if len(thirds or ()) < 3:
+            return False
+        first, middle, last = thirds
+        early, late = self._sent_early_and_late(until_s)
+        expected = first * max(1, late / max(early, 1)) if self._builds_sessions() else first
+        noise = max(
+            _LEAST_QUEUE_GROWTH,
+            _QUEUE_SHARE_OF_ARRIVALS * (early + late),
+            _GROWTH_DEVIATIONS * math.sqrt(expected),
+            _GROWTH_SHARE * expected,
+        )
+        return bool(first < middle < last and last - expected > noise)
+
+    def _step(self, until_s: float, now_s: float, failure: StepReason | None) -> Step:
+        """The workers' own figures run on to `now_s`, since the window's requests were being served until then."""
+        db, window, held = self._db, self._window(until_s), self._window(now_s)
+        figures = summarize(db, window, by_kind=False)
+        figures.generator = generator = generator_figures(db, held)
+        last_ticks = self._run.within(until_s - _WORKER_SILENT_S, None).table("ticks")
+        silent_workers = self._workers - db.value(f"SELECT count(DISTINCT worker) FROM {last_ticks}")
+        records_missing = bool(generator.gaps or silent_workers)
+        with_open_cut_off = f"""(FROM {window.requests} UNION ALL SELECT * REPLACE (
+            {quote(Cancellation.OPEN_AT_STOP)} AS error, ({now_s} - epoch(sent_at)) * 1000 AS latency_ms)
+            FROM {window.table("open_requests")})"""
+        slos = [judge_slo(db, with_open_cut_off, slo, generator.limited, records_missing) for slo in self._rules.slos]
+        verdict = Verdict.FAIL if failure else worst_of(result.verdict for result in slos) or Verdict.PASS
+        too_short = verdict is not Verdict.FAIL and self._is_too_short(figures, until_s)
+        reason = failure
+        if generator.limited:
+            verdict, reason = Verdict.UNKNOWN, StepReason.GENERATOR_LIMITED
+        elif records_missing:
+            verdict, reason = Verdict.UNKNOWN, StepReason.RECORDS_MISSING
+        elif too_short:
+            verdict, reason = Verdict.UNKNOWN, StepReason.TOO_SHORT
+        tokens_per_s, in_flight = db.values(
+            f"""SELECT sum(tokens), sum(in_flight) FROM (
+                SELECT sum(output_tokens) * 1000 / sum(span_ms) AS tokens, avg(in_flight) AS in_flight
+                FROM {held.table("ticks")} GROUP BY worker)"""
+        )
+        return Step(
+            unit=self._rules.unit,
+            level=self._level,
+            start=utc(self._from_s),
+            end=utc(until_s),
+            duration_s=until_s - self._from_s,
+            figures=figures,
+            requests_per_s=self._served_per_s(figures, until_s, tokens_per_s),
+            output_tokens_per_s=tokens_per_s,
+            user_tokens_per_s=ratio(tokens_per_s, in_flight),
+            mean_in_flight=in_flight,
+            slos=slos,
+            verdict=verdict,
+            reason=reason,
+            too_short=too_short,
+            sustained_errors=failure is StepReason.SUSTAINED_ERRORS,
+            silent_workers=silent_workers,
+            workers=self._workers,
+        )
+
+    def _is_too_short(self, figures: Figures, until_s: float) -> bool:
+        requests = figures.totals.requests
+        too_few = requests < self._rules.fewest_requests or figures.still_open > MOST_OPEN_SHARE * requests
+        return too_few or self._load_grows(until_s)
+
+    def _served_per_s(self, figures: Figures, until_s: float, tokens_per_s: float | None) -> float:
+        totals, window_s = figures.totals, until_s - self._from_s
+        if figures.still_open:  # many of the window's own are still queued, so count those that ended in it
+            ended = f"outcome = 'ok' AND {END_US} BETWEEN {self._from_s * 1e6} AND {until_s * 1e6}"
+            return int(self._db.value(f"SELECT count(*) FROM {self._run.requests} WHERE {ended}")) / window_s
+        # Closed users move in waves, which a short window miscounts. Tokens flow evenly, so they give its true length.
+        in_waves = not self._is_open_load and window_s * 1000 < _WAVE_REPLIES * (totals.latency_ms.p50 or 0)
+        return totals.ok / ((in_waves and ratio(totals.output_tokens, tokens_per_s)) or window_s)
+
+
+def _sent(scope: Scope) -> str:
+    return f"(FROM {scope.requests} UNION ALL FROM {scope.table('open_requests')})"

@@ -1,0 +1,1 @@
+"""Whether one run, or one ceiling, is better or worse than another."""

@@ -1,0 +1,190 @@
+"""A night's verdict: first on each job by itself, then against that job's history."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from enum import Enum, StrEnum, auto
+
+import msgspec
+
+from reports.analysis.capacity.results import Ceiling
+from reports.analysis.compare.changes import ChangeVerdict
+from reports.analysis.diagnosis.codes import FindingCode
+from reports.analysis.report import Report
+from reports.analysis.trends import TREND_NIGHTS, NightChange, NightRecord, baseline_of, night_changes
+from reports.analysis.verdicts import RunProblem
+from telemetry.errors import BadInput
+from telemetry.metrics import (
+    CEILING,
+    COMPARED_PERCENTILES,
+    ERROR_SHARE,
+    EXPECTED_TOOL,
+    OUTPUT_RATE,
+    REQUEST_SHARES,
+    STALLED_SHARE,
+    VALID_TOOL_CALLS,
+)
+from telemetry.records import OBSERVED, LoadModel
+from telemetry.results import SloResult, Verdict
+from telemetry.store.kept import slo_result_from_json
+
+# A run that met one of these measured a server that was not all there, so it must not become a baseline.
+_SPOILS_A_RUN = (FindingCode.OUTAGE, FindingCode.RESTART_LOOP)
+
+
+class JobKind(StrEnum):
+    RUN = "run"
+    CEILING = "ceiling"
+    TRAFFIC = "traffic"
+
+
+class JobProblem(Enum):
+    """What keeps a job from passing, besides a `RunProblem`."""
+
+    TARGET_STOPPED = auto()
+    CEILING_LIMITED = auto()
+    NO_CEILING = auto()
+
+
+class BaselineState(Enum):
+    HISTORY_UNKNOWN = auto()
+    ACCEPTED = auto()
+    NONE_YET = auto()
+
+
+@dataclass
+class JobVerdict:
+    verdict: Verdict
+    problem: RunProblem | JobProblem | None
+    values: dict[str, int | float]  # what is followed from night to night, by each metric's key
+
+
+class JobResult(msgspec.Struct, kw_only=True):
+    """One job, as the night's folder keeps it."""
+
+    name: str
+    kind: JobKind
+    verdict: Verdict = Verdict.UNKNOWN
+    about: str = ""
+    problem: str | None = None
+    run_id: str | None = None
+    simulated: bool | None = None
+    key: str | None = None  # nights are comparable when this is equal. None: it measured nothing to compare
+    unit: LoadModel | None = None
+    values: dict[str, int | float] = {}
+    slos: list[SloResult] = []
+    incidents: list[FindingCode] = []
+    postmortem: str | None = None  # the file's name
+    changes: list[NightChange] = []
+    baseline_state: BaselineState | None = None
+    trend: list[NightRecord] = []  # tonight last
+
+
+class Night(msgspec.Struct, kw_only=True):
+    verdict: Verdict
+    started: datetime
+    config: str
+    folder: str
+    results: list[JobResult]
+
+
+def history_key(name: str, kind: JobKind, workload: object) -> str:
+    return hashlib.sha256(json.dumps([name, kind, workload], sort_keys=True).encode()).hexdigest()[:16]
+
+
+def judge_report_job(report: Report, incidents: Sequence[FindingCode]) -> JobVerdict:
+    """For a run of ours, or a day of real traffic. A job with no SLO passes unless its history says otherwise."""
+    judged, is_our_load = report.run_verdict, report.run.source not in OBSERVED
+    values = {} if report.figures.generator.limited else _followed_values(report)
+    verdict = judged.verdict or Verdict.PASS
+    if is_our_load and verdict is Verdict.PASS and any(code in _SPOILS_A_RUN for code in incidents):
+        return JobVerdict(Verdict.UNKNOWN, JobProblem.TARGET_STOPPED, values)
+    return JobVerdict(verdict, next(iter(judged.problems), None), values)
+
+
+def _followed_values(report: Report) -> dict[str, int | float]:
+    totals, agents = report.figures.totals, report.figures.agents
+    values: dict[str, float | None] = {
+        metric.key: totals.timings[metric.timing.key].at(metric.percent) for metric in COMPARED_PERCENTILES
+    }
+    values |= {share.key: totals.shares[share.key] for share in REQUEST_SHARES if share is not STALLED_SHARE}
+    if agents:
+        values |= {VALID_TOOL_CALLS.key: agents.valid_share, EXPECTED_TOOL.key: agents.expected_tool_share}
+    if report.run.source not in OBSERVED:  # real traffic has no stop to hang at
+        values[STALLED_SHARE.key] = totals.stalled_share
+    if report.run.known_settings.load_model is LoadModel.USERS:  # elsewhere, throughput follows the demand
+        values[OUTPUT_RATE.key] = totals.output_tokens_per_s
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def judge_ceiling_job(ceiling: Ceiling) -> JobVerdict:
+    if ceiling.at_least and any(step.figures.generator.limited for step in ceiling.steps):
+        return JobVerdict(Verdict.UNKNOWN, JobProblem.CEILING_LIMITED, {})
+    if not (ceiling.level and ceiling.throughput_peak):
+        return JobVerdict(ceiling.verdict, JobProblem.NO_CEILING, {})
+    held = [step for step in ceiling.steps if step.level <= ceiling.level]
+    values = {
+        CEILING.key: ceiling.level,
+        OUTPUT_RATE.key: ceiling.throughput_peak.throughput,
+        ERROR_SHARE.key: max(step.figures.totals.error_share or 0 for step in held),
+    }
+    return JobVerdict(ceiling.verdict, None, values)
+
+
+def against_history(
+    job: JobResult, history: Sequence[NightRecord] | None, min_change: float, started_s: float, accept: bool
+) -> JobResult:
+    """`history` is None when the store cannot be had. With `accept`, tonight starts a new baseline."""
+    accept = accept and not job.problem  # a night that measured nothing must not replace the baseline
+    earlier = [night for night in history or () if night.key == job.key]
+    found = [] if accept else night_changes(job.values, earlier, min_change)
+    has_regressed = any(change.verdict in (ChangeVerdict.WORSE, ChangeVerdict.CREEPING) for change in found)
+    verdict = Verdict.FAIL if has_regressed else job.verdict
+    state: BaselineState | None
+    if history is None:
+        state = BaselineState.HISTORY_UNKNOWN
+    else:
+        state = BaselineState.ACCEPTED if accept else None if baseline_of(earlier) else BaselineState.NONE_YET
+    tonight = NightRecord(
+        name=job.name,
+        key=job.key,
+        verdict=verdict,
+        values=job.values,
+        unit=job.unit,
+        simulated=job.simulated,
+        ts=started_s,
+        baseline=accept or verdict is Verdict.PASS,
+        reset=accept,
+    )
+    return msgspec.structs.replace(
+        job,
+        verdict=verdict,
+        changes=found,
+        baseline_state=state if job.key else None,
+        trend=[*earlier[-TREND_NIGHTS:], tonight],
+    )
+
+
+def news_from_json(text: bytes) -> Night:
+    """An earlier night's `nightly.json`, as far as it says what changed. Raises ValueError."""
+    kept = msgspec.json.decode(text)
+    try:
+        jobs = [
+            JobResult(
+                name=job["name"],
+                kind=JobKind(job["kind"]),
+                verdict=Verdict(job["verdict"]),
+                problem=job["problem"],
+                slos=list(map(slo_result_from_json, job["slos"])),
+                incidents=list(map(FindingCode, job["incidents"])),
+                postmortem=job["postmortem"],
+                changes=msgspec.convert(job["changes"], list[NightChange]),
+            )
+            for job in kept["results"]
+        ]
+        verdict, started = Verdict(kept["verdict"]), datetime.fromisoformat(kept["started"])
+        return Night(verdict=verdict, started=started, config=kept["config"], folder=kept["folder"], results=jobs)
+    except (KeyError, TypeError, BadInput) as error:
+        raise ValueError(error) from None

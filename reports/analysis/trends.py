@@ -1,0 +1,109 @@
+"""Tonight against earlier nights.
+
+Each metric is set against the median of the recent baseline, with a limit that comes from how much those nights differ
+from one to the next. A slow creep would carry that median along, so the last few nights are also set against the first
+few. Only nights that passed enter the baseline, so a regression is reported every night until it is mended or accepted.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from reports.analysis.compare.changes import ChangeVerdict
+from reports.analysis.statistics import t_quantile
+from telemetry.metrics import METRICS_BY_KEY, Metric, Unit
+from telemetry.records import LoadModel, ResultKind
+from telemetry.results import Verdict
+from telemetry.store.db import Db
+from telemetry.store.kept import results_of
+
+MIN_NIGHTLY_CHANGE = 0.10
+RECENT_NIGHTS, REMEMBERED_NIGHTS = 14, 90
+YOUNG_NIGHTS, YOUNG_LIMIT = 5, 0.30  # too few nights to know their noise
+TREND_NIGHTS = 60  # how many are charted
+_ANCHOR_NIGHTS, _CREEP_NIGHTS = 5, 3
+_CONFIDENCE = 0.998  # each of several metrics, every night
+_MEDIAN_VARIANCE = 1.57  # a median's, over a mean's, for normal noise
+_FREEDOM_A_STEP, _LEAST_FREEDOM = 0.7, 4  # neighbouring steps share a night, so they are not independent
+_LEAST_VALUE = 1e-3  # so that zero has a logarithm
+
+
+class NightRecord(msgspec.Struct, kw_only=True):
+    """What the store keeps of one job's night."""
+
+    name: str
+    key: str | None  # nights are comparable when this is equal
+    verdict: Verdict
+    values: dict[str, int | float]  # by each metric's key
+    unit: LoadModel | None  # of a ceiling
+    simulated: bool | None
+    ts: float
+    baseline: bool
+    reset: bool  # it was accepted, so earlier nights no longer count
+
+
+class NightChange(msgspec.Struct, kw_only=True):
+    metric: str  # its key
+    value: float
+    baseline: float
+    change: float
+    limit: float
+    nights: int
+    verdict: ChangeVerdict
+
+
+def stored_nights(db: Db) -> list[NightRecord]:
+    """Every job's, oldest first."""
+    return [msgspec.convert(result.figures, NightRecord) for result in results_of(db, ResultKind.NIGHT)]
+
+
+def baseline_of(history: Sequence[NightRecord]) -> list[NightRecord]:
+    """`history` is oldest first."""
+    since = max((index for index, night in enumerate(history) if night.reset), default=0)
+    return [night for night in history[since:] if night.baseline][-REMEMBERED_NIGHTS:]
+
+
+def night_changes(
+    values: Mapping[str, float], history: Sequence[NightRecord], min_change: float = MIN_NIGHTLY_CHANGE
+) -> list[NightChange]:
+    baseline = baseline_of(history)
+    earlier = {key: [night.values[key] for night in baseline if key in night.values] for key in values}
+    return [_judge(METRICS_BY_KEY[key], values[key], earlier[key], min_change) for key in values if earlier[key]]
+
+
+def _judge(metric: Metric, value: float, earlier: list[float], min_change: float) -> NightChange:
+    """A share is judged by its difference, and anything else by its logarithm."""
+    is_share = metric.unit is Unit.SHARE
+    *nights, tonight = (x if is_share else math.log(max(x, _LEAST_VALUE)) for x in (*earlier, value))
+    least = (metric.least_change or min_change) if is_share else math.log1p(min_change)
+    recent = nights[-RECENT_NIGHTS:]
+    if len(recent) < YOUNG_NIGHTS:
+        young = 2 * least if is_share else math.log1p(YOUNG_LIMIT)
+        noise, limit = 0.0, max(least, young, 2 * (max(recent) - min(recent)))
+    else:
+        # From night-to-night steps, which a slow creep does not inflate.
+        steps = [b - a for a, b in itertools.pairwise(recent)]
+        freedom = max(_LEAST_FREEDOM, _FREEDOM_A_STEP * len(steps))
+        noise = statistics.stdev(steps) / math.sqrt(2) * t_quantile(_CONFIDENCE, freedom)
+        limit = max(least, noise * math.sqrt(1 + _MEDIAN_VARIANCE / len(recent)))
+    against, verdict = statistics.median(recent), ChangeVerdict.SAME
+    if abs(tonight - against) > limit:
+        verdict = ChangeVerdict.of_real_change(metric, tonight - against)
+    elif len(nights) >= _ANCHOR_NIGHTS + _CREEP_NIGHTS:
+        anchor = statistics.median(nights[:_ANCHOR_NIGHTS])
+        moves = (statistics.median([*nights[1 - _CREEP_NIGHTS :], tonight]) - anchor, tonight - anchor)
+        if all(abs(move) > max(least, noise) and not metric.is_improved_by(move) for move in moves):
+            against, verdict = anchor, ChangeVerdict.CREEPING
+    as_change = float if is_share else math.expm1
+    return NightChange(
+        metric=metric.key,
+        value=value,
+        baseline=against if is_share else math.exp(against),
+        change=as_change(tonight - against),
+        limit=as_change(limit),
+        nights=len(recent),
+        verdict=verdict,
+    )

@@ -1,0 +1,57 @@
+"""The kinds of chart."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+Line = Sequence[tuple[float, float | None]]  # each point's x and y; None is a gap
+
+
+@dataclass(frozen=True)
+class Mark:
+    """An incident (a shaded span) or an event (a dashed line) on a time chart."""
+
+    start_s: float
+    end_s: float | None
+    label: str
+
+
+@dataclass
+class OverTime:
+    """Each point holds for `step_s` from its Unix time."""
+
+    unit: str
+    lines: Mapping[str, Line]
+    start_s: float
+    end_s: float
+    step_s: float
+    marks: Sequence[Mark] = ()
+
+
+@dataclass
+class OverLoad:
+    unit: str
+    lines: Mapping[str, Line]
+    load_unit: str
+
+
+@dataclass
+class OverNights:
+    unit: str
+    line: Line
+    nights_s: Sequence[float]  # every night, including those with no value
+
+
+@dataclass
+class Interval:
+    name: str
+    change_percent: float
+    low_percent: float
+    high_percent: float
+
+
+@dataclass
+class Intervals:
+    rows: Sequence[Interval]
+
+
+ChartData = OverTime | OverLoad | OverNights | Intervals

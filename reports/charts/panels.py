@@ -1,0 +1,81 @@
+"""The time charts of a run. Each panel lists its sources, and shows the first that has data."""
+
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+
+from reports.blocks import Chart
+from reports.charts.data import Mark, OverTime
+from telemetry.figures.series import Lines, Series
+from telemetry.metrics import LATENCY, TTFT
+from telemetry.records import Event
+from telemetry.signals import SIGNALS, Signal, SignalChart
+
+
+class Panel(StrEnum):
+    """A signal with a chart is a panel too."""
+
+    CONCURRENCY = "concurrency"
+    LATENCY = "latency"
+    TTFT = "ttft"
+    OUTCOMES = "outcomes"
+    TOKENS = "tokens"
+    LOAD = "load"
+
+
+_Source = tuple[str, str, Callable[[], Lines]]  # a title, a unit, and the query
+_RUN_PANELS = (Panel.CONCURRENCY, Panel.LATENCY, Panel.OUTCOMES, Panel.TOKENS)
+_FPGA_ANSWERS = {
+    "answered": "answered / span_s",
+    "never answered": "if(answered * 2 < inferences, (inferences - answered) / span_s, 0)",
+}
+
+
+def event_marks(events: Sequence[Event]) -> list[Mark]:
+    return [Mark(event.ts, None, "") for event in events]
+
+
+def panel_chart(panel: Panel | Signal, series: Series, marks: Sequence[Mark] = ()) -> Chart | None:
+    """None where there is no data for it."""
+    for title, unit, read in _sources(panel, series):
+        if lines := read():
+            end_s = max(series.end_s, series.first_s + 1)
+            return Chart(title, OverTime(unit, lines, series.first_s, end_s, series.step_s, marks))
+    return None
+
+
+def run_charts(series: Series, marks: Sequence[Mark] = ()) -> list[Chart]:
+    panels: list[Panel | Signal] = [*_RUN_PANELS, *(signal for signal in SIGNALS if signal.chart)]
+    return [chart for panel in panels if (chart := panel_chart(panel, series, marks))]
+
+
+def _sources(panel: Panel | Signal, series: Series) -> list[_Source]:
+    peak = f", highest in each {series.step_s} s" if series.step_s > 1 else ""
+    if isinstance(panel, Signal):
+        chart = panel.chart or SignalChart(panel.name, "")
+        return [(chart.title + ("" if panel.of_host else peak), chart.unit, lambda: series.signal(panel, chart.scale))]
+    window = f"in {series.window_s} s windows"
+    sources: dict[Panel, list[_Source]] = {
+        Panel.OUTCOMES: [
+            (f"Requests by outcome{peak}", "requests/s", series.outcomes),
+            (f"Jobs, by the server's own log{peak}", "jobs/s", lambda: series.fpga(_FPGA_ANSWERS)),
+        ],
+        Panel.LATENCY: [
+            (f"Latency of ok requests, {window}", "ms", lambda: series.percentiles(LATENCY)),
+            ("Latency, by the server's own rollups", "ms", series.rollup_latency),
+        ],
+        Panel.TTFT: [(f"Time to first token, {window}", "ms", lambda: series.percentiles(TTFT))],
+        Panel.CONCURRENCY: [(f"Connections and requests in flight{peak}", "count", series.concurrency)],
+        Panel.TOKENS: [
+            (f"Output by replica{peak}", "tokens/s", lambda: series.replicas("output_tokens / span_s", summed=True)),
+            (f"Output{peak}", "tokens/s", series.received_tokens),
+        ],
+        Panel.LOAD: [
+            (
+                f"Requests on each replica, running or waiting{peak}",
+                "requests",
+                lambda: series.replicas("running + waiting"),
+            ),
+            (f"Time that the board was busy{peak}", "% busy", lambda: series.fpga({"busy": "100 * busy_share"})),
+        ],
+    }
+    return sources[panel]

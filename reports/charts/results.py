@@ -1,0 +1,50 @@
+"""Charts of results: a ceiling's steps, a comparison's intervals, and a job's nights."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from reports.analysis.capacity.results import Ceiling, Step
+from reports.analysis.compare.changes import Change
+from reports.analysis.trends import NightRecord
+from reports.blocks import Chart
+from reports.charts.data import Interval, Intervals, OverLoad, OverNights
+from telemetry.metrics import CEILING, ERROR_SHARE, LATENCY, OUTPUT_RATE, Unit
+from telemetry.records import LoadModel
+
+_LOAD_UNITS = {LoadModel.USERS: "users", LoadModel.RATE: "arrivals/s"}
+_CHARTED_BY_NIGHT = (CEILING, LATENCY.percentile(95), OUTPUT_RATE, ERROR_SHARE)
+
+
+def ceiling_charts(ceilings: Mapping[str, Ceiling]) -> Iterator[Chart]:
+    """One line for each named ceiling. Of a level that was run twice, the later is shown."""
+    load_unit = _LOAD_UNITS[next(iter(ceilings.values())).unit]
+    steps = {name: {step.level: step for step in ceiling.steps}.values() for name, ceiling in ceilings.items()}
+    curves: list[tuple[str, str, Callable[[Step], float | None]]] = [
+        ("Throughput against load", "tokens/s", lambda step: step.output_tokens_per_s),
+        ("Latency p95 against load", "ms", lambda step: step.figures.totals.latency_ms.p95),
+        ("Failures against load", "% failed", lambda step: (share := step.figures.totals.error_share) and 100 * share),
+        ("Each user's speed against load", "tokens/s", lambda step: step.user_tokens_per_s),
+    ]
+    for title, unit, read in curves if any(steps.values()) else ():
+        lines = {name: [(step.level, read(step)) for step in own] for name, own in steps.items()}
+        yield Chart(title, OverLoad(unit, lines, load_unit))
+
+
+def change_charts(changes: Sequence[Change]) -> Iterator[Chart]:
+    """Of the changes that are a share of A, and so fit one axis."""
+    rows = [
+        Interval(change.metric.label, 100 * (change.change or 0), 100 * change.interval[0], 100 * change.interval[1])
+        for change in changes
+        if change.interval and change.metric.unit not in (Unit.SHARE, Unit.SECONDS)
+    ]
+    if rows:
+        yield Chart("Changes, with their intervals", Intervals(rows))
+
+
+def trend_charts(nights: Sequence[NightRecord]) -> Iterator[Chart]:
+    units = {Unit.SHARE: "%", Unit.LOAD: _LOAD_UNITS[nights[-1].unit or LoadModel.USERS]}
+    for metric in _CHARTED_BY_NIGHT:
+        scale = 100 if metric.unit is Unit.SHARE else 1
+        line = [(night.ts, scale * night.values[metric.key]) for night in nights if metric.key in night.values]
+        if len(line) > 1 and any(value for _, value in line):
+            data = OverNights(units.get(metric.unit, metric.unit.value), line, [night.ts for night in nights])
+            yield Chart(f"{metric.label}, night by night", data)

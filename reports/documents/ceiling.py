@@ -1,0 +1,108 @@
+"""A ceiling, as a document."""
+
+from collections.abc import Iterator
+
+from reports.analysis.capacity.results import Ceiling, Headroom, Level, Step
+from reports.blocks import Block, Document, Heading, Table, Text
+from reports.charts.results import ceiling_charts
+from reports.documents.phrases import describe, missing_records, simulated_label, slo_reason
+from reports.words import UNKNOWN, count, ms, number, percent
+from telemetry.records import LoadModel
+from telemetry.results import Verdict
+
+
+def ceiling_document(ceiling: Ceiling) -> Document:
+    blocks = [*simulated_label(ceiling.run.simulated), *ceiling_blocks(ceiling)]
+    return Document(f"Ceiling: {ceiling.run.title}", describe(ceiling.run), blocks)
+
+
+def load_words(level: Level | None, unit: LoadModel) -> str:
+    return count(level, "user") if unit is LoadModel.USERS else f"{number(level)} arrivals/s"
+
+
+def ceiling_headline(ceiling: Ceiling) -> str:
+    if ceiling.verdict is Verdict.FAIL:
+        return "No level met the SLO."
+    if ceiling.verdict is Verdict.UNKNOWN:
+        return "The ceiling is unknown: no step gave a sound verdict."
+    level = f"{'at least ' * ceiling.at_least}{load_words(ceiling.level, ceiling.unit)}"
+    what = "meets the SLO up to" if ceiling.slo_level else "gains throughput up to"
+    return f"The server {what} {level}, serving {number(ceiling.requests_per_s)} requests/s."
+
+
+def ceiling_blocks(ceiling: Ceiling) -> Iterator[Block]:
+    yield Text(ceiling_headline(ceiling), "good" if ceiling.verdict is Verdict.PASS else "bad")
+    yield from missing_records(dict.fromkeys(gap for step in ceiling.steps for gap in step_gaps(step)))
+    yield Table(None, list(_facts(ceiling)))
+    yield Heading("Steps")
+    header = [ceiling.unit, "tokens/s", "per user", "ok/s", "TTFT p95", "latency p95", "failed", "requests", "verdict"]
+    yield Table(header, list(map(_step_row, ceiling.steps)))
+    yield from ceiling_charts({"": ceiling})
+
+
+def _facts(ceiling: Ceiling) -> Iterator[list[str]]:
+    unit, peak, clean = ceiling.unit, ceiling.throughput_peak, ceiling.highest_without_errors
+    error_free = (
+        f"{load_words(clean.level, unit)}, at a p95 of {ms(clean.figures.totals.latency_ms.p95)}" if clean else "none"
+    )
+    yield ["Highest load without errors", error_free]
+    yield [
+        "Throughput peak",
+        f"{number(peak.throughput)} tokens/s at {load_words(peak.level, unit)}" if peak else UNKNOWN,
+    ]
+    yield [
+        "More load gives less",
+        f"past {load_words(ceiling.falls_after, unit)}" if ceiling.falls_after else "not seen",
+    ]
+    advice = f"{ceiling.concurrency_per_replica} per replica, counting {count(ceiling.replicas or 1, 'replica')}"
+    yield ["Recommended concurrency", advice if ceiling.concurrency_per_replica else UNKNOWN]
+    if ceiling.headroom:
+        yield from headroom_rows(ceiling, ceiling.headroom)
+    yield ["Ended by", ceiling.ended_by]
+
+
+def headroom_rows(ceiling: Ceiling, headroom: Headroom) -> list[list[str]]:
+    slo, free = headroom.at_slo, headroom.error_free
+    if slo.times:
+        rates = f"{number(slo.requests_per_s)} requests/s over a real peak of {number(slo.peak_requests_per_s)}"
+        at_slo = f"{'at least ' * ceiling.at_least}{number(slo.times)} times: {rates}"
+    else:
+        at_slo = f"unknown: {'the real run has no request rate' if slo.requests_per_s else 'the ceiling met no --slo'}"
+    if free.times:
+        counts = f"{number(free.requesters)} busy requesters over {number(free.peak_connections)} connections"
+        error_free = f"{number(free.times)} times: {counts}, but at a p95 of {ms(free.p95_ms)}"
+    else:
+        error_free = "unknown: it needs an error-free step, and the real run's peak connections"
+    return [["Headroom at the SLO", at_slo], ["Headroom without errors", error_free]]
+
+
+def step_gaps(step: Step) -> list[str]:
+    silent = f"{step.silent_workers} of {step.workers} workers fell silent, so this level was not reached"
+    return [*step.figures.generator.gaps, *([silent] if step.silent_workers else [])]
+
+
+def step_reason(step: Step) -> str | None:
+    """Why it did not pass."""
+    if step.reason or step.verdict is Verdict.PASS:
+        return step.reason
+    deciding = [result for result in step.slos if result.verdict is step.verdict]
+    return (
+        ", ".join(result.slo.text for result in deciding) if step.verdict is Verdict.FAIL else slo_reason(deciding[0])
+    )
+
+
+def step_progress(step: Step) -> str:
+    tokens, p95 = number(step.output_tokens_per_s), ms(step.figures.totals.latency_ms.p95)
+    return f"{load_words(step.level, step.unit)}: {step.verdict}, {tokens} tokens/s, p95 {p95}"
+
+
+def _step_row(step: Step) -> list[str]:
+    totals, reason = step.figures.totals, step_reason(step)
+    return [
+        *map(number, (step.level, step.output_tokens_per_s, step.user_tokens_per_s, step.requests_per_s)),
+        ms(totals.ttft_ms.p95),
+        ms(totals.latency_ms.p95),
+        percent(totals.error_share),
+        number(totals.requests),
+        f"{step.verdict} ({reason})" if reason else step.verdict,
+    ]

@@ -1,0 +1,135 @@
+"""A night's results: as a document, as JUnit XML, and in the index of all nights."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from xml.etree import ElementTree
+
+from reports.analysis.capacity.results import Ceiling
+from reports.analysis.compare.changes import ChangeVerdict
+from reports.analysis.nights import BaselineState, JobProblem, JobResult, Night
+from reports.analysis.report import Report
+from reports.analysis.trends import NightChange
+from reports.analysis.verdicts import RunProblem
+from reports.blocks import Block, Bullets, Document, Heading, Link, Table, Text
+from reports.charts.results import trend_charts
+from reports.documents.ceiling import ceiling_headline
+from reports.documents.generator import generator_reasons
+from reports.documents.phrases import TONES, change_words, slo_sentence, value_words
+from reports.words import count, listed, moment, number, printable, span
+from telemetry.metrics import METRICS_BY_KEY, Metric
+from telemetry.records import OBSERVED
+from telemetry.results import Verdict
+
+_MOST_INDEX_CHARS = 300
+BASELINE_NOTES = {
+    BaselineState.HISTORY_UNKNOWN: "History is unknown, because the store is held. Only the SLOs were judged.",
+    BaselineState.ACCEPTED: "Accepted as the new baseline.",
+    BaselineState.NONE_YET: "No baseline yet: no earlier comparable night has passed.",
+}
+_HEADLINE_VERBS = {Verdict.FAIL: "failed", Verdict.UNKNOWN: "could not be measured", Verdict.PASS: "passed"}
+_PROBLEMS: dict[RunProblem | JobProblem, str] = {
+    RunProblem.INTERRUPTED: "The run broke off before its end.",
+    RunProblem.NONE_SUCCEEDED: "No request succeeded.",
+    RunProblem.MOSTLY_FAILED: "Most requests failed or hung.",
+    JobProblem.TARGET_STOPPED: "The target stopped serving during the run.",
+    JobProblem.CEILING_LIMITED: "The generator was the limit.",
+}
+
+
+def about_report(report: Report) -> str:
+    totals, own = report.figures.totals, report.figures.server_totals
+    if totals.requests:
+        about = f"{count(totals.requests, 'request')} in {span(totals.duration_s)}, {number(totals.failed)} failed."
+    else:
+        about = f"{count(own.requests, 'request')} by the server's own count." if own else "Readings, and no requests."
+    return f"Last 24 hours: {about}" if report.run.source in OBSERVED else about
+
+
+def report_problem(problem: RunProblem | JobProblem | None, report: Report) -> str | None:
+    if problem is RunProblem.GENERATOR_LIMITED:
+        return f"The generator was the limit: {generator_reasons(report.figures.generator.health)[0]}."
+    return _PROBLEMS[problem] if problem else None
+
+
+def ceiling_problem(problem: RunProblem | JobProblem | None, ceiling: Ceiling) -> str | None:
+    return ceiling_headline(ceiling) if problem is JobProblem.NO_CEILING else _PROBLEMS[problem] if problem else None
+
+
+def what_changed(night: Night) -> list[str]:
+    """Worst first."""
+    jobs = [job for verdict in Verdict for job in night.results if job.verdict is verdict]
+    return [f"{job.name}: {line}" for job in jobs for line in _news(job)]
+
+
+def _news(job: JobResult) -> Iterator[str]:
+    if job.problem:
+        yield job.problem
+    yield from (slo_sentence(result) for result in job.slos if result.verdict is not Verdict.PASS)
+    for change in (change for change in job.changes if change.verdict is not ChangeVerdict.SAME):
+        metric = METRICS_BY_KEY[change.metric]
+        how = "has crept" if change.verdict is ChangeVerdict.CREEPING else f"is {change.verdict}"
+        now, before = value_words(metric, change.value), value_words(metric, change.baseline)
+        yield f"{metric.label} {how}: {now} against {before} ({change_words(metric, change.change)})"
+    if job.incidents:
+        yield f"{count(len(job.incidents), 'incident')} ({listed(job.incidents)}); see {job.postmortem}"
+
+
+def night_headline(night: Night) -> str:
+    tally = Counter(job.verdict for job in night.results)
+    parts = [f"{tally[verdict]} {verb}" for verdict, verb in _HEADLINE_VERBS.items() if tally[verdict]]
+    return f"{night.verdict.upper()}: {listed(parts)}."
+
+
+def night_document(night: Night) -> Document:
+    if any(job.changes for job in night.results):
+        no_news = "Nothing changed beyond the usual night-to-night noise."
+    else:
+        no_news = "There is no baseline to compare with."
+    blocks: list[Block] = [Text(night_headline(night), TONES[night.verdict]), Heading("What changed")]
+    blocks.append(Bullets(what_changed(night) or [no_news]))
+    for job in night.results:
+        blocks += _job_blocks(job)
+    return Document("Nightly report", f"{moment(night.started)} | {night.config}", blocks)
+
+
+def _job_blocks(job: JobResult) -> Iterator[Block]:
+    yield Heading(f"{job.name}{' (simulated)' if job.simulated else ''}: {job.verdict}")
+    yield Text(job.about)
+    yield from (Text(slo_sentence(result), TONES[result.verdict]) for result in job.slos)
+    changes = {change.metric: change for change in job.changes}
+    if rows := [_value_row(METRICS_BY_KEY[key], value, changes.get(key)) for key, value in job.values.items()]:
+        yield Table(["", "tonight", "baseline", "change", "noise limit", "verdict"], rows)
+    if job.baseline_state:
+        yield Text(BASELINE_NOTES[job.baseline_state])
+    if job.postmortem:
+        yield Link("Post-mortem", job.postmortem)
+    yield from trend_charts(job.trend)
+
+
+def _value_row(metric: Metric, value: float, change: NightChange | None) -> list[str]:
+    tonight = [metric.label, value_words(metric, value)]
+    if change is None:
+        return [*tonight, "", "", "", ""]
+    limit = change_words(metric, change.limit).replace("+", "\u00b1")
+    return [*tonight, value_words(metric, change.baseline), change_words(metric, change.change), limit, change.verdict]
+
+
+def index_document(nights: Mapping[str, Night]) -> Document:
+    """From each night's folder name and results."""
+    rows: list[list[str | Link]] = [
+        [Link(name, f"{name}/nightly.html"), night.verdict, "; ".join(what_changed(night))[:_MOST_INDEX_CHARS]]
+        for name, night in sorted(nights.items(), key=lambda item: item[1].started, reverse=True)
+    ]
+    return Document("All nights", "", [Table(["night", "verdict", "what changed"], rows)])
+
+
+def to_junit(night: Night) -> str:
+    tally = Counter(job.verdict for job in night.results)
+    counts = {"tests": tally.total(), "failures": tally[Verdict.FAIL], "errors": tally[Verdict.UNKNOWN]}
+    suite = ElementTree.Element("testsuite", {key: str(n) for key, n in counts.items()}, name="tidegauge nightly")
+    for job in night.results:
+        case = ElementTree.SubElement(suite, "testcase", classname=job.kind, name=printable(job.name))
+        if job.verdict is not Verdict.PASS:
+            tag = "failure" if job.verdict is Verdict.FAIL else "error"
+            ElementTree.SubElement(case, tag, message=printable("; ".join(_news(job))))
+    return ElementTree.tostring(suite, encoding="unicode", xml_declaration=True)

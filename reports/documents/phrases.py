@@ -1,0 +1,58 @@
+"""Phrases that several documents share."""
+
+from collections.abc import Iterable, Iterator
+
+from reports.analysis.compare.changes import ChangeVerdict
+from reports.blocks import Text, Tone
+from reports.words import count, moment, ms, number, percent, span
+from telemetry.metrics import Metric, Unit
+from telemetry.records import Run
+from telemetry.results import SloResult, Verdict
+
+TONES: dict[Verdict | ChangeVerdict, Tone] = {
+    Verdict.PASS: "good",
+    Verdict.FAIL: "bad",
+    Verdict.UNKNOWN: "warn",
+    ChangeVerdict.BETTER: "good",
+    ChangeVerdict.WORSE: "bad",
+    ChangeVerdict.SAME: "plain",
+}
+
+
+def describe(run: Run) -> str:
+    parts = [run.run_id, run.scenario or run.source, run.target, run.model, moment(run.started_at or run.created_at)]
+    return " | ".join([*filter(None, parts), *(f"{key}={value}" for key, value in (run.tags or {}).items())])
+
+
+def simulated_label(simulated: bool | None) -> Iterator[Text]:
+    if simulated:
+        yield Text("Simulated: these figures come from a simulator, not from real hardware.", "warn")
+
+
+def missing_records(gaps: Iterable[str]) -> list[Text]:
+    return [Text(f"Records are missing: {gap}.", "warn") for gap in gaps]
+
+
+def value_words(metric: Metric, value: float | None) -> str:
+    return {Unit.SHARE: percent, Unit.MS: ms, Unit.SECONDS: span}.get(metric.unit, number)(value)
+
+
+def change_words(metric: Metric, change: float | None) -> str:
+    if change is None:
+        return ""
+    if metric.unit is Unit.SECONDS:
+        return f"{change:+.1f} s"
+    return f"{change * 100:+.1f}{' points' if metric.unit is Unit.SHARE else '%'}"
+
+
+def slo_reason(result: SloResult) -> str | None:
+    return result.reason.format(metric=result.slo.metric.slo_name) if result.reason else None
+
+
+def slo_sentence(result: SloResult) -> str:
+    value = [] if result.value is None else [value_words(result.slo.metric, result.value)]
+    samples = f"from {'only ' if result.few_samples and result.samples else ''}{count(result.samples, 'request')}"
+    text = f"{result.verdict.upper()} {result.slo.text}: {' '.join([*value, samples])}"
+    if result.open_past_limit:
+        text += f"; {number(result.open_past_limit)} overdue at the stop, the oldest for {ms(result.oldest_open_ms)}"
+    return f"{text} ({slo_reason(result)})" if result.reason else text

@@ -1,0 +1,218 @@
+"""A run's report, as a document."""
+
+from collections.abc import Iterator, Sequence
+
+from reports.analysis.report import Report
+from reports.analysis.verdicts import RunProblem
+from reports.blocks import Block, Bullets, Chart, Document, Heading, Table, Text
+from reports.documents.ceiling import ceiling_blocks
+from reports.documents.generator import generator_reasons
+from reports.documents.peaks import peak_rows
+from reports.documents.phrases import TONES, describe, missing_records, simulated_label, slo_sentence
+from reports.words import UNKNOWN, count, ms, number, percent, span
+from telemetry.metrics import EXPECTED_TOOL, REQUEST_SHARES, STALLED_SHARE, TIMINGS, VALID_TOOL_CALLS
+from telemetry.records import RunStatus
+from telemetry.results import Agents, Figures, KindFigures, ReplicaFigures, Replicas, Spread, Totals, Typing
+from telemetry.units import iso
+
+_ENOUGH_FOR_P99 = 100
+_PROMPT_LENGTH_TOLERANCE = 0.05
+
+
+def report_document(report: Report, charts: Sequence[Chart] = ()) -> Document:
+    blocks = [*caveats(report), *report_blocks(report, charts)]
+    if report.ceiling:
+        blocks += [Heading("Ceiling"), *ceiling_blocks(report.ceiling)]
+    return Document(f"Report: {report.run.title}", describe(report.run), blocks)
+
+
+def caveats(report: Report) -> Iterator[Text]:
+    """What a reader must know before any figure."""
+    run, totals, generator = report.run, report.figures.totals, report.figures.generator
+    yield from simulated_label(run.simulated)
+    if generator.limited:
+        yield Text(
+            f"Generator-limited: {'; '.join(generator_reasons(generator.health))}. These figures show the load "
+            "generator's limit, not the server's. Add --workers, or use another machine.",
+            "bad",
+        )
+    if RunProblem.MOSTLY_FAILED in report.run_verdict.problems:
+        yield Text("Most requests failed or hung, so this run cannot pass.", "bad")
+    if run.status is RunStatus.RUNNING:
+        yield Text(f"This run is still going, with {count(report.figures.still_open, 'request')} open.", "warn")
+    elif run.status is not RunStatus.FINISHED:
+        yield Text(f"This run was {run.status} before its planned end.", "warn")
+    if totals.stalled:
+        hung = f"{count(totals.stalled, 'request')} ({percent(totals.stalled_share)})"
+        yield Text(
+            f"{hung} stayed silent from the stop until cut off. They count as cancelled, and may have hung.", "warn"
+        )
+    yield from missing_records(generator.gaps)
+    yield from (Text(note, "warn") for note in report_notes(report))
+
+
+def report_notes(report: Report) -> Iterator[str]:
+    yield from report.notes
+    if report.is_kept_copy:
+        yield "The rows were pruned; this is the report kept then."
+    if report.pruned_before_s is not None:
+        yield f"Rows from before {iso(round(report.pruned_before_s))} were pruned, and are not counted."
+    if report.warmup_requests is not None:
+        warmup = f"{report.run.known_settings.warmup_s:g} s warm-up"
+        yield f"The {report.warmup_requests:,} requests of the {warmup} are stored, and left out of the figures."
+    if report.store_error:
+        yield f"{report.store_error} This report comes from the run's journal, which a later command will load."
+    if report.run_error:
+        yield report.run_error
+
+
+def report_blocks(report: Report, charts: Sequence[Chart] = ()) -> Iterator[Block]:
+    figures = report.figures
+    yield from _slos(report)
+    yield from (Heading("Traffic"), Table(None, [*_traffic(figures)]))
+    yield from _timings(figures.totals)
+    yield from charts
+    if len(figures.by_kind) > 1:
+        yield from (Heading("By kind"), _kinds(figures.by_kind))
+    if figures.errors:
+        rows = [[number(e.requests), e.outcome, str(e.http_status or ""), e.error or ""] for e in figures.errors]
+        yield from (Heading("Commonest failures"), Table(["requests", "outcome", "status", "error"], rows))
+    if figures.typing:
+        yield from _typing(figures.typing)
+    if figures.agents:
+        yield from _agents(figures.agents)
+    if figures.replicas:
+        yield from _replicas(figures.replicas)
+    yield Heading("Peaks and worst moments")
+    if figures.peaks_deferred:
+        yield Text("With so many requests these take a moment. They appear once the run is over, or if you zoom in.")
+    else:
+        yield Table(None, [*peak_rows(report)])
+
+
+def _slos(report: Report) -> Iterator[Block]:
+    if report.slos:
+        yield Heading("SLOs")
+    for result in report.slos:
+        yield Text(slo_sentence(result), TONES[result.verdict])
+    if (good := report.goodput) and good.share is not None:
+        yield Text(
+            f"{number(good.requests_per_s)} requests/s ({percent(good.share)}) met every limit.", label="Goodput:"
+        )
+
+
+def _timings(totals: Totals) -> Iterator[Block]:
+    rows = [
+        [timing.label, *map(ms, (spread.p50, spread.p95, spread.p99, spread.max)), number(spread.count)]
+        for timing in TIMINGS
+        if (spread := totals.timings[timing.key]).count
+    ]
+    if rows:
+        yield from (Heading("Timing of ok requests"), Table(["", "p50", "p95", "p99", "max", "samples"], rows))
+        if totals.latency_ms.count < _ENOUGH_FOR_P99:
+            yield Text("Few samples: below 100, the p99 is just the slowest request; below 20, so is the p95.")
+
+
+def _traffic(figures: Figures) -> Iterator[list[str]]:
+    totals, prompts, generator = figures.totals, figures.prompts, figures.generator
+    if own := figures.server_totals:
+        yield ["Server's own count", f"{count(own.requests, 'request')}, {count(own.tokens, 'token')} ({own.source})"]
+    if not totals.requests:
+        yield ["Requests", "no per-request rows"]
+        return
+    outcomes = ", ".join(f"{number(amount)} {outcome}" for outcome, amount in totals.outcomes.items())
+    yield ["Requests", f"{number(totals.requests)} in {span(totals.duration_s)}: {outcomes}"]
+    for share in REQUEST_SHARES:
+        if share is not STALLED_SHARE:  # that one is among the caveats
+            yield [share.label, percent(totals.shares[share.key])]
+    yield ["Rate", f"{number(totals.sent_per_s)}/s sent, {number(totals.requests_per_s)}/s ok"]
+    tokens = f"{number(totals.output_tokens)}, or {number(totals.output_tokens_per_s)}/s"
+    if estimated := totals.requests_with_estimated_tokens:
+        tokens += f" (estimated from chunks for {count(estimated, 'request')} without the server's count)"
+    yield ["Output tokens", UNKNOWN if totals.output_tokens is None else tokens]
+    if totals.cached_share is not None:
+        yield ["Prompt tokens cached", percent(totals.cached_share)]
+    if prompts.length_ratio_p50 is not None and abs(prompts.length_ratio_p50 - 1) > _PROMPT_LENGTH_TOLERANCE:
+        yield ["Prompt length", f"{percent(prompts.length_ratio_p50)} of what was asked, by the server's count"]
+    if prompts.over_context:
+        yield ["Over the context", f"{count(prompts.over_context, 'prompt')}, sent uncut"]
+    if generator.limited is False:
+        cpu, lateness = f"{percent(generator.cpu_share)} of a core", f"sends {ms(generator.late_p99_ms)} late at p99"
+        yield ["Generator", f"kept up: {cpu}, {lateness}, {generator.timestamps} timestamps"]
+
+
+def _kinds(by_kind: dict[str, KindFigures]) -> Table:
+    def row(kind: str, totals: Totals) -> list[str]:
+        timings = (totals.ttft_ms.p50, totals.ttft_ms.p95, totals.latency_ms.p50, totals.latency_ms.p95)
+        tokens_per_s = number(totals.output_tokens_per_s)
+        return [kind, number(totals.requests), percent(totals.error_share), *map(ms, timings), tokens_per_s]
+
+    header = ["kind", "requests", "failed", "TTFT p50", "TTFT p95", "latency p50", "latency p95", "tokens/s"]
+    return Table(header, [row(kind, figures.totals) for kind, figures in by_kind.items()])
+
+
+def _middle_and_tail(spread: Spread) -> str:
+    return f"p50 {ms(spread.p50)}, p95 {ms(spread.p95)}, from {number(spread.count)}" if spread.count else "no samples"
+
+
+def _typing(typing: Typing) -> Iterator[Block]:
+    ready = f"{percent(typing.ready_at_enter)} ({number(typing.blits)} of {count(typing.enters, 'Enter')})"
+    rows = [
+        ["Ready at Enter", "unknown: a replay sends no blits" if typing.ready_at_enter is None else ready],
+        ["Enter to reply, when not ready", _middle_and_tail(typing.enter_to_reply_ms)],
+        ["Unanswered or empty", number(typing.failed_enters)],
+    ]
+    yield from (Heading("At Enter"), Table(None, rows))
+
+
+def _agents(agents: Agents) -> Iterator[Block]:
+    yield Heading("Agents")
+    rows = [["Tasks", f"{number(agents.completed_tasks)} of {number(agents.tasks)} completed"]]
+    if agents.completed_tasks:
+        spent = agents.time_share
+        rows.append(["Whole task", _middle_and_tail(agents.task_ms)])
+        rows.append(
+            ["Time spent on", f"model {percent(spent.model)}, tool {percent(spent.tool)}, human {percent(spent.human)}"]
+        )
+    if agents.tool_calls:
+        rows.append([VALID_TOOL_CALLS.label, f"{percent(agents.valid_share)} of {number(agents.tool_calls)}"])
+        rows.append(["Visible to dispatchable", _middle_and_tail(agents.dispatch_lead_ms)])
+    else:
+        yield Text("The model made no tool call, so each task was one request. Is the server's tool parser on?", "warn")
+    if agents.scored_tasks:
+        scored = count(agents.scored_tasks, "task")
+        rows.append([EXPECTED_TOOL.label, f"{percent(agents.expected_tool_share)} of {scored}"])
+    yield Table(None, rows)
+
+
+def _replicas(replicas: Replicas) -> Iterator[Block]:
+    yield Heading("Replicas")
+    if replicas.proxied:
+        yield Bullets(
+            [f"{url} is a proxy over several replicas, so its figures are left out." for url in replicas.proxied]
+        )
+    if replicas.each:
+        header = [
+            "replica",
+            "tokens/s",
+            "requests/min",
+            "share",
+            "KV peak",
+            "prefix hits",
+            "drafts accepted",
+            "restarts",
+        ]
+        yield Table(header, [_replica_row(replica) for replica in (*replicas.each, replicas.sum)])
+        yield Text(f"From {replicas.source}.")
+
+
+def _replica_row(replica: ReplicaFigures) -> list[str]:
+    row = [
+        replica.replica,
+        number(replica.output_tokens_per_s),
+        number(replica.requests_per_min),
+        percent(replica.share),
+    ]
+    if not (own := replica.readings):
+        return [*row, "", "", "", ""]
+    return [*row, *map(percent, (own.kv_used_max, own.prefix_hit_share, own.draft_acceptance)), number(own.restarts)]

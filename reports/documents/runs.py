@@ -1,0 +1,25 @@
+"""The list of runs."""
+
+from collections.abc import Sequence
+
+from reports.blocks import Table
+from reports.words import moment, number
+from telemetry.results import ListedRun
+
+
+def runs_table(listing: Sequence[ListedRun]) -> Table:
+    return Table(["run", "name", "started", "what", "target", "requests", "status", "tags"], list(map(_row, listing)))
+
+
+def _row(listed: ListedRun) -> list[str]:
+    run = listed.run
+    return [
+        run.run_id,
+        run.name or "",
+        moment(run.started_at or run.created_at),
+        " ".join(filter(None, (run.source, run.scenario, "(simulated)" if run.simulated else None))),
+        run.target or "",
+        number(listed.requests),
+        run.status,
+        " ".join(f"{key}={value}" for key, value in (run.tags or {}).items()),
+    ]

@@ -1,5 +1,0 @@
-"""One check in each file, found by being here.
-
-A check has `CODES` and `check(case)`, which yields findings, or says for a code why it is ruled out or could
-not be checked.
-"""

@@ -1,0 +1,227 @@
+"""Typed results as the JSON that is released: what `--json` prints, the Python API returns, and the store keeps.
+
+A struct becomes an object with its fields' names, an enum its value, and a moment ISO 8601. The functions below are the
+types whose released shape differs from that. Keys may be added here, but never renamed or dropped.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from enum import Enum
+from typing import Any
+
+import msgspec
+
+from reports.analysis.capacity.results import Ceiling, Step
+from reports.analysis.compare.changes import CONFIDENCE, Change
+from reports.analysis.compare.runs import Comparison
+from reports.analysis.diagnosis.context import Finding
+from reports.analysis.diagnosis.postmortem import Diagnosis
+from reports.analysis.nights import JobResult
+from reports.analysis.report import Report
+from reports.documents.ceiling import step_gaps, step_reason
+from reports.documents.comparison import compared_at, comparison_warnings
+from reports.documents.generator import generator_reasons
+from reports.documents.night import BASELINE_NOTES
+from reports.documents.phrases import slo_reason
+from reports.documents.report import report_notes
+from telemetry.records import Run
+from telemetry.results import (
+    Figures,
+    GeneratorFigures,
+    KindFigures,
+    ListedRun,
+    PeakSources,
+    ReplicaFigures,
+    SloResult,
+    Totals,
+)
+from telemetry.store.kept import JsonObject
+from telemetry.units import iso
+
+
+def to_json(result: object) -> Any:
+    return _encode(result)
+
+
+@functools.singledispatch
+def _encode(value: object) -> object:
+    return value
+
+
+@_encode.register
+def _enum(value: Enum) -> object:
+    return value.value
+
+
+@_encode.register
+def _moment(value: datetime) -> str:
+    return value.isoformat()
+
+
+@_encode.register(list)
+@_encode.register(tuple)
+def _sequence(values: Sequence[object]) -> list[object]:
+    return list(map(_encode, values))
+
+
+@_encode.register(dict)
+def _mapping(values: Mapping[Any, object]) -> JsonObject:
+    return {str(key): _encode(value) for key, value in values.items()}
+
+
+@_encode.register
+def _struct(value: msgspec.Struct) -> JsonObject:
+    return _fields(value)
+
+
+def _fields(value: msgspec.Struct, *, without: Sequence[str] = (), inlined: Sequence[str] = ()) -> JsonObject:
+    """An inlined field's own keys take its place."""
+    found: JsonObject = {}
+    for name in value.__struct_fields__:
+        if name in inlined:
+            found |= to_json(getattr(value, name)) or {}
+        elif name not in without:
+            found[name] = _encode(getattr(value, name))
+    return found
+
+
+def _attributes(value: object, *names: str) -> JsonObject:
+    return {name: _encode(getattr(value, name)) for name in names}
+
+
+# Runs and reports
+
+
+@_encode.register
+def _run(run: Run) -> JsonObject:
+    times = {"created_at": run.created_at, "started_at": run.started_at, "ended_at": run.ended_at}
+    return _fields(run) | {name: at_s and iso(at_s) for name, at_s in times.items()}
+
+
+@_encode.register
+def _listed_run(listed: ListedRun) -> JsonObject:
+    return _fields(listed, inlined=["run"])
+
+
+@_encode.register
+def _totals(totals: Totals) -> JsonObject:
+    return _fields(totals, inlined=["shares", "timings"])
+
+
+@_encode.register
+def _peak_sources(sources: PeakSources) -> JsonObject:
+    return {figure: source for figure, source in _fields(sources).items() if source}
+
+
+@_encode.register
+def _kind_figures(figures: KindFigures) -> JsonObject:
+    return _fields(figures, inlined=["totals", "peaks"])
+
+
+@_encode.register
+def _replica(replica: ReplicaFigures) -> JsonObject:
+    return _fields(replica, inlined=["readings"])
+
+
+@_encode.register
+def _generator(generator: GeneratorFigures) -> JsonObject:
+    known = _fields(generator, inlined=["health"]) if generator.health else _attributes(generator, "limited", "gaps")
+    return known | {"reasons": generator_reasons(generator.health)}
+
+
+@_encode.register
+def _figures(figures: Figures) -> JsonObject:
+    return _fields(figures, without=["peaks_deferred"], inlined=["totals", "peaks"])
+
+
+@_encode.register
+def _slo_result(result: SloResult) -> JsonObject:
+    slo = result.slo
+    rule = {"slo": slo.text, "limit": slo.limit, "unit": slo.metric.unit.value, "why": slo_reason(result)}
+    return rule | _fields(result, without=["slo", "reason"])
+
+
+@_encode.register
+def _report(report: Report) -> JsonObject:
+    judged = _attributes(report, "slos", "goodput", "run_verdict") | {"verdict": _encode(report.slo_verdict)}
+    ceiling = _attributes(report, "ceiling") if report.ceiling else {}
+    return {"run": _run(report.run), **_figures(report.figures), **judged, "notes": [*report_notes(report)], **ceiling}
+
+
+# Ceilings
+
+
+@_encode.register
+def _step(step: Step) -> JsonObject:
+    figures = _figures(step.figures)
+    del figures["by_kind"]
+    figures["generator"]["gaps"] = step_gaps(step)
+    own = _fields(step, without=["unit", "level", "figures", "reason", "silent_workers", "workers"])
+    return {step.unit.value: step.level, **figures, **own, "why": _encode(step_reason(step)), "goodput": None}
+
+
+@_encode.register
+def _ceiling(ceiling: Ceiling) -> JsonObject:
+    unit, clean, peak = ceiling.unit.value, ceiling.highest_without_errors, ceiling.throughput_peak
+    return {
+        "ceiling": ceiling.level,
+        "slo_ceiling": ceiling.slo_level,
+        "highest_without_errors": clean
+        and {unit: clean.level, "p95_ms": clean.figures.totals.latency_ms.p95, "requesters": clean.requesters},
+        "throughput_peak": peak and {unit: peak.level, "output_tokens_per_s": peak.throughput},
+        **_fields(ceiling, without=["level", "slo_level", "highest_without_errors", "throughput_peak"]),
+    }
+
+
+# Comparisons and nights
+
+
+@_encode.register
+def _change(change: Change) -> JsonObject:
+    return {"metric": change.metric.key} | _attributes(change, "a", "b", "change", "interval", "verdict")
+
+
+@_encode.register
+def _comparison(comparison: Comparison) -> JsonObject:
+    return _attributes(
+        comparison, "verdict", "measured", "a", "b", "min_change", "settings_that_differ", "ceilings"
+    ) | {
+        "metrics": _encode(comparison.changes),
+        "confidence": CONFIDENCE,
+        "compared_at": compared_at(comparison),
+        "warnings": list(comparison_warnings(comparison)),
+    }
+
+
+@_encode.register
+def _job_result(job: JobResult) -> JsonObject:
+    note = BASELINE_NOTES[job.baseline_state] if job.baseline_state else None
+    return _fields(job, without=["baseline_state"]) | {"baseline_note": note}
+
+
+# Post-mortems
+
+
+@_encode.register
+def _diagnosis(diagnosis: Diagnosis) -> JsonObject:
+    numbered = enumerate(diagnosis.incidents, 1)
+    return {
+        "summary": _report(diagnosis.report),
+        **_attributes(diagnosis, "runs", "impact", "headroom"),
+        "findings": [_finding(finding, number) for number, incident in numbered for finding in incident],
+        "ruled_out": [_attributes(item, "code", "evidence") for item in diagnosis.ruled_out],
+        "not_checked": [_attributes(item, "code", "needs") for item in diagnosis.not_checked],
+    }
+
+
+def _finding(finding: Finding, incident: int) -> JsonObject:
+    return {
+        "code": finding.code.value,
+        "incident": incident,
+        "start": iso(finding.start_s),
+        "end": iso(finding.end_s),
+        "duration_s": round(finding.duration_s, 3),
+        **_attributes(finding, "subject", "title", "observed", "inferred", "remedy", "query"),
+        "evidence": _encode(finding.generator or finding.evidence),
+    }

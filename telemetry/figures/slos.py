@@ -1,0 +1,89 @@
+"""The counts that an SLO is judged on, and goodput.
+
+A timing is taken as a user would feel it. A failure counts as slower than any limit, and so does a request that was cut
+off unfinished when it was already past the limit.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from telemetry.figures.scope import Scope
+from telemetry.metrics import Share, Timing
+from telemetry.records import Cancellation
+from telemetry.results import Goodput
+from telemetry.slo import Slo
+from telemetry.sql import ANSWERED_OR_FAILED, FAILED, STALLED, percentile, quote
+from telemetry.store.db import Db
+from telemetry.units import ratio
+
+_CUT_OFF = f"outcome = 'cancelled' AND error IS DISTINCT FROM {quote(Cancellation.ON_PURPOSE)}"
+_INFINITE = "'inf'::DOUBLE"
+
+
+class SloCounts(msgspec.Struct, kw_only=True):
+    value: float | None  # infinite where the percentile falls on a failure
+    value_if_stalled_failed: float | None
+    samples: int
+    missed: int
+    measured: int  # samples with a value of their own, as opposed to failures
+    judged: int  # the samples, and the ok requests that lack this timing
+    open_past_limit: int
+    oldest_open_ms: float | None
+
+
+def count_for_slo(db: Db, requests: str, slo: Slo) -> SloCounts:
+    """`requests` is a subquery."""
+    if slo.kind:
+        requests = f"(FROM {requests} WHERE kind = {quote(slo.kind)})"
+    if isinstance(slo.metric, Share):
+        return _count_share(db, requests, slo.metric)
+    return _count_timing(db, requests, slo, slo.metric)
+
+
+def _count_timing(db: Db, requests: str, slo: Slo, timing: Timing) -> SloCounts:
+    overdue = f"{_CUT_OFF} AND NOT ({slo.allows_sql(timing.felt_sql(unfinished=True))})"
+    felt = f"CASE WHEN outcome = 'ok' THEN {timing.felt_sql()} WHEN {FAILED} OR {overdue} THEN {_INFINITE} END"
+    # A time from the send grows while a request hangs. A time within the stream may show nothing of it.
+    if_stalled_failed = "felt" if timing.counts_from_send else f"coalesce(felt, if({STALLED}, {_INFINITE}, NULL))"
+    return db.struct(
+        SloCounts,
+        f"""SELECT {percentile("felt", slo.percent)} AS value,
+            {percentile(if_stalled_failed, slo.percent)} AS value_if_stalled_failed,
+            count(felt) AS samples, count(*) FILTER (felt > {slo.limit}) AS missed,
+            count(felt) FILTER (outcome = 'ok') AS measured,
+            count(*) FILTER (outcome = 'ok' OR felt IS NOT NULL) AS judged,
+            count(*) FILTER ({overdue}) AS open_past_limit, max(latency_ms) FILTER ({overdue}) AS oldest_open_ms
+            FROM (SELECT *, {felt} AS felt FROM {requests})""",
+    )
+
+
+def _count_share(db: Db, requests: str, share: Share) -> SloCounts:
+    part, whole, stalled, oldest_stalled_ms = db.values(
+        f"SELECT {share.counts_sql}, count(*) FILTER ({STALLED}), max(latency_ms) FILTER ({STALLED}) FROM {requests}"
+    )
+    return SloCounts(
+        value=ratio(part, whole),
+        value_if_stalled_failed=ratio(part + stalled, whole + stalled),
+        samples=whole,
+        missed=part,
+        measured=whole,
+        judged=whole,
+        open_past_limit=stalled,
+        oldest_open_ms=oldest_stalled_ms,
+    )
+
+
+def goodput(db: Db, scope: Scope, slos: Sequence[Slo], duration_s: float | None) -> Goodput:
+    """Requests that were ok and, each by itself, within every timing limit."""
+    conditions = ["outcome = 'ok'"]
+    for slo in slos:
+        if isinstance(timing := slo.metric, Timing):
+            other_kind = f"kind != {quote(slo.kind)} OR " if slo.kind else ""
+            one_chunk = "" if timing.counts_from_send else f"{timing.felt_sql()} IS NULL OR "
+            conditions.append(f"({other_kind}{one_chunk}{slo.allows_sql(timing.felt_sql())})")
+    good, unknown, ended = db.values(
+        f"""SELECT count(*) FILTER (good), count(*) FILTER (good IS NULL), count(*)
+            FROM (SELECT {" AND ".join(conditions)} AS good FROM {scope.requests} WHERE {ANSWERED_OR_FAILED})"""
+    )
+    return Goodput(None, None, None) if unknown else Goodput(good, ratio(good, ended), ratio(good, duration_s))

@@ -1,0 +1,71 @@
+"""Whether the load generator, and not the server, was the limit. Reports and the live views share this rule.
+
+Each request may show symptoms of a generator that has fallen behind, and each tick says how busy its worker was. The
+generator is the limit when enough of either add up. The symptoms are defined as SQL for the store, and again for a
+record that is not in the store yet. A property test holds the two equal.
+"""
+
+from enum import Enum, auto
+
+import msgspec
+
+from telemetry.records import GeneratorFault, Request
+from telemetry.sql import GENERATOR_FAULT, WAITED_MS
+
+# A first token's time is in doubt when it sat unread behind later bytes for longer than both of these.
+DOUBT_MS, DOUBT_SHARE_OF_TTFT = 5.0, 0.02
+# A send is late when our own loop held it for longer than both of these.
+LATE_MS, LATE_SHARE_OF_TTFT = 25.0, 0.05
+BUSY_CPU_SHARE = 0.9
+
+_MOST_DOUBTFUL_SHARE, _MOST_LATE_SHARE, _MOST_BUSY_TICK_SHARE = 0.005, 0.02, 0.25
+_FEWEST_REQUESTS, _FEWEST_TICKS = 3, 4  # one hiccup is not a limit
+_GENERATOR_FAULTS = frozenset(GeneratorFault)
+
+# The counts of a GeneratorHealth that come from requests, as aggregates.
+SYMPTOMS_SQL = f"""count(*) AS requests,
+    count(*) FILTER (doubt_ms > greatest({DOUBT_MS}, {DOUBT_SHARE_OF_TTFT} * {WAITED_MS})) AS doubtful_timings,
+    count(*) FILTER (late_ms > greatest({LATE_MS}, {LATE_SHARE_OF_TTFT} * {WAITED_MS})) AS late_sends,
+    count(*) FILTER ({GENERATOR_FAULT}) AS own_failures"""
+
+
+class GeneratorLimit(Enum):
+    READ_LATE = auto()
+    SENT_LATE = auto()
+    CPU = auto()
+    FILES_OR_PORTS = auto()
+
+
+class GeneratorHealth(msgspec.Struct):
+    """`ticks` and `busy_ticks` are those of the busiest worker."""
+
+    requests: int = 0
+    doubtful_timings: int = 0
+    late_sends: int = 0
+    own_failures: int = 0
+    ticks: int = 0
+    busy_ticks: int = 0
+
+    def count(self, request: Request) -> None:
+        waited_ms = (request.latency_ms or 0) if request.ttft_ms is None else request.ttft_ms
+        self.requests += 1
+        self.doubtful_timings += (request.doubt_ms or 0) > max(DOUBT_MS, DOUBT_SHARE_OF_TTFT * waited_ms)
+        self.late_sends += (request.late_ms or 0) > max(LATE_MS, LATE_SHARE_OF_TTFT * waited_ms)
+        self.own_failures += request.error in _GENERATOR_FAULTS
+
+    def add_requests_of(self, other: "GeneratorHealth") -> None:
+        self.requests += other.requests
+        self.doubtful_timings += other.doubtful_timings
+        self.late_sends += other.late_sends
+        self.own_failures += other.own_failures
+
+    def limits(self) -> list[GeneratorLimit]:
+        """Empty when the generator kept up."""
+        reached = {
+            GeneratorLimit.READ_LATE: self.doubtful_timings
+            >= max(_FEWEST_REQUESTS, self.requests * _MOST_DOUBTFUL_SHARE),
+            GeneratorLimit.SENT_LATE: self.late_sends >= max(_FEWEST_REQUESTS, self.requests * _MOST_LATE_SHARE),
+            GeneratorLimit.CPU: self.busy_ticks >= max(_FEWEST_TICKS, self.ticks * _MOST_BUSY_TICK_SHARE),
+            GeneratorLimit.FILES_OR_PORTS: self.own_failures > 0,
+        }
+        return [limit for limit, is_reached in reached.items() if is_reached]

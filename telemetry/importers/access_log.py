@@ -1,0 +1,106 @@
+"""What every proxy's access log shares. A format gives an `AccessEntry` for each line, and this makes the records."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable
+
+import msgspec
+
+from telemetry.importers.staging import Options
+from telemetry.privacy import visitor_key
+from telemetry.records import Event, EventCode, Outcome, Request
+from telemetry.wire.apis import api_at
+from telemetry.wire.upstreams import backend_of
+
+# Paths that ask a model for something, besides those of the APIs that we speak.
+_INFERENCE = re.compile(
+    r"/(completions?|responses|messages|embeddings|generate|chat|infill|rerank|invocations)/?(\?|$)"
+)
+_CLIENT_CLOSED, _BAD_GATEWAY = 499, 502
+_LONGEST_REQUEST_S = 1e7
+_FORGET_EVERY_S = 60  # of the log's time: the counts of repeated lines are dropped, but for the current ten seconds
+
+
+class AccessEntry(msgspec.Struct, kw_only=True, gc=False):
+    """One line of any proxy's access log. What the log does not have is left empty."""
+
+    ended_s: float
+    status: int  # 499 if the client left first
+    method: str = ""
+    path: str = ""
+    duration_s: float | None = None
+    client_address: str | None = None
+    forwarded_for: str = ""
+    request_id: str = ""
+    body_bytes: str | None = None
+    # Each that was tried, as HOST:PORT, with ", " between. A last name with no port says that none was left to try.
+    upstreams: str = ""
+    exact_times: str = ""  # as written, to tell apart requests of one second that have no id
+
+
+@functools.lru_cache(maxsize=256)
+def _is_inference(path: str) -> bool:
+    return bool(_INFERENCE.search(path) or api_at(path.partition("?")[0]))
+
+
+class AccessLogParser:
+    """A line parser for one file. Only POSTs to inference paths are requests."""
+
+    def __init__(self, program: str, read_entry: Callable[[str], AccessEntry], options: Options) -> None:
+        self._program, self._read_entry, self._options = program, read_entry, options
+        self._repeats: dict[tuple[int, str], int] = {}
+        self._forgotten_at_s = 0
+
+    def __call__(self, line: str) -> Request | Event | None:
+        entry = self._read_entry(line)
+        status, path, upstreams, duration_s = entry.status, entry.path, entry.upstreams, entry.duration_s
+        if not 0 <= status <= 999:
+            raise ValueError(f"{status} is not an HTTP status")
+        address = entry.forwarded_for.partition(",")[0] or entry.client_address
+        visitor = visitor_key(address, self._options.visitor_salt) if address else None
+        if path.startswith("/metrics") and status == 200:
+            code = EventCode.METRICS_VIA_PROXY
+            return Event(entry.ended_s, self._program, code, visitor or "a client", backend_of(upstreams))
+        if entry.method not in ("POST", "") or (path and not _is_inference(path)):
+            return None
+        if duration_s is not None and not 0 <= duration_s < _LONGEST_REQUEST_S:
+            raise ValueError(f"a request time of {duration_s:g} s is out of range")
+        key = self._key(entry)
+        return Request(
+            request_id=entry.request_id or f"{key}-{entry.exact_times}",
+            sent_at=entry.ended_s - (duration_s or 0),
+            kind="request",
+            outcome=_outcome(status),
+            visitor=visitor,
+            latency_ms=None if duration_s is None else round(duration_s * 1000, 3),
+            http_status=status,
+            error=None if status < 300 else _error(status, upstreams),
+            backend=backend_of(upstreams) if status != _BAD_GATEWAY else None,
+            attempts=upstreams if ", " in upstreams or (status == _BAD_GATEWAY and upstreams) else None,
+            log_key=key,
+        )
+
+    def _key(self, entry: AccessEntry) -> str:
+        """From only the fields that the barest log has, so that a richer log gives the same key for the same request.
+
+        Stores hold these keys, so what goes into one never changes.
+        """
+        second = int(entry.ended_s)
+        if abs(second - self._forgotten_at_s) > _FORGET_EVERY_S:
+            self._repeats = {line: n for line, n in self._repeats.items() if line[0] // 10 == second // 10}
+            self._forgotten_at_s = second
+        fields = f"{entry.client_address} {entry.method} {entry.status} {entry.body_bytes} {entry.path}"
+        nth = self._repeats[second, fields] = self._repeats.get((second, fields), 0) + 1
+        return hashlib.blake2b(f"{second} {fields} {nth}".encode(), digest_size=8).hexdigest()
+
+
+@functools.cache
+def _outcome(status: int) -> Outcome:
+    return Outcome.OK if 200 <= status < 300 else Outcome.CANCELLED if status == _CLIENT_CLOSED else Outcome.HTTP_ERROR
+
+
+def _error(status: int, upstreams: str) -> str:
+    if status == _BAD_GATEWAY and upstreams and backend_of(upstreams) is None:
+        return "no live upstreams"
+    return "the client closed the connection" if status == _CLIENT_CLOSED else f"HTTP {status}"

@@ -1,0 +1,79 @@
+"""Things that were done, each a time and a text: as JSON Lines, as CSV or as plain lines.
+
+Only the first can be told from one line. The other two are tried last, when no format has claimed the file.
+"""
+
+import contextlib
+import functools
+import re
+from typing import Any
+
+import msgspec
+
+from telemetry.files import tables
+from telemetry.files.times import AmbiguousDate, TimeReader
+from telemetry.importers.log_format import LogFormat, json_object
+from telemetry.importers.staging import MAX_EVENT_CHARS, LineParser, Options
+from telemetry.records import Event, EventCode, LogRole
+
+TIME_NAMES = ("time", "ts", "timestamp", "unixtime", "epoch", "at", "when", "date", "datetime")
+_MOST_TIME_CHARS, _MOST_TIME_WORDS = 60, 6
+TEXT_NAMES = ("event", "text", "message", "note", "description", "what")
+
+
+def is_event_header(names: list[str]) -> bool:
+    return any(name in names for name in TIME_NAMES) and any(name in names for name in TEXT_NAMES)
+
+
+def event_of(fields: dict[str, Any], times: TimeReader) -> Event:
+    when, text = (next((str(fields[n]) for n in names if fields.get(n)), "") for names in (TIME_NAMES, TEXT_NAMES))
+    if fields.get("date") and fields.get("time"):
+        when = f"{fields['date']} {fields['time']}"
+    if not text:
+        raise ValueError("the event has no text")
+    return Event(times.read(when), "events", EventCode.NOTE, text[:MAX_EVENT_CHARS])
+
+
+def parse_csv_row(header: tables.Header, cells: list[str], times: TimeReader) -> Event:
+    last = len(header.names) - 1
+    if header.names[last] in TEXT_NAMES:  # nobody quotes a sentence that they type by hand
+        cells = [*cells[:last], f"{header.delimiter} ".join(filter(None, cells[last:]))]
+    return event_of(tables.named(header, cells), times)
+
+
+def _parse_json_line(line: str, times: TimeReader) -> Event:
+    return event_of({tables.plain_name(k): v for k, v in msgspec.json.decode(line, type=dict).items()}, times)
+
+
+def parse_text_line(line: str, times: TimeReader) -> Event | None:
+    if line.startswith("#"):
+        return None
+    for gap in reversed(
+        list(re.finditer(r"[\s,;|]+", line[:_MOST_TIME_CHARS]))[:_MOST_TIME_WORDS]
+    ):  # the longest opening that is a time
+        try:
+            when = line[: gap.start()].strip("[]:")
+            return Event(times.read(when), "events", EventCode.NOTE, line[gap.end() :][:MAX_EVENT_CHARS])
+        except AmbiguousDate:
+            raise
+        except ValueError:
+            continue
+    raise ValueError("expected a date and time, then some text")
+
+
+def is_event_text(lines: list[str]) -> bool:
+    """A time, then words. A table or an access log that we failed to know must not pass for events."""
+    read = 0
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            event = parse_text_line(line, TimeReader(date_order="dmy"))
+            read += event is None or (event.text[:1].isalpha() and not {"POST", "GET"} & set(event.text.split()))
+    return read == len(lines) and not all(line.startswith("#") for line in lines)
+
+
+def _parser_for(line: str, options: Options) -> LineParser | None:
+    is_event = is_event_header(list(map(tables.plain_name, json_object(line))))
+    return functools.partial(_parse_json_line, times=options.times) if is_event else None
+
+
+FORMAT = LogFormat(name="events", role=LogRole.EVENTS, parser_for=_parser_for)

@@ -1,0 +1,40 @@
+"""nginx's error log. The client's address and request are left out."""
+
+import functools
+import re
+
+from telemetry.files.times import TimeReader
+from telemetry.importers.log_format import LogFormat
+from telemetry.importers.staging import LineParser, Options
+from telemetry.records import Event, EventCode, LogRole
+
+_LINE = re.compile(r"(\d{4}/\d\d/\d\d \d\d:\d\d:\d\d) \[(\w+)\] \d+#\d+: (.*?)(?:, client: .*)?$")
+_MOST_LINE_CHARS, _MOST_TEXT_CHARS = 4096, 300
+_CODES = {
+    "no live upstreams": EventCode.NO_LIVE_UPSTREAMS,
+    "temporarily disabled": EventCode.UPSTREAM_DISABLED,
+    "while connecting to upstream": EventCode.UPSTREAM_REFUSED,
+    "while reading response header from upstream": EventCode.UPSTREAM_FAILED,
+    "while reading upstream": EventCode.STREAM_DIED,
+}
+
+
+def _parse(line: str, times: TimeReader) -> Event | None:
+    found = _LINE.match(line[:_MOST_LINE_CHARS])
+    if found is None:
+        raise ValueError("the line is not from nginx's error log")
+    when, level, text = found.groups()
+    if level in ("debug", "info") or (level == "notice" and "signal process started" not in text):
+        return None
+    code = next((code for words, code in _CODES.items() if words in text), EventCode.PROXY_MESSAGE)
+    if code is EventCode.STREAM_DIED and level == "warn":  # "buffered to a temporary file while reading upstream"
+        code = EventCode.PROXY_MESSAGE
+    upstream = re.search(r'upstream: "\w+://([^/"]+)', line)
+    return Event(times.read(when.replace("/", "-")), "nginx", code, text[:_MOST_TEXT_CHARS], upstream and upstream[1])
+
+
+def _parser_for(line: str, options: Options) -> LineParser | None:
+    return functools.partial(_parse, times=options.times) if _LINE.match(line[:_MOST_LINE_CHARS]) else None
+
+
+FORMAT = LogFormat(name="nginx error log", role=LogRole.PROXY_ERRORS, parser_for=_parser_for)

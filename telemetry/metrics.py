@@ -1,0 +1,197 @@
+"""Each reported metric, declared once.
+
+Reports, SLOs, comparisons, nightly trends and the live views all loop over `METRICS`, so a new `Timing` or `Share`
+needs no code in any of them. A metric that an SLO can name is defined twice over: as SQL for the store, and as a
+function of one request for the live views, which have no store. A property test holds each pair equal.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from telemetry.records import FAILURES, Outcome, Request
+from telemetry.sql import ANSWERED_OR_FAILED, FAILED, STALLED, WAITED_MS
+
+MIN_CHANGE = 0.05  # the default of --min-change, as a share
+
+
+class Unit(StrEnum):
+    MS = "ms"
+    SECONDS = "s"
+    SHARE = "share"
+    TOKENS_PER_S = "tokens/s"
+    LOAD = "load"  # users, or arrivals a second
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric:
+    key: str  # in JSON, and in the stored history of nights
+    label: str
+    unit: Unit
+    more_is_better: bool = False
+    least_change: float | None = None  # the least that matters, in its own unit; by default, the user's --min-change
+    slo_name: str | None = None
+
+    def is_improved_by(self, change: float) -> bool:
+        return (change > 0) == self.more_is_better
+
+    @property
+    def is_rare(self) -> bool:
+        """Whether it rests on a few of the requests, and so needs far more data than a median does."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing(Metric):
+    """A time that each request has. It is reported as percentiles over the ok requests."""
+
+    unit: Unit = Unit.MS
+    sql: str
+    of_request: Callable[[Request], float | None]
+    short_label: str = ""  # what stands before "p95"
+    compared_percents: tuple[int, ...] = ()  # which of 50, 95 and 99 comparisons and nights judge
+    # A time that counts from the send hides any wait before it, which a user would feel too.
+    counts_from_send: bool = False
+    # For a request that was cut off unfinished: the least that the time would have come to. By default, `sql`.
+    at_least_sql: str | None = None
+
+    def felt_sql(self, unfinished: bool = False) -> str:
+        own = self.at_least_sql if unfinished and self.at_least_sql else self.sql
+        return f"(coalesce(wait_ms, 0) + ({own}))" if self.counts_from_send else f"({own})"
+
+    def felt_ms(self, request: Request) -> float | None:
+        own_ms = self.of_request(request)
+        return (request.wait_ms or 0) + own_ms if self.counts_from_send and own_ms is not None else own_ms
+
+    def percentile(self, percent: int) -> "Percentile":
+        return Percentile(
+            key=f"{self.key}.p{percent}",
+            label=f"{self.short_label or self.label} p{percent}",
+            unit=self.unit,
+            more_is_better=self.more_is_better,
+            timing=self,
+            percent=percent,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Percentile(Metric):
+    timing: Timing
+    percent: int
+
+    @property
+    def is_rare(self) -> bool:
+        return self.percent > 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class Share(Metric):
+    """Of the rows that meet `whole_sql`, the share that meet `part_sql`."""
+
+    unit: Unit = Unit.SHARE
+    table: str = "requests"
+    part_sql: str
+    whole_sql: str = "true"
+    # Whether a request is in the part, or None if it is not in the whole.
+    of_request: Callable[[Request], bool | None] = lambda _: None
+
+    @property
+    def counts_sql(self) -> str:
+        """Two aggregates: the size of the part, and of the whole."""
+        return f"count(*) FILTER (({self.whole_sql}) AND ({self.part_sql})), count(*) FILTER ({self.whole_sql})"
+
+    @property
+    def is_rare(self) -> bool:
+        return self.least_change is not None
+
+
+def _has_failed(request: Request) -> bool | None:
+    return False if request.outcome == Outcome.OK else True if request.outcome in FAILURES else None
+
+
+TTFT = Timing(
+    key="ttft_ms",
+    label="First token",
+    short_label="TTFT",
+    slo_name="ttft",
+    sql="ttft_ms",
+    at_least_sql=WAITED_MS,
+    of_request=operator.attrgetter("ttft_ms"),
+    counts_from_send=True,
+    compared_percents=(50, 95),
+)
+LATENCY = Timing(
+    key="latency_ms",
+    label="Whole reply",
+    short_label="Latency",
+    slo_name="latency",
+    sql="latency_ms",
+    of_request=operator.attrgetter("latency_ms"),
+    counts_from_send=True,
+    compared_percents=(50, 95),
+)
+TPOT = Timing(
+    key="tpot_ms",
+    label="Per output token",
+    short_label="Time per token",
+    slo_name="tpot",
+    sql="tpot_ms",
+    at_least_sql="(latency_ms - ttft_ms) / greatest(output_tokens, 1)",
+    of_request=operator.attrgetter("tpot_ms"),
+)
+MAX_GAP = Timing(key="max_gap_ms", label="Longest gap", sql="max_gap_ms", of_request=operator.attrgetter("max_gap_ms"))
+WAIT = Timing(key="wait_ms", label="Wait before sending", sql="wait_ms", of_request=operator.attrgetter("wait_ms"))
+
+ERROR_SHARE = Share(
+    key="error_share",
+    label="Failed",
+    slo_name="errors",
+    part_sql=FAILED,
+    whole_sql=ANSWERED_OR_FAILED,
+    of_request=_has_failed,
+    least_change=0.01,
+)
+STALLED_SHARE = Share(key="stalled_share", label="Hanging at the stop", part_sql=STALLED, least_change=0.01)
+VALID_TOOL_CALLS = Share(
+    key="valid_tool_calls", label="Valid tool calls", table="tool_calls", part_sql="valid", more_is_better=True
+)
+EXPECTED_TOOL = Share(
+    key="expected_tool",
+    label="Expected tool picked",
+    table="tasks",
+    part_sql="picked_expected",
+    whole_sql="picked_expected IS NOT NULL",
+    more_is_better=True,
+)
+
+# These three are not worked out row by row, so each has its own code where it is measured.
+OUTPUT_RATE = Metric(key="output_tokens_per_s", label="Output tokens/s", unit=Unit.TOKENS_PER_S, more_is_better=True)
+DOWNTIME = Metric(key="downtime_s", label="Downtime", unit=Unit.SECONDS, least_change=2.0)
+CEILING = Metric(key="ceiling", label="Ceiling", unit=Unit.LOAD, more_is_better=True)
+
+METRICS = (
+    TTFT,
+    LATENCY,
+    TPOT,
+    MAX_GAP,
+    WAIT,
+    ERROR_SHARE,
+    STALLED_SHARE,
+    VALID_TOOL_CALLS,
+    EXPECTED_TOOL,
+    OUTPUT_RATE,
+    DOWNTIME,
+    CEILING,
+)
+
+TIMINGS = tuple(metric for metric in METRICS if isinstance(metric, Timing))
+SHARES = tuple(metric for metric in METRICS if isinstance(metric, Share))
+REQUEST_SHARES = tuple(share for share in SHARES if share.table == "requests")
+# The whole reply's time comes first, as the headline of a comparison.
+COMPARED_PERCENTILES = tuple(
+    timing.percentile(percent)
+    for timing in sorted(TIMINGS, key=lambda timing: timing is not LATENCY)
+    for percent in timing.compared_percents
+)
+METRICS_BY_KEY: dict[str, Metric] = {metric.key: metric for metric in (*METRICS, *COMPARED_PERCENTILES)}

@@ -1,0 +1,344 @@
+"""What is reported of a run. None means unknown, and is never shown as zero. `docs/metrics.md` defines each figure.
+
+The store keeps some results as JSON, and `--json` prints them, so an enum's value is never changed, even where it reads
+as a phrase. Code compares the members, never their text.
+"""
+
+from datetime import datetime
+from enum import StrEnum
+
+import msgspec
+from msgspec import Struct
+
+from telemetry.generator_health import GeneratorHealth
+from telemetry.metrics import ERROR_SHARE, LATENCY, STALLED_SHARE, TTFT
+from telemetry.records import Outcome, Run
+from telemetry.slo import Slo
+
+
+class Spread(Struct):
+    p50: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    max: float | None = None
+    count: int = 0
+
+    def at(self, percent: int) -> float | None:
+        return {50: self.p50, 95: self.p95, 99: self.p99}[percent]
+
+
+class OutcomeCounts(Struct):
+    requests: int
+    ok: int
+    failed: int
+    stalled: int
+
+
+class Totals(Struct, kw_only=True):
+    start: datetime | None
+    end: datetime | None
+    duration_s: float | None
+    requests: int
+    outcomes: dict[Outcome, int]  # the commonest first
+    failed: int
+    stalled: int
+    output_tokens: int | None
+    prompt_tokens: int | None
+    requests_with_estimated_tokens: int
+    cached_share: float | None
+    sent_per_s: float | None
+    requests_per_s: float | None
+    output_tokens_per_s: float | None
+    shares: dict[str, float | None]  # by the keys of REQUEST_SHARES
+    timings: dict[str, Spread]  # by the keys of TIMINGS
+
+    @property
+    def ok(self) -> int:
+        return self.outcomes.get(Outcome.OK, 0)
+
+    @property
+    def error_share(self) -> float | None:
+        return self.shares[ERROR_SHARE.key]
+
+    @property
+    def stalled_share(self) -> float | None:
+        return self.shares[STALLED_SHARE.key]
+
+    @property
+    def latency_ms(self) -> Spread:
+        return self.timings[LATENCY.key]
+
+    @property
+    def ttft_ms(self) -> Spread:
+        return self.timings[TTFT.key]
+
+
+class LatencyWindow(Struct):
+    start: datetime
+    p95_ms: float
+    requests: int
+
+
+class ErrorWindow(Struct):
+    start: datetime
+    failed: int
+    requests: int
+
+
+class HalfHour(Struct):
+    start: datetime
+    visitors: int
+
+
+class Burst(Struct):
+    visitor: str
+    start: datetime
+    requests: int
+    overlaps_worst_window: bool | None
+
+
+class FigureSource(StrEnum):
+    """Where a figure comes from, when that is not simply the requests' own times."""
+
+    SERVICE_TIMES = "service times; debounce and network count as waiting"
+    REPLICA_GAUGES = "the replicas' own gauges, read once a second"
+    REPLICA_COUNTERS = "each replica's own counters"
+    REQUEST_BACKENDS = "the requests' backend"
+    FPGA_QUEUE_DEPTH = "the server's own queue_depth, which stays 0 until more than 16 clients wait"
+    FPGA_GAUGE_BY_SECOND = "the server's own gauge, read once a second"
+    FPGA_GAUGE_BY_ROLLUP = "the server's own gauge, read once a rollup"
+    FPGA_VISITOR_COUNT = "the server's own count, which starts again at each restart"
+    FPGA_LOG = "its per-second log; tokens are summed from its rates"
+    FPGA_STATS = "between its first and last stats frames"
+    FPGA_ROLLUPS = "its rollups, which lose a window at a restart"
+
+
+class PeakSources(Struct):
+    peak_inferences: FigureSource | None = None
+    queue_empty_share: FigureSource | None = None
+    peak_connections: FigureSource | None = None
+    busiest_half_hour: FigureSource | None = None
+
+
+class Peaks(Struct, kw_only=True):
+    """The figures that need a sweep over time, and so take longest on a large run."""
+
+    worst_window: LatencyWindow | None = None
+    worst_window_min20: LatencyWindow | None = None
+    worst_error_window: ErrorWindow | None = None
+    peak_requests_per_s: float | None = None
+    peak_in_flight: int | None = None
+    peak_inferences: int | None = None
+    queue_empty_share: float | None = None
+    peak_connections: int | None = None
+    busiest_half_hour: HalfHour | None = None
+    heaviest_burst: Burst | None = None
+    sources: PeakSources = msgspec.field(default_factory=PeakSources)
+
+
+class KindFigures(Struct):
+    totals: Totals
+    peaks: Peaks
+
+
+class Timestamps(StrEnum):
+    """Who timed the bytes as they arrived."""
+
+    KERNEL = "kernel"
+    READ = "read"
+
+
+class GeneratorFigures(Struct, kw_only=True):
+    """Of traffic that we did not generate, only `gaps` is known."""
+
+    gaps: list[str] = []  # the text of each event that says records are missing
+    limited: bool | None = None
+    health: GeneratorHealth | None = None
+    late_p99_ms: float | None = None
+    cpu_share: float | None = None
+    loop_lag_max_ms: float | None = None
+    workers: int | None = None
+    timestamps: Timestamps | None = None
+
+
+class ErrorCount(Struct):
+    outcome: Outcome
+    http_status: int | None
+    error: str | None
+    requests: int
+
+
+class Typing(Struct, kw_only=True):
+    enters: int
+    blits: int
+    ready_at_enter: float | None
+    failed_enters: int
+    enter_to_reply_ms: Spread
+
+
+class TimeShare(Struct):
+    model: float | None
+    tool: float | None
+    human: float | None
+
+
+class Agents(Struct, kw_only=True):
+    tasks: int
+    completed_tasks: int
+    turns_per_task: float | None
+    task_ms: Spread
+    time_share: TimeShare
+    tool_calls: int
+    valid_share: float | None
+    scored_tasks: int
+    expected_tool_share: float | None
+    dispatch_lead_ms: Spread
+
+
+class Prompts(Struct):
+    length_ratio_p50: float | None
+    over_context: int
+
+
+class ReplicaReadings(Struct, kw_only=True):
+    """What only a replica's own /metrics can say."""
+
+    kv_used_max: float | None
+    prefix_hit_share: float | None
+    draft_acceptance: float | None
+    preemptions: float | None
+    restarts: int
+    running_max: float | None
+    waiting_max: float | None
+    watched_s: float | None
+
+
+class ReplicaFigures(Struct):
+    replica: str
+    output_tokens_per_s: float | None
+    requests_per_min: float | None
+    share: float | None = None
+    readings: ReplicaReadings | None = None
+
+
+class Replicas(Struct):
+    each: list[ReplicaFigures]
+    sum: ReplicaFigures
+    source: FigureSource
+    proxied: list[str]
+
+
+class Trend(StrEnum):
+    FLAT = "flat"
+    RISING = "rising"
+    FALLING = "falling"
+    UNCLEAR = "unclear"
+
+
+class Drift(Struct):
+    trend: Trend
+    early_p50_ms: float
+    late_p50_ms: float
+
+
+class WorstRollup(Struct):
+    start: datetime
+    window_s: float
+    p95_ms: float
+    requests: int | None
+
+
+class ServerTotals(Struct):
+    requests: int | None
+    tokens: int | float | None  # a count in the rollups, and an estimate from the per-second rates
+    source: FigureSource
+    worst_rollup: WorstRollup | None
+
+
+class Figures(Struct, kw_only=True):
+    """Every fact about some runs over some span. It holds no verdict."""
+
+    totals: Totals
+    peaks: Peaks
+    peaks_deferred: bool = False  # they were not asked for, so `peaks` is empty
+    by_kind: dict[str, KindFigures]
+    generator: GeneratorFigures
+    errors: list[ErrorCount]
+    still_open: int
+    typing: Typing | None
+    agents: Agents | None
+    prompts: Prompts
+    replicas: Replicas | None
+    drift: Drift | None
+    server_totals: ServerTotals | None
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.totals.requests or self.replicas or self.server_totals or self.peaks.peak_connections)
+
+
+class Verdict(StrEnum):
+    """Worst first."""
+
+    FAIL = "fail"
+    UNKNOWN = "unknown"
+    PASS = "pass"
+
+
+class SloReason(StrEnum):
+    """Why an SLO's verdict is not simply its value against its limit."""
+
+    GENERATOR_LIMITED = "the generator was the limit"
+    NO_SAMPLES = "no samples"
+    NOT_MEASURED = "no request has a {metric}"
+    FILLED_BY_FAILURES = "failed or unfinished requests fill the percentile"
+    HANGING = "requests were hanging at the stop"
+    RECORDS_MISSING = "records are missing"
+
+
+class SloResult(Struct, kw_only=True):
+    slo: Slo
+    verdict: Verdict
+    reason: SloReason | None
+    value: float | None  # None also where the percentile falls on a failure
+    samples: int
+    missed: int
+    few_samples: bool
+    open_past_limit: int
+    oldest_open_ms: float | None
+
+
+class Goodput(Struct):
+    requests: int | None
+    share: float | None
+    requests_per_s: float | None
+
+
+class ListedRun(Struct):
+    run: Run
+    requests: int
+
+
+class BadRow(Struct):
+    line: int
+    problem: str
+
+
+class ImportedFile(Struct, kw_only=True):
+    file: str
+    format: str
+    rows: int = 0
+    added: int = 0
+    passed_over: int = 0
+    bad: int = 0
+    bad_rows: list[BadRow] = []
+    torn_last_line: bool = False
+    unchanged: bool = False
+
+
+class Imported(Struct, kw_only=True):
+    run_id: str
+    name: str | None
+    added: int
+    assumed_timezone: str | None
+    files: list[ImportedFile]

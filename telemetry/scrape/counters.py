@@ -1,0 +1,95 @@
+"""What a replica's counters mean from one reading to the next: growth, a restart, or a URL that is really a proxy.
+
+One process keeps its start time, and its counters never fall. So a new start time, or a fall, is a restart. A start
+time that goes back, or counters that keep falling with no restart to explain them, show several processes behind one
+URL.
+
+The scraper and the live views have no store, so each rule is here twice: in Python, then as SQL. Property tests hold
+each pair equal.
+"""
+
+import math
+
+from telemetry.records import Sample
+from telemetry.signals import COUNTERS, PROCESS_STARTED, Signal
+
+SAME_START_S = 2  # some exporters' start time wobbles with the clock
+GAP_S = 5.0  # readings further apart than this have no rate between them
+PROXY_FALLS = 3
+
+
+def is_reading(sample: Sample) -> bool:
+    """Whether it is a replica's, and the scrape worked."""
+    return sample.running is not None or sample.output_tokens_total is not None
+
+
+IS_READING_SQL = "(running IS NOT NULL OR output_tokens_total IS NOT NULL)"
+_IN_ORDER_SQL = "PARTITION BY run_id, replica ORDER BY ts"
+
+
+def _change(signal: Signal, earlier: Sample, later: Sample) -> float | None:
+    before, after = signal.read(earlier), signal.read(later)
+    return None if before is None or after is None else after - before
+
+
+def has_restarted(earlier: Sample, later: Sample) -> bool:
+    has_new_start = abs(_change(PROCESS_STARTED, earlier, later) or 0) > SAME_START_S
+    return has_new_start or any((_change(counter, earlier, later) or 0) < 0 for counter in COUNTERS)
+
+
+def growth(counter: Signal, earlier: Sample, later: Sample) -> float | None:
+    """From one reading to the next. It is unknown across a restart or a gap."""
+    return None if has_restarted(earlier, later) or later.ts - earlier.ts > GAP_S else _change(counter, earlier, later)
+
+
+def has_new_start_sql(window: str) -> str:
+    return f"coalesce(abs(process_started_s - lag(process_started_s) OVER {window}) > {SAME_START_S}, false)"
+
+
+def growth_sql(samples: str) -> str:
+    """Each reading, with `restarted`, the `span_s` since the last, and each counter's `growth_column`."""
+    changes = ", ".join(f"{counter.sql} - lag({counter.sql}) OVER w AS {counter.growth_column}" for counter in COUNTERS)
+    columns = [counter.growth_column for counter in COUNTERS]
+    has_fallen = " OR ".join(f"coalesce({column} < 0, false)" for column in columns)
+    known = ", ".join(
+        f"if(restarted OR span_s > {GAP_S}, NULL, {column}) AS {column}" for column in (*columns, "span_s")
+    )
+    return f"""SELECT * REPLACE ({known}) FROM (
+        SELECT *, has_new_start OR {has_fallen} AS restarted FROM (
+            SELECT *, epoch(ts - lag(ts) OVER w) AS span_s, {has_new_start_sql("w")} AS has_new_start, {changes}
+            FROM {samples} WHERE {IS_READING_SQL} WINDOW w AS ({_IN_ORDER_SQL})))"""
+
+
+class ProxyDetector:
+    """Follows one URL's samples, failed ones included: a fall counts only from the sample just before."""
+
+    def __init__(self) -> None:
+        self.is_proxy = False
+        self._last = Sample(-math.inf, "")
+        self._latest_start_s: float | None = None
+        self._falls = 0
+
+    def observe(self, sample: Sample) -> None:
+        started_s, moved_s = sample.process_started_s if is_reading(sample) else None, 0.0
+        if started_s is not None:
+            latest_s = started_s if self._latest_start_s is None else self._latest_start_s
+            moved_s, self._latest_start_s = started_s - latest_s, max(latest_s, started_s)
+        # llama.cpp has no start time, and replicas may start together, so the falls are needed too.
+        has_fallen = 0 < (sample.output_tokens_total or 0) < (self._last.output_tokens_total or 0)
+        self._falls += has_fallen and moved_s <= SAME_START_S and sample.ts - self._last.ts <= GAP_S
+        self._last = sample
+        self.is_proxy |= moved_s < -SAME_START_S or self._falls >= PROXY_FALLS
+
+
+def proxies_sql(samples: str) -> str:
+    """Each `replica` that a ProxyDetector would find."""
+    return f"""SELECT DISTINCT replica FROM (
+            SELECT run_id, replica, epoch(ts - lag(ts) OVER w) AS span_s,
+                output_tokens_total > 0 AND output_tokens_total < lag(output_tokens_total) OVER w AS has_fallen,
+                coalesce(started_s - max(started_s) OVER (w ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), 0)
+                    AS moved_s
+            FROM (SELECT *, if({IS_READING_SQL}, process_started_s, NULL) AS started_s FROM {samples})
+            WINDOW w AS ({_IN_ORDER_SQL}))
+        GROUP BY run_id, replica
+        HAVING bool_or(moved_s < -{SAME_START_S})
+            OR count(*) FILTER (has_fallen AND moved_s <= {SAME_START_S} AND span_s <= {GAP_S}) >= {PROXY_FALLS}"""

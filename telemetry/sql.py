@@ -1,0 +1,35 @@
+"""Pieces of SQL that many queries share. It imports no database, so Locust's processes can load it too."""
+
+from collections.abc import Iterable
+
+from telemetry.records import FAILURES, Cancellation, GeneratorFault, Outcome
+
+
+def quote(text: object) -> str:
+    """A string literal, for the places that take no parameter."""
+    return "'" + str(text).replace("\0", "").replace("'", "''") + "'"
+
+
+def is_one_of(column: str, values: Iterable[object]) -> str:
+    return f"{column} IN ({', '.join(map(quote, values))})"
+
+
+def second_of(column: str) -> str:
+    """The whole Unix second that a timestamp falls in."""
+    return f"(epoch_us({column}) // 1000000)"
+
+
+def percentile(expression: str, percent: float) -> str:
+    """Nearest rank, as SQL. The share is a decimal literal, so that DuckDB finds the rank without rounding."""
+    return f"quantile_disc({expression}, {percent / 100:.6f})"
+
+
+# About one row of `requests`
+FAILED = is_one_of("outcome", FAILURES)
+ANSWERED_OR_FAILED = is_one_of("outcome", (Outcome.OK, *FAILURES))
+STALLED = f"outcome = 'cancelled' AND error = {quote(Cancellation.STALLED_AT_STOP)}"
+GENERATOR_FAULT = f"coalesce({is_one_of('error', GeneratorFault)}, false)"
+START_US = "epoch_us(sent_at)"
+END_US = "epoch_us(sent_at) + round(latency_ms * 1000)::BIGINT"
+LAST_SEEN_US = f"coalesce({END_US}, {START_US})"  # a combined log has no latency
+WAITED_MS = "coalesce(ttft_ms, latency_ms)"  # until anything came, whatever the reply's length

@@ -1,0 +1,24 @@
+"""Dropping a run's old rows."""
+
+from telemetry.records import Result, ResultKind
+from telemetry.store.db import Db
+from telemetry.store.kept import JsonObject
+from telemetry.store.schema import TIME_COLUMNS
+from telemetry.units import iso
+
+
+def drop_rows(db: Db, run_id: str, before_s: float, report: JsonObject | None) -> None:
+    """With a `report` to keep in their place, the run is over. Without one it goes on, and keeps its open sockets."""
+    with db.transaction():
+        db.execute("DELETE FROM results WHERE run_id = ? AND kind = ?", run_id, ResultKind.PRUNED)
+        db.insert("results", run_id, [Result(before_s, ResultKind.PRUNED, report or {})])
+        for table, column in TIME_COLUMNS.items():
+            if table != "open_requests":
+                is_closed = f" AND epoch(closed_at) < {before_s}" if table == "connections" and not report else ""
+                is_old = f"{column} < TIMESTAMPTZ '{iso(before_s)}'"
+                db.execute(f"DELETE FROM {table} WHERE run_id = ? AND {is_old}{is_closed}", run_id)
+
+
+def forget_kept_report(db: Db, run_id: str) -> None:
+    """For a run that goes on after all, since the report that was kept no longer stands for it."""
+    db.execute("UPDATE results SET figures = '{}' WHERE run_id = ? AND kind = ?", run_id, ResultKind.PRUNED)

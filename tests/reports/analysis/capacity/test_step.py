@@ -1,0 +1,41 @@
+import itertools
+
+import pytest
+
+from reports.analysis.capacity.ceiling import conclude
+from reports.analysis.capacity.results import SearchEnd, StepReason
+from reports.analysis.capacity.step import StepJudge, StepRules
+from reports.analysis.capacity.stored import step_from_json
+from reports.to_json import to_json
+from support.rows import T0, plant, request
+from telemetry.records import LoadModel, Tick
+
+
+@pytest.mark.parametrize(("latency_growth", "why"), [(0, None), (0.2, StepReason.GROWING_QUEUE)])
+def test_sessions_building_up_are_no_queue(db, latency_growth, why):
+    """Ten sessions start each second, and each sends five requests, 6 s apart."""
+    sent = [(n / 10 + 6 * turn, str(n)) for n in range(900) for turn in range(5)]
+    spans = [(at_s, at_s + 2 + latency_growth * at_s, session) for at_s, session in sent]
+    judge = StepJudge(db, "run", StepRules(LoadModel.RATE, [], 20, 80), 10, T0, 1)
+    for now_s in itertools.count(20, 5):
+        db.execute("DELETE FROM runs; DELETE FROM requests; DELETE FROM open_requests; DELETE FROM ticks")
+        rows = [(b <= now_s, request(a, (b - a) * 1000, session_id=s)) for a, b, s in spans if a < now_s]
+        ticks = [Tick("w", T0 + t, 1000, 0, 0, 9, sum(a <= t < b for a, b, _ in spans), True) for t in range(now_s)]
+        ended, still_open = ([row for done, row in rows if done == wanted] for wanted in (True, False))
+        plant(db, requests=ended, open_requests=still_open, ticks=ticks)
+        if step := judge.judge(T0 + now_s):
+            break
+    assert step.reason == why
+    assert why or step.requests_per_s == pytest.approx(50, rel=0.15)
+
+
+def test_a_level_that_a_lost_worker_never_reached_cannot_pass(db):
+    ticks = [Tick("w0", T0 + n, 1000, 0, 0, 9, 1, True) for n in range(21)]
+    run = plant(db, requests=[request(n / 5) for n in range(99)], ticks=ticks)
+    rules = StepRules(LoadModel.USERS, [], 20, 80)
+    steps = [StepJudge(db, "run", rules, workers, T0, workers).judge(T0 + 20) for workers in (1, 2)]
+    assert [(step.verdict, step.reason) for step in steps] == [("pass", None), ("unknown", StepReason.RECORDS_MISSING)]
+    assert conclude(run, steps, SearchEnd.LAST_STEP).highest_without_errors.level == 1
+    kept = [step_from_json(to_json(step), LoadModel.USERS) for step in steps]
+    assert to_json(kept) == to_json(steps)
+    assert [step.is_trusted for step in kept] == [True, False]

@@ -1,0 +1,74 @@
+"""`tidegauge ceiling`, through real Locust processes."""
+
+import signal
+import threading
+import time
+
+import pytest
+
+from dashboards.site.pages import ceilings_page
+from loadgen.sim.host import simulator
+from reports.render.markdown import to_markdown
+from support.rows import plant, request
+from support.servers import HELLO, scripted
+from telemetry.records import Connection
+from telemetry.store.access import reading, writing
+
+
+@pytest.mark.alone
+@pytest.mark.e2e
+def test_a_queue_of_known_capacity(cli):
+    """One server taking 40 ms a request: 25 a second."""
+    lock, free_at = threading.Lock(), [0.0]
+
+    def queue(handler):
+        with lock:
+            free_at[0] = done_at = max(free_at[0], time.monotonic()) + 0.04
+        time.sleep(max(0, done_at - time.monotonic()))
+        handler.stream([HELLO])
+
+    with scripted(queue) as server:
+        flags = "--rate 18 --arrivals constant --slo latency.p95<300ms --step-duration 3s"
+        result = cli.json(f"ceiling synthetic --target {server.url} {flags}")
+    assert (result["ceiling"], result["ended_by"]) == (pytest.approx(25, rel=0.1), "confirmed")
+    assert result["steps"][1]["why"] == "the queue was still growing"
+
+
+@pytest.mark.alone
+@pytest.mark.e2e
+def test_steps_on_the_simulator_with_headroom_pages_and_a_comparison(cli):
+    with writing(cli.store) as db:
+        plant(db, "day", requests=[request(n) for n in range(60)], connections=[Connection(c, 1e9) for c in "ab"])
+    with simulator("gb10", speed=20, replicas=1, max_sequences=16) as sim:
+        command = f"ceiling synthetic --target {sim.replicas[0]} --steps 8,16 --step-duration 4s --output-tokens 250"
+        long = cli.json(f"{command} --prompt-tokens 4000 --name long --html c.html --markdown c.md --against day")
+        short = cli.json(f"{command} --prompt-tokens 200 --name short --slo latency.p95<20s --against day")
+    speeds = [step["output_tokens_per_s"] / 20 for result in (long, short) for step in result["steps"]]
+    assert speeds == pytest.approx([113, 87, 109, 150], rel=0.2)
+    assert (long["falls_after"], short["ceiling"], short["at_least"]) == (8, 16, True)
+    assert short["headroom"]["at_slo"]["times"] == short["requests_per_s"]
+    assert long["headroom"]["error_free"]["times"] == 8
+    assert (cli.folder / "c.html").read_text().count("<svg") == len(list(cli.folder.glob("c-*.svg"))) == 4
+    compared = cli.json("compare long short")
+    assert "workloads differ" in compared["warnings"][0]
+    assert (compared["metrics"][0]["change"], compared["metrics"][0]["verdict"]) == (1, None)
+    assert "SLOs differ" in compared["warnings"][1]
+    with reading(cli.store) as db:
+        assert "meets the SLO up to at least 16 users" in to_markdown(ceilings_page(db), "")[0]
+
+
+def test_sustained_errors_stop_it(cli):
+    with scripted(lambda handler: handler.answer(503, b"busy")) as server:
+        result = cli.json(f"ceiling synthetic --target {server.url} --steps 2,500 --step-duration 2s", status=3)
+    assert (result["ended_by"], len(result["steps"]), result["ceiling"]) == ("sustained errors", 1, None)
+
+
+@pytest.mark.alone
+@pytest.mark.e2e
+def test_an_interrupt_keeps_the_finished_steps(cli, gb10):
+    flags = "--steps 2,3,4,5,6,7 --step-duration 2s --output-tokens 20"
+    process = cli.start(f"ceiling synthetic --target {gb10.target} {flags}")
+    cli.journalled('"kind":"step"')
+    process.send_signal(signal.SIGINT)
+    assert "an interrupt" in cli.finish(process).out
+    assert cli.report()["ceiling"]["steps"][0]["users"] == 2

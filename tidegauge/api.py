@@ -1,0 +1,124 @@
+"""The public functions. Each takes the store's path, and returns what its command prints with `--json`.
+
+Each imports its workflow when it is called. A load test starts Locust's processes first, so that they and DuckDB load
+side by side.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from telemetry.metrics import MIN_CHANGE
+from tidegauge.load import DEFAULT_STORE, Duration, Load
+
+
+def _as_json(result: object) -> dict[str, Any]:
+    from reports.to_json import to_json
+
+    return dict(to_json(result))
+
+
+def run(
+    load: Load, store: str | Path = DEFAULT_STORE, *, progress: bool = False, time_limit_s: float = math.inf
+) -> dict[str, Any]:
+    """Send the load, store every request, and report on it."""
+    from tidegauge.workflows.load_tests.run import run_load
+
+    return _as_json(run_load(load, Path(store), progress=progress, time_limit_s=time_limit_s))
+
+
+def ceiling(
+    load: Load,
+    store: str | Path = DEFAULT_STORE,
+    *,
+    steps: Sequence[float] = (),
+    step_duration: Duration = "20s",
+    max_step_duration: Duration | None = None,
+    max_load: float | None = None,
+    against: str | None = None,
+    progress: bool = False,
+    time_limit_s: float = math.inf,
+) -> dict[str, Any]:
+    """Find how much load the target can take. `load.rate` makes the levels rates; else they are users."""
+    from tidegauge.workflows.load_tests.ceiling import plan_ceiling, run_ceiling
+
+    plan = plan_ceiling(load, steps, step_duration, max_step_duration, max_load)
+    return _as_json(run_ceiling(plan, Path(store), against=against, progress=progress, time_limit_s=time_limit_s))
+
+
+def report(
+    run: str | None = None,
+    store: str | Path = DEFAULT_STORE,
+    *,
+    slo: Sequence[str] = (),
+    since: str | None = None,
+    until: str | None = None,
+) -> dict[str, Any]:
+    """A run's figures. Without `slo`, the run's own SLOs are judged."""
+    from tidegauge.workflows.reporting import read_report
+
+    return _as_json(read_report(run, Path(store), slo, since, until)[0])
+
+
+def postmortem(
+    run: str | None = None,
+    store: str | Path = DEFAULT_STORE,
+    *,
+    since: str | None = None,
+    until: str | None = None,
+    threshold: Sequence[str] = (),
+) -> dict[str, Any]:
+    """What happened in a run, or (with `since` and no run) in a span of time across runs."""
+    from tidegauge.workflows.reporting import open_diagnosis
+
+    with open_diagnosis(run, Path(store), since, until, threshold) as diagnosis:
+        return _as_json(diagnosis)
+
+
+def compare(a: str, b: str, store: str | Path = DEFAULT_STORE, *, min_change: float = MIN_CHANGE) -> dict[str, Any]:
+    """The verdict is of `b` against `a`."""
+    from tidegauge.workflows.reporting import read_comparison
+
+    return _as_json(read_comparison(a, b, Path(store), min_change))
+
+
+def sql(query: str, store: str | Path = DEFAULT_STORE) -> list[dict[str, Any]]:
+    """The rows of one reading statement."""
+    from tidegauge.workflows.reporting import run_query
+
+    return run_query(query, Path(store))[1]
+
+
+def import_files(
+    files: Sequence[str | Path],
+    store: str | Path = DEFAULT_STORE,
+    *,
+    into: str | None = None,
+    name: str | None = None,
+    tag: Sequence[str] = (),
+    target: str | None = None,
+    timezone: str | None = None,
+    date_order: str | None = None,
+    columns: Sequence[str] = (),
+    log_format: str | None = None,
+    keep_addresses: bool = False,
+    progress: Callable[[str], None] = lambda _: None,
+) -> dict[str, Any]:
+    """All the files go into one run, or none does."""
+    from tidegauge.workflows.importing import ImportFlags, import_into_store
+
+    flags = ImportFlags(
+        into=into, name=name, tags=tag, target=target, timezone=timezone, date_order=date_order, columns=columns,
+        log_format=log_format, keep_addresses=keep_addresses,
+    )  # fmt: skip
+    return _as_json(import_into_store(files, Path(store), flags, progress))
+
+
+def nightly(
+    config: str | Path, store: str | Path | None = None, *, accept: bool = False, progress: bool = False
+) -> dict[str, Any]:
+    """Run the night's jobs, and judge them against earlier nights. With `accept`, tonight becomes the baseline."""
+    from tidegauge.workflows.nightly.night import run_night
+
+    return _as_json(run_night(Path(config), Path(store) if store else None, accept=accept, progress=progress))

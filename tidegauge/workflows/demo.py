@@ -1,0 +1,66 @@
+"""`tidegauge demo`: the whole story on the simulators, in about a minute."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from dashboards.terminal import say
+from loadgen.sim.host import simulator
+from reports.analysis.report import Report
+from reports.blocks import Heading
+from reports.documents.ceiling import ceiling_document
+from reports.documents.postmortem import postmortem_document
+from reports.documents.report import report_document
+from reports.render.files import write_document
+from reports.render.terminal import show
+from telemetry.records import RunStatus
+from tidegauge.load import Load
+from tidegauge.workflows.importing import ImportFlags, import_into_store
+from tidegauge.workflows.load_tests.ceiling import plan_ceiling, run_ceiling
+from tidegauge.workflows.load_tests.run import run_load
+from tidegauge.workflows.reporting import open_diagnosis
+
+# One copy dies; then the other, which is soon back, though the proxy goes on refusing to use it.
+_FAULTS = ["death:1@6s+13s", "death:0@9s+2s"]
+
+
+def demo(store: Path, folder: Path) -> None:
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        simulator("gb10", speed=25, faults=_FAULTS, fail_timeout_s=7, log_dir=logs) as gb10,
+    ):
+        say("1/3  Agents on two simulated GB10 copies behind a proxy, through a staged outage.", "bold")
+        on_gb10 = Load("agent", gb10.target, replica=gb10.replicas, node=gb10.nodes, seed=1, grace=0.5)
+        outage = run_load(replace(on_gb10, rate=8, duration=19, name="demo-outage"), store, progress=True)
+        files = [Path(logs, name) for name in ("access.log", "error.log", "journal.jsonl")]
+        import_into_store(files, store, ImportFlags(into=outage.run.run_id))
+        _stop_if_interrupted(outage)
+
+        say("2/3  Typing visitors on the simulated FPGA chat server.", "bold")
+        with simulator("fpga") as fpga:
+            typing = run_load(
+                Load("chat", fpga.target, users=24, duration=8, seed=1, name="demo-typing"), store, progress=True
+            )
+        _stop_if_interrupted(typing)
+
+        say("3/3  A short ceiling on the GB10 copies.", "bold")
+        load = replace(on_gb10, scenario="synthetic", slo=["ttft.p95<150ms"], output_tokens=150, name="demo-ceiling")
+        plan = plan_ceiling(load, [8, 16, 24, 48], step_duration=2, max_step_duration=3, max_load=None)
+        limit = run_ceiling(plan, store, progress=True)
+
+    for document in (report_document(typing), ceiling_document(limit)):
+        show(document)
+        print()
+    with open_diagnosis(outage.run.run_id, store, None, None, ()) as diagnosis:
+        document = postmortem_document(diagnosis)
+    page, _ = write_document(document, folder / "postmortem.html", folder / "postmortem.md")
+    document.blocks = document.blocks[
+        : next(n for n, block in enumerate(document.blocks) if isinstance(block, Heading))
+    ]
+    show(document)
+    print(f"\nOpen the post-mortem: {page.absolute()}\nExplore the runs:     tidegauge dashboard --store {store}")
+
+
+def _stop_if_interrupted(report: Report) -> None:
+    if report.run.status is RunStatus.STOPPED:
+        raise KeyboardInterrupt

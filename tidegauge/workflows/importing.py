@@ -1,0 +1,161 @@
+"""`tidegauge import`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from loadgen.target import shown_url
+from telemetry.errors import BadInput
+from telemetry.figures.scope import Scope
+from telemetry.figures.series import extent
+from telemetry.files.times import TimeReader, parse_date_order, parse_zone, zone_name
+from telemetry.importers import history, merge
+from telemetry.importers.detect import Source, detect
+from telemetry.importers.formats.nginx_access import compile_format
+from telemetry.importers.staging import ImportTally, Options, open_staging
+from telemetry.importers.table import TableForm
+from telemetry.importers.table_rows import parse_mapping
+from telemetry.records import LogRole, Run, RunSource, RunStatus, ServerProtocol
+from telemetry.results import Imported, ImportedFile
+from telemetry.store.access import find_run, writing
+from telemetry.store.db import Db, in_memory
+from tidegauge.workflows.runs import new_run, parse_tags
+
+_MEMORY_LIMIT = "560MiB"
+
+
+@dataclass(kw_only=True)
+class ImportFlags:
+    into: str | None = None
+    name: str | None = None
+    tags: Sequence[str] = ()
+    target: str | None = None
+    timezone: str | None = None
+    date_order: str | None = None
+    columns: Sequence[str] = ()
+    log_format: str | None = None
+    keep_addresses: bool = False
+
+
+def import_into_store(
+    files: Sequence[str | Path], store: Path, flags: ImportFlags, progress: Callable[[str], None] = lambda _: None
+) -> Imported:
+    """All the files go into one run, or none does."""
+    times = TimeReader(parse_zone(flags.timezone or "UTC"), parse_date_order(flags.date_order))
+    columns, tags, name = parse_mapping(list(flags.columns)), parse_tags(list(flags.tags)), flags.name
+    options = Options(times, flags.timezone is not None, columns, flags.log_format, progress=progress)
+    if flags.log_format:
+        compile_format(flags.log_format)
+    scratch = in_memory()
+    # Access logs first: they lend the error log their zone, and other tables of the same requests defer to them.
+    sources = sorted(
+        (detect(Path(file), options, scratch) for file in files), key=lambda s: s.role is not LogRole.PROXY_ACCESS
+    )
+    with writing(store) as db:
+        db.execute(f"SET memory_limit = '{_MEMORY_LIMIT}'")
+        options.visitor_salt = None if flags.keep_addresses else db.value("SELECT visitor_salt FROM meta")
+        identities = [history.identify(db, source.path) for source in sources]
+        run = find_run(db, flags.into) if flags.into else _earlier_run(db, identities, name)
+        tallies = [ImportTally(file=str(source.path), format=source.name) for source in sources]
+        staged = []
+        for number, (source, identity, tally) in enumerate(zip(sources, identities, tallies, strict=True)):
+            earlier = identity.read_with(run.run_id) if run else {}
+            _refuse_another_reading(source, earlier, options)
+            if run is None or not identity.is_unchanged_in(run.run_id):
+                _stage(db, source, identity, tally, options, earlier)
+                staged.append(number)
+                if (
+                    run is None
+                    and source.table
+                    and source.table.form is TableForm.PARQUET
+                    and (run_id := history.rewritten_run(db, tally))
+                ):
+                    run = find_run(db, run_id) if name in (None, find_run(db, run_id).name) else None
+        if run is None and not any(tally.rows for tally in tallies):
+            raise BadInput(
+                f"There is nothing to import in {', '.join(map(str, files))}: no inference requests or events."
+            )
+        run = run or new_run(RunSource.IMPORT, name, [])
+        assumed_zone = next(filter(None, (tally.read_with.get("--timezone") for tally in tallies)), None)
+        with db.transaction():
+            for number in staged:
+                progress(f"{sources[number].path.name}: storing")
+                replaced = history.remember(db, run.run_id, identities[number], tallies[number], sources[number].role)
+                tallies[number].added = merge.merge(db, run, tallies[number], sources[number].log) - replaced
+            merge.mark_dead_streams(db, run.run_id)
+            if run.source == RunSource.IMPORT:
+                _describe(db, run, sources, tags, flags.target, assumed_zone)
+    results = [_result(tally, unchanged=number not in staged) for number, tally in enumerate(tallies)]
+    added = sum(result.added for result in results)
+    return Imported(run_id=run.run_id, name=run.name, added=added, assumed_timezone=assumed_zone, files=results)
+
+
+def _flags(source: Source, options: Options) -> dict[str, str]:
+    mapping = ",".join(map("=".join, sorted(options.columns.items()))) if source.table else ""
+    return {"--timezone": zone_name(options.times.zone), "--map": mapping}
+
+
+def _refuse_another_reading(source: Source, earlier: dict[str, str], options: Options) -> None:
+    """Its rows would come out different, and be stored beside the old ones."""
+    for flag, value in _flags(source, options).items():
+        if earlier.get(flag, value) != value and (options.zone_given or flag != "--timezone"):
+            raise BadInput(
+                f"{source.path} was imported before, with {flag} {earlier[flag] or 'left out'}. "
+                "Give the same again, or read it afresh into a new run with a new --name."
+            )
+
+
+def _stage(
+    db: Db, source: Source, identity: history.Identity, tally: ImportTally, options: Options, earlier: dict[str, str]
+) -> None:
+    times, usual_zone = options.times, options.times.zone
+    options.progress(f"{source.path.name}: reading")
+    times.assumed_zone = False
+    if "--timezone" in earlier:
+        times.zone = parse_zone(earlier["--timezone"])
+    open_staging(db, tally)
+    source.stage(db, tally, identity.last_line_open)
+    tally.refuse_if_mostly_bad()
+    tally.read_with = _flags(source, options)
+    if not times.assumed_zone:
+        del tally.read_with["--timezone"]
+    if "--timezone" in earlier:
+        times.zone = usual_zone
+
+
+def _result(tally: ImportTally, unchanged: bool) -> ImportedFile:
+    result = msgspec.convert(tally, ImportedFile, from_attributes=True)
+    result.unchanged = unchanged
+    return result
+
+
+def _earlier_run(db: Db, identities: list[history.Identity], name: str | None) -> Run | None:
+    """A new --name asks for a new run."""
+    runs = (find_run(db, row.run_id) for identity in identities for row in identity.earlier)
+    return next((run for run in runs if name in (None, run.name)), None)
+
+
+def _describe(
+    db: Db, run: Run, sources: list[Source], tags: dict[str, str], target: str | None, assumed_zone: str | None
+) -> None:
+    scope = Scope((run.run_id,))
+    started_s, ended_s = extent(db, scope) or (run.started_at, run.ended_at)
+    protocols, notes = {source.log.protocol for source in sources if source.log}, set(run.known_settings.notes)
+    if assumed_zone:
+        notes.add(f"Times without a zone were read as {assumed_zone}.")
+    is_fpga = ServerProtocol.FPGA in protocols or db.exists(f"FROM {scope.requests} WHERE infer_ms NOT NULL")
+    described = msgspec.structs.replace(
+        run,
+        status=RunStatus.FINISHED,
+        started_at=started_s,
+        ended_at=ended_s,
+        target=shown_url(target) if target else run.target,
+        protocol=run.protocol or (ServerProtocol.FPGA if is_fpga else next(filter(None, protocols), None)),
+        simulated=run.simulated or any(source.simulated for source in sources),
+        tags=(run.tags or {}) | tags,
+        settings={"notes": sorted(notes)},
+    )
+    db.execute("DELETE FROM runs WHERE run_id = ?", run.run_id)
+    db.insert("runs", run.run_id, [described])

@@ -1,0 +1,167 @@
+"""One load test from start to end: Locust's processes, the checks, the scraper and the live view."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from dashboards.live import LiveStats
+from dashboards.terminal import TerminalView, say, warn
+from loadgen.plan import Ended, Start, Stop
+from loadgen.processes import LocustProcesses, error_of
+from telemetry.errors import BadInput, TidegaugeError
+from telemetry.journal import JournalReader, JournalWriter, journal_path
+from telemetry.records import Batch, Request, RunSource
+from tidegauge.workflows.load_tests.planning import GRACE_S, Planned
+from tidegauge.workflows.load_tests.workers import start_locust
+
+POLL_S = 0.25
+_HOPELESS_STATUSES, _HOPELESS_AFTER = (401, 403, 404, 405), 3
+
+
+def get_ready(planned: Planned, store: Path, processes: LocustProcesses) -> None:
+    # Imported here, so that DuckDB and aiohttp load while Locust is loading Locust.
+    from loadgen.preflight import calibrate_locally, preflight
+    from telemetry.store.access import check_store
+    from tidegauge.workflows.load_tests.replay import prepare_trace
+
+    if planned.load.scenario == "replay":
+        prepare_trace(planned, store, processes.trace)
+    preflight(planned.plan.target)
+    check_store(store)
+    if planned.load.tokenizer:
+        calibrate_locally(planned.plan.target, planned.load.tokenizer)
+
+
+class Interrupts:
+    """Counts Ctrl-C and SIGTERM instead of dying of them."""
+
+    count = 0
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        def note(*_: object) -> None:
+            self.count += 1
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        earlier = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+
+class LoadTest:
+    def __init__(
+        self,
+        planned: Planned,
+        store: Path,
+        processes: LocustProcesses,
+        source: RunSource,
+        interrupts: Interrupts | None = None,
+        time_limit_s: float = math.inf,
+    ) -> None:
+        self.planned, self.store, self.processes = planned, store, processes
+        self.run = planned.new_run(source)
+        self.stats = LiveStats(planned.slos)
+        self.view = TerminalView(self.stats, planned.plan.duration_s, planned.plan.requests)
+        self.interrupts = interrupts or Interrupts()
+        self.error: TidegaugeError | None = None
+        self.over = False
+        self._deadline_s = time.monotonic() + time_limit_s
+        self._journal = JournalReader(journal_path(store, self.run.run_id))
+        self._heeded_interrupts = 0
+        self._refusals: list[Request] | None = []  # None once anything else has been seen
+
+    @contextlib.contextmanager
+    def started(self, show: bool) -> Iterator[None]:
+        self._show = show
+        self.processes.await_ready(self._deadline_s)
+        with ExitStack() as stack:
+            stack.enter_context(self.interrupts.caught())
+            self.processes.send(Start(self.planned.plan, self.run, str(self._journal.path)))
+            if self.planned.load.replica or self.planned.load.node:
+                stack.enter_context(self._scraping())
+            if show:
+                stack.enter_context(self.view)
+            yield
+
+    @property
+    def stopping(self) -> bool:
+        return bool(self.over or self.error or self.interrupts.count or time.monotonic() > self._deadline_s)
+
+    def follow(self) -> None:
+        """Wait a moment, and take in what has happened."""
+        notice = self.processes.notice(POLL_S)
+        self.take_in(notice if isinstance(notice, Ended) else None)
+
+    def take_in(self, ended: Ended | None) -> None:
+        for batch in self._journal.batches():
+            self.stats.add(batch)
+            self._watch_for_refusals(batch.requests, ending=ended is not None)
+        if ended:
+            self.over = True
+            self.error = self.error or (error_of(ended) if ended.error else None)
+        elif self.interrupts.count > self._heeded_interrupts:
+            self._heeded_interrupts = self.interrupts.count
+            grace_s = min(GRACE_S, self.planned.plan.grace_s) if self._heeded_interrupts == 1 else 0
+            say(f"Stopping. Open requests get {grace_s:g} s" + ("; Ctrl-C again cuts them now." if grace_s else "."))
+            self.processes.send(Stop(grace_s))
+        elif time.monotonic() > self._deadline_s:
+            self.processes.send(Stop(0))
+        if self._show and not self.over:
+            self.view.refresh()
+
+    def side_journal(self, writer: str) -> contextlib.closing[JournalWriter]:
+        return contextlib.closing(JournalWriter(journal_path(self.store, self.run.run_id, writer), Batch()))
+
+    @contextlib.contextmanager
+    def _scraping(self) -> Iterator[None]:
+        from telemetry.scrape.scraper import Scraper
+
+        load, tls = self.planned.load, self.planned.plan.target.tls_context() or True
+        with self.side_journal("scraper") as journal:
+            scraper = Scraper(load.replica, load.node, journal.append, warn, tls)
+            with scraper.in_background():
+                yield
+
+    def _watch_for_refusals(self, requests: list[Request], ending: bool) -> None:
+        """Some servers list their models to anyone, so a wrong key or model shows only now."""
+        if self._refusals is None or not requests:
+            return
+        if any(request.http_status not in _HOPELESS_STATUSES for request in requests):
+            self._refusals = None
+            return
+        self._refusals += requests
+        if ending or len(self._refusals) >= min(_HOPELESS_AFTER, self.planned.plan.requests or math.inf):
+            from loadgen.preflight import KEY_ADVICE
+
+            first, self._refusals = self._refusals[0], None
+            advice = KEY_ADVICE if first.http_status in (401, 403) else "Check --target and --model."
+            self.error = BadInput(
+                f"{self.run.target} refused every request (HTTP {first.http_status}: {first.error}). {advice}"
+            )
+            self.processes.send(Stop(0))
+
+
+@contextlib.contextmanager
+def running_load_test(
+    planned: Planned, store: Path, source: RunSource, most_users: float | None, show: bool, time_limit_s: float
+) -> Iterator[LoadTest]:
+    """Starts a run, lets the block steer it, and follows it to its end."""
+    with start_locust(planned.load, most_users) as processes:
+        get_ready(planned, store, processes)
+        load_test = LoadTest(planned, store, processes, source, time_limit_s=time_limit_s)
+        with load_test.started(show):
+            yield load_test
+            while not load_test.over:
+                load_test.follow()
+        if load_test.error and not (
+            processes.master_died and load_test.stats.run
+        ):  # then what was journalled is reported
+            raise load_test.error

@@ -1,0 +1,203 @@
+"""From a Load to a checked Plan. Everything that can be wrong with the input is found here, before any load."""
+
+import dataclasses
+import json
+import math
+import re
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loadgen.plan import Plan
+from loadgen.scenario import Agent, Replay, Scenario, load_scenario, stages_of
+from loadgen.target import DEFAULT_TIMEOUT_S, Target, parse_header, parse_url, protocol_of, shown_url
+from loadgen.traffic.arrivals import PATTERNS, Stage
+from loadgen.traffic.lengths import LARGEST
+from telemetry.errors import BadInput, suggestion
+from telemetry.files.text import read_small
+from telemetry.records import LoadModel, Run, RunSource, ServerProtocol
+from telemetry.slo import Slo, parse_slo
+from telemetry.units import parse_duration_s
+from tidegauge.load import Duration, Load
+from tidegauge.workflows.runs import new_run, parse_tags
+
+GRACE_S = 15.0
+_LAST_REQUESTS_GRACE_S = 30.0  # on top of --timeout: with --requests, the last ones have only just begun
+_SECRET = re.compile(r"(key|token)$|secret|passw|auth|credential|cookie", re.IGNORECASE)
+_RANGES = {
+    "users": (1, 1_000_000),
+    "rate": (1e-6, 1_000_000),
+    "requests": (1, 10**12),
+    "prompt_tokens": (1, LARGEST),
+    "output_tokens": (1, LARGEST),
+    "speed": (1e-6, 1e9),
+    "copies": (1, 10_000),
+    "workers": (0, 256),
+    "remote_workers": (0, 4096),
+    "seed": (0, 2**63 - 1),
+}
+
+
+@dataclass
+class Planned:
+    load: Load
+    plan: Plan
+    slos: list[Slo]
+    warmup_s: float
+    notes: list[str] = field(default_factory=list)
+    extra_settings: dict[str, Any] = field(default_factory=dict)
+
+    def new_run(self, source: RunSource) -> Run:
+        plan, target = self.plan, self.plan.target
+        settings = dataclasses.asdict(self.load) | {
+            "target": shown_url(target.url),
+            "replica": list(map(shown_url, self.load.replica)),
+            "node": list(map(shown_url, self.load.node)),
+            "header": list(target.headers),  # names only: a value may be a secret
+            "extra_body": _without_secrets(target.extra_body),
+            "seed": plan.seed,
+            "load_model": plan.model.value,
+            "duration_s": plan.duration_s,
+            "warmup_s": self.warmup_s,
+            "timeout_s": target.timeout_s,
+            "grace_s": plan.grace_s,
+            "stages": msgspec.to_builtins(plan.stages),
+            "mix": [_described(traffic) for traffic in plan.scenario.mix],
+            "context_tokens": target.context_tokens,
+            "notes": self.notes,
+            **self.extra_settings,
+        }
+        return new_run(
+            source, self.load.name, self.load.tag, scenario=self.load.scenario, target=shown_url(target.url),
+            protocol=target.protocol, model=target.model, simulated=target.simulated, seed=plan.seed, settings=settings,
+        )  # fmt: skip
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: "[not stored]" if _SECRET.search(key) else _without_secrets(value[key]) for key in value}
+    return list(map(_without_secrets, value)) if isinstance(value, list) else value
+
+
+def _described(traffic: Any) -> dict[str, Any]:
+    """Without prompt text."""
+    fields: dict[str, Any] = msgspec.to_builtins(traffic)
+    return fields | {key: len(fields[key]) for key in ("prompts", "tasks", "tools") if key in fields}
+
+
+def plan_load(load: Load, open_ended: bool = False) -> Planned:
+    """`open_ended` is for a ceiling or the web UI, which set the level and the end themselves."""
+    check_ranges(load)
+    parse_tags(load.tag)
+    if load.arrivals not in PATTERNS:
+        raise BadInput(f"--arrivals: there is no pattern '{load.arrivals}'. {suggestion(load.arrivals, PATTERNS)}")
+    for flag, urls in (("--replica", load.replica), ("--node", load.node)):
+        for url in urls:
+            parse_url(url, flag)
+    slos, target = list(map(parse_slo, load.slo)), plan_target(load)
+    scenario, locustfile = load_scenario(load.scenario)
+    scenario = _sized(scenario, load, target)
+    _check_kinds(slos, scenario, target)
+    model, stages = _load_model(load, scenario)
+    duration_s = _positive_s(load.duration, "--duration")
+    if duration_s is None and scenario.stages:
+        duration_s = sum(stage.duration_s or 0 for stage in stages)
+    ends_by_itself = load.scenario == "replay" and not load.loop
+    if not (open_ended or duration_s or load.requests or ends_by_itself):
+        raise BadInput("Say when to stop: give --duration (such as 30s) or --requests.")
+    warmup_s = parse_duration_s(load.warmup or 0, "--warmup")
+    if duration_s and warmup_s >= duration_s:
+        raise BadInput("--warmup is part of --duration, so it must be shorter.")
+    usual_grace_s = GRACE_S if duration_s or open_ended else target.timeout_s + _LAST_REQUESTS_GRACE_S
+    plan = Plan(
+        target=target,
+        scenario=scenario,
+        locustfile=locustfile,
+        locustfile_name=str(Path(load.scenario).absolute()) if locustfile else "",
+        model=model,
+        stages=stages,
+        arrivals=load.arrivals,
+        duration_s=duration_s,
+        requests=load.requests,
+        grace_s=usual_grace_s if load.grace is None else parse_duration_s(load.grace, "--grace"),
+        seed=secrets.randbelow(10**6) if load.seed is None else load.seed,
+        keep_text=load.keep_text,
+    )
+    return Planned(load, plan, slos, warmup_s)
+
+
+def check_ranges(load: Load) -> None:
+    for name, (low, high) in _RANGES.items():
+        if (value := getattr(load, name)) is not None and not low <= value <= high:
+            least = "above 0" if 0 < low < 1 else f"at least {low}"
+            raise BadInput(f"--{name.replace('_', '-')} is {value}. It must be {least} and at most {high:,.0f}.")
+    if not load.workers + load.remote_workers:
+        raise BadInput("--workers is 0. Give at least 1, or some --remote-workers.")
+
+
+def plan_target(load: Load) -> Target:
+    try:
+        extra_body = msgspec.json.decode(load.extra_body or "{}", type=dict[str, Any])
+    except (ValueError, RecursionError):
+        example = json.dumps({"temperature": 0})
+        raise BadInput(f"--extra-body must be a JSON object, such as '{example}'.") from None
+    target = Target(
+        url=load.target.strip(),
+        timeout_s=_positive_s(load.timeout, "--timeout") or DEFAULT_TIMEOUT_S[protocol_of(load.target)],
+        max_time_s=_positive_s(load.max_time, "--max-time") or math.inf,
+        model=load.model,
+        headers=dict(map(parse_header, load.header)),
+        extra_body=extra_body,
+        ca_pem=read_small(Path(load.ca_cert)) if load.ca_cert else None,
+        api_key_variable=load.api_key_env,
+        backend_header=load.backend_header,
+    )
+    target.sent_headers()  # raises if a variable is not set
+    return target
+
+
+def _positive_s(value: Duration | None, flag: str) -> float | None:
+    if value is not None and not parse_duration_s(value, flag):
+        raise BadInput(f"{flag} must be above zero.")
+    return None if value is None else parse_duration_s(value, flag)
+
+
+def _sized(scenario: Scenario, load: Load, target: Target) -> Scenario:
+    is_replay = load.scenario == "replay"
+    if is_replay != bool(load.trace or load.from_run) or (load.trace and load.from_run):
+        raise BadInput("The replay scenario takes either --trace FILE or --from-run RUN, and no other scenario does.")
+    if not is_replay and (load.speed != 1 or load.copies != 1 or load.loop or load.trace_from or load.trace_to):
+        raise BadInput("--speed, --copies, --loop, --trace-from and --trace-to are for the replay scenario.")
+    has_agents = any(isinstance(traffic, Agent) for traffic in scenario.mix)
+    if has_agents and target.protocol == ServerProtocol.FPGA:
+        raise BadInput("The FPGA server has no tool calls. Use chat or synthetic, or an http:// target.")
+    if has_agents and not target.api.supports_tools:
+        raise BadInput(f"The {target.api.name} API has no tool calls. Use chat or synthetic, or another API's URL.")
+    sizes = {name: size for name in ("prompt_tokens", "output_tokens") if (size := getattr(load, name))}
+    if sizes and (not scenario.mix or isinstance(scenario.mix[0], Replay)):
+        raise BadInput("--prompt-tokens and --output-tokens do not apply: a trace or a locustfile sets its own sizes.")
+    return Scenario(mix=[msgspec.structs.replace(traffic, **sizes) for traffic in scenario.mix], stages=scenario.stages)
+
+
+def _check_kinds(slos: list[Slo], scenario: Scenario, target: Target) -> None:
+    """A trace and a locustfile name their own kinds, which only the run shows."""
+    kinds = [kind for traffic in scenario.mix for kind in traffic.kinds(target.protocol)]
+    for slo in slos:
+        if kinds and slo.kind not in (None, *kinds):
+            raise BadInput(f"--slo '{slo.text}': no request is of that kind. {suggestion(str(slo.kind), kinds)}")
+
+
+def _load_model(load: Load, scenario: Scenario) -> tuple[LoadModel, list[Stage]]:
+    if load.users and load.rate:
+        raise BadInput("Give --users (closed load) or --rate (open load), not both.")
+    if level := load.users or load.rate:
+        scenario.stages = []
+        return LoadModel.USERS if load.users else LoadModel.RATE, [Stage(level, level)]
+    if scenario.stages:
+        return stages_of(scenario, load.scenario)
+    if load.scenario == "replay":
+        return LoadModel.TRACE, []
+    raise BadInput("Say how much load: give --users N (closed load) or --rate R (arrivals a second).")

@@ -1,0 +1,1 @@
+"""`tidegauge nightly`: its file, its jobs, and what it publishes."""

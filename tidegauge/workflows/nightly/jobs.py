@@ -1,0 +1,153 @@
+"""A night's jobs. Each gives one result, and none can stop the others."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from loadgen.sim.host import simulator
+from reports.analysis.capacity.results import Ceiling
+from reports.analysis.compare.runs import WORKLOAD
+from reports.analysis.diagnosis.postmortem import Diagnosis, diagnose
+from reports.analysis.nights import JobKind, JobResult, JobVerdict, history_key, judge_ceiling_job, judge_report_job
+from reports.analysis.report import Report, run_report
+from reports.documents.ceiling import ceiling_headline
+from reports.documents.night import about_report, ceiling_problem, report_problem
+from reports.documents.postmortem import postmortem_document
+from reports.render.files import write_document
+from telemetry.errors import CannotMeasure, TidegaugeError
+from telemetry.figures.scope import Scope
+from telemetry.figures.series import extent
+from telemetry.records import OBSERVED, Run, RunSource, RunStatus
+from telemetry.slo import parse_slo
+from telemetry.sql import is_one_of
+from telemetry.store.access import list_runs, reading, reading_run
+from telemetry.units import DAY_S
+from tidegauge.workflows.importing import ImportFlags, import_into_store
+from tidegauge.workflows.load_tests.ceiling import run_ceiling
+from tidegauge.workflows.load_tests.run import run_load
+from tidegauge.workflows.nightly.config import CeilingJob, LogsJob, NightConfig, RunJob
+
+
+@dataclass
+class Jobs:
+    config: NightConfig
+    store: Path
+    folder: Path
+    deadline_s: float  # on the monotonic clock
+    progress: bool
+
+    def all(self) -> Iterator[JobResult]:
+        imported = []
+        for logs in self.config.logs:  # first, so that the deadline cannot cost us the real traffic
+            try:
+                self._import(logs)
+                imported.append(logs)
+            except TidegaugeError as error:
+                yield JobResult(name=logs.name, kind=JobKind.TRAFFIC, problem=str(error))
+        try:
+            yield from self._traffic(imported)
+        except TidegaugeError as error:
+            if imported:
+                yield JobResult(name="real traffic", kind=JobKind.TRAFFIC, problem=str(error))
+        for job in (*self.config.run, *self.config.ceiling):
+            try:
+                yield self._load(job)
+            except TidegaugeError as error:
+                yield JobResult(name=job.name, kind=job.kind, problem=str(error))
+
+    def _left_s(self) -> float:
+        if (left_s := self.deadline_s - time.monotonic()) <= 0:
+            raise CannotMeasure("Not run: the night's deadline had passed, or it was interrupted.")
+        return left_s
+
+    def _import(self, job: LogsJob) -> None:
+        self._left_s()
+        flags = ImportFlags(
+            name=job.name, target=job.target, timezone=job.timezone, date_order=job.date_order, columns=job.map,
+            log_format=job.log_format,
+        )  # fmt: skip
+        import_into_store(job.paths(), self.store, flags)
+
+    def _traffic(self, imported: list[LogsJob]) -> list[JobResult]:
+        """The last 24 hours of everything imported, recorded or watched. Runs of one name count as one."""
+        now_s, results = time.time(), []
+        own_rules = {job.name: job.slo for job in imported}
+        groups: dict[str, list[Run]] = {job.name: [] for job in imported}
+        with reading(self.store) as db:
+            for run in list_runs(db, is_one_of("source", OBSERVED)):
+                if extent(db, Scope((run.run_id,), now_s - DAY_S, now_s)):
+                    groups.setdefault(run.name or f"{run.source} {run.target or ''}".strip(), []).append(run)
+            for name, runs in groups.items():
+                result = JobResult(name=name, kind=JobKind.TRAFFIC)
+                if not runs:
+                    results.append(
+                        msgspec.structs.replace(result, problem="The logs hold nothing from the last 24 hours.")
+                    )
+                    continue
+                rules = () if runs[0].source is RunSource.WATCH else own_rules.get(name) or self.config.traffic_slo
+                scope = Scope(tuple(run.run_id for run in runs), now_s - DAY_S, now_s)
+                report = run_report(db, runs[0], scope, list(map(parse_slo, rules)))
+                results.append(self._judged(result, report, diagnose(db, runs, scope), workload=None))
+        return results
+
+    def _load(self, job: RunJob) -> JobResult:
+        measured, result = self._measure(job), JobResult(name=job.name, kind=job.kind)
+        run = measured.run
+        if run.status is not RunStatus.FINISHED:
+            self.deadline_s = -math.inf if run.status is RunStatus.STOPPED else self.deadline_s
+            problem = f"The run was {run.status} before its end, by the deadline, a signal or a crash."
+            return msgspec.structs.replace(result, run_id=run.run_id, problem=problem)
+        workload = [job.target or job.simulator, job.simulator_speed, *map((run.settings or {}).get, WORKLOAD)]
+        if isinstance(measured, Ceiling):
+            return _judged_ceiling(result, measured, [*workload, job.slo])
+        with reading_run(self.store, run.run_id) as (db, _):
+            return self._judged(result, measured, diagnose(db, [run], Scope.of(run)), workload)
+
+    def _measure(self, job: RunJob) -> Report | Ceiling:
+        with contextlib.ExitStack() as stack:
+            left_s, load = self._left_s(), job.load()
+            if job.simulator:
+                sim = stack.enter_context(simulator(job.simulator, speed=job.simulator_speed))
+                load = job.load(target=sim.target, replica=sim.replicas)
+            if isinstance(job, CeilingJob):
+                return run_ceiling(job.plan(load), self.store, progress=self.progress, time_limit_s=left_s)
+            return run_load(load, self.store, progress=self.progress, time_limit_s=left_s)
+
+    def _judged(self, result: JobResult, report: Report, diagnosis: Diagnosis, workload: object) -> JobResult:
+        incidents = [incident[0].code for incident in diagnosis.incidents]
+        judged = judge_report_job(report, incidents)
+        return msgspec.structs.replace(
+            _with_verdict(result, report.run, judged, workload),
+            about=about_report(report),
+            problem=report_problem(judged.problem, report),
+            slos=report.slos,
+            incidents=incidents,
+            postmortem=self._write_postmortem(diagnosis, result.name) if incidents else None,
+        )
+
+    def _write_postmortem(self, diagnosis: Diagnosis, name: str) -> str:
+        page = self.folder / f"postmortem-{''.join(c if c.isalnum() else '-' for c in name)}.html"
+        write_document(postmortem_document(diagnosis), page, page.with_suffix(".md"))
+        return page.name
+
+
+def _judged_ceiling(result: JobResult, ceiling: Ceiling, workload: object) -> JobResult:
+    judged = judge_ceiling_job(ceiling)
+    return msgspec.structs.replace(
+        _with_verdict(result, ceiling.run, judged, workload),
+        about=ceiling_headline(ceiling),
+        problem=ceiling_problem(judged.problem, ceiling),
+        unit=ceiling.unit,
+    )
+
+
+def _with_verdict(result: JobResult, run: Run, judged: JobVerdict, workload: object) -> JobResult:
+    key = history_key(result.name, result.kind, workload)
+    return msgspec.structs.replace(
+        result, verdict=judged.verdict, values=judged.values, run_id=run.run_id, simulated=run.simulated, key=key
+    )

@@ -1,0 +1,83 @@
+"""One night from start to end: run the jobs, judge them against history, publish, and prune."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from dashboards.terminal import warn
+from reports.analysis.nights import JobResult, Night, against_history
+from reports.analysis.trends import NightRecord, stored_nights
+from reports.analysis.verdicts import worst_of
+from reports.to_json import to_json
+from telemetry.errors import CannotMeasure, StoreUnavailable, TidegaugeError
+from telemetry.journal import JournalWriter, journal_path
+from telemetry.records import Batch, Result, ResultKind
+from telemetry.results import Verdict
+from telemetry.store.access import check_store, reading, writing
+from telemetry.units import parse_duration_s, parse_share, utc
+from tidegauge.workflows.nightly.config import NightConfig, read_config
+from tidegauge.workflows.nightly.jobs import Jobs
+from tidegauge.workflows.nightly.pruning import prune
+from tidegauge.workflows.nightly.publishing import new_folder, notify, publish
+
+
+def run_night(config_file: Path, store: Path | None, *, accept: bool = False, progress: bool = False) -> Night:
+    config, started_s = read_config(config_file), time.time()
+    store = store or Path(config.store)
+    check_store(store)
+    with _alone(store):
+        folder = new_folder(Path(config.output), started_s)
+        deadline_s = time.monotonic() + parse_duration_s(config.deadline, "deadline")
+        jobs = list(Jobs(config, store, folder, deadline_s, progress).all())
+        history, min_change = _history(store), parse_share(config.min_change, "min_change")
+        results = [against_history(job, history, min_change, started_s, accept) for job in jobs]
+        _keep(results, store, started_s)
+        verdict = worst_of(result.verdict for result in results) or Verdict.UNKNOWN
+        night = Night(
+            verdict=verdict, started=utc(started_s), config=config_file.name, folder=str(folder), results=results
+        )
+        publish(night)
+        if config.webhook_env:
+            notify(os.environ[config.webhook_env], night)
+        if history is not None:
+            _load_and_prune(store, config)
+    return night
+
+
+@contextlib.contextmanager
+def _alone(store: Path) -> Iterator[None]:
+    with Path(f"{store.resolve()}.nightly-lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CannotMeasure(f"Another nightly is already running on {store}. Wait for it to end.") from None
+        yield
+
+
+def _history(store: Path) -> list[NightRecord] | None:
+    try:
+        with reading(store) as db:
+            return stored_nights(db)
+    except StoreUnavailable as error:
+        warn(str(error))
+        return None
+
+
+def _keep(results: list[JobResult], store: Path, started_s: float) -> None:
+    """Through journals, so that a held store loses no night."""
+    for number, result in enumerate(results):
+        if result.key and result.run_id:
+            path = journal_path(store, result.run_id, f"night{round(started_s * 1000)}-{number}")
+            JournalWriter(path, Batch(results=[Result(started_s, ResultKind.NIGHT, to_json(result.trend[-1]))])).close()
+
+
+def _load_and_prune(store: Path, config: NightConfig) -> None:
+    try:
+        with writing(store) as db:
+            if config.keep_raw is not None:
+                prune(db, time.time() - parse_duration_s(config.keep_raw, "keep_raw"))
+    except TidegaugeError as error:
+        warn(str(error))

@@ -1,0 +1,91 @@
+"""Reading the store: reports, comparisons, post-mortems and SQL."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from reports.analysis.compare.runs import Comparison, compare_runs
+from reports.analysis.diagnosis.context import parse_thresholds
+from reports.analysis.diagnosis.postmortem import Diagnosis, diagnose
+from reports.analysis.report import Report, report_with_ceiling
+from reports.blocks import Chart
+from reports.charts.panels import event_marks, run_charts
+from telemetry.errors import BadInput, CannotMeasure
+from telemetry.figures.scope import Scope
+from telemetry.figures.series import Series, extent, noted_events
+from telemetry.files.times import TimeReader
+from telemetry.records import Run
+from telemetry.slo import parse_slo
+from telemetry.store.access import find_run, list_runs, reading, reading_run
+from telemetry.store.db import SqlRow
+from telemetry.store.query import read_only_query
+from telemetry.units import parse_duration_s
+
+
+def read_report(
+    reference: str | None,
+    store: Path,
+    slo: Sequence[str] = (),
+    since: str | None = None,
+    until: str | None = None,
+    with_charts: bool = False,
+) -> tuple[Report, list[Chart]]:
+    slos = list(map(parse_slo, slo))
+    with reading_run(store, reference) as (db, run):
+        scope = narrowed(run, since, until)
+        report, span_s = report_with_ceiling(db, run, scope, slos), extent(db, scope) if with_charts else None
+        return report, run_charts(Series(db, scope, *span_s), event_marks(noted_events(db, scope))) if span_s else []
+
+
+def read_comparison(a: str, b: str, store: Path, min_change: float) -> Comparison:
+    with reading(store) as db:
+        return compare_runs(db, find_run(db, a), find_run(db, b), min_change)
+
+
+def run_query(query: str, store: Path) -> tuple[list[str], list[SqlRow]]:
+    with reading(store) as db:
+        return read_only_query(db, query)
+
+
+def narrowed(run: Run, since: str | None, until: str | None) -> Scope:
+    return Scope.of(run).within(*parse_span(since, until, run.started_at or run.created_at))
+
+
+def parse_span(since: str | None, until: str | None, start_s: float | None) -> tuple[float | None, float | None]:
+    since_s, until_s = _parse_moment(since, "--since", start_s), _parse_moment(until, "--until", start_s)
+    if since_s is not None and until_s is not None and until_s <= since_s:
+        raise BadInput("--until must be later than --since.")
+    return since_s, until_s
+
+
+def _parse_moment(text: str | None, flag: str, start_s: float | None) -> float | None:
+    """A date and time (UTC unless it says otherwise), `+90s` into the run, or `24h` ago."""
+    if text is None:
+        return None
+    try:
+        if text.startswith("+") and start_s is not None:
+            return start_s + parse_duration_s(text[1:], flag)
+        if text[-1:] in tuple("smhd"):
+            return time.time() - parse_duration_s(text, flag)
+        return TimeReader().read(text)
+    except (ValueError, BadInput):
+        forms = "2026-12-25T04:00:00Z, +90s (into the run) or 24h (ago)"
+        raise BadInput(f"{flag}: '{text}' is not a time. Write it like {forms}.") from None
+
+
+@contextmanager
+def open_diagnosis(
+    run: str | None, store: Path, since: str | None, until: str | None, threshold: Sequence[str]
+) -> Iterator[Diagnosis]:
+    thresholds = parse_thresholds(threshold)
+    if run is not None or not (since or until) or "+" in ((since or " ")[0], (until or " ")[0]):
+        with reading_run(store, run) as (db, found):
+            yield diagnose(db, [found], narrowed(found, since, until), thresholds)
+        return
+    since_s, until_s = parse_span(since, until, None)
+    with reading(store) as db:
+        runs = [found for found in list_runs(db) if extent(db, Scope((found.run_id,), since_s, until_s))]
+        if not runs:
+            raise CannotMeasure("The store holds nothing from that span of time. 'tidegauge runs' lists what it has.")
+        yield diagnose(db, runs, Scope(tuple(found.run_id for found in runs), since_s, until_s), thresholds)

@@ -1,0 +1,1 @@
+"""`tidegauge ui`: the command's side of Locust's web UI."""
