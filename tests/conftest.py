@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from loadgen.sim.host import simulator
 from support.commands import Cli
+from telemetry.store import db as store_db
 from telemetry.store.db import in_memory
 
 settings.register_profile(
@@ -15,6 +16,9 @@ settings.load_profile("quick")
 for name in ("TIDEGAUGE_API_KEY", "OPENAI_API_KEY", "TIDEGAUGE_STORE", "TIDEGAUGE_TOKEN"):
     os.environ.pop(name, None)
 os.environ["SSL_CERT_FILE"] = os.devnull  # the tests bring their own CA, and each process would parse the system's
+
+
+store_db.CONFIG["threads"] = 1  # on a test's few rows, more only spin
 
 
 def missing(what):
@@ -40,9 +44,7 @@ def cli(tmp_path):
 
 @pytest.fixture
 def db():
-    memory = in_memory()
-    memory.execute("SET threads = 1")  # on a few rows, more only spin
-    return memory
+    return in_memory()
 
 
 @pytest.fixture(scope="session")

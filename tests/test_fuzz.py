@@ -160,6 +160,7 @@ def test_journals(tmp_path, db):
 
 
 @pytest.mark.parametrize("opening", [b"", b'{"sent_at": ', b'[{"conversations": "', b'sent_at,latency_ms\n"'])
+@pytest.mark.e2e
 def test_a_gigabyte_without_a_line_end_is_refused_under_a_cap_on_memory_and_time(cli, opening):
     def capped():
         resource.setrlimit(resource.RLIMIT_DATA, (900 << 20, 900 << 20))

@@ -21,7 +21,7 @@ SqlRow = dict[str, Any]
 T = TypeVar("T")
 
 LOCK_WAIT_S = 2.0
-_CONFIG: dict[str, Any] = {
+CONFIG: dict[str, Any] = {
     "storage_compatibility_version": "v1.0.0",  # so that DuckDB 1.x clients can open the file
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -110,7 +110,7 @@ class Db:
 
 
 def in_memory() -> Db:
-    db = Db(duckdb.connect(config=_CONFIG))
+    db = Db(duckdb.connect(config=CONFIG))
     _migrate(db, 0)
     return db
 
@@ -163,7 +163,7 @@ def _create(path: Path) -> None:
         raise BadInput(f"--store: the folder {path.parent} does not exist. Create it, or choose another.")
     draft = path.with_name(f"{path.name}.{os.getpid()}.new")
     try:
-        with duckdb.connect(str(draft.absolute()), config=_CONFIG) as connection:
+        with duckdb.connect(str(draft.absolute()), config=CONFIG) as connection:
             _migrate(Db(connection), 0)
             connection.execute("CHECKPOINT")
         try:
@@ -192,7 +192,7 @@ def _connect_when_free(path: Path, write: bool, wait_s: float) -> duckdb.DuckDBP
     deadline = time.monotonic() + wait_s
     while True:
         try:
-            return duckdb.connect(str(path.absolute()), read_only=not write, config=_CONFIG)
+            return duckdb.connect(str(path.absolute()), read_only=not write, config=CONFIG)
         except duckdb.ConnectionException:
             held = "another connection in this process"
         except duckdb.IOException as error:

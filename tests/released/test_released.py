@@ -72,7 +72,7 @@ def test_config_keys_and_thresholds(tmp_path):
         pin.nights,
         pin.exports,
         pin.tables,
-        pin.routes,
+        pytest.param(pin.routes, marks=pytest.mark.e2e),
         pytest.param(pin.live_commands, marks=[pytest.mark.alone, pytest.mark.e2e]),
     ],
     ids=lambda observer: observer.__name__,

@@ -90,6 +90,7 @@ def test_replay_keeps_sizes_prefixes_and_oversized_prompts_and_a_rerun_starts_co
     assert {row["output_tokens"] for row in stored} == {7}
 
 
+@pytest.mark.e2e
 def test_sharegpt_loops(cli, gb10):
     turns = [{"from": who, "value": "some text"} for who in ("human", "gpt") * 2]
     (cli.folder / "t.json").write_text(json.dumps([{"conversations": turns}] * 2))
@@ -99,6 +100,7 @@ def test_sharegpt_loops(cli, gb10):
     )
 
 
+@pytest.mark.e2e
 def test_prompts_are_calibrated_on_usage_where_there_is_no_tokenize(cli):
     def counting(handler):
         usage = {"prompt_tokens": 12 + len(handler.body["messages"][0]["content"]) // 3, "completion_tokens": 1}
@@ -111,6 +113,7 @@ def test_prompts_are_calibrated_on_usage_where_there_is_no_tokenize(cli):
 
 
 @pytest.mark.parametrize("kind", ["chat", "agent"])
+@pytest.mark.e2e
 def test_conversations_and_agents_are_calibrated_on_usage_too(cli, kind):
     def counting(handler):
         chars = sum(len(message["content"]) for message in handler.body["messages"])
@@ -126,6 +129,7 @@ def test_conversations_and_agents_are_calibrated_on_usage_too(cli, kind):
     assert lengths == pytest.approx([1000, 5000], rel=0.05)
 
 
+@pytest.mark.e2e
 def test_a_local_tokenizer_sizes_prompts(cli):
     from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
@@ -168,6 +172,7 @@ def test_the_example_locustfile_under_tidegauge_and_under_plain_locust(cli, gb10
     ("body", "message"),
     [("    @task\n    def go(self):\n        1 / 0", "line 6: ZeroDivisionError"), ("    pass", "give it a @task")],
 )
+@pytest.mark.e2e
 def test_a_broken_locustfile_ends_the_run(cli, gb10, body, message):
     (cli.folder / "l.py").write_text(
         f"from locust import task\nfrom tidegauge import OpenAIUser\nclass U(OpenAIUser):\n{body}"

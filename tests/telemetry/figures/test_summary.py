@@ -26,7 +26,6 @@ from telemetry.units import iso
 
 SCOPE = Scope(("run",))
 DB = in_memory()
-DB.execute("SET threads = 1")  # on a few rows, more only spin
 
 
 def rank(values, percent):

@@ -55,6 +55,7 @@ def test_record_passes_http_through_unchanged_and_keeps_no_text_or_address(cli):
     assert not any(text in cli("export").out for text in ("secret", "203.0.113", "Hello"))
 
 
+@pytest.mark.e2e
 def test_record_sees_what_the_visitors_saw_and_passes_on_a_close(cli, fpga):
     process, port = recorder(cli, fpga, "--name day --keep-text")
     (cli.folder / "s.toml").write_text('[[mix]]\nkind="chat"\nkey_gap_s=0.05\nthink_s=0.1\nlurker_share=0')

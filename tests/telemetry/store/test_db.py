@@ -55,6 +55,7 @@ def test_a_run_loses_nothing_while_someone_holds_the_store(cli, gb10, read_only)
     assert cli.sql("SELECT count(*) AS n FROM requests") == [{"n": 6}]
 
 
+@pytest.mark.e2e
 def test_a_full_disk_ends_the_run_with_one_message_and_keeps_earlier_data(cli, gb10):
     with writing(cli.store) as db:
         plant(db, requests=[request(0)])

@@ -14,9 +14,10 @@ from support.servers import HELLO, scripted
 from telemetry.records import Connection
 from telemetry.store.access import reading, writing
 
+pytestmark = pytest.mark.e2e
+
 
 @pytest.mark.alone
-@pytest.mark.e2e
 def test_a_queue_of_known_capacity(cli):
     """One server taking 40 ms a request: 25 a second."""
     lock, free_at = threading.Lock(), [0.0]
@@ -35,7 +36,6 @@ def test_a_queue_of_known_capacity(cli):
 
 
 @pytest.mark.alone
-@pytest.mark.e2e
 def test_steps_on_the_simulator_with_headroom_pages_and_a_comparison(cli):
     with writing(cli.store) as db:
         plant(db, "day", requests=[request(n) for n in range(60)], connections=[Connection(c, 1e9) for c in "ab"])
@@ -64,7 +64,6 @@ def test_sustained_errors_stop_it(cli):
 
 
 @pytest.mark.alone
-@pytest.mark.e2e
 def test_an_interrupt_keeps_the_finished_steps(cli, gb10):
     flags = "--steps 2,3,4,5,6,7 --step-duration 2s --output-tokens 20"
     process = cli.start(f"ceiling synthetic --target {gb10.target} {flags}")

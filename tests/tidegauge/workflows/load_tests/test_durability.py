@@ -8,6 +8,8 @@ import pytest
 from support.paths import ROOT
 from support.servers import HELLO, event, scripted
 
+pytestmark = pytest.mark.e2e
+
 # The wall clock jumps an hour once a file appears.
 STEPPING = """
 import os, time
@@ -16,13 +18,11 @@ time.time = lambda: real() + 3600 * os.path.exists("stepped")
 """
 
 
-@pytest.mark.e2e
 def test_a_kill_of_each_process():
     done = subprocess.run([sys.executable, ROOT / "benchmarks/crashes.py", "6"], capture_output=True, text=True)
     assert "nothing doubled or missing" in done.stdout, done.stderr
 
 
-@pytest.mark.e2e
 def test_a_wall_clock_that_steps_changes_no_figure(cli, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     (site / "sitecustomize.py").write_text(STEPPING)

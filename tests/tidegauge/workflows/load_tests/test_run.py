@@ -58,6 +58,7 @@ def test_https_keep_alive_key_headers_and_body_from_a_folder_with_clashing_names
     assert b"-secret" not in cli.store.read_bytes()
 
 
+@pytest.mark.e2e
 def test_wss_through_nginx_stores_batches_and_connections(cli, fpga, program, authority):
     tls = "ssl; ssl_certificate server.pem; ssl_certificate_key server.pem"
     upgrade = "proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection upgrade;"
@@ -118,6 +119,7 @@ def test_every_way_of_failing_gets_its_outcome(cli):
     assert rows[2]["error"] == "bad key [secret]"
 
 
+@pytest.mark.e2e
 def test_a_server_that_closes_each_connection_unannounced_gets_each_request_once(cli):
     def close_after(handler):
         handler.stream([HELLO])
@@ -129,6 +131,7 @@ def test_a_server_that_closes_each_connection_unannounced_gets_each_request_once
 
 
 @pytest.mark.alone
+@pytest.mark.e2e
 def test_many_streams_at_once_keep_their_own_timing(cli):
     """Past 64 connections, streams are read in batches."""
     paused = [event({"content": "a"}), b": wait\n\n", event({"content": "b"}), HELLO]
@@ -155,6 +158,7 @@ def test_a_full_fpga_server_refuses_and_users_follow_their_stages(cli):
     )
 
 
+@pytest.mark.e2e
 def test_open_load_keeps_arriving_while_the_server_freezes(cli):
     """wrk2's experiment: a closed loop would send one slow request, and its percentiles would hide the freeze."""
     began = []
@@ -188,6 +192,7 @@ def test_slo_exit_codes_and_warm_up(cli, gb10):
     assert "Did you mean 'first'" in cli.error("report frist")
 
 
+@pytest.mark.e2e
 def test_the_store_can_be_read_during_a_run_and_ctrl_c_gives_a_report(cli, gb10):
     process = cli.start(run(gb10.target, "--users 2 --duration 100s --output-tokens 20 --json"))
     cli.journalled('"requests":[')
@@ -244,16 +249,22 @@ def test_bad_flags(cli, gb10, flags, message):
 
 
 def test_wrong_targets(cli, gb10, fpga):
-    assert "connection refused" in cli.error(run(f"http://127.0.0.1:{free_port()}"), status=3)
-    assert "use http://" in cli.error(run(gb10.target.replace("http", "ws")), status=3)
-    assert "use ws://" in cli.error(run(fpga.replace("ws", "http")), status=3)
-    assert "hunter2" not in cli.error(run("http://me:hunter2@127.0.0.1:1"))
+    for url, status, message in (
+        (f"http://127.0.0.1:{free_port()}", 3, "connection refused"),
+        (gb10.target.replace("http", "ws"), 3, "use http://"),
+        (fpga.replace("ws", "http"), 3, "use ws://"),
+        ("http://me:hunter2@127.0.0.1:1", 2, "holds a password"),
+    ):
+        said = cli.here(run(url), status=status).err
+        assert message in said
+        assert "hunter2" not in said
     assert not cli.store.exists()
 
 
 @pytest.mark.parametrize(
     "pages", [{}, {"/v1/models": (401, b"")}], ids=["found by the first requests", "found at once"]
 )
+@pytest.mark.e2e
 def test_a_wrong_key(cli, pages):
     with scripted(lambda handler: handler.answer(401, b"no"), **pages) as server:
         assert "TIDEGAUGE_API_KEY" in cli.error(run(server.url, "--users 1 --duration 100s"))

@@ -60,6 +60,7 @@ def test_nights_against_a_server_that_slows_beside_a_dead_one(cli):
         assert [verdict for _, verdict in nights_page(db).blocks[-1].rows] == ["pass", "fail", "pass"]
 
 
+@pytest.mark.e2e
 def test_a_target_that_freezes_is_no_pass_and_no_baseline(cli):
     numbers = itertools.count()
     with scripted(lambda h: h.stream([b": \n\n"], gap_s=9) if next(numbers) else h.stream([HELLO])) as server:
