@@ -26,3 +26,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     choices = list(known)
     close = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices[:20])}."
+
+
+class AmbiguousDate(ValueError):
+    """A date that could be day first or month first. A reader stops at one, where it would pass over a bad row."""

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ MAX_SMALL_FILE_BYTES = 16 << 20
 
 
 def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    """Bytes that are not UTF-8 are Windows-1252, wherever in the file they are."""
     assert isinstance(error, UnicodeDecodeError)
     return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
 
@@ -23,18 +25,11 @@ def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("windows", _as_windows_text)
 
 
-def _encoding(head: bytes) -> str:
-    if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    if len(head) >= 4 and head[0] and head[2] and head[1] == head[3] == 0:
-        return "utf-16-le"
-    return "utf-8-sig"
-
-
 @contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
     with open_bytes(path) as stream:
-        yield io.TextIOWrapper(stream, _encoding(stream.peek(4)), errors="windows")
+        # A log that was truncated under its writer starts with NULs, which say nothing of its encoding.
+        yield io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4).lstrip(b"\0")), errors="windows")
 
 
 @contextmanager

@@ -11,10 +11,9 @@ from typing import TypeVar
 import duckdb
 import msgspec
 
-from telemetry.errors import BadInput
+from telemetry.errors import AmbiguousDate, BadInput
 from telemetry.files import tables
 from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_bytes, open_text
-from telemetry.files.times import AmbiguousDate
 from telemetry.importers.formats import LOG_FORMATS, events
 from telemetry.importers.log_format import LogFormat, json_object
 from telemetry.importers.staging import ImportTally, Options, ParsedRecord, stage

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from telemetry.errors import BadInput
-from telemetry.files.times import AmbiguousDate, TimeReader
+from telemetry.errors import AmbiguousDate, BadInput
+from telemetry.files.times import TimeReader
 from telemetry.records import Event, FpgaRollup, FpgaSample, Request
 from telemetry.results import BadRow
 from telemetry.store.db import Db

@@ -10,8 +10,9 @@ from typing import Any
 
 import msgspec
 
+from telemetry.errors import AmbiguousDate
 from telemetry.files import tables
-from telemetry.files.times import AmbiguousDate, TimeReader
+from telemetry.files.times import TimeReader
 from telemetry.importers.log_format import LogFormat, json_object
 from telemetry.importers.staging import MAX_EVENT_CHARS, LineParser, Options
 from telemetry.records import Event, EventCode, LogRole
