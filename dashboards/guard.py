@@ -13,6 +13,7 @@ from telemetry.errors import BadInput
 TOKEN_VARIABLE = "TIDEGAUGE_TOKEN"
 SAFETY_HEADERS = {"X-Frame-Options": "DENY", "X-Content-Type-Options": "nosniff", "Referrer-Policy": "same-origin"}
 CHALLENGE = {"WWW-Authenticate": 'Basic realm="tidegauge"'}
+_SHORTEST_TOKEN_CHARS = 8
 
 
 def is_loopback(host: str) -> bool:
@@ -22,9 +23,10 @@ def is_loopback(host: str) -> bool:
 
 
 def check_listening(host: str) -> None:
-    if not is_loopback(host) and len(os.environ.get(TOKEN_VARIABLE, "")) < 8:
+    if not is_loopback(host) and len(os.environ.get(TOKEN_VARIABLE, "")) < _SHORTEST_TOKEN_CHARS:
         raise BadInput(
-            f"--host {host} lets others in, so it needs a password. Set {TOKEN_VARIABLE} to 8 or more characters."
+            f"--host {host} lets others in, so it needs a password. "
+            f"Set {TOKEN_VARIABLE} to {_SHORTEST_TOKEN_CHARS} or more characters."
         )
 
 

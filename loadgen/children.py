@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from telemetry.errors import BadInput
 
 _SPARE_FILES = 64
+_EXIT_WITHIN_S = 3
 
 
 def raise_file_limit(sockets: int = 0) -> None:
@@ -45,7 +46,7 @@ def end_children(*children: "subprocess.Popen[bytes]") -> None:
             child.stdin.close()
     for child in children:
         try:
-            child.wait(3)
+            child.wait(_EXIT_WITHIN_S)
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()

@@ -5,6 +5,7 @@ import msgspec
 from loadgen.scenario import Scenario
 from loadgen.target import Target
 from loadgen.traffic.arrivals import Stage
+from telemetry.errors import CannotMeasure
 from telemetry.records import LoadModel, Run, RunStatus
 
 
@@ -87,7 +88,7 @@ class Asked(msgspec.Struct, tag=True):
 
 class Ended(msgspec.Struct, tag=True):
     error: str | None = None
-    exit_code: int = 3
+    exit_code: int = CannotMeasure.exit_code
 
 
 Notice = Listening | Ready | Serving | Asked | Ended

@@ -81,4 +81,4 @@ class LocustProcesses:
 
 
 def error_of(ended: plan.Ended) -> TidegaugeError:
-    return (BadInput if ended.exit_code == 2 else CannotMeasure)(ended.error)
+    return (BadInput if ended.exit_code == BadInput.exit_code else CannotMeasure)(ended.error)

@@ -20,6 +20,10 @@ from telemetry.units import parse_duration_s
 Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
+SYNTHETIC_PROMPT_TOKENS = {ServerProtocol.OPENAI: 200, ServerProtocol.FPGA: 20}  # the FPGA's tokens are characters
+SYNTHETIC_OUTPUT_TOKENS = 250
+
+
 def _tail(median: float, p95: float, most: float) -> Varying:
     spread: Varying = field(default_factory=lambda: Distribution(median=median, p95=p95, min=median / 10, max=most))
     return spread
@@ -39,8 +43,8 @@ class Traffic(Strict, tag_field="kind", kw_only=True):
 
 
 class Synthetic(Traffic, tag="synthetic"):
-    prompt_tokens: Varying | None = None  # by default 200, or 20 characters on the FPGA
-    output_tokens: Varying = 250
+    prompt_tokens: Varying | None = None  # by default, SYNTHETIC_PROMPT_TOKENS
+    output_tokens: Varying = SYNTHETIC_OUTPUT_TOKENS
 
 
 class Chat(Traffic, tag="chat"):

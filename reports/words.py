@@ -8,6 +8,7 @@ from telemetry.units import utc
 
 UNKNOWN = "unknown"
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_SHOWN_UNDER_S = 120
 
 
 def printable(text: object) -> str:
@@ -30,7 +31,7 @@ def ms(value_ms: float | None) -> str:
 def span(seconds: float | None) -> str:
     if seconds is None:
         return UNKNOWN
-    if seconds < 120:
+    if seconds < _SECONDS_SHOWN_UNDER_S:
         return f"{seconds:.1f} s".replace(".0 ", " ")
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

@@ -19,7 +19,8 @@ from telemetry.store.db import Db
 
 FORMATS = {".csv": "csv", ".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl", ".hlog": "hlog"}
 # A spreadsheet runs a cell that starts with one of these. A leading quote mark disarms it; `import` takes it off.
-FORMULA_START = r"'*(?:[=+\-@\t\r]|NULL$)"  # and the text NULL must not come back as no value
+# The text NULL gets one too, or it would be read back as no value.
+FORMULA_START = r"'*(?:[=+\-@\t\r]|NULL$)"
 _HLOG_MAX_US = 86_400 * 10**6
 
 

@@ -37,6 +37,8 @@ from telemetry.store.db import Db, in_memory
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'"
 _SCRIPT = importlib.resources.files("dashboards").joinpath("static/dashboard.js")
+_NARROWEST_CHART_PX, _MOST_WIDTH_DIGITS = 300, 5
+_NICENESS = 5  # a live run on this machine comes first
 
 
 @web.middleware
@@ -141,7 +143,11 @@ class Site:
 
 def _width_px(request: web.Request) -> int:
     width = request.query.get("width") or request.cookies.get("width", "")
-    return min(max(int(width), 300), WIDTH_PX) if width.isdecimal() and len(width) < 6 else WIDTH_PX
+    return (
+        min(max(int(width), _NARROWEST_CHART_PX), WIDTH_PX)
+        if width.isdecimal() and len(width) <= _MOST_WIDTH_DIGITS
+        else WIDTH_PX
+    )
 
 
 def _selection(request: web.Request, run: Run) -> Scope:
@@ -167,5 +173,5 @@ def serve_dashboard(store: Path, host: str, port: int, ready: Callable[[int], No
             await listener.close()
 
     guard.check_listening(host)
-    os.nice(5)  # a live run on this machine comes first
+    os.nice(_NICENESS)
     asyncio.run(main())

@@ -14,6 +14,10 @@ BLOCK_TOKENS = 64
 DRAFT_TOKENS, ACCEPT_CHANCE = 4, 0.65
 PREFILL_TOKENS_PER_S, PREFILL_TOKENS_PER_STEP = 16_000, 8192
 _TOKENS_PER_STEP = sum(ACCEPT_CHANCE**n for n in range(DRAFT_TOKENS + 1))
+# The fit: a token's time is a fixed part, plus a part that grows more slowly than the batch does.
+_FIXED_S, _PER_SEQUENCE_S, _BATCH_EXPONENT = 0.017, 0.0107, 0.766
+# Past this much context, attention outgrows the memory's bandwidth, and over the next so much the time doubles.
+_CROWDED_FROM_TOKENS, _DOUBLING_TOKENS = 36_000, 52_000
 
 
 def count_tokens(text: str) -> int:
@@ -21,8 +25,8 @@ def count_tokens(text: str) -> int:
 
 
 def decode_step_s(sequences: int, context_tokens: int) -> float:
-    per_token_s = 0.017 + 0.0107 * math.pow(sequences, 0.766)
-    crowding = 1 + min(1.0, max(0, context_tokens - 36_000) / 52_000)  # attention outgrows the memory bandwidth
+    per_token_s = _FIXED_S + _PER_SEQUENCE_S * math.pow(sequences, _BATCH_EXPONENT)
+    crowding = 1 + min(1.0, max(0, context_tokens - _CROWDED_FROM_TOKENS) / _DOUBLING_TOKENS)
     return per_token_s * crowding * _TOKENS_PER_STEP
 
 

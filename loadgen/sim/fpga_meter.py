@@ -7,6 +7,7 @@ from typing import Any
 from loadgen.sim.fpga_scheduler import BATCH
 
 _SAMPLE_SIZE = 2048
+_ACTIVE_S, _VISITOR_S = 5, 1800  # how long a typist, and a visitor, go on being counted
 
 
 def _percentiles(values: list[float]) -> dict[str, float | None]:
@@ -43,8 +44,8 @@ class Meter:
         """The log line and the figures of the `stats` frame."""
         total, span_s = self.total, now_s - self._ticked_s
         recent, self._at_tick, self._ticked_s = total - self._at_tick, total.copy(), now_s
-        self.typed_s = {client: at_s for client, at_s in self.typed_s.items() if now_s - at_s < 5}
-        self.visited_s = {key: at_s for key, at_s in self.visited_s.items() if now_s - at_s < 1800}
+        self.typed_s = {client: at_s for client, at_s in self.typed_s.items() if now_s - at_s < _ACTIVE_S}
+        self.visited_s = {key: at_s for key, at_s in self.visited_s.items() if now_s - at_s < _VISITOR_S}
         active, tok_s = len(self.typed_s), round(recent["tokens"] / span_s, 1)
         self._peak_active, self._peak_tok_s = max(self._peak_active, active), max(self._peak_tok_s, tok_s)
         self._window_peak_active = max(self._window_peak_active, active)

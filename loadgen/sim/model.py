@@ -10,6 +10,7 @@ from loadgen.sim.engine import CHARS_PER_TOKEN
 
 _WORDS = (" the", " sea", " was", " low", " and", " one", " old", " man", " saw", " two", " red", " ore")
 _EXAMPLES = {"string": "harbour office", "integer": 12, "number": 2.5, "boolean": True, "array": [], "object": {}}
+_ANOTHER_ROUND_CHANCE, _PARALLEL_CALL_CHANCE = 0.4, 0.2
 
 
 @dataclass
@@ -43,11 +44,16 @@ def render(messages: list[dict[str, Any]], tools: list[Any] | None) -> str:
 def write_script(body: dict[str, Any], limit: int, tool_accuracy: float, random: Random) -> Script:
     messages = body["messages"]
     rounds = sum(bool(message.get("tool_calls")) for message in messages)
-    if body.get("tools") and body.get("tool_choice") != "none" and tool_accuracy and random.random() < 0.4**rounds:
+    if (
+        body.get("tools")
+        and body.get("tool_choice") != "none"
+        and tool_accuracy
+        and random.random() < _ANOTHER_ROUND_CHANCE**rounds
+    ):
         task = next((str(m.get("content")) for m in reversed(messages) if m["role"] == "user"), "")
         functions = [tool["function"] for tool in body["tools"]]
         pieces: list[str | dict[str, Any]] = []
-        for index in range(2 if random.random() < 0.2 else 1):
+        for index in range(2 if random.random() < _PARALLEL_CALL_CHANCE else 1):
             pieces += _call(index, functions, task.rpartition("\n")[2], random.random() < tool_accuracy, random)
         return Script(pieces[:limit], "tool_calls")
     length = limit if body.get("ignore_eos") else min(limit, max(1, round(limit * random.uniform(0.6, 1.3))))

@@ -25,14 +25,14 @@ class Peer:
 
 @dataclass
 class Upstreams:
-    """nginx keeps these times in whole seconds, and never probes: only a client's request can lift a bar."""
+    """nginx keeps these times in whole seconds. It never probes a failed peer, so only a request can bring it back."""
 
     max_fails: int
     fail_timeout_s: float
     peers: list[Peer] = field(default_factory=list)
 
     def pick(self, tried: list[Peer], now_s: float) -> Peer | None:
-        usable = [peer for peer in self.peers if peer not in tried and not self.is_barred(peer, now_s)]
+        usable = [peer for peer in self.peers if peer not in tried and not self.is_disabled(peer, now_s)]
         peer = min(usable, key=lambda peer: peer.connections, default=None)
         if peer:
             self.peers.remove(peer)
@@ -50,7 +50,7 @@ class Upstreams:
         elif peer.failed_s < peer.checked_s:
             peer.fails = 0
 
-    def is_barred(self, peer: Peer, now_s: float) -> bool:
+    def is_disabled(self, peer: Peer, now_s: float) -> bool:
         counted = self.max_fails and len(self.peers) > 1
         return bool(counted) and peer.fails >= self.max_fails and int(now_s) - peer.checked_s <= self.fail_timeout_s
 
@@ -117,7 +117,7 @@ class Proxy:
             return self._bad_gateway(visit)  # a POST that was sent is not tried again
         finally:
             self._upstreams.release(peer, failed, time.time())
-            if failed and self._upstreams.is_barred(peer, time.time()):
+            if failed and self._upstreams.is_disabled(peer, time.time()):
                 self._log_error(visit, "warn", "upstream server temporarily disabled while connecting to upstream")
 
     async def _relay(self, visit: _Visit, answer: aiohttp.ClientResponse) -> web.StreamResponse:

@@ -20,6 +20,10 @@ Message = dict[str, Any]
 _TURN_TOKENS = Distribution(median=40, p95=300, min=4, max=2000)
 _TYPED_CHARS = Distribution(median=14, p95=35, min=3, max=80)
 ENTHUSIAST_REQUESTS, ENTHUSIAST_S = 200, 300.0
+_CONTEXT_SHARE = 0.95  # a conversation ends before it fills more of the model's context than this
+_CANCEL_BETWEEN_SHARES = (0.05, 0.5)  # of the reply's length
+_MOST_SCHEMA_SHARE = 1 / 8  # of a prompt that can still be learnt from
+_RECONNECT_CHECK_S = 0.5
 
 
 class SizedUser(OpenAIUser):
@@ -47,7 +51,9 @@ class SyntheticUser(SizedUser):
             prompt = f"[{self.worker_run.salt}] {self.random.choice(traffic.prompts)}"
             self.chat(prompt, kind=kind, max_tokens=output_tokens, ignore_eos=True)
             return
-        prompt_tokens = draw_count(traffic.prompt_tokens or 200, self.random)
+        prompt_tokens = draw_count(
+            traffic.prompt_tokens or scenario.SYNTHETIC_PROMPT_TOKENS[ServerProtocol.OPENAI], self.random
+        )
         pieces = self.worker_run.target.calibration.prompt_pieces(prompt_tokens)
         self.ask_sized(prose.prose(self.session_id, pieces), pieces, prompt_tokens, output_tokens, kind)
 
@@ -66,11 +72,13 @@ class ChatUser(OpenAIUser):
         for turn in range(turns):
             tokens = draw_count(traffic.prompt_tokens or _TURN_TOKENS, random)
             limit = draw_count(traffic.output_tokens, random)
-            if turn and history_tokens + tokens + limit > 0.95 * (self.worker_run.target.context_tokens or math.inf):
+            if turn and history_tokens + tokens + limit > _CONTEXT_SHARE * (
+                self.worker_run.target.context_tokens or math.inf
+            ):
                 return  # as a chat page would start afresh
             said = random.choice(traffic.prompts) if traffic.prompts else self.text(tokens)
             messages.append({"role": "user", "content": said})
-            patience = max(1, limit * random.uniform(0.05, 0.5)) if turn == cancelled_turn else math.inf
+            patience = max(1, limit * random.uniform(*_CANCEL_BETWEEN_SHARES)) if turn == cancelled_turn else math.inf
             answer = self.chat(messages, kind=traffic.name or "chat", max_tokens=limit, cancel_after_tokens=patience)
             if not turn and not traffic.prompts:
                 _calibrate(self, messages, answer)
@@ -163,7 +171,7 @@ def _calibrate(user: OpenAIUser, messages: list[Message], answer: Answer, offers
     """Learn from an opening prompt, which is nearly all our prose. Tool schemas can only be guessed at."""
     pieces = sum(prose.count_pieces(message["content"]) for message in messages)
     schema_tokens = len(msgspec.json.encode(offers)) // CHARS_PER_TOKEN
-    if answer.record.prompt_tokens and schema_tokens < pieces / 8:
+    if answer.record.prompt_tokens and schema_tokens < _MOST_SCHEMA_SHARE * pieces:
         user.worker_run.target.calibration.observe(pieces, answer.record.prompt_tokens - schema_tokens, "usage")
 
 
@@ -174,7 +182,13 @@ class RequesterUser(FpgaUser):
     def ask(self) -> None:
         self.new_session()
         self.await_reconnect()
-        prompt = _typed(self, self.traffic.prompts, draw_count(self.traffic.prompt_tokens or 20, self.random))
+        prompt = _typed(
+            self,
+            self.traffic.prompts,
+            draw_count(
+                self.traffic.prompt_tokens or scenario.SYNTHETIC_PROMPT_TOKENS[ServerProtocol.FPGA], self.random
+            ),
+        )
         self.enter(prompt, kind=self.traffic.name or "synthetic")
 
 
@@ -188,23 +202,23 @@ class VisitorUser(FpgaUser):
         traffic, sort = self.traffic, self.random.random()
         self.connect()
         if sort < traffic.enthusiast_share:
-            self._enthuse()
+            self._visit_as_enthusiast()
         elif sort < traffic.enthusiast_share + traffic.lurker_share:
-            self._linger(draw(traffic.lurk_s, self.random))
+            self._stay_connected(draw(traffic.lurk_s, self.random))
         else:
-            self._linger(draw(traffic.think_s, self.random) / 2)
+            self._stay_connected(draw(traffic.think_s, self.random) / 2)
             for _ in range(draw_count(traffic.turns, self.random)):
-                self._say()
-                self._linger(draw(traffic.think_s, self.random))
+                self._type_and_enter()
+                self._stay_connected(draw(traffic.think_s, self.random))
         self.leave()
 
-    def _enthuse(self) -> None:
+    def _visit_as_enthusiast(self) -> None:
         began_s, sent = monotonic(), 0
         while sent < ENTHUSIAST_REQUESTS:
-            sent += self._say()
-            self._linger(began_s + ENTHUSIAST_S * sent / ENTHUSIAST_REQUESTS - monotonic())
+            sent += self._type_and_enter()
+            self._stay_connected(began_s + ENTHUSIAST_S * sent / ENTHUSIAST_REQUESTS - monotonic())
 
-    def _say(self) -> int:
+    def _type_and_enter(self) -> int:
         """Type a prompt and press Enter. Returns how many requests that took."""
         chars = draw_count(self.traffic.prompt_tokens or _TYPED_CHARS, self.random)
         prompt = _typed(self, self.traffic.prompts, chars)
@@ -215,10 +229,10 @@ class VisitorUser(FpgaUser):
         self.think(typist.enter_gap_s(self.traffic.key_gap_s, self.random))
         return len(frames) + (self.enter(prompt) is not None)
 
-    def _linger(self, seconds: float) -> None:
+    def _stay_connected(self, seconds: float) -> None:
         until_s = monotonic() + seconds
         while (left_s := until_s - monotonic()) > 0:
-            self.think(min(left_s, 0.5))
+            self.think(min(left_s, _RECONNECT_CHECK_S))
             self.connect()
 
 

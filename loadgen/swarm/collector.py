@@ -1,4 +1,8 @@
-"""The master's side of the link: it assigns the work, and journals each worker's batches exactly once."""
+"""The master's side of the link: it assigns the work, and journals each worker's batches exactly once.
+
+Workers poll, and every response carries the state that the worker should be in, so no message matters if it is lost.
+Batches are numbered. Only the next in line is journalled and acknowledged; a worker keeps the rest to send again.
+"""
 
 import os
 from collections.abc import Callable
@@ -14,7 +18,7 @@ from locust.runners import Runner
 from loadgen.plan import Assignment, Ended, Poll, Response, Start
 from loadgen.swarm.worker import POLL, RESPONSE, VERSION
 from loadgen.traffic.arrivals import Stage
-from telemetry.errors import CannotMeasure, TidegaugeError
+from telemetry.errors import BadInput, CannotMeasure, TidegaugeError
 from telemetry.journal import JournalWriter
 from telemetry.records import Batch, Event, EventCode, LoadModel, RunStatus
 from telemetry.units import Timeline, iso
@@ -22,6 +26,9 @@ from telemetry.units import Timeline, iso
 SILENT_S = 10.0  # once the run is otherwise over, a worker this quiet is given up
 ABANDONED_S = 60.0
 _PAGE_BYTES = 256 << 10
+_READY_WITHIN_S = 3  # a worker heard this lately can take part in a run
+# Time for the workers to get ready, so that the first arrivals are not late. Some scenarios have more to prepare.
+_QUICK_START_S, _PREPARED_START_S = 0.05, 0.5
 
 
 @dataclass
@@ -55,15 +62,16 @@ class Collector:
         runner.register_message(POLL, self._on_poll)
 
     def ready_workers(self) -> dict[str, WorkerState]:
-        fresh_s = monotonic() - 3
+        fresh_s = monotonic() - _READY_WITHIN_S
         return {name: m for name, m in sorted(self._workers.items()) if m.synced and not m.dead and m.heard_s > fresh_s}
 
     def begin(self, start: Start) -> None:
         timeline, workers, plan = Timeline(), self.ready_workers(), start.plan
         if not workers:
             raise CannotMeasure("No worker is connected. Start the command again.")
-        # Time for the workers to get ready, so that the first arrivals are not late.
-        start_s = monotonic() + (0.05 if plan.model == LoadModel.USERS or start.run.scenario == "synthetic" else 0.5)
+        start_s = monotonic() + (
+            _QUICK_START_S if plan.model == LoadModel.USERS or start.run.scenario == "synthetic" else _PREPARED_START_S
+        )
         start.run.started_at = start_s + timeline.offset_s
         journal = JournalWriter(Path(start.journal), Batch(run=start.run))
         for worker in workers.values():
@@ -107,7 +115,7 @@ class Collector:
         past_end = now_s > run.assignment.start_s + (run.assignment.plan.duration_s or float("inf"))
         ending = past_end or run.assignment.stop_grace_s is not None or any(worker.done for worker in workers)
         patience_s = SILENT_S if ending else ABANDONED_S
-        return (run.outcome.exit_code == 3 and bool(run.outcome.error)) or all(
+        return (run.outcome.exit_code == CannotMeasure.exit_code and bool(run.outcome.error)) or all(
             worker.done or worker.dead or now_s - worker.heard_s > patience_s for worker in workers
         )
 
@@ -167,7 +175,7 @@ class Collector:
                     self.on_batch(batch)
         worker.done = poll.done and worker.acknowledged == poll.newest
         if poll.error and not run.outcome.error:
-            run.outcome = Ended(poll.error, exit_code=2)
+            run.outcome = Ended(poll.error, exit_code=BadInput.exit_code)
             self.stop(0, RunStatus.INTERRUPTED)
 
     def _append(self, run: ActiveRun, batch: bytes) -> bool:

@@ -18,14 +18,15 @@ from locust.user.task import LOCUST_STATE_RUNNING, DefaultTaskSet
 from loadgen.swarm.behaviours import user_class
 from loadgen.swarm.locustfile import locustfile_classes
 from loadgen.swarm.replay import Replaying, TraceFeed, replay_class
-from loadgen.swarm.users import RecordedUser
+from loadgen.swarm.users import YIELD_S, RecordedUser
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.traffic.arrivals import Stage, arrival_times, deal, level_at, share_of
 from loadgen.traffic.prose import prose
 from telemetry.records import LoadModel
 
 _SPAWNS_PER_TURN = 8
-_YIELD_S = 1e-6  # unlike sleep(0), lets the loop read its sockets
+_STEADY_POLL_S, _RAMP_POLL_S = 0.05, 0.002
+_LAST_ARRIVAL_S = 0.05  # for a trace's last request to be sent before the run stops
 
 
 class Driver:
@@ -39,7 +40,7 @@ class Driver:
         self._dealt: list[int] = []
         self._dealer = self._deal()
         self._pacer: gevent.Greenlet | None = None
-        prose("warm", 1)
+        prose("warm", 1)  # builds the corpus now, and not during the first request
 
     def _user_classes(self) -> list[type[RecordedUser]]:
         plan, protocol = self._worker_run.plan, self._worker_run.target.protocol
@@ -78,7 +79,7 @@ class Driver:
                     user.stop()  # after its current request
             for _ in range(min(_SPAWNS_PER_TURN, wanted - len(self._users))):
                 self._start_user(len(self._users) * assignment.workers + assignment.index)
-            gevent.sleep(0.05 if len(self._users) == wanted else 0.002)
+            gevent.sleep(_STEADY_POLL_S if len(self._users) == wanted else _RAMP_POLL_S)
             if len(self._users) == wanted > 0 and not self._runner.user_greenlets and len(stages) == 1:
                 self._worker_run.out_of_work = True  # each has raised StopUser
 
@@ -106,12 +107,12 @@ class Driver:
             if not isinstance(user := self._arrive(self._classes[0], f"t{given[0]}", due_s), Replaying):
                 return
             user.given = given
-        gevent.sleep(max(0, due_s - monotonic()) + 0.05)
+        gevent.sleep(max(0, due_s - monotonic()) + _LAST_ARRIVAL_S)
         self._worker_run.stop(self._worker_run.plan.grace_s)
 
     def _arrive(self, cls: type[RecordedUser], place: str, due_s: float) -> RecordedUser | None:
         """Start a user who does one task and leaves. Arrivals never wait for earlier replies."""
-        gevent.sleep(max(_YIELD_S, due_s - cls.lead_s - monotonic()))
+        gevent.sleep(max(YIELD_S, due_s - cls.lead_s - monotonic()))
         if due_s >= self._worker_run.stop_s or self._worker_run.out_of_work:
             return None
         user = cls(self._runner.environment)

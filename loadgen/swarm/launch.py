@@ -18,6 +18,8 @@ from loadgen.swarm.master import Master, stdin_lines
 from loadgen.swarm.worker import Worker
 from loadgen.swarm.worker_run import WorkerRun
 
+_STATS_EVERY_S, _CONNECT_TRIES = 1.0, 11  # Locust tries to connect every 5 s
+
 
 class _WorkerRunner(runners.WorkerRunner):
     def heartbeat_timeout_checker(self) -> NoReturn:
@@ -56,7 +58,7 @@ def run_worker(name: str) -> int:
     if not port:
         return 0
     gevent.spawn(list, lines).link(lambda _: os._exit(0))
-    runners.WORKER_REPORT_INTERVAL, runners.CONNECT_RETRY_COUNT = 1.0, 11
+    runners.WORKER_REPORT_INTERVAL, runners.CONNECT_RETRY_COUNT = _STATS_EVERY_S, _CONNECT_TRIES
     try:
         environment.stats = RequestStats(use_response_times_cache=False)
         runner = environment.runner = _WorkerRunner(environment, host, int(port))

@@ -17,11 +17,15 @@ from locust.env import Environment
 from loadgen import plan
 from loadgen.swarm.collector import ABANDONED_S, Collector
 from loadgen.traffic.arrivals import Stage
-from telemetry.errors import TidegaugeError
+from telemetry.errors import BadInput, TidegaugeError
 from telemetry.records import LoadModel, RunStatus
 
 # Locust gives a worker up after 3 s and then stops the test. A cut link must outlast that.
 runners.HEARTBEAT_LIVENESS = int(ABANDONED_S)
+
+_LAST_BATCHES_S = 0.6  # how long workers get to hand over their records once the command has gone
+_QUIT_LINGER_MS = 200
+_JOIN_POLL_S, _END_POLL_S = 0.005, 0.05
 
 
 def stdin_lines() -> Iterator[bytes]:
@@ -39,7 +43,11 @@ class Master(runners.MasterRunner):
         try:
             super().__init__(environment, host, port)
         except (SystemExit, Exception):
-            tell(plan.Ended(f"--listen: cannot listen on {host}:{port}. Choose a free port on this machine.", 2))
+            tell(
+                plan.Ended(
+                    f"--listen: cannot listen on {host}:{port}. Choose a free port on this machine.", BadInput.exit_code
+                )
+            )
             sys.exit(2)
         self.server.socket.setsockopt(zmq.ROUTER_HANDOVER, 1)  # a worker may reconnect before we see it leave
         self.collector = Collector(self, trace_fd)
@@ -48,19 +56,19 @@ class Master(runners.MasterRunner):
         self._watcher: gevent.Greenlet | None = None
 
     def serve(self, workers: int) -> None:
-        """Obey the command until it closes the pipe."""
+        """Do as the command says until it closes the pipe."""
         tell(plan.Listening(self.server.port))
         self.greenlet.spawn(self._await_workers, workers)
         for line in stdin_lines():
             self._apply(msgspec.json.decode(line, type=plan.Command))
         self.collector.stop(0, RunStatus.INTERRUPTED)
         if self._watcher:
-            self._watcher.join(0.6)
+            self._watcher.join(_LAST_BATCHES_S)
         if self.collector.run:
             self.collector.end()
         for client in self.clients.all:
             self.send_message("quit", None, client.id)
-        self.server.close(linger=200)
+        self.server.close(linger=_QUIT_LINGER_MS)
         self.server.socket.context.term()
 
     # Locust's web UI calls these two.
@@ -81,11 +89,11 @@ class Master(runners.MasterRunner):
             self._watcher.join()
 
     def check_stopped(self) -> None:
-        """The collector knows when a run is over."""
+        """Locust would stop a run that has no users just now. The collector decides that instead."""
 
     def _await_workers(self, workers: int) -> None:
         while len(self.collector.ready_workers()) < workers:
-            gevent.sleep(0.005)
+            gevent.sleep(_JOIN_POLL_S)
         tell(plan.Ready())
 
     def _apply(self, command: plan.Command) -> None:
@@ -115,7 +123,7 @@ class Master(runners.MasterRunner):
 
     def _await_end(self) -> None:
         while self.collector.run and not self.collector.is_over():
-            gevent.sleep(0.05)
+            gevent.sleep(_END_POLL_S)
         if self.collector.run:
             ended = self.collector.end()
             self.last_error = ended.error

@@ -12,16 +12,18 @@ from locust import task
 from locust.exception import StopUser
 
 from loadgen.swarm.behaviours import SizedUser
-from loadgen.swarm.users import FpgaUser, RecordedUser
+from loadgen.swarm.users import YIELD_S, FpgaUser, RecordedUser
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.traffic import prose
 from loadgen.traffic.traces import TraceRow
 from telemetry.records import LoadModel, ServerProtocol
+from telemetry.wire.fpga import ECHO_CHARS
 
 AHEAD_ROWS = 10_000
 VISITOR_IDLE_S = 60.0
-_BLOCKS_PER_TURN = 32  # then other users get the loop, so that a long prompt makes no send late
+_BLOCKS_PER_TURN = 32  # other users then get a turn, so that building a long prompt delays no send
 _decode = msgspec.json.Decoder(TraceRow).decode
+_PAGE_POLL_S = 0.005
 
 
 class TraceFeed:
@@ -52,7 +54,7 @@ class TraceFeed:
         """The next row and its number, counted across passes. None at the end."""
         while self._lines or self._offset is not None:
             if not self._lines:
-                gevent.sleep(0.005)
+                gevent.sleep(_PAGE_POLL_S)
                 continue
             line, number = self._lines.popleft(), self._taken
             self._taken += 1
@@ -97,7 +99,7 @@ class ReplayUser(SizedUser, Replaying):
             for part in prose.blocks(salt, row.block_ids, row.block_tokens / calibration.tokens_per_piece, pieces):
                 parts.append(part)
                 if len(parts) % _BLOCKS_PER_TURN == 0:
-                    gevent.sleep(1e-6)
+                    gevent.sleep(YIELD_S)
         return self.ask_sized("".join(parts), pieces, row.prompt_tokens, row.output_tokens, row.kind)
 
     def _converse(self, row: TraceRow, salt: str) -> None:
@@ -119,7 +121,11 @@ class FpgaReplayUser(FpgaUser, Replaying):
     @task
     def replay(self) -> None:
         _, row = self.next_row()
-        text = row.turns[0][0][:512] if row.turns else prose.phrase(self.session_id, min(row.prompt_tokens or 1, 512))
+        text = (
+            row.turns[0][0][:ECHO_CHARS]
+            if row.turns
+            else prose.phrase(self.session_id, min(row.prompt_tokens or 1, ECHO_CHARS))
+        )
         if not (row.visitor and self.given):
             self.await_reconnect()
             self.enter(text, kind=row.kind)

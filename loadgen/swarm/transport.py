@@ -1,8 +1,8 @@
 """One TCP or TLS connection, read from the event loop and timed by the kernel.
 
 Bytes are stamped when they arrive, not when Python gets to them, so our own backlog is not blamed on the
-server. That also makes it safe to read late: a stream that is past its first token is read on a short
-beat, many at a time, which spares a wake-up for every token.
+server. That also makes it safe to read late: a stream that is past its first token is read every few
+milliseconds, many at a time, which spares a wake-up for every token.
 """
 
 import _socket
@@ -32,15 +32,19 @@ _MAX_UNSENT_BYTES = 256 << 20
 _unpack_stamp = struct.Struct("ll").unpack
 _BUFFER = mmap.mmap(-1, _READ_BYTES)  # shared by all sockets; a slice of it is a copy, as bytes
 _BUFFERS = (_BUFFER,)
+_STAMP_BYTES = 32  # room for one timestamp's control message
+_STAMP_SLACK_S = 1e-3
+_UNINTERRUPTED_S = 2e-5
+_RESET_PAUSES_S = (0.001, 0.004, 0.015, 0.03, 0)  # a reset takes a round trip to come
 
 
 class ReadBatcher:
-    """The process's beat: it reads the batched sockets, and measures how late the loop runs."""
+    """One timer for the process. It reads the batched sockets, and measures how late the event loop runs."""
 
     def __init__(self) -> None:
         self.sockets = 0
         self.worst_lag_s = 0.0
-        self.stamp_votes = 0  # first tokens timed by the kernel, less those that were not
+        self.stamp_votes = 0  # above zero if most first tokens were timed by the kernel
         self.wall_offset_s = time() - monotonic()
         self.batched: dict[int, TimedSocket] = {}
         self.epoll = monkey.get_original("select", "epoll")() if KERNEL_STAMPS else None
@@ -63,7 +67,7 @@ class ReadBatcher:
 
     def _on_timer(self) -> None:
         before_s, wall_s, now_s = monotonic(), time(), monotonic()
-        if now_s - before_s < 2e-5:  # not interrupted between the readings
+        if now_s - before_s < _UNINTERRUPTED_S:  # else the two clocks were read at different moments
             self.wall_offset_s = wall_s - now_s
         self._lag_s = max(0.0, now_s - self._due_s)
         self.worst_lag_s = max(self.worst_lag_s, self._lag_s)
@@ -136,7 +140,7 @@ class TimedSocket:
         self._send(data)
 
     def batch_reads(self) -> None:
-        """Read on the beat from now on."""
+        """Leave the reading to the batcher's timer from now on."""
         if self._batcher.epoll and self.stamped and self._batcher.sockets > BATCH_ABOVE_SOCKETS and not self.closed:
             self._reader.stop()
             self._batcher.epoll.register(self._fd, select.POLLIN)
@@ -149,7 +153,7 @@ class TimedSocket:
             self._reader.start(self.read)
 
     def doubt_s(self, piled_up: bool) -> float:
-        """How late the last read's time may be. Bytes that pile up unread all carry the newest stamp."""
+        """How late the last read's time may be. One read has one stamp, its newest bytes', so older bytes seem late."""
         self._batcher.stamp_votes += 1 if self.stamped else -1
         return self._batcher.lag_s() if piled_up or not self.stamped else 0.0
 
@@ -165,7 +169,7 @@ class TimedSocket:
 
     def read(self) -> None:
         try:
-            size, stamps, _, _ = self._sock.recvmsg_into(_BUFFERS, 32)
+            size, stamps, _, _ = self._sock.recvmsg_into(_BUFFERS, _STAMP_BYTES)
         except BlockingIOError:
             return None
         except OSError as error:
@@ -178,7 +182,7 @@ class TimedSocket:
             seconds, nanoseconds = _unpack_stamp(stamps[0][2])
             stamp_s = seconds - self._batcher.wall_offset_s + nanoseconds * 1e-9
             # A stamp from before the last one, or from the future, means that the wall clock has stepped.
-            if self.heard_s - 1e-3 <= stamp_s <= at_s + 1e-3:
+            if self.heard_s - _STAMP_SLACK_S <= stamp_s <= at_s + _STAMP_SLACK_S:
                 at_s, self.stamped = stamp_s, True
         self.heard_s = at_s
         if self._tls is None:
@@ -240,7 +244,7 @@ class TimedSocket:
 
     def peer_left_unread(self) -> bool:
         """Whether the peer closed without reading what we last wrote. TCP then resets, or does not acknowledge."""
-        for pause_s in (0.001, 0.004, 0.015, 0.03, 0):
+        for pause_s in _RESET_PAUSES_S:
             if self._reset or self.closed or self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 return not self.closed
             if _unacknowledged_bytes(self._fd):
@@ -249,7 +253,7 @@ class TimedSocket:
         return False
 
     def _lost(self, error: OSError | None) -> None:
-        """The owner closes the link when it has finished with it."""
+        """The owner closes the socket when it has finished with it."""
         if not self.closed:
             self.read_immediately()
             self._reader.stop()

@@ -27,6 +27,7 @@ from telemetry.wire.reply import Reply
 
 FAILURE_PAUSE_S = 0.1  # or a dead server would be asked thousands of times a second
 RECONNECT_S = 1.5
+YIELD_S = 1e-6  # unlike sleep(0), sleeping this long lets the loop read its sockets
 _unnumbered = itertools.count()
 
 

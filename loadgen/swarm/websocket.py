@@ -18,6 +18,9 @@ from telemetry.records import Blit, Cancellation, Connection, Outcome
 from telemetry.units import to_ms
 from telemetry.wire.fpga import MAX_FRAME_BYTES, FpgaExchange, Job, parse_frame, stats_sample
 
+_REMEMBERED_ENTERS = 8  # as many as the server queues for one client
+_READ_GRACE_S = 0.25  # an answer that came in time may not have been read yet
+
 
 class Refused(ConnectionError):
     def __init__(self, status: int) -> None:
@@ -38,7 +41,9 @@ class FpgaSocket:
         self._leaving = False
         self._connection: Connection | None = None
         self.speculated: str | None = None  # the prompt whose completion the page holds
-        self.overdue: deque[str] = deque(maxlen=8)  # prompts of Enters that timed out, and may yet be answered
+        self.overdue: deque[str] = deque(
+            maxlen=_REMEMBERED_ENTERS
+        )  # prompts of Enters that timed out, and may yet be answered
         self.closed_s: float | None = None
         self.last_sent_s = began_s = monotonic()
         self._socket = TimedSocket(worker_run.endpoint, worker_run.target.timeout_s, self._on_data, self._on_close)
@@ -78,7 +83,7 @@ class FpgaSocket:
 
     def sweep(self, now_s: float) -> None:
         if self._exchange.pending:
-            self._exchange.expire(now_s - 0.25)  # an answer that came in time may not have been read yet
+            self._exchange.expire(now_s - _READ_GRACE_S)
         if self._leaving:
             self.leave()
 

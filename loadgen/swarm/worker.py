@@ -1,4 +1,8 @@
-"""A worker's side of the link: it polls the master, follows its assignment, and keeps each batch until acknowledged."""
+"""A worker's side of the link: it polls the master, follows its assignment, and keeps each batch until acknowledged.
+
+Each poll carries the batches that the master has not acknowledged, and the times from which the two clocks' difference
+is worked out. A worker that is cut off keeps to its plan, and catches up when the link returns.
+"""
 
 import gc
 import importlib.metadata
@@ -24,6 +28,8 @@ POLL, RESPONSE = "tidegauge_poll", "tidegauge_response"
 POLL_S = 0.25
 VERSION = importlib.metadata.version("tidegauge")
 _BATCHES_PER_POLL = 40
+_USERS_END_WITHIN_S = 5
+_RARE_COLLECTIONS = (20_000, 10, 100)
 
 
 class Worker:
@@ -52,7 +58,7 @@ class Worker:
                 self._driver.halt()
             for socket in list(worker_run.sockets):
                 socket.cut()
-            self._runner.user_greenlets.kill(timeout=5)
+            self._runner.user_greenlets.kill(timeout=_USERS_END_WITHIN_S)
             for socket in list(worker_run.sockets):
                 socket.cut()
             self._queue(worker_run)
@@ -156,7 +162,7 @@ class Worker:
             return
         # Full collections would stall the loop for tens of milliseconds, mostly to walk imported modules.
         gc.freeze()
-        gc.set_threshold(20_000, 10, 100)
+        gc.set_threshold(*_RARE_COLLECTIONS)
         self._worker_run = worker_run
         self._set_state(STATE_RUNNING)
         read_batcher().start()

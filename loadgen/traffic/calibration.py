@@ -1,9 +1,15 @@
-"""How many pieces of our prose make a prompt of a given length, by the server's count."""
+"""How many pieces of our prose make a prompt of a given length, by the server's count.
+
+Tokens are taken to be a straight line in pieces: so many for the chat template, and so many for each piece. The line
+goes through the shortest and the longest prompt that the server has counted.
+"""
 
 import msgspec
 
 PLAUSIBLE_TOKENS_PER_PIECE = (0.5, 8.0)
 TOLERANCE = 0.02  # a change moves every block boundary, which costs one round of cache misses
+_MOST_TEMPLATE_TOKENS, _USUAL_TEMPLATE_TOKENS = 200, 30
+_LEAST_SPREAD_PIECES = 50  # between two sizes from which a slope can be had
 
 
 class Calibration(msgspec.Struct):
@@ -24,7 +30,7 @@ class Calibration(msgspec.Struct):
     def observe(self, pieces: int, tokens: int, source: str) -> None:
         """Learn from a prompt that the server counted."""
         low, high = PLAUSIBLE_TOKENS_PER_PIECE
-        if self.source not in (None, source) or not low * pieces <= tokens <= high * pieces + 200:
+        if self.source not in (None, source) or not low * pieces <= tokens <= high * pieces + _MOST_TEMPLATE_TOKENS:
             return
         self.shortest = min(self.shortest or (pieces, tokens), (pieces, tokens))
         self.longest = max(self.longest or (pieces, tokens), (pieces, tokens))
@@ -32,11 +38,11 @@ class Calibration(msgspec.Struct):
         if abs(self.template_tokens + self.tokens_per_piece * pieces - tokens) <= max(1, TOLERANCE * tokens):
             return
         (few, few_tokens), (many, many_tokens) = self.shortest, self.longest
-        if many >= 2 * few and many - few >= 50:
+        if many >= 2 * few and many - few >= _LEAST_SPREAD_PIECES:
             slope = (many_tokens - few_tokens) / (many - few)
             template = few_tokens - slope * few
-        else:  # one size cannot tell the template from the ratio; either explains prompts of that size
-            template = min(max(tokens - pieces, 0), 30)
+        else:  # With one size of prompt, the template's tokens cannot be told from the text's, and any split fits.
+            template = min(max(tokens - pieces, 0), _USUAL_TEMPLATE_TOKENS)
             slope = (tokens - template) / pieces
         if low <= slope <= high:
             self.tokens_per_piece, self.template_tokens = slope, max(0.0, template)

@@ -14,6 +14,7 @@ from telemetry.files.text import MAX_LINE_CHARS, raw_lines
 HEADER_WITHIN_LINES = 30
 GROUPED = r"[1-9]\d{0,2}\.\d{3}"  # a thousand and more, where the decimal mark is a comma
 NULLS = ("", "null", "none", "na", "n/a", "#n/a", "nan", "-", "\\n")
+_LARGEST_NUMBER = 1e15
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,6 @@ def read_number(text: str, column: str, whole: bool = False, decimal_comma: bool
         value = float(digits.replace(",", "."))
     except ValueError:
         value = math.nan
-    if not 0 <= value < 1e15 or (whole and not value.is_integer()):
+    if not 0 <= value < _LARGEST_NUMBER or (whole and not value.is_integer()):
         raise ValueError(f"{column} '{text[:40]}' is not a {'whole ' if whole else ''}number of zero or more")
     return value

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import msgspec
 
 from telemetry.importers.staging import Options
+from telemetry.importers.table_rows import LARGEST_STATUS
 from telemetry.privacy import visitor_key
 from telemetry.records import Event, EventCode, Outcome, Request
 from telemetry.wire.apis import api_at
@@ -55,7 +56,7 @@ class AccessLogParser:
     def __call__(self, line: str) -> Request | Event | None:
         entry = self._read_entry(line)
         status, path, upstreams, duration_s = entry.status, entry.path, entry.upstreams, entry.duration_s
-        if not 0 <= status <= 999:
+        if not 0 <= status <= LARGEST_STATUS:
             raise ValueError(f"{status} is not an HTTP status")
         address = entry.forwarded_for.partition(",")[0] or entry.client_address
         visitor = visitor_key(address, self._options.visitor_salt) if address else None

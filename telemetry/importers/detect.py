@@ -131,7 +131,7 @@ def _log(
 def _parsed(
     rows: Iterator[tuple[int, T]], parse: Callable[[T], ParsedRecord | None], tally: ImportTally, last_line_open: bool
 ) -> Iterator[ParsedRecord]:
-    failed: tuple[int, Exception] | None = None  # held back a row, since the last may be merely torn
+    failed: tuple[int, Exception] | None = None  # rejected only once a row follows: the last may be torn
     record = None
     for number, row in rows:
         if failed:

@@ -1,4 +1,4 @@
-"""Knowing a file again: it starts with the bytes of one imported before, whatever it is called now."""
+"""Recognising a file that was imported before. It starts with the same bytes, whatever it is called now."""
 
 import hashlib
 from dataclasses import dataclass

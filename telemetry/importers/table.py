@@ -23,7 +23,16 @@ from telemetry.files import tables
 from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_bytes
 from telemetry.files.times import EARLIEST_S, LATEST_S
 from telemetry.importers.staging import BATCH_ROWS, ImportTally, Options
-from telemetry.importers.table_rows import COLUMNS, FRACTIONAL, IN_SECONDS, TIMES, WHOLE, RowReader
+from telemetry.importers.table_rows import (
+    COLUMNS,
+    FRACTIONAL,
+    IN_SECONDS,
+    LARGEST_STATUS,
+    LARGEST_VALUE,
+    TIMES,
+    WHOLE,
+    RowReader,
+)
 from telemetry.records import Outcome
 from telemetry.sql import quote
 from telemetry.store.db import Db
@@ -115,7 +124,7 @@ def _read_csv(path: str, names: list[str], settings: str) -> str:
 def _rewritten(table: Table, tally: ImportTally, last_line_open: bool) -> Iterator[tuple[str, int | None]]:
     with tempfile.NamedTemporaryFile("w", newline="", encoding="utf-8", errors="replace", suffix=".csv") as file:
         writer, line = csv.writer(file), 0
-        unsplit: tuple[int, ValueError] | None = None  # held back a row, since the last may be merely torn
+        unsplit: tuple[int, ValueError] | None = None  # rejected only once a row follows: the last may be torn
         for line, cells in _split(table):
             if unsplit:
                 tally.reject(*unsplit)
@@ -167,7 +176,7 @@ def _typed(name: str, table: Table, options: Options) -> str | None:
             WHEN regexp_full_match({name}, '1\\d{{9}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE)
             WHEN regexp_full_match({name}, '1\\d{{12}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE / 1000) END"""
     if name in WHOLE or name in FRACTIONAL:
-        plain = f"try_cast({name} AS DOUBLE) BETWEEN 0 AND {999 if name == 'http_status' else 1e10}"
+        plain = f"try_cast({name} AS DOUBLE) BETWEEN 0 AND {LARGEST_STATUS if name == 'http_status' else LARGEST_VALUE}"
         plain += f" AND try_cast({name} AS DOUBLE) % 1 = 0" if name in WHOLE else ""
         plain += f" AND NOT regexp_full_match({name}, '{tables.GROUPED}')" if table.decimal_comma else ""
         return f"if({plain}, try_cast({name} AS DOUBLE), NULL){'::BIGINT' if name in WHOLE else ''}"

@@ -10,7 +10,7 @@ from telemetry.files.times import TimeReader
 from telemetry.records import Outcome, Request
 
 COLUMNS = tuple(field.name for field in msgspec.structs.fields(Request))
-# Other things that --map can name: our column, and what to multiply by.
+# Columns in seconds that --map can name, and the column of ours that each fills.
 IN_SECONDS = {"latency_s": "latency_ms", "ttft_s": "ttft_ms", "wait_s": "wait_ms"}
 TIMES = ("sent_at", "ended_at")
 WHOLE = (*(name for name in COLUMNS if name.endswith("_tokens")), "chunks", "http_status")
@@ -19,6 +19,7 @@ KNOWN = (*COLUMNS, *IN_SECONDS, "ended_at")
 # A client's own log of when each request started and ended.
 _CLIENT_LOG = {"sent_at": "start", "ended_at": "end", "request_id": "rid", "http_status": "status"}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+LARGEST_STATUS, LARGEST_VALUE = 999, 1e10
 
 
 def parse_mapping(pairs: list[str]) -> dict[str, str]:
@@ -74,7 +75,7 @@ class RowReader:
 
     def _number(self, text: str, name: str) -> float:
         value = tables.read_number(text, name, name in WHOLE, self._decimal_comma)
-        if value > (999 if name == "http_status" else 1e10):
+        if value > (LARGEST_STATUS if name == "http_status" else LARGEST_VALUE):
             raise ValueError(f"{name} '{text}' is out of range")
         if name in FRACTIONAL and self._decimal_comma:
             self._seen.setdefault(

@@ -1,4 +1,8 @@
-"""What the recorder has seen, on its way to the journal. A full disk never holds up traffic."""
+"""What the recorder has seen, on its way to the journal.
+
+Records gather in a batch, which is encoded four times a second and written from a thread, so that a slow or full disk
+never holds up traffic. Batches that cannot be written wait in memory up to a limit, and any loss is noted as an event.
+"""
 
 import asyncio
 import itertools
@@ -12,7 +16,7 @@ from aiohttp import web
 from telemetry.errors import TidegaugeError
 from telemetry.journal import JournalWriter
 from telemetry.privacy import visitor_key
-from telemetry.records import Batch, Event, EventCode, Outcome, Request
+from telemetry.records import Batch, Cancellation, Event, EventCode, Outcome, Request
 from telemetry.units import Timeline
 from telemetry.wire.fpga import StatsFilter
 from telemetry.wire.reply import Reply
@@ -26,7 +30,9 @@ class RecordBuffer:
         self.batch, self.keep_text = Batch(), keep_text
         self.sweeps: set[Callable[[float], None]] = set()
         self.simulated = False
-        self.why_cut: str | None = None  # set once we are stopping, so that no visitor is blamed
+        self.why_cut: Cancellation | None = (
+            None  # set once we are stopping, so that what we cut is not put down to visitors
+        )
         self.stats_filter = StatsFilter()
         self._run_id, self._salt = run_id, salt
         self._timeline, self._numbers = Timeline(), itertools.count(1)

@@ -7,6 +7,7 @@ import ssl
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -109,7 +110,13 @@ class Scraper:
     async def _read_health(self, session: aiohttp.ClientSession, root: str, sample: Sample) -> None:
         try:
             async with session.get(f"{root}/health", timeout=_TIMEOUT, allow_redirects=False) as response:
-                sample.healthy = True if response.status == 200 else False if response.status >= 500 else None
+                sample.healthy = (
+                    True
+                    if response.status == 200
+                    else False
+                    if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+                    else None
+                )
         except (aiohttp.ClientError, OSError):
             sample.healthy = False
 

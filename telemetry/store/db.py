@@ -27,6 +27,7 @@ CONFIG: dict[str, Any] = {
     "autoload_known_extensions": False,
     "memory_limit": "1400MiB",
 }
+_LOCK_POLL_S = 0.03
 
 
 class Db:
@@ -202,7 +203,7 @@ def _connect_when_free(path: Path, write: bool, wait_s: float) -> duckdb.DuckDBP
             held = holder[1] if holder else "another process"
         if time.monotonic() >= deadline:
             raise StoreUnavailable(f"The store {path} is held by {held}. Close it there and try again.")
-        time.sleep(0.03)
+        time.sleep(_LOCK_POLL_S)
 
 
 def _schema_version(db: Db, path: Path) -> int:

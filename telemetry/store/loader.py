@@ -1,4 +1,8 @@
-"""Moves journals into a database. Rows commit with the offset they came from, so none is doubled."""
+"""Moves journals into a database.
+
+Each chunk of rows is committed together with the offset that it was read up to, so a crash neither doubles nor loses a
+row. Once a run's main journal has no writer, the run is closed: what was still open becomes `cancelled`.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path

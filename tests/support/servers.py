@@ -42,7 +42,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if not self.path.endswith("/chat/completions"):
+        if not self.path.endswith(self.server.path):
             return self.answer(404, b"{}")
         self.server.seen.append({"headers": dict(self.headers), "body": self.body, "peer": self.client_address})
         with contextlib.suppress(OSError):
@@ -80,10 +80,11 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def scripted(script=lambda handler: handler.stream([HELLO]), tls=None, **pages):
+def scripted(script=lambda handler: handler.stream([HELLO]), tls=None, path="/v1/chat/completions", **pages):
     """An OpenAI-like server whose chat replies are `script(handler)`."""
     server = _Server(("127.0.0.1", 0), Handler)
     server.script, server.seen, server.closing = script, [], threading.Event()
+    server.path = path
     server.pages = {"/v1/models": (200, b'{"data": [{"id": "scripted"}]}')} | pages
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)

@@ -31,6 +31,7 @@ from tidegauge.workflows.load_tests.planning import Planned, plan_target
 __all__ = ["FpgaUser", "OpenAIUser"]
 
 _log = logging.getLogger("tidegauge")
+_PATIENCE_S, _POLL_S = 5, 0.02  # for workers to join, and to hand over their last records
 
 
 def _attach(environment: Environment, **_: Any) -> None:
@@ -64,9 +65,9 @@ class _Recording:
             plan = Plan(
                 target=_checked(plan_target(load)), scenario=Scenario(), model=LoadModel.LOCUST, grace_s=0, seed=0
             )
-            with gevent.Timeout(5, False):
+            with gevent.Timeout(_PATIENCE_S, False):
                 while len(self._collector.ready_workers()) < workers:
-                    gevent.sleep(0.01)
+                    gevent.sleep(_POLL_S)
             run = Planned(load, plan, [], 0).new_run(RunSource.RUN)
             self._collector.begin(Start(plan, run, str(journal_path(store, run.run_id))))
         except TidegaugeError as error:
@@ -79,9 +80,9 @@ class _Recording:
     def end(self, **_: Any) -> None:
         if self._collector.run:
             self._collector.stop(0, RunStatus.FINISHED)
-            with gevent.Timeout(5, False):
+            with gevent.Timeout(_PATIENCE_S, False):
                 while self._collector.run and not self._collector.is_over():
-                    gevent.sleep(0.05)
+                    gevent.sleep(_POLL_S)
         if self._collector.run and (error := self._collector.end().error):
             _log.error(error)
 

@@ -18,6 +18,7 @@ from dashboards import guard, locust_tabs
 from dashboards.live import LiveStats
 from loadgen import plan
 from loadgen.swarm.master import Master, tell
+from telemetry.errors import BadInput
 from telemetry.journal import JournalReader
 from telemetry.records import Batch
 from telemetry.slo import parse_slo
@@ -60,7 +61,12 @@ class Ui(WebUI):
             self.server.start()
         except OSError as error:
             why = os.strerror(error.errno or 0)
-            tell(plan.Ended(f"Cannot listen on {self.host}:{self.port}: {why}. Choose another --port or --host.", 2))
+            tell(
+                plan.Ended(
+                    f"Cannot listen on {self.host}:{self.port}: {why}. Choose another --port or --host.",
+                    BadInput.exit_code,
+                )
+            )
             return
         tell(plan.Serving(self.server.server_port))
         stats_history(self._master)
@@ -68,7 +74,7 @@ class Ui(WebUI):
     def _before(self) -> Response | None:
         if refused := guard.refusal(request.headers.get):
             return Response(refused[1], refused[0], guard.CHALLENGE, mimetype="text/plain")
-        if request.path == "/stats/requests":  # a state from before a start would end the page's polling
+        if request.path == "/stats/requests":  # a cached state from before the start would stop the page polling
             current_app.view_functions[str(request.endpoint)].clear_cache()  # type: ignore[union-attr]
         if request.path != "/swarm" or request.method != "POST":
             return None

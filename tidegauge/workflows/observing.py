@@ -25,6 +25,8 @@ from telemetry.store.access import check_store
 from telemetry.units import parse_duration_s
 from tidegauge.workflows.runs import new_run
 
+_SETTLE_S = 0.05  # for the handlers of the dropped connections to close their requests
+
 
 @dataclass
 class ObserverOptions:
@@ -118,7 +120,7 @@ def record(
             await until_stopped(options.duration_s)
             buffer.why_cut = Cancellation.OPEN_AT_STOP
             await listener.drop()
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_SETTLE_S)
             stopping.set()
             run.status = RunStatus.FINISHED if await writing else RunStatus.INTERRUPTED
             run.simulated = buffer.simulated

@@ -1,4 +1,8 @@
-"""Runs every check, and joins the findings into incidents."""
+"""Runs every check, and joins the findings into incidents.
+
+Each check looks for one kind of fault, and gives findings, or says why that fault is ruled out or could not be checked.
+Findings that lie near each other in time and share a story become one incident, led by the one of highest rank.
+"""
 
 import importlib
 import itertools

@@ -37,7 +37,7 @@ def event_of(fields: dict[str, Any], times: TimeReader) -> Event:
 
 def parse_csv_row(header: tables.Header, cells: list[str], times: TimeReader) -> Event:
     last = len(header.names) - 1
-    if header.names[last] in TEXT_NAMES:  # nobody quotes a sentence that they type by hand
+    if header.names[last] in TEXT_NAMES:  # a sentence typed by hand is seldom quoted, so it takes the extra cells
         cells = [*cells[:last], f"{header.delimiter} ".join(filter(None, cells[last:]))]
     return event_of(tables.named(header, cells), times)
 
@@ -63,7 +63,7 @@ def parse_text_line(line: str, times: TimeReader) -> Event | None:
 
 
 def is_event_text(lines: list[str]) -> bool:
-    """A time, then words. A table or an access log that we failed to know must not pass for events."""
+    """Whether each line is a time and then words. A table or a log in an unknown format must not pass for events."""
     read = 0
     for line in lines:
         with contextlib.suppress(ValueError):

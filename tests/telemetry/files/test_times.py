@@ -20,8 +20,9 @@ from telemetry.files.times import TimeReader, parse_zone
         "23.12.2026, 04:26:40,000",
         "23/Dec/2026:04:26:40 +0000",
         "Wed, 23 Dec 2026 04:26:40 GMT",
-        "Mi., 23. Dezember 2026 06:26:40 UTC+02:00",
+        "Mi., 23. Dec. 2026 06:26:40 UTC+02:00",
         "December 22nd, 2026 at 11:26:40 PM GMT-0500",
+        "23 Decembre 2026 04:26:40",
         "2026\u5e7412\u670823\u65e5 04:26:40",
     ],
 )

@@ -1,4 +1,8 @@
-"""One load test from start to end: Locust's processes, the checks, the scraper and the live view."""
+"""One load test from start to end, as the command sees it.
+
+Locust's master writes the journal. The command only follows that file, to feed the live view and to notice a run that
+is hopeless. It also runs the scraper, and turns Ctrl-C and the deadline into a stop for the master.
+"""
 
 import contextlib
 import math
@@ -98,12 +102,12 @@ class LoadTest:
     def follow(self) -> None:
         """Wait a moment, and take in what has happened."""
         notice = self.processes.notice(POLL_S)
-        self.take_in(notice if isinstance(notice, Ended) else None)
+        self.update(notice if isinstance(notice, Ended) else None)
 
-    def take_in(self, ended: Ended | None) -> None:
+    def update(self, ended: Ended | None) -> None:
         for batch in self._journal.batches():
             self.stats.add(batch)
-            self._watch_for_refusals(batch.requests, ending=ended is not None)
+            self._stop_if_all_refused(batch.requests, ending=ended is not None)
         if ended:
             self.over = True
             self.error = self.error or (error_of(ended) if ended.error else None)
@@ -130,7 +134,7 @@ class LoadTest:
             with scraper.in_background():
                 yield
 
-    def _watch_for_refusals(self, requests: list[Request], ending: bool) -> None:
+    def _stop_if_all_refused(self, requests: list[Request], ending: bool) -> None:
         """Some servers list their models to anyone, so a wrong key or model shows only now."""
         if self._refusals is None or not requests:
             return

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import IO
 
 from loadgen.plan import TraceSpan
+from loadgen.scenario import SYNTHETIC_OUTPUT_TOKENS, SYNTHETIC_PROMPT_TOKENS
 from loadgen.traffic.arrivals import Stage
 from loadgen.traffic.spool import spool
 from loadgen.traffic.traces import Rows, TraceRow, read_trace
@@ -15,9 +16,6 @@ from telemetry.records import REFUSED_SOCKET, LoadModel, ServerProtocol
 from telemetry.store.access import reading_run
 from telemetry.units import parse_duration_s
 from tidegauge.workflows.load_tests.planning import Planned
-
-UNKNOWN_PROMPT_TOKENS = {ServerProtocol.OPENAI: 200, ServerProtocol.FPGA: 20}
-UNKNOWN_OUTPUT_TOKENS = 250
 
 
 def prepare_trace(planned: Planned, store: Path, file: IO[bytes]) -> None:
@@ -55,10 +53,10 @@ def _stored_rows(planned: Planned, store: Path) -> Rows:
         protocol = planned.plan.target.protocol
         for at_s, prompt, output, kind, visitor in iter(cursor.fetchone, None):
             guessed += prompt is None or (output is None and protocol == ServerProtocol.OPENAI)
-            prompt = UNKNOWN_PROMPT_TOKENS[protocol] if prompt is None else prompt
+            prompt = SYNTHETIC_PROMPT_TOKENS[protocol] if prompt is None else prompt
             yield (
                 "a row",
-                TraceRow(at_s, prompt, output or UNKNOWN_OUTPUT_TOKENS, kind=kind or "replay", visitor=visitor),
+                TraceRow(at_s, prompt, output or SYNTHETIC_OUTPUT_TOKENS, kind=kind or "replay", visitor=visitor),
             )
     if guessed:
         planned.notes.append(f"{guessed:,} replayed requests had no token counts, and were given the default sizes.")

@@ -14,6 +14,7 @@ from telemetry.units import parse_duration_s
 from tidegauge.load import Load
 
 SIMULATORS = ("none", "gb10", "fpga")
+_LARGEST = 1_000_000
 
 
 class UiSettings(msgspec.Struct):
@@ -82,6 +83,6 @@ def _number(text: str, label: str) -> float:
         value = float(text)
     except ValueError:
         value = math.nan
-    if not 0 < value <= 1e6:
-        raise BadInput(f"{label} must be a number above 0 and at most 1,000,000, not '{text[:20]}'.")
+    if not 0 < value <= _LARGEST:
+        raise BadInput(f"{label} must be a number above 0 and at most {_LARGEST:,}, not '{text[:20]}'.")
     return value

@@ -75,7 +75,7 @@ class UiController:
             if ended and (self._processes.master_died or not self._load_test):
                 raise error_of(ended)
             if self._load_test:
-                self._load_test.take_in(ended)
+                self._load_test.update(ended)
                 if ended:
                     self._store_run(self._load_test)
 

@@ -12,6 +12,7 @@ from telemetry.sql import LAST_SEEN_US, START_US
 from telemetry.store.db import SqlRow
 
 CODES = (FindingCode.PROXY_LAG,)
+_BAR_S, _MOST_TRIALS = 35, 10
 _HEALTHY = re.compile(r"health.*\b(200|ok)\b|\b(healthy|ready|is back|back up)\b", re.IGNORECASE)
 _NOT_YET = re.compile(
     r"\b(not|no|never|wait\w*|until|till|becom\w*|will|should|when|if|fail\w*)\b|n't\b", re.IGNORECASE
@@ -35,7 +36,8 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     def same_fail_timeout(last: SqlRow, after: SqlRow) -> bool:
         """nginx bars a failed replica for fail_timeout, often 30 s, and lets only a few trials through meanwhile."""
         return bool(
-            after["start_s"] - last["end_s"] <= 35 and context.served(last["end_s"], after["start_s"])["ok"] < 10
+            after["start_s"] - last["end_s"] <= _BAR_S
+            and context.served(last["end_s"], after["start_s"])["ok"] < _MOST_TRIALS
         )
 
     stretches = [stretch for stretch in joined(context.stretches(refusals, 10), same_fail_timeout) if stretch["n"] >= 3]

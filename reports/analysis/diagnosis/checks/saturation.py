@@ -106,7 +106,7 @@ def _queued(context: CheckContext) -> Iterator[tuple[float, float, str, str]]:
 
 
 def _busy_board(context: CheckContext) -> Iterator[tuple[float, float, str, str]]:
-    """Its `queue_depth` stays at 0 long after it is full, so the sign is a board that is never idle."""
+    """The FPGA server's `queue_depth` stays at 0 long after it is full, so the sign is a board that is never idle."""
     seconds = f"""SELECT 0 AS subject, epoch(ts) AS at_s, * FROM {fpga_seconds(context.scope)}
         WHERE busy_share >= {_NEARLY_BUSY}"""
     for stretch in context.stretches(seconds, 2.5, "avg(busy_share) AS busy", "max(active_users) AS typists"):
