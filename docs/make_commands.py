@@ -16,7 +16,7 @@ Made from `--help` by `docs/make_commands.py`.
 | 0 | Done, and any SLO met |
 | 1 | An SLO missed, or a regression |
 | 2 | Bad usage or input, including a wrong key or model and a damaged or newer store |
-| 3 | Could not measure: no target or samples, a held store, a full disk, or [an unsound run](metrics.md#a-runs-verdict) |
+| 3 | Could not measure: no target or samples, a held store, a full disk, an [unsound run](metrics.md#a-runs-verdict) |
 
 `report` shows a run's own SLOs, but its exit status judges only those given with `--slo`. `compare` exits 0 when
 the data is too noisy to tell. `TIDEGAUGE_STORE` sets the default for `--store`.
