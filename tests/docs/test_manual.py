@@ -78,7 +78,8 @@ def test_a_pages_examples(cli, gb10, fpga, page):
                 command = command.commands[arguments.pop(0)]
             command.make_context("tidegauge", arguments)
         elif program in ("tidegauge", "locust"):
-            cli("", *arguments, program=program, status=0)
+            nothing_to_see = arguments[0] == "record" and "--replica" not in line  # nobody visits it here
+            cli("", *arguments, program=program, status=3 if nothing_to_see else 0)
     for query in blocks(page, "sql"):
         assert tidegauge.sql(query, cli.store)
     for code in blocks(page, "python"):
