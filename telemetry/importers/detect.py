@@ -20,6 +20,7 @@ from telemetry.importers.staging import ImportTally, Options, ParsedRecord, stag
 from telemetry.importers.table import Table, TableForm, literal_path, stage_table
 from telemetry.importers.table_rows import match_columns
 from telemetry.records import LogRole, Request
+from telemetry.sql import quote
 from telemetry.store.db import Db
 
 T = TypeVar("T")
@@ -121,9 +122,9 @@ def _log(
     simulated: bool = False,
 ) -> Source:
     def stage_it(db: Db, tally: ImportTally, last_line_open: bool) -> None:
-        stage(db, _parsed(read_rows(), parse, tally, last_line_open), tally, options)
         for table in ("requests", "events"):
-            db.execute(f"UPDATE {tally.staged(table)} SET log_role = ?", log.role)
+            db.execute(f"ALTER TABLE {tally.staged(table)} ALTER log_role SET DEFAULT {quote(log.role)}")
+        stage(db, _parsed(read_rows(), parse, tally, last_line_open), tally, options)
 
     return Source(path, log.name, stage_it, log=log, simulated=simulated)
 
