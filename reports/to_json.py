@@ -11,11 +11,13 @@ from enum import Enum
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from reports.analysis.capacity.results import Ceiling, Step
 from reports.analysis.compare.changes import CONFIDENCE, Change
 from reports.analysis.compare.runs import Comparison
-from reports.analysis.diagnosis.context import Finding
+from reports.analysis.diagnosis.findings import Finding
+from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.postmortem import Diagnosis
 from reports.analysis.nights import JobResult
 from reports.analysis.report import Report
@@ -24,6 +26,8 @@ from reports.documents.comparison import compared_at, comparison_warnings
 from reports.documents.generator import generator_reasons
 from reports.documents.night import BASELINE_NOTES
 from reports.documents.phrases import slo_reason
+from reports.documents.postmortem.accounts import ground_words, need_words
+from reports.documents.postmortem.sentences import incident_sentence, wording
 from reports.documents.report import report_notes
 from telemetry.records import Run
 from telemetry.results import (
@@ -52,6 +56,11 @@ def _encode(value: object) -> object:
 @_encode.register
 def _enum(value: Enum) -> object:
     return value.value
+
+
+@_encode.register
+def _numpy_scalar(value: np.generic) -> object:
+    return value.item()
 
 
 @_encode.register
@@ -205,23 +214,38 @@ def _job_result(job: JobResult) -> JsonObject:
 
 @_encode.register
 def _diagnosis(diagnosis: Diagnosis) -> JsonObject:
-    numbered = enumerate(diagnosis.incidents, 1)
+    numbered = list(enumerate(diagnosis.incidents, 1))
+    findings = [(finding, number) for number, incident in numbered for finding in incident.findings]
     return {
         "summary": _report(diagnosis.report),
-        **_attributes(diagnosis, "runs", "impact", "headroom"),
-        "findings": [_finding(finding, number) for number, incident in numbered for finding in incident],
-        "ruled_out": [_attributes(item, "code", "evidence") for item in diagnosis.ruled_out],
-        "not_checked": [_attributes(item, "code", "needs") for item in diagnosis.not_checked],
+        **_attributes(diagnosis, "runs", "impact", "headroom", "doubts"),
+        "quiet": diagnosis.is_quiet,
+        "incidents": [_incident(diagnosis, incident, number) for number, incident in numbered],
+        "findings": [_finding(diagnosis, *pair) for pair in (*findings, *((f, None) for f in diagnosis.caveats))],
+        "ruled_out": [{"code": i.code.value, "evidence": ground_words(diagnosis, i)} for i in diagnosis.ruled_out],
+        "not_checked": [{"code": i.code.value, "needs": need_words(diagnosis, i)} for i in diagnosis.not_checked],
     }
 
 
-def _finding(finding: Finding, incident: int) -> JsonObject:
+def _incident(diagnosis: Diagnosis, incident: Incident, number: int) -> JsonObject:
+    return {
+        "incident": number,
+        "start": iso(incident.start_s),
+        "end": iso(incident.end_s),
+        "cause": incident.cause.code.value,
+        **_attributes(incident, "harm", "subject", "confidence", "requests_affected"),
+        "summary": incident_sentence(diagnosis, incident),
+    }
+
+
+def _finding(diagnosis: Diagnosis, finding: Finding, incident: int | None) -> JsonObject:
     return {
         "code": finding.code.value,
         "incident": incident,
         "start": iso(finding.start_s),
         "end": iso(finding.end_s),
         "duration_s": round(finding.duration_s, 3),
-        **_attributes(finding, "subject", "title", "observed", "inferred", "remedy", "query"),
-        "evidence": _encode(finding.generator or finding.evidence),
+        **_attributes(finding, "subject", "query"),
+        **_attributes(wording(diagnosis, finding), "title", "observed", "inferred", "remedy"),
+        "evidence": _encode(finding.facts),
     }

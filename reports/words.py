@@ -1,7 +1,7 @@
 """Figures as people read them. What is not known says so."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 
 from telemetry.units import utc
@@ -56,6 +56,17 @@ def moment(when: float | datetime, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
 
 def clock(when: float | datetime) -> str:
     return moment(when, "%H:%M:%S")
+
+
+def clock_within(start_s: float, end_s: float) -> Callable[[float | datetime], str]:
+    """How to write the times of a span. They carry their date if it crosses midnight."""
+    return clock if utc(start_s).date() == utc(end_s).date() else lambda when: moment(when, "%b %d %H:%M:%S")
+
+
+def capitalised(clause: str) -> str:
+    """Names of machines and programs keep their own spelling."""
+    is_a_word = clause.split()[0].rstrip(",").replace("'", "").isalpha() and not clause.startswith("nginx")
+    return clause[0].upper() + clause[1:] if is_a_word else clause
 
 
 def listed(items: Sequence[str]) -> str:

@@ -87,7 +87,8 @@ class EventCode(StrEnum):
     RECORDS_DROPPED = "records_dropped"
     PROXIED_SCRAPE = "proxied_scrape"
     # A proxy's
-    OTHER_REQUEST = "other_request"
+    OTHER_REQUEST = "other_request"  # in older stores; the table `other_requests` has taken its place
+    RATE_LIMITED = "rate_limited"
     METRICS_VIA_PROXY = "metrics_via_proxy"
     NO_LIVE_UPSTREAMS = "no_live_upstreams"
     UPSTREAM_DISABLED = "upstream_disabled"
@@ -208,6 +209,10 @@ class Request(Record):
     reply: str | None = None
     log_role: LogRole | None = None  # set if it was read from a log
     log_key: str | None = None  # equal for the lines that two logs of one proxy have for one request
+    # What a proxy knows in place of tokens and their times
+    header_ms: float | None = None  # until the reply's headers came
+    request_bytes: int | None = None
+    body_bytes: int | None = None
 
 
 class Connection(Record):

@@ -41,6 +41,7 @@ class Totals(Struct, kw_only=True):
     requests: int
     outcomes: dict[Outcome, int]  # the commonest first
     failed: int
+    unanswered: int | None = None  # among the failed; None in what an earlier release kept
     stalled: int
     output_tokens: int | None
     prompt_tokens: int | None

@@ -18,3 +18,8 @@ def join_neighbours(spans: Iterable[T], belong: Callable[[T, T], bool], merge: C
         else:
             joined.append(span)
     return joined
+
+
+def join_overlapping(spans: Iterable[tuple[float, float]], gap_s: float = 0) -> list[tuple[float, float]]:
+    """Starts and ends, in any order. Those that are at most `gap_s` apart are joined too."""
+    return join_neighbours(sorted(spans), lambda a, b: b[0] - a[1] <= gap_s, lambda a, b: (a[0], max(a[1], b[1])))

@@ -25,11 +25,13 @@ def percentile(expression: str, percent: float) -> str:
 
 
 # About one row of `requests`
-FAILED = is_one_of("outcome", FAILURES)
-ANSWERED_OR_FAILED = is_one_of("outcome", (Outcome.OK, *FAILURES))
+UNANSWERED = "(unanswered IS TRUE)"  # `store/unanswered.py` has the rule
+FAILED = f"({is_one_of('outcome', FAILURES)} OR {UNANSWERED})"
+ANSWERED_OR_FAILED = f"({is_one_of('outcome', (Outcome.OK, *FAILURES))} OR {UNANSWERED})"
 STALLED = f"outcome = 'cancelled' AND error = {quote(Cancellation.STALLED_AT_STOP)}"
 GENERATOR_FAULT = f"coalesce({is_one_of('error', GeneratorFault)}, false)"
 START_US = "epoch_us(sent_at)"
 END_US = "epoch_us(sent_at) + round(latency_ms * 1000)::BIGINT"
 LAST_SEEN_US = f"coalesce({END_US}, {START_US})"  # a combined log has no latency
+LONGEST_REQUEST_S = 3600  # how far back to look for a request that was still open
 WAITED_MS = "coalesce(ttft_ms, latency_ms)"  # until anything came, whatever the reply's length

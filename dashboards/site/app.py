@@ -22,7 +22,7 @@ from reports.analysis.diagnosis.postmortem import diagnose
 from reports.blocks import Chart, Document, Text
 from reports.charts.data import Intervals
 from reports.documents.comparison import comparison_document
-from reports.documents.postmortem import postmortem_document
+from reports.documents.postmortem.document import postmortem_document
 from reports.render.html import templates
 from reports.render.svg import WIDTH_PX, to_svg
 from telemetry.errors import BadInput, TidegaugeError

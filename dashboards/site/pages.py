@@ -13,7 +13,8 @@ from reports.charts.panels import event_marks, run_charts
 from reports.charts.results import trend_charts
 from reports.documents.ceiling import ceiling_blocks
 from reports.documents.phrases import describe, simulated_label
-from reports.documents.postmortem import marks_of
+from reports.documents.postmortem.document import marks_of
+from reports.documents.postmortem.sentences import incident_sentence
 from reports.documents.report import caveats, report_blocks, report_document
 from reports.render.svg import to_svg
 from reports.words import clock, moment, ms
@@ -68,8 +69,8 @@ def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> D
     if zoomed:
         page.blocks.append(Text(f"{moment(span_s[0])} to {clock(span_s[1])}.", label="Selected:"))
     if diagnosis and diagnosis.incidents:
-        leads = enumerate((incident[0] for incident in diagnosis.incidents[:_SHOWN_INCIDENTS]), 1)
-        page.blocks.append(Bullets([f"Incident {n}, {clock(lead.start_s)}: {lead.title}." for n, lead in leads]))
+        shown = enumerate(diagnosis.incidents[:_SHOWN_INCIDENTS], 1)
+        page.blocks.append(Bullets([f"Incident {n}: {incident_sentence(diagnosis, one)}" for n, one in shown]))
     page.blocks += charts.result()
     if run.source is RunSource.CEILING and not zoomed:
         page.blocks += [Heading("Ceiling"), *ceiling_blocks(stored_ceiling(db, run))]

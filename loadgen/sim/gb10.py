@@ -16,6 +16,7 @@ from telemetry.serving import Listener
 
 _KV_TOKENS = (760_000, 1_080_000)
 _LOOP_RESTARTS = 3
+_SLOWED_BY = 4
 _LOW_MEMORY_BYTES = 4 << 30
 
 
@@ -68,6 +69,10 @@ class Gb10Sim:
                 await asyncio.sleep(0.1)
                 done = min(1.0, (time.monotonic() - began_s) / max(fault.for_s, 0.1))
                 replica.available_bytes = round(start_bytes + (_LOW_MEMORY_BYTES - start_bytes) * done)
+        elif fault.kind == "slow":
+            replica.slowed_by = _SLOWED_BY
+            await asyncio.sleep(fault.for_s)
+            replica.slowed_by = 1
         elif fault.kind == "restart-loop":
             for _ in range(_LOOP_RESTARTS):
                 self._log_unit("watchdog.service", "start")

@@ -42,6 +42,7 @@ class Replica:
         self._random = Random(1)
         self._progress: dict[Sequence, asyncio.Queue[int]] = {}
         self._work = asyncio.Event()
+        self.slowed_by = 1.0
         self.available_bytes = 22 << 30
         self.boot()
         self.app = web.Application(client_max_size=64 << 20)
@@ -66,7 +67,7 @@ class Replica:
             due_s = time.monotonic()
             while self._engine.waiting or self._engine.running:
                 step_s, advanced = self._engine.step()
-                due_s = max(due_s + step_s / self._speed, time.monotonic() - 0.05)
+                due_s = max(due_s + step_s * self.slowed_by / self._speed, time.monotonic() - 0.05)
                 await asyncio.sleep(due_s - time.monotonic())
                 for sequence in advanced:
                     if sequence in self._progress:

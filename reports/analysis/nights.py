@@ -11,7 +11,8 @@ import msgspec
 
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.compare.changes import ChangeVerdict
-from reports.analysis.diagnosis.codes import FindingCode
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind
+from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.report import Report
 from reports.analysis.trends import TREND_NIGHTS, NightChange, NightRecord, baseline_of, night_changes
 from reports.analysis.verdicts import RunProblem
@@ -32,6 +33,8 @@ from telemetry.store.kept import slo_result_from_json
 
 # A run that met one of these measured a server that was not all there, so it must not become a baseline.
 _SPOILS_A_RUN = (FindingCode.OUTAGE, FindingCode.RESTART_LOOP)
+# A job with no SLO to judge it by fails on these. Slowness alone is told, and left to its history to judge.
+_FAILS_WITHOUT_SLO = (HarmKind.OUTAGE, HarmKind.ERRORS, HarmKind.STALL)
 
 
 class JobKind(StrEnum):
@@ -44,6 +47,7 @@ class JobProblem(Enum):
     """What keeps a job from passing, besides a `RunProblem`."""
 
     TARGET_STOPPED = auto()
+    USERS_HARMED = auto()
     CEILING_LIMITED = auto()
     NO_CEILING = auto()
 
@@ -76,6 +80,7 @@ class JobResult(msgspec.Struct, kw_only=True):
     values: dict[str, int | float] = {}
     slos: list[SloResult] = []
     incidents: list[FindingCode] = []
+    summaries: list[str] = []  # the post-mortem's sentence for each of the worst incidents
     postmortem: str | None = None  # the file's name
     changes: list[NightChange] = []
     baseline_state: BaselineState | None = None
@@ -94,14 +99,30 @@ def history_key(name: str, kind: JobKind, workload: object) -> str:
     return hashlib.sha256(json.dumps([name, kind, workload], sort_keys=True).encode()).hexdigest()[:16]
 
 
-def judge_report_job(report: Report, incidents: Sequence[FindingCode]) -> JobVerdict:
-    """For a run of ours, or a day of real traffic. A job with no SLO passes unless its history says otherwise."""
+def judge_report_job(report: Report, incidents: Sequence[Incident]) -> JobVerdict:
+    """For a run of ours, or a day of real traffic. With no SLO, its incidents and its history decide."""
     judged, is_our_load = report.run_verdict, report.run.source not in OBSERVED
     values = {} if report.figures.generator.limited else _followed_values(report)
     verdict = judged.verdict or Verdict.PASS
-    if is_our_load and verdict is Verdict.PASS and any(code in _SPOILS_A_RUN for code in incidents):
+    codes = {finding.code for incident in incidents for finding in incident.findings}
+    if is_our_load and verdict is Verdict.PASS and not codes.isdisjoint(_SPOILS_A_RUN):
         return JobVerdict(Verdict.UNKNOWN, JobProblem.TARGET_STOPPED, values)
+    if (
+        verdict is Verdict.PASS
+        and not report.slos
+        and any(incident.harm in _FAILS_WITHOUT_SLO for incident in incidents)
+    ):
+        return JobVerdict(Verdict.FAIL, JobProblem.USERS_HARMED, values)
     return JobVerdict(verdict, next(iter(judged.problems), None), values)
+
+
+def incident_code(incident: Incident) -> FindingCode:
+    """Its cause. Scripts look for `outage` in a night's list, so a plain restart does not take that one's place."""
+    is_outage = incident.harm is HarmKind.OUTAGE and incident.cause.code not in (
+        FindingCode.ROTATION,
+        FindingCode.RESTART_LOOP,
+    )
+    return FindingCode.OUTAGE if is_outage else incident.cause.code
 
 
 def _followed_values(report: Report) -> dict[str, int | float]:
@@ -179,6 +200,7 @@ def news_from_json(text: bytes) -> Night:
                 problem=job["problem"],
                 slos=list(map(slo_result_from_json, job["slos"])),
                 incidents=list(map(FindingCode, job["incidents"])),
+                summaries=msgspec.convert(job.get("summaries", []), list[str]),
                 postmortem=job["postmortem"],
                 changes=msgspec.convert(job["changes"], list[NightChange]),
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from reports.analysis.capacity.results import Ceiling, Headroom, Level, Step
+from reports.analysis.capacity.results import Ceiling, Headroom, Level, Step, StepReason
 from reports.blocks import Block, Document, Heading, Table, Text
 from reports.charts.results import ceiling_charts
 from reports.documents.phrases import describe, missing_records, simulated_label, slo_reason
@@ -21,6 +21,9 @@ def load_words(level: Level | None, unit: LoadModel) -> str:
 
 
 def ceiling_headline(ceiling: Ceiling) -> str:
+    if hung := next((step for step in ceiling.steps if step.reason is StepReason.HUNG), None):
+        held = f" It had held {load_words(ceiling.level, ceiling.unit)}." if ceiling.level else ""
+        return f"The server hung at {load_words(hung.level, ceiling.unit)}.{held}"
     if ceiling.verdict is Verdict.FAIL:
         return "No level met the SLO."
     if ceiling.verdict is Verdict.UNKNOWN:

@@ -32,6 +32,7 @@ _PROBLEMS: dict[RunProblem | JobProblem, str] = {
     RunProblem.NONE_SUCCEEDED: "No request succeeded.",
     RunProblem.MOSTLY_FAILED: "Most requests failed or hung.",
     JobProblem.TARGET_STOPPED: "The target stopped serving during the run.",
+    JobProblem.USERS_HARMED: "Requests failed or stalled in an incident, and there is no SLO that allows for it.",
     JobProblem.CEILING_LIMITED: "The generator was the limit.",
 }
 
@@ -70,6 +71,7 @@ def _news(job: JobResult) -> Iterator[str]:
         how = "has crept" if change.verdict is ChangeVerdict.CREEPING else f"is {change.verdict}"
         now, before = value_words(metric, change.value), value_words(metric, change.baseline)
         yield f"{metric.label} {how}: {now} against {before} ({change_words(metric, change.change)})"
+    yield from job.summaries
     if job.incidents:
         yield f"{count(len(job.incidents), 'incident')} ({listed(job.incidents)}); see {job.postmortem}"
 
@@ -77,7 +79,9 @@ def _news(job: JobResult) -> Iterator[str]:
 def night_headline(night: Night) -> str:
     tally = Counter(job.verdict for job in night.results)
     parts = [f"{tally[verdict]} {verb}" for verdict, verb in _HEADLINE_VERBS.items() if tally[verdict]]
-    return f"{night.verdict.upper()}: {listed(parts)}."
+    incidents = sum(len(job.incidents) for job in night.results)
+    despite = f", with {count(incidents, 'incident')}" if incidents else ""
+    return f"{night.verdict.upper()}: {listed(parts)}{despite}."
 
 
 def night_document(night: Night) -> Document:

@@ -1,10 +1,12 @@
 """The peaks and worst moments of a run, as a report and a post-mortem tell them."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from datetime import datetime
 
 from reports.analysis.report import Report
-from reports.words import UNKNOWN, clock, count, ms, number, percent, span
+from reports.words import UNKNOWN, clock_within, count, ms, number, percent, span
+from telemetry.figures.visitors import BURST_S, HALF_HOUR_S
 from telemetry.figures.windows import ENOUGH_FOR_P95, WINDOW_S
 from telemetry.records import ServerProtocol
 from telemetry.results import Burst, ErrorWindow, FigureSource, LatencyWindow
@@ -13,11 +15,15 @@ _RECORD = "put 'tidegauge record' in front of the server"
 _TIMING_LOG = "log $msec and $request_time, or use 'tidegauge record'"
 
 
-def peak_rows(report: Report) -> Iterator[list[str]]:
-    """The questions that an operator asks of a day. Where there is no answer, it says how to get one."""
+def peak_rows(report: Report, span_s: float = math.inf) -> Iterator[list[str]]:
+    """The questions that an operator asks of a day. Where there is no answer, it says how to get one.
+
+    Those about a window longer than `span_s` are left out.
+    """
     peaks, sources, drift = report.figures.peaks, report.figures.peaks.sources, report.figures.drift
     gauges = _RECORD if report.run.protocol is ServerProtocol.FPGA else "scrape each replica with --replica"
-    yield from _worst_windows(report)
+    if span_s >= WINDOW_S:
+        yield from _worst_windows(report)
     for label, value, as_words, source, advice in (
         ("Most requests in flight", peaks.peak_in_flight, number, None, _TIMING_LOG),
         ("Most connections at once", peaks.peak_connections, number, sources.peak_connections, _RECORD),
@@ -27,18 +33,31 @@ def peak_rows(report: Report) -> Iterator[list[str]]:
         yield [label, _answer(None if value is None else as_words(value), advice, source)]
     busiest = peaks.busiest_half_hour
     visitors = f"{count(busiest.visitors, 'visitor')}, from {_not_before(busiest.start, report)}" if busiest else None
-    yield ["Busiest half hour", _answer(visitors, "log a visitor key or $remote_addr", sources.busiest_half_hour)]
-    yield ["Heaviest burst", _answer(_burst(peaks.heaviest_burst) if peaks.heaviest_burst else None, _RECORD)]
+    if span_s >= HALF_HOUR_S:
+        yield ["Busiest half hour", _answer(visitors, "log a visitor key or $remote_addr", sources.busiest_half_hour)]
+    if span_s >= BURST_S:
+        yield [
+            "Heaviest burst",
+            _answer(_burst(peaks.heaviest_burst, report) if peaks.heaviest_burst else None, _RECORD),
+        ]
     trend = f"{drift.trend}: median {ms(drift.early_p50_ms)} early, {ms(drift.late_p50_ms)} late" if drift else None
-    yield ["Latency over time", _answer(trend, "too few timed requests")]
+    if span_s >= BURST_S:
+        yield ["Latency over time", _answer(trend, "too few timed requests")]
+
+
+def _clock(report: Report) -> Callable[[float | datetime], str]:
+    run, totals = report.run, report.figures.totals
+    if totals.start and totals.end:
+        return clock_within(totals.start.timestamp(), totals.end.timestamp())
+    return clock_within(run.started_at or run.created_at, run.ended_at or run.started_at or run.created_at)
 
 
 def _answer(text: str | None, advice: str, source: FigureSource | None = None) -> str:
     return f"{UNKNOWN}: {advice}" if text is None else f"{text} ({source})" if source else text
 
 
-def _burst(burst: Burst) -> str:
-    text = f"{count(burst.requests, 'request')} by {burst.visitor} in the 5 minutes from {clock(burst.start)}"
+def _burst(burst: Burst, report: Report) -> str:
+    text = f"{count(burst.requests, 'request')} by {burst.visitor} in the 5 minutes from {_clock(report)(burst.start)}"
     if burst.overlaps_worst_window is None:
         return text
     return f"{text}; it {'overlaps' if burst.overlaps_worst_window else 'does not overlap'} the worst window"
@@ -47,12 +66,12 @@ def _burst(burst: Burst) -> str:
 def _not_before(start: datetime, report: Report) -> str:
     """A window may begin before the run does, which would only puzzle a reader."""
     first = report.figures.totals.start
-    return clock(max(start.timestamp(), first.timestamp() if first else report.run.started_at or 0))
+    return _clock(report)(max(start.timestamp(), first.timestamp() if first else report.run.started_at or 0))
 
 
 def _worst_windows(report: Report) -> Iterator[list[str]]:
     def during(window: LatencyWindow | ErrorWindow) -> str:
-        return f"{_not_before(window.start, report)} to {clock(window.start.timestamp() + WINDOW_S)}"
+        return f"{_not_before(window.start, report)} to {_clock(report)(window.start.timestamp() + WINDOW_S)}"
 
     peaks, totals, own = report.figures.peaks, report.figures.totals, report.figures.server_totals
     if worst := peaks.worst_window:
@@ -60,7 +79,7 @@ def _worst_windows(report: Report) -> Iterator[list[str]]:
         yield ["Worst 30 s p95", f"{ms(worst.p95_ms)}, {during(worst)} ({count(worst.requests, 'request')}{few})"]
     elif own and (rollup := own.worst_rollup):
         text = f"the server's own worst {span(rollup.window_s)} rollup had {ms(rollup.p95_ms)}"
-        yield ["Worst 30 s p95", f"{UNKNOWN}; {text}, from {clock(rollup.start)}"]
+        yield ["Worst 30 s p95", f"{UNKNOWN}; {text}, from {_clock(report)(rollup.start)}"]
     else:
         advice = "no request succeeded" if totals.requests and not totals.ok else _TIMING_LOG
         yield ["Worst 30 s p95", _answer(None, _RECORD if own else advice)]

@@ -42,6 +42,9 @@ def caveats(report: Report) -> Iterator[Text]:
         yield Text(f"This run is still going, with {count(report.figures.still_open, 'request')} open.", "warn")
     elif run.status is not RunStatus.FINISHED:
         yield Text(f"This run was {run.status} before its planned end.", "warn")
+    if totals.unanswered:
+        left = count(totals.unanswered, "request")
+        yield Text(f"Clients gave up on {left} after a long silence. Those are cancelled, and count as failed.", "bad")
     if totals.stalled:
         hung = f"{count(totals.stalled, 'request')} ({percent(totals.stalled_share)})"
         yield Text(

@@ -3,19 +3,30 @@
 Each request becomes a moment on the timeline: a success where its reply ended, or a denial where service stopped for
 it. A run of seconds with denials and no success is a stretch. Stretches that only a stray success parts are joined, and
 one that chance could explain, given how often requests fail anyway, is dropped. The successes on either side of what
-is left give the outage its edges.
+is left give the outage its edges. Two things look like one, and are not: a few failures far apart in sparse traffic,
+and long waits in a queue that still moves.
 
 The search runs twice. The second time, only refusals are denials and a success counts where it was sent, which finds
 the times when every new request was turned away while older ones drained.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from telemetry.figures.scope import Scope
-from telemetry.records import Cancellation
 from telemetry.spans import join_neighbours
-from telemetry.sql import FAILED, GENERATOR_FAULT, LAST_SEEN_US, START_US, WAITED_MS, percentile, quote
+from telemetry.sql import (
+    FAILED,
+    GENERATOR_FAULT,
+    LAST_SEEN_US,
+    LONGEST_REQUEST_S,
+    START_US,
+    UNANSWERED,
+    WAITED_MS,
+    percentile,
+)
 from telemetry.store.db import Db
 
 SHORTEST_S, HUNG_S = 2.0, 10.0
@@ -24,8 +35,10 @@ _FEWEST_UNTIMED = 10  # of clients that left after a wait that the log does not 
 _HUNG_TIMES_USUAL = 10  # a wait is a hang only when it is also this many times the median
 _LEAST_QUIET_S = 120
 _NEXT_SUCCESS_S = 10  # a success this soon after the last failure marks the end
-_LONGEST_REQUEST_S = 3600  # how far back to look for a request that was still open
+_STREAMED_MS = "latency_ms - ttft_ms"
 _NEARBY_S = 60
+_FEWEST_IF_SPARSE, _SPARSE_GAP_S = 8, 10
+_FEWEST_MISSING_REPLIES = 5  # that would have ended during a hang, at the pace of the time around it
 _MOST_STRAYS, _MOST_STRAY_SHARE = 2, 0.1  # an outage survives whichever allows more
 # A stretch is put down to chance if the run would have one so long more often than this.
 _BY_CHANCE = 0.01
@@ -54,7 +67,7 @@ class _Stretch:
     last_denial_s: float
     last_end_s: float  # when the last of its denied requests ended
     denied: int
-    never_answered: int
+    refused: int  # failed outright, as opposed to hanging
     thawed_s: float | None  # when its late replies all ended together, if that is its only sign
     stray_successes: int = 0
 
@@ -63,6 +76,7 @@ class _Stretch:
 class _Traffic:
     served: int
     denied: int
+    longest_s: float  # how far back to look for a request that was still open
     quiet_s: float  # after a silence this long, nobody knows whether an outage went on
 
 
@@ -86,8 +100,7 @@ def _merge_outages(first: Outage, second: Outage) -> Outage:
 def _denial_rule(db: Db, scope: Scope, hung_s: float) -> str:
     """SQL for a request that the server failed or left hanging. A client's own mistake (4xx) is neither."""
     theirs = f"coalesce(http_status, 0) NOT BETWEEN 400 AND 499 AND NOT {GENERATOR_FAULT}"
-    gave_up = f"(error = {quote(Cancellation.ON_PURPOSE)} OR http_status = 499) AND ttft_ms IS NULL"
-    rules = [f"{FAILED} AND {theirs}", f"{gave_up} AND coalesce(latency_ms > {hung_s * 1000}, true)"]
+    rules = [f"{FAILED} AND {theirs}", UNANSWERED]
     if db.exists(f"FROM {scope.requests} WHERE greatest(latency_ms, ttft_ms) > {hung_s * 1000}"):
         usual_ms = db.value(f"SELECT {percentile(WAITED_MS, 50)} FROM {scope.requests} WHERE outcome = 'ok'") or 0
         rules.append(f"{WAITED_MS} > {max(hung_s * 1000, _HUNG_TIMES_USUAL * usual_ms)} AND outcome != 'superseded'")
@@ -97,7 +110,7 @@ def _denial_rule(db: Db, scope: Scope, hung_s: float) -> str:
 def _search(db: Db, scope: Scope, denied: str, served_us: str) -> list[Outage]:
     if not db.exists(f"FROM {scope.requests} WHERE {denied}"):
         return []
-    stretches, traffic = _unserved_stretches(db, _moments(scope, denied, served_us))
+    stretches, traffic = _unserved_stretches(db, scope, _moments(scope, denied, served_us))
     joined = _joined_across_strays(stretches, traffic.quiet_s / 4)
     # Where requests fail now and then anyway, some will fail in a row by chance.
     background = traffic.denied - sum(stretch.denied for stretch in joined if stretch.denied >= _FEWEST_TO_STAND_OUT)
@@ -111,20 +124,49 @@ def _search(db: Db, scope: Scope, denied: str, served_us: str) -> list[Outage]:
             return True
         return is_unlikely_at(usual_share) and is_unlikely_at(_failed_share_around(db, scope, stretch))
 
-    found = ((_with_edges(db, scope, denied, stretch), stretch) for stretch in joined if is_beyond_chance(stretch))
-    return [outage for outage, stretch in found if stretch.never_answered or not _kept_streaming(db, scope, outage)]
-
-
-def _kept_streaming(db: Db, scope: Scope, outage: Outage) -> bool:
-    """Long waits while other replies stream at their usual pace are a queue, not a freeze."""
-    streamed_ms, half_ms = "latency_ms - ttft_ms", outage.duration_s * 500
-    usual_ms = f"(SELECT {percentile(streamed_ms, 50)} FROM {scope.requests} WHERE outcome = 'ok')"
-    middle_us = round((outage.start_s + outage.end_s) * 5e5)
-    return db.exists(
-        f"""FROM {scope.within(outage.start_s - _LONGEST_REQUEST_S, outage.end_s).requests}
-            WHERE outcome = 'ok' AND {middle_us} BETWEEN {START_US} + ttft_ms * 1000 AND {LAST_SEEN_US}
-            AND coalesce(max_gap_ms, {streamed_ms} - {usual_ms}) < {half_ms}"""
+    usual_streamed_ms = functools.cache(
+        lambda: db.value(f"SELECT {percentile(_STREAMED_MS, 50)} FROM {scope.requests} WHERE outcome = 'ok'")
     )
+    found = []
+    for stretch in joined:
+        if not _is_few_and_sparse(stretch) and is_beyond_chance(stretch):
+            outage = _with_edges(db, scope, denied, stretch, traffic.longest_s)
+            reach_s = max(_NEARBY_S, outage.duration_s)
+            around = scope.within(outage.start_s - reach_s - traffic.longest_s, outage.end_s + reach_s)
+            if 2 * stretch.refused > stretch.denied or not (
+                _kept_streaming(db, around, outage, usual_streamed_ms) or _is_usual_gap(db, around, outage)
+            ):
+                found.append(outage)
+    return found
+
+
+def _is_few_and_sparse(stretch: _Stretch) -> bool:
+    """Nobody knows what would have become of a request between them."""
+    gap_s = (stretch.last_denial_s - stretch.first_denial_s) / max(stretch.denied - 1, 1)
+    return stretch.denied < _FEWEST_IF_SPARSE and gap_s > _SPARSE_GAP_S
+
+
+def _kept_streaming(db: Db, around: Scope, outage: Outage, usual_streamed_ms: Callable[[], float | None]) -> bool:
+    """Long waits while other replies stream at their usual pace are a queue, not a freeze."""
+    half_ms, middle_us = outage.duration_s * 500, round((outage.start_s + outage.end_s) * 5e5)
+    least_gap_ms, least_streamed_ms = db.values(
+        f"""SELECT min(max_gap_ms), min({_STREAMED_MS}) FILTER (max_gap_ms IS NULL) FROM {around.requests}
+            WHERE outcome = 'ok' AND {middle_us} BETWEEN {START_US} + ttft_ms * 1000 AND {LAST_SEEN_US}"""
+    )
+    if least_gap_ms is not None and least_gap_ms < half_ms:
+        return True
+    return least_streamed_ms is not None and least_streamed_ms - (usual_streamed_ms() or 0) < half_ms
+
+
+def _is_usual_gap(db: Db, around: Scope, outage: Outage) -> bool:
+    """A full server with long replies ends one only now and then, however many wait."""
+    sides = db.tuples(
+        f"""SELECT (count(*) - 1) / nullif(max(end_s) - min(end_s), 0)
+            FROM (SELECT {LAST_SEEN_US} / 1e6 AS end_s FROM {around.requests} WHERE outcome = 'ok')
+            GROUP BY sign(end_s - {(outage.start_s + outage.end_s) / 2})"""
+    )
+    per_s = [rate for (rate,) in sides if rate]
+    return bool(per_s) and max(per_s) * outage.duration_s < _FEWEST_MISSING_REPLIES * (1 + outage.stray_successes)
 
 
 def _failed_share_around(db: Db, scope: Scope, stretch: _Stretch) -> float:
@@ -138,28 +180,28 @@ def _moments(scope: Scope, denied: str, served_us: str = LAST_SEEN_US) -> str:
     """A denial is placed where service stopped for that request, and a success at `served_us`.
 
     A reply that came very late gives two moments: a denial when it was sent, and a success when it ended. `what` is
-    `served`, or the kind of denial: `denied` (it failed), `late` (its first token was), `long` (its whole reply was,
+    `served`, or the kind of denial: `denied` (it failed), `late` (its first token was, or never came), `long` (its whole reply was,
     and its first token is unknown) or `left` (its client gave up, after a wait that is unknown).
     """
     last_output_us = f"{START_US} + (1000 * (ttft_ms + coalesce(tpot_ms * (output_tokens - 1), 0)))::BIGINT"
     return f"""SELECT CASE
                 WHEN outcome IN ('truncated', 'stream_error') THEN end_us
-                WHEN outcome = 'timeout' THEN least(end_us, coalesce({last_output_us}, {START_US}))
+                WHEN outcome = 'timeout' OR {UNANSWERED} THEN least(end_us, coalesce({last_output_us}, {START_US}))
                 ELSE {START_US} END AS at_us,
             CASE WHEN outcome = 'cancelled' AND latency_ms IS NULL THEN 'left'
                 WHEN outcome = 'ok' AND ttft_ms IS NULL THEN 'long'
-                WHEN outcome = 'ok' THEN 'late' ELSE 'denied' END AS what, end_us
+                WHEN outcome IN ('ok', 'timeout', 'cancelled') OR http_status = 504 THEN 'late' ELSE 'denied' END AS what, end_us
         FROM (SELECT *, {LAST_SEEN_US} AS end_us FROM {scope.requests} WHERE {denied})
         UNION ALL SELECT {served_us} AS at_us, 'served', at_us FROM {scope.requests} WHERE outcome = 'ok'"""
 
 
-def _unserved_stretches(db: Db, moments: str) -> tuple[list[_Stretch], _Traffic]:
+def _unserved_stretches(db: Db, scope: Scope, moments: str) -> tuple[list[_Stretch], _Traffic]:
     db.execute(
         f"""CREATE OR REPLACE TEMP TABLE _seconds AS
             SELECT *, sum(served) OVER w AS successes_before, second - lag(second) OVER w AS gap_s FROM (
                 SELECT at_us // 1000000 AS second, count_if(what = 'served') AS served, count(*) - served AS denied,
                     count_if(what IN ('denied', 'late')) AS certain, count_if(what = 'left') AS untimed,
-                    count_if(what IN ('denied', 'left')) AS never_answered,
+                    count_if(what = 'denied') AS refused,
                     min(at_us) / 1e6 AS first_s, max(at_us) / 1e6 AS last_s,
                     min(end_us) / 1e6 AS first_end_s, max(end_us) / 1e6 AS until_s
                 FROM ({moments}) GROUP BY ALL) WINDOW w AS (ORDER BY second)"""
@@ -167,6 +209,7 @@ def _unserved_stretches(db: Db, moments: str) -> tuple[list[_Stretch], _Traffic]
     traffic = db.struct(
         _Traffic,
         f"""SELECT sum(served) AS served, sum(denied) AS denied,
+            (SELECT least({LONGEST_REQUEST_S}, max(latency_ms) / 1000) FROM {scope.requests}) AS longest_s,
             greatest({_LEAST_QUIET_S}, 4 * {percentile("gap_s", 90)}) AS quiet_s FROM _seconds""",
     )
     earlier = "OVER (ORDER BY second ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)"
@@ -177,7 +220,7 @@ def _unserved_stretches(db: Db, moments: str) -> tuple[list[_Stretch], _Traffic]
     stretches = db.structs(
         _Stretch,
         f"""SELECT successes_before, min(first_s) AS first_denial_s, max(last_s) AS last_denial_s,
-                max(until_s) AS last_end_s, sum(denied) AS denied, sum(never_answered) AS never_answered,
+                max(until_s) AS last_end_s, sum(denied) AS denied, sum(refused) AS refused,
                 if(sum(certain + untimed) = 0, min(first_end_s), NULL) AS thawed_s
             FROM (SELECT *, sum(resumed::INT) OVER (ORDER BY second) AS part FROM (
                 SELECT *, coalesce(first_s - max(until_s) {earlier} > {traffic.quiet_s}, false) AS resumed
@@ -203,23 +246,27 @@ def _joined_across_strays(stretches: list[_Stretch], gap_s: float) -> list[_Stre
             second,
             first_denial_s=first.first_denial_s,
             denied=first.denied + second.denied,
-            never_answered=first.never_answered + second.never_answered,
+            refused=first.refused + second.refused,
             stray_successes=first.stray_successes + strays_between(first, second),
         )
 
     return join_neighbours(stretches, belong, merge)
 
 
-def _with_edges(db: Db, scope: Scope, denied: str, stretch: _Stretch) -> Outage:
+def _with_edges(db: Db, scope: Scope, denied: str, stretch: _Stretch, longest_s: float) -> Outage:
     first_us, last_us = round(stretch.first_denial_s * 1e6), round(stretch.last_denial_s * 1e6)
-    near = scope.within(stretch.first_denial_s - _LONGEST_REQUEST_S, None)
-    served_before_s, served_after_s = db.values(
-        f"""SELECT max(end_us) FILTER (end_us < {first_us}) / 1e6,
-                min(if(output_us > {last_us}, output_us, end_us)) FILTER (end_us > {last_us}) / 1e6
-            FROM (SELECT *, {LAST_SEEN_US} AS end_us, {START_US} + (1000 * coalesce(ttft_ms, 0))::BIGINT AS output_us
-                  FROM {near.requests})
-            WHERE outcome = 'ok' AND (output_us > {last_us} OR NOT {denied} OR ttft_ms IS NULL)"""
-    )
+    # The successes on either side are nearly always close, and looking far costs a pass over every request.
+    for before_s, after_s in ((longest_s + _NEARBY_S, longest_s + _NEARBY_S), (LONGEST_REQUEST_S, None)):
+        near = scope.within(stretch.first_denial_s - before_s, after_s and stretch.last_end_s + after_s)
+        served_before_s, served_after_s = db.values(
+            f"""SELECT max(end_us) FILTER (end_us < {first_us}) / 1e6,
+                    min(if(output_us > {last_us}, output_us, end_us)) FILTER (end_us > {last_us}) / 1e6
+                FROM (SELECT *, {LAST_SEEN_US} AS end_us,
+                        {START_US} + (1000 * coalesce(ttft_ms, 0))::BIGINT AS output_us FROM {near.requests})
+                WHERE outcome = 'ok' AND (output_us > {last_us} OR NOT {denied} OR ttft_ms IS NULL)"""
+        )
+        if served_before_s and served_after_s:
+            break
     served_after_s = stretch.thawed_s or served_after_s
     is_back_soon = served_after_s is not None and served_after_s <= stretch.last_end_s + _NEXT_SUCCESS_S
     # The first denials may share a second with the last successes.

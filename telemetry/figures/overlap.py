@@ -62,7 +62,7 @@ def _peak(db: Db, intervals: str) -> int | None:
 
 
 def peak_in_flight(db: Db, scope: Scope) -> int | None:
-    peak = _peak(db, f"SELECT {START_US} AS from_us, {END_US} AS to_us FROM {scope.requests}")
+    peak = _peak(db, scope.in_flight)
     return peak or (0 if db.value(f"SELECT count(latency_ms) FROM {scope.requests}") else None)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from telemetry.records import Run
-from telemetry.sql import is_one_of, quote
+from telemetry.sql import END_US, LAST_SEEN_US, LONGEST_REQUEST_S, START_US, is_one_of, quote
 from telemetry.store.schema import TIME_COLUMNS
 from telemetry.units import iso
 
@@ -50,3 +50,12 @@ class Scope:
     @property
     def requests(self) -> str:
         return self.table("requests")
+
+    @property
+    def in_flight(self) -> str:
+        """The `from_us` and `to_us` of each request that was open in the span, even if it was sent before."""
+        if self.since_s is None:
+            return f"SELECT {START_US} AS from_us, {END_US} AS to_us FROM {self.requests}"
+        since_us, earlier = round(self.since_s * 1e6), replace(self, since_s=self.since_s - LONGEST_REQUEST_S)
+        return f"""SELECT greatest({START_US}, {since_us}) AS from_us, {END_US} AS to_us FROM {earlier.requests}
+            WHERE {LAST_SEEN_US} >= {since_us}"""

@@ -11,7 +11,7 @@ from telemetry.figures.windows import WINDOW_S
 from telemetry.metrics import Timing
 from telemetry.records import PROXY_ROLES, Event, EventCode
 from telemetry.signals import Signal, SignalKind
-from telemetry.sql import ANSWERED_OR_FAILED, END_US, FAILED, LAST_SEEN_US, START_US, is_one_of, quote, second_of
+from telemetry.sql import ANSWERED_OR_FAILED, END_US, FAILED, is_one_of, quote, second_of
 from telemetry.store.db import Db
 
 MOST_POINTS = 240
@@ -26,7 +26,7 @@ Lines = dict[str, Points]
 
 def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
     """From the first thing known in the scope to the last."""
-    parts = [f"SELECT min({START_US}) AS a, max({LAST_SEEN_US}) AS b FROM {scope.requests}"]
+    parts = [f"SELECT min(from_us) AS a, max(coalesce(to_us, from_us)) AS b FROM ({scope.in_flight})"]
     parts += [
         f"SELECT epoch_us(min(ts)), epoch_us(max(ts)) FROM {scope.table(t)}"
         for t in ("samples", "fpga_samples", "events")
@@ -103,8 +103,7 @@ class Series:
         )
 
     def concurrency(self) -> Lines:
-        in_flight = f"SELECT {START_US} AS from_us, {END_US} AS to_us FROM {self.scope.requests}"
-        lines = {"in flight": self._levels(in_flight), "connections": self._levels(open_sockets(self.scope))}
+        lines = {"in flight": self._levels(self.scope.in_flight), "connections": self._levels(open_sockets(self.scope))}
         lines = {name: points for name, points in lines.items() if points}
         if "connections" not in lines:
             lines |= self.fpga({"connections": "connections", "typing": "active_users"})

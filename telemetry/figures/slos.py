@@ -13,11 +13,11 @@ from telemetry.metrics import Share, Timing
 from telemetry.records import Cancellation
 from telemetry.results import Goodput
 from telemetry.slo import Slo
-from telemetry.sql import ANSWERED_OR_FAILED, FAILED, STALLED, percentile, quote
+from telemetry.sql import ANSWERED_OR_FAILED, FAILED, STALLED, UNANSWERED, percentile, quote
 from telemetry.store.db import Db
 from telemetry.units import ratio
 
-_CUT_OFF = f"outcome = 'cancelled' AND error IS DISTINCT FROM {quote(Cancellation.ON_PURPOSE)}"
+_CUT_OFF = f"outcome = 'cancelled' AND NOT {UNANSWERED} AND error IS DISTINCT FROM {quote(Cancellation.ON_PURPOSE)}"
 _INFINITE = "'inf'::DOUBLE"
 
 

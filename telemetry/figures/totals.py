@@ -8,7 +8,7 @@ from telemetry.figures.scope import Scope
 from telemetry.metrics import REQUEST_SHARES, TIMINGS
 from telemetry.records import FAILURES, Outcome, Request
 from telemetry.results import ErrorCount, OutcomeCounts, Spread, Totals
-from telemetry.sql import FAILED, LAST_SEEN_US, STALLED, START_US
+from telemetry.sql import FAILED, LAST_SEEN_US, STALLED, START_US, UNANSWERED
 from telemetry.store.db import Db
 from telemetry.units import ratio, utc
 
@@ -20,6 +20,7 @@ class _Sums(msgspec.Struct):
     prompt_tokens: int | None
     estimated: int
     stalled: int
+    unanswered: int
     cached_share: float | None
     first_sent_us: int | None
     sending_s: float | None
@@ -45,6 +46,7 @@ def totals(db: Db, scope: Scope) -> Totals:
         _Sums,
         f"""SELECT sum(output_tokens) AS output_tokens, sum(prompt_tokens) AS prompt_tokens,
             count(*) FILTER (tokens_estimated) AS estimated, count(*) FILTER ({STALLED}) AS stalled,
+            count(*) FILTER ({UNANSWERED}) AS unanswered,
             sum(cached_tokens) / nullif(sum(prompt_tokens) FILTER (cached_tokens IS NOT NULL), 0) AS cached_share,
             min({START_US}) AS first_sent_us, (max({START_US}) - first_sent_us) / 1e6 AS sending_s,
             max({LAST_SEEN_US}) AS last_seen_us, (last_seen_us - first_sent_us) / 1e6 AS duration_s
@@ -58,7 +60,8 @@ def totals(db: Db, scope: Scope) -> Totals:
         duration_s=sums.duration_s,
         requests=requests,
         outcomes=outcomes,
-        failed=sum(outcomes.get(outcome, 0) for outcome in FAILURES),
+        failed=sum(outcomes.get(outcome, 0) for outcome in FAILURES) + sums.unanswered,
+        unanswered=sums.unanswered,
         stalled=sums.stalled,
         output_tokens=sums.output_tokens,
         prompt_tokens=sums.prompt_tokens,

@@ -14,9 +14,9 @@ from telemetry.sql import START_US
 from telemetry.store.db import Db
 from telemetry.units import utc
 
-HALF_HOUR_S = 1800
+HALF_HOUR_S, BURST_S = 1800, 300
 HALF_HOUR_US = HALF_HOUR_S * 10**6
-BURST_US = 300 * 10**6
+BURST_US = BURST_S * 10**6
 
 
 @dataclass
@@ -87,5 +87,5 @@ def _heaviest_burst(db: Db, scope: Scope, worst_window: LatencyWindow | None) ->
     visitor, start_us, requests = heaviest[0]
     overlaps = None
     if worst_window:
-        overlaps = -BURST_US / 1e6 < start_us / 1e6 - worst_window.start.timestamp() < WINDOW_S
+        overlaps = -BURST_S < start_us / 1e6 - worst_window.start.timestamp() < WINDOW_S
     return Burst(visitor, utc(start_us / 1e6), requests, overlaps)

@@ -20,6 +20,7 @@ _INFERENCE = re.compile(
 )
 _CLIENT_CLOSED, _BAD_GATEWAY = 499, 502
 _LONGEST_REQUEST_S = 1e7
+_MOST_DIGITS = 16
 _FORGET_EVERY_S = 60  # of the log's time: the counts of repeated lines are dropped, but for the current ten seconds
 
 
@@ -34,7 +35,9 @@ class AccessEntry(msgspec.Struct, kw_only=True, gc=False):
     client_address: str | None = None
     forwarded_for: str = ""
     request_id: str = ""
-    body_bytes: str | None = None
+    header_s: float | None = None  # until the replica's headers came
+    request_bytes: int | None = None
+    body_bytes: str | None = None  # as written
     # Each that was tried, as HOST:PORT, with ", " between. A last name with no port says that none was left to try.
     upstreams: str = ""
     exact_times: str = ""  # as written, to tell apart requests of one second that have no id
@@ -67,19 +70,24 @@ class AccessLogParser:
             return None
         if duration_s is not None and not 0 <= duration_s < _LONGEST_REQUEST_S:
             raise ValueError(f"a request time of {duration_s:g} s is out of range")
-        key = self._key(entry)
+        key, body_bytes = self._key(entry), whole_number(entry.body_bytes)
+        # A stream's headers go out before its first token, so a 200 says nothing of whether any came.
+        was_left = status == _CLIENT_CLOSED or (status == 200 and body_bytes == 0)
         return Request(
             request_id=entry.request_id or f"{key}-{entry.exact_times}",
             sent_at=entry.ended_s - (duration_s or 0),
             kind="request",
-            outcome=_outcome(status),
+            outcome=Outcome.CANCELLED if was_left else Outcome.OK if 200 <= status < 300 else Outcome.HTTP_ERROR,
             visitor=visitor,
             latency_ms=None if duration_s is None else round(duration_s * 1000, 3),
             http_status=status,
-            error=None if status < 300 else _error(status, upstreams),
+            error=_error(status, upstreams) if status >= 300 or was_left else None,
             backend=backend_of(upstreams) if status != _BAD_GATEWAY else None,
             attempts=upstreams if ", " in upstreams or (status == _BAD_GATEWAY and upstreams) else None,
             log_key=key,
+            header_ms=None if entry.header_s is None else round(entry.header_s * 1000, 3),
+            request_bytes=entry.request_bytes,
+            body_bytes=body_bytes,
         )
 
     def _key(self, entry: AccessEntry) -> str:
@@ -96,12 +104,14 @@ class AccessLogParser:
         return hashlib.blake2b(f"{second} {fields} {nth}".encode(), digest_size=8).hexdigest()
 
 
-@functools.cache
-def _outcome(status: int) -> Outcome:
-    return Outcome.OK if 200 <= status < 300 else Outcome.CANCELLED if status == _CLIENT_CLOSED else Outcome.HTTP_ERROR
+def whole_number(text: str | None) -> int | None:
+    """None for a dash, or anything else that is no count."""
+    return int(text) if text and text.isdecimal() and len(text) < _MOST_DIGITS else None
 
 
 def _error(status: int, upstreams: str) -> str:
     if status == _BAD_GATEWAY and upstreams and backend_of(upstreams) is None:
         return "no live upstreams"
+    if status == 200:
+        return "the body never came"
     return "the client closed the connection" if status == _CLIENT_CLOSED else f"HTTP {status}"

@@ -17,7 +17,6 @@ class LogFormat:
     # Given one of a file's first lines: a parser for the whole file if the line is its own, and otherwise None.
     parser_for: Callable[[str, Options], LineParser | None]
     protocol: ServerProtocol | None = None  # of the server, if a log of this kind implies one
-    program: str = ""  # a proxy's name, for the `source` of the events that are made from its access log
 
 
 def json_object(line: str) -> dict[str, Any]:

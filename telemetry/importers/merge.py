@@ -1,8 +1,8 @@
 """Moving staged rows into a run, so that nothing is there twice and each source adds what it knows.
 
 Events and readings are new unless an equal row is there. Requests are harder, since a client, a proxy and a table may
-each have a row for one request. A staged row that matches a stored one only fills in its backend. The rest are added,
-under a suffixed id where theirs is taken.
+each have a row for one request. A staged row that matches a stored one only fills in what a proxy knows. The rest are
+added, under a suffixed id where theirs is taken.
 """
 
 from telemetry.files.times import LATEST_S
@@ -15,11 +15,14 @@ from telemetry.store.db import Db
 from telemetry.store.kept import pruning_of
 from telemetry.store.pruning import forget_kept_report
 from telemetry.store.schema import TIME_COLUMNS
+from telemetry.store.unanswered import mark_unanswered_sql
 
 _FROM_LOG = f"log_role = {quote(LogRole.PROXY_ACCESS)}"
 _STORED_IS_LOGGED, _NEW_IS_LOGGED = (f"coalesce({side}.{_FROM_LOG}, false)" for side in "rn")
 _APART_S = "abs(epoch(r.sent_at) - epoch(n.sent_at))"
+_FILLED_IN = ("backend", "attempts", "header_ms", "request_bytes", "body_bytes")
 _MOST_CLOCK_SKEW_S = 300
+_ALIKE_SENT_S, _ALIKE_LATENCY_MS = 1, 100  # how far a client's times and its proxy's may differ for one request
 _UNIQUE_ID_CHARS = 16  # an id this long is taken to be random, not a count
 # Whether a stored row `r` is the new row `n`. Clients count from 0 and retry under one id, so an id alone is no proof.
 # It is enough with equal times, latencies and visitors, or when the id is one that we made (only our rows have
@@ -57,9 +60,9 @@ def merge(db: Db, run: Run, tally: ImportTally, log: LogFormat | None) -> int:
     if db.first(f"FROM {ours} LIMIT 1"):
         db.execute(
             f"""UPDATE requests r
-                SET backend = coalesce(r.backend, n.backend), attempts = coalesce(r.attempts, n.attempts)
+                SET {", ".join(f"{name} = coalesce(r.{name}, n.{name})" for name in _FILLED_IN)}
                 FROM {new} n WHERE r.run_id = {quote(run.run_id)} AND {_SAME_REQUEST}
-                AND ((r.backend IS NULL AND n.backend NOT NULL) OR (r.attempts IS NULL AND n.attempts NOT NULL))"""
+                AND ({" OR ".join(f"(r.{name} IS NULL AND n.{name} NOT NULL)" for name in _FILLED_IN)})"""
         )
         new = f"(FROM {new} n ANTI JOIN {ours} r ON {_SAME_REQUEST})"
         if from_access_log:
@@ -72,8 +75,8 @@ def merge(db: Db, run: Run, tally: ImportTally, log: LogFormat | None) -> int:
         taken = f"request_id IN (SELECT request_id FROM {ours})"
         unique_id = f"if({taken}, request_id || '~' || epoch_us(sent_at), request_id)"
         new = f"(SELECT * REPLACE ({unique_id} AS request_id) FROM {new})"
-    if log and from_access_log and run.source in (RunSource.RUN, RunSource.CEILING, RunSource.RECORD):
-        return added + _note_other_traffic(db, run, staged, log.program)
+    if from_access_log and run.source in (RunSource.RUN, RunSource.CEILING, RunSource.RECORD):
+        return added + _keep_other_traffic(db, run, staged if tally.ids_are_unique else _with_unique_ids(db, staged))
     columns = ", ".join(COLUMNS)
     return added + int(db.value(f"INSERT INTO requests (run_id, {columns}) SELECT ?, {columns} FROM {new}", run.run_id))
 
@@ -86,26 +89,58 @@ def _with_unique_ids(db: Db, staged: str) -> str:
         SELECT *, row_number() OVER (PARTITION BY request_id ORDER BY sent_at, latency_ms) AS nth FROM {staged}))"""
 
 
-def _note_other_traffic(db: Db, run: Run, staged: str, program: str) -> int:
-    """A run that has its own rows keeps its figures. What else the proxy sent meanwhile is kept as events."""
-    return int(
-        db.value(
-            f"""INSERT INTO events SELECT $1, sent_at, $4, $5, backend, request_id, log_role
-                FROM {staged} ANTI JOIN (FROM requests WHERE run_id = $1) USING (request_id)
-                WHERE epoch(sent_at) BETWEEN $2 AND $3 EXCEPT ALL FROM events WHERE run_id = $1""",
-            run.run_id,
-            run.started_at or run.created_at,
-            run.ended_at or LATEST_S,
-            program,
-            EventCode.OTHER_REQUEST,
-        )
+def _keep_other_traffic(db: Db, run: Run, staged: str) -> int:
+    """A run that has its own rows keeps its figures. What else the proxy sent meanwhile goes in a table of its own."""
+    in_run, columns = f"run_id = {quote(run.run_id)}", ", ".join(COLUMNS)
+    during = f"epoch(sent_at) BETWEEN {run.started_at or run.created_at} AND {run.ended_at or LATEST_S}"
+    logged = f"(FROM {staged} ANTI JOIN (FROM requests WHERE {in_run}) USING (request_id) WHERE {during})"
+    ours = f"(FROM (FROM requests WHERE {in_run}) ANTI JOIN {staged} USING (request_id))"
+    db.execute(f"CREATE OR REPLACE TEMP TABLE _alike AS {_alike(ours, logged)}")
+    db.execute(
+        f"""UPDATE requests SET backend = a.backend FROM _alike a
+            WHERE {in_run} AND request_id = our_id AND requests.backend IS NULL"""
     )
+    # As in a run of logs, the timed row of a request takes the place of the combined log's.
+    replaced = db.value(
+        f"""DELETE FROM other_requests WHERE {in_run} AND latency_ms IS NULL
+            AND log_key IN (SELECT log_key FROM {logged} WHERE latency_ms IS NOT NULL)"""
+    )
+    added = db.value(
+        f"""INSERT INTO other_requests (run_id, {columns}) SELECT ?, {columns} FROM {logged}
+            WHERE request_id NOT IN (SELECT logged_id FROM _alike)
+                AND log_key NOT IN (SELECT log_key FROM other_requests WHERE {in_run})""",
+        run.run_id,
+    )
+    db.execute("DROP TABLE _alike")
+    return int(added - replaced)
 
 
-def mark_dead_streams(db: Db, run_id: str) -> None:
+def _alike(ours: str, logged: str) -> str:
+    """Pairs each of our rows with the logged row nearest to it in its times, for a log that lacks our ids."""
+    apart_ms = "abs(r.latency_ms - n.latency_ms)"
+    timed = f"""SELECT r.request_id AS our_id, arg_min((n.request_id, n.backend), {_APART_S} + {apart_ms} / 1000) AS it
+        FROM (SELECT *, {second_of("sent_at")} + unnest(range(-{_ALIKE_SENT_S}, {_ALIKE_SENT_S} + 1)) AS second
+              FROM {ours}) r
+        JOIN {logged} n ON second = {second_of("n.sent_at")} AND {apart_ms} < {_ALIKE_LATENCY_MS} GROUP BY our_id"""
+    # A log without times has only the second in which each request ended, so those of one second are paired in turn.
+    in_turn = f"""SELECT *, ({LAST_SEEN_US}) // 1000000 AS second,
+        row_number() OVER (PARTITION BY second ORDER BY request_id) AS nth FROM"""
+    untimed = f"""SELECT r.request_id, n.request_id, NULL FROM ({in_turn} {ours}) r
+        JOIN ({in_turn} {logged} WHERE latency_ms IS NULL) n USING (second, nth)"""
+    return f"SELECT our_id, it[1] AS logged_id, it[2] AS backend FROM ({timed}) UNION ALL {untimed}"
+
+
+def settle_outcomes(db: Db, run_id: str) -> None:
+    """What only the run's rows taken together can say. Call it once all files are merged."""
+    _mark_dead_streams(db, run_id)
+    for table in ("requests", "other_requests"):
+        db.execute(mark_unanswered_sql(f"run_id = {quote(run_id)}", table))
+
+
+def _mark_dead_streams(db: Db, run_id: str) -> None:
     """A proxy logs a stream that died as a 200. Only its error log, to the second, says otherwise."""
     db.execute(
-        f"""UPDATE requests SET outcome = 'truncated',
+        f"""UPDATE requests SET outcome = 'truncated', unanswered = NULL,
                 error = format('the upstream died mid-stream ({{}} error log)', source)
             FROM (
                 WITH deaths AS (
@@ -115,7 +150,7 @@ def mark_dead_streams(db: Db, run_id: str) -> None:
                     ON second = {LAST_SEEN_US} // 1000000 AND coalesce(backend = subject, true)
                 WHERE run_id = $1 AND {_FROM_LOG} AND http_status = 200
                 QUALIFY row_number() OVER (
-                    PARTITION BY second, subject ORDER BY outcome = 'ok', {END_US} DESC, request_id) <= n)
-            WHERE run_id = $1 AND outcome = 'ok' AND request_id = dead_id""",
+                    PARTITION BY second, subject ORDER BY outcome != 'truncated', outcome = 'ok', {END_US} DESC, request_id) <= n)
+            WHERE run_id = $1 AND outcome IN ('ok', 'cancelled') AND request_id = dead_id""",
         run_id,
     )

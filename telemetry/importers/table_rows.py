@@ -13,7 +13,7 @@ COLUMNS = tuple(field.name for field in msgspec.structs.fields(Request))
 # Columns in seconds that --map can name, and the column of ours that each fills.
 IN_SECONDS = {"latency_s": "latency_ms", "ttft_s": "ttft_ms", "wait_s": "wait_ms"}
 TIMES = ("sent_at", "ended_at")
-WHOLE = (*(name for name in COLUMNS if name.endswith("_tokens")), "chunks", "http_status")
+WHOLE = (*(name for name in COLUMNS if name.endswith(("_tokens", "_bytes"))), "chunks", "http_status")
 FRACTIONAL = (*(name for name in COLUMNS if name.endswith("_ms")), *IN_SECONDS)
 KNOWN = (*COLUMNS, *IN_SECONDS, "ended_at")
 # A client's own log of when each request started and ended.

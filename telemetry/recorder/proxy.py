@@ -23,7 +23,6 @@ from telemetry.wire.upstreams import BACKEND_HEADERS, backend_of
 
 _ONE_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
 _READ_WHOLE_BYTES = 1 << 20
-SILENT_S = 60.0  # a visitor who leaves after this much silence was timed out
 
 
 def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
@@ -112,10 +111,8 @@ class Recorder:
     def _settle(self, reply: HttpReply) -> None:
         record, now_s = reply.record, monotonic()
         if record.latency_ms is None:  # the visitor left first
-            if reply.done_s or record.finish_reason:
+            if reply.done_s or record.finish_reason or reply.error or record.http_status not in (None, 200):
                 reply.end(now_s)
-            elif now_s - max(reply.last_s, reply.sent_s) >= SILENT_S:
-                reply.give_up(now_s, "the visitor gave up on a silent stream")
             else:
                 reply.close(now_s, Outcome.CANCELLED, self._buffer.why_cut or Cancellation.ON_PURPOSE)
         if self._buffer.keep_text:

@@ -16,6 +16,7 @@ import msgspec
 from telemetry.errors import BadInput, StoreUnavailable, TidegaugeError
 from telemetry.sql import quote
 from telemetry.store.schema import MIGRATIONS
+from telemetry.store.unanswered import mark_unanswered_sql
 
 SqlRow = dict[str, Any]
 T = TypeVar("T")
@@ -70,6 +71,10 @@ class Db:
 
     def values(self, sql: str, *parameters: object) -> tuple[Any, ...]:
         return self.tuples(sql, *parameters)[0]
+
+    def arrays(self, sql: str, *parameters: object) -> dict[str, Any]:
+        """Each column as a NumPy array."""
+        return self.connection.execute(sql, parameters).fetchnumpy()
 
     def exists(self, sql: str, *parameters: object) -> bool:
         return bool(self.tuples(f"SELECT 1 FROM ({sql}) LIMIT 1", *parameters))
@@ -223,6 +228,8 @@ def _migrate(db: Db, version: int) -> None:
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
         with db.transaction():
             db.execute(script)
+            if number == len(MIGRATIONS):  # what is worked out from the rows follows today's rule
+                db.execute(mark_unanswered_sql("true"))
             db.execute(f"UPDATE meta SET schema_version = {number}")
 
 

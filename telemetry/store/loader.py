@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from telemetry.journal import MAIN, JournalReader, is_live, journals_by_run
-from telemetry.records import Batch, Cancellation, EventCode
+from telemetry.records import Batch, Cancellation, EventCode, RunSource
 from telemetry.sql import quote
 from telemetry.store.db import Db
 from telemetry.store.schema import TIME_COLUMNS
+from telemetry.store.unanswered import mark_unanswered_sql
 
 CHUNK_BYTES = 1 << 20  # bounds the loader's memory, however long the run
 _APPENDED = ("requests", "ticks", "blits", "tool_calls", "tasks", "events", "samples", "fpga_samples", "results")
@@ -29,6 +30,9 @@ def load_run(db: Db, run_id: str, paths: list[Path]) -> bool:
     live = [path for path in paths if is_live(path)]  # asked first: a writer may end while we read
     for path in paths:
         _load_file(db, run_id, path, ended=path not in live)
+    # Our own clients time out, and cancel only a flowing reply.
+    if db.exists("FROM runs WHERE run_id = ? AND source = ?", run_id, RunSource.RECORD):
+        db.execute(mark_unanswered_sql(f"run_id = {quote(run_id)}"))
     if not any(path.suffixes[-2] == f".{MAIN}" for path in live):
         _close(db, run_id)
     return not live

@@ -75,12 +75,26 @@ UPDATE imports SET log_role = CASE
     WHEN format != 'empty file' THEN 'events' END;
 """
 
-MIGRATIONS = [_VERSION_1, _VERSION_2]
+# What a proxy's log says of a reply, whether a client gave up, and other clients' requests during a run of ours.
+_VERSION_3 = """
+ALTER TABLE requests ADD COLUMN header_ms DOUBLE;
+ALTER TABLE requests ADD COLUMN request_bytes BIGINT;
+ALTER TABLE requests ADD COLUMN body_bytes BIGINT;
+ALTER TABLE requests ADD COLUMN unanswered BOOLEAN;
+ALTER TABLE open_requests ADD COLUMN header_ms DOUBLE;
+ALTER TABLE open_requests ADD COLUMN request_bytes BIGINT;
+ALTER TABLE open_requests ADD COLUMN body_bytes BIGINT;
+ALTER TABLE open_requests ADD COLUMN unanswered BOOLEAN;
+CREATE TABLE other_requests AS FROM requests LIMIT 0;
+"""
+
+MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3]
 
 # The column that places each table's rows on the timeline.
 TIME_COLUMNS = {
     "requests": "sent_at",
     "open_requests": "sent_at",
+    "other_requests": "sent_at",
     "connections": "opened_at",
     **dict.fromkeys(
         ("ticks", "blits", "tool_calls", "tasks", "events", "samples", "fpga_samples", "fpga_rollups"), "ts"

@@ -66,7 +66,7 @@ def postmortem(
     as_json: Json = False,
 ) -> None:
     """Explain what happened in a run, or (with --since and no RUN) in a span of time across runs."""
-    from reports.documents.postmortem import postmortem_document
+    from reports.documents.postmortem.document import postmortem_document
     from tidegauge.workflows.reporting import open_diagnosis
 
     with open_diagnosis(run, store, since, until, threshold or ()) as diagnosis:

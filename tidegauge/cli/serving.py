@@ -81,7 +81,8 @@ def gb10(
     max_fails: Annotated[int, _count("As in nginx.", 0)] = 3,
     fail_timeout: Annotated[str, flag("As in nginx.", "TIME")] = "30s",
     fault: Annotated[
-        list[str] | None, _faults("death, slow-start, restart-loop or low-memory, as in death:0@10s+20s for copy 0")
+        list[str] | None,
+        _faults("death, slow-start, restart-loop, low-memory or slow, as in death:0@10s+20s for copy 0"),
     ] = None,
     log_dir: LogDir = None,
     as_json: Json = False,

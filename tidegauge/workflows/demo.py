@@ -9,7 +9,7 @@ from loadgen.sim.host import simulator
 from reports.analysis.report import Report
 from reports.blocks import Heading
 from reports.documents.ceiling import ceiling_document
-from reports.documents.postmortem import postmortem_document
+from reports.documents.postmortem.document import postmortem_document
 from reports.documents.report import report_document
 from reports.render.files import write_document
 from reports.render.terminal import show

@@ -84,7 +84,7 @@ def import_into_store(
                 progress(f"{sources[number].path.name}: storing")
                 replaced = history.remember(db, run.run_id, identities[number], tallies[number], sources[number].role)
                 tallies[number].added = merge.merge(db, run, tallies[number], sources[number].log) - replaced
-            merge.mark_dead_streams(db, run.run_id)
+            merge.settle_outcomes(db, run.run_id)
             if run.source == RunSource.IMPORT:
                 _describe(db, run, sources, tags, flags.target, assumed_zone)
     results = [_result(tally, unchanged=number not in staged) for number, tally in enumerate(tallies)]

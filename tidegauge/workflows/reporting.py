@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from reports.analysis.compare.runs import Comparison, compare_runs
-from reports.analysis.diagnosis.context import parse_thresholds
 from reports.analysis.diagnosis.postmortem import Diagnosis, diagnose
+from reports.analysis.diagnosis.thresholds import parse_thresholds
 from reports.analysis.report import Report, report_with_ceiling
 from reports.blocks import Chart
 from reports.charts.panels import event_marks, run_charts

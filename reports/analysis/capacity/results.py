@@ -20,6 +20,7 @@ class StepReason(StrEnum):
     GENERATOR_LIMITED = "the generator was the limit"
     RECORDS_MISSING = "records are missing"
     SUSTAINED_ERRORS = "sustained errors"
+    HUNG = "requests hung"
     GROWING_QUEUE = "the queue was still growing"
     TOO_SHORT = "too short"
 
@@ -31,6 +32,7 @@ class SearchEnd(StrEnum):
     THROUGHPUT_LEVELLED = "throughput stopped growing"
     NO_LEVEL_PASSED = "no level met the SLO"
     SUSTAINED_ERRORS = "sustained errors"
+    HUNG = "a step in which requests hung"
     NO_OUTPUT = "a step in which nothing came back"
     GENERATOR = "the generator"
     SLO_UNKNOWN = "an SLO that could not be judged"

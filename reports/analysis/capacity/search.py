@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from reports.analysis.capacity.results import Level, SearchEnd, Step
+from reports.analysis.capacity.results import Level, SearchEnd, Step, StepReason
 from telemetry.records import LoadModel
 from telemetry.results import Verdict
 
@@ -41,6 +41,8 @@ class Search:
         if not steps:
             return self.levels[0] if self.levels else min(self.start, self.cap)
         last = steps[-1]
+        if last.reason is StepReason.HUNG:  # a lower level would only hang too
+            return SearchEnd.HUNG
         backs_off = self.has_slo and not self.levels and sum(step.sustained_errors for step in steps[-2:]) < 2
         if last.sustained_errors and not backs_off:
             return SearchEnd.SUSTAINED_ERRORS

@@ -2,7 +2,7 @@
 
 A step has three parts. Its warm-up is left out. Its window then grows until it holds enough requests for a verdict.
 Last, the level is held until the window's requests have all ended, so that the slow ones are not left out and the next
-step's load does not touch them. Sustained errors, or a queue that keeps growing, fail the step early.
+step's load does not touch them. Sustained errors, a hang, or a queue that keeps growing fail the step early.
 """
 
 import math
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from reports.analysis.capacity.results import MOST_OPEN_SHARE, Level, Step, StepReason
 from reports.analysis.verdicts import judge_slo, worst_of
 from telemetry.figures.generator import generator_figures
+from telemetry.figures.outages import HUNG_S
 from telemetry.figures.scope import Scope
 from telemetry.figures.slos import count_for_slo
 from telemetry.figures.summary import summarize
@@ -19,7 +20,7 @@ from telemetry.metrics import ERROR_SHARE, Timing
 from telemetry.records import Cancellation, LoadModel
 from telemetry.results import Figures, Verdict
 from telemetry.slo import Slo
-from telemetry.sql import END_US, percentile, quote
+from telemetry.sql import END_US, WAITED_MS, percentile, quote
 from telemetry.store.db import Db
 from telemetry.units import ratio, utc
 
@@ -33,6 +34,8 @@ _GROWTH_SHARE, _GROWTH_DEVIATIONS = 0.1, 2
 _LEAST_QUEUE_GROWTH, _QUEUE_SHARE_OF_ARRIVALS = 3, 0.03
 _WAVE_REPLIES = 10  # a window shorter than this many replies still shows closed users' waves
 _WORKER_SILENT_S = 1
+_LEAST_HANG_S = 2  # at a step's very end, when there is no waiting longer
+_HUNG_TIMES = 5  # the longest that a served request took
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,12 @@ class StepJudge:
         if self._errors_sustained(now_s):
             self._from_s = self._began_s
             return self._step(now_s, now_s, StepReason.SUSTAINED_ERRORS)
+        overdue = now_s - self._began_s >= rules.longest_s
+        if self._has_hung(now_s, _LEAST_HANG_S if overdue else HUNG_S):
+            self._from_s = self._began_s
+            return self._step(now_s, now_s, StepReason.HUNG)
         if now_s - self._began_s < rules.shortest_s:
             return None
-        overdue = now_s - self._began_s >= rules.longest_s
         if self._until_s is None:
             self._from_s = min(self._warm_s(now_s), now_s - rules.shortest_s / 2 if overdue else math.inf)
             if self._from_s >= now_s or not (overdue or self._queue_grows(now_s) or self._is_enough(now_s)):
@@ -91,6 +97,28 @@ class StepJudge:
         )
         lasted = now_s - self._began_s >= min(ERROR_SPAN_S, self._rules.shortest_s)
         return bool(lasted and failed >= max(FEWEST_REQUESTS, SUSTAINED_ERROR_SHARE * ended))
+
+    def _has_hung(self, now_s: float, least_s: float) -> bool:
+        """Whether a request has been open far longer than any that was served, and not because it stands in a queue.
+
+        Either no output has come at all for that long, or many requests that were sent later have been served.
+        """
+        db, run = self._db, self._run
+        oldest_s = db.value(f"SELECT epoch(min(sent_at)) FROM {run.table('open_requests')}")
+        if oldest_s is None or now_s - oldest_s < least_s:
+            return False
+        longest_wait_s, longest_s, overtaken_by = db.values(
+            f"""SELECT max({WAITED_MS}) / 1000, max(latency_ms) / 1000, count(*) FILTER (epoch(sent_at) > {oldest_s})
+                FROM {run.requests} WHERE outcome = 'ok'"""
+        )
+        output_s, heard_s = db.values(
+            f"SELECT epoch(max(ts) FILTER (output_tokens > 0)), epoch(max(ts)) FROM {run.table('ticks')}"
+        )
+        silent_s = (heard_s or 0) - max(output_s or 0, oldest_s)
+        if longest_s is None:  # nothing says how long a first prompt may take, so it has until the step's end
+            return bool(now_s - self._began_s >= self._rules.longest_s and silent_s >= HUNG_S)
+        is_overtaken = overtaken_by >= FEWEST_FOR_AN_SLO and now_s - oldest_s >= max(HUNG_S, _HUNG_TIMES * longest_s)
+        return bool(is_overtaken or silent_s >= max(least_s, _HUNG_TIMES * longest_wait_s))
 
     def _warm_s(self, now_s: float) -> float:
         """When the warm-up ends, as far as is known yet. While sessions build up, it is half of the step so far."""

@@ -1,16 +1,20 @@
-"""What a post-mortem can find. `docs/postmortems.md` says when each is found."""
+"""What a post-mortem can find, and why it sometimes cannot. `docs/postmortems.md` says when each is found."""
 
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 
 class FindingCode(StrEnum):
     BUFFERING = "buffering"
     BYPASS = "bypass"
+    CACHE_LOSS = "cache_loss"
+    ERRORS = "errors"
     GENERATOR_LIMITED = "generator_limited"
+    HEAVIER_REQUESTS = "heavier_requests"
     IMBALANCE = "imbalance"
     KV_PRESSURE = "kv_pressure"
     MEMORY_PRESSURE = "memory_pressure"
     MIXED_COUNTERS = "mixed_counters"
+    NOISY_CLIENT = "noisy_client"
     OUTAGE = "outage"
     PAST_KNEE = "past_knee"
     PROXY_LAG = "proxy_lag"
@@ -18,3 +22,96 @@ class FindingCode(StrEnum):
     RESTART_LOOP = "restart_loop"
     ROTATION = "rotation"
     SATURATION = "saturation"
+    SLOWDOWN = "slowdown"
+    STALL = "stall"
+    TRAFFIC_SURGE = "traffic_surge"
+    UNEXPLAINED = "unexplained"
+
+
+class HarmKind(StrEnum):
+    """Worst first."""
+
+    OUTAGE = "outage"
+    ERRORS = "errors"
+    STALL = "stall"
+    SLOW = "slow"
+    RISK = "risk"  # nobody was seen to suffer
+
+
+class Confidence(StrEnum):
+    CERTAIN = "certain"  # the cause itself is in the data
+    LIKELY = "likely"  # it changed with the harm, and its rivals did not
+    POSSIBLE = "possible"  # it fits, but a rival could not be checked
+
+
+class Need(Enum):
+    """The evidence that a check lacked."""
+
+    ACCESS_LOG_FOR_OTHERS = auto()
+    CACHED_TOKENS = auto()
+    CLIENTS = auto()
+    CLOSER_REQUESTS = auto()
+    COUNTERS_AND_BACKENDS = auto()
+    FPGA_LOG = auto()
+    KV_READINGS = auto()
+    LEVELS_OF_LOAD = auto()
+    MATCHING_ADDRESSES = auto()
+    MENDED_CHECK = auto()
+    NODE_EXPORTER = auto()
+    PROXY_LOGS = auto()
+    READINGS = auto()
+    READINGS_OR_BACKENDS = auto()
+    READINGS_OR_JOURNAL = auto()
+    RECOVERY_TIME = auto()
+    REPLICAS_NAMED = auto()
+    REQUESTS = auto()
+    REQUESTS_BESIDES_HEALTH = auto()
+    REQUESTS_OR_FPGA_LOG = auto()
+    ROTATION_LOG = auto()
+    SIZES = auto()
+    STREAMS = auto()
+    TIMED_REQUESTS = auto()
+    TIMED_REQUESTS_OR_GAUGES = auto()
+
+
+class Ground(Enum):
+    """On what a fault is ruled out."""
+
+    COUNTERS_KEPT = auto()
+    COUNTS_AGREE = auto()
+    FAILURES_SCATTERED = auto()
+    GAUGES_CLEAR = auto()
+    GENERATOR_KEPT_UP = auto()
+    JOBS_ANSWERED = auto()
+    KV_HAD_ROOM = auto()
+    LOAD_EVEN = auto()
+    MEMORY_HAD_ROOM = auto()
+    NO_LOOP = auto()
+    NO_MONITOR_IN_LOG = auto()
+    NO_REFUSALS = auto()
+    NO_RESTART = auto()
+    NO_SILENT_REPLICA = auto()
+    NO_SLOW_SPAN = auto()
+    NO_SWITCH = auto()
+    ONE_PROCESS_EACH = auto()
+    OUTSIDE_THE_SPAN = auto()
+    OTHER_CAUSE = auto()
+    REFUSALS_ENDED = auto()
+    SERVICE_WENT_ON = auto()
+    STREAMS_SPREAD = auto()
+    THROUGHPUT_HELD = auto()
+    WAITS_STAYED_SHORT = auto()
+
+
+class Doubt(StrEnum):
+    """Why a span with no incident is still not called quiet."""
+
+    NO_REQUESTS = "no_requests"
+    NO_TIMINGS = "no_timings"
+    TOO_FEW_REQUESTS = "too_few_requests"
+    ONE_CLIENT_SLOW = "one_client_slow"
+    SCATTERED_FAILURES = "scattered_failures"
+    REQUESTS_LEFT_HANGING = "requests_left_hanging"
+    GENERATOR_LIMITED = "generator_limited"
+    RECORDS_MISSING = "records_missing"
+    CHECK_CRASHED = "check_crashed"

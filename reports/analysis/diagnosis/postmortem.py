@@ -1,179 +1,221 @@
-"""Runs every check, and joins the findings into incidents.
+"""Runs the steps of a diagnosis, and says what could not be seen.
 
-Each check looks for one kind of fault, and gives findings, or says why that fault is ruled out or could not be checked.
-Findings that lie near each other in time and share a story become one incident, led by the one of highest rank.
+The search always covers the runs as a whole, up to a day on either side of the span that was asked for. That span only
+chooses which incidents are told, so zooming in on one does not make it its own baseline.
 """
 
-import importlib
-import itertools
+import functools
 import math
-import pkgutil
-from collections.abc import Sequence
-from dataclasses import dataclass
-from types import ModuleType
-
-import msgspec
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from reports.analysis.capacity.ceiling import headroom
 from reports.analysis.capacity.results import Ceiling, Headroom
 from reports.analysis.capacity.stored import latest_ceiling
-from reports.analysis.diagnosis import checks
-from reports.analysis.diagnosis.codes import FindingCode
-from reports.analysis.diagnosis.context import (
-    CheckContext,
-    CheckResult,
-    Finding,
-    NotChecked,
-    RuledOut,
-    Thresholds,
-    overlaps,
-)
+from reports.analysis.diagnosis.causes import CAUSES
+from reports.analysis.diagnosis.checks import CHECKS
+from reports.analysis.diagnosis.codes import Doubt, FindingCode, Ground, HarmKind, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.contrast import Calm
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, Spanning, overlaps
+from reports.analysis.diagnosis.harms.errors import find_errors
+from reports.analysis.diagnosis.harms.harm import Harm
+from reports.analysis.diagnosis.harms.outage import find_outages, without_outage
+from reports.analysis.diagnosis.harms.slow import FEWEST_SLOW, could_find_slow, find_slow
+from reports.analysis.diagnosis.harms.stall import find_stalls, without_stall
+from reports.analysis.diagnosis.impact import Impact, impact_of
+from reports.analysis.diagnosis.incidents import Incident, find_incidents
+from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.report import Report, run_report
 from telemetry.errors import CannotMeasure
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import Series, extent
-from telemetry.figures.totals import spread
-from telemetry.records import Run, RunSource, ServerProtocol
-from telemetry.results import Spread
-from telemetry.sql import FAILED
+from telemetry.records import LoadModel, Run, RunSource, ServerProtocol
 from telemetry.store.db import Db
-from telemetry.units import ratio
+from telemetry.units import DAY_S
 
-SAME_INCIDENT_S = 5
-_MOST_SPANS_COUNTED = 200
-
-
-class Impact(msgspec.Struct, kw_only=True):
-    failed_requests: int | None
-    slow_requests: int | None
-    slow_above_ms: float | None
-    visitors: int | None
-    visitors_affected: int | None
-    downtime_s: float | None
-    availability: float | None
+T = TypeVar("T")
+_QUIET_FAILED_SHARE = 0.01
+_MOST_ERROR_CHARS = 250
+_SLOW_CAUSES = tuple(cause.code for cause in CAUSES if cause.needs)
 
 
 @dataclass
 class Diagnosis:
     context: CheckContext
     runs: Sequence[Run]
+    span_s: tuple[float, float]
     report: Report
-    incidents: list[list[Finding]]  # worst first, each led by its main finding
+    incidents: list[Incident]  # worst first
+    caveats: list[Finding]  # on the figures, and no incident of the server's
     ruled_out: list[RuledOut]
     not_checked: list[NotChecked]
+    doubts: list[Doubt]
     impact: Impact
     ceiling: Ceiling | None  # the latest of the runs' target
 
     @property
-    def span_s(self) -> tuple[float, float]:
-        return self.context.span_s
+    def is_quiet(self) -> bool:
+        return not (self.incidents or self.doubts)
+
+    @functools.cached_property
+    def told_span_s(self) -> tuple[float, float]:
+        """An incident is told whole, even where it reaches past the span that was asked for."""
+        parts: list[Spanning] = [*self.incidents, *(f for incident in self.incidents for f in incident.findings)]
+        return min([self.span_s[0], *(part.start_s for part in parts)]), max(
+            [self.span_s[1], *(part.end_s for part in parts)]
+        )
+
+    @functools.cached_property
+    def searched_span_s(self) -> tuple[float, float]:
+        return extent(self.context.db, self.context.scope) or self.span_s
 
     @property
     def headroom(self) -> Headroom | None:
         return headroom(self.ceiling, self.report.figures.peaks) if self.ceiling else None
 
-    def series(self, start_s: float, end_s: float, margin_s: float = math.inf) -> Series:
-        """For a chart of that span, from the rows within `margin_s` of it."""
-        scope = self.context.scope
-        near = scope if margin_s == math.inf else scope.within(start_s - margin_s, end_s + margin_s)
-        return Series(self.context.db, near, start_s, end_s)
-
-
-def bounds(incident: Sequence[Finding]) -> tuple[float, float]:
-    return min(finding.start_s for finding in incident), max(finding.end_s for finding in incident)
-
-
-def all_checks() -> list[ModuleType]:
-    return [
-        importlib.import_module(f"{checks.__name__}.{module.name}") for module in pkgutil.iter_modules(checks.__path__)
-    ]
+    def series(self, start_s: float, end_s: float) -> Series:
+        """For a chart of that span. A rate needs the reading before the span's first."""
+        return Series(self.context.db, self.context.during(start_s - 2, end_s + 2), start_s, end_s)
 
 
 def diagnose(db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | None = None) -> Diagnosis:
-    if (span_s := extent(db, scope)) is None:
+    whole = Scope.of(runs[0]) if len(runs) == 1 else Scope(scope.run_ids)
+    searched = whole.within(scope.since_s and scope.since_s - DAY_S, scope.until_s and scope.until_s + DAY_S)
+    if (span_s := _span_s(db, scope, searched)) is None:
         raise CannotMeasure("There is nothing to explain: no requests, readings or events in that run or span.")
-    is_fpga = all(run.protocol == ServerProtocol.FPGA for run in runs if run.protocol) and any(
-        run.protocol for run in runs
-    )
     report = run_report(db, runs[0], scope)
-    context = CheckContext(db, scope, span_s, report.figures, is_fpga, limits or Thresholds())
-    results: list[CheckResult] = []
-    for module in all_checks():
-        try:
-            results += list(module.check(context))
-        except Exception as error:  # a broken check must cost only itself, and must never count as ruled out
-            results += [
-                NotChecked(code, f"a mended check: it crashed with {type(error).__name__}: {error}"[:300])
-                for code in module.CODES
-            ]
-    findings = [result for result in results if isinstance(result, Finding)]
-    found = {finding.code for finding in findings}
-    found |= {FindingCode.RESTART} if FindingCode.RESTART_LOOP in found else set()
-    unchecked = {v.code: v for v in results if isinstance(v, NotChecked) and v.code not in found}
-    cleared = {v.code: v for v in results if isinstance(v, RuledOut) and v.code not in found | unchecked.keys()}
-    incidents = _incidents(findings)
+    is_fpga = {run.protocol for run in runs if run.protocol} == {ServerProtocol.FPGA}
+    is_closed_load = any(run.known_settings.load_model in (LoadModel.USERS, LoadModel.LOCUST) for run in runs)
+    context = CheckContext(db, searched, report.figures, is_fpga, is_closed_load, limits or Thresholds())
+    search = _Search(context)
+    everywhere = search.incidents()
+    since_s, until_s = scope.since_s or -math.inf, scope.until_s or math.inf
+    incidents = [found for found in everywhere if overlaps(since_s, until_s, [found, *found.findings])]
+    caveats = [r for r in search.results if isinstance(r, Finding) and r.code is FindingCode.GENERATOR_LIMITED]
+    ruled_out, not_checked = _accounts(search.results, incidents, everywhere, caveats)
     targets = {run.target for run in runs if run.source is not RunSource.CEILING} - {None}
+    downtime_known = all(item.code is not FindingCode.OUTAGE for item in not_checked)
     return Diagnosis(
         context=context,
         runs=runs,
+        span_s=span_s,
         report=report,
         incidents=incidents,
-        ruled_out=list(cleared.values()),
-        not_checked=list(unchecked.values()),
-        impact=_impact(context, incidents, downtime_known=FindingCode.OUTAGE not in unchecked),
+        caveats=caveats,
+        ruled_out=ruled_out,
+        not_checked=not_checked,
+        doubts=search.doubts(span_s, incidents),
+        impact=impact_of(context, scope, span_s, incidents, downtime_known),
         ceiling=latest_ceiling(db, targets.pop()) if len(targets) == 1 else None,
     )
 
 
-def _incidents(findings: list[Finding]) -> list[list[Finding]]:
-    """Each finding joins the highest-ranked one near it in time that shares a story."""
-    incidents: list[list[Finding]] = []
-    for finding in sorted(findings, key=lambda f: (-f.rank, f.start_s, f.subject or "")):
-        for incident in incidents:
-            if incident[0].stories[0] in finding.stories and overlaps(
-                finding.start_s, finding.end_s, incident, SAME_INCIDENT_S
-            ):
-                incident.append(finding)
-                break
-        else:
-            incidents.append([finding])
+def _span_s(db: Db, scope: Scope, searched: Scope) -> tuple[float, float] | None:
+    """A span with no rows of its own may still lie within an incident, such as a time when the server logged nothing."""
+    if span_s := extent(db, scope):
+        return span_s
+    around = extent(db, searched)
+    is_within = around and scope.since_s and scope.until_s and around[0] <= scope.since_s and scope.until_s <= around[1]
+    return (scope.since_s or 0, scope.until_s or 0) if is_within else None
 
-    def harm(incident: list[Finding]) -> tuple[float, ...]:
-        return (
-            -sum(f.duration_s for f in incident if f.code == FindingCode.OUTAGE),
-            -incident[0].rank,
-            -incident[0].duration_s,
+
+@dataclass
+class _Search:
+    context: CheckContext
+    results: list[CheckResult] = field(default_factory=list)
+    unjudged: list[tuple[float, float]] = field(default_factory=list)
+
+    def _guarded(self, codes: Sequence[FindingCode], step: Callable[[], T]) -> T | None:
+        """A broken step must cost only itself, and must never count as having ruled anything out."""
+        try:
+            return step()
+        except Exception as error:
+            why = f"{type(error).__name__}: {error}"[:_MOST_ERROR_CHARS]
+            self.results += [NotChecked(code, Need.MENDED_CHECK, error=why) for code in codes]
+            return None
+
+    def incidents(self) -> list[Incident]:
+        context = self.context
+        outages = self._guarded([FindingCode.OUTAGE], lambda: find_outages(context)) or []
+        harms: list[Harm] = self._guarded([FindingCode.ERRORS], lambda: find_errors(context, outages)) or outages
+        outages = [harm for harm in harms if harm.kind is HarmKind.OUTAGE]
+        harms += self._guarded([FindingCode.STALL], lambda: find_stalls(context, outages)) or []
+        if slow := self._guarded(_SLOW_CAUSES, lambda: find_slow(context, harms)):
+            harms += slow.harms
+            self.unjudged = slow.unjudged
+        self.results += self._guarded([], lambda: list(self._without_findings(harms))) or []
+        for check in CHECKS:
+            self.results += self._guarded(check.codes, functools.partial(_listed, check.run, context)) or []
+        findings = [r for r in self.results if isinstance(r, Finding) and r.code is not FindingCode.GENERATOR_LIMITED]
+        return find_incidents(context, slow.calm if slow else Calm(context.traffic, []), harms, findings)
+
+    def _without_findings(self, harms: Sequence[Harm]) -> Iterator[RuledOut | NotChecked]:
+        context = self.context
+        yield without_outage(context)
+        yield (
+            RuledOut(FindingCode.ERRORS, Ground.FAILURES_SCATTERED)
+            if len(context.traffic)
+            else NotChecked(FindingCode.ERRORS, Need.REQUESTS)
         )
+        if not context.is_fpga:
+            yield without_stall(context)
+        ground = Ground.OTHER_CAUSE if any(harm.kind is HarmKind.SLOW for harm in harms) else Ground.NO_SLOW_SPAN
+        can_judge = ground is Ground.OTHER_CAUSE or could_find_slow(context)
+        for cause in CAUSES:
+            if cause.needs and not (context.is_fpga and cause.code is FindingCode.CACHE_LOSS):
+                need = cause.needs(context) if can_judge else Need.TIMED_REQUESTS
+                yield NotChecked(cause.code, need) if need else RuledOut(cause.code, ground)
 
-    return sorted(incidents, key=harm)
+    def doubts(self, span_s: tuple[float, float], incidents: Sequence[Incident]) -> list[Doubt]:
+        context, totals, generator = self.context, self.context.figures.totals, self.context.figures.generator
+        has_crashed = any(isinstance(result, NotChecked) and result.error for result in self.results)
+        is_timed, explained = bool(totals.latency_ms.count), sum(len(h.failed) for i in incidents for h in i.harms)
+        found = {
+            Doubt.NO_REQUESTS: not totals.requests,
+            Doubt.NO_TIMINGS: totals.ok and not is_timed,
+            Doubt.TOO_FEW_REQUESTS: totals.requests
+            and not has_crashed
+            and (is_timed or not totals.ok)
+            and (totals.latency_ms.count < FEWEST_SLOW or not could_find_slow(context)),
+            Doubt.ONE_CLIENT_SLOW: any(start_s <= span_s[1] and span_s[0] <= end_s for start_s, end_s in self.unjudged),
+            Doubt.SCATTERED_FAILURES: totals.failed - explained * context.failures.stride
+            > _QUIET_FAILED_SHARE * totals.requests,
+            Doubt.REQUESTS_LEFT_HANGING: totals.stalled,
+            Doubt.GENERATOR_LIMITED: generator.limited,
+            Doubt.RECORDS_MISSING: generator.gaps,
+            Doubt.CHECK_CRASHED: has_crashed,
+        }
+        return [doubt for doubt, is_found in found.items() if is_found]
 
 
-def _impact(context: CheckContext, incidents: list[list[Finding]], downtime_known: bool) -> Impact:
-    db, requests, totals = context.db, context.scope.requests, context.figures.totals
-    spans = [bounds(incident) for incident in incidents[:_MOST_SPANS_COUNTED]]
-    inside = " OR ".join(f"epoch(sent_at) BETWEEN {start_s} AND {end_s}" for start_s, end_s in spans) or "false"
-    usual = spread(db, "latency_ms", f"{requests} WHERE outcome = 'ok' AND NOT ({inside})") if spans else Spread()
-    usual = usual if usual.count else totals.latency_ms
-    # Slow is well past the median, and past what the slower requests take outside the incidents.
-    slow_ms = max(context.limits.slow_factor * (usual.p50 or 0), usual.p99 or 0) if usual.count else None
-    unanswered = "outcome = 'cancelled' AND ttft_ms IS NULL"
-    too_long = f"coalesce(latency_ms > {slow_ms or 'NULL'}, {unanswered})"
-    is_slow = f"({inside}) AND (outcome = 'ok' OR {unanswered}) AND {too_long}"
-    slow, visitors, affected = db.values(
-        f"""SELECT coalesce(sum(slow), 0), count(visitor), count(visitor) FILTER (slow > 0 OR failed) FROM (
-            SELECT visitor, count(*) FILTER ({is_slow}) AS slow, bool_or({FAILED}) AS failed
-            FROM {requests} GROUP BY visitor)"""
-    )
-    findings = itertools.chain.from_iterable(incidents)
-    downtime_s = sum(finding.duration_s for finding in findings if finding.code is FindingCode.OUTAGE)
-    return Impact(
-        failed_requests=totals.failed if totals.requests else None,
-        slow_requests=slow if slow_ms else None,
-        slow_above_ms=slow_ms,
-        visitors=visitors or None,
-        visitors_affected=affected if visitors else None,
-        downtime_s=downtime_s if downtime_known else None,
-        availability=max(0.0, 1 - (ratio(downtime_s, context.span_s[1] - context.span_s[0]) or 0))
-        if downtime_known
-        else None,
-    )
+def _listed(check: Callable[[CheckContext], Iterable[CheckResult]], context: CheckContext) -> list[CheckResult]:
+    return list(check(context))
+
+
+def _accounts(
+    results: Sequence[CheckResult], told: Sequence[Incident], everywhere: Sequence[Incident], caveats: Sequence[Finding]
+) -> tuple[list[RuledOut], list[NotChecked]]:
+    """For each code that was not found in the span, why not. Not being checked outweighs being ruled out."""
+
+    def codes_of(incidents: Sequence[Incident]) -> set[FindingCode]:
+        codes = {finding.code for incident in incidents for finding in incident.findings}
+        return codes | {FindingCode.RESTART} if FindingCode.RESTART_LOOP in codes else codes
+
+    found = codes_of(told) | {finding.code for finding in caveats}
+    elsewhere = codes_of(everywhere) - found
+    # Such as a knee that an incident only mimicked.
+    set_aside = {result.code for result in results if isinstance(result, Finding)} - found - elsewhere
+    unchecked: dict[FindingCode, NotChecked] = {}
+    for result in results:
+        if isinstance(result, NotChecked) and (
+            result.error or (result.code not in found and result.code not in unchecked)
+        ):
+            unchecked[result.code] = result
+    cleared = {result.code: result for result in results if isinstance(result, RuledOut)}
+    cleared |= {code: RuledOut(code, Ground.OUTSIDE_THE_SPAN) for code in elsewhere & cleared.keys()}
+    cleared |= {code: RuledOut(code, Ground.OTHER_CAUSE) for code in set_aside}
+    return [cleared[code] for code in sorted(cleared.keys() - found - unchecked.keys())], [
+        unchecked[code] for code in sorted(unchecked)
+    ]

@@ -13,7 +13,7 @@ from datetime import datetime
 import msgspec
 
 from telemetry.errors import BadInput
-from telemetry.importers.access_log import AccessEntry, AccessLogParser
+from telemetry.importers.access_log import AccessEntry, AccessLogParser, whole_number
 from telemetry.importers.log_format import LogFormat
 from telemetry.importers.staging import LineParser, Options
 from telemetry.records import LogRole, ServerProtocol
@@ -32,11 +32,14 @@ _ALIASES = {
     "upstream": "upstream_addr", "method": "request_method", "uri": "request_uri", "path": "request_uri",
     "time": "time_iso8601", "timestamp": "time_iso8601", "@timestamp": "time_iso8601", "ts": "time_iso8601",
     "user_agent": "http_user_agent", "client": "remote_addr", "request_id": "http_x_request_id",
+    "uht": "upstream_header_time", "rl": "request_length",
 }  # fmt: skip
 _USED = {
     "msec", "time_local", "time_iso8601", "request", "request_method", "request_uri", "uri", "status", "request_time",
     "remote_addr", "http_x_forwarded_for", "http_x_request_id", "upstream_addr", "body_bytes_sent",
+    "upstream_header_time", "request_length",
 }  # fmt: skip
+_SECONDS = re.compile(r"[0-9]{1,7}(\.[0-9]+)?")
 _PAIR = re.compile(r' (\w+)=(?:"([^"]*)"|(\S*))')
 
 
@@ -106,6 +109,12 @@ def _local_time(text: str) -> datetime:
     return datetime.strptime(text, "%d/%b/%Y:%H:%M:%S %z")
 
 
+def _last_time_s(times: str) -> float | None:
+    """Of a list with one for each replica that was tried."""
+    last = times.rpartition(" ")[2]
+    return float(last) if _SECONDS.fullmatch(last) else None
+
+
 def _read_entry(read_fields: Callable[[str], Fields], options: Options, line: str) -> AccessEntry:
     get, times = read_fields(line).get, options.times
     status, msec = int(get("status", "")), get("msec", "")
@@ -126,6 +135,8 @@ def _read_entry(read_fields: Callable[[str], Fields], options: Options, line: st
         client_address=get("remote_addr"),
         forwarded_for="" if forwarded_for == "-" else forwarded_for,
         request_id="" if request_id == "-" else request_id,
+        header_s=_last_time_s(get("upstream_header_time", "")),
+        request_bytes=whole_number(get("request_length")),
         body_bytes=get("body_bytes_sent"),
         upstreams="" if upstreams == "-" else upstreams,
         exact_times=f"{msec}-{spent}",
@@ -146,5 +157,4 @@ FORMAT = LogFormat(
     role=LogRole.PROXY_ACCESS,
     parser_for=_parser_for,
     protocol=ServerProtocol.OPENAI,
-    program=_PROGRAM,
 )

@@ -12,6 +12,8 @@ _LINE = re.compile(r"(\d{4}/\d\d/\d\d \d\d:\d\d:\d\d) \[(\w+)\] \d+#\d+: (.*?)(?
 _MOST_LINE_CHARS, _MOST_TEXT_CHARS = 4096, 300
 _CODES = {
     "no live upstreams": EventCode.NO_LIVE_UPSTREAMS,
+    "limiting requests": EventCode.RATE_LIMITED,
+    "limiting connections": EventCode.RATE_LIMITED,
     "temporarily disabled": EventCode.UPSTREAM_DISABLED,
     "while connecting to upstream": EventCode.UPSTREAM_REFUSED,
     "while reading response header from upstream": EventCode.UPSTREAM_FAILED,

@@ -7,7 +7,7 @@ from reports.analysis.compare.runs import compare_runs
 from reports.analysis.diagnosis.postmortem import diagnose
 from reports.blocks import Chart
 from reports.documents.comparison import comparison_document
-from reports.documents.postmortem import postmortem_document
+from reports.documents.postmortem.document import postmortem_document
 from reports.documents.report import report_document
 from reports.render.markdown import to_markdown
 from support.paths import CAPTURES

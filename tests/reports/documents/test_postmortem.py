@@ -1,7 +1,7 @@
 import re
 
 from reports.analysis.diagnosis.postmortem import diagnose
-from reports.documents.postmortem import postmortem_document
+from reports.documents.postmortem.document import postmortem_document
 from reports.render.files import write_document
 from reports.render.vega_lite import spec_of
 from support.rows import T0, plant, request

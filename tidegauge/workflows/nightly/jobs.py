@@ -13,11 +13,20 @@ from loadgen.sim.host import simulator
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.compare.runs import WORKLOAD
 from reports.analysis.diagnosis.postmortem import Diagnosis, diagnose
-from reports.analysis.nights import JobKind, JobResult, JobVerdict, history_key, judge_ceiling_job, judge_report_job
+from reports.analysis.nights import (
+    JobKind,
+    JobResult,
+    JobVerdict,
+    history_key,
+    incident_code,
+    judge_ceiling_job,
+    judge_report_job,
+)
 from reports.analysis.report import Report, run_report
 from reports.documents.ceiling import ceiling_headline
 from reports.documents.night import about_report, ceiling_problem, report_problem
-from reports.documents.postmortem import postmortem_document
+from reports.documents.postmortem.document import postmortem_document
+from reports.documents.postmortem.sentences import incident_sentence
 from reports.render.files import write_document
 from telemetry.errors import CannotMeasure, TidegaugeError
 from telemetry.figures.scope import Scope
@@ -31,6 +40,8 @@ from tidegauge.workflows.importing import ImportFlags, import_into_store
 from tidegauge.workflows.load_tests.ceiling import run_ceiling
 from tidegauge.workflows.load_tests.run import run_load
 from tidegauge.workflows.nightly.config import CeilingJob, LogsJob, NightConfig, RunJob
+
+_TOLD_INCIDENTS = 5
 
 
 @dataclass
@@ -119,14 +130,15 @@ class Jobs:
             return run_load(load, self.store, progress=self.progress, time_limit_s=left_s)
 
     def _judged(self, result: JobResult, report: Report, diagnosis: Diagnosis, workload: object) -> JobResult:
-        incidents = [incident[0].code for incident in diagnosis.incidents]
+        incidents = diagnosis.incidents
         judged = judge_report_job(report, incidents)
         return msgspec.structs.replace(
             _with_verdict(result, report.run, judged, workload),
             about=about_report(report),
             problem=report_problem(judged.problem, report),
             slos=report.slos,
-            incidents=incidents,
+            incidents=list(map(incident_code, incidents)),
+            summaries=[incident_sentence(diagnosis, incident) for incident in incidents[:_TOLD_INCIDENTS]],
             postmortem=self._write_postmortem(diagnosis, result.name) if incidents else None,
         )
 

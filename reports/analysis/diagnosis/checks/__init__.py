@@ -1,5 +1,47 @@
-"""One check in each file, found by being here.
+"""What the servers' own readings and logs show. A finding here may be a cause, a symptom, or a risk by itself.
 
-A check has `CODES` and `check(context)`, which yields findings, or says for a code why it is ruled out or could
-not be checked.
+Each check yields findings, and for each of its codes says why it is ruled out or could not be checked.
 """
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from reports.analysis.diagnosis.checks import (
+    backlog,
+    buffering,
+    bypass,
+    generator_limited,
+    imbalance,
+    kv_pressure,
+    memory_pressure,
+    mixed_counters,
+    past_knee,
+    proxy_lag,
+    restart,
+    rotation,
+)
+from reports.analysis.diagnosis.codes import FindingCode
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import CheckResult
+
+
+@dataclass(frozen=True)
+class Check:
+    run: Callable[[CheckContext], Iterable[CheckResult]]
+    codes: tuple[FindingCode, ...]
+
+
+CHECKS = (
+    Check(backlog.check, (FindingCode.SATURATION,)),
+    Check(buffering.check, (FindingCode.BUFFERING,)),
+    Check(bypass.check, (FindingCode.BYPASS,)),
+    Check(generator_limited.check, (FindingCode.GENERATOR_LIMITED,)),
+    Check(imbalance.check, (FindingCode.IMBALANCE,)),
+    Check(kv_pressure.check, (FindingCode.KV_PRESSURE,)),
+    Check(memory_pressure.check, (FindingCode.MEMORY_PRESSURE,)),
+    Check(mixed_counters.check, (FindingCode.MIXED_COUNTERS,)),
+    Check(past_knee.check, (FindingCode.PAST_KNEE,)),
+    Check(proxy_lag.check, (FindingCode.PROXY_LAG,)),
+    Check(restart.check, (FindingCode.RESTART, FindingCode.RESTART_LOOP)),
+    Check(rotation.check, (FindingCode.ROTATION,)),
+)

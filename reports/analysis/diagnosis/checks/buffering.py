@@ -2,13 +2,20 @@
 
 from collections.abc import Iterator
 
-from reports.analysis.diagnosis.codes import FindingCode
-from reports.analysis.diagnosis.context import CheckContext, CheckResult, Finding, NotChecked, RuledOut
-from reports.charts.panels import Panel
-from reports.words import count, ms, number
+from msgspec import Struct
 
-CODES = (FindingCode.BUFFERING,)
-_FEWEST = 5
+from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+
+FEWEST_STREAMS = 5
+_APART_S, _LUMP_SHARE = 300, 0.25
+
+
+class Lumps(Struct):
+    lumps: int
+    streams: int
+    median_latency_ms: float
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
@@ -22,45 +29,30 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         f"latency_ms - ttft_ms < least({context.limits.lump_tpot_ms} * output_tokens, 0.05 * latency_ms) "
         f"AND coalesce(doubt_ms, 0) < 20"
     )
-    if not (total := context.db.value(f"SELECT count(*) FROM {context.scope.requests} WHERE {streams}")) >= _FEWEST:
-        yield NotChecked(
-            FindingCode.BUFFERING,
-            f"at least {_FEWEST} streamed replies with a first token after 100 ms (a run, or 'tidegauge record')",
-        )
+    total, lumped = context.db.values(
+        f"SELECT count(*), count(*) FILTER ({lump}) FROM {context.scope.requests} WHERE {streams}"
+    )
+    if total < FEWEST_STREAMS:
+        yield NotChecked(FindingCode.BUFFERING, Need.STREAMS)
         return
     lumps = f"""SELECT 0 AS subject, epoch(sent_at) AS at_s, latency_ms FROM {context.scope.requests}
         WHERE {streams} AND {lump}"""
-    sums = "median(latency_ms) AS latency_ms", "max(at_s + latency_ms / 1000) AS until_s"
-    stretches = context.stretches(lumps, 300, *sums)
-    if sum(stretch["n"] for stretch in stretches) > total / 2:  # then it is one setting, however far apart they are
-        stretches = context.stretches(lumps, 1e9, *sums)
-    for stretch in stretches:
-        start_s, end_s = stretch["start_s"], stretch["until_s"]
-        during = context.during(start_s, stretch["end_s"] + 0.001).requests
-        if stretch["n"] >= _FEWEST and stretch["n"] >= 0.25 * (
+    apart_s = 1e9 if lumped > total / 2 else _APART_S  # most of them: it is one setting, however far apart they are
+    sums = "median(latency_ms)", "max(at_s + latency_ms / 1000)"
+    for stretch in context.stretches(lumps, apart_s, *sums) if lumped else ():
+        (latency_ms, end_s), start_s = stretch.aggregates, stretch.start_s
+        during = context.during(start_s, stretch.end_s + 0.001).requests
+        if stretch.moments >= FEWEST_STREAMS and stretch.moments >= _LUMP_SHARE * (
             among := context.db.value(f"SELECT count(*) FROM {during} WHERE {streams}")
         ):
             yield Finding(
                 code=FindingCode.BUFFERING,
                 start_s=start_s,
                 end_s=end_s,
-                stories=("buffering",),
-                rank=35,
-                chart=Panel.TTFT,
-                title="replies arrived in one lump instead of streaming",
-                observed=(
-                    f"In {number(stretch['n'])} of {count(among, 'stream')}, every token came at once, "
-                    f"after {ms(stretch['latency_ms'])} at the median."
-                ),
-                inferred=(
-                    "Something between the server and the client holds the stream until it ends, "
-                    "so time to first token is the whole reply's."
-                ),
-                remedy="Set 'proxy_buffering off' for this location, and take text/event-stream out of gzip_types.",
-                evidence={"lumps": stretch["n"], "streams": among},
+                facts=Lumps(stretch.moments, among, latency_ms),
                 query=(
                     f"SELECT sent_at, ttft_ms, latency_ms, output_tokens, "
                     f"chunks {context.where('requests', start_s, end_s)} ORDER BY sent_at"
                 ),
             )
-    yield RuledOut(FindingCode.BUFFERING, f"the tokens of {count(total, 'stream')} came spread over time")
+    yield RuledOut(FindingCode.BUFFERING, Ground.STREAMS_SPREAD, (total,))

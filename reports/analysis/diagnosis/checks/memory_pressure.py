@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 
-from reports.analysis.diagnosis.codes import FindingCode
-from reports.analysis.diagnosis.context import CheckContext, CheckResult, Finding, NotChecked, RuledOut
-from reports.words import number, percent
-from telemetry.signals import MEMORY_AVAILABLE
+from msgspec import Struct
 
-CODES = (FindingCode.MEMORY_PRESSURE,)
+from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+
+
+class LowMemory(Struct):
+    available_gib: float
+    available_share: float
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
@@ -15,36 +19,21 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         return
     readings = f"""SELECT replica AS subject, epoch(ts) AS at_s, memory_available_bytes / 2**30 AS gib,
         memory_available_bytes / nullif(memory_total_bytes, 0) AS share FROM {context.scope.table("samples")}"""
-    lowest = context.db.one(f"SELECT min(share) AS share, arg_min(gib, share) AS gib FROM ({readings})")
-    if lowest["share"] is None:
-        yield NotChecked(FindingCode.MEMORY_PRESSURE, "each host's node_exporter (--node)")
+    lowest_gib, lowest_share = context.db.values(f"SELECT arg_min(gib, share), min(share) FROM ({readings})")
+    if lowest_share is None:
+        yield NotChecked(FindingCode.MEMORY_PRESSURE, Need.NODE_EXPORTER)
         return
-    for stretch in context.stretches(
-        f"FROM ({readings}) WHERE share < {context.limits.memory_share}", 60, "min(gib) AS gib", "min(share) AS share"
-    ):
-        host, start_s, end_s = stretch["subject"], stretch["start_s"], stretch["end_s"]
+    short = f"FROM ({readings}) WHERE share < {context.limits.memory_share}"
+    for stretch in context.stretches(short, 60, "round(min(gib), 2)", "min(share)"):
         yield Finding(
             code=FindingCode.MEMORY_PRESSURE,
-            start_s=start_s,
-            end_s=end_s,
-            subject=host,
-            stories=("memory",),
-            rank=42,
-            chart=MEMORY_AVAILABLE,
-            title=f"{host} had only {number(stretch['gib'])} GiB of memory left",
-            observed=f"Available memory fell to {percent(stretch['share'])} of the host's.",
-            inferred="Other work shares this machine with the model. If memory runs out, the whole host can hang.",
-            remedy=(
-                "Lower that copy's --gpu-memory-utilization (0.04 frees 5 GiB of 128) and restart it while "
-                "another serves, or move the other work."
-            ),
-            evidence={"available_gib": round(stretch["gib"], 2), "available_share": stretch["share"]},
+            start_s=stretch.start_s,
+            end_s=stretch.end_s,
+            subject=stretch.subject,
+            facts=LowMemory(*stretch.aggregates),
             query=(
                 f"SELECT ts, replica, memory_available_bytes / 2**30 AS gib "
-                f"{context.where('samples', start_s, end_s)} AND gib NOT NULL ORDER BY replica, ts"
+                f"{context.where('samples', stretch.start_s, stretch.end_s)} AND gib NOT NULL ORDER BY replica, ts"
             ),
         )
-    yield RuledOut(
-        FindingCode.MEMORY_PRESSURE,
-        f"available memory never fell below {number(lowest['gib'])} GiB ({percent(lowest['share'])})",
-    )
+    yield RuledOut(FindingCode.MEMORY_PRESSURE, Ground.MEMORY_HAD_ROOM, (lowest_gib, lowest_share))

@@ -2,64 +2,59 @@
 
 from collections.abc import Iterator
 
-from reports.analysis.diagnosis.codes import FindingCode
-from reports.analysis.diagnosis.context import SCRAPE, CheckContext, CheckResult, Finding, NotChecked, RuledOut
-from reports.charts.panels import Panel
-from reports.words import count
-from telemetry.records import LogRole
-from telemetry.sql import quote
-from telemetry.store.db import SqlRow
+from msgspec import Struct
 
-CODES = (FindingCode.MIXED_COUNTERS,)
+from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from telemetry.figures.replicas import proxied_replicas
+from telemetry.records import EventCode, LogRole
+from telemetry.sql import quote
+
+_FEWEST_LOGGED, _APART_S = 3, 600
+
+
+class MixedCounters(Struct):
+    readings: int
+    processes: int
+    by_us: bool  # the subject is then the URL that we read, and otherwise the client that did
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
     if context.is_fpga:
         return
-    proxied = context.figures.replicas.proxied if context.figures.replicas else []
+    proxied = [url for (url,) in context.db.tuples(f"FROM ({proxied_replicas(context.scope)}) ORDER BY 1")]
     for url in proxied:
-        read = context.db.one(
-            f"""SELECT epoch(min(ts)) AS start_s, epoch(max(ts)) AS end_s, count(*) AS n,
-                count(DISTINCT process_started_s) AS replicas
+        start_s, end_s, readings, processes = context.db.values(
+            f"""SELECT epoch(min(ts)), epoch(max(ts)), count(*), count(DISTINCT process_started_s)
                 FROM {context.scope.table("samples")} WHERE replica = ?""",
             url,
         )
-        if read["n"]:
-            yield _finding(context, read, url, "samples", "ts, replica, process_started_s, output_tokens_total")
+        if readings:
+            yield _finding(context, url, start_s, end_s, MixedCounters(readings, processes, by_us=True))
     logged = (
         f"SELECT text AS subject, epoch(ts) AS at_s, subject AS backend FROM {context.scope.table('events')} "
-        f"WHERE code = 'metrics_via_proxy'"
+        f"WHERE code = {quote(EventCode.METRICS_VIA_PROXY)}"
     )
-    for read in context.stretches(logged, 600, "count(DISTINCT backend) AS replicas") if not proxied else ():
-        if read["n"] >= 3 and read["replicas"] > 1:
-            yield _finding(context, read, read["subject"], "events", "ts, code, subject AS replica, text AS client")
+    for read in context.stretches(logged, _APART_S, "count(DISTINCT backend)") if not proxied else ():
+        facts = MixedCounters(read.moments, int(read.aggregates[0]), by_us=False)
+        if facts.readings >= _FEWEST_LOGGED and facts.processes > 1:
+            yield _finding(context, read.subject, read.start_s, read.end_s, facts)
     if context.has("requests", f"log_role = {quote(LogRole.PROXY_ACCESS)} AND backend NOT NULL"):
-        yield RuledOut(FindingCode.MIXED_COUNTERS, "nginx's log shows no client reading /metrics from several replicas")
+        yield RuledOut(FindingCode.MIXED_COUNTERS, Ground.NO_MONITOR_IN_LOG)
     elif context.replicas:
-        yield RuledOut(
-            FindingCode.MIXED_COUNTERS, "each scraped URL stayed one process (other monitors show only in nginx's log)"
-        )
+        yield RuledOut(FindingCode.MIXED_COUNTERS, Ground.ONE_PROCESS_EACH)
     else:
-        yield NotChecked(FindingCode.MIXED_COUNTERS, f"{SCRAPE}, or nginx's access log with $upstream_addr")
+        yield NotChecked(FindingCode.MIXED_COUNTERS, Need.READINGS_OR_BACKENDS)
 
 
-def _finding(context: CheckContext, read: SqlRow, subject: str, table: str, columns: str) -> Finding:
-    by = f" They came from {read['replicas']} different processes." if read["replicas"] > 1 else ""
+def _finding(context: CheckContext, subject: str, start_s: float, end_s: float, facts: MixedCounters) -> Finding:
+    table, columns = (
+        ("samples", "ts, replica, process_started_s, output_tokens_total")
+        if facts.by_us
+        else ("events", "ts, code, subject AS replica, text AS client")
+    )
+    query = f"SELECT {columns} {context.where(table, start_s, end_s)} ORDER BY ts"
     return Finding(
-        code=FindingCode.MIXED_COUNTERS,
-        start_s=read["start_s"],
-        end_s=read["end_s"],
-        subject=subject,
-        stories=("metrics",),
-        rank=20,
-        title="metrics were read through the proxy",
-        chart=Panel.TOKENS,
-        observed=(
-            f"{count(read['n'], 'reading')} {'of' if table == 'samples' else 'by'} {subject} went through "
-            f"the proxy.{by}"
-        ),
-        inferred="Counters read this way jump back and forth, so any rate or alert made from them is wrong.",
-        remedy="Read each replica's /metrics at its own address, work out rates for each, and then sum them.",
-        evidence={"readings": read["n"], "processes": read["replicas"]},
-        query=f"SELECT {columns} {context.where(table, read['start_s'], read['end_s'])} ORDER BY ts",
+        code=FindingCode.MIXED_COUNTERS, start_s=start_s, end_s=end_s, subject=subject, facts=facts, query=query
     )

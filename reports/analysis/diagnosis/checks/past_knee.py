@@ -4,15 +4,31 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from reports.analysis.capacity.ceiling import has_fallen
-from reports.analysis.diagnosis.codes import FindingCode
-from reports.analysis.diagnosis.context import SCRAPE, CheckContext, CheckResult, Finding, NotChecked, RuledOut
-from reports.charts.panels import Panel
-from reports.words import number
-from telemetry.sql import second_of
-from telemetry.store.db import SqlRow
+from msgspec import Struct
 
-CODES = (FindingCode.PAST_KNEE,)
+from reports.analysis.capacity.ceiling import has_fallen
+from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from telemetry.sql import second_of
+
+_STANDARD_ERRORS = 4
+
+
+class PastKnee(Struct):
+    best_running: float
+    best_tokens_per_s: float
+    running: float
+    tokens_per_s: float
+
+
+class _Level(Struct):
+    replica: str
+    running: float
+    tokens_per_s: float
+    variance: float
+    start_s: float
+    end_s: float
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
@@ -24,37 +40,35 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
                 sum(output_tokens) * 1000 / sum(span_ms) AS rate
             FROM {context.scope.table("ticks")} GROUP BY at_s, worker) GROUP BY at_s"""
     # Seconds with no output at all are an outage's business.
-    levels = context.db.rows(
-        f"""SELECT replica, round(avg(running)) AS running, avg(rate) AS rate, var_samp(rate) / count(*) AS variance,
-                min(at_s) AS start_s, max(at_s) AS end_s FROM ({seconds}) WHERE running >= 1 AND rate > 0
-            GROUP BY replica, round(2 * log2(greatest(running, 1)))
-            HAVING count(*) >= greatest(2, {context.limits.sustained_s}) ORDER BY replica, 2"""
+    levels = context.db.structs(
+        _Level,
+        f"""SELECT replica, round(avg(running)) AS running, avg(rate) AS tokens_per_s,
+                var_samp(rate) / count(*) AS variance, min(at_s) AS start_s, max(at_s) AS end_s
+            FROM ({seconds}) WHERE running >= 1 AND rate > 0 GROUP BY replica, round(2 * log2(greatest(running, 1)))
+            HAVING count(*) >= greatest(2, {context.limits.sustained_s}) ORDER BY replica, 2""",
     )
     compared = False
-    for replica, group in itertools.groupby(levels, key=lambda level: level["replica"]):
+    for _, group in itertools.groupby(levels, key=lambda level: level.replica):
         own = list(group)
         compared = compared or len(own) > 1
-        best = max(own, key=lambda level: level["rate"])
-        if worse := [level for level in own if level["running"] > best["running"] and _is_lower(context, level, best)]:
-            yield _finding(context, replica, best, worse, table)
+        best = max(own, key=lambda level: level.tokens_per_s)
+        if worse := [level for level in own if level.running > best.running and _is_lower(context, level, best)]:
+            yield _finding(context, best, worse, table)
     if compared:
-        yield RuledOut(
-            FindingCode.PAST_KNEE, "throughput did not fall at the higher levels of concurrency that were seen"
-        )
+        yield RuledOut(FindingCode.PAST_KNEE, Ground.THROUGHPUT_HELD)
     else:
-        yield NotChecked(
-            FindingCode.PAST_KNEE,
-            f"time at two or more levels of concurrency: 'tidegauge ceiling'{f', or {SCRAPE}' * (not context.is_fpga)}",
-        )
+        yield NotChecked(FindingCode.PAST_KNEE, Need.LEVELS_OF_LOAD)
 
 
-def _is_lower(context: CheckContext, level: SqlRow, best: SqlRow) -> bool:
-    is_beyond_chance = best["rate"] - level["rate"] > 4 * math.sqrt(best["variance"] + level["variance"])
-    return is_beyond_chance and has_fallen(level["rate"], best["rate"], context.limits.knee_drop)
+def _is_lower(context: CheckContext, level: _Level, best: _Level) -> bool:
+    by_chance = _STANDARD_ERRORS * math.sqrt(best.variance + level.variance)
+    return best.tokens_per_s - level.tokens_per_s > by_chance and has_fallen(
+        level.tokens_per_s, best.tokens_per_s, context.limits.knee_drop
+    )
 
 
-def _finding(context: CheckContext, replica: str, best: SqlRow, worse: list[SqlRow], table: str) -> Finding:
-    start_s, end_s, top = min(w["start_s"] for w in worse), max(w["end_s"] for w in worse), worse[-1]
+def _finding(context: CheckContext, best: _Level, worse: list[_Level], table: str) -> Finding:
+    start_s, end_s, top = min(w.start_s for w in worse), max(w.end_s for w in worse), worse[-1]
     columns = (
         "ts, replica, running, output_tokens_total" if table == "samples" else "ts, in_flight, output_tokens, span_ms"
     )
@@ -62,28 +76,9 @@ def _finding(context: CheckContext, replica: str, best: SqlRow, worse: list[SqlR
         code=FindingCode.PAST_KNEE,
         start_s=start_s,
         end_s=end_s,
-        subject=replica,
-        stories=("load",),
-        rank=45,
-        chart=Panel.TOKENS,
-        title=f"{replica} did less work with more requests at once",
-        observed=(
-            f"It gave {number(best['rate'])} tokens/s with {number(best['running'])} requests running, "
-            f"and {number(top['rate'])} with {number(top['running'])}."
-        ),
-        inferred="If the traffic was alike at both times, the extra requests slowed all of them down.",
-        remedy=(
-            f"Set --max-num-seqs near {number(best['running'])}, "
-            f"and confirm with 'tidegauge ceiling' on your own traffic."
-        ),
-        evidence={
-            "best_running": best["running"],
-            "best_tokens_per_s": round(best["rate"], 1),
-            "running": top["running"],
-            "tokens_per_s": round(top["rate"], 1),
-        },
+        subject=best.replica,
+        facts=PastKnee(best.running, round(best.tokens_per_s, 1), top.running, round(top.tokens_per_s, 1)),
         query=(
-            f"SELECT {columns} {context.where(table, min(start_s, best['start_s']), max(end_s, best['end_s']))} "
-            f"ORDER BY ts"
+            f"SELECT {columns} {context.where(table, min(start_s, best.start_s), max(end_s, best.end_s))} ORDER BY ts"
         ),
     )

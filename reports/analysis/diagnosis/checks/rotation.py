@@ -2,23 +2,44 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from enum import StrEnum
 
-from reports.analysis.diagnosis.codes import FindingCode
-from reports.analysis.diagnosis.context import CheckContext, CheckResult, Finding, NotChecked, RuledOut, overlaps
-from reports.charts.panels import Panel
-from reports.words import listed, span
+from msgspec import Struct
+
+from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, overlaps
 from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.outages import outages
 from telemetry.figures.series import extent
 from telemetry.records import Event, EventCode
 
-CODES = (FindingCode.ROTATION,)
 _LONGEST_S = 90  # it polls the board for 30 s at most
-_REMEDY = (
-    "Rotate less often, or when few are connected. Most of the wall is not the FPGA's reload, "
-    "so shorten the other steps."
-)
+_NAMED_WITHIN_S = 30  # of a restart
+_CLOCKS_APART_S = 5
+# The rotation script's own words for how an activation went.
+_HEALTH, _PORT_DOWN = re.compile(r"health_rc=(\d+)(.*)"), "=DOWN"
+
+
+class RotationSign(StrEnum):
+    LOGGED = "logged"
+    LOGGED_START_ONLY = "logged_start_only"
+    NEW_NAME = "new_name"
+
+
+class RotationFailure(StrEnum):
+    PORT_DOWN = "port_down"
+    UNREACHABLE = "unreachable"
+    BAD_HEALTH = "bad_health"
+    OVERDUE = "overdue"
+
+
+class Rotation(Struct):
+    seen_by: RotationSign
+    phases_s: dict[str, float]
+    failed_activation: bool
+    failure: RotationFailure | None
+    health: str | None  # as logged
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
@@ -32,95 +53,78 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             found.append(_from_events(context, opening, event))
             opening = None
     if opening and (span_s := extent(context.db, context.scope)):
-        found.append(_unfinished(context, opening, span_s[1]))
+        failure = RotationFailure.OVERDUE if span_s[1] - opening.ts > _LONGEST_S else None
+        found.append(_finding(context, opening.ts, span_s[1], opening.subject, RotationSign.LOGGED_START_ONLY, failure))
     yield from found
     yield from (finding for finding in _from_stats(context) if not overlaps(finding.start_s, finding.end_s, found, 30))
     if context.has("events", "source = 'rotation'"):
-        yield RuledOut(FindingCode.ROTATION, "the rotation log shows no switch")
+        yield RuledOut(FindingCode.ROTATION, Ground.NO_SWITCH)
     elif (
         context.follows_fpga_counters
         and context.has("fpga_samples", "model IS NOT NULL")
         and not context.db.first(f"FROM {fpga_seconds(context.scope)} WHERE restarted")
     ):
-        yield RuledOut(FindingCode.ROTATION, "a rotation restarts the server, and it never restarted")
+        yield RuledOut(FindingCode.ROTATION, Ground.NO_RESTART)
     else:
-        yield NotChecked(FindingCode.ROTATION, "the rotation's event log")
+        yield NotChecked(FindingCode.ROTATION, Need.ROTATION_LOG)
+
+
+def _restart_between(context: CheckContext, from_s: float, to_s: float) -> tuple[float, float] | None:
+    """When the server went down, and when it was back, if that was between those times."""
+    restarts = context.db.tuples(
+        f"SELECT epoch(ts) - span_s, epoch(ts) AS up_s FROM {fpga_seconds(context.scope)} "
+        f"WHERE restarted AND up_s BETWEEN {from_s} AND {to_s} ORDER BY ts"
+    )
+    return next(((down_s, up_s) for down_s, up_s in restarts), None)
 
 
 def _phases(context: CheckContext, start_s: float, end_s: float) -> dict[str, float]:
-    restart = context.db.first(
-        f"SELECT epoch(ts) AS up_s, up_s - span_s AS down_s FROM {fpga_seconds(context.scope)} "
-        f"WHERE restarted AND up_s BETWEEN {start_s} AND {end_s + 5} ORDER BY ts"
-    )
-    if restart is None:
+    if not (restart := _restart_between(context, start_s, end_s + 5)):
         return {}
-    down_s, up_s = max(start_s, restart["down_s"]), min(end_s, restart["up_s"])
+    down_s, up_s = max(start_s, restart[0]), min(end_s, restart[1])
     phases = {"board away": down_s - start_s, "chat server restart": up_s - down_s, "settling": end_s - up_s}
     return {name: round(seconds, 3) for name, seconds in phases.items() if seconds > 0}
 
 
 def _finding(
-    context: CheckContext, start_s: float, end_s: float, model: str, seen: str, failure: str | None, table: str
+    context: CheckContext,
+    start_s: float,
+    end_s: float,
+    model: str | None,
+    sign: RotationSign,
+    failure: RotationFailure | None = None,
+    health: str | None = None,
 ) -> Finding:
-    phases = _phases(context, start_s, end_s)
-    if phases:
-        seen += f" Its phases: {listed([f'{name} {span(seconds)}' for name, seconds in phases.items()])}."
+    table = "fpga_samples" if sign is RotationSign.NEW_NAME else "events"
     return Finding(
         code=FindingCode.ROTATION,
         start_s=start_s,
         end_s=end_s,
-        subject=model,
-        stories=("service",),
-        rank=100,
-        chart=Panel.OUTCOMES,
-        title=f"the rotation to {model} {'failed after' if failure else 'took'} {span(end_s - start_s)}",
-        observed=f"{seen} {failure}" if failure else seen,
-        inferred="The board was probably left without a working model."
-        if failure
-        else "The board holds one model, so every visitor waited at the same time.",
-        remedy="Make the rotation fall back to the last good model when its health check fails."
-        if failure
-        else _REMEDY,
-        evidence={"phases_s": phases, "failed_activation": failure is not None},
+        subject=model or "the default model",
+        facts=Rotation(sign, _phases(context, start_s, end_s), failure is not None, failure, health),
         query=f"SELECT * {context.where(table, start_s, end_s)} ORDER BY ts",
     )
 
 
 def _from_events(context: CheckContext, opening: Event, done: Event) -> Finding:
-    health = re.search(r"health_rc=(\d+)(.*)", done.text)
-    failure = None
+    health, failure = _HEALTH.search(done.text), None
     if done.code == EventCode.RESTORE_DONE:
-        failure = "The board's port stayed down." if "=DOWN" in done.text else None
+        failure = RotationFailure.PORT_DOWN if _PORT_DOWN in done.text else None
     elif not health or health[1] != "0":
-        failure = f"The activation failed: {health[0] if health else 'the board was unreachable'}."
-    seen = "The rotation log shows its start and its end, by another machine's clock."
-    return _finding(context, opening.ts, done.ts, done.subject or "the default model", seen, failure, "events")
-
-
-def _unfinished(context: CheckContext, opening: Event, end_s: float) -> Finding:
-    start_s, model = opening.ts, opening.subject or "the default model"
-    failure = "It should have ended long before." if end_s - start_s > _LONGEST_S else None
-    finding = _finding(
-        context, start_s, end_s, model, "The rotation log shows its start, and no end.", failure, "events"
-    )
-    return replace(finding, title=f"the rotation to {model} had not ended after {span(end_s - start_s)}")
+        failure = RotationFailure.BAD_HEALTH if health else RotationFailure.UNREACHABLE
+    return _finding(context, opening.ts, done.ts, done.subject, RotationSign.LOGGED, failure, health and health[0])
 
 
 def _from_stats(context: CheckContext) -> Iterator[Finding]:
     """`stats` names the new model late, and forgets it after 90 s, so a change counts only just after a restart."""
-    seconds = fpga_seconds(context.scope)
-    changes = context.db.rows(
-        f"""SELECT epoch(ts) AS at_s, model FROM {context.scope.table("fpga_samples")} WHERE model IS NOT NULL
-            QUALIFY model != lag(model) OVER (ORDER BY ts) AND uptime_s < 30 ORDER BY ts"""
+    changes = context.db.tuples(
+        f"""SELECT epoch(ts), model FROM {context.scope.table("fpga_samples")} WHERE model IS NOT NULL
+            QUALIFY model != lag(model) OVER (ORDER BY ts) AND uptime_s < {_NAMED_WITHIN_S} ORDER BY ts"""
     )
     walls = outages(context.db, context.scope) if changes else []
-    for change in changes:
-        restart = context.db.first(
-            f"SELECT epoch(ts) - span_s AS down_s FROM {seconds} WHERE restarted "
-            f"AND epoch(ts) BETWEEN {change['at_s'] - 30} AND {change['at_s']}"
-        )
-        if restart:
-            wall = next((wall for wall in walls if wall.start_s <= restart["down_s"] + 2 <= wall.end_s + 5), None)
-            start_s, end_s = (wall.start_s, wall.end_s) if wall else (restart["down_s"], change["at_s"])
-            seen = "The server restarted, and its stats then named another model."
-            yield _finding(context, start_s, end_s, change["model"], seen, None, "fpga_samples")
+    for at_s, model in changes:
+        # The server's log and its frames are written apart, so either may be the first to show the restart.
+        if restart := _restart_between(context, at_s - _NAMED_WITHIN_S, at_s + _CLOCKS_APART_S):
+            wall = next((wall for wall in walls if wall.start_s <= restart[0] + 2 <= wall.end_s + 5), None)
+            start_s, end_s = (wall.start_s, wall.end_s) if wall else (restart[0], at_s)
+            yield _finding(context, start_s, end_s, model, RotationSign.NEW_NAME)

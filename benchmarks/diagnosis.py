@@ -1,0 +1,144 @@
+"""How often the post-mortem finds a planted fault and names its cause, and how often it cries wolf.
+
+Each day is diagnosed as `postmortem` would. A fault's strength is measured against the same day without it, so the
+targets cover those that really did double the median latency or fail 5% of the requests sent during them.
+"""
+
+import argparse
+import concurrent.futures
+import math
+import statistics
+import sys
+from collections import Counter
+from dataclasses import dataclass
+
+from rig import check
+from virtual_days import FAULTS, NOISY, T0, Day
+
+from reports.analysis.diagnosis.postmortem import diagnose
+from telemetry.figures.scope import Scope
+from telemetry.records import Run, RunSource, RunStatus
+from telemetry.store.db import in_memory
+from telemetry.store.unanswered import mark_unanswered_sql
+
+FACTOR_BANDS = (1.2, 1.5, 1.75, 2, 3, math.inf)
+SHARE_BANDS = (0.01, 0.03, 0.05, 0.1, 0.3, 1.01)
+
+
+@dataclass
+class Trial:
+    seed: str
+    fault: str | None
+    view: str
+    factor: float = 1.0
+    failed_share: float = 0.0
+    cause: str | None = None  # of the worst incident in the fault's time
+    is_right: bool = False
+    strays: int = 0  # incidents at other times
+    is_quiet: bool = False
+
+    @property
+    def is_strong(self):
+        return self.factor >= 2 or self.failed_share >= 0.05
+
+
+def diagnosed(day, jobs):
+    db, run = in_memory(), Run("day", RunSource.IMPORT, T0, RunStatus.FINISHED)
+    db.execute("SET threads = 1")
+    db.insert("runs", "day", [run])
+    db.insert("requests", "day", [day.record(job, place) for place, job in enumerate(jobs)])
+    db.execute(mark_unanswered_sql("true"))
+    diagnosis = diagnose(db, [run], Scope(("day",)))
+    assert not [item.error for item in diagnosis.not_checked if item.error], (day.seed, diagnosis.not_checked)
+    return diagnosis
+
+
+def strength(day, jobs):
+    """The median latency over what the same requests take without the fault, and the share that it failed."""
+    fault, healthy = day.fault, {job.number: job for job in day.simulate(None)}
+    since_s = fault.end_s - (fault.end_s - fault.start_s) / (4 if fault.name == "creep" else 1)
+    during = [job for job in jobs if since_s <= job.sent_s < fault.end_s]
+    factors = []
+    for job in during:
+        twin = healthy.get(job.number)
+        if twin and twin.first_s and job.status == 200 and fault.replica in (None, job.replica):
+            # A longer reply is not a slower one.
+            usual_s = twin.first_s - twin.sent_s + (twin.end_s - twin.first_s) * job.output / twin.output
+            factors.append((job.end_s - job.sent_s) / usual_s)
+    failed = sum(job.status != 200 or job.gave_up for job in during)
+    return statistics.median(factors or [1]), failed / max(len(during), 1)
+
+
+def trial(seed, fault_name):
+    day = Day(seed, fault_name)
+    jobs, fault = day.simulate(day.fault), day.fault
+    diagnosis = diagnosed(day, jobs)
+    result = Trial(seed, fault_name, day.view, strays=len(diagnosis.incidents), is_quiet=diagnosis.is_quiet)
+    if fault is None:
+        result.cause = next((incident.cause.code for incident in diagnosis.incidents), None)
+        return result
+    result.factor, result.failed_share = strength(day, jobs)
+    then = [i for i in diagnosis.incidents if i.start_s <= T0 + fault.end_s and T0 + fault.start_s <= i.end_s]
+    if then:
+        subject = NOISY if fault_name == "noisy client" else day.address(fault.replica)
+        result.cause, result.strays = then[0].cause.code, result.strays - len(then)
+        result.is_right = (result.cause, then[0].subject) == (FAULTS[fault_name][0], subject)
+    return result
+
+
+def share(trials, holds):
+    return sum(map(holds, trials)) / len(trials) if trials else math.nan
+
+
+def print_confusion(strong, healthy):
+    causes = [*dict.fromkeys([cause for cause, _ in FAULTS.values()] + [t.cause for t in strong + healthy if t.cause])]
+    print(f"| Planted | Days | {' | '.join(causes)} | none | Cause and subject right |\n{'|---' * (len(causes) + 4)}|")
+    for name in (*FAULTS, None):
+        own = [one for one in strong if one.fault == name] if name else healthy
+        counts = Counter(one.cause for one in own)
+        cells = " | ".join(str(counts[cause] or "") for cause in (*causes, None))
+        right = sum(one.is_right for one in own) if name else ""
+        print(f"| {name or 'nothing'} | {len(own)} | {cells} | {right} |")
+
+
+def print_sensitivity(trials, label, value, bands):
+    print(f"\n| {label} | Days | Found |\n|---|---|---|")
+    for low, high in zip(bands, bands[1:], strict=False):
+        own = [one for one in trials if low <= value(one) < high]
+        print(f"| {low:g} to {high:g} | {len(own)} | {share(own, lambda one: one.cause is not None):.0%} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--days", type=int, default=100, help="of each fault; there are six times as many healthy ones")
+    parser.add_argument("--seed", default="published")
+    parser.add_argument("--misses", action="store_true", help="list each day that was judged wrongly")
+    flags = parser.parse_args()
+    plan = [(f"{flags.seed} {name} {n}", name) for name in FAULTS for n in range(flags.days)]
+    plan += [(f"{flags.seed} healthy {n}", None) for n in range(6 * flags.days)]
+    with concurrent.futures.ProcessPoolExecutor() as pool:
+        trials = list(pool.map(trial, *zip(*plan, strict=True), chunksize=4))
+    faulty, healthy = [one for one in trials if one.fault], [one for one in trials if not one.fault]
+    strong = [one for one in faulty if one.is_strong]
+    print_confusion(strong, healthy)
+    unfailing = [one for one in faulty if one.failed_share < SHARE_BANDS[0]]
+    print_sensitivity(unfailing, "Latency, times", lambda one: one.factor, FACTOR_BANDS)
+    failing = [one for one in faulty if FAULTS[one.fault][0] == "errors"]
+    print_sensitivity(failing, "Share failed", lambda one: one.failed_share, SHARE_BANDS)
+    for view in sorted({one.view for one in strong}):
+        print(f"{view}: {share([one for one in strong if one.view == view], lambda one: one.is_right):.1%} right")
+    print(f"strong faults called quiet: {sum(one.is_quiet for one in strong)} of {len(strong)}")
+    print(f"healthy days called quiet: {share(healthy, lambda one: one.is_quiet):.1%}")
+    print(f"faulty days with an incident at another time: {share(faulty, lambda one: one.strays > 0):.1%}")
+    if flags.misses:
+        print(*(one for one in strong + healthy if (not one.is_right if one.fault else one.strays)), sep="\n")
+    results = [
+        check("cause and subject right", 100 * share(strong, lambda one: one.is_right), "%", at_least=90),
+        check("harm found", 100 * share(strong, lambda one: one.cause is not None), "%", at_least=98),
+        check("healthy days with an incident", 100 * share(healthy, lambda one: one.strays > 0), "%", at_most=2),
+    ]
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()

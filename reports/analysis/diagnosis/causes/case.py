@@ -1,0 +1,141 @@
+"""What a cause is given, and what it gives back."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.contrast import LEAST_RISE, Calm, Contrast, WorkChange
+from reports.analysis.diagnosis.expectation import Measure
+from reports.analysis.diagnosis.findings import Finding
+from reports.analysis.diagnosis.harms.errors import Errors, Pattern
+from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, Slowness
+
+REAL_SCORE = 5.0  # a change in the work, once the harm itself is beyond chance: about three standard errors
+_SURE_SCORE = 10.0
+_SUDDEN_HEAD_START_S = 5
+_FEWEST_REPEATED_STALLS = 3
+_SLOW_SHARE_OF_FAILED = 0.3
+_FOLLOW_FROM_DELAY = (Pattern.TIME_LIMIT, Pattern.NO_ANSWER, Pattern.RATE_LIMIT, Pattern.LOST_BATCHES)
+_USUAL_REPLICA_SHARE, _ABSENT_BY_CHANCE = 0.1, 0.001
+
+
+class Explanation(NamedTuple):
+    finding: Finding
+    confidence: Confidence
+    subject: str | None = None
+
+
+@dataclass
+class Case:
+    """Harms that ran into each other, and the findings from the same time."""
+
+    context: CheckContext
+    calm: Calm
+    harms: list[Harm]
+    findings: list[Finding]
+
+    @functools.cached_property
+    def slow(self) -> SlowHarm | None:
+        return max((h for h in self.harms if isinstance(h, SlowHarm)), key=lambda harm: len(harm.delayed), default=None)
+
+    @functools.cached_property
+    def first(self) -> Harm:
+        """The harm that the others followed from."""
+        stalls = [harm for harm in self.harms if harm.kind is HarmKind.STALL and not len(harm.failed)]
+        if self.slow and len(stalls) >= _FEWEST_REPEATED_STALLS:  # a replica that keeps coming back is slow, not stuck
+            return self.slow
+
+        def began_s(harm: Harm) -> float:
+            return harm.evident_s - _SUDDEN_HEAD_START_S * (harm.kind in (HarmKind.OUTAGE, HarmKind.STALL))
+
+        first = min(self.harms, key=began_s)
+        return self.slow if self.slow and first.kind is HarmKind.ERRORS and self._follows_from_delay(first) else first
+
+    def _follows_from_delay(self, harm: Harm) -> bool:
+        """Whether its failures are of a kind that a slow server brings, and plenty of requests were indeed slow."""
+        context, facts = self.context, harm.finding and harm.finding.facts
+        delayed = len(self.slow.delayed) * context.traffic.stride if self.slow else 0
+        if harm.kind is not HarmKind.ERRORS:
+            is_of_that_kind = bool(context.failures.is_silent[harm.failed].all())
+            return is_of_that_kind and delayed > 2 * len(harm.delayed) * context.traffic.stride + len(harm.failed)
+        is_of_that_kind = isinstance(facts, Errors) and facts.pattern in _FOLLOW_FROM_DELAY
+        return is_of_that_kind and delayed >= _SLOW_SHARE_OF_FAILED * len(harm.failed) * context.failures.stride
+
+    @functools.cached_property
+    def contrast(self) -> Contrast:
+        if self.slow:
+            return self.calm.contrast(min(self.slow.start_s, self.first.start_s), self.slow.last_sent_s)
+        return self.calm.contrast(self.first.start_s, self.first.end_s)
+
+    @functools.cached_property
+    def work(self) -> WorkChange | None:
+        """How the work offered changed, if that could be behind the harm."""
+        if not self.slow or not (self.first.kind is HarmKind.SLOW or self._follows_from_delay(self.first)):
+            return None
+        near = self.contrast.work
+        if near is None or near.score >= REAL_SCORE or self.is_slower_at_equal_load:
+            return near
+        # Load that ramps up differs little from the time just before it.
+        return self.calm.contrast(self.contrast.start_s, self.contrast.end_s, far=True).work
+
+    @functools.cached_property
+    def speed(self) -> Slowness | None:
+        """How much slower the server was at equal load, by the measure that a queue touches least."""
+        for measure in (Measure.COMPUTE, Measure.PACE, Measure.REPLY):
+            if self.slow and (expectation := self.context.expectations.get(measure)):
+                if len(rows := expectation.at_equal_load.known(self.slow.rows)) * 2 >= len(self.slow.rows):
+                    return Slowness(measure, expectation.at_equal_load.factor(rows))
+        return None
+
+    @property
+    def is_slower_at_equal_load(self) -> bool:
+        return self.speed is not None and self.speed.factor >= LEAST_RISE
+
+    @functools.cached_property
+    def absent_replica(self) -> str | None:
+        """The one replica that usually takes a share of the requests, and served none of these."""
+        traffic, before = self.context.traffic, self.contrast.before
+        start_s, end_s = self.contrast.start_s, self.contrast.end_s
+        margin_s = (end_s - start_s) / 5  # the harm's edges are not quite the fault's
+        during = traffic.sent_in(start_s + margin_s, end_s - margin_s)
+        usual, served = (
+            np.bincount(traffic.replica[rows[traffic.is_ok[rows]]] + 1, minlength=len(traffic.replicas) + 1)[1:]
+            for rows in (before, during)
+        )
+        shares = usual / max(usual.sum(), 1)
+        absent = np.flatnonzero(
+            (served == 0) & (shares >= _USUAL_REPLICA_SHARE) & ((1 - shares) ** served.sum() < _ABSENT_BY_CHANCE)
+        )
+        return traffic.replicas[absent[0]] if len(absent) == 1 else None
+
+    def finding(self, code: FindingCode, facts: Struct, columns: str, subject: str | None = None) -> Finding:
+        """For a cause of the slow span. Its query gives the aggregate `columns` for even steps through and around it."""
+        harm = self.slow or self.first
+        length_s = harm.end_s - harm.start_s
+        step, rows = f"time_bucket(INTERVAL {math.ceil(length_s / 5)} SECONDS, sent_at)", ""
+        for table in ("requests", "other_requests")[: 1 + bool(self.context.traffic.is_other.any())]:
+            rows += " UNION ALL " * bool(rows) + self.context.where(table, harm.start_s, harm.end_s, length_s)
+        query = f"SELECT {step} AS start, {columns} FROM ({rows}) GROUP BY ALL ORDER BY ALL"
+        return Finding(code=code, start_s=harm.start_s, end_s=harm.end_s, subject=subject, facts=facts, query=query)
+
+    def confidence(self, score: float) -> Confidence:
+        return Confidence.LIKELY if score >= _SURE_SCORE else Confidence.POSSIBLE
+
+
+def timed_requests(context: CheckContext) -> Need | None:
+    return None if context.expectations else Need.TIMED_REQUESTS
+
+
+@dataclass(frozen=True)
+class Cause:
+    code: FindingCode
+    explain: Callable[[Case], Explanation | None]
+    # The evidence that it lacks, if any. Left out where a check or a harm's own search answers for the code.
+    needs: Callable[[CheckContext], Need | None] | None = None

@@ -1,0 +1,46 @@
+"""Harms that are their own cause, when nothing is known to have come before them."""
+
+from reports.analysis.diagnosis.causes.case import Case, Cause, Explanation
+from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
+from reports.analysis.diagnosis.harms.errors import Errors, Maker, Pattern
+from reports.analysis.diagnosis.harms.stall import Stall, stalled
+
+
+def _outage(case: Case) -> Explanation | None:
+    first = case.first
+    return Explanation(first.finding, Confidence.CERTAIN) if first.kind is HarmKind.OUTAGE and first.finding else None
+
+
+def _stall(case: Case) -> Explanation | None:
+    first, traffic = case.first, case.context.traffic
+    if first.finding and isinstance(facts := first.finding.facts, Stall):
+        confidence = (
+            Confidence.CERTAIN if facts.failed_scrapes else Confidence.LIKELY if facts.held else Confidence.POSSIBLE
+        )
+        return Explanation(first.finding, confidence, first.replica)
+    # A request that got no reply does not say which replica had it. The one that served nobody meanwhile did.
+    silent = [
+        harm
+        for harm in case.harms
+        if harm.finding
+        and isinstance(facts := harm.finding.facts, Errors)
+        and facts.pattern in (Pattern.NO_ANSWER, Pattern.TIME_LIMIT)
+    ]
+    if silent and (replica := case.absent_replica):
+        sent = traffic.sent_in(silent[0].start_s, silent[0].end_s)
+        harm = stalled(case.context, replica, silent[0].start_s, silent[0].end_s, sent[traffic.is_silent[sent]])
+        return Explanation(harm.finding, Confidence.LIKELY, replica) if harm.finding else None
+    return None
+
+
+def _errors(case: Case) -> Explanation | None:
+    finding = case.first.finding
+    if not finding or not isinstance(facts := finding.facts, Errors):
+        return None
+    is_inferred = facts.made_by is Maker.UNKNOWN or facts.pattern in (Pattern.LOST_BATCHES, Pattern.RATE_LIMIT)
+    return Explanation(finding, Confidence.LIKELY if is_inferred else Confidence.CERTAIN, finding.subject)
+
+
+OUTAGE = Cause(FindingCode.OUTAGE, _outage)
+STALL = Cause(FindingCode.STALL, _stall)
+ERRORS = Cause(FindingCode.ERRORS, _errors)

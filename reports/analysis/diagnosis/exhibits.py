@@ -1,0 +1,135 @@
+"""The figures that show an incident: how things stood before it and during it, and lines for its chart."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from reports.analysis.diagnosis.expectation import Excess, Expectation
+from reports.analysis.diagnosis.incidents import Incident
+from reports.analysis.diagnosis.scan import (
+    Floats,
+    Indexes,
+    Mask,
+    mean,
+    median,
+)
+from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
+from telemetry.figures.series import Lines, Points
+
+_MOST_STEPS, _FEWEST_A_STEP = 120, 2
+
+
+class Conditions(NamedTuple):
+    """NaN where unknown. Times are medians, and sizes are means."""
+
+    requests_per_s: float
+    failed_share: float
+    latency_ms: float
+    ttft_ms: float
+    tpot_ms: float
+    infer_ms: float
+    prompt_tokens: float
+    cached_share: float
+    output_tokens: float
+    body_bytes: float
+
+
+class Drawn(NamedTuple):
+    lines: Lines
+    step_s: int
+
+
+def before_and_during(traffic: Traffic, incident: Incident) -> tuple[Conditions, Conditions] | None:
+    """On the incident's replica alone, if it had one. "Before" is the calm time nearest to it, on either side."""
+    if not (contrast := incident.contrast) or not len(contrast.before):
+        return None
+    end_s = incident.slow.last_sent_s if incident.slow and len(incident.harms) == 1 else incident.end_s
+    sides = [
+        (contrast.before, contrast.calm_s),
+        (traffic.sent_in(incident.start_s, end_s), max(end_s - incident.start_s, 1)),
+    ]
+    if incident.subject in traffic.replicas:
+        sides = [(rows[traffic.replica[rows] == traffic.replicas.index(incident.subject)], s) for rows, s in sides]
+    before, during = (_conditions(traffic, rows, length_s) for rows, length_s in sides)
+    return before, during
+
+
+def _conditions(traffic: Traffic, rows: Indexes, length_s: float) -> Conditions:
+    ok, failed = rows[traffic.is_ok[rows]], int(traffic.is_failed[rows].sum())
+    counted = ok[traffic.cached_tokens[ok] + traffic.prompt_tokens[ok] > 0]
+    return Conditions(
+        requests_per_s=len(rows) * traffic.stride / length_s,
+        failed_share=failed / (failed + len(ok)) if failed + len(ok) else math.nan,
+        latency_ms=median(traffic.latency_ms[ok]),
+        ttft_ms=median(traffic.ttft_ms[ok[~np.isnan(traffic.first_ms[ok])]]),
+        tpot_ms=median(traffic.tpot_ms[ok]),
+        infer_ms=median(traffic.infer_ms[ok]),
+        prompt_tokens=mean(traffic.prompt_tokens[ok]),
+        cached_share=mean(traffic.cached_tokens[counted]) / mean(traffic.prompt_tokens[counted]),
+        output_tokens=mean(traffic.output_tokens[ok]),
+        body_bytes=mean(traffic.body_bytes[ok]) if np.isnan(traffic.output_tokens[ok]).all() else math.nan,
+    )
+
+
+class Steps:
+    """Cuts a span into steps that hold a few requests each."""
+
+    def __init__(self, traffic: Traffic, start_s: float, end_s: float) -> None:
+        self._traffic, self._first_s, self._rows = traffic, math.floor(start_s), traffic.sent_in(start_s, end_s)
+        steps = min(_MOST_STEPS, max(1, len(self._rows) // (_FEWEST_A_STEP * max(1, len(traffic.replicas)))))
+        self._step_s = max(1, math.ceil((end_s - start_s) / steps))
+        edges = self._first_s + self._step_s * np.arange(1, (end_s - self._first_s) // self._step_s + 1)
+        self._parts = np.split(self._rows, np.searchsorted(traffic.sent_s[self._rows], edges))
+
+    def _line(self, value: Callable[[Indexes], float]) -> Points:
+        values = ((self._first_s + n * self._step_s, value(rows)) for n, rows in enumerate(self._parts))
+        return [(at_s, None if math.isnan(found) else found) for at_s, found in values]
+
+    def against_expected(self, expectation: Expectation, excess: Excess) -> Drawn:
+        observed = self._line(lambda rows: median(expectation.observed_ms[excess.known(rows)]))
+        return Drawn(
+            {"observed": observed, "expected": self._line(lambda rows: median(expectation.expected_ms(excess, rows)))},
+            self._step_s,
+        )
+
+    def against_other_replicas(self, replica: str, times_ms: Floats, worst: bool) -> Drawn:
+        traffic = self._traffic
+        is_own = traffic.replica == traffic.replicas.index(replica)
+        timed = np.where(traffic.is_ok | traffic.is_silent, times_ms, math.nan)
+
+        def line(mask: Mask) -> Points:
+            return self._line(
+                lambda rows: (
+                    float(np.fmax.reduce(timed[rows[mask[rows]]], initial=math.nan))
+                    if worst
+                    else median(timed[rows[mask[rows]]])
+                )
+            )
+
+        return Drawn({replica: line(is_own), "the others": line(~is_own & (traffic.replica != UNNAMED))}, self._step_s)
+
+    def arrivals(self) -> Drawn:
+        return Drawn({"sent": self._line(lambda rows: len(rows) * self._traffic.stride / self._step_s)}, self._step_s)
+
+    def in_flight(self, client: str) -> Drawn:
+        """At the middle of each step."""
+        traffic, moments = self._traffic, self._first_s + self._step_s * np.arange(len(self._parts))
+        is_own, lines = traffic.client == traffic.clients.index(client), Lines()
+        for name, mask in ((client, is_own), ("the others", ~is_own)):
+            began, ended = (
+                np.searchsorted(np.sort(at_s[mask]), moments + self._step_s / 2)
+                for at_s in (traffic.sent_s, traffic.end_s)
+            )
+            lines[name] = list(zip(moments.tolist(), ((began - ended) * traffic.stride).tolist(), strict=True))
+        return Drawn(lines, self._step_s)
+
+    def mean_size(self, size: str) -> Drawn:
+        sizes, is_ok = getattr(self._traffic, size), self._traffic.is_ok
+        return Drawn({"mean": self._line(lambda rows: mean(sizes[rows[is_ok[rows]]]))}, self._step_s)
+
+    def cached_percent(self) -> Drawn:
+        return Drawn(
+            {"cached": self._line(lambda rows: 100 * _conditions(self._traffic, rows, 1).cached_share)}, self._step_s
+        )

@@ -1,0 +1,53 @@
+"""What the steps of a diagnosis give back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec import Struct
+
+from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+
+
+@dataclass(kw_only=True)
+class Finding:
+    code: FindingCode
+    start_s: float
+    end_s: float
+    subject: str | None = None
+    facts: Struct  # its type decides the words, and its fields are the JSON's `evidence`
+    query: str
+
+    @property
+    def duration_s(self) -> float:
+        return self.end_s - self.start_s
+
+
+@dataclass
+class RuledOut:
+    code: FindingCode
+    ground: Ground
+    figures: tuple[float | None, ...] = ()
+
+
+@dataclass
+class NotChecked:
+    code: FindingCode
+    need: Need
+    at_s: float | None = None  # the moment that more is needed about
+    error: str | None = None
+
+
+CheckResult = Finding | RuledOut | NotChecked
+
+
+class Spanning(Protocol):
+    @property
+    def start_s(self) -> float: ...
+
+    @property
+    def end_s(self) -> float: ...
+
+
+def overlaps(start_s: float, end_s: float, others: Iterable[Spanning], margin_s: float = 0) -> bool:
+    return any(other.start_s - margin_s <= end_s and start_s <= other.end_s + margin_s for other in others)

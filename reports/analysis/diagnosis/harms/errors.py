@@ -1,0 +1,251 @@
+"""Some requests fail while others are served.
+
+The share that fail is scanned, overall and on each replica, against the share that fail in calm times. That usual
+share is capped, so a run that fails often from start to end is one long harm.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from enum import StrEnum
+
+import numpy as np
+from msgspec import Struct
+
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import Finding, overlaps
+from reports.analysis.diagnosis.harms.harm import Harm
+from reports.analysis.diagnosis.scan import (
+    Floats,
+    Indexes,
+    bursts,
+    deviation,
+    median,
+    threshold_for,
+)
+from reports.analysis.diagnosis.traffic import UNANSWERED_KIND, UNNAMED, Traffic
+from telemetry.figures.outages import FEWEST_FAILURES
+from telemetry.records import EventCode, Outcome
+from telemetry.spans import join_overlapping
+
+_PRIOR_REQUESTS = 50  # a short run with no failure does not prove that none is usual
+_PRIOR_BETWEEN_OUTAGES = 5
+_LEAST_USUAL_SHARE = 0.002
+_BY_CHANCE = 0.01
+_CONFINED_SHARE, _CONFINED_BY_CHANCE = 0.9, 0.05
+_AT_ONCE_MS, _ALIKE_SHARE = 100, 0.05
+_LARGER_THAN_PERCENT = 90
+_APART_S = 5
+
+
+class Pattern(StrEnum):
+    """What the failures have in common."""
+
+    RATE_LIMIT = "rate_limit"
+    SIZE_LIMIT = "size_limit"
+    TIME_LIMIT = "time_limit"
+    LOST_BATCHES = "lost_batches"
+    NO_ANSWER = "no_answer"
+    BAD_REQUEST = "bad_request"
+    UNREACHABLE = "unreachable"
+    SERVER_ERROR = "server_error"
+
+
+class Maker(StrEnum):
+    """Who ended them."""
+
+    PROXY = "proxy"
+    SERVER = "server"
+    CLIENT = "client"
+    UNKNOWN = "unknown"
+
+
+class Errors(Struct, kw_only=True):
+    failed: int
+    requests: int
+    usual_share: float
+    failures: dict[str, int]  # by HTTP status or outcome, the commonest first
+    pattern: Pattern
+    made_by: Maker
+    limit_s: float | None  # how long they all took, if they took alike
+    replicas: list[str]
+    replica: str | None  # if they were confined to one
+    client: str | None  # the same
+
+
+def failure_kinds(failures: Traffic, rows: Indexes) -> dict[str, int]:
+    counts = Counter(
+        zip(np.nan_to_num(failures.http_status[rows]).tolist(), failures.outcome[rows].tolist(), strict=True)
+    )
+    kinds: Counter[str] = Counter()
+    for (status, place), count in counts.items():
+        outcome = failures.names["outcome"][place]
+        kinds[f"HTTP {status:.0f}" if status >= 400 and outcome != UNANSWERED_KIND else outcome] += (
+            count * failures.stride
+        )
+    return dict(sorted(kinds.items(), key=lambda item: (-item[1], item[0])))
+
+
+def find_errors(context: CheckContext, outages: list[Harm]) -> list[Harm]:
+    """With the outages that stand: in a spell of frequent errors, some come in a row by chance."""
+    if context.tally.failed.sum() < FEWEST_FAILURES:
+        return outages
+    usual_share = _usual_share(context, [])
+    usual_share = _usual_share(context, _spans(context, usual_share))
+    failures, found, standing = context.failures, [], list(outages)
+    for start_s, end_s in _spans(context, usual_share):
+        rows = failures.sent_in(start_s, end_s)
+        inside = [outage for outage in outages if overlaps(start_s, end_s, [outage])]
+        if inside:
+            ended = _ended(context, start_s, end_s)
+            between = ended - sum(_ended(context, max(start_s, o.start_s), min(end_s, o.end_s)) for o in inside)
+            apart = len(_outside(failures, rows, inside)) * failures.stride
+            share = apart / (max(between, apart) + _PRIOR_BETWEEN_OUTAGES)
+            by_chance = [
+                o for o in inside if len(o.failed) and share ** (len(o.failed) * failures.stride) * ended > _BY_CHANCE
+            ]
+            standing = [outage for outage in standing if outage not in by_chance]
+            rows = _outside(failures, rows, [outage for outage in inside if outage not in by_chance])
+        if len(rows) >= FEWEST_FAILURES:
+            found.append(_harm(context, rows, usual_share))
+    return standing + found
+
+
+def _outside(failures: Traffic, rows: Indexes, outages: Sequence[Harm]) -> Indexes:
+    for outage in outages:
+        rows = rows[(failures.end_s[rows] < outage.start_s - 1) | (failures.sent_s[rows] > outage.end_s)]
+    return rows
+
+
+def _cells(context: CheckContext, start_s: float, end_s: float) -> slice:
+    seconds = context.tally.second
+    return slice(np.searchsorted(seconds, math.floor(start_s)), np.searchsorted(seconds, end_s, "right"))
+
+
+def _ended(context: CheckContext, start_s: float, end_s: float) -> int:
+    return int(context.tally.ended[_cells(context, start_s, end_s)].sum())
+
+
+def _usual_share(context: CheckContext, spans: Sequence[tuple[float, float]]) -> float:
+    tally, is_calm = context.tally, np.ones(len(context.tally.second), bool)
+    for span in spans:
+        is_calm[_cells(context, *span)] = False
+    share = (tally.failed[is_calm].sum() + 1) / (tally.ended[is_calm].sum() + _PRIOR_REQUESTS)
+    return float(min(max(share, _LEAST_USUAL_SHARE), context.limits.background_share))
+
+
+def _spans(context: CheckContext, usual_share: float) -> list[tuple[float, float]]:
+    tally, found = context.tally, []
+    lanes = [np.arange(len(tally.second))]
+    if len(tally.replicas) > 1:
+        lanes += [np.flatnonzero(tally.replica == replica) for replica in range(len(tally.replicas))]
+    threshold = threshold_for(tally.ended.sum())
+    for lane in lanes:
+        # A second's cells are taken together: one replica's alone would look like a burst of its own.
+        seconds, place = np.unique(tally.second[lane], return_inverse=True)
+        failed, ended = (np.bincount(place, counts[lane]).astype(float) for counts in (tally.failed, tally.ended))
+        for first, stop in bursts(failed, ended, usual_share, threshold):
+            found.append((float(seconds[first]), float(seconds[stop - 1]) + 0.999999))
+    return join_overlapping(found, _APART_S)
+
+
+def _harm(context: CheckContext, rows: Indexes, usual_share: float) -> Harm:
+    failures, traffic = context.failures, context.traffic
+    start_s, last_s = float(failures.sent_s[rows[0]]), float(failures.sent_s[rows[-1]])
+    end_s = max(float(failures.end_s[rows[-1]]), start_s + 1)
+    around = traffic.sent_in(start_s, last_s)
+    served = around[traffic.is_ok[around]]
+    pattern, made_by = _pattern(context, rows, served)
+    replica, client = (_confined_to(context, rows, served, label) for label in ("replica", "client"))
+    is_the_requests_doing = pattern in (Pattern.RATE_LIMIT, Pattern.SIZE_LIMIT, Pattern.BAD_REQUEST)
+    facts = Errors(
+        failed=len(rows) * failures.stride,
+        requests=max(_ended(context, start_s, last_s), len(rows) * failures.stride),
+        usual_share=usual_share,
+        failures=failure_kinds(failures, rows),
+        pattern=pattern,
+        made_by=made_by,
+        limit_s=_common_limit_s(failures.latency_ms[rows]),
+        replicas=[failures.replicas[place] for place in np.unique(failures.replica[rows]) if place != UNNAMED],
+        replica=None if client and is_the_requests_doing else replica,
+        client=None if replica and not is_the_requests_doing else client,
+    )
+    table = "other_requests" if failures.is_other[rows].all() else "requests"
+    query = (
+        f"SELECT outcome, http_status, error, backend, count(*) AS requests, median(latency_ms) AS latency_ms "
+        f"{context.where(table, start_s, last_s, 0.5)} GROUP BY ALL ORDER BY requests DESC"
+    )
+    subject = facts.replica or facts.client
+    return Harm(
+        kind=HarmKind.ERRORS,
+        start_s=start_s,
+        end_s=end_s,
+        evident_s=float(np.sort(failures.end_s[rows])[FEWEST_FAILURES - 1]),
+        replica=facts.replica,
+        failed=rows,
+        finding=Finding(
+            code=FindingCode.ERRORS, start_s=start_s, end_s=end_s, subject=subject, facts=facts, query=query
+        ),
+    )
+
+
+def _confined_to(context: CheckContext, rows: Indexes, served: Indexes, label: str) -> str | None:
+    """The one replica or client that had nearly all the failures, and too few of the requests for that to be chance."""
+    failures, traffic = context.failures, context.traffic
+    places, counts = np.unique(getattr(failures, label)[rows], return_counts=True)
+    place, count = int(places[counts.argmax()]), int(counts.max())
+    if place == UNNAMED or count < _CONFINED_SHARE * len(rows):
+        return None
+    name, names = failures.names[label][place], traffic.names[label]
+    own = names.index(name) if name in names else UNNAMED
+    others = np.isin(getattr(traffic, label)[served], (own, UNNAMED), invert=True).sum() * traffic.stride
+    share = 1 - others / (len(served) * traffic.stride + len(rows) * failures.stride)
+    return name if share ** (count - 1) <= _CONFINED_BY_CHANCE else None
+
+
+def _common_limit_s(latencies_ms: Floats) -> float | None:
+    middle_ms = median(latencies_ms)
+    is_alike = middle_ms > _AT_ONCE_MS and deviation(latencies_ms) < _ALIKE_SHARE * middle_ms
+    return round(middle_ms / 1000, 1) if is_alike else None
+
+
+def _pattern(context: CheckContext, rows: Indexes, served: Indexes) -> tuple[Pattern, Maker]:
+    """By the commonest kind of failure."""
+    failures, traffic = context.failures, context.traffic
+    keys = np.nan_to_num(failures.http_status[rows]) * len(failures.names["outcome"]) + failures.outcome[rows]
+    rows = rows[keys == Counter(keys.tolist()).most_common(1)[0][0]]
+    status, outcome = failures.http_status[rows[0]], failures.names["outcome"][failures.outcome[rows[0]]]
+    reached_a_replica = (failures.replica[rows] != UNNAMED).mean() > 0.5
+    maker = Maker.SERVER if reached_a_replica else Maker.PROXY if traffic.replicas else Maker.UNKNOWN
+    if status == 504:
+        return Pattern.TIME_LIMIT, Maker.PROXY
+    if context.is_fpga and (failures.is_silent[rows[0]] or outcome == Outcome.EMPTY):
+        return Pattern.LOST_BATCHES, Maker.SERVER
+    if failures.is_silent[rows[0]]:
+        return Pattern.NO_ANSWER, Maker.CLIENT
+    if status == 413 or (status in (400, 422) and _are_the_largest(context, rows, served)):
+        return Pattern.SIZE_LIMIT, maker
+    if status == 429 or (
+        status == 503 and not reached_a_replica and not median(failures.latency_ms[rows]) > _AT_ONCE_MS
+    ):
+        during = context.during(failures.sent_s[rows[0]] - 1, failures.sent_s[rows[-1]] + 1)
+        is_logged = context.db.exists(f"FROM {during.table('events')} WHERE code = ?", EventCode.RATE_LIMITED)
+        return Pattern.RATE_LIMIT, Maker.PROXY if is_logged else maker
+    if 400 <= status < 500:
+        return Pattern.BAD_REQUEST, maker
+    if status == 502 or outcome == Outcome.CONNECT_ERROR:
+        return Pattern.UNREACHABLE, Maker.PROXY if status == 502 else Maker.UNKNOWN
+    if outcome == Outcome.TRUNCATED and _common_limit_s(failures.latency_ms[rows]):
+        return Pattern.TIME_LIMIT, Maker.UNKNOWN
+    return Pattern.SERVER_ERROR, Maker.SERVER if maker is Maker.UNKNOWN else maker
+
+
+def _are_the_largest(context: CheckContext, rows: Indexes, served: Indexes) -> bool:
+    for refused, taken in (
+        (context.failures.prompt_tokens[rows], context.traffic.prompt_tokens[served]),
+        (context.failures.request_bytes[rows], context.traffic.request_bytes[served]),
+    ):
+        if not math.isnan(median(taken)) and median(refused) > np.nanpercentile(taken, _LARGER_THAN_PERCENT):
+            return True
+    return False

@@ -1,0 +1,44 @@
+"""A span in which users suffered."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from reports.analysis.diagnosis.codes import HarmKind
+from reports.analysis.diagnosis.expectation import Measure
+from reports.analysis.diagnosis.findings import Finding
+from reports.analysis.diagnosis.scan import Indexes
+
+
+def _no_rows() -> Indexes:
+    return np.empty(0, np.intp)
+
+
+@dataclass(kw_only=True, eq=False)
+class Harm:
+    kind: HarmKind
+    start_s: float
+    end_s: float
+    evident_s: float  # when it could first have been seen. A request sent earlier may have met it only later
+    replica: str | None = None  # if it was confined to one
+    failed: Indexes = field(default_factory=_no_rows)  # rows of the context's failures
+    delayed: Indexes = field(default_factory=_no_rows)  # rows of its traffic
+    counted: int | None = None  # by a log, where there are no rows
+    finding: Finding | None = None
+
+
+class Slowness(NamedTuple):
+    """What users felt: `factor` times the usual, by that measure."""
+
+    measure: Measure
+    factor: float
+
+
+@dataclass(kw_only=True, eq=False)
+class SlowHarm(Harm):
+    last_sent_s: float
+    rows: Indexes  # every request that was served in it, on its replica if it has one
+    slowness: Slowness
+    normal_replicas: list[str]
+    is_patchy: bool  # a few requests were very slow, and the rest were not

@@ -1,0 +1,131 @@
+"""Nothing is served: as errors, as hung streams, or as silence behind a live socket."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from msgspec import Struct
+
+from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
+from reports.analysis.diagnosis.context import CheckContext, joined
+from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut, overlaps
+from reports.analysis.diagnosis.harms.errors import failure_kinds
+from reports.analysis.diagnosis.harms.harm import Harm
+from telemetry.figures.fpga_server import fpga_seconds
+from telemetry.figures.outages import FEWEST_FAILURES, outages
+from telemetry.records import EventCode
+from telemetry.sql import quote, second_of
+
+_IDLE_S = 600  # with no job for longer, nobody knows whether the board stayed dead
+
+
+class Unserved(Struct):
+    denied: int
+    failures: dict[str, int]  # by HTTP status or outcome, the commonest first
+    stray_successes: int
+    came_back: bool
+
+
+class SilentBoard(Struct):
+    unanswered_jobs: int
+
+
+class LogGap(Struct):
+    log_gap_s: float
+
+
+class AllUnhealthy(Struct):
+    failed_health_rounds: int
+
+
+class ProxyRefusals(Struct):
+    denied: int
+
+
+def find_outages(context: CheckContext) -> list[Harm]:
+    found = [
+        unserved(
+            context, outage.start_s, outage.end_s, outage.denied, outage.stray_successes, bool(outage.latest_end_s)
+        )
+        for outage in outages(context.db, context.scope, context.limits.outage_s, context.limits.hung_s)
+    ]
+    for source in (_from_fpga_counters, _from_fpga_silence, _from_health, _from_error_log):
+        for harm in source(context):
+            if (
+                harm.end_s - harm.start_s >= context.limits.outage_s
+                and not overlaps(harm.start_s, harm.end_s, found)
+                and not context.served(harm.start_s + 1, harm.end_s - 1).ok
+            ):
+                found.append(harm)
+    return found
+
+
+def without_outage(context: CheckContext) -> RuledOut | NotChecked:
+    if len(context.traffic):
+        return RuledOut(FindingCode.OUTAGE, Ground.SERVICE_WENT_ON)
+    if context.has("fpga_samples", "inferences_total > 0"):
+        return RuledOut(FindingCode.OUTAGE, Ground.JOBS_ANSWERED)
+    is_watched = context.has("samples", "healthy")
+    return NotChecked(FindingCode.OUTAGE, Need.REQUESTS_BESIDES_HEALTH if is_watched else Need.REQUESTS_OR_FPGA_LOG)
+
+
+def unserved(context: CheckContext, start_s: float, end_s: float, denied: int, strays: int, came_back: bool) -> Harm:
+    failures, traffic = context.failures, context.traffic
+    failed, sent = failures.sent_in(start_s - 0.001, end_s - 0.001), traffic.sent_in(start_s - 0.001, end_s - 0.001)
+    facts = Unserved(denied, failure_kinds(failures, failed), strays, came_back)
+    columns = "sent_at, outcome, http_status, latency_ms, error"
+    harm = _harm(
+        start_s, end_s, facts, f"SELECT {columns} {context.where('requests', start_s, end_s)} ORDER BY sent_at"
+    )
+    has_waited = ~traffic.is_failed[sent] & (traffic.latency_ms[sent] > context.limits.outage_s * 1000)
+    return replace(harm, failed=failed, delayed=sent[has_waited & (traffic.end_s[sent] >= end_s)])
+
+
+def _harm(start_s: float, end_s: float, facts: Struct, query: str, counted: int | None = None) -> Harm:
+    finding = Finding(code=FindingCode.OUTAGE, start_s=start_s, end_s=end_s, facts=facts, query=query)
+    return Harm(kind=HarmKind.OUTAGE, start_s=start_s, end_s=end_s, evident_s=start_s, counted=counted, finding=finding)
+
+
+def _from_fpga_counters(context: CheckContext) -> Iterator[Harm]:
+    """An outage looks idle in that log. Its sign is jobs starting while the count of answers stands still."""
+    silent = f"""SELECT *, epoch(ts) AS at_s,
+            count_if(restarted OR coalesce(answered, tokens) > 0) OVER (ORDER BY ts) AS subject
+        FROM {fpga_seconds(context.scope)}
+        QUALIFY inferences > 0 AND NOT restarted AND coalesce(answered, tokens) = 0"""
+    stretches = context.stretches(silent, _IDLE_S, "sum(inferences)", "arg_min(span_s, at_s)")
+    lasting = [stretch for stretch in stretches if stretch.moments >= 3]
+    for stretch in joined(lasting, lambda last, after: after.start_s - last.end_s <= 5):
+        jobs, start_s, end_s = int(stretch.aggregates[0]), stretch.start_s - stretch.aggregates[1], stretch.end_s
+        if jobs >= FEWEST_FAILURES:
+            columns = "ts, inferences_total, answered_total, tokens_total, busy_share"
+            query = f"SELECT {columns} {context.where('fpga_samples', start_s, end_s)} ORDER BY ts"
+            yield _harm(start_s, end_s, SilentBoard(jobs), query, jobs)
+
+
+def _from_fpga_silence(context: CheckContext) -> Iterator[Harm]:
+    gaps = f"FROM {fpga_seconds(context.scope)} WHERE restarted AND source = 'log' AND span_s > 5"
+    for start_s, end_s in context.db.tuples(f"SELECT epoch(ts) - span_s, epoch(ts) {gaps} ORDER BY ts"):
+        query = f"SELECT ts, inferences_total, connections {context.where('fpga_samples', start_s, end_s)} ORDER BY ts"
+        yield _harm(start_s, end_s, LogGap(round(end_s - start_s, 1)), query)
+
+
+def _from_health(context: CheckContext) -> Iterator[Harm]:
+    # Only replicas that answered at some time: a mistyped URL is no outage.
+    samples = context.scope.table("samples")
+    down = f"""SELECT 0 AS subject, {second_of("ts")} AS at_s FROM {samples}
+        WHERE replica IN (SELECT replica FROM {samples} WHERE healthy) GROUP BY at_s
+        HAVING NOT bool_or(healthy)
+            AND count(DISTINCT replica) = (SELECT count(DISTINCT replica) FROM {samples} WHERE healthy)"""
+    for stretch in context.stretches(down, 3):
+        start_s, end_s = stretch.start_s, stretch.end_s + 1
+        query = f"SELECT ts, replica, healthy, error {context.where('samples', start_s, end_s)} ORDER BY ts, replica"
+        yield _harm(start_s, end_s, AllUnhealthy(stretch.moments), query)
+
+
+def _from_error_log(context: CheckContext) -> Iterator[Harm]:
+    events = context.scope.table("events")
+    refusals = f"SELECT 0 AS subject, epoch(ts) AS at_s FROM {events} WHERE code = {quote(EventCode.NO_LIVE_UPSTREAMS)}"
+    for stretch in context.stretches(refusals, 30) if not len(context.traffic) else ():
+        if stretch.moments >= FEWEST_FAILURES:
+            start_s, end_s = stretch.start_s, stretch.end_s + 1
+            query = f"SELECT ts, subject, text {context.where('events', start_s, end_s)} ORDER BY ts"
+            yield _harm(start_s, end_s, ProxyRefusals(stretch.moments), query, stretch.moments)

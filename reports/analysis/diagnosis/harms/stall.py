@@ -1,0 +1,182 @@
+"""A replica holds requests and gives no output.
+
+A replica shows life when it gives a first token, ends a reply, or keeps a stream flowing. A gap in those signs is a
+stall if the requests that it held through the gap were all long overdue. When every replica that had work stalled at
+once, nothing was served, and it is an outage.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.expectation import Measure
+from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut, overlaps
+from reports.analysis.diagnosis.harms.harm import Harm
+from reports.analysis.diagnosis.harms.outage import unserved
+from reports.analysis.diagnosis.scan import (
+    Floats,
+    Indexes,
+)
+from reports.analysis.diagnosis.traffic import UNNAMED
+from telemetry.figures.outages import FEWEST_FAILURES
+
+_FEWEST_HELD = 2  # or one, if the replica's /metrics fell silent too
+_OVERDUE_DEVIATIONS = 3
+_OVERDUE_FOR_A_WHOLE_REPLY = 6  # with no token times, a reply from a slow replica looks like silence until it ends
+_UNSIZED_PERCENT = 75  # a request that never ended has no size, so it is taken for a large one
+_STILL_GAUGES_S = 30
+_MOST_GAPS_TRIED = 2000
+
+
+class Stall(Struct):
+    held: int
+    served_elsewhere: int
+    failed_scrapes: int
+
+
+class _Gap(NamedTuple):
+    replica: int
+    start_s: float
+    end_s: float
+    held: Indexes
+
+
+def find_stalls(context: CheckContext, outages: Sequence[Harm]) -> list[Harm]:
+    traffic, found = context.traffic, list[Harm]()
+    gaps = list(_gaps(context)) if Measure.REPLY in context.expectations else []
+    for gap in sorted(gaps, key=lambda gap: gap.start_s):
+        middle_s = (gap.start_s + gap.end_s) / 2
+        if overlaps(middle_s, middle_s, [*outages, *(harm for harm in found if harm.kind is HarmKind.OUTAGE)]):
+            continue
+        quarter_s = (gap.end_s - gap.start_s) / 4
+        around = traffic.sent_in(gap.start_s - quarter_s, gap.end_s)
+        is_served = traffic.is_ok[around] & (np.abs(traffic.end_s[around] - middle_s) < 1.5 * quarter_s)
+        together = [other for other in gaps if overlaps(middle_s, middle_s, [other])]
+        if not is_served.any() and len(together) >= len(traffic.replicas):
+            if (held := sum(len(other.held) for other in together)) >= FEWEST_FAILURES:
+                found.append(unserved(context, gap.start_s, gap.end_s, held, 0, gap.end_s < traffic.end_s.max()))
+        elif gap.replica != UNNAMED and len(traffic.replicas) > 1:
+            harm = stalled(context, traffic.replicas[gap.replica], gap.start_s, gap.end_s, gap.held)
+            if harm.finding and isinstance(facts := harm.finding.facts, Stall):
+                found += [harm] * (facts.held >= _FEWEST_HELD or facts.failed_scrapes > 1)
+    return found + [
+        harm for harm in _from_gauges(context) if not overlaps(harm.start_s, harm.end_s, [*outages, *found])
+    ]
+
+
+def without_stall(context: CheckContext) -> RuledOut | NotChecked:
+    if len(context.replicas) > 1 or (len(context.traffic.replicas) > 1 and context.expectations):
+        return RuledOut(FindingCode.STALL, Ground.NO_SILENT_REPLICA)
+    return NotChecked(FindingCode.STALL, Need.REPLICAS_NAMED)
+
+
+def stalled(context: CheckContext, replica: str, start_s: float, end_s: float, held: Indexes) -> Harm:
+    traffic, failures = context.traffic, context.failures
+    sent, failed = traffic.sent_in(start_s, end_s), failures.sent_in(start_s, end_s)
+    is_elsewhere = np.array([name != replica for name in traffic.replicas] + [False])[traffic.replica[sent]]
+    scrapes = (
+        f"SELECT count(*) FROM {context.during(start_s, end_s).table('samples')} WHERE replica = ? AND NOT healthy"
+    )
+    facts = Stall(
+        held=len(held) * traffic.stride,
+        served_elsewhere=int((traffic.is_ok[sent] & is_elsewhere).sum()) * traffic.stride,
+        failed_scrapes=context.db.value(scrapes, replica) if context.replicas else 0,
+    )
+    query = f"SELECT sent_at, backend, outcome, ttft_ms, max_gap_ms, latency_ms {context.where('requests', start_s, end_s)} ORDER BY sent_at"
+    if not len(held):
+        query = f"SELECT ts, replica, running, output_tokens_total {context.where('samples', start_s, end_s)} ORDER BY replica, ts"
+    return Harm(
+        kind=HarmKind.STALL,
+        start_s=start_s,
+        end_s=end_s,
+        evident_s=start_s,
+        replica=replica,
+        failed=failed[failures.is_silent[failed]],
+        delayed=held[~traffic.is_failed[held]],
+        finding=Finding(
+            code=FindingCode.STALL, start_s=start_s, end_s=end_s, subject=replica, facts=facts, query=query
+        ),
+    )
+
+
+def _patience_s(context: CheckContext) -> Floats:
+    """How long each request may go without output before it is overdue."""
+    traffic, everyone = context.traffic, np.arange(len(context.traffic))
+    patience_ms: Floats = np.full(len(traffic), math.nan)
+    for measure, least in (
+        (Measure.REPLY, _OVERDUE_FOR_A_WHOLE_REPLY),
+        (Measure.FIRST_TOKEN, context.limits.slow_factor),
+    ):
+        if expectation := context.expectations.get(measure):
+            times = max(least, math.exp(_OVERDUE_DEVIATIONS * expectation.usual.deviation))
+            own_ms = times * expectation.expected_ms(expectation.usual, everyone)
+            own_ms[~traffic.is_ok] = np.nanpercentile(own_ms, _UNSIZED_PERCENT)
+            # A proxy sees no tokens, so the headers of a logged stream say nothing of how it went on.
+            applies = measure is Measure.REPLY or ~np.isnan(traffic.ttft_ms + own_ms)
+            patience_ms = np.where(applies, own_ms, patience_ms)
+    return patience_ms / 1000
+
+
+def _gaps(context: CheckContext) -> Iterator[_Gap]:
+    traffic, least_s, patience_s = context.traffic, context.limits.stall_s, _patience_s(context)
+    first_s = traffic.sent_s + traffic.ttft_ms / 1000
+    is_flowing = traffic.max_gap_ms < least_s * 1000
+    is_flowing |= np.isnan(traffic.max_gap_ms) & (traffic.end_s - first_s < least_s)
+    is_held = (traffic.is_ok | traffic.is_silent) & (traffic.end_s - traffic.sent_s > np.minimum(least_s, patience_s))
+    for replica in np.unique(traffic.replica[is_held]):
+        if replica == UNNAMED and traffic.replicas:
+            continue
+        is_own = (traffic.replica == replica) | (traffic.replica == UNNAMED) & (len(traffic.replicas) == 1)
+        served, began = is_own & traffic.is_ok, is_own & ~np.isnan(first_s)
+        from_s = np.concatenate(
+            ([-math.inf], np.where(is_flowing, first_s, traffic.end_s)[served], first_s[began], [math.inf])
+        )
+        to_s = np.concatenate(([-math.inf], traffic.end_s[served], first_s[began], [math.inf]))
+        order = np.argsort(from_s, kind="stable")
+        starts, ends = np.maximum.accumulate(to_s[order])[:-1], from_s[order][1:]
+        is_long = ends - starts >= least_s
+        starts, ends, rows = starts[is_long], ends[is_long], np.flatnonzero(is_own & is_held)
+        # The gaps that each of those requests was open in, as far as its first and last moments show.
+        tried = np.searchsorted(
+            ends, np.concatenate((traffic.sent_s[rows], traffic.end_s[rows] - 1e-3, np.nan_to_num(first_s[rows]) + 1))
+        )
+        is_overdue = np.tile(traffic.end_s[rows] - traffic.sent_s[rows] > patience_s[rows], 3)
+        places = np.unique(tried[is_overdue & (tried < len(ends))])
+        for place in places[np.argsort(starts[places] - ends[places])][:_MOST_GAPS_TRIED]:
+            held = rows[(traffic.sent_s[rows] < ends[place]) & (traffic.end_s[rows] > starts[place])]
+            if len(held) and (gap := _gap(context, int(replica), starts[place], ends[place], held, patience_s[held])):
+                yield gap
+
+
+def _gap(
+    context: CheckContext, replica: int, from_s: float, to_s: float, held: Indexes, patience_s: Floats
+) -> _Gap | None:
+    since_s, until_s = np.maximum(context.traffic.sent_s[held], from_s), np.minimum(context.traffic.end_s[held], to_s)
+    start_s, end_s = float(since_s.min()), float(until_s.max())
+    # Any request that was there from the start may have been at work all along, as on a very long prompt.
+    is_early = since_s <= start_s + 1
+    is_overdue = until_s - since_s > patience_s
+    if (
+        end_s - start_s < context.limits.stall_s
+        or not is_overdue.any()
+        or (patience_s[is_early] > end_s - start_s).any()
+    ):
+        return None
+    # Requests far apart show only that each of them hung.
+    if (until_s - since_s).sum() < (end_s - start_s) / 2:
+        return None
+    return _Gap(replica, start_s, end_s, held[is_overdue])
+
+
+def _from_gauges(context: CheckContext) -> Iterator[Harm]:
+    """A long prompt gives no output either, but it fills the KV cache as it goes."""
+    still = f"""SELECT replica AS subject, at_s, kv_used_share FROM {context.readings}
+        WHERE running >= 1 AND output_tokens = 0 AND coalesce(prompt_tokens, 0) = 0"""
+    for stretch in context.stretches(still, 1.5, "max(kv_used_share) - min(kv_used_share)") if context.replicas else ():
+        if stretch.end_s - stretch.start_s >= _STILL_GAUGES_S and stretch.aggregates[0] == 0:
+            yield stalled(context, stretch.subject, stretch.start_s - 1, stretch.end_s, np.empty(0, np.intp))

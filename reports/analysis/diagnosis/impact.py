@@ -1,0 +1,74 @@
+"""What the incidents cost, over the span that the reader asked for."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from reports.analysis.diagnosis.codes import HarmKind
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.incidents import Incident
+from telemetry.figures.scope import Scope
+from telemetry.spans import join_overlapping
+from telemetry.sql import FAILED, second_of
+from telemetry.units import ratio
+
+
+class Impact(Struct, kw_only=True):
+    failed_requests: int | None
+    slow_requests: int | None
+    slow_above_ms: float | None
+    visitors: int | None
+    visitors_affected: int | None
+    downtime_s: float | None
+    availability: float | None
+
+
+def impact_of(
+    context: CheckContext,
+    focus: Scope,
+    span_s: tuple[float, float],
+    incidents: Sequence[Incident],
+    downtime_known: bool,
+) -> Impact:
+    spans = join_overlapping(((incident.start_s, incident.end_s) for incident in incidents), gap_s=1)
+    slow_ms = _slow_above_ms(context, spans)
+    # Joining on the second is far quicker than trying each request against every span.
+    seconds = f"""SELECT unnest(range(floor(from_s)::BIGINT, floor(to_s)::BIGINT + 1)) AS second, from_s, to_s
+        FROM (SELECT unnest({[float(a) for a, _ in spans]}::DOUBLE[]) AS from_s, unnest({[float(b) for _, b in spans]}::DOUBLE[]) AS to_s)"""
+    slow = f"""SELECT visitor, true AS is_slow FROM {focus.requests} JOIN ({seconds}) ON second = {second_of("sent_at")}
+        WHERE outcome = 'ok' AND latency_ms > {slow_ms or "NULL"} AND epoch(sent_at) BETWEEN from_s AND to_s"""
+    slow_requests, affected = context.db.values(
+        f"""SELECT count(*) FILTER (is_slow), count(DISTINCT visitor)
+            FROM ({slow} UNION ALL SELECT visitor, false FROM {focus.requests} WHERE {FAILED})"""
+    )
+    visitors = (
+        context.db.value(f"SELECT count(DISTINCT visitor) FROM {focus.requests}") if context.traffic.clients else 0
+    )
+    outages = [harm for incident in incidents for harm in incident.harms if harm.kind is HarmKind.OUTAGE]
+    downtime_s = sum(max(0, min(harm.end_s, span_s[1]) - max(harm.start_s, span_s[0])) for harm in outages)
+    totals = context.figures.totals
+    return Impact(
+        failed_requests=totals.failed if totals.requests else None,
+        slow_requests=slow_requests if slow_ms else None,
+        slow_above_ms=slow_ms,
+        visitors=visitors or None,
+        visitors_affected=affected if visitors else None,
+        downtime_s=downtime_s if downtime_known else None,
+        availability=max(0.0, 1 - (ratio(downtime_s, span_s[1] - span_s[0]) or 0)) if downtime_known else None,
+    )
+
+
+def _slow_above_ms(context: CheckContext, spans: Sequence[tuple[float, float]]) -> float | None:
+    """Well past the median, and past what the slower requests take outside the incidents."""
+    traffic = context.traffic
+    is_timed = traffic.is_ok & ~traffic.is_other & ~np.isnan(traffic.latency_ms)
+    is_calm = is_timed.copy()
+    for span in spans:
+        is_calm[traffic.sent_in(*span)] = False
+    if not is_timed.any():
+        return None
+    p50_ms, p99_ms = np.percentile(
+        traffic.latency_ms[is_calm if is_calm.any() else is_timed], [50, 99], method="inverted_cdf"
+    )
+    return float(max(context.limits.slow_factor * p50_ms, p99_ms))

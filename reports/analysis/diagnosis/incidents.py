@@ -1,0 +1,201 @@
+"""Harms and findings, joined into incidents with one cause each.
+
+Harms that run into each other are one case, and the causes are asked about each case. Findings from the same time
+become its symptoms. What is left over hurt nobody that we saw, and is told as a risk.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from reports.analysis.diagnosis.causes import CAUSES, unexplained
+from reports.analysis.diagnosis.causes.case import Case, Explanation
+from reports.analysis.diagnosis.causes.events import subject_of
+from reports.analysis.diagnosis.checks.buffering import Lumps
+from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.contrast import Calm, Contrast
+from reports.analysis.diagnosis.findings import Finding, overlaps
+from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
+from reports.analysis.diagnosis.queueing import queue_in
+from telemetry.spans import join_neighbours
+
+_Spanning = TypeVar("_Spanning", Harm, Finding)
+SAME_INCIDENT_S = 5
+_FEW_FAILED_SHARE = 0.1
+# These are settings or states, which neither follow from a harm nor lead to a symptom.
+_STANDING = (FindingCode.BUFFERING, FindingCode.MEMORY_PRESSURE, FindingCode.MIXED_COUNTERS)
+_EVENTS = (FindingCode.ROTATION, FindingCode.RESTART_LOOP, FindingCode.RESTART, FindingCode.BYPASS)
+_MORE_WORK = (FindingCode.CACHE_LOSS, FindingCode.HEAVIER_REQUESTS, FindingCode.NOISY_CLIENT, FindingCode.TRAFFIC_SURGE)
+# With any of these, output falls and requests pile up at once, which is no sign of a knee.
+_MIMIC_A_KNEE = (FindingCode.ERRORS, FindingCode.OUTAGE, FindingCode.SLOWDOWN, FindingCode.STALL, *_EVENTS[:3])
+
+
+@dataclass(kw_only=True)
+class Incident:
+    start_s: float
+    end_s: float
+    harm: HarmKind
+    cause: Finding
+    subject: str | None
+    confidence: Confidence
+    requests_affected: int | None
+    requests_failed: int = 0  # among them
+    harms: list[Harm]  # none for a risk
+    symptoms: list[Finding]
+    contrast: Contrast | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [
+            self.cause,
+            *sorted(self.symptoms, key=lambda finding: (finding.start_s, finding.code, finding.subject or "")),
+        ]
+
+    @property
+    def slow(self) -> SlowHarm | None:
+        return max((h for h in self.harms if isinstance(h, SlowHarm)), key=lambda harm: len(harm.delayed), default=None)
+
+
+def find_incidents(
+    context: CheckContext, calm: Calm, harms: Sequence[Harm], findings: Sequence[Finding]
+) -> list[Incident]:
+    """Worst first."""
+    incidents: dict[int, Incident] = {}  # by their cause's identity, since one restart loop may bring many harms
+    related = [finding for finding in findings if finding.code not in _STANDING]
+    for group in _in_groups(harms):
+        start_s, end_s = group[0].start_s, max(harm.end_s for harm in group)
+        near = [finding for finding in related if overlaps(start_s, end_s, [finding], SAME_INCIDENT_S)]
+        incident = _explained(Case(context, calm, group, near))
+        if earlier := incidents.get(id(incident.cause)):
+            incident = _incident(
+                context,
+                earlier.harms + incident.harms,
+                Explanation(incident.cause, incident.confidence, incident.subject),
+                earlier.symptoms + incident.symptoms,
+                earlier.contrast,
+            )
+        incidents[id(incident.cause)] = incident
+    left = []
+    for finding in (finding for finding in related if id(finding) not in incidents):
+        owners = (
+            i for i in incidents.values() if overlaps(finding.start_s, finding.end_s, [i, i.cause], SAME_INCIDENT_S)
+        )
+        if (owner := next(owners, None)) is None:
+            left.append(finding)
+        elif _adds_to(owner, finding):
+            owner.symptoms.append(finding)
+    risks = [*_in_groups(left), *([finding] for finding in findings if finding.code in _STANDING)]
+    return sorted([*incidents.values(), *(_risk(context, group) for group in risks)], key=_severity)
+
+
+def _in_groups(spans: Sequence[_Spanning]) -> list[list[_Spanning]]:
+    def belong(earlier: list[_Spanning], later: list[_Spanning]) -> bool:
+        return later[0].start_s <= max(span.end_s for span in earlier) + SAME_INCIDENT_S
+
+    return join_neighbours([[span] for span in sorted(spans, key=lambda span: span.start_s)], belong, list.__add__)
+
+
+def _explained(case: Case) -> Incident:
+    queue = queue_in(case) if case.first.kind is not HarmKind.OUTAGE or case.work else None
+    case.findings[:0] = [queue] if queue else []
+    explanation = next(filter(None, (cause.explain(case) for cause in CAUSES)), None) or unexplained.explain(
+        case, CAUSES
+    )
+    harms = case.harms
+    if explanation.finding.code in _MORE_WORK or case.first.kind is HarmKind.SLOW:
+        # A long wait behind other work, for a reply that came, was the queue moving slowly.
+        harms = [
+            harm
+            for harm in harms
+            if harm.kind is HarmKind.SLOW
+            or len(harm.failed)
+            or harm.counted
+            or not len(harm.delayed)
+            or _is_most_of(harm, case.slow)
+        ]
+    symptoms = [finding for finding in (*(harm.finding for harm in harms), queue) if finding]
+    return _incident(case.context, harms, explanation, symptoms, case.contrast)
+
+
+def _is_most_of(harm: Harm, slow: SlowHarm | None) -> bool:
+    return slow is None or 2 * len(harm.delayed) > len(slow.delayed)
+
+
+def _incident(
+    context: CheckContext,
+    harms: list[Harm],
+    explanation: Explanation,
+    symptoms: list[Finding],
+    contrast: Contrast | None,
+) -> Incident:
+    failed = len(np.unique(np.concatenate([harm.failed for harm in harms]))) * context.failures.stride
+    delayed = len(np.unique(np.concatenate([harm.delayed for harm in harms]))) * context.traffic.stride
+    affected = failed + delayed or sum(harm.counted or 0 for harm in harms)
+    kinds = {harm.kind for harm in harms}
+    if explanation.finding.code is FindingCode.STALL:
+        kinds = kinds - {HarmKind.ERRORS} | {HarmKind.STALL}
+    elif (
+        explanation.finding.code is not FindingCode.ERRORS
+        and HarmKind.SLOW in kinds
+        and failed < _FEW_FAILED_SHARE * affected
+    ):
+        kinds -= {HarmKind.ERRORS}
+    return Incident(
+        start_s=min(harm.start_s for harm in harms),
+        end_s=max(harm.end_s for harm in harms),
+        harm=min(kinds, key=list(HarmKind).index),
+        cause=explanation.finding,
+        subject=explanation.subject,
+        confidence=explanation.confidence,
+        requests_affected=affected or (0 if len(context.traffic) else None),
+        requests_failed=failed,
+        harms=harms,
+        symptoms=[finding for finding in symptoms if finding is not explanation.finding],
+        contrast=contrast,
+    )
+
+
+def _adds_to(incident: Incident, finding: Finding) -> bool:
+    if finding.code is FindingCode.PAST_KNEE:
+        return incident.cause.code not in _MIMIC_A_KNEE
+    is_told = any(
+        f.code is FindingCode.SATURATION and overlaps(f.start_s, f.end_s, [finding]) for f in incident.findings
+    )
+    return not (finding.code is FindingCode.SATURATION and is_told)
+
+
+def _risk(context: CheckContext, group: list[Finding]) -> Incident:
+    """An event is the cause of what came with it. Otherwise a queue is, or else whatever came first."""
+    cause = min(group, key=lambda finding: (*_EVENTS, FindingCode.SATURATION, finding.code).index(finding.code))
+    is_felt = cause.code is FindingCode.BUFFERING or (cause.code is FindingCode.SATURATION and not context.expectations)
+    return Incident(
+        start_s=cause.start_s,
+        end_s=cause.end_s,
+        harm=HarmKind.SLOW if is_felt else HarmKind.RISK,
+        cause=cause,
+        subject=subject_of(context, cause),
+        confidence=Confidence.CERTAIN,
+        requests_affected=cause.facts.lumps
+        if isinstance(cause.facts, Lumps)
+        else 0
+        if len(context.traffic) and not is_felt
+        else None,
+        harms=[],
+        symptoms=[finding for finding in group if finding is not cause],
+    )
+
+
+def _severity(incident: Incident) -> tuple[float, ...]:
+    down_s = sum(harm.end_s - harm.start_s for harm in incident.harms if harm.kind is HarmKind.OUTAGE)
+    length_s = incident.end_s - incident.start_s
+    return (
+        incident.harm is HarmKind.RISK,
+        -down_s,
+        -(incident.requests_affected or 0),
+        incident.cause.code not in _EVENTS,
+        -length_s,
+        incident.start_s,
+    )

@@ -1,0 +1,98 @@
+"""Finding the stretches of a sequence in which something was different, at any length and beyond chance.
+
+Each item gets a score: the log of how much likelier it is during a fault than in calm. Scores mostly fall in calm and
+rise during a fault, so a fault is a climb of their running sum from a trough to a peak. By Page's result for CUSUM, a
+calm sequence of n items has a climb of h with a chance below n / e^h. That gives the threshold for a wanted rate of
+false alarms. A climb ends where the sum then falls as far, which is equally strong evidence that the fault is over.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indexes = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+FALSE_ALARM_CHANCE = 0.002  # aimed at for each kind of search on a healthy run, however long
+_FIRST_CHUNK = 256
+_BLOCK, _FEWEST_BLOCKS = 16, 4
+_MAD_TO_DEVIATION = 1.4826
+_FAULT_SHARES = (0.2, 0.6)  # looked for besides three times the usual share
+_LEAST_FAULT_SHARE = 0.05
+
+
+class Climb(NamedTuple):
+    """The items from `first` up to, and not including, `stop`."""
+
+    first: int
+    stop: int
+
+
+def threshold_for(chances: float) -> float:
+    return math.log(max(chances, 1) / FALSE_ALARM_CHANCE)
+
+
+def climbs(scores: Floats, threshold: float) -> list[Climb]:
+    heights = np.concatenate(([0.0], np.cumsum(scores)))
+    depths, found, at = -heights, list[Climb](), 0
+    while True:
+        trough, has_climbed = _next_turn(heights, at, threshold)
+        if not has_climbed:
+            return found
+        at, _ = _next_turn(depths, trough, threshold)
+        found.append(Climb(trough, at))
+
+
+def _next_turn(heights: Floats, start: int, threshold: float) -> tuple[int, bool]:
+    """The lowest point from `start` before the heights rise by `threshold`, and whether they ever do."""
+    length = _FIRST_CHUNK
+    while True:  # in growing chunks, so that many turns do not each cost a pass over all that follows
+        chunk = heights[start : start + length]
+        risen = np.flatnonzero(chunk - np.minimum.accumulate(chunk) >= threshold)
+        if len(risen) or start + length >= len(heights):
+            return start + int(np.argmin(chunk[: risen[0]] if len(risen) else chunk)), bool(len(risen))
+        length *= 4
+
+
+def bursts(hits: Floats, trials: Floats, usual_share: float, threshold: float) -> list[Climb]:
+    """Where a share of hits stands above the usual one. The sharpest outline of each burst is kept."""
+    found: list[tuple[float, Climb]] = []
+    for share in {max(3 * usual_share, _LEAST_FAULT_SHARE), *_FAULT_SHARES}:
+        if usual_share < share < 1:
+            scores = hits * math.log(share / usual_share) + (trials - hits) * math.log((1 - share) / (1 - usual_share))
+            found += [(float(scores[slice(*climb)].sum()), climb) for climb in climbs(scores, threshold)]
+    taken, kept = np.zeros(len(hits), bool), []
+    for _, climb in sorted(found, reverse=True):
+        if not taken[slice(*climb)].any():
+            taken[slice(*climb)] = True
+            kept.append(climb)
+    return sorted(kept)
+
+
+def median(values: Floats) -> float:
+    """Of those that are known; NaN if none is."""
+    known = values[~np.isnan(values)]
+    return float(np.median(known)) if len(known) else math.nan
+
+
+def mean(values: Floats) -> float:
+    """Of those that are known; NaN if none is."""
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else math.nan
+
+
+def deviation(values: Floats) -> float:
+    """A standard deviation that outliers do not move."""
+    return _MAD_TO_DEVIATION * median(np.abs(values - median(values)))
+
+
+def clumping(values: Floats, spread: float) -> float:
+    """How many values in a row are worth one independent value. Requests that share a server share its luck."""
+    blocks = len(values) // _BLOCK
+    if blocks < _FEWEST_BLOCKS:
+        return 1.0
+    means = values[: blocks * _BLOCK].reshape(blocks, _BLOCK).mean(axis=1)
+    return float(np.clip(_BLOCK * means.var(ddof=1) / spread**2, 1, _BLOCK))

@@ -1,0 +1,47 @@
+"""The limits that `--threshold` can change."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from reports.analysis.capacity.ceiling import FALL_SHARE
+from telemetry.errors import BadInput, suggestion
+from telemetry.figures.outages import HUNG_S, SHORTEST_S
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    outage_s: float = SHORTEST_S
+    hung_s: float = HUNG_S
+    proxy_lag_s: float = 3
+    loop_restarts: float = 3
+    loop_gap_s: float = 1800
+    bypass_requests: float = 10
+    bypass_share: float = 0.1
+    imbalance_ratio: float = 4
+    sustained_s: float = 10
+    slow_factor: float = 3
+    least_factor: float = 1.7
+    noticed_ms: float = 100
+    stall_s: float = 5
+    background_share: float = 0.02
+    knee_drop: float = FALL_SHARE
+    kv_share: float = 0.95
+    memory_share: float = 0.05
+    lump_tpot_ms: float = 0.2
+
+
+def parse_thresholds(pairs: Sequence[str]) -> Thresholds:
+    values, names = {}, [field.name for field in dataclasses.fields(Thresholds)]
+    for pair in pairs:
+        name, _, text = pair.partition("=")
+        if name not in names:
+            raise BadInput(f"--threshold: there is no threshold '{name}'. {suggestion(name, names)}")
+        try:
+            values[name] = float(text)
+        except ValueError:
+            values[name] = math.nan
+        if not 0 < values[name] < 1e9:
+            raise BadInput(f"--threshold {name} takes a number above zero, as in {name}={getattr(Thresholds, name):g}.")
+    return Thresholds(**values)

@@ -1,0 +1,178 @@
+"""The requests under diagnosis, as arrays in the order that they were sent. What is unknown is NaN."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from reports.analysis.diagnosis.scan import Floats, Indexes, Mask
+from telemetry.figures.scope import Scope
+from telemetry.sql import FAILED, GENERATOR_FAULT, STALLED, UNANSWERED, second_of
+from telemetry.store.db import Db
+
+MOST_ROWS = 200_000  # beyond this, an even sample stands for them all
+UNNAMED = -1  # in place of a replica, a client or a label
+UNANSWERED_KIND = "unanswered"  # in place of the outcome `cancelled`
+_WHOLE_REPLY_SHARE = 0.95  # a first token this late in a reply came with the rest of it
+
+# A 502 has no backend, but its last attempt says which replica failed it, if any was left to try.
+_LAST_TRIED = "string_split(attempts, ', ')[-1]"
+REPLICA = f"coalesce(backend, if(contains({_LAST_TRIED}, ':'), {_LAST_TRIED}, NULL))"
+SERVER_FAILED = f"({FAILED} AND NOT {GENERATOR_FAULT})"
+_FIRST_MS = "coalesce(ttft_ms, header_ms)"
+_NUMBERS = {
+    "sent_s": "epoch(sent_at)",
+    "latency_ms": "latency_ms",
+    "first_ms": f"if({_FIRST_MS} < {_WHOLE_REPLY_SHARE} * latency_ms OR output_tokens = 1, {_FIRST_MS}, NULL)",
+    "ttft_ms": "ttft_ms",
+    "tpot_ms": "tpot_ms",
+    "infer_ms": "infer_ms",
+    "max_gap_ms": "max_gap_ms",
+    "doubt_ms": "doubt_ms",
+    "prompt_tokens": "coalesce(prompt_tokens, asked_prompt_tokens)",
+    "cached_tokens": "cached_tokens",
+    "output_tokens": "output_tokens",
+    "request_bytes": "request_bytes",
+    "body_bytes": "body_bytes",
+    "http_status": "http_status",
+}
+_FLAGS = {
+    "is_ok": "outcome = 'ok'",
+    "is_failed": SERVER_FAILED,
+    "is_silent": f"outcome = 'timeout' OR {UNANSWERED} OR {STALLED} OR http_status = 504",
+    "is_superseded": "outcome = 'superseded'",
+    "is_other": "is_other",
+}
+_LABELS = {
+    "replica": REPLICA,
+    "client": "visitor",
+    "outcome": f"if({UNANSWERED}, '{UNANSWERED_KIND}', outcome)",
+    "workload": "concat_ws(' ', workload, kind, is_other, prompt_tokens IS NULL)",
+}
+
+
+@dataclass
+class Traffic:
+    sent_s: Floats
+    latency_ms: Floats
+    first_ms: Floats  # until a stream's first token, or its headers. NaN for a reply that came whole
+    ttft_ms: Floats
+    tpot_ms: Floats
+    infer_ms: Floats
+    max_gap_ms: Floats
+    doubt_ms: Floats
+    prompt_tokens: Floats
+    cached_tokens: Floats
+    output_tokens: Floats
+    request_bytes: Floats
+    body_bytes: Floats
+    http_status: Floats
+    is_ok: Mask
+    is_failed: Mask
+    is_silent: Mask  # it ended because somebody tired of waiting
+    is_superseded: Mask
+    is_other: Mask  # another client's, from a log that was added to a run of ours
+    # Each of these holds places in `names`.
+    replica: Indexes
+    client: Indexes
+    outcome: Indexes
+    workload: Indexes  # requests of one workload can be expected to cost alike
+    names: dict[str, list[str]]
+    stride: int  # how many requests each row stands for
+    end_s: Floats = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.end_s = self.sent_s + np.nan_to_num(self.latency_ms) / 1000
+
+    def __len__(self) -> int:
+        return len(self.sent_s)
+
+    @property
+    def replicas(self) -> list[str]:
+        return self.names["replica"]
+
+    @property
+    def clients(self) -> list[str]:
+        return self.names["client"]
+
+    def sent_in(self, start_s: float, end_s: float) -> Indexes:
+        """Both ends count."""
+        return np.arange(np.searchsorted(self.sent_s, start_s), np.searchsorted(self.sent_s, end_s, "right"))
+
+    def sharing(self, from_s: Floats, to_s: Floats) -> Floats:
+        """How many other requests' intervals each request shared its replica with, on average over its own."""
+        others = np.full(len(self), math.nan)
+        counted = (to_s > from_s) & ~self.is_failed
+        for replica in np.unique(self.replica[counted]):
+            own = counted & (self.replica == replica)
+            starts, ends = from_s[own] - self.sent_s[0], to_s[own] - self.sent_s[0]
+            moments = np.concatenate((starts, ends))
+            order = np.argsort(moments, kind="stable")
+            level = np.cumsum(np.where(order < len(starts), 1, -1))
+            area = np.empty(len(moments))
+            area[order] = np.concatenate(([0], np.cumsum(level[:-1] * np.diff(moments[order]))))
+            others[own] = np.maximum(0, (area[len(starts) :] - area[: len(starts)]) / (ends - starts) - 1)
+        others *= self.stride
+        return others
+
+
+@dataclass
+class Tally:
+    """Exact counts for each second and replica, in time order."""
+
+    second: Floats
+    replica: Indexes
+    sent: Floats
+    ended: Floats  # served or failed
+    failed: Floats
+    replicas: list[str]
+
+
+def _all_requests(scope: Scope) -> str:
+    return f"""(SELECT *, false AS is_other FROM {scope.requests}
+        UNION ALL SELECT *, true FROM {scope.table("other_requests")})"""
+
+
+def _labelled(db: Db, table: str, column: str) -> tuple[list[str], Indexes]:
+    """A text column's values in order, and each row's place among them."""
+    names = f"(SELECT name, row_number() OVER (ORDER BY name) - 1 AS place FROM (SELECT DISTINCT {column} AS name FROM {table} WHERE {column} NOT NULL))"
+    places = db.arrays(
+        f"SELECT coalesce(place, {UNNAMED}) AS place FROM {table} t LEFT JOIN {names} ON {column} = name ORDER BY t.rowid"
+    )
+    return [name for (name,) in db.tuples(f"SELECT name FROM {names} ORDER BY place")], places["place"]
+
+
+def read_tally(db: Db, scope: Scope) -> Tally:
+    db.execute(
+        f"""CREATE OR REPLACE TEMP TABLE _tally AS
+            SELECT {second_of("sent_at")}::DOUBLE AS second, {REPLICA} AS replica, sum(n)::DOUBLE AS sent,
+                sum(ended)::DOUBLE AS ended, sum(failed)::DOUBLE AS failed
+            FROM (SELECT date_trunc('second', sent_at::TIMESTAMP) AS sent_at, backend, attempts, count(*) AS n,
+                    count(*) FILTER ({SERVER_FAILED}) AS failed, failed + count(*) FILTER (outcome = 'ok') AS ended
+                  FROM {_all_requests(scope)} GROUP BY 1, 2, 3) GROUP BY ALL ORDER BY second, replica"""
+    )
+    names, replica = _labelled(db, "_tally", "replica")
+    counts = db.arrays("SELECT second, sent, ended, failed FROM _tally ORDER BY rowid")
+    db.execute("DROP TABLE _tally")
+    return Tally(replica=replica, replicas=names, **counts)
+
+
+def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true") -> Traffic:
+    """The `count` requests that meet `condition`."""
+    stride = max(1, math.ceil(count / MOST_ROWS))
+    columns = [f"coalesce(({sql})::DOUBLE, 'nan') AS _{name}" for name, sql in _NUMBERS.items()]
+    columns += [f"coalesce({sql}, false) AS _{name}" for name, sql in _FLAGS.items()]
+    columns += [f"{sql} AS _{name}" for name, sql in _LABELS.items()]
+    workloads = "SELECT run_id, concat_ws(' ', source, scenario, coalesce(target, name, run_id)) AS workload FROM runs"
+    db.execute(
+        f"""CREATE OR REPLACE TEMP TABLE _traffic AS SELECT {", ".join(columns)}
+            FROM (FROM {_all_requests(scope)} WHERE {condition} AND hash(sent_at, latency_ms) % {stride} = 0)
+            LEFT JOIN ({workloads}) USING (run_id) ORDER BY ALL"""
+    )
+    plain = ", ".join(f"_{name} AS {name}" for name in (*_NUMBERS, *_FLAGS))
+    arrays, names = db.arrays(f"SELECT {plain} FROM _traffic ORDER BY rowid"), {}
+    for label in _LABELS:
+        names[label], arrays[label] = _labelled(db, "_traffic", f"_{label}")
+    db.execute("DROP TABLE _traffic")
+    return Traffic(names=names, stride=stride, **arrays)

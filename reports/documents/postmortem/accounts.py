@@ -1,0 +1,100 @@
+"""What was ruled out, what could not be checked, and why a span is not called quiet."""
+
+from reports.analysis.diagnosis.checks.buffering import FEWEST_STREAMS
+from reports.analysis.diagnosis.codes import Doubt, Ground, Need
+from reports.analysis.diagnosis.findings import NotChecked, RuledOut
+from reports.analysis.diagnosis.postmortem import Diagnosis
+from reports.documents.postmortem.sentences import clock_of
+from reports.words import count, listed, number, percent, span
+
+_SCRAPE = "each replica's own /metrics (--replica on a run, or 'tidegauge watch')"
+_REQUESTS = "requests (a run, a recording or an access log)"
+_NEEDS = {
+    Need.ACCESS_LOG_FOR_OTHERS: "nginx's access log: every replica served requests that were not ours, through it or not",
+    Need.CACHED_TOKENS: f"replies that count their cached tokens (a run, or 'tidegauge record'), or {_SCRAPE}",
+    Need.CLIENTS: "requests from more than one known client",
+    Need.CLOSER_REQUESTS: "nginx's error log, and requests under 35 s apart while the 502s last",
+    Need.COUNTERS_AND_BACKENDS: f"both {_SCRAPE} with a request counter, and nginx's access log with $upstream_addr",
+    Need.FPGA_LOG: "the server's per-second log",
+    Need.KV_READINGS: f"KV use from {_SCRAPE}",
+    Need.MATCHING_ADDRESSES: "--replica addresses written as in nginx's upstream block, so that the two can be matched",
+    Need.NODE_EXPORTER: "each host's node_exporter (--node)",
+    Need.PROXY_LOGS: "nginx's error log, or an access log with $upstream_addr",
+    Need.READINGS: _SCRAPE,
+    Need.READINGS_OR_BACKENDS: f"{_SCRAPE}, or nginx's access log with $upstream_addr",
+    Need.READINGS_OR_JOURNAL: f"{_SCRAPE}, or 'journalctl -o json'",
+    Need.REPLICAS_NAMED: "timed requests that name two or more replicas ($upstream_addr), or each replica's own /metrics",
+    Need.REQUESTS: _REQUESTS,
+    Need.REQUESTS_BESIDES_HEALTH: "requests: /health always passed somewhere, but it passes on a hung engine too",
+    Need.REQUESTS_OR_FPGA_LOG: f"{_REQUESTS}, or the FPGA server's per-second log",
+    Need.ROTATION_LOG: "the rotation's event log",
+    Need.SIZES: "each request's size: its tokens (a run, or 'tidegauge record'), or $request_length in the log",
+    Need.STREAMS: f"at least {FEWEST_STREAMS} streamed replies with a first token after 100 ms (a run, or 'tidegauge record')",
+    Need.TIMED_REQUESTS: "more requests with their latency, enough for a doubling to show",
+    Need.TIMED_REQUESTS_OR_GAUGES: "more requests with their latency, or the server's own gauges",
+}
+
+
+def need_words(diagnosis: Diagnosis, item: NotChecked) -> str:
+    match item.need:
+        case Need.MENDED_CHECK:
+            return f"a mended check: it crashed with {item.error}"
+        case Need.RECOVERY_TIME:
+            after = clock_of(diagnosis)(item.at_s or 0)
+            return f"when a replica was healthy again after {after}: an events file, or {_SCRAPE}"
+        case Need.LEVELS_OF_LOAD:
+            scrape = "" if diagnosis.context.is_fpga else f", or {_SCRAPE}"
+            return f"time at two or more levels of concurrency: 'tidegauge ceiling'{scrape}"
+    return _NEEDS[item.need]
+
+
+def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
+    limits, totals = diagnosis.context.limits, diagnosis.report.figures.totals
+    first, second, *_ = (*item.figures, None, None)
+    lasting, failed = (
+        span(limits.sustained_s),
+        f"of {count(totals.requests, 'request')}, {number(totals.failed)} failed",
+    )
+    return {
+        Ground.COUNTERS_KEPT: f"the counters of {listed(diagnosis.context.replicas) or 'the server'} never started again",
+        Ground.COUNTS_AGREE: f"the replicas counted {number(first)} requests, and {number(second)} came through the proxy",
+        Ground.FAILURES_SCATTERED: f"{failed}, with no burst of them while others were served",
+        Ground.GAUGES_CLEAR: f"the server's own gauges never showed a backlog for {lasting}",
+        Ground.GENERATOR_KEPT_UP: f"the busiest worker used {percent(first)} of a core and kept its schedule",
+        Ground.JOBS_ANSWERED: "whenever the server started jobs, it answered them",
+        Ground.KV_HAD_ROOM: f"KV use peaked at {percent(first)}, with no preemption",
+        Ground.LOAD_EVEN: f"no replica held {number(limits.imbalance_ratio)} times another's requests for {lasting}",
+        Ground.MEMORY_HAD_ROOM: f"available memory never fell below {number(first)} GiB ({percent(second)})",
+        Ground.NO_LOOP: f"nothing restarted {number(limits.loop_restarts)} times in a row",
+        Ground.NO_MONITOR_IN_LOG: "nginx's log shows no client reading /metrics from several replicas",
+        Ground.NO_REFUSALS: "there was no run of 502s from a proxy",
+        Ground.NO_RESTART: "a rotation restarts the server, and it never restarted",
+        Ground.NO_SILENT_REPLICA: "no replica was seen to hold its requests without output while another served",
+        Ground.NO_SLOW_SPAN: f"replies were never {number(limits.least_factor)} times slower than usual for {lasting}, beyond chance",
+        Ground.NO_SWITCH: "the rotation log shows no switch",
+        Ground.ONE_PROCESS_EACH: "each scraped URL stayed one process (other monitors show only in nginx's log)",
+        Ground.OTHER_CAUSE: "it was not what lay behind any harm that was found",
+        Ground.OUTSIDE_THE_SPAN: "it was found only outside this span",
+        Ground.REFUSALS_ENDED: f"the 502s ended within {span(limits.proxy_lag_s)} of a replica's return",
+        Ground.SERVICE_WENT_ON: f"{failed}, and service never stopped",
+        Ground.STREAMS_SPREAD: f"the tokens of {count(first, 'stream')} came spread over time",
+        Ground.THROUGHPUT_HELD: "throughput did not fall at the higher levels of concurrency that were seen",
+        Ground.WAITS_STAYED_SHORT: f"no queue kept waits at {number(limits.slow_factor)} times the usual for {lasting}",
+    }[item.ground]
+
+
+def doubt_words(diagnosis: Diagnosis) -> list[str]:
+    """Clauses that follow "but"."""
+    totals = diagnosis.report.figures.totals
+    words = {
+        Doubt.NO_REQUESTS: "there are no requests here, so failed and slow ones could not be seen",
+        Doubt.NO_TIMINGS: "the requests have no times, so slow ones could not be seen (log $request_time)",
+        Doubt.TOO_FEW_REQUESTS: "too few requests were served for a slow spell to show",
+        Doubt.ONE_CLIENT_SLOW: "one client's requests were slow for a time, with no sizes and no other client to judge them by",
+        Doubt.SCATTERED_FAILURES: f"{count(totals.failed, 'request')} ({percent(totals.error_share)}) failed{', not all of them in an incident' * bool(diagnosis.incidents)}",
+        Doubt.REQUESTS_LEFT_HANGING: f"{count(totals.stalled, 'request')} had gone silent when the run ended",
+        Doubt.GENERATOR_LIMITED: "the load generator was the limit, so the timings include its own delay",
+        Doubt.RECORDS_MISSING: "some records are missing",
+        Doubt.CHECK_CRASHED: "a check crashed",
+    }
+    return [words[doubt] for doubt in diagnosis.doubts]

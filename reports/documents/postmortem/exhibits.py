@@ -1,0 +1,110 @@
+"""An incident's one chart, and its table of before and during."""
+
+import math
+from collections.abc import Callable
+
+from reports.analysis.diagnosis.causes.heavier_requests import HeavierRequests
+from reports.analysis.diagnosis.causes.slowdown import Slowdown
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind
+from reports.analysis.diagnosis.exhibits import Conditions, Drawn, Steps, before_and_during
+from reports.analysis.diagnosis.expectation import Measure
+from reports.analysis.diagnosis.incidents import Incident
+from reports.analysis.diagnosis.postmortem import Diagnosis
+from reports.blocks import Chart, Table
+from reports.charts.data import Mark, OverTime
+from reports.charts.panels import Panel, panel_chart
+from reports.documents.postmortem.load_words import SIZES
+from reports.documents.postmortem.sentences import wording
+from reports.words import ms, number, percent
+from telemetry.spans import join_overlapping
+
+_LEAST_MARGIN_S = 20.0
+_ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "requests_per_s": ("Requests a second", number),
+    "failed_share": ("Failed", percent),
+    "latency_ms": ("Whole reply, median", ms),
+    "ttft_ms": ("First token, median", ms),
+    "tpot_ms": ("Per output token, median", ms),
+    "infer_ms": ("Server's own time, median", ms),
+    "prompt_tokens": ("Prompt tokens, mean", number),
+    "cached_share": ("Prompt tokens cached", percent),
+    "output_tokens": ("Output tokens, mean", number),
+    "body_bytes": ("Reply bytes, mean", number),
+}
+_TIMES = {
+    Measure.REPLY: "Whole reply",
+    Measure.FIRST_TOKEN: "Time to first token",
+    Measure.ANY_FIRST_TOKEN: "Time to first token",
+    Measure.PACE: "Time per token (per kilobyte, in a log)",
+    Measure.COMPUTE: "The server's own time for a job",
+}
+
+
+def conditions_table(diagnosis: Diagnosis, incident: Incident) -> Table | None:
+    if not (sides := before_and_during(diagnosis.context.traffic, incident)):
+        return None
+    rows = [
+        [_ROWS[name][0], *("-" if math.isnan(value) else _ROWS[name][1](value) for value in values)]
+        for name, *values in zip(Conditions._fields, *sides, strict=True)
+        if any(value > 0 for value in values)
+    ]
+    where = incident.subject if incident.subject in diagnosis.context.traffic.replicas else ""
+    return Table([f"On {where}" if where else "", "before and after", "during"], rows)
+
+
+def harm_marks(incident: Incident, label: str = "") -> list[Mark]:
+    """Only the time in which users suffered is shaded. A risk has none, so its cause's time is."""
+    spans = [(harm.start_s, harm.end_s) for harm in incident.harms] or [(incident.start_s, incident.end_s)]
+    return [Mark(start_s, end_s, label * (not n)) for n, (start_s, end_s) in enumerate(join_overlapping(spans))]
+
+
+def incident_chart(diagnosis: Diagnosis, incident: Incident) -> Chart | None:
+    margin_s, (first_s, last_s) = max(_LEAST_MARGIN_S, incident.end_s - incident.start_s), diagnosis.searched_span_s
+    start_s, end_s = max(first_s, incident.start_s - margin_s), min(last_s, incident.end_s + margin_s)
+    if shown := _from_requests(diagnosis, incident, Steps(diagnosis.context.traffic, start_s, end_s)):
+        title, unit, drawn = shown
+        return Chart(title, OverTime(unit, drawn.lines, math.floor(start_s), end_s, drawn.step_s, harm_marks(incident)))
+    has_failures = incident.harm in (HarmKind.OUTAGE, HarmKind.ERRORS) and incident.requests_failed
+    panels = [Panel.OUTCOMES] * bool(has_failures) + [wording(diagnosis, incident.cause).panel, Panel.OUTCOMES]
+    series = diagnosis.series(start_s, end_s)
+    return next(filter(None, (panel_chart(panel, series, harm_marks(incident)) for panel in panels)), None)
+
+
+def _from_requests(diagnosis: Diagnosis, incident: Incident, steps: Steps) -> tuple[str, str, Drawn] | None:
+    """The suspect against the rest, or what was observed against what was expected."""
+    context, cause, slow = diagnosis.context, incident.cause, incident.slow
+    replica = incident.subject if incident.subject in context.traffic.replicas else None
+    if cause.code is FindingCode.STALL and replica:
+        return (
+            "Longest request, by when it was sent",
+            "ms",
+            steps.against_other_replicas(replica, context.traffic.latency_ms, worst=True),
+        )
+    if cause.code is FindingCode.NOISY_CLIENT:
+        return "Requests in flight, by client", "requests", steps.in_flight(incident.subject or "")
+    if cause.code is FindingCode.TRAFFIC_SURGE:
+        return "Requests sent", "requests/s", steps.arrivals()
+    if isinstance(cause.facts, HeavierRequests):
+        what, unit = SIZES[cause.facts.size]
+        return f"Length of {what}", unit, steps.mean_size(cause.facts.size)
+    if cause.code is FindingCode.CACHE_LOSS and any(
+        value is not None for _, value in steps.cached_percent().lines["cached"]
+    ):
+        return "Cached share of prompts", "%", steps.cached_percent()
+    if not slow or incident.harm is not HarmKind.SLOW:
+        return None
+    measure = cause.facts.measure if isinstance(cause.facts, Slowdown) else slow.slowness.measure
+    expectation = context.expectations[measure]
+    if replica and slow.replica:
+        return (
+            f"{_TIMES[measure]}, median",
+            "ms",
+            steps.against_other_replicas(replica, expectation.observed_ms, worst=False),
+        )
+    if cause.code is FindingCode.SLOWDOWN:
+        return (
+            f"{_TIMES[measure]}, against what that load usually gives",
+            "ms",
+            steps.against_expected(expectation, expectation.at_equal_load),
+        )
+    return f"{_TIMES[measure]}, against the usual", "ms", steps.against_expected(expectation, expectation.usual)

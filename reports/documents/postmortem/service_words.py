@@ -1,0 +1,306 @@
+"""Findings about service that stopped or failed."""
+
+from reports.analysis.diagnosis.checks.proxy_lag import HealthSign, ProxyLag
+from reports.analysis.diagnosis.checks.restart import Restart, RestartLoop, RestartSign
+from reports.analysis.diagnosis.checks.rotation import Rotation, RotationFailure, RotationSign
+from reports.analysis.diagnosis.harms.errors import Errors, Maker, Pattern
+from reports.analysis.diagnosis.harms.outage import AllUnhealthy, LogGap, ProxyRefusals, SilentBoard, Unserved
+from reports.analysis.diagnosis.harms.stall import Stall
+from reports.analysis.diagnosis.traffic import UNANSWERED_KIND
+from reports.charts.panels import Panel
+from reports.documents.postmortem.wording import Setting, Wording, words_for
+from reports.words import capitalised, count, listed, number, span
+from telemetry.records import Outcome
+
+_SILENT_BOARD = "Alert when jobs start and none is answered: the socket and its stats stay up, so a ping shows nothing."
+_SUPERVISE = "Have a supervisor restart the chat server, and alert on its port."
+_IN_TURN = "Restart replicas one at a time, waiting for /health, and plan for a gap as long as one copy's start."
+_PROBE = (
+    "Probe each replica with a real one-token request, and restart it when that hangs: /health passes on a hung engine."
+)
+_MOST_NAMED = 3
+_HUNG = "the server took requests and did not answer"
+
+
+def _outage(
+    setting: Setting, reason: str, observed: str, inferred: str | None, remedy: str, panel: Panel = Panel.OUTCOMES
+) -> Wording:
+    title = f"nothing was served for {setting.lasting}"
+    return Wording(title=title, reason=reason, observed=observed, inferred=inferred, remedy=remedy, panel=panel)
+
+
+def _how_they_failed(failures: dict[str, int]) -> str:
+    def way(kind: str) -> str:
+        return "given up by their clients" if kind == UNANSWERED_KIND else f"with {kind}"
+
+    ways = [f"{number(amount)} {way(kind)}" for kind, amount in list(failures.items())[:3]]
+    return listed(ways) if ways[1:] else f"all {way(next(iter(failures)))}"
+
+
+@words_for.register
+def _unserved(facts: Unserved, setting: Setting) -> Wording:
+    observed = f"{count(facts.denied, 'request')} hung without an answer."
+    if facts.failures:
+        observed = f"{count(sum(facts.failures.values()), 'request')} failed, {_how_they_failed(facts.failures)}."
+    if facts.stray_successes:
+        observed += f" Only {number(facts.stray_successes)} got through."
+    if not facts.came_back:
+        observed += " Service had not returned by the end of this span."
+    commonest, remedy = next(iter(facts.failures), Outcome.TIMEOUT), _SILENT_BOARD if setting.is_fpga else _IN_TURN
+    if commonest in (Outcome.TIMEOUT, UNANSWERED_KIND, "HTTP 504"):
+        inferred = f"{capitalised(_HUNG)}: it was hung, not down."
+        return _outage(setting, _HUNG, observed, inferred, _SILENT_BOARD if setting.is_fpga else _PROBE)
+    if commonest == Outcome.CONNECT_ERROR:
+        inferred = "Nothing was listening: the server itself was down."
+        return _outage(setting, "nothing was listening", observed, inferred, _SUPERVISE if setting.is_fpga else remedy)
+    if commonest == "HTTP 502":
+        inferred = "The proxy was up, and had no replica that it could use."
+        return _outage(setting, "the proxy had no replica that it could use", observed, inferred, remedy)
+    if commonest == Outcome.EMPTY and setting.is_fpga:
+        inferred = "The server was up, and the board behind it was not."
+        return _outage(setting, "the board did not answer its server", observed, inferred, remedy)
+    return _outage(setting, f"every request ended with {commonest}", observed, None, remedy)
+
+
+@words_for.register
+def _silent_board(facts: SilentBoard, setting: Setting) -> Wording:
+    observed = (
+        f"The server started {count(facts.unanswered_jobs, 'job')} and answered none, while its sockets stayed open."
+    )
+    inferred = "The board was unreachable. Visitors got silence or empty replies, and no error."
+    return _outage(setting, "the board did not answer its server", observed, inferred, _SILENT_BOARD)
+
+
+@words_for.register
+def _log_gap(_: LogGap, setting: Setting) -> Wording:
+    observed = "The server's log has no line for that time, and its counters then start from zero."
+    return _outage(setting, "the chat server was not running", observed, "The chat server was not running.", _SUPERVISE)
+
+
+@words_for.register
+def _all_unhealthy(_: AllUnhealthy, setting: Setting) -> Wording:
+    observed, inferred = "Every watched replica failed its health check.", "Any request then would have failed."
+    return _outage(setting, "no replica passed its health check", observed, inferred, _IN_TURN, Panel.LOAD)
+
+
+@words_for.register
+def _proxy_refusals(facts: ProxyRefusals, setting: Setting) -> Wording:
+    observed = f"nginx refused {count(facts.denied, 'request')} with 'no live upstreams'."
+    inferred = "Without the access log, requests that got through meanwhile cannot be seen."
+    return _outage(setting, "the proxy had no replica that it could use", observed, inferred, _IN_TURN)
+
+
+def _error_reason_and_remedy(facts: Errors) -> tuple[str, str]:
+    kind = next(iter(facts.failures))
+    who = {Maker.PROXY: "the proxy", Maker.SERVER: "the server"}.get(facts.made_by, "the server or its proxy")
+    after = f" after {span(facts.limit_s)}" if facts.limit_s else ""
+    return {
+        Pattern.RATE_LIMIT: (
+            f"{who} refused them at once with {kind}, as a limit on rate or connections does",
+            "Raise the limit or give it a burst (in nginx, limit_req and limit_conn), or have clients wait and try again.",
+        ),
+        Pattern.SIZE_LIMIT: (
+            f"{who} refused them as too large, with {kind}",
+            "Raise client_max_body_size in the proxy or --max-model-len in the server, whichever refused them, or send less.",
+        ),
+        Pattern.TIME_LIMIT: (
+            f"{who} timed them out{after}",
+            "Raise the proxy's timeout (in nginx, proxy_read_timeout) above your longest reply, or have clients stream.",
+        ),
+        Pattern.LOST_BATCHES: (
+            "the board lost some batches, which the server answers with silence",
+            "Read the chat server's own output for failed batches, and check its link to the board.",
+        ),
+        Pattern.NO_ANSWER: (
+            f"no answer came, and their clients gave up{after}",
+            "Find them in the server's own log by their request ids. Scrape each replica with --replica to see which held them.",
+        ),
+        Pattern.BAD_REQUEST: (
+            f"{who} rejected them with {kind}",
+            "Read the rejection's text in the client's log: its key, model name or request is not what the server expects.",
+        ),
+        Pattern.UNREACHABLE: (
+            f"a replica could not be reached or broke off ({kind})",
+            "Import the proxy's error log, and read the journal of the replica that it names.",
+        ),
+        Pattern.SERVER_ERROR: (
+            f"{who} failed them with {kind}",
+            "Read the server's own log from that time for the error, and for what was changed just before.",
+        ),
+    }[facts.pattern]
+
+
+@words_for.register
+def _errors(facts: Errors, setting: Setting) -> Wording:
+    reason, remedy = _error_reason_and_remedy(facts)
+    shared = [f"nearly all came from {facts.client}"] if facts.client else []
+    if facts.replica:
+        shared.append(f"nearly all were on {facts.replica}")
+    elif len(facts.replicas) > 1:
+        shared.append(
+            f"they were on {listed(facts.replicas) if len(facts.replicas) <= _MOST_NAMED else count(len(facts.replicas), 'replica')}"
+        )
+    failed = f"{number(facts.failed)} of {count(facts.requests, 'request')} failed"
+    return Wording(
+        title=f"{failed} in {setting.lasting}",
+        reason="; ".join([reason, *shared]),
+        observed=" ".join(
+            [f"{failed}, {_how_they_failed(facts.failures)}.", *(f"{capitalised(clause)}." for clause in shared)]
+        ),
+        inferred=f"{capitalised(reason)}.",
+        remedy=remedy,
+        panel=Panel.OUTCOMES,
+    )
+
+
+@words_for.register
+def _stall(facts: Stall, setting: Setting) -> Wording:
+    observed = "Its gauges showed requests running, while its counters and its KV cache stood still."
+    if facts.held:
+        observed = f"It held {count(facts.held, 'request')} with no output, while the others served {number(facts.served_elsewhere)}."
+    if facts.failed_scrapes:
+        observed += f" It failed {count(facts.failed_scrapes, 'health check')} meanwhile."
+    return Wording(
+        title=f"{setting.subject} gave no output for {setting.lasting}",
+        reason=f"{setting.subject} stalled{' while the others served' * bool(facts.served_elsewhere)}",
+        observed=observed,
+        inferred="It was frozen or hung. It still took connections, so the proxy went on using it.",
+        remedy=f"Read the journal and kernel log of {setting.subject} for a pause, swapping or a hung GPU. {_PROBE}",
+        panel=Panel.LOAD,
+    )
+
+
+@words_for.register
+def _proxy_lag(facts: ProxyLag, setting: Setting) -> Wording:
+    inferred = "After max_fails failures nginx bars a replica for fail_timeout, and never checks on it meanwhile."
+    remedy = "Lower fail_timeout in the upstream block (2s works), or set max_fails=0, or reload nginx when a replica is back."
+    if facts.finished_meanwhile >= 2:
+        inferred += " Successes were mixed with the 502s, so each nginx worker was keeping its own bar."
+        remedy += " Add a 'zone' to the block, so that the workers share one."
+    elif facts.longest_meanwhile_ms:
+        inferred += (
+            " It then lets one trial request through, and lifts the bar only when that ends; "
+            f"here it took {span(facts.longest_meanwhile_ms / 1000)}."
+        )
+    source = {
+        HealthSign.NOTE: "the events say",
+        HealthSign.HEALTH_CHECK: "its /health shows",
+        HealthSign.SERVED_REQUEST: "a request that it served shows",
+    }[facts.healthy_by]
+    lag = f"{'at least ' * (facts.healthy_by is HealthSign.SERVED_REQUEST)}{setting.lasting}"
+    return Wording(
+        title=f"nginx went on refusing requests for {lag} after a replica was healthy",
+        observed=(
+            f"{setting.subject or 'A replica'} was healthy at {setting.clock(setting.finding.start_s)}, as {source}. "
+            f"nginx then refused {count(facts.refused, 'more request')}, until {setting.clock(setting.finding.end_s)}."
+        ),
+        inferred=inferred,
+        remedy=remedy,
+        panel=Panel.OUTCOMES,
+    )
+
+
+def _named(subject: str) -> str:
+    return f"replica {subject}" if ":" in subject else subject
+
+
+def _restart_title_and_observed(facts: Restart, setting: Setting) -> tuple[str, str]:
+    start, end, last_up = map(setting.clock, (setting.finding.start_s, setting.finding.end_s, facts.last_up_s or 0))
+    name, systemd = (
+        _named(setting.subject),
+        f"systemd{f' on {facts.host}' if facts.host else ''} saw it stop at {start}",
+    )
+    restarted = f"{name} restarted, taking {setting.lasting}"
+    new_counters = f"It last answered at {last_up}, and was back at {end} with new counters."
+    return {
+        RestartSign.NEW_COUNTERS: (restarted, new_counters),
+        RestartSign.BETWEEN_RUNS: (f"{name} restarted between two runs", new_counters),
+        RestartSign.FAILING_HEALTH: (
+            f"{name} went down, and was not back {setting.lasting} later",
+            f"It last passed its health check at {last_up}, and was still failing it when the data ends.",
+        ),
+        RestartSign.FPGA_COUNTERS: (restarted, f"Its counters fell back to zero between {start} and {end}."),
+        RestartSign.UNIT_STARTED: (restarted, f"{systemd}, and started it at {end}. Loading a model takes longer."),
+        RestartSign.UNIT_FAILED: (f"{setting.subject} failed to start", f"{systemd}, and could not start it."),
+        RestartSign.NO_REQUESTS: (
+            f"{name} was out of service",
+            "It usually takes a share of the requests, and took none.",
+        ),
+    }[facts.seen_by]
+
+
+@words_for.register
+def _restart(facts: Restart, setting: Setting) -> Wording:
+    title, observed = _restart_title_and_observed(facts, setting)
+    if setting.is_fpga:
+        inferred, remedy = (
+            "Every visitor was disconnected, and their pages reconnected.",
+            "Restart it when few are connected.",
+        )
+        return Wording(title=title, observed=observed, inferred=inferred, remedy=remedy, panel=Panel.CONCURRENCY)
+    if facts.ok + facts.failed:
+        observed += f" Meanwhile {count(facts.ok, 'request')} succeeded and {number(facts.failed)} failed."
+    none_did = f"{'For part of that time, no' if facts.ok else 'No'} other copy carried the load."
+    return Wording(
+        title=title,
+        observed=observed,
+        inferred={True: "The other copy carried the load.", False: none_did, None: None}[facts.others_carried_load],
+        remedy="If it was not planned, read the unit's journal from just before. Keep a second copy serving through it.",
+        panel=Panel.LOAD,
+    )
+
+
+@words_for.register
+def _restart_loop(facts: RestartLoop, setting: Setting) -> Wording:
+    unit, suspects = facts.unit, listed(facts.started_before_each)
+    observed = f"It restarted {facts.restarts} times, about every {span(facts.every_s)}."
+    inferred = "Something keeps stopping it: a watchdog, a conflicting unit or a crash."
+    remedy = "Import 'journalctl -o json' from that host to name the unit. Disable it with 'systemctl disable --now'."
+    if suspects:
+        observed += f" Each time {unit or 'it'} stopped, {suspects} had just started."
+        inferred = f"Starting {suspects} stops it, as a watchdog and a Conflicts= line would."
+        remedy = (
+            f"Run 'systemctl disable --now' on {suspects} and any timer of theirs. "
+            "Stopping is not enough: enabled units come back."
+        )
+    elif unit:
+        observed += f" The unit is {unit}."
+        remedy = f"Read the journal of {unit} before each stop. Disable any watchdog with 'systemctl disable --now'."
+    return Wording(
+        title=f"{_named(setting.subject)} restarted {facts.restarts} times in {setting.lasting}",
+        observed=observed,
+        inferred=inferred,
+        remedy=remedy,
+        panel=Panel.CONCURRENCY if setting.is_fpga else Panel.LOAD,
+    )
+
+
+@words_for.register
+def _rotation(facts: Rotation, setting: Setting) -> Wording:
+    ending = (
+        "had not ended after"
+        if facts.seen_by is RotationSign.LOGGED_START_ONLY
+        else "failed after"
+        if facts.failure
+        else "took"
+    )
+    observed = {
+        RotationSign.LOGGED: "The rotation log shows its start and its end, by another machine's clock.",
+        RotationSign.LOGGED_START_ONLY: "The rotation log shows its start, and no end.",
+        RotationSign.NEW_NAME: "The server restarted, and its stats then named another model.",
+    }[facts.seen_by]
+    if facts.phases_s:
+        observed += f" Its phases: {listed([f'{name} {span(seconds)}' for name, seconds in facts.phases_s.items()])}."
+    inferred = "The board holds one model, so every visitor waited at the same time."
+    remedy = "Rotate less often, or when few are connected. Most of the wall is not the FPGA's reload, so shorten the other steps."
+    if facts.failure:
+        observed += {
+            RotationFailure.PORT_DOWN: " The board's port stayed down.",
+            RotationFailure.UNREACHABLE: " The activation failed: the board was unreachable.",
+            RotationFailure.BAD_HEALTH: f" The activation failed: {facts.health}.",
+            RotationFailure.OVERDUE: " It should have ended long before.",
+        }[facts.failure]
+        inferred = "The board was probably left without a working model."
+        remedy = "Make the rotation fall back to the last good model when its health check fails."
+    title = f"the rotation to {setting.subject} {ending} {setting.lasting}"
+    return Wording(title=title, observed=observed, inferred=inferred, remedy=remedy, panel=Panel.OUTCOMES)

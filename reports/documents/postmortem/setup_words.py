@@ -1,0 +1,66 @@
+"""Findings about how things are set up."""
+
+from reports.analysis.diagnosis.checks.buffering import Lumps
+from reports.analysis.diagnosis.checks.memory_pressure import LowMemory
+from reports.analysis.diagnosis.checks.mixed_counters import MixedCounters
+from reports.charts.panels import Panel
+from reports.documents.generator import generator_reasons
+from reports.documents.postmortem.wording import Setting, Wording, words_for
+from reports.words import count, listed, ms, number, percent
+from telemetry.results import GeneratorFigures
+from telemetry.signals import MEMORY_AVAILABLE
+
+
+@words_for.register
+def _buffering(facts: Lumps, _: Setting) -> Wording:
+    return Wording(
+        title="replies arrived in one lump instead of streaming",
+        observed=(
+            f"In {number(facts.lumps)} of {count(facts.streams, 'stream')}, every token came at once, "
+            f"after {ms(facts.median_latency_ms)} at the median."
+        ),
+        inferred=(
+            "Something between the server and the client holds the stream until it ends, "
+            "so time to first token is the whole reply's."
+        ),
+        remedy="Set 'proxy_buffering off' for this location, and take text/event-stream out of gzip_types.",
+        panel=Panel.TTFT,
+    )
+
+
+@words_for.register
+def _low_memory(facts: LowMemory, setting: Setting) -> Wording:
+    return Wording(
+        title=f"{setting.subject} had only {number(facts.available_gib)} GiB of memory left",
+        observed=f"Available memory fell to {percent(facts.available_share)} of the host's.",
+        inferred="Other work shares this machine with the model. If memory runs out, the whole host can hang.",
+        remedy=(
+            "Lower that copy's --gpu-memory-utilization (0.04 frees 5 GiB of 128) and restart it while "
+            "another serves, or move the other work."
+        ),
+        panel=MEMORY_AVAILABLE,
+    )
+
+
+@words_for.register
+def _mixed_counters(facts: MixedCounters, setting: Setting) -> Wording:
+    readings = f"{count(facts.readings, 'reading')} {'of' if facts.by_us else 'by'} {setting.subject}"
+    processes = f" They came from {facts.processes} different processes." if facts.processes > 1 else ""
+    return Wording(
+        title="metrics were read through the proxy",
+        observed=f"{readings} went through the proxy.{processes}",
+        inferred="Counters read this way jump back and forth, so any rate or alert made from them is wrong.",
+        remedy="Read each replica's /metrics at its own address, work out rates for each, and then sum them.",
+        panel=Panel.TOKENS,
+    )
+
+
+@words_for.register
+def _generator_limited(facts: GeneratorFigures, _: Setting) -> Wording:
+    return Wording(
+        title="the load generator, not the server, was the limit",
+        observed=f"In this run, {listed(generator_reasons(facts.health))}.",
+        inferred="Its timings include our own delay, so treat any slowness found here with doubt.",
+        remedy="Add --workers, or run the generator on a machine of its own.",
+        panel=Panel.CONCURRENCY,
+    )

@@ -1,0 +1,40 @@
+"""Which cancelled requests were failures: those whose client gave up after an unusually long silence.
+
+Someone who stops a flowing reply, or leaves at once, was not failed. What is unusual depends on the run's other
+requests, so a run is marked afresh whenever it gains rows.
+"""
+
+from telemetry.records import Cancellation
+from telemetry.sql import is_one_of, percentile
+
+_LEAST_SILENCE_MS = 2000
+# So long a silence counts however slow the server usually is. A stream is expected to begin sooner than a whole reply.
+_ENOUGH_IN_A_STREAM_MS, _ENOUGH_MS = 10_000, 30_000
+_TIMES_THE_MEDIAN = 5  # this bounds the p95, which a long freeze would otherwise raise
+
+_ENDED_BY_US = is_one_of("error", (reason for reason in Cancellation if reason is not Cancellation.ON_PURPOSE))
+_LEFT_BY_CLIENT = f"outcome = 'cancelled' AND NOT coalesce({_ENDED_BY_US}, false)"
+_NOTHING_CAME = "ttft_ms IS NULL AND coalesce(body_bytes, 0) = 0 AND coalesce(output_tokens, 0) = 0"
+_LAST_OUTPUT_MS = "ttft_ms + if(chunks = 1 OR output_tokens = 1, 0, tpot_ms * (output_tokens - 1))"
+
+
+def _unusual_above(wait_ms: str) -> str:
+    return f"least({percentile(wait_ms, 95)}, {_TIMES_THE_MEDIAN} * {percentile(wait_ms, 50)})"
+
+
+def _limit(usual_ms: str, enough_ms: object) -> str:
+    return f"greatest({_LEAST_SILENCE_MS}, least({usual_ms}, {enough_ms}))"
+
+
+def mark_unanswered_sql(runs: str, table: str = "requests") -> str:
+    """A statement for the rows that meet `runs`. Where a log does not say how long a client waited, it counts."""
+    enough_ms = f"if(http_status = 200, {_ENOUGH_IN_A_STREAM_MS}, {_ENOUGH_MS})"
+    return f"""UPDATE {table} r SET unanswered = if({_NOTHING_CAME},
+            coalesce(latency_ms >= {_limit("wait_ms_above", enough_ms)}, true),
+            coalesce(latency_ms - ({_LAST_OUTPUT_MS}) >= {_limit("gap_ms_above", _ENOUGH_IN_A_STREAM_MS)}, false))
+        FROM (SELECT run_id AS id, {_unusual_above("waited_ms")} AS wait_ms_above,
+                {_unusual_above("gap_ms")} AS gap_ms_above
+            FROM (SELECT run_id, if(outcome = 'ok', coalesce(ttft_ms, header_ms, latency_ms), NULL) AS waited_ms,
+                    if(outcome = 'ok', max_gap_ms, NULL) AS gap_ms FROM {table}
+                WHERE run_id IN (SELECT run_id FROM {table} WHERE {runs} AND {_LEFT_BY_CLIENT})) GROUP BY run_id)
+        WHERE r.run_id = id AND {_LEFT_BY_CLIENT}"""
