@@ -6,6 +6,7 @@ targets cover those that really did double the median latency or fail 5% of the 
 
 import argparse
 import concurrent.futures
+import itertools
 import math
 import statistics
 import sys
@@ -55,7 +56,8 @@ def diagnosed(day, jobs):
 
 def strength(day, jobs):
     """The median latency over what the same requests take without the fault, and the share that it failed."""
-    fault, healthy = day.fault, {job.number: job for job in day.simulate(None)}
+    fault = day.fault
+    healthy = {job.number: job for job in day.simulate(None, until_s=fault.end_s + 10 * day.reply_s)}
     since_s = fault.end_s - (fault.end_s - fault.start_s) / (4 if fault.name == "creep" else 1)
     during = [job for job in jobs if since_s <= job.sent_s < fault.end_s]
     factors = []
@@ -103,7 +105,7 @@ def print_confusion(strong, healthy):
 
 def print_sensitivity(trials, label, value, bands):
     print(f"\n| {label} | Days | Found |\n|---|---|---|")
-    for low, high in zip(bands, bands[1:], strict=False):
+    for low, high in itertools.pairwise(bands):
         own = [one for one in trials if low <= value(one) < high]
         print(f"| {low:g} to {high:g} | {len(own)} | {share(own, lambda one: one.cause is not None):.0%} |")
 

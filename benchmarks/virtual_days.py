@@ -103,10 +103,11 @@ class Day:
         self.headers_at_once, self.logs_request_length = random.random() < 0.5, random.random() < 0.5
         self.logs_request_length |= name == "longer prompts"
         # The time of a typical request follows from how full the servers are to be at the day's peak.
-        capacity = sum(self.slots / self.slowing(self.slots, 0) / speed for speed in self.speeds)
+        self.prefill_share = random.uniform(0.05, 0.35)
+        when_full = self.slowing(self.slots, self.slots * self.prefill_share)
+        capacity = sum(self.slots / when_full / speed for speed in self.speeds)
         mean_s = random.uniform(0.05, 0.5) * capacity / (self.per_s * (1 + self.rhythm))
         self.reply_s = min(mean_s / math.exp(self.size_spread**2 / 2), 20, self.length_s / 60)
-        self.prefill_share = random.uniform(0.05, 0.35)
         self.patience_s = max(30, 40 * self.reply_s)
         self.fault = self._draw_fault(Random(f"fault {self.seed}")) if name else None
 
@@ -164,8 +165,8 @@ class Day:
             jobs += (replace(job, prompt=job.prompt * heavy, output=job.output * heavy) for job in added)
         return sorted(jobs, key=lambda job: job.sent_s)
 
-    def simulate(self, fault):
-        return _Servers(self, fault).serve(self.jobs(fault))
+    def simulate(self, fault, until_s=math.inf):
+        return _Servers(self, fault).serve([job for job in self.jobs(fault) if job.sent_s < until_s])
 
     def address(self, replica):
         return None if replica is None else f"10.0.0.{replica + 1}:8000"
@@ -212,7 +213,7 @@ class _Servers:
         count, random = len(day.speeds), Random(f"wander {day.seed}")
         self._running, self._waiting = [[] for _ in range(count)], [deque() for _ in range(count)]
         self._advanced_s, self._turn, self._deadlines = [0.0] * count, itertools.count(), []
-        self._due_s = [math.inf] * count
+        self._due_s, self._factors = [math.inf] * count, [1.0] * count
         self._waves = [(log_uniform(random, 30, 3600), random.uniform(0, 7)) for _ in range(3)]
         self._timeout_s = math.inf
 
@@ -229,9 +230,9 @@ class _Servers:
         return factor * fault.strength if self._name in ("all slower", "one slower") else factor
 
     def _advance(self, replica, to_s):
-        """Does the work since the replica was last looked at, and starts what there is room for."""
+        """Does the work since the replica was last looked at."""
         day, running, from_s = self._day, self._running[replica], self._advanced_s[replica]
-        factor = self._cost_factor(replica, from_s)
+        factor = self._factors[replica]
         for job in list(running):
             job.left_s -= (to_s - from_s) / factor
             job.frozen_s += (to_s - from_s) * (factor == math.inf and job.first_s is not None)
@@ -251,7 +252,8 @@ class _Servers:
                 job.left_s = job.luck * day.reply_s * day.prefill_share * (0.15 + 0.85 * uncached)
                 running.append(job)
         least_s = min((job.left_s for job in running), default=math.inf)
-        self._due_s[replica] = now_s + max(least_s, 1e-7) * self._cost_factor(replica, now_s)
+        self._factors[replica] = self._cost_factor(replica, now_s) if running else 1.0
+        self._due_s[replica] = now_s + max(least_s, 1e-7) * self._factors[replica]
 
     def _refusal(self, job):
         fault, name = self._fault, self._name

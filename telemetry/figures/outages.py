@@ -37,7 +37,7 @@ _LEAST_QUIET_S = 120
 _NEXT_SUCCESS_S = 10  # a success this soon after the last failure marks the end
 _STREAMED_MS = "latency_ms - ttft_ms"
 _NEARBY_S = 60
-_FEWEST_IF_SPARSE, _SPARSE_GAP_S = 8, 10
+FEWEST_IF_SPARSE, _SPARSE_GAP_S = 8, 10
 _FEWEST_MISSING_REPLIES = 5  # that would have ended during a hang, at the pace of the time around it
 _MOST_STRAYS, _MOST_STRAY_SHARE = 2, 0.1  # an outage survives whichever allows more
 # A stretch is put down to chance if the run would have one so long more often than this.
@@ -143,7 +143,7 @@ def _search(db: Db, scope: Scope, denied: str, served_us: str) -> list[Outage]:
 def _is_few_and_sparse(stretch: _Stretch) -> bool:
     """Nobody knows what would have become of a request between them."""
     gap_s = (stretch.last_denial_s - stretch.first_denial_s) / max(stretch.denied - 1, 1)
-    return stretch.denied < _FEWEST_IF_SPARSE and gap_s > _SPARSE_GAP_S
+    return stretch.denied < FEWEST_IF_SPARSE and gap_s > _SPARSE_GAP_S
 
 
 def _kept_streaming(db: Db, around: Scope, outage: Outage, usual_streamed_ms: Callable[[], float | None]) -> bool:
@@ -180,8 +180,8 @@ def _moments(scope: Scope, denied: str, served_us: str = LAST_SEEN_US) -> str:
     """A denial is placed where service stopped for that request, and a success at `served_us`.
 
     A reply that came very late gives two moments: a denial when it was sent, and a success when it ended. `what` is
-    `served`, or the kind of denial: `denied` (it failed), `late` (its first token was, or never came), `long` (its whole reply was,
-    and its first token is unknown) or `left` (its client gave up, after a wait that is unknown).
+    `served`, or the kind of denial: `denied` (it failed), `late` (its first token was, or never came), `long` (its
+    whole reply was, and its first token is unknown) or `left` (its client gave up, after a wait that is unknown).
     """
     last_output_us = f"{START_US} + (1000 * (ttft_ms + coalesce(tpot_ms * (output_tokens - 1), 0)))::BIGINT"
     return f"""SELECT CASE
@@ -190,7 +190,8 @@ def _moments(scope: Scope, denied: str, served_us: str = LAST_SEEN_US) -> str:
                 ELSE {START_US} END AS at_us,
             CASE WHEN outcome = 'cancelled' AND latency_ms IS NULL THEN 'left'
                 WHEN outcome = 'ok' AND ttft_ms IS NULL THEN 'long'
-                WHEN outcome IN ('ok', 'timeout', 'cancelled') OR http_status = 504 THEN 'late' ELSE 'denied' END AS what, end_us
+                WHEN outcome IN ('ok', 'timeout', 'cancelled') OR http_status = 504 THEN 'late'
+                ELSE 'denied' END AS what, end_us
         FROM (SELECT *, {LAST_SEEN_US} AS end_us FROM {scope.requests} WHERE {denied})
         UNION ALL SELECT {served_us} AS at_us, 'served', at_us FROM {scope.requests} WHERE outcome = 'ok'"""
 

@@ -149,8 +149,8 @@ def _mark_dead_streams(db: Db, run_id: str) -> None:
                 SELECT request_id AS dead_id, source FROM requests JOIN deaths
                     ON second = {LAST_SEEN_US} // 1000000 AND coalesce(backend = subject, true)
                 WHERE run_id = $1 AND {_FROM_LOG} AND http_status = 200
-                QUALIFY row_number() OVER (
-                    PARTITION BY second, subject ORDER BY outcome != 'truncated', outcome = 'ok', {END_US} DESC, request_id) <= n)
+                QUALIFY row_number() OVER (PARTITION BY second, subject
+                    ORDER BY outcome != 'truncated', outcome = 'ok', {END_US} DESC, request_id) <= n)
             WHERE run_id = $1 AND outcome IN ('ok', 'cancelled') AND request_id = dead_id""",
         run_id,
     )

@@ -12,8 +12,8 @@ import pytest
 import typer
 
 import tidegauge
-from reports.analysis.diagnosis.context import Thresholds
-from reports.analysis.diagnosis.postmortem import all_checks
+from reports.analysis.diagnosis.codes import Doubt, FindingCode
+from reports.analysis.diagnosis.thresholds import Thresholds
 from support.paths import CAPTURES, ROOT
 from support.rows import T0, plant, request
 from support.servers import free_port
@@ -95,7 +95,7 @@ def test_links_findings_thresholds_the_api_and_the_log_format_are_documented():
     for page in PAGES:
         assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#]+)", page.read_text()))
     findings, api = ((ROOT / f"docs/{name}.md").read_text() for name in ("postmortems", "api"))
-    assert all(f"| `{code}` |" in findings for check in all_checks() for code in check.CODES)
+    assert all(f"| `{code}` |" in findings for code in (*FindingCode, *Doubt))
     assert all(f"`{field.name}` {field.default:g}" in findings for field in dataclasses.fields(Thresholds))
     assert all(f"`{name}" in api for name in tidegauge.__all__)
     assert (ROOT / "examples/nginx-log-format.conf").read_text() in (ROOT / "docs/replicas.md").read_text()

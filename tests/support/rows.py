@@ -5,6 +5,7 @@ import os
 import msgspec
 
 from telemetry.records import Request, Run
+from telemetry.store.unanswered import mark_unanswered_sql
 
 T0 = 1_798_000_000
 
@@ -19,4 +20,5 @@ def plant(db, run_id="run", run=None, **tables):
     db.insert("runs", run_id, [record])
     for table, records in tables.items():
         db.insert(table, run_id, records)
+    db.execute(mark_unanswered_sql("true"))
     return record

@@ -110,6 +110,7 @@ class Doubt(StrEnum):
     NO_TIMINGS = "no_timings"
     TOO_FEW_REQUESTS = "too_few_requests"
     ONE_CLIENT_SLOW = "one_client_slow"
+    SLOW_SPELLS = "slow_spells"
     SCATTERED_FAILURES = "scattered_failures"
     REQUESTS_LEFT_HANGING = "requests_left_hanging"
     GENERATOR_LIMITED = "generator_limited"

@@ -18,6 +18,7 @@ from reports.analysis.diagnosis.scan import (
     Indexes,
     clumping,
     mean,
+    threshold_for,
 )
 from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
 from telemetry.spans import join_overlapping
@@ -28,8 +29,10 @@ _FEWEST_REQUESTS, _FEWEST_FROM_A_CLIENT = 5, 3
 _LEAST_SIZE_DEVIATION = 0.1
 # A queue outlasts the work that made it, so the start of a span is looked at by itself too.
 _ONSET_SHARES, _SHORTEST_ONSET_S = (1, 0.5, 0.25, 0.1), 8
+_LEAD_S = 2  # the work that slows a span begins just before it
 LEAST_RISE = 1.3
-_LEAST_CACHE_FALL, _MOST_CACHE_KEPT = 0.15, 0.7
+_HEAVY_TAIL_MARGIN = 2.5  # one long session of large requests scores far more often than a bell curve says
+_LEAST_CACHE_FALL, _MOST_CACHE_KEPT, _MOST_PROMPT_GROWTH = 0.15, 0.7, 2
 _LEAST_CLIENT_WORK, _LEAST_SHARE_GAINED, _OVER_PRECEDENT = 0.25, 0.1, 2
 
 
@@ -88,10 +91,18 @@ class Calm:
         self._starts, self._ends = starts[ends > starts], ends[ends > starts]
         self._mean_gap_s = (last_s - first_s) / max(len(traffic), 1)
 
+    def has_more_work(self, start_s: float, end_s: float) -> bool:
+        """Beyond chance among all spans of that length, against both the time around it and the whole run."""
+        spans_like_it = (self._traffic.sent_s[-1] - self._traffic.sent_s[0]) / max(end_s - start_s, 1)
+        least_score = _HEAVY_TAIL_MARGIN * threshold_for(spans_like_it)
+        changes = (self.contrast(start_s, end_s, far).work for far in (False, True))
+        return all(work is not None and work.score >= least_score for work in changes)
+
     def contrast(self, start_s: float, end_s: float, far: bool = False) -> "Contrast":
         """With the nearest calm time on either side, or with all of it."""
         reach_s = min(max(_LEAST_REACH_S, _REACH_IN_SPANS * (end_s - start_s)), _MOST_REACH_S)
         reach_s = math.inf if far else max(reach_s, _FEWEST_CALM_REQUESTS * self._mean_gap_s)
+        start_s -= _LEAD_S
         pieces, left_s = [], reach_s
         for place in range(np.searchsorted(self._starts, start_s) - 1, -1, -1):
             to_s = min(self._ends[place], start_s)
@@ -130,6 +141,9 @@ class Contrast:
         parts = [(rows, length_s) for rows, length_s in parts if len(rows) >= _FEWEST_REQUESTS]
         sizes = {size: _best(self._size(size, [rows for rows, _ in parts])) for size in Size}
         clients = [change for part in parts if (change := self._client(*part))]
+        clients = [
+            change for change in clients if not any(self._others_rose(change.client, *part) for part in parts[:2])
+        ]
         return WorkChange(
             rate=_best(rates),
             sizes={size: change for size, change in sizes.items() if change},
@@ -151,7 +165,8 @@ class Contrast:
     def _dispersion(self, length_s: float, weights: Floats | None = None) -> float:
         bins, count = self._bins(length_s)
         sums = np.bincount(bins, weights, count)
-        return max(1.0, float(sums.var(ddof=1) / sums.mean()))
+        sampling_error = math.sqrt(2 / (count - 1))
+        return max(1.0, float(sums.var(ddof=1) / sums.mean()) / (1 + sampling_error / 2))
 
     def _rate(self, rows: Indexes, length_s: float) -> Change:
         score = self._poisson_score(len(self.before), len(rows), length_s) / self._dispersion(length_s)
@@ -194,7 +209,8 @@ class Contrast:
         )
         kept = max(cached_during / length_s * self.calm_s, cached_during / len(during) * len(before))
         is_lost = has_cache_fallen(change.before, change.during) and kept <= _MOST_CACHE_KEPT * cached_before
-        return change if is_lost else None
+        growth = traffic.prompt_tokens[during].mean() / traffic.prompt_tokens[before].mean()
+        return change if is_lost and growth < max(_MOST_PROMPT_GROWTH, math.sqrt(1 / max(change.ratio, 1e-3))) else None
 
     @functools.cached_property
     def _mean_sizes(self) -> dict[Size, float]:
@@ -211,6 +227,12 @@ class Contrast:
     @functools.cached_property
     def _calm_work(self) -> Floats:
         return self._work_of(self.before)
+
+    def _others_rose(self, client: str, rows: Indexes, length_s: float) -> bool:
+        """If everybody else's work doubled too, one client only stands out by luck."""
+        others = rows[self.traffic.client[rows] != self.traffic.clients.index(client)]
+        usual = self._calm_work.sum() * length_s / self.calm_s
+        return len(others) > 0 and bool(self._work_of(others).sum() > 2 * usual)
 
     def _client(self, rows: Indexes, length_s: float) -> ClientChange | None:
         """The client that brought most of the added work, if no client does the like in calm times."""

@@ -1,6 +1,6 @@
 """How a time grows with a request's size and with the load that it met.
 
-    time = (fixed + each size times its own rate) x (1 + slope x load)
+    time = (fixed + each size times its own rate) x (1 + each load times its own slope)
 
 The fit compares each request only with its neighbours in time on the same replica. Whatever slowed them all, such as an
 incident, then drops out and teaches the model nothing. It minimises a Cauchy loss on the logs by Gauss-Newton steps,
@@ -14,39 +14,48 @@ import numpy as np
 from reports.analysis.diagnosis.scan import Floats, Indexes, deviation
 
 _NEIGHBOURS, _MOST_BLOCKS = 24, 200
-_STEPS, _DAMPING, _LONGEST_STEP = 25, 0.02, 0.7
+_STEPS, _DAMPING, _LONGEST_STEP = 20, 0.02, 0.7
 _CAUCHY_DEVIATIONS, _LEAST_DEVIATION = 2.4, 0.05
+_SMALLEST_PERCENT, _LEAST_SPREAD_SHARE = 2, 0.1
 _FIRST_SLOPE, _STEEPEST_SLOPE = 0.1, 1.0  # at the steepest, requests take turns
 
 
 @dataclass
 class CostModel:
     for_size: Floats  # each request's cost alone, up to one factor for them all
-    slope: float
+    slopes: Floats
 
 
-def fit_cost(times: Floats, sizes: list[Floats], load: Floats, replica: Indexes) -> CostModel:
-    terms = np.column_stack([np.ones(len(times)), *(size / max(float(np.median(size)), 1) for size in sizes)])
+def fit_cost(times: Floats, sizes: list[Floats], loads: list[Floats], replica: Indexes) -> CostModel:
+    terms = np.column_stack([np.ones(len(times)), *map(_above_the_smallest, sizes)])
     rows, block = _blocks(replica)
-    logs, own_terms, own_load = np.log(times[rows]), terms[rows], load[rows]
-    # Fitting the logs of the rates and the slope keeps them above zero.
-    fitted = np.append(np.zeros(terms.shape[1]), np.log(_FIRST_SLOPE))
+    logs, own_terms, own_loads = np.log(times[rows]), terms[rows], np.column_stack(loads)[rows]
+    rates, slopes = slice(terms.shape[1]), slice(terms.shape[1], None)
+    # Fitting the logs of the rates and the slopes keeps them above zero.
+    fitted = np.append(np.zeros(terms.shape[1]), np.log([_FIRST_SLOPE] * len(loads)))
     weights = np.ones(len(rows))
 
     def within_blocks(values: Floats) -> Floats:
         return values - (np.bincount(block, weights * values) / np.bincount(block, weights))[block]
 
     for _ in range(_STEPS):
-        parts, crowding = own_terms * np.exp(fitted[:-1]), np.exp(fitted[-1]) * own_load
-        alone = parts.sum(axis=1)
-        misses = within_blocks(logs - np.log(alone) - np.log1p(crowding))
+        parts, crowding = own_terms * np.exp(fitted[rates]), own_loads * np.exp(fitted[slopes])
+        alone, crowded = parts.sum(axis=1), 1 + crowding.sum(axis=1)
+        misses = within_blocks(logs - np.log(alone * crowded))
         weights = 1 / (1 + (misses / (_CAUCHY_DEVIATIONS * max(deviation(misses), _LEAST_DEVIATION))) ** 2)
-        gradients = np.column_stack([within_blocks(g) for g in (*(parts.T / alone), crowding / (1 + crowding))])
+        gradients = np.column_stack([within_blocks(g) for g in (*(parts.T / alone), *(crowding.T / crowded))])
         weighted = gradients.T * weights
         step = np.linalg.solve(weighted @ gradients + _DAMPING * np.eye(len(fitted)), weighted @ misses)
         fitted += step / max(1, np.abs(step).max() / _LONGEST_STEP)
-        fitted[-1] = min(fitted[-1], np.log(_STEEPEST_SLOPE))
-    return CostModel(terms @ np.exp(fitted[:-1]), float(np.exp(fitted[-1])))
+        fitted[slopes] = np.minimum(fitted[slopes], np.log(_STEEPEST_SLOPE))
+    return CostModel(terms @ np.exp(fitted[rates]), np.exp(fitted[slopes]))
+
+
+def _above_the_smallest(size: Floats) -> Floats:
+    """A size in bytes includes an envelope, which may be most of it and takes no time."""
+    above = np.maximum(0, size - np.percentile(size, _SMALLEST_PERCENT))
+    above /= max(float(above.mean()), _LEAST_SPREAD_SHARE * float(size.mean()), 1)
+    return above
 
 
 def _blocks(replica: Indexes) -> tuple[Indexes, Indexes]:

@@ -2,7 +2,8 @@
 
 There are two expectations. The usual one allows for a request's size, its replica and the time of day, so a request
 that exceeds it was slow for its user. The one at equal load allows for the requests that it shared the replica with
-instead, so a request that exceeds that too met a slower server, and not merely a busier one.
+instead, so a request that exceeds that too met a slower server, and not merely a busier one. Where there are
+several replicas, each is also set against the others at the same moment.
 
 Levels and noise are learnt twice: roughly from all requests, and then again without those that looked slow.
 """
@@ -15,7 +16,7 @@ import numpy as np
 
 from reports.analysis.diagnosis.cost_model import fit_cost
 from reports.analysis.diagnosis.scan import Floats, Indexes, Mask, climbs, clumping, deviation, median
-from reports.analysis.diagnosis.traffic import Traffic
+from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
 
 FEWEST_TO_LEARN = 15
 DOUBLE = math.log(2)  # the fault that scores are tuned to
@@ -25,6 +26,8 @@ _SUSPECT_SCORE = 8.0
 _JITTER_MS = 10  # added to both sides of a ratio, so that 3 ms against 1 ms is no threefold
 _MOST_DOUBT_SHARE = 0.25  # of a time, that may be our generator's own delay
 _AT_ONCE_MS = 50
+_NEAREST_PEERS = 7
+_MOST_PREFILLING = 4  # any more that have no first token are taken to be queued
 _MOST_WORKLOADS = 32
 _USUAL_LOAD_PERCENT = 95
 _TIME_BLOCKS, _OPENING_SHARE, _FEWEST_IN_OPENING = 24, 0.2, 10
@@ -37,8 +40,13 @@ class Measure(StrEnum):
     REPLY = "reply"  # the whole reply, for its size
     FIRST_TOKEN = "first_token"  # for the uncached part of its prompt
     ANY_FIRST_TOKEN = "any_first_token"  # whatever its prompt: a lost cache or longer prompts show only here
+    ANY_REPLY = "any_reply"  # the same, where first tokens cannot be seen
     PACE = "pace"  # the time for each token, or for each kilobyte of a logged stream
     COMPUTE = "compute"  # the server's own time for the job
+
+
+ANY_PROMPT = (Measure.ANY_FIRST_TOKEN, Measure.ANY_REPLY)
+FIRST_TOKENS = (Measure.FIRST_TOKEN, Measure.ANY_FIRST_TOKEN)
 
 
 @dataclass
@@ -67,6 +75,7 @@ class Expectation:
     observed_ms: Floats
     usual: Excess
     at_equal_load: Excess
+    against_peers: Excess | None  # None with fewer than two replicas
     is_sized: bool  # whether all that makes a request large is known, and allowed for
 
     def expected_ms(self, excess: Excess, rows: Indexes) -> Floats:
@@ -79,6 +88,7 @@ class _Inputs:
     observed_ms: Floats
     sizes: list[Floats]
     load: Floats
+    prefilling: Floats | None = None  # other requests' prompts, which slow it more than their replies do
 
 
 def _jitter_ms(measure: Measure) -> float:
@@ -98,7 +108,9 @@ def learn(traffic: Traffic) -> dict[Measure, Expectation]:
 
 def _inputs(traffic: Traffic) -> dict[Measure, _Inputs]:
     first_s = traffic.sent_s + traffic.first_ms / 1000
-    in_flight, streaming = traffic.sharing(traffic.sent_s, traffic.end_s), traffic.sharing(first_s, traffic.end_s)
+    whole, wait, stream = (traffic.sent_s, traffic.end_s), (traffic.sent_s, first_s), (first_s, traffic.end_s)
+    in_flight, ahead = traffic.sharing(whole, whole), traffic.sharing(wait, whole)
+    streaming, prefilling = traffic.sharing(stream, stream), np.minimum(traffic.sharing(stream, wait), _MOST_PREFILLING)
     uncached = np.maximum(0, traffic.prompt_tokens - np.nan_to_num(traffic.cached_tokens))
     prompt = np.where(np.isnan(uncached), traffic.request_bytes, uncached)
     output = np.where(np.isnan(traffic.output_tokens), traffic.body_bytes, traffic.output_tokens)
@@ -106,18 +118,22 @@ def _inputs(traffic: Traffic) -> dict[Measure, _Inputs]:
     per_kilobyte_ms = (traffic.latency_ms - traffic.first_ms) * 1000 / np.maximum(traffic.body_bytes, 1)
     has_waited = median(traffic.first_ms) > _AT_ONCE_MS
     pace_ms = per_kilobyte_ms if has_waited and np.isnan(traffic.tpot_ms).all() else traffic.tpot_ms
-    return {
+    inputs = {
         Measure.REPLY: _Inputs(traffic.latency_ms, [prompt, output], in_flight),
-        Measure.FIRST_TOKEN: _Inputs(traffic.first_ms, [prompt], streaming),
-        Measure.ANY_FIRST_TOKEN: _Inputs(traffic.first_ms, [], streaming),
-        Measure.PACE: _Inputs(np.where(np.isnan(traffic.first_ms), math.nan, pace_ms), [], streaming),
+        Measure.FIRST_TOKEN: _Inputs(traffic.first_ms, [prompt], ahead),
+        Measure.ANY_FIRST_TOKEN: _Inputs(traffic.first_ms, [], ahead),
+        Measure.PACE: _Inputs(np.where(np.isnan(traffic.first_ms), math.nan, pace_ms), [], streaming, prefilling),
         Measure.COMPUTE: _Inputs(traffic.infer_ms, [output], in_flight),
     }
+    if not has_waited and not np.isnan(prompt).all():
+        inputs[Measure.ANY_REPLY] = _Inputs(traffic.latency_ms, [output], in_flight)
+    return inputs
 
 
 def _learn(traffic: Traffic, measure: Measure, inputs: _Inputs, usable: Mask) -> Expectation | None:
     usual, at_equal_load, sized = np.full(len(traffic), math.nan), np.full(len(traffic), math.nan), 0
-    is_calm, load = usable.copy(), np.nan_to_num(inputs.load)
+    loads = [np.nan_to_num(load) for load in (inputs.load, inputs.prefilling) if load is not None]
+    is_calm, load = usable.copy(), loads[0]
     counts = np.bincount(traffic.workload[usable])
     for workload in np.argsort(-counts, kind="stable")[:_MOST_WORKLOADS]:
         own = usable & (traffic.workload == workload)
@@ -126,19 +142,37 @@ def _learn(traffic: Traffic, measure: Measure, inputs: _Inputs, usable: Mask) ->
         if len(rows) < FEWEST_TO_LEARN:
             continue
         times = inputs.observed_ms[rows] + _jitter_ms(measure)
-        model = fit_cost(times, [size[rows] for size in sizes], load[rows], traffic.replica[rows])
+        model = fit_cost(times, [size[rows] for size in sizes], [one[rows] for one in loads], traffic.replica[rows])
         logs, may_queue = np.log(times / model.for_size), measure is not Measure.PACE
-        fit = _Workload(traffic.sent_s[rows], traffic.replica[rows], logs, load[rows], model.slope, may_queue)
+        own_loads = np.column_stack(loads)[rows]
+        fit = _Workload(traffic.sent_s[rows], traffic.replica[rows], logs, own_loads, model.slopes, may_queue)
         is_calm[rows] = calm = fit.calm()
         usual[rows], at_equal_load[rows] = fit.usual(calm), fit.at_equal_load(calm)
-        if measure in (Measure.FIRST_TOKEN, Measure.ANY_FIRST_TOKEN):
+        if measure in FIRST_TOKENS:
             # A wait leaps when the last slot is taken, so only a request that met little load says how fast it was.
             at_equal_load[rows[load[rows] > np.median(load[rows][calm]) + 1]] = math.nan
         sized += len(rows) * (len(sizes) == len(inputs.sizes))
     if not (learnt := int((~np.isnan(usual)).sum())):
         return None
-    is_sized = measure is not Measure.ANY_FIRST_TOKEN and 2 * sized > learnt
-    return Expectation(measure, inputs.observed_ms, _excess(usual, is_calm), _excess(at_equal_load, is_calm), is_sized)
+    is_sized = measure not in ANY_PROMPT and 2 * sized > learnt
+    has_peers = len(traffic.replicas) > 1 and measure in (Measure.REPLY, Measure.PACE)
+    against_peers = _against_peers(traffic, at_equal_load, is_calm) if has_peers else None
+    excesses = _excess(usual, is_calm), _excess(at_equal_load, is_calm)
+    return Expectation(measure, inputs.observed_ms, *excesses, against_peers, is_sized)
+
+
+def _against_peers(traffic: Traffic, logs: Floats, is_calm: Mask) -> Excess:
+    """Less the median of the nearest requests on other replicas, which takes out whatever noise they all share."""
+    against, is_known = np.full(len(logs), math.nan), ~np.isnan(logs) & (traffic.replica != UNNAMED)
+    for replica in range(len(traffic.replicas)):
+        own, others = (np.flatnonzero(is_known & ((traffic.replica == replica) == side)) for side in (True, False))
+        if len(others) >= _NEAREST_PEERS:
+            firsts = np.clip(np.searchsorted(others, own) - _NEAREST_PEERS // 2, 0, len(others) - _NEAREST_PEERS)
+            against[own] = logs[own] - np.median(logs[others[firsts[:, None] + np.arange(_NEAREST_PEERS)]], axis=1)
+    # While one replica is slow its peers look fast against it, so their requests are no sample of the noise either.
+    suspects_near = np.convolve(is_known & ~is_calm, np.ones(_NEAREST_PEERS), "same")
+    is_all_calm = is_calm & (suspects_near == 0)
+    return _excess(against, is_all_calm if is_all_calm.sum() >= FEWEST_TO_LEARN else is_calm)
 
 
 def _excess(logs: Floats, is_calm: Mask) -> Excess:
@@ -157,8 +191,8 @@ class _Workload:
     sent_s: Floats
     replica: Indexes
     logs: Floats
-    load: Floats
-    slope: float
+    loads: Floats  # a column for each
+    slopes: Floats
     may_queue: bool
 
     def calm(self) -> Mask:
@@ -176,10 +210,9 @@ class _Workload:
 
     def at_equal_load(self, is_calm: Mask) -> Floats:
         # Past the loads that calm times show, the worst is assumed: that requests only take turns.
-        known = np.minimum(
-            self.load, np.percentile(self.load[is_calm], _USUAL_LOAD_PERCENT) if self.may_queue else math.inf
-        )
-        crowding = np.log1p(self.slope * known) + np.log((1 + self.load) / (1 + known))
+        most = np.percentile(self.loads[is_calm], _USUAL_LOAD_PERCENT, axis=0) if self.may_queue else math.inf
+        known = np.minimum(self.loads, most)
+        crowding = np.log1p(known @ self.slopes) + np.log((1 + self.loads[:, 0]) / (1 + known[:, 0]))
         return self._levelled(self.logs - crowding, is_calm, load_allowed_for=True)
 
     def _lanes(self) -> list[Indexes]:

@@ -33,9 +33,10 @@ def impact_of(
 ) -> Impact:
     spans = join_overlapping(((incident.start_s, incident.end_s) for incident in incidents), gap_s=1)
     slow_ms = _slow_above_ms(context, spans)
+    starts_s, ends_s = ([float(span[edge]) for span in spans] for edge in (0, 1))
     # Joining on the second is far quicker than trying each request against every span.
     seconds = f"""SELECT unnest(range(floor(from_s)::BIGINT, floor(to_s)::BIGINT + 1)) AS second, from_s, to_s
-        FROM (SELECT unnest({[float(a) for a, _ in spans]}::DOUBLE[]) AS from_s, unnest({[float(b) for _, b in spans]}::DOUBLE[]) AS to_s)"""
+        FROM (SELECT unnest({starts_s}::DOUBLE[]) AS from_s, unnest({ends_s}::DOUBLE[]) AS to_s)"""
     slow = f"""SELECT visitor, true AS is_slow FROM {focus.requests} JOIN ({seconds}) ON second = {second_of("sent_at")}
         WHERE outcome = 'ok' AND latency_ms > {slow_ms or "NULL"} AND epoch(sent_at) BETWEEN from_s AND to_s"""
     slow_requests, affected = context.db.values(
@@ -57,6 +58,13 @@ def impact_of(
         downtime_s=downtime_s if downtime_known else None,
         availability=max(0.0, 1 - (ratio(downtime_s, span_s[1] - span_s[0]) or 0)) if downtime_known else None,
     )
+
+
+def longest_wait_s(context: CheckContext, incident: Incident) -> float:
+    """Among the requests that it failed or delayed. A stall may outlast each of them."""
+    waits_ms = [context.failures.latency_ms[harm.failed] for harm in incident.harms]
+    waits_ms += [context.traffic.latency_ms[harm.delayed] for harm in incident.harms]
+    return float(np.fmax.reduce(np.concatenate(waits_ms), initial=0)) / 1000 or incident.end_s - incident.start_s
 
 
 def _slow_above_ms(context: CheckContext, spans: Sequence[tuple[float, float]]) -> float | None:

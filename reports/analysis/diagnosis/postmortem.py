@@ -21,8 +21,9 @@ from reports.analysis.diagnosis.contrast import Calm
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, Spanning, overlaps
 from reports.analysis.diagnosis.harms.errors import find_errors
 from reports.analysis.diagnosis.harms.harm import Harm
-from reports.analysis.diagnosis.harms.outage import find_outages, without_outage
-from reports.analysis.diagnosis.harms.slow import FEWEST_SLOW, could_find_slow, find_slow
+from reports.analysis.diagnosis.harms.outage import as_outage_if_total, find_outages, without_outage
+from reports.analysis.diagnosis.harms.slow import find_slow
+from reports.analysis.diagnosis.harms.slow_spans import FEWEST_SLOW, SlowSpan, could_find_slow
 from reports.analysis.diagnosis.harms.stall import find_stalls, without_stall
 from reports.analysis.diagnosis.impact import Impact, impact_of
 from reports.analysis.diagnosis.incidents import Incident, find_incidents
@@ -113,7 +114,7 @@ def diagnose(db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | Non
 
 
 def _span_s(db: Db, scope: Scope, searched: Scope) -> tuple[float, float] | None:
-    """A span with no rows of its own may still lie within an incident, such as a time when the server logged nothing."""
+    """A span with no rows may still lie within an incident, such as a time when the server logged nothing."""
     if span_s := extent(db, scope):
         return span_s
     around = extent(db, searched)
@@ -125,7 +126,8 @@ def _span_s(db: Db, scope: Scope, searched: Scope) -> tuple[float, float] | None
 class _Search:
     context: CheckContext
     results: list[CheckResult] = field(default_factory=list)
-    unjudged: list[tuple[float, float]] = field(default_factory=list)
+    one_client: list[SlowSpan] = field(default_factory=list)
+    unproven: list[SlowSpan] = field(default_factory=list)
 
     def _guarded(self, codes: Sequence[FindingCode], step: Callable[[], T]) -> T | None:
         """A broken step must cost only itself, and must never count as having ruled anything out."""
@@ -140,11 +142,12 @@ class _Search:
         context = self.context
         outages = self._guarded([FindingCode.OUTAGE], lambda: find_outages(context)) or []
         harms: list[Harm] = self._guarded([FindingCode.ERRORS], lambda: find_errors(context, outages)) or outages
+        harms = [as_outage_if_total(context, harm) for harm in harms]
         outages = [harm for harm in harms if harm.kind is HarmKind.OUTAGE]
         harms += self._guarded([FindingCode.STALL], lambda: find_stalls(context, outages)) or []
         if slow := self._guarded(_SLOW_CAUSES, lambda: find_slow(context, harms)):
             harms += slow.harms
-            self.unjudged = slow.unjudged
+            self.one_client, self.unproven = slow.one_client, slow.unproven
         self.results += self._guarded([], lambda: list(self._without_findings(harms))) or []
         for check in CHECKS:
             self.results += self._guarded(check.codes, functools.partial(_listed, check.run, context)) or []
@@ -179,7 +182,8 @@ class _Search:
             and not has_crashed
             and (is_timed or not totals.ok)
             and (totals.latency_ms.count < FEWEST_SLOW or not could_find_slow(context)),
-            Doubt.ONE_CLIENT_SLOW: any(start_s <= span_s[1] and span_s[0] <= end_s for start_s, end_s in self.unjudged),
+            Doubt.ONE_CLIENT_SLOW: overlaps(*span_s, self.one_client),
+            Doubt.SLOW_SPELLS: overlaps(*span_s, self.unproven),
             Doubt.SCATTERED_FAILURES: totals.failed - explained * context.failures.stride
             > _QUIET_FAILED_SHARE * totals.requests,
             Doubt.REQUESTS_LEFT_HANGING: totals.stalled,

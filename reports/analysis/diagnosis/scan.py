@@ -65,8 +65,10 @@ def bursts(hits: Floats, trials: Floats, usual_share: float, threshold: float) -
             scores = hits * math.log(share / usual_share) + (trials - hits) * math.log((1 - share) / (1 - usual_share))
             found += [(float(scores[slice(*climb)].sum()), climb) for climb in climbs(scores, threshold)]
     taken, kept = np.zeros(len(hits), bool), []
-    for _, climb in sorted(found, reverse=True):
-        if not taken[slice(*climb)].any():
+    for score, climb in sorted(found, reverse=True):
+        # The usual share is only an estimate, so a small excess over it needs more evidence.
+        is_small = hits[slice(*climb)].sum() < _LEAST_FAULT_SHARE * trials[slice(*climb)].sum()
+        if score >= threshold * (1 + is_small) and not taken[slice(*climb)].any():
             taken[slice(*climb)] = True
             kept.append(climb)
     return sorted(kept)

@@ -11,6 +11,8 @@ from telemetry.figures.scope import Scope
 from telemetry.sql import FAILED, GENERATOR_FAULT, STALLED, UNANSWERED, second_of
 from telemetry.store.db import Db
 
+Intervals = tuple[Floats, Floats]  # each request's start and end
+
 MOST_ROWS = 200_000  # beyond this, an even sample stands for them all
 UNNAMED = -1  # in place of a replica, a client or a label
 UNANSWERED_KIND = "unanswered"  # in place of the outcome `cancelled`
@@ -100,33 +102,32 @@ class Traffic:
         """Both ends count."""
         return np.arange(np.searchsorted(self.sent_s, start_s), np.searchsorted(self.sent_s, end_s, "right"))
 
-    def sharing(self, from_s: Floats, to_s: Floats) -> Floats:
-        """How many other requests' intervals each request shared its replica with, on average over its own."""
-        others = np.full(len(self), math.nan)
-        counted = (to_s > from_s) & ~self.is_failed
-        for replica in np.unique(self.replica[counted]):
-            own = counted & (self.replica == replica)
-            starts, ends = from_s[own] - self.sent_s[0], to_s[own] - self.sent_s[0]
-            moments = np.concatenate((starts, ends))
+    def sharing(self, own: Intervals, others: Intervals) -> Floats:
+        """How many requests on its replica were within `others`, on average over each request's `own` interval."""
+        sharing, (own_from_s, own_to_s), (from_s, to_s) = np.full(len(self), math.nan), own, others
+        is_counted, is_asked = (to_s > from_s) & ~self.is_failed, (own_to_s > own_from_s) & ~self.is_failed
+        for replica in np.unique(self.replica[is_counted]):
+            counted, asked = (mask & (self.replica == replica) for mask in (is_counted, is_asked))
+            moments = np.concatenate((from_s[counted], to_s[counted]))
             order = np.argsort(moments, kind="stable")
-            level = np.cumsum(np.where(order < len(starts), 1, -1))
-            area = np.empty(len(moments))
-            area[order] = np.concatenate(([0], np.cumsum(level[:-1] * np.diff(moments[order]))))
-            others[own] = np.maximum(0, (area[len(starts) :] - area[: len(starts)]) / (ends - starts) - 1)
-        others *= self.stride
-        return others
+            level, moments = np.cumsum(np.where(order < counted.sum(), 1, -1)), moments[order]
+            area = np.concatenate(([0], np.cumsum(level[:-1] * np.diff(moments))))
+            shared_s = np.interp(own_to_s[asked], moments, area) - np.interp(own_from_s[asked], moments, area)
+            itself_s = np.fmax(0, np.minimum(own_to_s, to_s) - np.maximum(own_from_s, from_s))[asked]
+            sharing[asked] = np.maximum(0, shared_s - itself_s) / (own_to_s - own_from_s)[asked] * self.stride
+        return sharing
 
 
 @dataclass
 class Tally:
-    """Exact counts for each second and replica, in time order."""
+    """Exact counts for each second, replica and kind of request, in time order."""
 
     second: Floats
     replica: Indexes
+    kind: Indexes
     sent: Floats
     ended: Floats  # served or failed
     failed: Floats
-    replicas: list[str]
 
 
 def _all_requests(scope: Scope) -> str:
@@ -136,9 +137,11 @@ def _all_requests(scope: Scope) -> str:
 
 def _labelled(db: Db, table: str, column: str) -> tuple[list[str], Indexes]:
     """A text column's values in order, and each row's place among them."""
-    names = f"(SELECT name, row_number() OVER (ORDER BY name) - 1 AS place FROM (SELECT DISTINCT {column} AS name FROM {table} WHERE {column} NOT NULL))"
+    names = f"""(SELECT name, row_number() OVER (ORDER BY name) - 1 AS place
+        FROM (SELECT DISTINCT {column} AS name FROM {table} WHERE {column} NOT NULL))"""
     places = db.arrays(
-        f"SELECT coalesce(place, {UNNAMED}) AS place FROM {table} t LEFT JOIN {names} ON {column} = name ORDER BY t.rowid"
+        f"""SELECT coalesce(place, {UNNAMED}) AS place
+            FROM {table} t LEFT JOIN {names} ON {column} = name ORDER BY t.rowid"""
     )
     return [name for (name,) in db.tuples(f"SELECT name FROM {names} ORDER BY place")], places["place"]
 
@@ -146,16 +149,16 @@ def _labelled(db: Db, table: str, column: str) -> tuple[list[str], Indexes]:
 def read_tally(db: Db, scope: Scope) -> Tally:
     db.execute(
         f"""CREATE OR REPLACE TEMP TABLE _tally AS
-            SELECT {second_of("sent_at")}::DOUBLE AS second, {REPLICA} AS replica, sum(n)::DOUBLE AS sent,
-                sum(ended)::DOUBLE AS ended, sum(failed)::DOUBLE AS failed
-            FROM (SELECT date_trunc('second', sent_at::TIMESTAMP) AS sent_at, backend, attempts, count(*) AS n,
+            SELECT {second_of("sent_at")}::DOUBLE AS second, {REPLICA} AS replica, kind,
+                sum(n)::DOUBLE AS sent, sum(ended)::DOUBLE AS ended, sum(failed)::DOUBLE AS failed
+            FROM (SELECT date_trunc('second', sent_at::TIMESTAMP) AS sent_at, backend, attempts, kind, count(*) AS n,
                     count(*) FILTER ({SERVER_FAILED}) AS failed, failed + count(*) FILTER (outcome = 'ok') AS ended
-                  FROM {_all_requests(scope)} GROUP BY 1, 2, 3) GROUP BY ALL ORDER BY second, replica"""
+                  FROM {_all_requests(scope)} GROUP BY 1, 2, 3, 4) GROUP BY ALL ORDER BY second, replica, kind"""
     )
-    names, replica = _labelled(db, "_tally", "replica")
+    (_, replica), (_, kind) = _labelled(db, "_tally", "replica"), _labelled(db, "_tally", "kind")
     counts = db.arrays("SELECT second, sent, ended, failed FROM _tally ORDER BY rowid")
     db.execute("DROP TABLE _tally")
-    return Tally(replica=replica, replicas=names, **counts)
+    return Tally(replica=replica, kind=kind, **counts)
 
 
 def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true") -> Traffic:

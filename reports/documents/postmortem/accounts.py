@@ -10,7 +10,9 @@ from reports.words import count, listed, number, percent, span
 _SCRAPE = "each replica's own /metrics (--replica on a run, or 'tidegauge watch')"
 _REQUESTS = "requests (a run, a recording or an access log)"
 _NEEDS = {
-    Need.ACCESS_LOG_FOR_OTHERS: "nginx's access log: every replica served requests that were not ours, through it or not",
+    Need.ACCESS_LOG_FOR_OTHERS: (
+        "nginx's access log: every replica served requests that were not ours, through it or not"
+    ),
     Need.CACHED_TOKENS: f"replies that count their cached tokens (a run, or 'tidegauge record'), or {_SCRAPE}",
     Need.CLIENTS: "requests from more than one known client",
     Need.CLOSER_REQUESTS: "nginx's error log, and requests under 35 s apart while the 502s last",
@@ -23,13 +25,17 @@ _NEEDS = {
     Need.READINGS: _SCRAPE,
     Need.READINGS_OR_BACKENDS: f"{_SCRAPE}, or nginx's access log with $upstream_addr",
     Need.READINGS_OR_JOURNAL: f"{_SCRAPE}, or 'journalctl -o json'",
-    Need.REPLICAS_NAMED: "timed requests that name two or more replicas ($upstream_addr), or each replica's own /metrics",
+    Need.REPLICAS_NAMED: (
+        "timed requests that name two or more replicas ($upstream_addr), or each replica's own /metrics"
+    ),
     Need.REQUESTS: _REQUESTS,
     Need.REQUESTS_BESIDES_HEALTH: "requests: /health always passed somewhere, but it passes on a hung engine too",
     Need.REQUESTS_OR_FPGA_LOG: f"{_REQUESTS}, or the FPGA server's per-second log",
     Need.ROTATION_LOG: "the rotation's event log",
     Need.SIZES: "each request's size: its tokens (a run, or 'tidegauge record'), or $request_length in the log",
-    Need.STREAMS: f"at least {FEWEST_STREAMS} streamed replies with a first token after 100 ms (a run, or 'tidegauge record')",
+    Need.STREAMS: (
+        f"at least {FEWEST_STREAMS} streamed replies with a first token after 100 ms (a run, or 'tidegauge record')"
+    ),
     Need.TIMED_REQUESTS: "more requests with their latency, enough for a doubling to show",
     Need.TIMED_REQUESTS_OR_GAUGES: "more requests with their latency, or the server's own gauges",
 }
@@ -56,8 +62,12 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         f"of {count(totals.requests, 'request')}, {number(totals.failed)} failed",
     )
     return {
-        Ground.COUNTERS_KEPT: f"the counters of {listed(diagnosis.context.replicas) or 'the server'} never started again",
-        Ground.COUNTS_AGREE: f"the replicas counted {number(first)} requests, and {number(second)} came through the proxy",
+        Ground.COUNTERS_KEPT: (
+            f"the counters of {listed(diagnosis.context.replicas) or 'the server'} never started again"
+        ),
+        Ground.COUNTS_AGREE: (
+            f"the replicas counted {number(first)} requests, and {number(second)} came through the proxy"
+        ),
         Ground.FAILURES_SCATTERED: f"{failed}, with no burst of them while others were served",
         Ground.GAUGES_CLEAR: f"the server's own gauges never showed a backlog for {lasting}",
         Ground.GENERATOR_KEPT_UP: f"the busiest worker used {percent(first)} of a core and kept its schedule",
@@ -70,7 +80,9 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         Ground.NO_REFUSALS: "there was no run of 502s from a proxy",
         Ground.NO_RESTART: "a rotation restarts the server, and it never restarted",
         Ground.NO_SILENT_REPLICA: "no replica was seen to hold its requests without output while another served",
-        Ground.NO_SLOW_SPAN: f"replies were never {number(limits.least_factor)} times slower than usual for {lasting}, beyond chance",
+        Ground.NO_SLOW_SPAN: (
+            f"replies were never {number(limits.least_factor)} times slower than usual for {lasting}, beyond chance"
+        ),
         Ground.NO_SWITCH: "the rotation log shows no switch",
         Ground.ONE_PROCESS_EACH: "each scraped URL stayed one process (other monitors show only in nginx's log)",
         Ground.OTHER_CAUSE: "it was not what lay behind any harm that was found",
@@ -90,8 +102,14 @@ def doubt_words(diagnosis: Diagnosis) -> list[str]:
         Doubt.NO_REQUESTS: "there are no requests here, so failed and slow ones could not be seen",
         Doubt.NO_TIMINGS: "the requests have no times, so slow ones could not be seen (log $request_time)",
         Doubt.TOO_FEW_REQUESTS: "too few requests were served for a slow spell to show",
-        Doubt.ONE_CLIENT_SLOW: "one client's requests were slow for a time, with no sizes and no other client to judge them by",
-        Doubt.SCATTERED_FAILURES: f"{count(totals.failed, 'request')} ({percent(totals.error_share)}) failed{', not all of them in an incident' * bool(diagnosis.incidents)}",
+        Doubt.ONE_CLIENT_SLOW: (
+            "one client's requests were slow for a time, with no sizes and no other client to judge them by"
+        ),
+        Doubt.SLOW_SPELLS: "some spells were twice as slow as usual or worse, within what luck can do to this traffic",
+        Doubt.SCATTERED_FAILURES: (
+            f"{count(totals.failed, 'request')} ({percent(totals.error_share)}) "
+            f"failed{', not all of them in an incident' * bool(diagnosis.incidents)}"
+        ),
         Doubt.REQUESTS_LEFT_HANGING: f"{count(totals.stalled, 'request')} had gone silent when the run ended",
         Doubt.GENERATOR_LIMITED: "the load generator was the limit, so the timings include its own delay",
         Doubt.RECORDS_MISSING: "some records are missing",

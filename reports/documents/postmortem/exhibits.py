@@ -33,6 +33,7 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 _TIMES = {
     Measure.REPLY: "Whole reply",
+    Measure.ANY_REPLY: "Whole reply",
     Measure.FIRST_TOKEN: "Time to first token",
     Measure.ANY_FIRST_TOKEN: "Time to first token",
     Measure.PACE: "Time per token (per kilobyte, in a log)",

@@ -38,14 +38,20 @@ _MEASURED = {
 @words_for.register
 def _slowdown(facts: Slowdown, setting: Setting) -> Wording:
     who, normal = setting.subject or "the server", facts.normal_replicas
-    became = "crept down to" if facts.is_creep else "was"
+    became = "grew steadily to be" if facts.is_creep else "was"
     reason = f"{who} {became} {times(facts.factor)} slower than usual at the same load"
-    observed = f"{_MEASURED[facts.measure]} took {times(facts.factor)} as long as usual at the same load{' by the end' * facts.is_creep}."
+    observed = (
+        f"{_MEASURED[facts.measure]} took {times(facts.factor)} as long as "
+        f"usual at the same load{' by the end' * facts.is_creep}."
+    )
     if facts.factor < LEAST_RISE:
         reason, observed = f"{who} was slower, with no more work than usual", "No more requests came than usual."
     if normal:
         reason += f"; {listed(normal)} {'were' if normal[1:] else 'was'} normal"
-    inferred = f"{capitalised(who)} itself {'grew steadily' if facts.is_creep else 'became'} slower. More load was not the reason."
+    inferred = (
+        f"{capitalised(who)} itself {'grew steadily' if facts.is_creep else 'became'} slower. "
+        "More load was not the reason."
+    )
     if not facts.sizes_known:
         inferred += " The size of the requests is not fully known, so larger ones would look the same."
     remedy = f"Look on the host of {who} for another job on its GPU or CPU, for throttling and for swapping."
@@ -91,15 +97,23 @@ def _heavier(facts: HeavierRequests, _: Setting) -> Wording:
     return Wording(
         title=grew,
         observed=f"{capitalised(grew)}.",
-        inferred="The server was busier: each request was more work, which counted for more than any change in their number.",
-        remedy=f"Find what made the {what} longer, and cap their length or size the server for them with 'tidegauge ceiling'.",
+        inferred=(
+            "The server was busier: each request was more work, which counted for more than any change in their number."
+        ),
+        remedy=(
+            f"Find what made the {what} longer, "
+            "and cap their length or size the server for them with 'tidegauge ceiling'."
+        ),
         panel=Panel.LATENCY,
     )
 
 
 @words_for.register
 def _cache_loss(facts: CacheLoss, _: Setting) -> Wording:
-    fell = f"the cached share of prompts fell from {percent(facts.cached_share_before)} to {percent(facts.cached_share_during)}"
+    fell = (
+        f"the cached share of prompts fell from {percent(facts.cached_share_before)} "
+        f"to {percent(facts.cached_share_during)}"
+    )
     return Wording(
         title=fell,
         observed=f"{capitalised(fell)}.",
@@ -139,7 +153,10 @@ def _queue_as_seen(facts: Saturation) -> str:
     seen = f"The board was busy {percent(facts.busy_share)} of the time"
     seen += f", with up to {count(facts.typists, 'visitor')} typing." if facts.typists else "."
     if facts.worst_rollup_ms:
-        seen += f" Its own rollups put the median latency at {ms(facts.worst_rollup_ms)}, against {ms(facts.best_rollup_ms)} at best."
+        seen += (
+            f" Its own rollups put the median latency at {ms(facts.worst_rollup_ms)}, "
+            f"against {ms(facts.best_rollup_ms)} at best."
+        )
     return seen
 
 
@@ -147,7 +164,10 @@ def _queue_as_seen(facts: Saturation) -> str:
 def _saturation(facts: Saturation, setting: Setting) -> Wording:
     observed, inferred = _queue_as_seen(facts), "Requests came faster than they were served, and queued."
     if who := facts.load_from:
-        observed += f" The load came from {count(who.visitors, 'visitor')}; the busiest, {who.visitor}, sent {percent(who.share)}."
+        observed += (
+            f" The load came from {count(who.visitors, 'visitor')}; "
+            f"the busiest, {who.visitor}, sent {percent(who.share)}."
+        )
     if (burst := setting.heaviest_burst) and facts.heaviest_burst_was_the_cause is False:
         inferred += (
             f" The heaviest burst ({burst.visitor}, from {setting.clock(burst.start.timestamp())}) was not the cause."
@@ -171,7 +191,10 @@ def _bypass(facts: Bypass, setting: Setting) -> Wording:
         title=f"{setting.subject} served {count(facts.excess, 'request')} that did not come through the proxy",
         observed=f"Its own counter rose by {number(facts.served)}, while {sender} sent it {number(facts.sent)}.",
         inferred="A client has this machine's address. The proxy cannot see that load, so it cannot balance it.",
-        remedy="Point that client at the proxy. Keep the machines' own addresses for health and metrics, and firewall them.",
+        remedy=(
+            "Point that client at the proxy. "
+            "Keep the machines' own addresses for health and metrics, and firewall them."
+        ),
         panel=Panel.LOAD,
     )
 
@@ -183,7 +206,10 @@ def _imbalance(facts: Imbalance, setting: Setting) -> Wording:
         title=f"{setting.subject} was loaded for {setting.lasting} while another replica had room",
         observed=f"It held {most} requests on average, and the least loaded replica {least}.",
         inferred="Either the proxy could not see this load, or it was not using the other replica.",
-        remedy="Send every client through the proxy, and check that its upstream block has least_conn, a zone and every replica.",
+        remedy=(
+            "Send every client through the proxy, and check that its upstream block has least_conn, "
+            "a zone and every replica."
+        ),
         panel=Panel.LOAD,
     )
 
@@ -194,7 +220,10 @@ def _kv_pressure(facts: KvPressure, setting: Setting) -> Wording:
         title=f"{setting.subject} ran short of KV cache for {setting.lasting}",
         observed=f"KV use reached {percent(facts.kv_used_max)}, with {count(facts.preemptions, 'preemption')}.",
         inferred="New requests wait for space, and a preempted one has its prompt computed again.",
-        remedy="Lower --max-num-seqs or --max-model-len, or raise --gpu-memory-utilization if the host has memory to spare.",
+        remedy=(
+            "Lower --max-num-seqs or --max-model-len, "
+            "or raise --gpu-memory-utilization if the host has memory to spare."
+        ),
         panel=KV_USED,
     )
 
@@ -208,6 +237,9 @@ def _past_knee(facts: PastKnee, setting: Setting) -> Wording:
             f"and {number(facts.tokens_per_s)} with {number(facts.running)}."
         ),
         inferred="If the traffic was alike at both times, the extra requests slowed all of them down.",
-        remedy=f"Set --max-num-seqs near {number(facts.best_running)}, and confirm with 'tidegauge ceiling' on your own traffic.",
+        remedy=(
+            f"Set --max-num-seqs near {number(facts.best_running)}, "
+            "and confirm with 'tidegauge ceiling' on your own traffic."
+        ),
         panel=Panel.TOKENS,
     )

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+from reports.analysis.diagnosis.causes.slowdown import Slowdown
 from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
 from reports.analysis.diagnosis.expectation import Measure
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.harms.errors import Errors
+from reports.analysis.diagnosis.harms.harm import SlowHarm
+from reports.analysis.diagnosis.impact import longest_wait_s
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.postmortem import Diagnosis
 from reports.documents.postmortem import load_words, service_words, setup_words  # noqa: F401  (they register their words)
@@ -15,6 +18,7 @@ from reports.words import clock_within, count, number, span
 _BECAUSE = {Confidence.CERTAIN: "because", Confidence.LIKELY: "likely because", Confidence.POSSIBLE: "possibly because"}
 _WHAT_WAS_SLOW = {
     Measure.REPLY: "replies",
+    Measure.ANY_REPLY: "replies",
     Measure.FIRST_TOKEN: "first tokens",
     Measure.ANY_FIRST_TOKEN: "first tokens",
     Measure.PACE: "tokens",
@@ -44,31 +48,36 @@ def incident_sentence(diagnosis: Diagnosis, incident: Incident) -> str:
 
 
 def _suffering(diagnosis: Diagnosis, incident: Incident) -> str:
-    affected, slow = incident.requests_affected, incident.slow
     about = "about " * (diagnosis.context.traffic.stride > 1)
-    failed = f"{about}{count(incident.requests_failed, 'request')} failed"
+    affected, failed = about + count(incident.requests_affected, "request"), number(incident.requests_failed)
+    some_failed = (
+        f"{'about ' * (diagnosis.context.failures.stride > 1)}{count(incident.requests_failed, 'request')} failed"
+    )
     if incident.harm is HarmKind.OUTAGE:
-        outages = [harm for harm in incident.harms if harm.kind is HarmKind.OUTAGE]
-        down = f"nothing was served for {span(sum(harm.end_s - harm.start_s for harm in outages))}"
-        down += f", in {len(outages)} spells," * (len(outages) > 1)
-        return (
-            f"{down} and {failed}"
-            if incident.requests_failed
-            else f"{down} and {count(affected, 'request')} went without an answer"
-            if affected
-            else down.rstrip(",")
-        )
+        if incident.requests_failed:
+            return f"{_downtime(incident)} and {some_failed}"
+        return _downtime(incident) + f" and {affected} went without an answer" * bool(incident.requests_affected)
     if incident.harm is HarmKind.STALL:
-        held = f"{about}{count(affected, 'request')} waited up to {span(incident.end_s - incident.start_s)}"
-        return (
-            (held + f" and {number(incident.requests_failed)} failed" * bool(incident.requests_failed))
-            if affected
-            else "requests were held without output"
-        )
+        if not incident.requests_affected:
+            return "requests were held without output"
+        longest_s = longest_wait_s(diagnosis.context, incident)
+        return f"{affected} waited up to {span(longest_s)}" + f" and {failed} failed" * bool(incident.requests_failed)
     if isinstance(facts := incident.cause.facts, Errors) and len(incident.harms) == 1:
         return f"{number(facts.failed)} of {count(facts.requests, 'request')} failed"
-    if not slow:
-        return failed
+    if not (slow := incident.slow):
+        return some_failed
+    how_many = f"{about}{number(incident.requests_affected)} " * slow.is_patchy
+    return how_many + _slowness(incident, slow) + f" and {some_failed}" * bool(incident.requests_failed)
+
+
+def _downtime(incident: Incident) -> str:
+    outages = [harm for harm in incident.harms if harm.kind is HarmKind.OUTAGE]
+    spells = f" in {len(outages)} spells" * (len(outages) > 1)
+    return f"nothing was served for {span(sum(harm.end_s - harm.start_s for harm in outages))}{spells}"
+
+
+def _slowness(incident: Incident, slow: SlowHarm) -> str:
     what = _WHAT_WAS_SLOW[slow.slowness.measure] + (f" from {slow.replica}" if slow.replica else "")
-    took = f"{f'{about}{number(affected)} ' * slow.is_patchy}{what} took {times(slow.slowness.factor)} as long as usual"
-    return f"{took} and {failed}" if incident.requests_failed else took
+    if isinstance(facts := incident.cause.facts, Slowdown) and facts.is_creep:
+        return f"{what} came to take {times(max(slow.final_factor, slow.slowness.factor))} as long as usual"
+    return f"{what} took {times(slow.slowness.factor)} as long as usual"

@@ -97,15 +97,24 @@ def _error_reason_and_remedy(facts: Errors) -> tuple[str, str]:
     return {
         Pattern.RATE_LIMIT: (
             f"{who} refused them at once with {kind}, as a limit on rate or connections does",
-            "Raise the limit or give it a burst (in nginx, limit_req and limit_conn), or have clients wait and try again.",
+            (
+                "Raise the limit or give it a burst (in nginx, limit_req and limit_conn), "
+                "or have clients wait and try again."
+            ),
         ),
         Pattern.SIZE_LIMIT: (
             f"{who} refused them as too large, with {kind}",
-            "Raise client_max_body_size in the proxy or --max-model-len in the server, whichever refused them, or send less.",
+            (
+                "Raise client_max_body_size in the proxy or --max-model-len in the server, "
+                "whichever refused them, or send less."
+            ),
         ),
         Pattern.TIME_LIMIT: (
             f"{who} timed them out{after}",
-            "Raise the proxy's timeout (in nginx, proxy_read_timeout) above your longest reply, or have clients stream.",
+            (
+                "Raise the proxy's timeout (in nginx, "
+                "proxy_read_timeout) above your longest reply, or have clients stream."
+            ),
         ),
         Pattern.LOST_BATCHES: (
             "the board lost some batches, which the server answers with silence",
@@ -113,11 +122,17 @@ def _error_reason_and_remedy(facts: Errors) -> tuple[str, str]:
         ),
         Pattern.NO_ANSWER: (
             f"no answer came, and their clients gave up{after}",
-            "Find them in the server's own log by their request ids. Scrape each replica with --replica to see which held them.",
+            (
+                "Find them in the server's own log by their request ids. "
+                "Scrape each replica with --replica to see which held them."
+            ),
         ),
         Pattern.BAD_REQUEST: (
             f"{who} rejected them with {kind}",
-            "Read the rejection's text in the client's log: its key, model name or request is not what the server expects.",
+            (
+                "Read the rejection's text in the client's log: its key, "
+                "model name or request is not what the server expects."
+            ),
         ),
         Pattern.UNREACHABLE: (
             f"a replica could not be reached or broke off ({kind})",
@@ -137,9 +152,8 @@ def _errors(facts: Errors, setting: Setting) -> Wording:
     if facts.replica:
         shared.append(f"nearly all were on {facts.replica}")
     elif len(facts.replicas) > 1:
-        shared.append(
-            f"they were on {listed(facts.replicas) if len(facts.replicas) <= _MOST_NAMED else count(len(facts.replicas), 'replica')}"
-        )
+        are_few = len(facts.replicas) <= _MOST_NAMED
+        shared.append(f"they were on {listed(facts.replicas) if are_few else count(len(facts.replicas), 'replica')}")
     failed = f"{number(facts.failed)} of {count(facts.requests, 'request')} failed"
     return Wording(
         title=f"{failed} in {setting.lasting}",
@@ -157,7 +171,10 @@ def _errors(facts: Errors, setting: Setting) -> Wording:
 def _stall(facts: Stall, setting: Setting) -> Wording:
     observed = "Its gauges showed requests running, while its counters and its KV cache stood still."
     if facts.held:
-        observed = f"It held {count(facts.held, 'request')} with no output, while the others served {number(facts.served_elsewhere)}."
+        observed = (
+            f"It held {count(facts.held, 'request')} with no output, "
+            f"while the others served {number(facts.served_elsewhere)}."
+        )
     if facts.failed_scrapes:
         observed += f" It failed {count(facts.failed_scrapes, 'health check')} meanwhile."
     return Wording(
@@ -173,7 +190,10 @@ def _stall(facts: Stall, setting: Setting) -> Wording:
 @words_for.register
 def _proxy_lag(facts: ProxyLag, setting: Setting) -> Wording:
     inferred = "After max_fails failures nginx bars a replica for fail_timeout, and never checks on it meanwhile."
-    remedy = "Lower fail_timeout in the upstream block (2s works), or set max_fails=0, or reload nginx when a replica is back."
+    remedy = (
+        "Lower fail_timeout in the upstream block (2s works), "
+        "or set max_fails=0, or reload nginx when a replica is back."
+    )
     if facts.finished_meanwhile >= 2:
         inferred += " Successes were mixed with the 502s, so each nginx worker was keeping its own bar."
         remedy += " Add a 'zone' to the block, so that the workers share one."
@@ -245,7 +265,9 @@ def _restart(facts: Restart, setting: Setting) -> Wording:
         title=title,
         observed=observed,
         inferred={True: "The other copy carried the load.", False: none_did, None: None}[facts.others_carried_load],
-        remedy="If it was not planned, read the unit's journal from just before. Keep a second copy serving through it.",
+        remedy=(
+            "If it was not planned, read the unit's journal from just before. Keep a second copy serving through it."
+        ),
         panel=Panel.LOAD,
     )
 
@@ -292,7 +314,10 @@ def _rotation(facts: Rotation, setting: Setting) -> Wording:
     if facts.phases_s:
         observed += f" Its phases: {listed([f'{name} {span(seconds)}' for name, seconds in facts.phases_s.items()])}."
     inferred = "The board holds one model, so every visitor waited at the same time."
-    remedy = "Rotate less often, or when few are connected. Most of the wall is not the FPGA's reload, so shorten the other steps."
+    remedy = (
+        "Rotate less often, or when few are connected. "
+        "Most of the wall is not the FPGA's reload, so shorten the other steps."
+    )
     if facts.failure:
         observed += {
             RotationFailure.PORT_DOWN: " The board's port stayed down.",
@@ -303,4 +328,7 @@ def _rotation(facts: Rotation, setting: Setting) -> Wording:
         inferred = "The board was probably left without a working model."
         remedy = "Make the rotation fall back to the last good model when its health check fails."
     title = f"the rotation to {setting.subject} {ending} {setting.lasting}"
-    return Wording(title=title, observed=observed, inferred=inferred, remedy=remedy, panel=Panel.OUTCOMES)
+    reason = title if facts.failure else f"the board was rotating to {setting.subject}"
+    return Wording(
+        title=title, reason=reason, observed=observed, inferred=inferred, remedy=remedy, panel=Panel.OUTCOMES
+    )

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,8 @@ from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, Slowness
 REAL_SCORE = 5.0  # a change in the work, once the harm itself is beyond chance: about three standard errors
 _SURE_SCORE = 10.0
 _SUDDEN_HEAD_START_S = 5
-_FEWEST_REPEATED_STALLS = 3
+_FEWEST_REPEATED_STALLS, _FAR_MORE = 3, 4
+_STICKY_SHARE = 0.8
 _SLOW_SHARE_OF_FAILED = 0.3
 _FOLLOW_FROM_DELAY = (Pattern.TIME_LIMIT, Pattern.NO_ANSWER, Pattern.RATE_LIMIT, Pattern.LOST_BATCHES)
 _USUAL_REPLICA_SHARE, _ABSENT_BY_CHANCE = 0.1, 0.001
@@ -48,8 +49,12 @@ class Case:
     @functools.cached_property
     def first(self) -> Harm:
         """The harm that the others followed from."""
-        stalls = [harm for harm in self.harms if harm.kind is HarmKind.STALL and not len(harm.failed)]
-        if self.slow and len(stalls) >= _FEWEST_REPEATED_STALLS:  # a replica that keeps coming back is slow, not stuck
+        for harm in self.harms:
+            if harm.kind is HarmKind.OUTAGE and (self._is_refusal(harm) or self._held_the_slow(harm)):
+                return harm
+            if harm.kind is HarmKind.ERRORS and self._outweighs_slowness(harm):
+                return harm
+        if self.slow and self._stalls_are_slowness(self.slow):
             return self.slow
 
         def began_s(harm: Harm) -> float:
@@ -58,14 +63,42 @@ class Case:
         first = min(self.harms, key=began_s)
         return self.slow if self.slow and first.kind is HarmKind.ERRORS and self._follows_from_delay(first) else first
 
+    def _is_refusal(self, harm: Harm) -> bool:
+        """That is no delay, however long the server had been slow before it."""
+        return bool(2 * self.context.failures.is_silent[harm.failed].sum() < len(harm.failed))
+
+    def _outweighs_slowness(self, harm: Harm) -> bool:
+        """A mildly slow spell does not explain refusals."""
+        is_mild = self.slow is not None and self.slow.slowness.factor < self.context.limits.slow_factor
+        is_alone = all(other.kind in (HarmKind.ERRORS, HarmKind.SLOW) for other in self.harms)
+        return is_mild and is_alone and self._is_refusal(harm)
+
+    def _held_the_slow(self, harm: Harm) -> bool:
+        """Whether most of the slow requests were slow because they waited through it."""
+        if not self.slow:
+            return False
+        traffic, rows = self.context.traffic, self.slow.delayed
+        return bool(((traffic.sent_s[rows] < harm.end_s) & (traffic.end_s[rows] > harm.end_s - 1)).mean() > 0.5)
+
+    def _stalls_are_slowness(self, slow: SlowHarm) -> bool:
+        """A replica that keeps coming back is slow, not stuck. So is one whose peers were slower too."""
+        stalls = [harm for harm in self.harms if harm.kind is HarmKind.STALL and not len(harm.failed)]
+        held = sum(len(harm.delayed) for harm in stalls)
+        are_all_slower = not slow.replica and self.is_slower_at_equal_load and len(slow.delayed) > _FAR_MORE * held
+        are_brief = (
+            len(stalls) > 1 and 2 * sum(harm.end_s - harm.start_s for harm in stalls) < slow.end_s - slow.start_s
+        )
+        return len(stalls) >= _FEWEST_REPEATED_STALLS or are_brief or (bool(stalls) and are_all_slower)
+
     def _follows_from_delay(self, harm: Harm) -> bool:
         """Whether its failures are of a kind that a slow server brings, and plenty of requests were indeed slow."""
         context, facts = self.context, harm.finding and harm.finding.facts
         delayed = len(self.slow.delayed) * context.traffic.stride if self.slow else 0
         if harm.kind is not HarmKind.ERRORS:
-            is_of_that_kind = bool(context.failures.is_silent[harm.failed].all())
-            return is_of_that_kind and delayed > 2 * len(harm.delayed) * context.traffic.stride + len(harm.failed)
+            is_of_that_kind = context.failures.is_silent[harm.failed].all() and not self._held_the_slow(harm)
+            return bool(is_of_that_kind) and delayed > 2 * len(harm.delayed) * context.traffic.stride + len(harm.failed)
         is_of_that_kind = isinstance(facts, Errors) and facts.pattern in _FOLLOW_FROM_DELAY
+        delayed -= context.traffic.stride * sum(len(h.delayed) for h in self.harms if h.kind is HarmKind.STALL)
         return is_of_that_kind and delayed >= _SLOW_SHARE_OF_FAILED * len(harm.failed) * context.failures.stride
 
     @functools.cached_property
@@ -80,18 +113,30 @@ class Case:
         if not self.slow or not (self.first.kind is HarmKind.SLOW or self._follows_from_delay(self.first)):
             return None
         near = self.contrast.work
+        if near and self.slow.replica:
+            return self._work_on_one_replica(near, self.slow.replica)
         if near is None or near.score >= REAL_SCORE or self.is_slower_at_equal_load:
             return near
         # Load that ramps up differs little from the time just before it.
         return self.calm.contrast(self.contrast.start_s, self.contrast.end_s, far=True).work
 
+    def _work_on_one_replica(self, work: WorkChange, replica: str) -> WorkChange:
+        """Whatever reached the replicas that stayed fast as well is not to blame."""
+        traffic, client = self.context.traffic, work.client
+        if client:
+            rows = traffic.sent_in(self.contrast.start_s, self.contrast.end_s)
+            replicas = traffic.replica[rows[traffic.client[rows] == traffic.clients.index(client.client)]]
+            client = client if (replicas == traffic.replicas.index(replica)).mean() >= _STICKY_SHARE else None
+        return replace(work, rate=None, sizes={}, client=client)
+
     @functools.cached_property
     def speed(self) -> Slowness | None:
         """How much slower the server was at equal load, by the measure that a queue touches least."""
         for measure in (Measure.COMPUTE, Measure.PACE, Measure.REPLY):
-            if self.slow and (expectation := self.context.expectations.get(measure)):
-                if len(rows := expectation.at_equal_load.known(self.slow.rows)) * 2 >= len(self.slow.rows):
-                    return Slowness(measure, expectation.at_equal_load.factor(rows))
+            if not (self.slow and (expectation := self.context.expectations.get(measure))):
+                continue
+            if 2 * len(rows := expectation.at_equal_load.known(self.slow.rows)) >= len(self.slow.rows):
+                return Slowness(measure, expectation.at_equal_load.factor(rows))
         return None
 
     @property
@@ -116,7 +161,7 @@ class Case:
         return traffic.replicas[absent[0]] if len(absent) == 1 else None
 
     def finding(self, code: FindingCode, facts: Struct, columns: str, subject: str | None = None) -> Finding:
-        """For a cause of the slow span. Its query gives the aggregate `columns` for even steps through and around it."""
+        """For a cause of the slow span. Its query gives the aggregate `columns` in steps through and around it."""
         harm = self.slow or self.first
         length_s = harm.end_s - harm.start_s
         step, rows = f"time_bucket(INTERVAL {math.ceil(length_s / 5)} SECONDS, sent_at)", ""

@@ -13,6 +13,8 @@ def _outage(case: Case) -> Explanation | None:
 
 def _stall(case: Case) -> Explanation | None:
     first, traffic = case.first, case.context.traffic
+    if first.kind is HarmKind.ERRORS and 2 * case.context.failures.is_silent[first.failed].sum() > len(first.failed):
+        first = next((harm for harm in case.harms if harm.kind is HarmKind.STALL), first)
     if first.finding and isinstance(facts := first.finding.facts, Stall):
         confidence = (
             Confidence.CERTAIN if facts.failed_scrapes else Confidence.LIKELY if facts.held else Confidence.POSSIBLE

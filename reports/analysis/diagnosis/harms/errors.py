@@ -1,7 +1,7 @@
 """Some requests fail while others are served.
 
-The share that fail is scanned, overall and on each replica, against the share that fail in calm times. That usual
-share is capped, so a run that fails often from start to end is one long harm.
+The share that fail is scanned, overall, on each replica and for each kind of request, against the share that fail in
+calm times. That usual share is capped, so a run that fails often from start to end is one long harm.
 """
 
 import math
@@ -29,10 +29,12 @@ from telemetry.figures.outages import FEWEST_FAILURES
 from telemetry.records import EventCode, Outcome
 from telemetry.spans import join_overlapping
 
-_PRIOR_REQUESTS = 50  # a short run with no failure does not prove that none is usual
+_PRIOR_REQUESTS = 200  # at the least usual share: a short run with no failure does not prove that none is usual
+# Page's bound counts every request as a chance of a false alarm, but only a rare few can begin one.
+_CHANCES_A_REQUEST = 0.02
 _PRIOR_BETWEEN_OUTAGES = 5
 _LEAST_USUAL_SHARE = 0.002
-_BY_CHANCE = 0.01
+_BY_CHANCE, _MOST_STRAYS = 0.01, 3
 _CONFINED_SHARE, _CONFINED_BY_CHANCE = 0.9, 0.05
 _AT_ONCE_MS, _ALIKE_SHARE = 100, 0.05
 _LARGER_THAN_PERCENT = 90
@@ -91,10 +93,10 @@ def find_errors(context: CheckContext, outages: list[Harm]) -> list[Harm]:
     """With the outages that stand: in a spell of frequent errors, some come in a row by chance."""
     if context.tally.failed.sum() < FEWEST_FAILURES:
         return outages
-    usual_share = _usual_share(context, [])
-    usual_share = _usual_share(context, _spans(context, usual_share))
+    threshold = threshold_for(_CHANCES_A_REQUEST * context.tally.ended.sum())
+    usual_share = _usual_share(context, _spans(context, _usual_share(context, []), threshold / 2))
     failures, found, standing = context.failures, [], list(outages)
-    for start_s, end_s in _spans(context, usual_share):
+    for start_s, end_s in _spans(context, usual_share, threshold):
         rows = failures.sent_in(start_s, end_s)
         inside = [outage for outage in outages if overlaps(start_s, end_s, [outage])]
         if inside:
@@ -102,14 +104,19 @@ def find_errors(context: CheckContext, outages: list[Harm]) -> list[Harm]:
             between = ended - sum(_ended(context, max(start_s, o.start_s), min(end_s, o.end_s)) for o in inside)
             apart = len(_outside(failures, rows, inside)) * failures.stride
             share = apart / (max(between, apart) + _PRIOR_BETWEEN_OUTAGES)
-            by_chance = [
-                o for o in inside if len(o.failed) and share ** (len(o.failed) * failures.stride) * ended > _BY_CHANCE
-            ]
+            by_chance = [o for o in inside if len(o.failed) and _chance_of(context, o, share) * ended > _BY_CHANCE]
             standing = [outage for outage in standing if outage not in by_chance]
             rows = _outside(failures, rows, [outage for outage in inside if outage not in by_chance])
         if len(rows) >= FEWEST_FAILURES:
             found.append(_harm(context, rows, usual_share))
     return standing + found
+
+
+def _chance_of(context: CheckContext, outage: Harm, failed_share: float) -> float:
+    """That so many fail in a row, but for its stray successes, at any one place."""
+    failed = len(outage.failed) * context.failures.stride
+    strays = min(max(0, _ended(context, outage.start_s + 1, outage.end_s - 1) - failed), _MOST_STRAYS)
+    return math.comb(failed + strays, strays) * failed_share**failed
 
 
 def _outside(failures: Traffic, rows: Indexes, outages: Sequence[Harm]) -> Indexes:
@@ -131,16 +138,19 @@ def _usual_share(context: CheckContext, spans: Sequence[tuple[float, float]]) ->
     tally, is_calm = context.tally, np.ones(len(context.tally.second), bool)
     for span in spans:
         is_calm[_cells(context, *span)] = False
-    share = (tally.failed[is_calm].sum() + 1) / (tally.ended[is_calm].sum() + _PRIOR_REQUESTS)
+    share = (tally.failed[is_calm].sum() + _LEAST_USUAL_SHARE * _PRIOR_REQUESTS) / (
+        tally.ended[is_calm].sum() + _PRIOR_REQUESTS
+    )
     return float(min(max(share, _LEAST_USUAL_SHARE), context.limits.background_share))
 
 
-def _spans(context: CheckContext, usual_share: float) -> list[tuple[float, float]]:
+def _spans(context: CheckContext, usual_share: float, threshold: float) -> list[tuple[float, float]]:
     tally, found = context.tally, []
     lanes = [np.arange(len(tally.second))]
-    if len(tally.replicas) > 1:
-        lanes += [np.flatnonzero(tally.replica == replica) for replica in range(len(tally.replicas))]
-    threshold = threshold_for(tally.ended.sum())
+    for labels in (tally.replica, tally.kind):
+        if (count := labels.max() + 1) > 1:
+            lanes += [np.flatnonzero(labels == label) for label in range(count)]
+    threshold += math.log(len(lanes)) / 2  # each lane is another chance, though they overlap
     for lane in lanes:
         # A second's cells are taken together: one replica's alone would look like a burst of its own.
         seconds, place = np.unique(tally.second[lane], return_inverse=True)

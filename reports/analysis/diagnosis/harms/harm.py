@@ -40,5 +40,6 @@ class SlowHarm(Harm):
     last_sent_s: float
     rows: Indexes  # every request that was served in it, on its replica if it has one
     slowness: Slowness
+    final_factor: float  # by the same measure, at its end
     normal_replicas: list[str]
     is_patchy: bool  # a few requests were very slow, and the rest were not

@@ -7,14 +7,16 @@ from msgspec import Struct
 
 from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
 from reports.analysis.diagnosis.context import CheckContext, joined
+from reports.analysis.diagnosis.expectation import Measure
 from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut, overlaps
-from reports.analysis.diagnosis.harms.errors import failure_kinds
+from reports.analysis.diagnosis.harms.errors import Errors, Pattern, failure_kinds
 from reports.analysis.diagnosis.harms.harm import Harm
 from telemetry.figures.fpga_server import fpga_seconds
-from telemetry.figures.outages import FEWEST_FAILURES, outages
+from telemetry.figures.outages import FEWEST_FAILURES, FEWEST_IF_SPARSE, outages
 from telemetry.records import EventCode
 from telemetry.sql import quote, second_of
 
+_AT_WORK_SHARE = 0.25
 _IDLE_S = 600  # with no job for longer, nobody knows whether the board stayed dead
 
 
@@ -48,6 +50,7 @@ def find_outages(context: CheckContext) -> list[Harm]:
         )
         for outage in outages(context.db, context.scope, context.limits.outage_s, context.limits.hung_s)
     ]
+    found = [harm for harm in found if len(harm.failed) or not _was_at_work(context, harm)]
     for source in (_from_fpga_counters, _from_fpga_silence, _from_health, _from_error_log):
         for harm in source(context):
             if (
@@ -57,6 +60,32 @@ def find_outages(context: CheckContext) -> list[Harm]:
             ):
                 found.append(harm)
     return found
+
+
+def _was_at_work(context: CheckContext, harm: Harm) -> bool:
+    """A very long prompt holds everybody up, and gives no output until it is done."""
+    if not (first_token := context.expectations.get(Measure.FIRST_TOKEN)):
+        return False
+    traffic, length_s = context.traffic, harm.end_s - harm.start_s
+    rows = traffic.sent_in(harm.start_s - length_s, harm.start_s + 1)
+    rows = rows[traffic.sent_s[rows] + traffic.first_ms[rows] / 1000 > harm.start_s + length_s / 2]
+    return bool((first_token.expected_ms(first_token.usual, rows) >= _AT_WORK_SHARE * length_s * 1000).any())
+
+
+def as_outage_if_total(context: CheckContext, harm: Harm) -> Harm:
+    """In sparse traffic an outage shows only as errors far apart, with no success between them."""
+    facts = harm.finding and harm.finding.facts
+    if not isinstance(facts, Errors) or not facts.failed == facts.requests >= FEWEST_IF_SPARSE:
+        return harm
+    if facts.pattern not in (Pattern.UNREACHABLE, Pattern.SERVER_ERROR, Pattern.NO_ANSWER):
+        return harm
+    traffic = context.traffic
+    if (traffic.is_ok & (traffic.end_s > harm.evident_s) & (traffic.end_s < harm.end_s)).any():
+        return harm
+    if harm.end_s - harm.start_s < context.limits.outage_s:
+        return harm
+    came_back = bool((traffic.is_ok & (traffic.end_s >= harm.end_s)).any())
+    return unserved(context, harm.start_s, harm.end_s + 0.002, facts.failed, 0, came_back)
 
 
 def without_outage(context: CheckContext) -> RuledOut | NotChecked:

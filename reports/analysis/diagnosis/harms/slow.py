@@ -1,15 +1,15 @@
 """Requests are served, but slowly.
 
-Every measure of time is scanned against both of its expectations, overall and on each replica, and the climbs that
-overlap are joined. A busy server is slow now and then by luck, so a joined span is a harm only if one of these holds:
+`slow_spans` finds the candidates, and those that overlap are joined. A busy server is slow now and then by luck, so a
+joined span is a harm only if one of these holds:
 
 - it was slower than usual at equal load, beyond chance;
-- it was `slow_factor` times slower than usual, beyond chance;
+- it was so much slower than usual that the reason does not matter;
 - the work offered rose beyond chance, so that the load which explains the delay was no luck.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,200 +17,197 @@ import numpy as np
 from reports.analysis.diagnosis.codes import HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.contrast import Calm
-from reports.analysis.diagnosis.expectation import DOUBLE, Excess, Expectation, Measure
+from reports.analysis.diagnosis.expectation import DOUBLE, FIRST_TOKENS, Expectation, Measure
 from reports.analysis.diagnosis.findings import Spanning
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, Slowness
-from reports.analysis.diagnosis.scan import (
-    Indexes,
-    bursts,
-    climbs,
-    median,
-    threshold_for,
+from reports.analysis.diagnosis.harms.slow_spans import (
+    FEWEST_SLOW,
+    NEARLY_DOUBLE,
+    SlowSpan,
+    far_slower,
+    last_of,
+    slow_spans,
 )
+from reports.analysis.diagnosis.scan import Indexes, median
 from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
 from telemetry.spans import join_neighbours
 
-FEWEST_SLOW = 5
-_FEWEST_ON_A_REPLICA, _FEWEST_FOR_THIRDS = 3, 60
+_FEWEST_TO_COMPARE = 3
 _APART_S, _APART_SHARE = 5, 0.25
-_LEAST_SHARE_OF_REPLY, _ALWAYS_NOTICED_MS = 0.1, 1000  # for a first token's delay
-_NOTICED_SHARE_IF_EXPLAINED = 0.2  # a smaller delay counts where the server's own time or the load accounts for it
-_OUTLIER_LOG, _OUTLIER_DEVIATIONS, _LEAST_OUTLIER_SHARE, _MOST_OUTLIER_SHARE = math.log(4), 4, 0.005, 0.05
 _NORMAL_SHARE_OF_EXCESS = 0.4
-
-
-@dataclass
-class _Span:
-    start_s: float
-    end_s: float
-    last_sent_s: float
-    rows: Indexes
-    slowness: Slowness
-    is_proven: bool  # without a look at the work offered
-    is_patchy: bool = False
+_DOMINANT_SHARE = 0.35
+_FEWEST_PRECEDENTS = 2
 
 
 @dataclass
 class SlowSearch:
     harms: list[SlowHarm]
     calm: Calm
-    unjudged: list[tuple[float, float]]  # one client was slow, with no other to compare it with
+    one_client: list[SlowSpan]  # it was slow, with no other client to compare it with
+    unproven: list[SlowSpan]  # slower than usual, but within what luck can do to this traffic
+
+
+@dataclass
+class _Group:
+    spans: list[SlowSpan]
+    start_s: float
+    last_sent_s: float
+    end_s: float
+
+    @classmethod
+    def of(cls, span: SlowSpan) -> "_Group":
+        return cls([span], span.start_s, span.last_sent_s, span.end_s)
+
+    @property
+    def is_proven(self) -> bool:
+        return any(span.is_proven for span in self.spans)
+
+    def __add__(self, later: "_Group") -> "_Group":
+        last_sent_s, end_s = max(self.last_sent_s, later.last_sent_s), max(self.end_s, later.end_s)
+        return _Group(self.spans + later.spans, self.start_s, last_sent_s, end_s)
 
 
 def find_slow(context: CheckContext, other_harms: Sequence[Harm]) -> SlowSearch:
-    traffic, spans, unjudged = context.traffic, [], []
+    traffic, (spans, one_client) = context.traffic, _shared_spans(context)
+    singles = [_Group.of(span) for span in sorted(spans, key=lambda span: span.start_s)]
+    groups = join_neighbours(singles, lambda first, second: second.start_s - first.end_s <= _APART_S, _Group.__add__)
+    _doubt_what_recurs(context, groups)
+    # The spans in doubt stay in the calm time that each of them is judged by: they show what luck can do.
+    calm = _calm_without(traffic, [*other_harms, *(group for group in groups if group.is_proven)])
+    harmful, unproven = [], []
+    for group in groups:
+        felt = [span for span in group.spans if _matters(context, span)]
+        if group.is_proven or (felt and calm.has_more_work(group.start_s, group.last_sent_s)):
+            harmful.append(group)
+        else:
+            unproven += felt
+    harmful = join_neighbours(harmful, _are_near, _Group.__add__)
+    harms = [_harm(context, group) for group in harmful]
+    return SlowSearch(harms, _calm_without(traffic, [*other_harms, *harms]), one_client, unproven)
+
+
+def _doubt_what_recurs(context: CheckContext, groups: list[_Group]) -> None:
+    """Where milder spells of queueing come again and again, a worse one is expected too, and proves nothing."""
+    if sum(not group.is_proven for group in groups) >= _FEWEST_PRECEDENTS:
+        for span in (span for group in groups for span in group.spans if not span.evidence and not span.is_patchy):
+            span.is_proven &= span.slowness.factor >= 2 * far_slower(context, span.slowness.measure)
+
+
+def _matters(context: CheckContext, span: SlowSpan) -> bool:
+    """For a delay that the load explains. A first token that only doubles is hardly felt."""
+    limits = context.limits
+    least = limits.slow_factor if span.slowness.measure in FIRST_TOKENS else max(limits.least_factor, NEARLY_DOUBLE)
+    return span.slowness.factor >= least
+
+
+def _calm_without(traffic: Traffic, spans: Sequence[Spanning]) -> Calm:
+    return Calm(traffic, [(span.start_s, span.end_s) for span in spans])
+
+
+def _shared_spans(context: CheckContext) -> tuple[list[SlowSpan], list[SlowSpan]]:
+    """The spans that were not just one client's, and those of which that cannot be told."""
+    shared, one_client = [], []
     for expectation in context.expectations.values():
-        for span in (*_climbs(context, expectation), *_patches(context, expectation)):
-            others = _other_clients(traffic, expectation, span)
-            if others is None or (
-                len(others) >= _FEWEST_ON_A_REPLICA and median(expectation.usual.logs[others]) > DOUBLE / 2
-            ):
-                spans.append(span)
-            elif len(others) < _FEWEST_ON_A_REPLICA and span.is_proven:
-                unjudged.append((span.start_s, span.end_s))
-    groups = join_neighbours([[span] for span in sorted(spans, key=lambda span: span.start_s)], _are_near, list.__add__)
-    suspect: list[Spanning] = [*other_harms, *spans]
-    calm = Calm(traffic, [(span.start_s, span.end_s) for span in suspect])
-    return SlowSearch([_harm(context, group) for group in groups if _is_harm(traffic, calm, group)], calm, unjudged)
+        for span in slow_spans(context, expectation):
+            others = _other_clients(context.traffic, expectation, span)
+            if others is not None and len(others) < _FEWEST_TO_COMPARE:
+                one_client += [span] * span.is_proven
+            elif others is None:
+                shared.append(span)
+            elif (factor := expectation.usual.factor(others)) > math.exp(DOUBLE / 2):
+                shared.append(replace(span, slowness=Slowness(expectation.measure, min(factor, span.slowness.factor))))
+    return shared, one_client
 
 
-def could_find_slow(context: CheckContext) -> bool:
-    """Whether a doubling that lasted for half of the requests would have been found."""
-    for expectation in context.expectations.values():
-        for excess in (expectation.usual, expectation.at_equal_load):
-            count = int((~np.isnan(excess.logs)).sum())
-            if count / 2 * DOUBLE**2 / (2 * excess.deviation**2 * excess.clumping) >= threshold_for(count):
-                return expectation.measure is not Measure.ANY_FIRST_TOKEN
-    return False
-
-
-def _climbs(context: CheckContext, expectation: Expectation) -> Iterator[_Span]:
-    traffic, limits, measure = context.traffic, context.limits, expectation.measure
-    # Longer prompts are no fault of the server's, so that measure never proves a harm by itself.
-    can_prove = measure is not Measure.ANY_FIRST_TOKEN
-    for excess in (expectation.usual, expectation.at_equal_load)[: 1 + can_prove]:
-        rows, is_usual = excess.known(np.arange(len(traffic))), excess is expectation.usual
-        lanes = [rows[traffic.replica[rows] == replica] for replica in range(len(traffic.replicas))]
-        threshold = threshold_for(len(rows))
-        for lane in [rows, *lanes * (len(lanes) > 1)]:
-            scores = excess.scores(lane)
-            for climb in climbs(scores, threshold * (math.sqrt(excess.clumping) if is_usual else excess.clumping)):
-                own = lane[slice(*climb)]
-                if len(own) < FEWEST_SLOW or _worst_factor(excess, own) < limits.least_factor:
-                    continue
-                factor, felt = excess.factor(own), _felt_share(context, expectation, excess, own)
-                is_beyond_chance = scores[slice(*climb)].sum() >= threshold * excess.clumping
-                is_proven = can_prove and is_beyond_chance and (not is_usual or factor >= limits.slow_factor)
-                span = _span(
-                    traffic, own, Slowness(measure, factor), is_proven and (felt >= 1 or measure is Measure.COMPUTE)
-                )
-                if felt >= _NOTICED_SHARE_IF_EXPLAINED and span.end_s - span.start_s >= limits.sustained_s:
-                    yield span
-
-
-def _patches(context: CheckContext, expectation: Expectation) -> Iterator[_Span]:
-    """A minority of very slow requests, as from one of several replicas that are not named."""
-    if expectation.measure is not Measure.REPLY:
-        return
-    excess = expectation.at_equal_load
-    rows = excess.known(np.arange(len(context.traffic)))
-    is_outlier = excess.logs[rows] > max(_OUTLIER_LOG, _OUTLIER_DEVIATIONS * excess.deviation)
-    usual_share = float(np.clip(is_outlier.mean(), _LEAST_OUTLIER_SHARE, _MOST_OUTLIER_SHARE))
-    threshold = threshold_for(len(rows)) * math.sqrt(excess.clumping)
-    for burst in bursts(is_outlier.astype(float), np.ones(len(rows)), usual_share, threshold):
-        own = rows[slice(*burst)][is_outlier[slice(*burst)]]
-        span = _span(context.traffic, own, Slowness(Measure.REPLY, expectation.usual.factor(own)), is_proven=True)
-        is_lasting = span.end_s - span.start_s >= context.limits.sustained_s
-        if len(own) >= FEWEST_SLOW and is_lasting and _felt_share(context, expectation, excess, own) >= 1:
-            yield replace(span, is_patchy=True)
-
-
-def _span(traffic: Traffic, rows: Indexes, slowness: Slowness, is_proven: bool) -> _Span:
-    start_s, last_sent_s = traffic.sent_s[rows[[0, -1]]].tolist()
-    return _Span(
-        start_s, max(last_sent_s, median(traffic.end_s[rows[-FEWEST_SLOW:]])), last_sent_s, rows, slowness, is_proven
-    )
-
-
-def _worst_factor(excess: Excess, rows: Indexes) -> float:
-    """A creep is mild for most of its length, so a long span is judged by its worst third."""
-    return max(map(excess.factor, np.array_split(rows, 3 if len(rows) >= _FEWEST_FOR_THIRDS else 1)))
-
-
-def _felt_share(context: CheckContext, expectation: Expectation, excess: Excess, rows: Indexes) -> float:
-    """The delay that users had, over the least that they would notice."""
-    traffic, noticed_ms = context.traffic, context.limits.noticed_ms
-    is_pace, latency_ms = expectation.measure is Measure.PACE, median(traffic.latency_ms[rows])
-    took_ms = traffic.latency_ms[rows] - traffic.first_ms[rows] if is_pace else expectation.observed_ms[rows]
-    added_ms = median(took_ms * (1 - np.exp(-excess.logs[rows])))
-    if expectation.measure in (Measure.FIRST_TOKEN, Measure.ANY_FIRST_TOKEN):
-        noticed_ms = max(noticed_ms, min(_LEAST_SHARE_OF_REPLY * latency_ms, _ALWAYS_NOTICED_MS))
-    return added_ms / noticed_ms if added_ms >= _LEAST_SHARE_OF_REPLY * min(latency_ms, _ALWAYS_NOTICED_MS) else 0
-
-
-def _other_clients(traffic: Traffic, expectation: Expectation, span: _Span) -> Indexes | None:
+def _other_clients(traffic: Traffic, expectation: Expectation, span: SlowSpan) -> Indexes | None:
     """Where sizes are unknown, one client's slow requests may just be large. Only the others' can then tell."""
     if expectation.is_sized or not traffic.clients:
         return None
     clients, counts = np.unique(traffic.client[span.rows], return_counts=True)
     top = clients[counts.argmax()]
+    if top == UNNAMED or counts.max() < _DOMINANT_SHARE * len(span.rows):
+        return None
     meanwhile = expectation.usual.known(traffic.sent_in(span.start_s, span.last_sent_s))
     elsewhere = (traffic.client == top).sum() - (traffic.client[meanwhile] == top).sum()
-    if top == UNNAMED or 2 * counts.max() < len(span.rows) or 2 * elsewhere >= len(traffic) - len(meanwhile):
-        return None
-    return np.compress(traffic.client[meanwhile] != top, meanwhile)
+    is_the_usual_client = 2 * elsewhere >= len(traffic) - len(meanwhile)
+    return None if is_the_usual_client else np.compress(traffic.client[meanwhile] != top, meanwhile)
 
 
-def _bounds(group: Sequence[_Span]) -> tuple[float, float, float]:
-    return group[0].start_s, max(span.last_sent_s for span in group), max(span.end_s for span in group)
+def _are_near(earlier: _Group, later: _Group) -> bool:
+    lengths_s = earlier.end_s - earlier.start_s + later.end_s - later.start_s
+    return later.start_s - earlier.end_s <= max(_APART_S, _APART_SHARE * lengths_s)
 
 
-def _are_near(earlier: list[_Span], later: list[_Span]) -> bool:
-    (start_s, _, end_s), (next_s, _, next_end_s) = _bounds(earlier), _bounds(later)
-    return next_s - end_s <= max(_APART_S, _APART_SHARE * (end_s - start_s + next_end_s - next_s))
-
-
-def _is_harm(traffic: Traffic, calm: Calm, group: list[_Span]) -> bool:
-    if any(span.is_proven for span in group):
-        return True
-    start_s, last_sent_s, _ = _bounds(group)
-    work = calm.contrast(start_s, last_sent_s).work
-    spans_like_it = (traffic.sent_s[-1] - traffic.sent_s[0]) / max(last_sent_s - start_s, 1)
-    return work is not None and work.score >= threshold_for(spans_like_it)
-
-
-def _harm(context: CheckContext, group: list[_Span]) -> SlowHarm:
-    traffic, (start_s, last_sent_s, end_s) = context.traffic, _bounds(group)
-    rows = traffic.sent_in(start_s, last_sent_s)
-    rows = rows[traffic.is_ok[rows]]
-    replica, normal = _slow_replica(context, rows)
-    if replica is not None:
-        rows = rows[traffic.replica[rows] == replica]
-    is_patchy = replica is None and all(span.is_patchy for span in group)
+def _harm(context: CheckContext, group: _Group) -> SlowHarm:
+    traffic = context.traffic
+    replica, normal = _slow_replica(context, _served_in(traffic, group))
+    # One replica's fault may lie within a longer, milder spell of the others'.
+    clearest = max(group.spans, key=lambda span: span.evidence)
+    if replica is None and clearest.evidence and _is_mild_but_for(context, group, clearest):
+        replica, normal = _slow_replica(context, _served_in(traffic, core := _Group.of(clearest)))
+        group = group if replica is None else core
+    rows = _served_in(traffic, group)
+    is_patchy = replica is None and all(span.is_patchy for span in group.spans)
     if is_patchy:
-        rows = np.unique(np.concatenate([span.rows for span in group]))
-    measures = [Measure.REPLY, *(span.slowness.measure for span in group)]
-    felt = [Slowness(m, context.expectations[m].usual.factor(rows)) for m in measures if m in context.expectations]
-    felt = [slowness for slowness in felt if slowness.factor >= math.exp(DOUBLE / 2)] or [
-        span.slowness for span in group
-    ]
-    slowness = felt[0] if felt[0].measure is Measure.REPLY else max(felt, key=lambda slowness: slowness.factor)
+        rows = np.unique(np.concatenate([span.rows for span in group.spans]))
+    elif replica is not None:
+        rows = rows[traffic.replica[rows] == replica]
+    rows = _from_the_leap(context, rows)
+    slowness = _as_felt(context, group, rows)
     expectation = context.expectations[slowness.measure]
     is_delayed = np.fmax(expectation.usual.logs[rows], expectation.at_equal_load.logs[rows]) > DOUBLE / 2
     delayed = rows[is_delayed] if is_delayed.any() else rows
+    is_plain = expectation.usual.logs[delayed] >= math.log(slowness.factor) / 2
+    plain = delayed[is_plain] if is_plain.any() else delayed
     return SlowHarm(
         kind=HarmKind.SLOW,
-        start_s=start_s,
-        end_s=end_s,
-        last_sent_s=last_sent_s,
-        evident_s=float(np.sort(traffic.end_s[delayed])[:FEWEST_SLOW][-1]),
+        start_s=float(traffic.sent_s[rows[0]]),
+        end_s=group.end_s,
+        last_sent_s=group.last_sent_s,
+        evident_s=float(np.sort(traffic.end_s[plain])[:FEWEST_SLOW][-1]),
         replica=None if replica is None else traffic.replicas[replica],
         rows=rows,
         delayed=delayed,
         slowness=slowness,
+        final_factor=expectation.usual.factor(last_of(expectation.usual.known(rows))),
         normal_replicas=[traffic.replicas[place] for place in normal],
         is_patchy=is_patchy,
     )
+
+
+def _is_mild_but_for(context: CheckContext, group: _Group, span: SlowSpan) -> bool:
+    rest = np.setdiff1d(_served_in(context.traffic, group), span.rows)
+    factors = (context.expectations[other.slowness.measure].usual.factor(rest) for other in group.spans)
+    return not any(factor >= context.limits.slow_factor for factor in factors)
+
+
+def _served_in(traffic: Traffic, group: _Group) -> Indexes:
+    rows = traffic.sent_in(group.start_s, group.last_sent_s)
+    return np.compress(traffic.is_ok[rows], rows)
+
+
+def _from_the_leap(context: CheckContext, rows: Indexes) -> Indexes:
+    """A sudden, large delay may follow a mild spell of bad luck, which is then no part of it."""
+    if not (reply := context.expectations.get(Measure.REPLY)) or len(known := reply.usual.known(rows)) < FEWEST_SLOW:
+        return rows
+    leap = int(np.argmin(np.cumsum(reply.usual.logs[known] - DOUBLE))) + 1
+    before, after = known[:leap][-FEWEST_SLOW:], known[leap:][:FEWEST_SLOW]
+    is_leap = (
+        len(after) == FEWEST_SLOW
+        and reply.usual.factor(known[:leap]) < context.limits.least_factor
+        and reply.usual.factor(after) >= context.limits.slow_factor * reply.usual.factor(before)
+    )
+    return np.compress(rows >= after[0], rows) if is_leap else rows
+
+
+def _as_felt(context: CheckContext, group: _Group, rows: Indexes) -> Slowness:
+    """By the whole reply if that was slow, and otherwise by the measure that was slowest."""
+    measures = dict.fromkeys([Measure.REPLY, *(span.slowness.measure for span in group.spans)])
+    felt = [Slowness(m, context.expectations[m].usual.factor(rows)) for m in measures if m in context.expectations]
+    felt = [slowness for slowness in felt if slowness.factor >= math.exp(DOUBLE / 2)]
+    if felt and felt[0].measure is Measure.REPLY:
+        return felt[0]
+    return max(felt or [span.slowness for span in group.spans], key=lambda slowness: slowness.factor)
 
 
 def _slow_replica(context: CheckContext, rows: Indexes) -> tuple[int | None, list[int]]:
@@ -222,11 +219,10 @@ def _slow_replica(context: CheckContext, rows: Indexes) -> tuple[int | None, lis
             logs = {
                 int(replica): median(expectation.at_equal_load.logs[own])
                 for replica in np.unique(traffic.replica[known])
-                if replica != UNNAMED and len(own := known[traffic.replica[known] == replica]) >= _FEWEST_ON_A_REPLICA
+                if replica != UNNAMED and len(own := known[traffic.replica[known] == replica]) >= _FEWEST_TO_COMPARE
             }
             if len(logs) > 1 and (worst := max(logs.values())) > DOUBLE / 2:
-                normal = [
-                    replica for replica, log in logs.items() if log < _NORMAL_SHARE_OF_EXCESS * worst and log < DOUBLE
-                ]
+                most = min(_NORMAL_SHARE_OF_EXCESS * worst, DOUBLE)
+                normal = [replica for replica, log in logs.items() if log < most]
                 return (max(logs, key=logs.__getitem__), normal) if len(normal) == len(logs) - 1 else (None, [])
     return None, []

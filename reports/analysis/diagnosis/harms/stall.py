@@ -29,6 +29,9 @@ _FEWEST_HELD = 2  # or one, if the replica's /metrics fell silent too
 _OVERDUE_DEVIATIONS = 3
 _OVERDUE_FOR_A_WHOLE_REPLY = 6  # with no token times, a reply from a slow replica looks like silence until it ends
 _UNSIZED_PERCENT = 75  # a request that never ended has no size, so it is taken for a large one
+_LARGEST_PERCENT = 98  # and it is not overdue while the largest would still be at work
+_SLACK_IN_PATIENCE = 2
+_FEWEST_BARELY_OVERDUE, _FAR_OVERDUE = 3, 2
 _STILL_GAUGES_S = 30
 _MOST_GAPS_TRIED = 2000
 
@@ -87,9 +90,15 @@ def stalled(context: CheckContext, replica: str, start_s: float, end_s: float, h
         served_elsewhere=int((traffic.is_ok[sent] & is_elsewhere).sum()) * traffic.stride,
         failed_scrapes=context.db.value(scrapes, replica) if context.replicas else 0,
     )
-    query = f"SELECT sent_at, backend, outcome, ttft_ms, max_gap_ms, latency_ms {context.where('requests', start_s, end_s)} ORDER BY sent_at"
+    query = (
+        "SELECT sent_at, backend, outcome, ttft_ms, max_gap_ms, "
+        f"latency_ms {context.where('requests', start_s, end_s)} ORDER BY sent_at"
+    )
     if not len(held):
-        query = f"SELECT ts, replica, running, output_tokens_total {context.where('samples', start_s, end_s)} ORDER BY replica, ts"
+        query = (
+            "SELECT ts, replica, running, "
+            f"output_tokens_total {context.where('samples', start_s, end_s)} ORDER BY replica, ts"
+        )
     return Harm(
         kind=HarmKind.STALL,
         start_s=start_s,
@@ -115,7 +124,9 @@ def _patience_s(context: CheckContext) -> Floats:
         if expectation := context.expectations.get(measure):
             times = max(least, math.exp(_OVERDUE_DEVIATIONS * expectation.usual.deviation))
             own_ms = times * expectation.expected_ms(expectation.usual, everyone)
-            own_ms[~traffic.is_ok] = np.nanpercentile(own_ms, _UNSIZED_PERCENT)
+            own_ms[~traffic.is_ok] = max(
+                np.nanpercentile(own_ms, _UNSIZED_PERCENT), np.nanpercentile(own_ms, _LARGEST_PERCENT) / times
+            )
             # A proxy sees no tokens, so the headers of a logged stream say nothing of how it went on.
             applies = measure is Measure.REPLY or ~np.isnan(traffic.ttft_ms + own_ms)
             patience_ms = np.where(applies, own_ms, patience_ms)
@@ -147,8 +158,10 @@ def _gaps(context: CheckContext) -> Iterator[_Gap]:
         )
         is_overdue = np.tile(traffic.end_s[rows] - traffic.sent_s[rows] > patience_s[rows], 3)
         places = np.unique(tried[is_overdue & (tried < len(ends))])
+        # A request that got no reply does not name its replica, so it may have been held here too.
+        suspects = np.flatnonzero(is_held & (is_own | (traffic.replica == UNNAMED) & traffic.is_silent))
         for place in places[np.argsort(starts[places] - ends[places])][:_MOST_GAPS_TRIED]:
-            held = rows[(traffic.sent_s[rows] < ends[place]) & (traffic.end_s[rows] > starts[place])]
+            held = suspects[(traffic.sent_s[suspects] < ends[place]) & (traffic.end_s[suspects] > starts[place])]
             if len(held) and (gap := _gap(context, int(replica), starts[place], ends[place], held, patience_s[held])):
                 yield gap
 
@@ -156,7 +169,13 @@ def _gaps(context: CheckContext) -> Iterator[_Gap]:
 def _gap(
     context: CheckContext, replica: int, from_s: float, to_s: float, held: Indexes, patience_s: Floats
 ) -> _Gap | None:
-    since_s, until_s = np.maximum(context.traffic.sent_s[held], from_s), np.minimum(context.traffic.end_s[held], to_s)
+    traffic = context.traffic
+    # A request that was overdue and had no output while others were served was lost, and shows no stall.
+    is_lost = traffic.is_failed[held] & np.isnan(traffic.first_ms[held]) & (traffic.sent_s[held] + patience_s < from_s)
+    if is_lost.all():
+        return None
+    held, patience_s = held[~is_lost], patience_s[~is_lost]
+    since_s, until_s = np.maximum(traffic.sent_s[held], from_s), np.minimum(traffic.end_s[held], to_s)
     start_s, end_s = float(since_s.min()), float(until_s.max())
     # Any request that was there from the start may have been at work all along, as on a very long prompt.
     is_early = since_s <= start_s + 1
@@ -164,8 +183,11 @@ def _gap(
     if (
         end_s - start_s < context.limits.stall_s
         or not is_overdue.any()
-        or (patience_s[is_early] > end_s - start_s).any()
+        or (patience_s[is_early] > _SLACK_IN_PATIENCE * (end_s - start_s)).any()
     ):
+        return None
+    # Two slow replies may be just two large ones, unless they were far overdue.
+    if is_overdue.sum() < _FEWEST_BARELY_OVERDUE and not (until_s - since_s > _FAR_OVERDUE * patience_s).any():
         return None
     # Requests far apart show only that each of them hung.
     if (until_s - since_s).sum() < (end_s - start_s) / 2:

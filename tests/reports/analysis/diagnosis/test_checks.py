@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 import tidegauge
-from reports.analysis.diagnosis.checks import outage
+from reports.analysis.diagnosis import postmortem
 from support.findings import explain, near, spans
 from support.paths import CAPTURES
 from support.rows import T0, plant, request
@@ -219,7 +219,7 @@ def test_past_knee_and_kv_pressure(db):
 
 
 def test_a_check_that_crashes_is_never_ruled_out(db, monkeypatch):
-    monkeypatch.setattr(outage, "check", lambda case: 1 / 0)
+    monkeypatch.setattr(postmortem, "find_outages", lambda context: 1 / 0)
     report = explain(db, requests=steady())
     assert "outage" not in [item["code"] for item in report["ruled_out"]]
     assert "ZeroDivisionError" in next(item["needs"] for item in report["not_checked"] if item["code"] == "outage")
