@@ -215,7 +215,7 @@ def _job_result(job: JobResult) -> JsonObject:
 @_encode.register
 def _diagnosis(diagnosis: Diagnosis) -> JsonObject:
     numbered = list(enumerate(diagnosis.incidents, 1))
-    findings = [(finding, number) for number, incident in numbered for finding in incident.findings]
+    findings = [(finding, number) for number, incident in numbered for finding in incident.longest_first]
     return {
         "summary": _report(diagnosis.report),
         **_attributes(diagnosis, "runs", "impact", "headroom", "doubts"),

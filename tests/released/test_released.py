@@ -2,7 +2,9 @@
 
 import functools
 import gzip
+import itertools
 import json
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import msgspec
@@ -19,6 +21,13 @@ CHANGED_ON_PURPOSE = {
     "tables/requests/worker/2": "how many rows have a worker: those from a log now have `log_role` and `log_key`",
     "importing/report long/json/run/version": "the version that made the run",
     "importing/report untidy/json/run/version": "the same",
+    "reading/postmortem */ruled_out/saturation/evidence": "a sentence, which no longer gives one wait for all sizes",
+    "reading/postmortem */not_checked/saturation/needs": "a sentence",
+    "reading/postmortem fpga-logs/json/findings/saturation 0/title": "a queue is no longer called an overload",
+    "reading/postmortem --since */impact/slow_above_ms": "a span takes its baseline from the runs as a whole",
+    "reading/postmortem --since */impact/availability": "and the edges of its outage too",
+    "nights/slower/json/results/0/incidents": "that day is slower than the one before, which is now a `slowdown`",
+    "nights/slower/json/results/0/postmortem": "the same",
 }
 
 
@@ -27,10 +36,20 @@ def pinned():
     return json.loads(gzip.decompress((RELEASE / "pinned.json.gz").read_bytes()))
 
 
+def by_code_and_time(findings):
+    ordered = sorted(findings, key=lambda finding: (finding["code"], finding["start"]))
+    groups = itertools.groupby(ordered, key=lambda finding: finding["code"])
+    return {f"{code} {n}": finding for code, group in groups for n, finding in enumerate(group)}
+
+
 def differences(then, now, path=""):
     """Where `now` drops or changes something. It may have more keys."""
-    if path in CHANGED_ON_PURPOSE:
+    if any(fnmatchcase(path, pattern) for pattern in CHANGED_ON_PURPOSE):
         return
+    if path.endswith(("/ruled_out", "/not_checked")):  # later releases look for more
+        then, now = ({item["code"]: item for item in items} for items in (then, now))
+    elif path.endswith("/findings"):
+        then, now = by_code_and_time(then), by_code_and_time(now)
     if isinstance(then, dict) and isinstance(now, dict):
         for key, value in then.items():
             yield from differences(value, now[key], f"{path}/{key}") if key in now else [f"{path}/{key} is gone"]

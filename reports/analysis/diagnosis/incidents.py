@@ -24,7 +24,7 @@ from telemetry.spans import join_neighbours
 
 _Spanning = TypeVar("_Spanning", Harm, Finding)
 SAME_INCIDENT_S = 5
-_FEW_FAILED_SHARE = 0.1
+_FEW_FAILED_SHARE, _BRIEF_SHARE = 0.1, 0.75
 # These are settings or states, which neither follow from a harm nor lead to a symptom.
 _STANDING = (FindingCode.BUFFERING, FindingCode.MEMORY_PRESSURE, FindingCode.MIXED_COUNTERS)
 _EVENTS = (FindingCode.ROTATION, FindingCode.RESTART_LOOP, FindingCode.RESTART, FindingCode.BYPASS)
@@ -53,6 +53,13 @@ class Incident:
             self.cause,
             *sorted(self.symptoms, key=lambda finding: (finding.start_s, finding.code, finding.subject or "")),
         ]
+
+    @property
+    def longest_first(self) -> list[Finding]:
+        """The cause leads, unless something that it led to lasted far longer."""
+        findings = sorted(self.findings, key=lambda finding: -finding.duration_s)
+        is_brief = self.cause.duration_s < _BRIEF_SHARE * findings[0].duration_s
+        return findings if is_brief else sorted(findings, key=lambda finding: finding is not self.cause)
 
     @property
     def slow(self) -> SlowHarm | None:
@@ -192,7 +199,7 @@ def _severity(incident: Incident) -> tuple[float, ...]:
     down_s = sum(harm.end_s - harm.start_s for harm in incident.harms if harm.kind is HarmKind.OUTAGE)
     length_s = incident.end_s - incident.start_s
     return (
-        incident.harm is HarmKind.RISK,
+        not incident.harms,
         -down_s,
         -(incident.requests_affected or 0),
         incident.cause.code not in _EVENTS,

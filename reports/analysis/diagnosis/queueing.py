@@ -5,20 +5,20 @@ from collections import Counter
 import numpy as np
 
 from reports.analysis.diagnosis.causes.case import Case
-from reports.analysis.diagnosis.checks.backlog import LoadFrom, Saturation
+from reports.analysis.diagnosis.checks.backlog import FEWEST_FOR_A_QUEUE, LoadFrom, Saturation
 from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.scan import Indexes, median
 from reports.analysis.diagnosis.traffic import UNNAMED
 from telemetry.sql import WAITED_MS
 
-_FEWEST_REQUESTS, _FEWEST_WAITING = 30, 2
+_FEWEST_WAITING = 2
 _CULPRIT_SHARE, _BURST_SHARE = 0.5, 0.25
 
 
 def queue_in(case: Case) -> Finding | None:
     context, traffic, slow = case.context, case.context.traffic, case.slow
-    if not slow or len(slow.rows) < _FEWEST_REQUESTS:
+    if not slow or len(slow.rows) < FEWEST_FOR_A_QUEUE:
         return None
     before = case.contrast.before[traffic.is_ok[case.contrast.before]]
     usual_ms, wait_ms = (

@@ -22,7 +22,6 @@ def judged(db, rules, **tables):
         ("latency.p95<1s", Cancellation.OPEN_AT_STOP, "fail"),
         ("ttft.p95<1s", Cancellation.OPEN_AT_STOP, "fail"),
         ("latency.p95<9s", Cancellation.OPEN_AT_STOP, "pass"),
-        ("latency.p95<1s", Cancellation.ON_PURPOSE, "pass"),
         ("errors<1%", Cancellation.STALLED_AT_STOP, "unknown"),
         ("tpot.p95<1s", Cancellation.STALLED_AT_STOP, "unknown"),
         ("other:latency.p95<9s", Cancellation.OPEN_AT_STOP, "unknown"),
@@ -33,6 +32,24 @@ def test_a_hung_server_cannot_pass(db, rule, error, verdict):
     (slo,) = judged(db, [rule], requests=rows).slos
     assert slo.verdict == verdict
     assert verdict != "fail" or (slo.open_past_limit, slo.oldest_open_ms) == (3, 5000)
+
+
+@pytest.mark.parametrize("rule", ["errors<1%", "latency.p95<1s"])
+@pytest.mark.parametrize(
+    ("left", "verdict"),
+    [
+        ({"latency_ms": 5000}, "fail"),
+        ({"latency_ms": 5000, "ttft_ms": 5, "tpot_ms": 50, "output_tokens": 99}, "pass"),
+        ({"latency_ms": 30_000, "ttft_ms": 5, "tpot_ms": 50, "output_tokens": 9}, "fail"),
+        ({"latency_ms": 300}, "pass"),
+    ],
+    ids=["after silence", "during a flowing reply", "after a reply froze", "at once"],
+)
+def test_a_client_that_left(db, rule, left, verdict):
+    rows = [request(n, ttft_ms=5, tpot_ms=5) for n in range(10)]
+    rows += [request(10, outcome="cancelled", error=Cancellation.ON_PURPOSE, **left) for _ in range(3)]
+    report = judged(db, [rule], requests=rows)
+    assert (report.slos[0].verdict, report.figures.totals.unanswered) == (verdict, 3 * (verdict == "fail"))
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_one_file_alone(cli, capture, chart, finding):
         documents = [report, postmortem_document(diagnosis), comparison_document(compare_runs(db, run, run))]
     titles = [block.title for block in report.blocks if isinstance(block, Chart)]
     assert any(title.startswith(chart) for title in titles) if chart else not titles
-    codes = [found.code for incident in diagnosis.incidents for found in incident]
+    codes = [found.code for incident in diagnosis.incidents for found in incident.findings]
     assert finding in codes if finding else not codes
-    assert not any("crashed" in item.needs for item in diagnosis.not_checked)
+    assert not any(item.error for item in diagnosis.not_checked)
     assert not any("None" in to_markdown(document, "chart")[0] for document in documents)

@@ -31,4 +31,4 @@ def test_the_captured_scrapes_through_a_proxy_are_never_one_replica(db):
     )
     found = replica_figures(db, Scope(("run",)), None)
     assert (found.each, found.proxied) == ([], ["p"])
-    assert [incident[0].code for incident in diagnose(db, [run], Scope(("run",))).incidents] == ["mixed_counters"]
+    assert [incident.cause.code for incident in diagnose(db, [run], Scope(("run",))).incidents] == ["mixed_counters"]

@@ -36,6 +36,7 @@ def planted(**tables):
     for table in ("runs", "requests", "connections", "ticks"):
         DB.execute(f"DELETE FROM {table}")
     plant(DB, **tables)
+    DB.execute("UPDATE requests SET unanswered = false")  # which of them count has tests of its own
     return DB
 
 

@@ -20,7 +20,9 @@ from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, Slowness
 REAL_SCORE = 5.0  # a change in the work, once the harm itself is beyond chance: about three standard errors
 _SURE_SCORE = 10.0
 _SUDDEN_HEAD_START_S = 5
-_FEWEST_REPEATED_STALLS, _FAR_MORE = 3, 4
+_SUDDEN = (HarmKind.OUTAGE, HarmKind.STALL)
+_FEWEST_REPEATED_PAUSES, _FAR_MORE, _BRIEF_SHARE = 3, 4, 0.3
+_LEAST_FAILED_TO_OUTWEIGH = 0.05  # of the slow requests
 _STICKY_SHARE = 0.8
 _SLOW_SHARE_OF_FAILED = 0.3
 _FOLLOW_FROM_DELAY = (Pattern.TIME_LIMIT, Pattern.NO_ANSWER, Pattern.RATE_LIMIT, Pattern.LOST_BATCHES)
@@ -54,11 +56,11 @@ class Case:
                 return harm
             if harm.kind is HarmKind.ERRORS and self._outweighs_slowness(harm):
                 return harm
-        if self.slow and self._stalls_are_slowness(self.slow):
+        if self.slow and self._pauses_are_slowness(self.slow):
             return self.slow
 
         def began_s(harm: Harm) -> float:
-            return harm.evident_s - _SUDDEN_HEAD_START_S * (harm.kind in (HarmKind.OUTAGE, HarmKind.STALL))
+            return harm.evident_s - _SUDDEN_HEAD_START_S * (harm.kind in _SUDDEN)
 
         first = min(self.harms, key=began_s)
         return self.slow if self.slow and first.kind is HarmKind.ERRORS and self._follows_from_delay(first) else first
@@ -69,7 +71,9 @@ class Case:
 
     def _outweighs_slowness(self, harm: Harm) -> bool:
         """A mildly slow spell does not explain refusals."""
-        is_mild = self.slow is not None and self.slow.slowness.factor < self.context.limits.slow_factor
+        if not self.slow or len(harm.failed) < _LEAST_FAILED_TO_OUTWEIGH * len(self.slow.delayed):
+            return False
+        is_mild = self.slow.slowness.factor < self.context.limits.slow_factor
         is_alone = all(other.kind in (HarmKind.ERRORS, HarmKind.SLOW) for other in self.harms)
         return is_mild and is_alone and self._is_refusal(harm)
 
@@ -80,15 +84,14 @@ class Case:
         traffic, rows = self.context.traffic, self.slow.delayed
         return bool(((traffic.sent_s[rows] < harm.end_s) & (traffic.end_s[rows] > harm.end_s - 1)).mean() > 0.5)
 
-    def _stalls_are_slowness(self, slow: SlowHarm) -> bool:
-        """A replica that keeps coming back is slow, not stuck. So is one whose peers were slower too."""
-        stalls = [harm for harm in self.harms if harm.kind is HarmKind.STALL and not len(harm.failed)]
-        held = sum(len(harm.delayed) for harm in stalls)
-        are_all_slower = not slow.replica and self.is_slower_at_equal_load and len(slow.delayed) > _FAR_MORE * held
-        are_brief = (
-            len(stalls) > 1 and 2 * sum(harm.end_s - harm.start_s for harm in stalls) < slow.end_s - slow.start_s
-        )
-        return len(stalls) >= _FEWEST_REPEATED_STALLS or are_brief or (bool(stalls) and are_all_slower)
+    def _pauses_are_slowness(self, slow: SlowHarm) -> bool:
+        """A server that keeps coming back is slow, not stuck. So is one that stays slower long after its pause."""
+        pauses = [harm for harm in self.harms if harm.kind in _SUDDEN and not len(harm.failed) and not harm.counted]
+        paused_share = sum(harm.end_s - harm.start_s for harm in pauses) / (slow.end_s - slow.start_s + 1)
+        are_all_slower = not slow.replica and len(slow.delayed) > _FAR_MORE * sum(len(h.delayed) for h in pauses)
+        stays_slower = self.is_slower_at_equal_load and (are_all_slower or paused_share < _BRIEF_SHARE)
+        keeps_coming_back = len(pauses) >= _FEWEST_REPEATED_PAUSES or (len(pauses) > 1 and paused_share < 0.5)
+        return bool(pauses) and (stays_slower or keeps_coming_back)
 
     def _follows_from_delay(self, harm: Harm) -> bool:
         """Whether its failures are of a kind that a slow server brings, and plenty of requests were indeed slow."""

@@ -9,6 +9,7 @@ from reports.analysis.diagnosis.context import CheckContext, Stretch
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.figures.fpga_server import fpga_seconds
 
+FEWEST_FOR_A_QUEUE = 30  # requests
 _BUSY, _NEARLY_BUSY = 0.8, 0.7
 
 
@@ -36,7 +37,7 @@ class Saturation(Struct, kw_only=True):
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
     yield from (f for f in (*_queued(context), *_busy_board(context)) if f.duration_s >= context.limits.sustained_s)
-    if context.expectations:
+    if context.expectations and context.traffic.is_ok.sum() >= FEWEST_FOR_A_QUEUE:
         yield RuledOut(FindingCode.SATURATION, Ground.WAITS_STAYED_SHORT)
     elif context.replicas or context.has("fpga_samples"):
         yield RuledOut(FindingCode.SATURATION, Ground.GAUGES_CLEAR)

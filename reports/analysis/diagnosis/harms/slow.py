@@ -120,8 +120,8 @@ def _shared_spans(context: CheckContext) -> tuple[list[SlowSpan], list[SlowSpan]
 
 
 def _other_clients(traffic: Traffic, expectation: Expectation, span: SlowSpan) -> Indexes | None:
-    """Where sizes are unknown, one client's slow requests may just be large. Only the others' can then tell."""
-    if expectation.is_sized or not traffic.clients:
+    """One client's slow requests may just be large, or be waiting for each other. Only the others' can then tell."""
+    if (expectation.is_sized and span.is_proven) or not traffic.clients:
         return None
     clients, counts = np.unique(traffic.client[span.rows], return_counts=True)
     top = clients[counts.argmax()]

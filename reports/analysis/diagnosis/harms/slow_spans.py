@@ -102,7 +102,9 @@ def _is_proven(context: CheckContext, expected: Expectation, excess: Excess, spa
         return evidence >= _MODEL_ERROR_MARGIN and _is_amplified(expected, span)
     if excess is expected.against_peers and expected.at_equal_load.factor(span.rows) < limits.least_factor:
         return False  # the others were fast
-    is_clear = factor >= (math.exp(DOUBLE) if expected.is_sized else far_slower(context, expected.measure))
+    is_clear = factor >= math.exp(DOUBLE)
+    if not expected.is_sized:  # a few very slow requests may be just a few large ones
+        is_clear = factor >= far_slower(context, expected.measure) and len(span.rows) >= 2 * FEWEST_SLOW
     return evidence >= (1 if is_clear else _MODEL_ERROR_MARGIN)
 
 

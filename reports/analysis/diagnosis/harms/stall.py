@@ -21,8 +21,9 @@ from reports.analysis.diagnosis.harms.outage import unserved
 from reports.analysis.diagnosis.scan import (
     Floats,
     Indexes,
+    median,
 )
-from reports.analysis.diagnosis.traffic import UNNAMED
+from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
 from telemetry.figures.outages import FEWEST_FAILURES
 
 _FEWEST_HELD = 2  # or one, if the replica's /metrics fell silent too
@@ -32,6 +33,7 @@ _UNSIZED_PERCENT = 75  # a request that never ended has no size, so it is taken 
 _LARGEST_PERCENT = 98  # and it is not overdue while the largest would still be at work
 _SLACK_IN_PATIENCE = 2
 _FEWEST_BARELY_OVERDUE, _FAR_OVERDUE = 3, 2
+_ALIKE_SHARE = 0.9
 _STILL_GAUGES_S = 30
 _MOST_GAPS_TRIED = 2000
 
@@ -113,31 +115,26 @@ def stalled(context: CheckContext, replica: str, start_s: float, end_s: float, h
     )
 
 
-def _patience_s(context: CheckContext) -> Floats:
-    """How long each request may go without output before it is overdue."""
-    traffic, everyone = context.traffic, np.arange(len(context.traffic))
-    patience_ms: Floats = np.full(len(traffic), math.nan)
-    for measure, least in (
-        (Measure.REPLY, _OVERDUE_FOR_A_WHOLE_REPLY),
-        (Measure.FIRST_TOKEN, context.limits.slow_factor),
-    ):
-        if expectation := context.expectations.get(measure):
-            times = max(least, math.exp(_OVERDUE_DEVIATIONS * expectation.usual.deviation))
-            own_ms = times * expectation.expected_ms(expectation.usual, everyone)
-            own_ms[~traffic.is_ok] = max(
-                np.nanpercentile(own_ms, _UNSIZED_PERCENT), np.nanpercentile(own_ms, _LARGEST_PERCENT) / times
-            )
-            # A proxy sees no tokens, so the headers of a logged stream say nothing of how it went on.
-            applies = measure is Measure.REPLY or ~np.isnan(traffic.ttft_ms + own_ms)
-            patience_ms = np.where(applies, own_ms, patience_ms)
-    return patience_ms / 1000
+def _patience_s(context: CheckContext, measure: Measure, least_times: float) -> Floats:
+    """How long each request may take by that measure before it is overdue. NaN where that is not known."""
+    traffic = context.traffic
+    if not (expectation := context.expectations.get(measure)):
+        return np.full(len(traffic), math.nan)
+    times = max(least_times, math.exp(_OVERDUE_DEVIATIONS * expectation.usual.deviation))
+    expected_s = expectation.expected_ms(expectation.usual, np.arange(len(traffic))) / 1000
+    large_s, largest_s = np.nanpercentile(expected_s, [_UNSIZED_PERCENT, _LARGEST_PERCENT])
+    return np.where(traffic.is_ok, times * expected_s, max(times * large_s, largest_s))
 
 
 def _gaps(context: CheckContext) -> Iterator[_Gap]:
-    traffic, least_s, patience_s = context.traffic, context.limits.stall_s, _patience_s(context)
+    traffic, least_s = context.traffic, context.limits.stall_s
+    for_reply_s = _patience_s(context, Measure.REPLY, _OVERDUE_FOR_A_WHOLE_REPLY)
+    for_first_s = _patience_s(context, Measure.FIRST_TOKEN, context.limits.slow_factor)
+    # A proxy sees no tokens, so the headers of a logged stream say nothing of how it went on.
+    patience_s = np.where(np.isnan(traffic.ttft_ms + for_first_s), for_reply_s, for_first_s)
     first_s = traffic.sent_s + traffic.ttft_ms / 1000
     is_flowing = traffic.max_gap_ms < least_s * 1000
-    is_flowing |= np.isnan(traffic.max_gap_ms) & (traffic.end_s - first_s < least_s)
+    is_flowing |= np.isnan(traffic.max_gap_ms) & (traffic.end_s - first_s < np.fmax(least_s, for_reply_s))
     is_held = (traffic.is_ok | traffic.is_silent) & (traffic.end_s - traffic.sent_s > np.minimum(least_s, patience_s))
     for replica in np.unique(traffic.replica[is_held]):
         if replica == UNNAMED and traffic.replicas:
@@ -189,10 +186,20 @@ def _gap(
     # Two slow replies may be just two large ones, unless they were far overdue.
     if is_overdue.sum() < _FEWEST_BARELY_OVERDUE and not (until_s - since_s > _FAR_OVERDUE * patience_s).any():
         return None
+    if _took_alike(traffic, held[is_overdue], end_s - start_s):
+        return None
     # Requests far apart show only that each of them hung.
     if (until_s - since_s).sum() < (end_s - start_s) / 2:
         return None
     return _Gap(replica, start_s, end_s, held[is_overdue])
+
+
+def _took_alike(traffic: Traffic, held: Indexes, gap_s: float) -> bool:
+    """After a pause, those that came last have waited least. If they took as long, the replies were only slow."""
+    if len(held) < FEWEST_FAILURES or traffic.is_failed[held].any() or np.ptp(traffic.sent_s[held]) < gap_s / 2:
+        return False
+    earliest, _, latest = (median(traffic.latency_ms[part]) for part in np.array_split(held, 3))
+    return latest > _ALIKE_SHARE * earliest
 
 
 def _from_gauges(context: CheckContext) -> Iterator[Harm]:

@@ -39,7 +39,7 @@ def test_a_long_trial_request_and_workers_without_a_zone(cli):
     assert spans(long, 1798171383.1) == near(("outage", 0, 41), ("proxy_lag", 31, 41))
     assert "trial request" in long["findings"][1]["inferred"]
     mixed = explain_files(cli, "nginx/four-workers-*")
-    assert spans(mixed, 1798171383.1)[1:] == near(("proxy_lag", 12, 39))
+    assert spans(mixed, 1798171383.1)[1:] == near(("proxy_lag", 12, 39), ("errors", 31, 39))
     assert ({f["incident"] for f in mixed["findings"]}, "'zone'" in mixed["findings"][1]["remedy"]) == ({1}, True)
 
 
@@ -119,10 +119,10 @@ def test_an_outage_under_sparse_traffic_is_one_story(db):
     assert "not returned" not in report["findings"][0]["observed"]
 
 
-def test_a_spell_of_frequent_errors_is_no_outage(db):
+def test_a_spell_of_frequent_errors_is_an_incident_and_no_outage(db):
     random = Random(3)
     rows = [request(n / 3, 9, "http_error" if 3000 < n < 6000 and random.random() < 0.4 else "ok") for n in range(9999)]
-    assert spans(explain(db, requests=rows)) == []
+    assert spans(explain(db, requests=rows)) == near(("errors", 1000, 2000))
 
 
 def test_one_visitors_long_replies_are_no_overload(db):
@@ -153,13 +153,14 @@ def test_only_a_note_of_recovery_starts_the_lag(db, note, lags):
     assert ("proxy_lag" in [code for code, *_ in spans(report)]) == lags
 
 
-def test_a_long_queue_is_an_overload_and_no_outage(db):
+def test_a_long_queue_is_a_symptom_of_its_surge_and_no_outage(db):
     random, free_s, rows = Random(1), [0.0] * 4, []
     for at_s in sorted([*range(0, 3600, 10), *(1800 + n / 20 for n in range(100))]):
         began_s, took_s = max(at_s, heapq.heappop(free_s)), random.uniform(14, 26)
         heapq.heappush(free_s, began_s + took_s)
         rows.append(request(at_s, (began_s - at_s + took_s) * 1000, ttft_ms=(began_s - at_s) * 1000 + 300))
-    assert [finding[:2] for finding in spans(explain(db, requests=rows))] == near(("saturation", 1800))
+    found = [finding[:2] for finding in spans(explain(db, requests=rows))]
+    assert found == near(("traffic_surge", 1800), ("saturation", 1800))
 
 
 def test_refusals_while_old_replies_drain_are_an_outage_and_two_are_no_lag(db):
@@ -202,9 +203,9 @@ def test_saturation_names_who_brought_the_load_and_clears_the_heaviest_burst(db)
     crowd = [request(1000 + n / 10, 3000, ttft_ms=2500, visitor="batch" if n % 3 else f"v{n}") for n in range(300)]
     enthusiast = [request(100 + n / 2, ttft_ms=30, visitor="enthusiast") for n in range(400)]
     report = explain(db, requests=steady(range(1000, 1030), 1500) + crowd + enthusiast)
-    assert spans(report) == near(("saturation", 1000, 1030))
-    assert report["findings"][0]["subject"] == "batch"
-    assert "(enthusiast, from 04:28:20) was not the cause" in report["findings"][0]["inferred"]
+    assert spans(report) == near(("noisy_client", 1000, 1033), ("saturation", 1000, 1033))
+    assert [finding["subject"] for finding in report["findings"]] == ["batch", "batch"]
+    assert "(enthusiast, from 04:28:20) was not the cause" in report["findings"][1]["inferred"]
 
 
 def test_past_knee_and_kv_pressure(db):
@@ -215,7 +216,7 @@ def test_past_knee_and_kv_pressure(db):
         gauges = {"running": 16 if crowded else 8, "waiting": 0, "kv_used_share": 0.99 if 70 <= n < 90 else 0.5}
         samples.append(Sample(T0 + n, "a:1", output_tokens_total=tokens, **gauges))
     report = explain(db, samples=samples)
-    assert spans(report) == near(("kv_pressure", 70, 90), ("past_knee", 60, 100))
+    assert spans(report) == near(("past_knee", 60, 100), ("kv_pressure", 70, 90))
 
 
 def test_a_check_that_crashes_is_never_ruled_out(db, monkeypatch):
@@ -232,5 +233,5 @@ def test_a_span_across_runs_and_thresholds(cli):
         plant(db, "b", requests=[request(n, 1, "connect_error") for n in range(100, 106)])
     assert "It was quiet" in cli("postmortem a").out
     assert spans(cli.json(f"postmortem --since {iso(T0)}")) == near(("outage", 100, 106))
-    assert spans(cli.json(f"postmortem --since {iso(T0)} --threshold outage_s=30")) == []
+    assert spans(cli.json(f"postmortem --since {iso(T0)} --threshold outage_s=30")) == near(("errors", 100, 105))
     assert "Did you mean 'outage_s'" in cli.error("postmortem --threshold outage=3")
