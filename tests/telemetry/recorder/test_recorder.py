@@ -1,6 +1,8 @@
 """`tidegauge record`, from the installed command."""
 
 import asyncio
+import contextlib
+import http.client
 import json
 import resource
 import signal
@@ -100,3 +102,26 @@ def test_traffic_flows_when_the_recorders_disk_is_full(cli):
     stop(cli, process, status=3)
     assert "Traffic still flows" in process.err
     assert cli.runs()[0]["status"] == "interrupted"
+
+
+@pytest.mark.e2e
+def test_a_client_that_gives_up_on_silence_is_a_failure_and_one_that_stops_a_reply_is_not(cli):
+    scripts = iter(
+        [
+            lambda h: h.stream([HELLO]),
+            lambda h: h.server.closing.wait(9),
+            lambda h: h.stream([b": headers, and then nothing\n\n"], gap_s=9),
+            lambda h: h.stream([event({"content": "a"})] * 90, gap_s=0.1),
+        ]
+    )
+    with scripted(lambda handler: next(scripts)(handler)) as server:
+        process, port = recorder(cli, server.url)
+        post(port).read()
+        for _ in range(3):
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as client:
+                client.request("POST", "/v1/chat/completions", b'{"messages": [], "stream": true}')
+                time.sleep(2.5)
+        cli.journalled('"cancelled"', 3)
+        report = stop(cli, process)
+    assert (report["outcomes"], report["unanswered"]) == ({"ok": 1, "cancelled": 3}, 2)
+    assert [row["unanswered"] for row in cli.sql("FROM requests ORDER BY sent_at")] == [None, True, True, False]

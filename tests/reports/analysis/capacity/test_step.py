@@ -39,3 +39,13 @@ def test_a_level_that_a_lost_worker_never_reached_cannot_pass(db):
     kept = [step_from_json(to_json(step), LoadModel.USERS) for step in steps]
     assert to_json(kept) == to_json(steps)
     assert [step.is_trusted for step in kept] == [True, False]
+
+
+@pytest.mark.parametrize(("is_streaming", "reason"), [(False, StepReason.HUNG), (True, None)])
+def test_a_step_at_which_the_server_hangs_fails_and_one_with_long_replies_goes_on(db, is_streaming, reason):
+    ticks = [Tick("w0", T0 + n, 1000, 0, 0, 9 * (n < 5 or is_streaming), 4, True) for n in range(21)]
+    served, held = [request(n / 5, ttft_ms=9) for n in range(25)], [request(5, None, "cancelled") for _ in range(4)]
+    run = plant(db, requests=served, open_requests=held, ticks=ticks)
+    step = StepJudge(db, "run", StepRules(LoadModel.USERS, [], 30, 80), 4, T0 + 4, 1).judge(T0 + 20)
+    assert (step and step.reason) == reason
+    assert is_streaming or (step.verdict, conclude(run, [step], SearchEnd.HUNG).verdict) == ("fail", "fail")

@@ -103,3 +103,22 @@ def test_a_wrong_key_is_placed(cli):
         "line 6, run[0]: there is no key 'duraton'. Did you mean 'duration'?"
         in cli.here("nightly n.toml --check", status=2).err
     )
+
+
+@pytest.mark.parametrize("slo", ["", 'slo = ["errors<1%"]'])
+def test_clients_that_gave_up_fail_the_night_and_the_webhook_says_what_the_post_mortem_says(cli, monkeypatch, slo):
+    start_s, statuses = time.time() - 3600, [499 if 60 <= n < 90 else 200 for n in range(200)]
+    lines = (
+        f"192.0.2.1 - - [{time.strftime('%d/%b/%Y:%H:%M:%S', time.gmtime(start_s + n))} +0000] "
+        f'"POST /v1/chat/completions HTTP/1.1" {status} {900 * (status == 200)} "-" "app" '
+        f"msec={start_s + n:.3f} rt={0.3 if status == 200 else 8}\n"
+        for n, status in enumerate(statuses)
+    )
+    (cli.folder / "access.log").write_text("".join(lines))
+    (cli.folder / "n.toml").write_text(f'webhook_env = "HOOK"\n[[logs]]\nname = "day"\nfiles = ["access.log"]\n{slo}')
+    with scripted(lambda handler: handler.answer(200, b"{}"), path="/hook") as hook:
+        monkeypatch.setenv("HOOK", f"{hook.url}/hook")
+        night = json.loads(cli.here("nightly n.toml --json", status=1).out)
+    (incident,) = cli.json("postmortem day")["incidents"]
+    assert (night["results"][0]["summaries"], incident["requests_affected"]) == ([incident["summary"]], 30)
+    assert incident["summary"] in hook.seen[0]["body"]["text"]

@@ -1,0 +1,142 @@
+"""Causes that look alike, told apart on servers with a few slots each and a queue."""
+
+import heapq
+from random import Random
+
+import pytest
+
+from support.findings import explain
+from support.rows import T0, plant, request
+from telemetry.records import FpgaSample, Sample
+from telemetry.store.access import writing
+from telemetry.units import iso
+
+A, B = "a:8000", "b:8000"
+START_S, END_S = 400, 520
+
+
+def served(change=lambda job, random: None, extra=(), seconds=900):
+    """One request a second, to two replicas in turn. `change` may alter each that is sent during the fault."""
+    random, free_s, rows = Random(5), {A: [0.0] * 3, B: [0.0] * 3}, []
+    arrivals = [(random.uniform(0, seconds), f"v{random.randrange(30)}") for _ in range(seconds)]
+    for n, (at_s, visitor) in enumerate(sorted([*arrivals, *extra])):
+        prompt = round(1000 * random.lognormvariate(0, 0.3))
+        job = {"at_s": at_s, "replica": (A, B)[n % 2], "prompt": prompt, "cached": prompt * 8 // 10, "slower": 1}
+        job |= {"output": round(60 * random.lognormvariate(0, 0.5)), "status": 200, "held_until_s": 0}
+        if START_S <= at_s < END_S:
+            job |= change(job, random) or {}
+        fields = {"visitor": visitor, "http_status": job["status"], "asked_prompt_tokens": job["prompt"]}
+        if job["status"] != 200:
+            backend = job["replica"] if job["status"] == 500 else None
+            rows.append(request(at_s, job.get("after_ms", 3), "http_error", backend=backend, **fields))
+            continue
+        slower = job["slower"] * random.lognormvariate(0, 0.1)
+        began_s = max(at_s, job["held_until_s"], heapq.heappop(free_s[job["replica"]]))
+        ttft_ms, tpot_ms = (began_s - at_s) * 1000 + slower * (30 + job["prompt"] - job["cached"]), 15 * slower
+        latency_ms = ttft_ms + tpot_ms * job["output"]
+        heapq.heappush(free_s[job["replica"]], at_s + latency_ms / 1000)
+        fields |= {"prompt_tokens": job["prompt"], "cached_tokens": job["cached"], "output_tokens": job["output"]}
+        times = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "max_gap_ms": 2 * tpot_ms}
+        rows.append(request(at_s, latency_ms, backend=job["replica"], **times, **fields))
+    return rows
+
+
+def crowd(visitor):
+    return [(START_S + n / 5, visitor(n)) for n in range(5 * (END_S - START_S))]
+
+
+FAULTS = {
+    "all slower": ({"change": lambda job, _: {"slower": 2.5}}, "slow", "slowdown", None, "at the same load"),
+    "one slower": (
+        {"change": lambda job, _: {"slower": 2.5 if job["replica"] == B else 1}},
+        *("slow", "slowdown", B, f"{A} was normal"),
+    ),
+    "a creep": (
+        {"change": lambda job, _: {"slower": 4 ** ((job["at_s"] - START_S) / (END_S - START_S))}},
+        *("slow", "slowdown", None, "grew steadily"),
+    ),
+    "a surge": ({"extra": crowd(lambda n: f"v{n % 30}")}, "slow", "traffic_surge", None, "requests rose"),
+    "one client": ({"extra": crowd(lambda n: "batch")}, "slow", "noisy_client", "batch", "one client, batch,"),
+    "longer prompts": (
+        {"change": lambda job, _: {"prompt": 3 * job["prompt"]}},
+        *("slow", "heavier_requests", None, "prompts grew"),
+    ),
+    "a lost cache": ({"change": lambda job, _: {"cached": 0}}, "slow", "cache_loss", None, "to 0%"),
+    "a frozen replica": (
+        {"change": lambda job, _: {"held_until_s": START_S + 25 if job["replica"] == B else 0}},
+        *("stall", "stall", B, "stalled while the others served"),
+    ),
+    "one replica's errors": (
+        {"change": lambda job, random: {"status": 500 if job["replica"] == A and random.random() < 0.5 else 200}},
+        *("errors", "errors", A, f"nearly all were on {A}"),
+    ),
+    "a rate limit": (
+        {"change": lambda job, random: {"status": 429 if random.random() < 0.2 else 200}},
+        *("errors", "errors", None, "the proxy refused them at once with HTTP 429"),
+    ),
+    "a size limit": (
+        {"change": lambda job, _: {"status": 400 if job["prompt"] > 1300 else 200}},
+        *("errors", "errors", None, "too large"),
+    ),
+    "a proxy's timeout": (
+        {"change": lambda job, _: {"status": 504 if job["output"] > 90 else 200, "after_ms": 1500}},
+        *("errors", "errors", None, "the proxy timed them out after 1.5 s"),
+    ),
+}
+
+
+@pytest.mark.parametrize(("fault", "harm", "cause", "subject", "words"), FAULTS.values(), ids=FAULTS)
+def test_each_fault_is_one_incident_with_its_cause(db, fault, harm, cause, subject, words):
+    (incident,) = explain(db, requests=served(**fault))["incidents"]
+    assert (incident["harm"], incident["cause"], incident["subject"]) == (harm, cause, subject)
+    assert words in incident["summary"]
+    assert iso(T0 + START_S - 10) < incident["start"] < iso(T0 + (START_S + END_S) / 2)
+
+
+@pytest.mark.parametrize("change", [lambda job, _: None, lambda job, _: {"output": 2 * job["output"]}])
+def test_no_fault_and_long_replies_that_delay_nobody_are_no_incident(db, change):
+    assert explain(db, requests=served(change))["incidents"] == []
+
+
+def test_a_few_failures_in_sparse_traffic_are_no_outage(db):
+    rows = [
+        request(n * 120, 5, "http_error", http_status=500) if 50 <= n < 54 else request(n * 120) for n in range(200)
+    ]
+    assert [incident["harm"] for incident in explain(db, requests=rows)["incidents"]] == ["errors"]
+
+
+def test_a_run_that_fails_often_from_start_to_end_is_one_incident(db):
+    rows = [request(n, 5, "http_error", http_status=500) if n % 5 == 0 else request(n) for n in range(1200)]
+    assert [(i["cause"], i["requests_affected"]) for i in explain(db, requests=rows)["incidents"]] == [("errors", 240)]
+
+
+@pytest.mark.parametrize(("model", "cause"), [("other", "rotation"), ("same", "restart")])
+def test_a_restart_is_a_rotation_if_the_models_name_changed(db, model, cause):
+    def second(n):
+        up_s = n if n < 100 else n - 120
+        counts = {"inferences_total": 5 * up_s, "answered_total": 5 * up_s}
+        return FpgaSample(T0 + n, "stats", uptime_s=up_s, model="same" if n < 100 else model, **counts)
+
+    rows = [request(n, 1, "connect_error") if 100 <= n < 120 else request(n) for n in range(200)]
+    samples = [second(n) for n in range(200) if not 100 <= n < 120]
+    report = explain(db, run={"protocol": "fpga"}, requests=rows, fpga_samples=samples)
+    assert [(incident["harm"], incident["cause"]) for incident in report["incidents"]] == [("outage", cause)]
+
+
+def test_a_span_keeps_the_requests_and_the_restart_that_began_before_it(cli):
+    def reading(n):
+        started_s, up_s = (0, n) if n < 100 else (160, n - 160)
+        counts = {"process_started_s": T0 + started_s, "output_tokens_total": 9 * up_s}
+        return Sample(T0 + n, A, **{"healthy": False} if 100 <= n < 160 else {"healthy": True, **counts})
+
+    with writing(cli.store) as db:
+        hung = [request(100 + n, 70_000, "timeout") for n in range(7)]
+        plant(
+            db,
+            requests=[request(n) for n in range(300) if not 100 <= n < 160] + hung,
+            samples=[reading(n) for n in range(300)],
+        )
+    report = cli.json(f"postmortem --since {iso(T0 + 140)} --until {iso(T0 + 165)}")
+    assert report["summary"]["peak_in_flight"] >= 7
+    restart = next(finding for finding in report["findings"] if finding["code"] == "restart")
+    assert restart["duration_s"] == pytest.approx(60, abs=1)

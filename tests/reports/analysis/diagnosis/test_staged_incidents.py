@@ -1,0 +1,87 @@
+"""Faults that were staged on real servers, each against its truth."""
+
+import gzip
+import json
+from datetime import datetime, timedelta
+
+import pytest
+
+import tidegauge
+from support.paths import CAPTURES
+
+INCIDENTS = CAPTURES / "incidents"
+SLACK = timedelta(seconds=5)
+
+
+def load(cli, name, with_store=True):
+    folder = INCIDENTS / name
+    logs, into = [*folder.glob("*.log"), *folder.glob("*.jsonl.gz")], None
+    if with_store and (folder / "store.duckdb.gz").exists():
+        cli.store.write_bytes(gzip.decompress((folder / "store.duckdb.gz").read_bytes()))
+        into = cli.sql("SELECT run_id FROM runs")[0]["run_id"]
+    if logs:
+        tidegauge.import_files(logs, cli.store, into=into, keep_addresses=True)
+    return json.loads((folder / "truth.json").read_text())
+
+
+def edges(span):
+    return [datetime.fromisoformat(span[edge]) for edge in ("start", "end")]
+
+
+def assert_tells(report, truth):
+    # The GPU's own readings are not stored, and without them a neighbour on it is a slowdown.
+    causes = [cause.replace("gpu_contention", "slowdown") for cause in truth["causes"]]
+    assert [(i["cause"], i["subject"]) for i in report["incidents"]] == [(c, truth["subject"]) for c in causes]
+    assert report["quiet"] == (not causes)
+    for incident in report["incidents"]:
+        (start, end), (true_start, true_end) = edges(incident), edges(truth)
+        assert true_start - SLACK <= start < true_start + (true_end - true_start) / 4
+        assert true_end - SLACK <= end < true_end + 3 * SLACK
+        own = [finding["code"] for finding in report["findings"] if finding["incident"] == incident["incident"]]
+        assert incident["cause"] in own
+
+
+@pytest.mark.parametrize("name", sorted(folder.name for folder in INCIDENTS.iterdir()))
+def test_all_the_evidence_gives_the_cause_and_zooming_in_hides_nothing(cli, name):
+    truth = load(cli, name)
+    report = tidegauge.postmortem(store=cli.store)
+    assert_tells(report, truth)
+    for incident in report["incidents"]:
+        start, end = edges(incident)
+        since, until = (moment.isoformat() for moment in (start + (end - start) / 3, end - (end - start) / 3))
+        zoomed = cli.json("postmortem --since", since, "--until", until)
+        assert zoomed["incidents"] == report["incidents"]
+
+
+@pytest.mark.parametrize("name", sorted(folder.name for folder in INCIDENTS.glob("llama-*")))
+def test_the_proxys_log_alone_gives_it_too(cli, name):
+    truth = load(cli, name, with_store=False)
+    assert_tells(tidegauge.postmortem(store=cli.store), truth)
+
+
+def day(cli, name):
+    cli("import", CAPTURES / "days" / name)
+    return cli.json("postmortem")
+
+
+def test_a_burst_of_500s_on_both_replicas(cli):
+    (incident,) = day(cli, "day-burst-of-500s.log.gz")["incidents"]
+    assert [incident[key] for key in ("harm", "cause", "subject", "requests_affected")] == [
+        "errors",
+        "errors",
+        None,
+        240,
+    ]
+    assert incident["summary"].startswith("From 06:06:40 to 06:12:38, 240 of 359 requests failed, because")
+
+
+def test_a_clean_day(cli):
+    assert day(cli, "day-clean.log.gz")["incidents"] == []
+    assert "It was quiet" in cli("postmortem").out
+
+
+def test_two_freezes_in_which_clients_gave_up(cli):
+    report = day(cli, "clients-give-up.log")
+    assert [(i["cause"], i["requests_affected"]) for i in report["incidents"]] == [("outage", 12), ("outage", 6)]
+    assert [report["summary"]["unanswered"], report["summary"]["outcomes"]["cancelled"]] == [18, 18]
+    assert cli.json("report --slo errors<1%", status=1)["verdict"] == "fail"
