@@ -1,4 +1,4 @@
-"""`tidegauge demo`: the whole story on the simulators, in about a minute."""
+"""`tidegauge demo`: the whole story on the simulators, in little over a minute."""
 
 import tempfile
 from dataclasses import replace
@@ -20,18 +20,19 @@ from tidegauge.workflows.load_tests.ceiling import plan_ceiling, run_ceiling
 from tidegauge.workflows.load_tests.run import run_load
 from tidegauge.workflows.reporting import open_diagnosis
 
-# One copy dies; then the other, which is soon back, though the proxy goes on refusing to use it.
-_FAULTS = ["death:1@6s+13s", "death:0@9s+2s"]
+# One copy is slow for a while. Later it dies, and then so does the other, which is soon back, though the proxy goes on
+# refusing to use it.
+_FAULTS = ["slow:1@10s+13s", "death:1@33s+13s", "death:0@36s+2s"]
 
 
 def demo(store: Path, folder: Path) -> None:
     with (
         tempfile.TemporaryDirectory() as logs,
-        simulator("gb10", speed=25, faults=_FAULTS, fail_timeout_s=7, log_dir=logs) as gb10,
+        simulator("gb10", speed=15, faults=_FAULTS, fail_timeout_s=7, log_dir=logs) as gb10,
     ):
-        say("1/3  Agents on two simulated GB10 copies behind a proxy, through a staged outage.", "bold")
+        say("1/3  Agents on two simulated GB10 copies behind a proxy, through a slow spell and an outage.", "bold")
         on_gb10 = Load("agent", gb10.target, replica=gb10.replicas, node=gb10.nodes, seed=1, grace=0.5)
-        outage = run_load(replace(on_gb10, rate=8, duration=19, name="demo-outage"), store, progress=True)
+        outage = run_load(replace(on_gb10, rate=8, duration=46, name="demo-outage"), store, progress=True)
         files = [Path(logs, name) for name in ("access.log", "error.log", "journal.jsonl")]
         import_into_store(files, store, ImportFlags(into=outage.run.run_id))
         _stop_if_interrupted(outage)
@@ -44,7 +45,7 @@ def demo(store: Path, folder: Path) -> None:
         _stop_if_interrupted(typing)
 
         say("3/3  A short ceiling on the GB10 copies.", "bold")
-        load = replace(on_gb10, scenario="synthetic", slo=["ttft.p95<150ms"], output_tokens=150, name="demo-ceiling")
+        load = replace(on_gb10, scenario="synthetic", slo=["ttft.p95<150ms"], output_tokens=90, name="demo-ceiling")
         plan = plan_ceiling(load, [8, 16, 24, 48], step_duration=2, max_step_duration=3, max_load=None)
         limit = run_ceiling(plan, store, progress=True)
 

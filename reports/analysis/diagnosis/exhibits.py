@@ -19,6 +19,7 @@ from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
 from telemetry.figures.series import Lines, Points
 
 _MOST_STEPS, _FEWEST_A_STEP = 120, 2
+_FEWEST_IN_A_TABLE = 3  # the one request that got through an outage says nothing of it
 
 
 class Conditions(NamedTuple):
@@ -52,16 +53,17 @@ def before_and_during(traffic: Traffic, incident: Incident) -> tuple[Conditions,
     ]
     if incident.subject in traffic.replicas:
         sides = [(rows[traffic.replica[rows] == traffic.replicas.index(incident.subject)], s) for rows, s in sides]
-    before, during = (_conditions(traffic, rows, length_s) for rows, length_s in sides)
+    before, during = (_conditions(traffic, rows, length_s, _FEWEST_IN_A_TABLE) for rows, length_s in sides)
     return before, during
 
 
-def _conditions(traffic: Traffic, rows: Indexes, length_s: float) -> Conditions:
-    ok, failed = rows[traffic.is_ok[rows]], int(traffic.is_failed[rows].sum())
+def _conditions(traffic: Traffic, rows: Indexes, length_s: float, fewest_served: int = 1) -> Conditions:
+    served, failed = rows[traffic.is_ok[rows]], int(traffic.is_failed[rows].sum())
+    ok = served if len(served) >= fewest_served else served[:0]
     counted = ok[traffic.cached_tokens[ok] + traffic.prompt_tokens[ok] > 0]
     return Conditions(
         requests_per_s=len(rows) * traffic.stride / length_s,
-        failed_share=failed / (failed + len(ok)) if failed + len(ok) else math.nan,
+        failed_share=failed / (failed + len(served)) if failed + len(served) else math.nan,
         latency_ms=median(traffic.latency_ms[ok]),
         ttft_ms=median(traffic.ttft_ms[ok[~np.isnan(traffic.first_ms[ok])]]),
         tpot_ms=median(traffic.tpot_ms[ok]),

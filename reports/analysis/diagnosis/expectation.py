@@ -117,7 +117,7 @@ def _inputs(traffic: Traffic) -> dict[Measure, _Inputs]:
     # Some servers send their headers at once. A logged stream's time then includes its wait, and is no pace.
     per_kilobyte_ms = (traffic.latency_ms - traffic.first_ms) * 1000 / np.maximum(traffic.body_bytes, 1)
     has_waited = median(traffic.first_ms) > _AT_ONCE_MS
-    pace_ms = per_kilobyte_ms if has_waited and np.isnan(traffic.tpot_ms).all() else traffic.tpot_ms
+    pace_ms = per_kilobyte_ms if has_waited and traffic.lacks_token_times else traffic.tpot_ms
     inputs = {
         Measure.REPLY: _Inputs(traffic.latency_ms, [prompt, output], in_flight),
         Measure.FIRST_TOKEN: _Inputs(traffic.first_ms, [prompt], ahead),

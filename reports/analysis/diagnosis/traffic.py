@@ -98,6 +98,10 @@ class Traffic:
     def clients(self) -> list[str]:
         return self.names["client"]
 
+    @property
+    def lacks_token_times(self) -> bool:
+        return bool(np.isnan(self.tpot_ms).all())
+
     def sent_in(self, start_s: float, end_s: float) -> Indexes:
         """Both ends count."""
         return np.arange(np.searchsorted(self.sent_s, start_s), np.searchsorted(self.sent_s, end_s, "right"))

@@ -36,7 +36,7 @@ _TIMES = {
     Measure.ANY_REPLY: "Whole reply",
     Measure.FIRST_TOKEN: "Time to first token",
     Measure.ANY_FIRST_TOKEN: "Time to first token",
-    Measure.PACE: "Time per token (per kilobyte, in a log)",
+    Measure.PACE: "Time per token",
     Measure.COMPUTE: "The server's own time for a job",
 }
 
@@ -96,16 +96,21 @@ def _from_requests(diagnosis: Diagnosis, incident: Incident, steps: Steps) -> tu
         return None
     measure = cause.facts.measure if isinstance(cause.facts, Slowdown) else slow.slowness.measure
     expectation = context.expectations[measure]
+    name = (
+        "Time per kilobyte of a stream"
+        if measure is Measure.PACE and context.traffic.lacks_token_times
+        else _TIMES[measure]
+    )
     if replica and slow.replica:
         return (
-            f"{_TIMES[measure]}, median",
+            f"{name}, median",
             "ms",
             steps.against_other_replicas(replica, expectation.observed_ms, worst=False),
         )
     if cause.code is FindingCode.SLOWDOWN:
         return (
-            f"{_TIMES[measure]}, against what that load usually gives",
+            f"{name}, against what that load usually gives",
             "ms",
             steps.against_expected(expectation, expectation.at_equal_load),
         )
-    return f"{_TIMES[measure]}, against the usual", "ms", steps.against_expected(expectation, expectation.usual)
+    return f"{name}, against the usual", "ms", steps.against_expected(expectation, expectation.usual)

@@ -42,6 +42,8 @@ def _unserved(facts: Unserved, setting: Setting) -> Wording:
     observed = f"{count(facts.denied, 'request')} hung without an answer."
     if facts.failures:
         observed = f"{count(sum(facts.failures.values()), 'request')} failed, {_how_they_failed(facts.failures)}."
+    if facts.caught_in_flight:
+        observed += f" Of those that were already open, {number(facts.caught_in_flight)} failed too."
     if facts.stray_successes:
         observed += f" Only {number(facts.stray_successes)} got through."
     if not facts.came_back:

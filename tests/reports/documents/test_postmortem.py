@@ -38,7 +38,7 @@ def slow_between(start_s, end_s, seconds, offset_s=0):
 
 def test_an_incident_is_a_sentence_then_one_chart_a_table_and_one_remedy(db):
     document, markdown = told(db, requests=slow_between(200, 260, 600))
-    assert document.blocks[0].text.startswith("From 04:30:00 to 04:31:00, replies took 4.9 times as long as usual, ")
+    assert document.blocks[0].text.startswith("From 04:30:00 to 04:30:59, replies took 4.9 times as long as usual, ")
     headings = [n for n, block in enumerate(document.blocks) if isinstance(block, Heading)]
     chart, table, *_ = section = document.blocks[headings[0] + 1 : headings[1]]
     assert [(mark.start_s - T0, mark.end_s - T0) for mark in chart.data.marks] == [pytest.approx((200, 260), abs=1)]
@@ -49,7 +49,7 @@ def test_an_incident_is_a_sentence_then_one_chart_a_table_and_one_remedy(db):
 
 def test_times_carry_their_date_across_midnight(db):
     document, _ = told(db, requests=slow_between(200, 260, 600, offset_s=-T0 % 86_400 - 230))
-    assert re.match(r"From 2026-12-23 23:59:30 to 2026-12-24 00:00:30, ", document.blocks[0].text)
+    assert document.blocks[0].text.startswith("From Dec 23 23:59:30 to Dec 24 00:00:29, ")
 
 
 def test_a_short_run_has_no_busiest_half_hour(db):

@@ -8,7 +8,14 @@ def test_the_demo_tells_the_story_and_leaves_nothing_behind(cli):
     process = cli.start("demo")
     wait_for(lambda: len(children(process)) >= 3)
     family = children(process).values()
-    assert "nothing was served" in cli.finish(process).out
+    out = cli.finish(process).out
+    assert ("nothing was served" in out, "slower than usual at the same load" in out) == (True, True)
+    incidents = cli.json("postmortem demo-outage")["incidents"]
+    assert [(incident["harm"], incident["cause"]) for incident in incidents] == [
+        ("outage", "restart"),
+        ("slow", "slowdown"),
+    ]
+    assert incidents[1]["subject"].startswith("127.0.0.1:")
     assert "fail_timeout" in (cli.folder / "tidegauge-demo/postmortem.html").read_text()
     assert [run["simulated"] for run in cli.runs()] == [True] * 3
     assert all_gone(family)

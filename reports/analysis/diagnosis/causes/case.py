@@ -114,7 +114,7 @@ class Case:
     def work(self) -> WorkChange | None:
         """How the work offered changed, if that could be behind the harm."""
         if not self.slow or not (self.first.kind is HarmKind.SLOW or self._follows_from_delay(self.first)):
-            return None
+            return self._work_before_giving_up()
         near = self.contrast.work
         if near and self.slow.replica:
             return self._work_on_one_replica(near, self.slow.replica)
@@ -122,6 +122,17 @@ class Case:
             return near
         # Load that ramps up differs little from the time just before it.
         return self.calm.contrast(self.contrast.start_s, self.contrast.end_s, far=True).work
+
+    def _work_before_giving_up(self) -> WorkChange | None:
+        """An overload may be so deep that its clients give up, and too few are served to look slow.
+
+        Those clients may try again, so only what was sent before the first of them gave up can be the cause.
+        """
+        first = self.first
+        if first.replica or not len(first.failed) or self._is_refusal(first):
+            return None
+        span_s = min(harm.start_s for harm in self.harms), float(self.context.failures.end_s[first.failed].min())
+        return self.calm.contrast(*span_s).work if self.calm.has_more_work(*span_s) else None
 
     def _work_on_one_replica(self, work: WorkChange, replica: str) -> WorkChange:
         """Whatever reached the replicas that stayed fast as well is not to blame."""

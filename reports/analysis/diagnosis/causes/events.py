@@ -22,7 +22,8 @@ def _on_record(code: FindingCode, explains: Callable[[Case, Finding], bool], con
         if not (found := [finding for finding in case.findings if finding.code is code and explains(case, finding)]):
             return None
         subjects = {subject_of(case.context, finding) for finding in case.findings if finding.code is code}
-        return Explanation(found[-1], confidence, subjects.pop() if len(subjects) == 1 else None)
+        latest = max(found, key=lambda finding: finding.start_s)
+        return Explanation(latest, confidence, subjects.pop() if len(subjects) == 1 else None)
 
     return Cause(code, explain)
 

@@ -114,7 +114,7 @@ def find_errors(context: CheckContext, outages: list[Harm]) -> list[Harm]:
 
 def _chance_of(context: CheckContext, outage: Harm, failed_share: float) -> float:
     """That so many fail in a row, but for its stray successes, at any one place."""
-    failed = len(outage.failed) * context.failures.stride
+    failed = len(context.failures.sent_in(outage.start_s - 0.001, outage.end_s - 0.001)) * context.failures.stride
     strays = min(max(0, _ended(context, outage.start_s + 1, outage.end_s - 1) - failed), _MOST_STRAYS)
     return math.comb(failed + strays, strays) * failed_share**failed
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 from msgspec import Struct
 
 from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
@@ -25,6 +26,7 @@ class Unserved(Struct):
     failures: dict[str, int]  # by HTTP status or outcome, the commonest first
     stray_successes: int
     came_back: bool
+    caught_in_flight: int  # they were sent before it, and failed too
 
 
 class SilentBoard(Struct):
@@ -100,13 +102,15 @@ def without_outage(context: CheckContext) -> RuledOut | NotChecked:
 def unserved(context: CheckContext, start_s: float, end_s: float, denied: int, strays: int, came_back: bool) -> Harm:
     failures, traffic = context.failures, context.traffic
     failed, sent = failures.sent_in(start_s - 0.001, end_s - 0.001), traffic.sent_in(start_s - 0.001, end_s - 0.001)
-    facts = Unserved(denied, failure_kinds(failures, failed), strays, came_back)
+    caught = np.flatnonzero((failures.sent_s < start_s - 0.001) & (failures.end_s >= start_s))
+    facts = Unserved(denied, failure_kinds(failures, failed), strays, came_back, len(caught) * failures.stride)
     columns = "sent_at, outcome, http_status, latency_ms, error"
     harm = _harm(
         start_s, end_s, facts, f"SELECT {columns} {context.where('requests', start_s, end_s)} ORDER BY sent_at"
     )
     has_waited = ~traffic.is_failed[sent] & (traffic.latency_ms[sent] > context.limits.outage_s * 1000)
-    return replace(harm, failed=failed, delayed=sent[has_waited & (traffic.end_s[sent] >= end_s)])
+    delayed = sent[has_waited & (traffic.end_s[sent] >= end_s)]
+    return replace(harm, failed=np.concatenate((caught, failed)), delayed=delayed)
 
 
 def _harm(start_s: float, end_s: float, facts: Struct, query: str, counted: int | None = None) -> Harm:

@@ -153,6 +153,7 @@ def _harm(context: CheckContext, group: _Group) -> SlowHarm:
     elif replica is not None:
         rows = rows[traffic.replica[rows] == replica]
     rows = _from_the_leap(context, rows)
+    rows = _from_the_onset(context, rows, _as_felt(context, group, rows).measure)
     slowness = _as_felt(context, group, rows)
     expectation = context.expectations[slowness.measure]
     is_delayed = np.fmax(expectation.usual.logs[rows], expectation.at_equal_load.logs[rows]) > DOUBLE / 2
@@ -198,6 +199,19 @@ def _from_the_leap(context: CheckContext, rows: Indexes) -> Indexes:
         and reply.usual.factor(after) >= context.limits.slow_factor * reply.usual.factor(before)
     )
     return np.compress(rows >= after[0], rows) if is_leap else rows
+
+
+def _from_the_onset(context: CheckContext, rows: Indexes, measure: Measure) -> Indexes:
+    """The scan is tuned to a doubling, so a few unlucky requests before a larger delay can start its span early."""
+    excess = context.expectations[measure].usual
+    if len(known := excess.known(rows)) < 3 * FEWEST_SLOW:
+        return rows
+    opening = known[: len(known) // 3]
+    if (level := median(excess.logs[opening])) < DOUBLE:  # a creep is meant to start mildly
+        return rows
+    onset = int(np.argmin(np.cumsum([0, *(excess.logs[opening] - level / 2)])))
+    was_normal = 0 < onset < len(opening) and median(excess.logs[opening[:onset]]) < DOUBLE / 2
+    return np.compress(rows >= known[onset], rows) if was_normal else rows
 
 
 def _as_felt(context: CheckContext, group: _Group, rows: Indexes) -> Slowness:

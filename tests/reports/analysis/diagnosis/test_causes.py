@@ -98,6 +98,15 @@ def test_no_fault_and_long_replies_that_delay_nobody_are_no_incident(db, change)
     assert explain(db, requests=served(change))["incidents"] == []
 
 
+@pytest.mark.parametrize(("crowd_after_s", "cause"), [(0, "traffic_surge"), (10, "outage")])
+def test_a_crowd_is_the_cause_of_timeouts_only_if_it_came_before_they_ran_out(db, crowd_after_s, cause):
+    rows = [row for row in served() if not START_S <= row.sent_at - T0 < END_S]
+    usual = [(at_s, f"v{at_s % 30}") for at_s in range(START_S, END_S)]
+    added = [(at_s, who) for at_s, who in crowd(lambda n: f"v{n % 30}") if at_s >= START_S + crowd_after_s]
+    rows += [request(at_s + n / 1e4, 10_000, "timeout", visitor=who) for n, (at_s, who) in enumerate(usual + added)]
+    assert [(i["harm"], i["cause"]) for i in explain(db, requests=rows)["incidents"]] == [("outage", cause)]
+
+
 def test_a_few_failures_in_sparse_traffic_are_no_outage(db):
     rows = [
         request(n * 120, 5, "http_error", http_status=500) if 50 <= n < 54 else request(n * 120) for n in range(200)

@@ -57,6 +57,21 @@ def test_steps_on_the_simulator_with_headroom_pages_and_a_comparison(cli):
         assert "meets the SLO up to at least 16 users" in to_markdown(ceilings_page(db), "")[0]
 
 
+def test_a_step_at_which_the_server_hangs_fails(cli):
+    began_s = []
+
+    def hang_after_a_while(handler):
+        began_s.append(time.monotonic())
+        handler.server.closing.wait(0.02 if began_s[-1] - began_s[0] < 4 else 60)
+        handler.stream([HELLO])
+
+    with scripted(hang_after_a_while) as server:
+        flags = "--steps 2,4,8 --step-duration 4s --max-step-duration 8s --slo latency.p95<1s"
+        result = cli.json(f"ceiling synthetic --target {server.url} {flags}", status=1)
+    assert [step["verdict"] for step in result["steps"]] == ["pass", "fail"]
+    assert result["ceiling"] == 2
+
+
 def test_sustained_errors_stop_it(cli):
     with scripted(lambda handler: handler.answer(503, b"busy")) as server:
         result = cli.json(f"ceiling synthetic --target {server.url} --steps 2,500 --step-duration 2s", status=3)
