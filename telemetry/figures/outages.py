@@ -6,13 +6,13 @@ one that chance could explain, given how often requests fail anyway, is dropped.
 is left give the outage its edges. Two things look like one, and are not: a few failures far apart in sparse traffic,
 and long waits in a queue that still moves.
 
-The search runs twice. The second time, only refusals are denials and a success counts where it was sent, which finds
+The search runs twice. In one pass, only refusals are denials and a success counts where it was sent, which finds
 the times when every new request was turned away while older ones drained.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from telemetry.figures.scope import Scope
@@ -83,7 +83,8 @@ class _Traffic:
 def outages(db: Db, scope: Scope, shortest_s: float = SHORTEST_S, hung_s: float = HUNG_S) -> list[Outage]:
     denied = _denial_rule(db, scope, hung_s)
     refused = f"({denied} AND outcome IN ('http_error', 'connect_error'))"
-    found = [*_search(db, scope, denied, LAST_SEEN_US), *_search(db, scope, refused, START_US)]
+    refusals = _search(db, scope, refused, START_US, known=[])
+    found = [*_search(db, scope, denied, LAST_SEEN_US, known=refusals), *refusals]
     found.sort(key=lambda outage: outage.start_s)
     joined = join_neighbours(found, lambda first, second: second.start_s < first.end_s, _merge_outages)
     clipped = (replace(outage, end_s=min(outage.end_s, scope.until_s or math.inf)) for outage in joined)
@@ -107,7 +108,7 @@ def _denial_rule(db: Db, scope: Scope, hung_s: float) -> str:
     return f"coalesce(({') OR ('.join(rules)}), false)"
 
 
-def _search(db: Db, scope: Scope, denied: str, served_us: str) -> list[Outage]:
+def _search(db: Db, scope: Scope, denied: str, served_us: str, known: Sequence[Outage]) -> list[Outage]:
     if not db.exists(f"FROM {scope.requests} WHERE {denied}"):
         return []
     stretches, traffic = _unserved_stretches(db, scope, _moments(scope, denied, served_us))
@@ -129,7 +130,7 @@ def _search(db: Db, scope: Scope, denied: str, served_us: str) -> list[Outage]:
     )
     found = []
     for stretch in joined:
-        if not _is_few_and_sparse(stretch) and is_beyond_chance(stretch):
+        if not _is_within(stretch, known) and not _is_few_and_sparse(stretch) and is_beyond_chance(stretch):
             outage = _with_edges(db, scope, denied, stretch, traffic.longest_s)
             reach_s = max(_NEARBY_S, outage.duration_s)
             around = scope.within(outage.start_s - reach_s - traffic.longest_s, outage.end_s + reach_s)
@@ -138,6 +139,12 @@ def _search(db: Db, scope: Scope, denied: str, served_us: str) -> list[Outage]:
             ):
                 found.append(outage)
     return found
+
+
+def _is_within(stretch: _Stretch, known: Sequence[Outage]) -> bool:
+    return stretch.refused == stretch.denied and any(
+        outage.start_s <= stretch.first_denial_s and stretch.last_denial_s <= outage.last_denial_s for outage in known
+    )
 
 
 def _is_few_and_sparse(stretch: _Stretch) -> bool:
@@ -176,12 +183,17 @@ def _failed_share_around(db: Db, scope: Scope, stretch: _Stretch) -> float:
     return float(min(db.value(f"SELECT avg(({FAILED})::INT) FROM {side.requests}") or 0 for side in (before, after)))
 
 
-def _moments(scope: Scope, denied: str, served_us: str = LAST_SEEN_US) -> str:
-    """A denial is placed where service stopped for that request, and a success at `served_us`.
+def _moments(scope: Scope, denied: str, served_us: str) -> str:
+    """A reply that came very late gives two moments: a denial when it was sent, and a success at `served_us`."""
+    served = f"SELECT {served_us} AS at_us, 'served', at_us FROM {scope.requests} WHERE outcome = 'ok'"
+    return f"{_denials(scope, denied)} UNION ALL {served}"
 
-    A reply that came very late gives two moments: a denial when it was sent, and a success when it ended. `what` is
-    `served`, or the kind of denial: `denied` (it failed), `late` (its first token was, or never came), `long` (its
-    whole reply was, and its first token is unknown) or `left` (its client gave up, after a wait that is unknown).
+
+def _denials(scope: Scope, denied: str) -> str:
+    """Each is placed where service stopped for that request.
+
+    `what` is its kind: `denied` (it failed), `late` (its first token was, or never came), `long` (its whole reply
+    was, and its first token is unknown) or `left` (its client gave up, after a wait that is unknown).
     """
     last_output_us = f"{START_US} + (1000 * (ttft_ms + coalesce(tpot_ms * (output_tokens - 1), 0)))::BIGINT"
     return f"""SELECT CASE
@@ -192,8 +204,7 @@ def _moments(scope: Scope, denied: str, served_us: str = LAST_SEEN_US) -> str:
                 WHEN outcome = 'ok' AND ttft_ms IS NULL THEN 'long'
                 WHEN outcome IN ('ok', 'timeout', 'cancelled') OR http_status = 504 THEN 'late'
                 ELSE 'denied' END AS what, end_us
-        FROM (SELECT *, {LAST_SEEN_US} AS end_us FROM {scope.requests} WHERE {denied})
-        UNION ALL SELECT {served_us} AS at_us, 'served', at_us FROM {scope.requests} WHERE outcome = 'ok'"""
+        FROM (SELECT *, {LAST_SEEN_US} AS end_us FROM {scope.requests} WHERE {denied})"""
 
 
 def _unserved_stretches(db: Db, scope: Scope, moments: str) -> tuple[list[_Stretch], _Traffic]:
@@ -272,9 +283,10 @@ def _with_edges(db: Db, scope: Scope, denied: str, stretch: _Stretch, longest_s:
     is_back_soon = served_after_s is not None and served_after_s <= stretch.last_end_s + _NEXT_SUCCESS_S
     # The first denials may share a second with the last successes.
     since_us = max(first_us - 10**6, round((served_before_s or 0) * 1e6))
+    just_before = scope.within(since_us / 1e6 - longest_s - 1, stretch.first_denial_s)
     earliest_denial_s, earlier_denials = db.values(
-        f"""SELECT min(at_us) / 1e6, count(*) FROM ({_moments(near.within(None, stretch.first_denial_s), denied)})
-            WHERE what != 'served' AND at_us BETWEEN {since_us} AND {first_us - 1}"""
+        f"""SELECT min(at_us) / 1e6, count(*) FROM ({_denials(just_before, denied)})
+            WHERE at_us BETWEEN {since_us} AND {first_us - 1}"""
     )
     start_s = earliest_denial_s or stretch.first_denial_s
     return Outage(

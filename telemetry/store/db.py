@@ -40,7 +40,9 @@ class Db:
     def beside(self, read: Callable[..., T], *arguments: object) -> T:
         """Call `read` on a connection of its own, as another thread must."""
         with self.connection.cursor() as connection:
-            return read(Db(connection), *arguments)
+            other = Db(connection)
+            other.unavailable = self.unavailable
+            return read(other, *arguments)
 
     def execute(self, sql: str, *parameters: object) -> None:
         self.connection.execute(sql, parameters)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from msgspec import Struct
@@ -10,6 +11,7 @@ from msgspec import Struct
 from reports.analysis.diagnosis.expectation import Expectation, Measure, learn
 from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.diagnosis.traffic import SERVER_FAILED, Tally, Traffic, read_tally, read_traffic
+from reports.analysis.report import Report
 from telemetry.figures.replicas import deltas
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import noted_events
@@ -38,10 +40,14 @@ class Stretch:
 class CheckContext:
     db: Db
     scope: Scope  # all that is searched, which is more than the reader asked for if they have zoomed in
-    figures: Figures  # of what they asked for
+    report: Future[Report]  # of what they asked for. It is worked out beside the search
     is_fpga: bool
     is_closed_load: bool  # our own users, who send less when the server is slow
     limits: Thresholds
+
+    @property
+    def figures(self) -> Figures:
+        return self.report.result().figures
 
     @functools.cached_property
     def tally(self) -> Tally:

@@ -7,6 +7,7 @@ chooses which incidents are told, so zooming in on one does not make it its own 
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -86,12 +87,13 @@ def diagnose(db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | Non
     searched = whole.within(scope.since_s and scope.since_s - DAY_S, scope.until_s and scope.until_s + DAY_S)
     if (span_s := _span_s(db, scope, searched)) is None:
         raise CannotMeasure("There is nothing to explain: no requests, readings or events in that run or span.")
-    report = run_report(db, runs[0], scope)
     is_fpga = {run.protocol for run in runs if run.protocol} == {ServerProtocol.FPGA}
     is_closed_load = any(run.known_settings.load_model in (LoadModel.USERS, LoadModel.LOCUST) for run in runs)
-    context = CheckContext(db, searched, report.figures, is_fpga, is_closed_load, limits or Thresholds())
-    search = _Search(context)
-    everywhere = search.incidents()
+    with ThreadPoolExecutor(1) as helper:  # much of the search runs on one core
+        report = helper.submit(db.beside, run_report, runs[0], scope)
+        context = CheckContext(db, searched, report, is_fpga, is_closed_load, limits or Thresholds())
+        search = _Search(context)
+        everywhere = search.incidents()
     since_s, until_s = scope.since_s or -math.inf, scope.until_s or math.inf
     incidents = [found for found in everywhere if overlaps(since_s, until_s, [found, *found.findings])]
     caveats = [r for r in search.results if isinstance(r, Finding) and r.code is FindingCode.GENERATOR_LIMITED]
@@ -102,7 +104,7 @@ def diagnose(db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | Non
         context=context,
         runs=runs,
         span_s=span_s,
-        report=report,
+        report=report.result(),
         incidents=incidents,
         caveats=caveats,
         ruled_out=ruled_out,

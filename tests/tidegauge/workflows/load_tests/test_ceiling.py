@@ -57,19 +57,21 @@ def test_steps_on_the_simulator_with_headroom_pages_and_a_comparison(cli):
         assert "meets the SLO up to at least 16 users" in to_markdown(ceilings_page(db), "")[0]
 
 
-def test_a_step_at_which_the_server_hangs_fails(cli):
-    began_s = []
+@pytest.mark.parametrize(("steps", "verdicts", "ceiling"), [("2,6,8", ["pass", "fail"], 2), ("6,8", ["fail"], None)])
+def test_a_step_at_which_the_server_hangs_fails(cli, steps, verdicts, ceiling):
+    slots, frozen = threading.Semaphore(5), threading.Event()
 
-    def hang_after_a_while(handler):
-        began_s.append(time.monotonic())
-        handler.server.closing.wait(0.02 if began_s[-1] - began_s[0] < 4 else 60)
+    def freeze_when_full(handler):
+        if not slots.acquire(blocking=False):
+            frozen.set()
+        handler.server.closing.wait(60 if frozen.is_set() else 0.05)
+        slots.release()
         handler.stream([HELLO])
 
-    with scripted(hang_after_a_while) as server:
-        flags = "--steps 2,4,8 --step-duration 4s --max-step-duration 8s --slo latency.p95<1s"
+    with scripted(freeze_when_full) as server:
+        flags = f"--steps {steps} --step-duration 3s --max-step-duration 8s --slo latency.p95<1s"
         result = cli.json(f"ceiling synthetic --target {server.url} {flags}", status=1)
-    assert [step["verdict"] for step in result["steps"]] == ["pass", "fail"]
-    assert result["ceiling"] == 2
+    assert ([step["verdict"] for step in result["steps"]], result["ceiling"]) == (verdicts, ceiling)
 
 
 def test_sustained_errors_stop_it(cli):
