@@ -132,7 +132,7 @@ class Case:
         if first.replica or not len(first.failed) or self._is_refusal(first):
             return None
         span_s = min(harm.start_s for harm in self.harms), float(self.context.failures.end_s[first.failed].min())
-        return self.calm.contrast(*span_s).work if self.calm.has_more_work(*span_s) else None
+        return self.contrast.work if self.calm.has_more_work(*span_s) else None
 
     def _work_on_one_replica(self, work: WorkChange, replica: str) -> WorkChange:
         """Whatever reached the replicas that stayed fast as well is not to blame."""
