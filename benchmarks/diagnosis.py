@@ -113,7 +113,7 @@ def print_sensitivity(trials, label, value, bands):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--days", type=int, default=100, help="of each fault; there are six times as many healthy ones")
-    parser.add_argument("--seed", default="published")
+    parser.add_argument("--seed", default="held out", help="change it after tuning a rule on its days")
     parser.add_argument("--misses", action="store_true", help="list each day that was judged wrongly")
     flags = parser.parse_args()
     plan = [(f"{flags.seed} {name} {n}", name) for name in FAULTS for n in range(flags.days)]

@@ -24,6 +24,7 @@ CHANGED_ON_PURPOSE = {
     "reading/postmortem */ruled_out/saturation/evidence": "a sentence, which no longer gives one wait for all sizes",
     "reading/postmortem */not_checked/saturation/needs": "a sentence",
     "reading/postmortem fpga-logs/json/findings/saturation 0/title": "a queue is no longer called an overload",
+    "reading/postmortem logs/json/findings/outage 0/observed": "it counts a request that was already open, too",
     "reading/postmortem --since */impact/slow_above_ms": "a span takes its baseline from the runs as a whole",
     "reading/postmortem --since */impact/availability": "and the edges of its outage too",
     "nights/slower/json/results/0/incidents": "that day is slower than the one before, which is now a `slowdown`",

@@ -13,8 +13,9 @@ import numpy as np
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.expectation import ANY_PROMPT, DOUBLE, FIRST_TOKENS, Excess, Expectation, Measure
 from reports.analysis.diagnosis.harms.harm import Slowness
-from reports.analysis.diagnosis.scan import Indexes, bursts, climbs, median, threshold_for
+from reports.analysis.diagnosis.scan import Climb, Indexes, bursts, climbs, median, threshold_for
 from reports.analysis.diagnosis.traffic import Traffic
+from telemetry.spans import join_neighbours
 
 FEWEST_SLOW = 5
 _FEWEST_FOR_THIRDS = 60
@@ -24,6 +25,7 @@ _MODEL_ERROR_MARGIN = 3.5
 _LUCK_MARGIN = 2  # for a delay that the load explains: a queue's bad luck has a long tail
 _LEAST_SHARE_OF_REPLY, _ALWAYS_NOTICED_MS = 0.1, 1000  # for a first token's delay
 _NOTICED_SHARE_IF_EXPLAINED = 0.2  # a smaller delay counts where the server's own time or the load accounts for it
+_NOTICED_SHARE_IF_MANY = 0.5  # and where very many requests have it
 _OUTLIER_LOG, _OUTLIER_DEVIATIONS, _LEAST_OUTLIER_SHARE, _MOST_OUTLIER_SHARE = math.log(4), 4, 0.005, 0.05
 
 
@@ -77,17 +79,30 @@ def _climbs(context: CheckContext, expectation: Expectation, excess: Excess) -> 
     threshold = threshold_for(len(rows))
     for lane in [rows] * (excess is not expectation.against_peers) + lanes * (len(lanes) > 1):
         scores = excess.scores(lane)
-        for climb in climbs(scores, threshold * math.sqrt(excess.clumping)):
+        found = climbs(scores, threshold * math.sqrt(excess.clumping))
+        for climb in _joined_if_brief(context, lane, found) if excess is expectation.usual else found:
             own = lane[slice(*climb)]
             if len(own) < FEWEST_SLOW or _worst_factor(excess, own) < limits.least_factor:
                 continue
             span, felt = _span(traffic, own, measure, excess), _felt_share(context, expectation, excess, own)
             if felt >= _NOTICED_SHARE_IF_EXPLAINED and span.end_s - span.start_s >= limits.sustained_s:
                 evidence = float(scores[slice(*climb)].sum()) / excess.clumping / threshold
-                is_felt = felt >= 1 or measure is Measure.COMPUTE
+                adds_up = felt >= _NOTICED_SHARE_IF_MANY and felt * evidence >= _MODEL_ERROR_MARGIN
+                is_felt = felt >= 1 or adds_up or measure is Measure.COMPUTE
                 span.is_proven = is_felt and _is_proven(context, expectation, excess, span, evidence)
                 span.evidence = evidence if span.is_proven and excess is not expectation.usual else 0
                 yield span
+
+
+def _joined_if_brief(context: CheckContext, lane: Indexes, found: list[Climb]) -> list[Climb]:
+    """A fast server's queue may empty and fill again many times in one spell."""
+    sent_s = context.traffic.sent_s[lane]
+
+    def belong(earlier: Climb, later: Climb) -> bool:
+        is_brief = sent_s[later.stop - 1] - sent_s[later.first] < context.limits.sustained_s
+        return bool(is_brief and later.first - earlier.stop <= later.stop - later.first)
+
+    return join_neighbours(found, belong, lambda earlier, later: Climb(earlier.first, later.stop))
 
 
 def _is_proven(context: CheckContext, expected: Expectation, excess: Excess, span: SlowSpan, evidence: float) -> bool:

@@ -107,6 +107,21 @@ def test_a_crowd_is_the_cause_of_timeouts_only_if_it_came_before_they_ran_out(db
     assert [(i["harm"], i["cause"]) for i in explain(db, requests=rows)["incidents"]] == [("outage", cause)]
 
 
+@pytest.mark.parametrize(("slow_ms", "causes"), [(120, ["slowdown"]), (70, [])])
+def test_a_small_delay_counts_if_very_many_have_it_and_a_tiny_one_does_not(db, slow_ms, causes):
+    rows = [request(n / 10, slow_ms if 2000 <= n < 2600 else 30, output_tokens=5) for n in range(6000)]
+    assert [incident["cause"] for incident in explain(db, requests=rows)["incidents"]] == causes
+
+
+def test_a_queue_that_keeps_emptying_is_one_spell(db):
+    usual = [request(n / 10, 200, visitor=f"v{n % 30}") for n in range(3000)]
+    added = [request(100.05 + n / 30, 200, visitor=f"v{n % 30}") for n in range(900)]
+    for row in usual + added:
+        row.latency_ms *= 4 if 100 <= row.sent_at - T0 < 130 and (row.sent_at - T0) % 5 < 3.5 else 1
+    (incident,) = explain(db, requests=usual + added)["incidents"]
+    assert (incident["harm"], incident["cause"]) == ("slow", "traffic_surge")
+
+
 def test_a_few_failures_in_sparse_traffic_are_no_outage(db):
     rows = [
         request(n * 120, 5, "http_error", http_status=500) if 50 <= n < 54 else request(n * 120) for n in range(200)
