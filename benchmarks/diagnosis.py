@@ -23,6 +23,7 @@ from telemetry.store.db import in_memory
 from telemetry.store.unanswered import mark_unanswered_sql
 
 FACTOR_BANDS = (1.2, 1.5, 1.75, 2, 3, math.inf)
+SHORT_DAYS, BY_CHANCE = 4, 0.05
 SHARE_BANDS = (0.01, 0.03, 0.05, 0.1, 0.3, 1.01)
 
 
@@ -110,12 +111,27 @@ def print_sensitivity(trials, label, value, bands):
         print(f"| {low:g} to {high:g} | {len(own)} | {share(own, lambda one: one.cause is not None):.0%} |")
 
 
+def judged(name, count, days, is_short, **target):
+    """A few days cannot measure a share to within 2%, so the short form fails only on a miss beyond chance."""
+    is_met = check(name, 100 * count / days, "%", **target)
+    if is_met or not is_short:
+        return is_met
+    allowed = (target.get("at_most") or 100 - target["at_least"]) / 100
+    wrong = count if "at_most" in target else days - count
+    chance = sum(math.comb(days, n) * allowed**n * (1 - allowed) ** (days - n) for n in range(wrong, days + 1))
+    print(f"       at the target, {wrong} or more of {days} would be wrong with a chance of {chance:.0%}")
+    return chance >= BY_CHANCE
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--days", type=int, default=100, help="of each fault; there are six times as many healthy ones")
     parser.add_argument("--seed", default="held out", help="change it after tuning a rule on its days")
     parser.add_argument("--misses", action="store_true", help="list each day that was judged wrongly")
+    parser.add_argument("--short", action="store_true", help=f"{SHORT_DAYS} other days of each fault, for CI")
     flags = parser.parse_args()
+    if flags.short:
+        flags.days, flags.seed = SHORT_DAYS, "ci"
     plan = [(f"{flags.seed} {name} {n}", name) for name in FAULTS for n in range(flags.days)]
     plan += [(f"{flags.seed} healthy {n}", None) for n in range(6 * flags.days)]
     with concurrent.futures.ProcessPoolExecutor() as pool:
@@ -134,10 +150,12 @@ def main():
     print(f"faulty days with an incident at another time: {share(faulty, lambda one: one.strays > 0):.1%}")
     if flags.misses:
         print(*(one for one in strong + healthy if (not one.is_right if one.fault else one.strays)), sep="\n")
+    right, found = (sum(map(holds, strong)) for holds in (lambda one: one.is_right, lambda one: one.cause is not None))
+    alarms = sum(one.strays > 0 for one in healthy)
     results = [
-        check("cause and subject right", 100 * share(strong, lambda one: one.is_right), "%", at_least=90),
-        check("harm found", 100 * share(strong, lambda one: one.cause is not None), "%", at_least=98),
-        check("healthy days with an incident", 100 * share(healthy, lambda one: one.strays > 0), "%", at_most=2),
+        judged("cause and subject right", right, len(strong), flags.short, at_least=90),
+        judged("harm found", found, len(strong), flags.short, at_least=98),
+        judged("healthy days with an incident", alarms, len(healthy), flags.short, at_most=2),
     ]
     sys.exit(not all(results))
 
