@@ -251,4 +251,4 @@ class _Workload:
         numbers, firsts = np.unique(block, return_index=True)
         levels = np.array([np.median(part) for part in np.split(logs, firsts[1:])])
         near = [np.median(levels[np.abs(numbers - number) <= _RHYTHM_REACH_BLOCKS]) for number in numbers]
-        return np.interp(block, numbers, np.clip(near, -DOUBLE, DOUBLE))
+        return np.asarray(np.interp(block, numbers, np.clip(near, -DOUBLE, DOUBLE)))
