@@ -15,7 +15,7 @@ from telemetry.generator_health import BUSY_CPU_SHARE, GeneratorHealth
 from telemetry.metrics import LATENCY, TIMINGS, Timing
 from telemetry.records import FAILURES, Batch, EventCode, Outcome, Request, Run, Sample, Tick
 from telemetry.results import Verdict
-from telemetry.scrape.counters import growth, is_reading
+from telemetry.scrape.counters import MEAN_GAP_S, growth, is_reading
 from telemetry.signals import OUTPUT_TOKENS
 from telemetry.slo import Slo
 from telemetry.units import DAY_S, Quotient, pooled
@@ -110,7 +110,7 @@ class LiveReplica:
         self.latest, earlier, step = sample, self._last_reading, Quotient(0, 0)
         if is_reading(sample):
             self._last_reading = sample
-            if earlier and (tokens := growth(OUTPUT_TOKENS, earlier, sample)) is not None:
+            if earlier and (tokens := growth(OUTPUT_TOKENS, earlier, sample, MEAN_GAP_S)) is not None:
                 step = Quotient(tokens, sample.ts - earlier.ts)
         self.output_tokens += step.part
         self._recent.append(step)

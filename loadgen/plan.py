@@ -1,5 +1,7 @@
 """Everything that a worker needs to know, and the messages between the command, the master and the workers."""
 
+import secrets
+
 import msgspec
 
 from loadgen.scenario import Scenario
@@ -14,6 +16,7 @@ class TraceSpan(msgspec.Struct):
     duration_s: float  # of one pass, on the trace's clock
     speed: float = 1.0
     loop: bool = False
+    has_sessions: bool = False  # so the last row's start is not the end
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -21,6 +24,7 @@ class Plan(msgspec.Struct, kw_only=True):
     scenario: Scenario
     locustfile: str | None = None
     locustfile_name: str = ""
+    locustfile_arguments: list[str] = []
     model: LoadModel
     stages: list[Stage] = []
     arrivals: str = "poisson"
@@ -30,6 +34,7 @@ class Plan(msgspec.Struct, kw_only=True):
     grace_s: float
     seed: int
     keep_text: bool = False
+    prefix_salt: str = msgspec.field(default_factory=lambda: secrets.token_hex(16))  # never stored
 
 
 # The command to the master, over a pipe

@@ -4,21 +4,23 @@ import asyncio
 import json
 import sys
 from typing import Any
+from urllib.parse import urljoin
 
 import aiohttp
 import msgspec
 
-from loadgen.target import API_KEY_VARIABLES, Target, shown_url
+from loadgen.target import KEY_ADVICE, Target, shown_url
 from loadgen.traffic.calibration import Calibration
 from loadgen.traffic.prose import prose
-from telemetry.errors import BadInput, CannotMeasure, TidegaugeError, suggestion
+from telemetry.errors import BadInput, CannotMeasure, TidegaugeError
 from telemetry.records import ServerProtocol
 from telemetry.serving import SIMULATED_HEADER, read_body
 from telemetry.wire.fpga import parse_frame
 from telemetry.wire.http_reply import error_message
 
 TIMEOUT_S = 8.0
-KEY_ADVICE = f"Put the right key in the environment variable {API_KEY_VARIABLES[0]}."
+_NO_LIST_ADVICE = "; for a gateway without that list, give --model"
+_MOST_LISTED_MODELS = 200
 _CALIBRATION_TIMEOUT_S = 2
 _LOCAL_PROBE_PIECES = 5000
 _PROBE_PIECES = (40, 1200)
@@ -94,31 +96,39 @@ async def _check_openai(session: aiohttp.ClientSession, target: Target, url: str
     async with session.get(target.address("/v1/models"), allow_redirects=False) as response:
         body, status = await read_body(response), response.status
         target.simulated = SIMULATED_HEADER in response.headers
+    if 300 <= status < 400 and (location := response.headers.get("Location")):
+        moved = shown_url(urljoin(target.address("/v1/models"), location)).removesuffix("/models").removesuffix("/v1")
+        raise CannotMeasure(f"{url} has moved (HTTP {status}), and load does not follow. Use --target {moved}")
     said = f"HTTP {status}: {target.scrub(error_message(body))[:120]}".rstrip(": .")
     if status in (401, 403):
         raise BadInput(f"{url} refused the API key ({said}). {KEY_ADVICE}")
     if status >= 500:
         raise CannotMeasure(f"{url} is not ready ({said}). Wait until a model is loaded.")
-    if status in (404, 405) and target.model:
+    if 400 <= status < 500 and target.model:
         return  # some gateways list no models
     listed = _json(body).get("data")
     if status != 200 or not isinstance(listed, list):
         raise CannotMeasure(
             f"{url} does not look like an OpenAI-compatible server: /v1/models gave no model list ({said}). "
-            "Check the URL. For the FPGA server use ws://; for a gateway without that list, give --model."
+            f"Check the URL. For the FPGA server use ws://{'' if target.model else _NO_LIST_ADVICE}."
         )
     models = {model["id"]: model for model in listed if isinstance(model, dict) and isinstance(model.get("id"), str)}
     if not models and not target.model:
         raise CannotMeasure(f"{url} lists no models. Load one, or name it with --model.")
     target.model = target.model or next(iter(models))
     model = models.get(target.model) or models.get(f"{target.model}:latest") or {}
-    if models and not model:
-        raise BadInput(f"--model: {url} does not serve '{target.model}'. {suggestion(target.model, models)}")
+    model = model or next((listed for listed in models.values() if target.model in _aliases(listed)), {})
+    target.listed_models, target.is_unlisted = list(models)[:_MOST_LISTED_MODELS], bool(models and not model)
     # Strict servers refuse an option that they do not know.
     target.continuous_usage = model.get("owned_by") in ("vllm", "sglang")
     meta = model.get("meta")
     context = model.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
     target.context_tokens = context if isinstance(context, int) and 0 < context < 2**31 else None
+
+
+def _aliases(model: dict[str, Any]) -> list[object]:
+    aliases = model.get("aliases")
+    return aliases if isinstance(aliases, list) else []
 
 
 async def _calibrate(session: aiohttp.ClientSession, target: Target) -> None:

@@ -16,6 +16,7 @@ from telemetry.files.config import Strict, read_toml
 from telemetry.files.text import read_small
 from telemetry.records import REFUSED_SOCKET, LoadModel, ServerProtocol
 from telemetry.units import parse_duration_s
+from telemetry.wire.apis import api_named
 
 Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
@@ -34,6 +35,8 @@ class Traffic(Strict, tag_field="kind", kw_only=True):
     name: Annotated[str, msgspec.Meta(pattern=r"^[\w-]{1,40}$")] | None = None  # stored as the requests' kind
     prompt_file: str | None = None
     prompts: list[str] = []
+    api: str | None = None
+    no_stream: bool = False
 
     def kinds(self, protocol: ServerProtocol) -> list[str]:
         """What its requests are stored as, where that is known ahead."""
@@ -128,6 +131,8 @@ def load_scenario(name: str) -> tuple[Scenario, str | None]:
 def _complete(traffic: Traffic, path: Path, place: str) -> None:
     if isinstance(traffic, Replay):
         raise BadInput(f"{place}: a replay cannot be mixed. Use 'tidegauge run replay --trace FILE'.")
+    if traffic.api:
+        api_named(traffic.api, f"{place}.api")
     if traffic.prompt_file:
         lines = read_small(path.parent / traffic.prompt_file).splitlines()
         traffic.prompts = traffic.prompts + [line.strip() for line in lines if line.strip()]

@@ -12,9 +12,10 @@ from loadgen.traffic.calibration import Calibration
 from telemetry.errors import BadInput
 from telemetry.records import ServerProtocol
 from telemetry.wire.api import Api
-from telemetry.wire.apis import DEFAULT_API, api_at
+from telemetry.wire.apis import DEFAULT_API, api_ending, api_named
 
 API_KEY_VARIABLES = ("TIDEGAUGE_API_KEY", "OPENAI_API_KEY")
+KEY_ADVICE = f"Put the right key in the environment variable {API_KEY_VARIABLES[0]}."
 DEFAULT_TIMEOUT_S = {ServerProtocol.OPENAI: 60.0, ServerProtocol.FPGA: 15.0}
 _PROTOCOLS = {
     "http": ServerProtocol.OPENAI,
@@ -57,10 +58,14 @@ class Target(msgspec.Struct, kw_only=True):
     ca_pem: str | None = None
     api_key_variable: str | None = None
     backend_header: str | None = None
+    api_name: str | None = None
+    stream: bool = True
     # Learnt at start-up
     simulated: bool = False
     continuous_usage: bool = False
     context_tokens: int | None = None
+    listed_models: list[str] = []
+    is_unlisted: bool = False  # a server may still know the model, by a name that it does not list
     calibration: Calibration = msgspec.field(default_factory=Calibration)
 
     @property
@@ -69,14 +74,17 @@ class Target(msgspec.Struct, kw_only=True):
 
     @property
     def api(self) -> Api:
-        """The one whose path the URL ends in, if any does."""
-        return api_at(parse_url(self.url).path) or DEFAULT_API
+        """The one that was named, or else the one that the URL ends in."""
+        return api_named(self.api_name) if self.api_name else api_ending(parse_url(self.url).path) or DEFAULT_API
 
     def path(self, endpoint: str) -> str:
-        """An endpoint such as `/v1/models`, whether or not the URL ends in `/v1` or in its API's path."""
+        """An endpoint such as `/v1/models`. If the URL ends in an API's path, whatever precedes that stands for /v1."""
         parts = parse_url(self.url)
-        root = re.sub(rf"(/v1|{re.escape(self.api.path)})?/*$", "", parts.path)
-        return quote(root + endpoint + (f"?{parts.query}" if parts.query else ""), safe="/?&=%:@+,;")
+        path, api = parts.path.rstrip("/"), api_ending(parts.path)
+        base = path.removesuffix(api.ending) if api else path.removesuffix("/v1") + "/v1"
+        is_versioned = endpoint.startswith("/v1/")
+        whole = base + endpoint.removeprefix("/v1") if is_versioned else base.removesuffix("/v1") + endpoint
+        return quote(whole + (f"?{parts.query}" if parts.query else ""), safe="/?&=%:@+,;")
 
     def address(self, endpoint: str) -> str:
         parts = parse_url(self.url)
@@ -92,17 +100,18 @@ class Target(msgspec.Struct, kw_only=True):
 
     def api_key(self) -> str | None:
         if self.api_key_variable:
-            return _environment(self.api_key_variable, "--api-key-env")
+            return from_environment(self.api_key_variable, "--api-key-env")
         names = API_KEY_VARIABLES if self.protocol == ServerProtocol.OPENAI else ()
-        return next((_environment(name, "The API key") for name in names if os.environ.get(name)), None)
+        return next((from_environment(name, "The API key") for name in names if os.environ.get(name)), None)
 
-    def sent_headers(self) -> dict[str, str]:
-        headers = {"User-Agent": "tidegauge"}
+    def sent_headers(self, api: Api | None = None) -> dict[str, str]:
+        api = api or self.api
+        headers = {"User-Agent": "tidegauge", **api.headers}
         if key := self.api_key():
-            headers |= self.api.key_headers(key)
+            headers |= api.key_headers(key)
         for name, value in self.headers.items():
             name = next((known for known in headers if known.lower() == name.lower()), name)
-            headers[name] = _VARIABLE.sub(lambda found: _environment(found[1], "--header"), value)
+            headers[name] = _VARIABLE.sub(lambda found: from_environment(found[1], "--header"), value)
         return headers
 
     def scrub(self, text: str) -> str:
@@ -132,7 +141,7 @@ def parse_header(text: str) -> tuple[str, str]:
     return form[1], form[2].strip()
 
 
-def _environment(name: str, user: str) -> str:
+def from_environment(name: str, user: str) -> str:
     value = os.environ.get(name, "").strip()
     if not value or not (value.isascii() and value.isprintable()):
         raise BadInput(f"{user}: the environment variable must be set, to one line of ASCII ({name[:40]} is not).")

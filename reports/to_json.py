@@ -5,6 +5,7 @@ types whose released shape differs from that. Keys may be added here, but never 
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from enum import Enum
@@ -175,10 +176,12 @@ def _ceiling(ceiling: Ceiling) -> JsonObject:
     unit, clean, peak = ceiling.unit.value, ceiling.highest_without_errors, ceiling.throughput_peak
     return {
         "ceiling": ceiling.level,
+        "exact": ceiling.is_exact,
+        "at_most": ceiling.upper_bound if ceiling.level and math.isfinite(ceiling.upper_bound) else None,
         "slo_ceiling": ceiling.slo_level,
         "highest_without_errors": clean
         and {unit: clean.level, "p95_ms": clean.figures.totals.latency_ms.p95, "requesters": clean.requesters},
-        "throughput_peak": peak and {unit: peak.level, "output_tokens_per_s": peak.throughput},
+        "throughput_peak": peak and {unit: peak.level, "output_tokens_per_s": peak.output_tokens_per_s or 0.0},
         **_fields(ceiling, without=["level", "slo_level", "highest_without_errors", "throughput_peak"]),
     }
 

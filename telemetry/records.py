@@ -86,6 +86,8 @@ class EventCode(StrEnum):
     JOURNAL_DAMAGE = "journal_damage"
     RECORDS_DROPPED = "records_dropped"
     PROXIED_SCRAPE = "proxied_scrape"
+    REPLICA_ADDRESS = "replica_address"  # what a replica's host name resolved to
+    UNREAD_POST = "unread_post"  # the recorder passed it on, and could not read it
     # A proxy's
     OTHER_REQUEST = "other_request"  # in older stores; the table `other_requests` has taken its place
     RATE_LIMITED = "rate_limited"
@@ -213,6 +215,11 @@ class Request(Record):
     header_ms: float | None = None  # until the reply's headers came
     request_bytes: int | None = None
     body_bytes: int | None = None
+    api: str | None = None
+    streamed: bool | None = None
+    model: str | None = None
+    forced_length: bool | None = None  # the reply was meant to be exactly `asked_output_tokens` long, not at most
+    prefix_hashes: str | None = None  # see `wire/prefixes.py`
 
 
 class Connection(Record):

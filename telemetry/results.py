@@ -201,6 +201,23 @@ class Prompts(Struct):
     over_context: int
 
 
+class Replies(Struct):
+    """The defaults are for what an earlier release kept."""
+
+    length_ratio_p50: float | None = None  # what came, over what was asked for
+    length_was_forced: bool = False  # so a ratio other than 1 is the server's doing. Otherwise the length was a limit
+    whole: int = 0  # not streamed
+    untimed: int = 0  # streams whose time per token cannot be known
+    chunks: int | None = None  # of those that had far more chunks than tokens
+    tokens: int | None = None  # of the same
+
+
+class UnreadPosts(Struct):
+    path: str
+    requests: int
+    failed: int
+
+
 class ReplicaReadings(Struct, kw_only=True):
     """What only a replica's own /metrics can say."""
 
@@ -269,6 +286,8 @@ class Figures(Struct, kw_only=True):
     typing: Typing | None
     agents: Agents | None
     prompts: Prompts
+    replies: Replies = msgspec.field(default_factory=Replies)
+    unread_posts: list[UnreadPosts] = []
     replicas: Replicas | None
     drift: Drift | None
     server_totals: ServerTotals | None
@@ -292,6 +311,7 @@ class SloReason(StrEnum):
     GENERATOR_LIMITED = "the generator was the limit"
     NO_SAMPLES = "no samples"
     NOT_MEASURED = "no request has a {metric}"
+    MOSTLY_UNMEASURED = "most requests have no {metric}"
     FILLED_BY_FAILURES = "failed or unfinished requests fill the percentile"
     HANGING = "requests were hanging at the stop"
     RECORDS_MISSING = "records are missing"
@@ -318,6 +338,7 @@ class Goodput(Struct):
 class ListedRun(Struct):
     run: Run
     requests: int
+    pruned: bool
 
 
 class BadRow(Struct):

@@ -4,12 +4,15 @@ import asyncio
 import os
 import signal
 import sys
+from typing import Any
 
 from aiohttp import ClientResponse, web
 
 from telemetry.errors import BadInput
 
 SIMULATED_HEADER = "X-Tidegauge-Simulated"
+# aiohttp's own 8 kB would refuse a long token or cookie that the server behind us takes.
+HEAD_LIMITS: dict[str, Any] = {"max_line_size": 256 << 10, "max_field_size": 256 << 10}
 _MAX_BODY_BYTES = 8 << 20
 
 
@@ -27,7 +30,7 @@ class Listener:
     def __init__(self, app: web.Application, host: str, port: int) -> None:
         self.host, self.port = host, port
         self._runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2, auto_decompress=False
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2, auto_decompress=False, **HEAD_LIMITS
         )
         self._site: web.TCPSite | None = None
 

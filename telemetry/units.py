@@ -11,6 +11,7 @@ from telemetry.errors import BadInput
 
 _UNIT_S = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 _PART = r"(\d+(?:\.\d+)?|\.\d+)\s*(us|ms|sec|s|min|m|h|d)\s*"
+CHARS_PER_TOKEN = 4  # a guess, for text that nobody has counted
 DAY_S = 86_400
 _LONGEST_S = 3650 * DAY_S
 

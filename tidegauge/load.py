@@ -48,3 +48,8 @@ class Load:
     workers: int = 1
     remote_workers: int = 0
     listen: str | None = None
+    api: str | None = None
+    no_stream: bool = False
+    replica_key_env: str | None = None
+    max_pause: Duration | None = None
+    locust_option: list[str] = field(default_factory=list)

@@ -18,13 +18,12 @@ from reports.documents.postmortem.sentences import incident_sentence
 from reports.documents.report import caveats, report_blocks, report_document
 from reports.render.svg import to_svg
 from reports.words import clock, moment, ms
-from telemetry.figures.scope import Scope
+from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent, noted_events
 from telemetry.figures.totals import slowest_requests
 from telemetry.records import Request, Run, RunSource, RunStatus
 from telemetry.store.access import list_runs
 from telemetry.store.db import Db
-from telemetry.store.kept import pruning_of
 
 LISTED_RUNS = 100
 PEAKS_AT_ONCE_REQUESTS = 250_000
@@ -54,8 +53,10 @@ def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> D
     page = Document(run.title, describe(run))
     if span_s is None:
         nothing = "Nothing was recorded in this span." if zoomed else "Nothing has been recorded yet."
-        pruned = not zoomed and pruning_of(db, run.run_id)
-        page.blocks = report_document(run_report(db, run, scope)).blocks if pruned else [Text(nothing)]
+        pruned = is_pruned(db, scope)
+        page.blocks = [Text("The rows of this span were pruned." if pruned else nothing)]
+        if pruned and not zoomed:
+            page.blocks = report_document(run_report(db, run, scope)).blocks
         return page
     if zoomed:
         span_s = (scope.since_s or span_s[0], scope.until_s or span_s[1])

@@ -1,5 +1,6 @@
 """What the simulated model says: filler text, or tool calls chosen by the words of the task."""
 
+import copy
 import json
 import re
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from random import Random
 from typing import Any
 
 from loadgen.sim.engine import CHARS_PER_TOKEN
+from telemetry.wire.api import text_of
 
 _WORDS = (" the", " sea", " was", " low", " and", " one", " old", " man", " saw", " two", " red", " ore")
 _EXAMPLES = {"string": "harbour office", "integer": 12, "number": 2.5, "boolean": True, "array": [], "object": {}}
@@ -28,7 +30,7 @@ class Script:
     def whole(self) -> dict[str, Any]:
         message = {"role": "assistant", **self.delta(0, len(self.pieces))}
         if parts := message.get("tool_calls"):
-            message["tool_calls"] = calls = [part for part in parts if "id" in part]
+            message["tool_calls"] = calls = [copy.deepcopy(part) for part in parts if "id" in part]
             for call in calls:
                 own = (part["function"].get("arguments", "") for part in parts if part["index"] == call["index"])
                 call["function"]["arguments"] = "".join(own)
@@ -37,7 +39,7 @@ class Script:
 
 def render(messages: list[dict[str, Any]], tools: list[Any] | None) -> str:
     """The chat template."""
-    turns = (f"<|{m['role']}|>{m.get('content') or ''}{m.get('tool_calls') or ''}<|end|>" for m in messages)
+    turns = (f"<|{m['role']}|>{text_of(m)}{m.get('tool_calls') or ''}<|end|>" for m in messages)
     return f"{json.dumps(tools) if tools else ''}{''.join(turns)}<|assistant|>"
 
 
@@ -50,7 +52,7 @@ def write_script(body: dict[str, Any], limit: int, tool_accuracy: float, random:
         and tool_accuracy
         and random.random() < _ANOTHER_ROUND_CHANCE**rounds
     ):
-        task = next((str(m.get("content")) for m in reversed(messages) if m["role"] == "user"), "")
+        task = next((text_of(m) for m in reversed(messages) if m["role"] == "user"), "")
         functions = [tool["function"] for tool in body["tools"]]
         pieces: list[str | dict[str, Any]] = []
         for index in range(2 if random.random() < _PARALLEL_CALL_CHANCE else 1):

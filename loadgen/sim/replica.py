@@ -2,19 +2,18 @@
 
 import asyncio
 import contextlib
-import json
+import functools
 import time
 from collections.abc import Callable
 from random import Random
-from typing import Any
 
 from aiohttp import web
 
+from loadgen.sim.dialects import DEFAULT_LIMIT_TOKENS, DIALECTS, MODEL, Dialect, Embeddings, frame
 from loadgen.sim.engine import Engine, Sequence, count_tokens
-from loadgen.sim.model import Script, render, write_script
+from loadgen.sim.model import render, write_script
 from telemetry.serving import SIMULATED_HEADER
 
-MODEL = "simulated-gb10"
 HOST_MEMORY_BYTES = 128 << 30
 _COUNTERS = {
     "prompt_tokens_total": "prompt_tokens",
@@ -48,7 +47,7 @@ class Replica:
         self.app = web.Application(client_max_size=64 << 20)
         self.app.add_routes(
             [
-                web.post("/v1/chat/completions", self._chat),
+                *(web.post(dialect.path, functools.partial(self._generate, dialect)) for dialect in DIALECTS),
                 web.post("/tokenize", self._tokenize),
                 web.get("/v1/models", self._models),
                 web.get("/health", self._health),
@@ -73,59 +72,47 @@ class Replica:
                     if sequence in self._progress:
                         self._progress[sequence].put_nowait(sequence.generated)
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
+    async def _generate(self, dialect: type[Dialect], request: web.Request) -> web.StreamResponse:
         try:
             body = await request.json()
-            prompt = render(body["messages"], body.get("tools"))
-            limit = int(body.get("max_completion_tokens") or body.get("max_tokens") or 250)
+            chat = dialect.as_chat(body)
+            prompt = dialect.prompt(chat)
+            limit = int(chat.get("max_completion_tokens") or chat.get("max_tokens") or DEFAULT_LIMIT_TOKENS)
             if limit < 1 or count_tokens(prompt) + limit > self._context:
                 return _refusal(400, f"This model's maximum context length is {self._context} tokens.")
-            script = write_script(body, limit, self._tool_accuracy, self._random)
+            script = write_script(chat, limit, self._tool_accuracy, self._random)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             return _refusal(400, f"1 validation error: {error!r}")
         if body.get("model") not in (None, MODEL):
             return _refusal(404, f"The model `{body['model']}` does not exist.")
         sequence, engine = Sequence.of(prompt, len(script.pieces)), self._engine
+        reply = dialect(body, request.headers.get("X-Request-Id", str(id(sequence))), sequence, script)
         self._progress[sequence] = asyncio.Queue()
         engine.waiting.append(sequence)
         self._work.set()
         try:
-            if body.get("stream"):
-                return await self._stream(request, body.get("stream_options") or {}, sequence, script)
+            if body.get("stream") and dialect is not Embeddings:
+                return await self._stream(request, reply)
             while await self._progress[sequence].get() < sequence.output_tokens:
                 pass
-            choice = {"index": 0, "message": script.whole(), "finish_reason": script.finish_reason}
-            usage = _usage(sequence, sequence.output_tokens)
-            return web.json_response({"object": "chat.completion", "model": MODEL, "choices": [choice], "usage": usage})
+            return web.json_response(reply.whole())
         finally:
             del self._progress[sequence]
             engine.remove(sequence)
             engine.counters["finished"] += sequence.generated == sequence.output_tokens
 
-    async def _stream(
-        self, request: web.Request, options: dict[str, Any], sequence: Sequence, script: Script
-    ) -> web.StreamResponse:
-        name = f"chatcmpl-{request.headers.get('X-Request-Id', id(sequence))}"
-        head = {"id": name, "object": "chat.completion.chunk", "created": int(time.time()), "model": MODEL}
-
-        def event(delta: dict[str, Any] | None, tokens: int) -> str:
-            finish = script.finish_reason if tokens == sequence.output_tokens else None
-            choices = [] if delta is None else [{"index": 0, "delta": delta, "finish_reason": finish}]
-            counted = delta is None or options.get("continuous_usage_stats")
-            usage = {"usage": _usage(sequence, tokens)} if counted else {}
-            return f"data: {json.dumps(head | {'choices': choices} | usage)}\n\n"
-
+    async def _stream(self, request: web.Request, reply: Dialect) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         with contextlib.suppress(ConnectionError):
             await response.prepare(request)
+            if opening := "".join(map(frame, reply.opening())):
+                await response.write(opening.encode())
             sent = 0
-            while sent < sequence.output_tokens:
-                generated = await self._progress[sequence].get()
-                role = "" if sent else event({"role": "assistant", "content": ""}, 0)
-                await response.write((role + event(script.delta(sent, generated), generated)).encode())
+            while sent < reply.sequence.output_tokens:
+                generated = await self._progress[reply.sequence].get()
+                await response.write("".join(map(frame, reply.events(sent, generated))).encode())
                 sent = generated
-            usage = event(None, sent) if options.get("include_usage") else ""
-            await response.write_eof(f"{usage}data: [DONE]\n\n".encode())
+            await response.write_eof("".join(map(frame, reply.closing())).encode())
         return response
 
     async def _tokenize(self, request: web.Request) -> web.Response:
@@ -158,12 +145,3 @@ class Replica:
             f"node_memory_MemAvailable_bytes {self.available_bytes}\nnode_memory_MemTotal_bytes {HOST_MEMORY_BYTES}\n"
         )
         return web.Response(text=text, headers={SIMULATED_HEADER: "1"})
-
-
-def _usage(sequence: Sequence, tokens: int) -> dict[str, Any]:
-    return {
-        "prompt_tokens": sequence.prompt_tokens,
-        "completion_tokens": tokens,
-        "total_tokens": sequence.prompt_tokens + tokens,
-        "prompt_tokens_details": {"cached_tokens": sequence.cached_tokens or 0},
-    }

@@ -1,20 +1,22 @@
 """The built-in users. Each task is one session: a request, a conversation, an agent's job or a visit."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from time import monotonic
 from typing import Any, ClassVar
 
 import msgspec
 from locust import task
+from locust.user.task import DefaultTaskSet
 
 from loadgen import scenario
 from loadgen.swarm.users import Answer, FpgaUser, OpenAIUser, RecordedUser
 from loadgen.traffic import prose, tools, typist
+from loadgen.traffic.arrivals import deal
 from loadgen.traffic.lengths import Distribution, draw, draw_count
-from loadgen.traffic.traces import CHARS_PER_TOKEN
 from telemetry.records import Outcome, ServerProtocol, Task, ToolCall
-from telemetry.units import to_ms
+from telemetry.units import CHARS_PER_TOKEN, to_ms
 
 Message = dict[str, Any]
 _TURN_TOKENS = Distribution(median=40, p95=300, min=4, max=2000)
@@ -24,16 +26,22 @@ _CONTEXT_SHARE = 0.95  # a conversation ends before it fills more of the model's
 _CANCEL_BETWEEN_SHARES = (0.05, 0.5)  # of the reply's length
 _MOST_SCHEMA_SHARE = 1 / 8  # of a prompt that can still be learnt from
 _RECONNECT_CHECK_S = 0.5
+_ROUND = 60  # sessions
+
+
+def _as_sent(traffic: scenario.Traffic, kind: str) -> dict[str, Any]:
+    """The arguments of `chat` that are the same for all of this traffic."""
+    return {"kind": traffic.name or kind, "api": traffic.api, "stream": not traffic.no_stream}
 
 
 class SizedUser(OpenAIUser):
     abstract = True
     keeps_replies = False
 
-    def ask_sized(self, text: str, pieces: int, prompt_tokens: int, output_tokens: int, kind: str) -> None:
+    def ask_sized(self, text: str, pieces: int, prompt_tokens: int, output_tokens: int, **options: Any) -> None:
         """Ask for exactly `output_tokens`, and learn from the server's count of the prompt."""
         answer = self.chat(
-            text.lstrip(), kind=kind, asked_prompt_tokens=prompt_tokens, max_tokens=output_tokens, ignore_eos=True
+            text.lstrip(), asked_prompt_tokens=prompt_tokens, max_tokens=output_tokens, ignore_eos=True, **options
         )
         if answer.record.prompt_tokens:
             self.worker_run.target.calibration.observe(pieces, answer.record.prompt_tokens, "usage")
@@ -45,17 +53,17 @@ class SyntheticUser(SizedUser):
     @task
     def ask(self) -> None:
         self.new_session()
-        traffic, kind = self.traffic, self.traffic.name or "synthetic"
+        traffic, options = self.traffic, _as_sent(self.traffic, "synthetic")
         output_tokens = draw_count(traffic.output_tokens, self.random)
         if traffic.prompts:
             prompt = f"[{self.worker_run.salt}] {self.random.choice(traffic.prompts)}"
-            self.chat(prompt, kind=kind, max_tokens=output_tokens, ignore_eos=True)
+            self.chat(prompt, max_tokens=output_tokens, ignore_eos=True, **options)
             return
         prompt_tokens = draw_count(
             traffic.prompt_tokens or scenario.SYNTHETIC_PROMPT_TOKENS[ServerProtocol.OPENAI], self.random
         )
         pieces = self.worker_run.target.calibration.prompt_pieces(prompt_tokens)
-        self.ask_sized(prose.prose(self.session_id, pieces), pieces, prompt_tokens, output_tokens, kind)
+        self.ask_sized(prose.prose(self.session_id, pieces), pieces, prompt_tokens, output_tokens, **options)
 
 
 class ChatUser(OpenAIUser):
@@ -79,12 +87,12 @@ class ChatUser(OpenAIUser):
             said = random.choice(traffic.prompts) if traffic.prompts else self.text(tokens)
             messages.append({"role": "user", "content": said})
             patience = max(1, limit * random.uniform(*_CANCEL_BETWEEN_SHARES)) if turn == cancelled_turn else math.inf
-            answer = self.chat(messages, kind=traffic.name or "chat", max_tokens=limit, cancel_after_tokens=patience)
+            answer = self.chat(messages, max_tokens=limit, cancel_after_tokens=patience, **_as_sent(traffic, "chat"))
             if not turn and not traffic.prompts:
                 _calibrate(self, messages, answer)
             if answer.record.outcome not in (Outcome.OK, Outcome.CANCELLED):
                 return
-            messages.append({"role": "assistant", "content": answer.text})
+            messages.append(answer.as_turn)
             history_tokens = (answer.record.prompt_tokens or history_tokens + tokens) + limit
             self.think(draw(traffic.think_s, random))
 
@@ -114,7 +122,7 @@ class AgentUser(OpenAIUser):
         traffic, offers = self.traffic, [tool.offer() for tool in self.traffic.tools]
         while record.turns < traffic.max_turns:
             limit = draw_count(traffic.output_tokens, self.random)
-            answer = self.chat(messages, kind=record.kind, max_tokens=limit, tools=offers)
+            answer = self.chat(messages, max_tokens=limit, tools=offers, **_as_sent(traffic, "agent"))
             record.turns += 1
             record.model_ms += (answer.record.wait_ms or 0) + (answer.record.latency_ms or 0)
             if record.turns == 1:
@@ -124,7 +132,7 @@ class AgentUser(OpenAIUser):
             if record.turns == 1 and record.expected_tool:
                 record.picked_expected = record.expected_tool in [call.name for call in answer.tool_calls[:1]]
             if not answer.tool_calls:
-                record.completed = True
+                record.completed = bool(answer.text.strip())  # or it was cut off while still reasoning
                 return
             tool_s = self._dispatch(answer, messages)
             record.tool_ms += self._timed_wait_ms(tool_s)
@@ -240,6 +248,32 @@ def _typed(user: FpgaUser, prompts: list[str], chars: int) -> str:
     return user.random.choice(prompts).strip() if prompts else prose.phrase(user.worker_run.new_id("t"), chars)
 
 
+class MixUser(RecordedUser):
+    """A closed-load user who takes each kind of a mix in turn, so that any number of users send the same mix."""
+
+    abstract = True
+    kinds: ClassVar[list[type[RecordedUser]]]
+    _members: Sequence[RecordedUser] = ()
+    _turns: Iterator[int]
+
+    def on_start(self) -> None:
+        self._members = [kind(self.environment) for kind in self.kinds]
+        for number, member in enumerate(self._members):
+            member.take_place(f"{self.place}k{number}")
+            member.leader, member.visitor = self, self.visitor
+        # Each starts somewhere else in the round, or all would begin with the same kind.
+        self._turns = itertools.islice(deal([kind.weight for kind in self.kinds]), self.random.randrange(_ROUND), None)
+
+    @task
+    def take_session(self) -> None:
+        member = self._members[next(self._turns)]
+        DefaultTaskSet(member).execute_task(member.tasks[0])
+
+    def leave(self) -> None:
+        for member in self._members:
+            member.leave()
+
+
 _USERS: dict[tuple[type, ServerProtocol], type[RecordedUser]] = {
     (scenario.Synthetic, ServerProtocol.OPENAI): SyntheticUser,
     (scenario.Synthetic, ServerProtocol.FPGA): RequesterUser,
@@ -254,3 +288,7 @@ def user_class(traffic: scenario.Traffic, protocol: ServerProtocol, number: int)
         tools.prepare(traffic.tools)
     base = _USERS[type(traffic), protocol]
     return type(f"{base.__name__}{number or ''}", (base,), {"traffic": traffic, "weight": traffic.weight})
+
+
+def mix_class(kinds: list[type[RecordedUser]]) -> type[RecordedUser]:
+    return kinds[0] if len(kinds) == 1 else type(MixUser.__name__, (MixUser,), {"kinds": kinds})

@@ -15,7 +15,7 @@ from locust.exception import RescheduleTask, RescheduleTaskImmediately, StopUser
 from locust.runners import Runner
 from locust.user.task import LOCUST_STATE_RUNNING, DefaultTaskSet
 
-from loadgen.swarm.behaviours import user_class
+from loadgen.swarm.behaviours import mix_class, user_class
 from loadgen.swarm.locustfile import locustfile_classes
 from loadgen.swarm.replay import Replaying, TraceFeed, replay_class
 from loadgen.swarm.users import YIELD_S, RecordedUser
@@ -45,10 +45,11 @@ class Driver:
     def _user_classes(self) -> list[type[RecordedUser]]:
         plan, protocol = self._worker_run.plan, self._worker_run.target.protocol
         if plan.locustfile:
-            return locustfile_classes(self._runner.environment, plan.locustfile, plan.locustfile_name, protocol)
+            return locustfile_classes(self._runner.environment, plan)
         if self.feed:
             return [replay_class(self.feed, protocol)]
-        return [user_class(traffic, protocol, number) for number, traffic in enumerate(plan.scenario.mix)]
+        kinds = [user_class(traffic, protocol, number) for number, traffic in enumerate(plan.scenario.mix)]
+        return [mix_class(kinds)] if plan.model is LoadModel.USERS else kinds
 
     def follow(self, stages: list[Stage], from_s: float, level_number: int) -> None:
         self.halt()
@@ -108,7 +109,10 @@ class Driver:
                 return
             user.given = given
         gevent.sleep(max(0, due_s - monotonic()) + _LAST_ARRIVAL_S)
-        self._worker_run.stop(self._worker_run.plan.grace_s)
+        if self.feed.span.has_sessions:
+            self._worker_run.out_of_work = True  # the run ends with the last of them
+        else:
+            self._worker_run.stop(self._worker_run.plan.grace_s)
 
     def _arrive(self, cls: type[RecordedUser], place: str, due_s: float) -> RecordedUser | None:
         """Start a user who does one task and leaves. Arrivals never wait for earlier replies."""

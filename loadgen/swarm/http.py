@@ -6,10 +6,11 @@ to it, and only then, when TCP shows that the request was never read, is it sent
 """
 
 import math
+import re
 import sys
 import weakref
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import httptools
 import msgspec
@@ -18,16 +19,32 @@ from gevent.event import Event
 from loadgen.swarm.endpoint import describe_failure
 from loadgen.swarm.transport import TimedSocket
 from loadgen.swarm.worker_run import WorkerRun
-from loadgen.target import parse_url
-from telemetry.records import Cancellation, Outcome
+from loadgen.target import parse_url, shown_url
+from telemetry.records import Cancellation, Outcome, Request
 from telemetry.units import to_ms
-from telemetry.wire.api import Prompt
+from telemetry.wire.api import Api, Prompt
 from telemetry.wire.http_reply import MAX_REPLY_BYTES, HttpReply
+from telemetry.wire.prefixes import prefix_hashes, prompt_bytes
 from telemetry.wire.upstreams import BACKEND_HEADERS, backend_of
 
 IDLE_LIFE_S = 4.0  # vLLM and llama.cpp close idle connections at 5 s
 AFTER_DONE_S = 1.0
 MAX_HEAD_BYTES = 256 << 10
+_NOT_ABOUT_THE_FIELD = re.compile("context|too large|exceed|must be", re.IGNORECASE)
+
+
+class Patience(NamedTuple):
+    """The user stops the reply at whichever comes first."""
+
+    tokens: float = math.inf
+    seconds: float = math.inf
+
+
+class Encoded(NamedTuple):
+    api: Api
+    fields: dict[str, Any]
+    body: bytes
+    prefix_hashes: str
 
 
 class HttpConnection:
@@ -66,10 +83,10 @@ class HttpConnection:
         )
         self._connection = self._worker_run.connected(self, None)
 
-    def exchange(self, message: bytes, reply: HttpReply, planned_s: float, cancel_at: float) -> None:
+    def exchange(self, message: bytes, reply: HttpReply, planned_s: float, patience: Patience) -> None:
         """Returns once the reply is closed, or has `never_arrived`."""
         target = self._worker_run.target
-        self._reply, self._cancel_at, self._received, self._framed = reply, cancel_at, 0, False
+        self._reply, self._cancel_at, self._received, self._framed = reply, patience.tokens, 0, False
         self._check_at_chunks, self._check_at_bytes = 1, MAX_HEAD_BYTES
         self._ended.clear()
         self._worker_run.sending(reply, planned_s)
@@ -81,13 +98,17 @@ class HttpConnection:
                 self._settle_loss(*self._loss)
                 return
             silent_s, cap_s = self.socket.heard_s + target.timeout_s, reply.sent_s + target.max_time_s
-            if (left_s := min(silent_s, cap_s) - monotonic()) > 0:
+            leave_s = reply.sent_s + patience.seconds
+            if (left_s := min(silent_s, cap_s, leave_s) - monotonic()) > 0:
                 self._ended.wait(left_s)
                 continue
             self.socket.read()  # our own backlog must not pass for the server's silence
             if self._loss:
                 continue
-            if self._reply is reply and cap_s <= silent_s:
+            if self._reply is reply and leave_s <= min(silent_s, cap_s):
+                reply.close(monotonic(), Outcome.CANCELLED, Cancellation.ON_PURPOSE)
+                self._close("cancelled")
+            elif self._reply is reply and cap_s <= silent_s:
                 reply.give_up(monotonic(), f"still going after {target.max_time_s:g} s (--max-time)")
                 self._close("timeout")
             elif self._reply is reply and self.socket.heard_s + target.timeout_s <= monotonic():
@@ -124,6 +145,10 @@ class HttpConnection:
             self._reply.record.attempts = upstreams if ", " in upstreams else None
         elif self._reply and name == b"content-encoding" and value.lower() != b"identity":
             self._reply.overflow = "the reply is compressed, though we asked for it plain"
+        elif self._reply and name == b"retry-after":
+            self._reply.retry_after = value.decode(errors="replace")
+        elif self._reply and name == b"location" and 300 <= self._parser.get_status_code() < 400:
+            self._reply.error = f"moved to {shown_url(value.decode(errors='replace'))}"
 
     def on_headers_complete(self) -> None:
         if self._reply and (status := self._parser.get_status_code()) >= 200:
@@ -162,7 +187,7 @@ class HttpConnection:
 
     def _check(self, reply: HttpReply, at_s: float) -> None:
         """The checks that most reads can skip: at the first token, at a limit, and while waiting to cancel."""
-        if reply.chunks and reply.record.doubt_ms is None:
+        if reply.chunks and reply.record.doubt_ms is None and reply.record.streamed:
             piled_up = reply.chunks > 1 or reply.record.finish_reason is not None
             reply.record.doubt_ms = to_ms(min(self.socket.doubt_s(piled_up), at_s - reply.sent_s))
             self._check_at_chunks = 1 if self._cancel_at < math.inf else sys.maxsize
@@ -215,21 +240,41 @@ class HttpClient:
 
     def __init__(self, worker_run: WorkerRun) -> None:
         self.worker_run, target = worker_run, worker_run.target
-        self.api = target.api
+        self.default_api = target.api
         self.idle: dict[HttpConnection, None] = {}
         self.backend_headers = {name.lower().encode() for name in (*BACKEND_HEADERS, target.backend_header or "")}
-        host = parse_url(target.url).netloc.encode("idna").decode()
-        fixed = {"Host": host, "Content-Type": "application/json", "Accept": "text/event-stream"}
-        fixed["Accept-Encoding"] = "identity"  # nginx holds back a stream that it compresses
-        given = {name.lower() for name in worker_run.headers}
-        headers = {name: value for name, value in fixed.items() if name.lower() not in given} | worker_run.headers
-        lines = [f"POST {target.path(self.api.path)} HTTP/1.1", *map(": ".join, headers.items()), ""]
-        self._head = "\r\n".join(lines).encode()
+        self._heads: dict[tuple[str, bool], bytes] = {}
+        self._refuses_usual_limit: set[str] = set()  # by API
 
-    def encode(self, prompt: Prompt, fields: dict[str, Any]) -> bytes:
+    def _head(self, api: Api, is_stream: bool) -> bytes:
+        if (api.name, is_stream) not in self._heads:
+            target = self.worker_run.target
+            fixed = {
+                "Host": parse_url(target.url).netloc.encode("idna").decode(),
+                "Content-Type": "application/json",
+                "Accept": "text/event-stream" if is_stream else "application/json",
+                "Accept-Encoding": "identity",  # nginx holds back a stream that it compresses
+            }
+            given = target.sent_headers(api)
+            headers = {
+                name: value for name, value in fixed.items() if name.lower() not in map(str.lower, given)
+            } | given
+            lines = [f"POST {target.path(api.path)} HTTP/1.1", *map(": ".join, headers.items()), ""]
+            self._heads[api.name, is_stream] = "\r\n".join(lines).encode()
+        return self._heads[api.name, is_stream]
+
+    def encode(self, api: Api, prompt: Prompt, fields: dict[str, Any]) -> Encoded:
         """`fields` go into the body as they are. A null there, or in --extra-body, removes that field."""
-        body = self.api.encode(prompt) | fields | self.worker_run.target.extra_body
-        return msgspec.json.encode({key: value for key, value in body.items() if value is not None})
+        merged = api.encode(prompt) | fields | self.worker_run.target.extra_body
+        kept = self._with_accepted_limit(api, {key: value for key, value in merged.items() if value is not None})
+        hashes = prefix_hashes(prompt_bytes(kept, api.prompt_fields), self.worker_run.plan.prefix_salt)
+        return Encoded(api, kept, msgspec.json.encode(kept), hashes)
+
+    def _with_accepted_limit(self, api: Api, fields: dict[str, Any]) -> dict[str, Any]:
+        if api.name not in self._refuses_usual_limit:
+            return fields
+        usual, other = api.limit_fields
+        return {other if key == usual else key: value for key, value in fields.items()}
 
     def reserve(self) -> HttpConnection | None:
         """A connection made ahead of its request. A failure is left for the request to find."""
@@ -239,21 +284,58 @@ class HttpClient:
             return None
 
     def send(
-        self, body: bytes, reply: HttpReply, planned_s: float, cancel_at: float, reserved: HttpConnection | None
-    ) -> None:
-        ids = f"X-Request-Id: {reply.record.request_id}\r\nContent-Length: {len(body)}\r\n\r\n"
-        message = b"".join((self._head, ids.encode(), body))
-        connection = reserved if reserved and not reserved.socket.closed else None
-        connection = connection or (self.idle.popitem()[0] if self.idle else None)
+        self,
+        request: Encoded,
+        record: Request,
+        planned_s: float,
+        patience: Patience,
+        reserved: HttpConnection | None,
+        keep_text: bool,
+    ) -> HttpReply:
+        """Returns once the reply is closed and recorded."""
+        api, fields = request.api, request.fields
+        record.api, record.streamed, record.prefix_hashes = api.name, bool(fields.get("stream")), request.prefix_hashes
+        record.model = model if isinstance(model := fields.get("model"), str) else None
+        reply = api.reply(record, monotonic(), keep_text)
         self.worker_run.opened(reply)
         try:
+            self._exchange(api, request.body, reply, planned_s, patience, reserved)
+            if record.http_status == 400 and _asks_for_other_limit(request, record.error or ""):
+                self._refuses_usual_limit.add(api.name)
+                record.outcome, record.http_status, record.error, record.latency_ms = (
+                    Outcome.CANCELLED,
+                    None,
+                    None,
+                    None,
+                )
+                reply = self.worker_run.open[record.request_id] = api.reply(record, monotonic(), keep_text)
+                body = msgspec.json.encode(self._with_accepted_limit(api, fields))
+                self._exchange(api, body, reply, planned_s, patience, None)
+        finally:
+            self.worker_run.finished(reply)
+        return reply
+
+    def _exchange(
+        self,
+        api: Api,
+        body: bytes,
+        reply: HttpReply,
+        planned_s: float,
+        patience: Patience,
+        reserved: HttpConnection | None,
+    ) -> None:
+        ids = f"X-Request-Id: {reply.record.request_id}\r\nContent-Length: {len(body)}\r\n\r\n"
+        message = b"".join((self._head(api, bool(reply.record.streamed)), ids.encode(), body))
+        connection = reserved if reserved and not reserved.socket.closed else None
+        connection = connection or (self.idle.popitem()[0] if self.idle else None)
+        try:
             if connection:
-                connection.exchange(message, reply, planned_s, cancel_at)
+                connection.exchange(message, reply, planned_s, patience)
             if not connection or connection.never_arrived:
                 began_s = monotonic()
                 connection = HttpConnection(self)
                 reply.record.connect_ms = to_ms(monotonic() - began_s)
-                connection.exchange(message, reply, planned_s, cancel_at)
+                connection.exchange(message, reply, planned_s, patience)
         except OSError as error:
             reply.close(monotonic(), Outcome.CONNECT_ERROR, describe_failure(error))
         finally:
@@ -261,4 +343,14 @@ class HttpClient:
                 reply.close(monotonic(), Outcome.CANCELLED, Cancellation.OPEN_AT_STOP)
                 if connection:
                     connection.cut()
-            self.worker_run.finished(reply)
+
+
+def _asks_for_other_limit(request: Encoded, error: str) -> bool:
+    """Some servers take only max_completion_tokens. Others name it when the limit is merely too large."""
+    if len(request.api.limit_fields) < 2:
+        return False
+    usual, other = request.api.limit_fields
+    is_named = usual in error or other in error
+    return (
+        usual in request.fields and other not in request.fields and is_named and not _NOT_ABOUT_THE_FIELD.search(error)
+    )

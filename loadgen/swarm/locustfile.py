@@ -4,17 +4,20 @@ import functools
 import sys
 import traceback
 import types
+from typing import NoReturn
 
 from locust import User
+from locust.argument_parser import get_parser
 from locust.env import Environment
 
+from loadgen.plan import Plan
 from loadgen.swarm.users import RecordedUser
 from telemetry.errors import BadInput
 from telemetry.records import ServerProtocol
 
 
 @functools.cache  # the web UI starts many runs, and the file's listeners must be added once
-def _module(environment: Environment, source: str, name: str) -> types.ModuleType:
+def _module(environment: Environment, source: str, name: str, arguments: tuple[str, ...]) -> types.ModuleType:
     module = sys.modules["locustfile"] = types.ModuleType("locustfile")
     module.__file__ = name
     sys.path.append(name.rpartition("/")[0] or ".")  # for its neighbours, where this machine has them
@@ -22,14 +25,25 @@ def _module(environment: Environment, source: str, name: str) -> types.ModuleTyp
         exec(compile(source, name, "exec"), vars(module))
     except Exception as error:
         raise BadInput(explain(error, name)) from None
+    _parse_options(environment, name, arguments)
     environment.events.init.fire(environment=environment, runner=environment.runner, web_ui=None)
     return module
 
 
-def locustfile_classes(
-    environment: Environment, source: str, name: str, protocol: ServerProtocol
-) -> list[type[RecordedUser]]:
-    values = vars(_module(environment, source, name)).values()
+def _parse_options(environment: Environment, name: str, arguments: tuple[str, ...]) -> None:
+    """The file has had its chance to add options to Locust's parser, so that is built again."""
+
+    def refuse(message: str) -> NoReturn:
+        raise BadInput(f"{name}: {message}. Give each of its options as --locust-option NAME=VALUE.")
+
+    parser = get_parser([])
+    parser.error = refuse  # type: ignore[method-assign]
+    environment.parsed_options = parser.parse_args(list(arguments))
+
+
+def locustfile_classes(environment: Environment, plan: Plan) -> list[type[RecordedUser]]:
+    name, protocol = plan.locustfile_name, plan.target.protocol
+    values = vars(_module(environment, plan.locustfile, name, tuple(plan.locustfile_arguments))).values()
     found = [value for value in values if isinstance(value, type) and issubclass(value, User) and not value.abstract]
     classes = [cls for cls in found if issubclass(cls, RecordedUser) and cls.protocol == protocol and cls.tasks]
     if not classes:

@@ -1,5 +1,7 @@
 """Replaying a trace that the master hands out a page at a time, so that a worker needs no copy of it."""
 
+import contextlib
+import math
 import zlib
 from collections import deque
 from time import monotonic
@@ -12,11 +14,14 @@ from locust import task
 from locust.exception import StopUser
 
 from loadgen.swarm.behaviours import SizedUser
-from loadgen.swarm.users import YIELD_S, FpgaUser, RecordedUser
+from loadgen.swarm.users import YIELD_S, Answer, FpgaUser, RecordedUser
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.traffic import prose
+from loadgen.traffic.sessions import Turn
 from loadgen.traffic.traces import TraceRow
 from telemetry.records import LoadModel, ServerProtocol
+from telemetry.wire.api import Message
+from telemetry.wire.apis import api_named
 from telemetry.wire.fpga import ECHO_CHARS
 
 AHEAD_ROWS = 10_000
@@ -24,6 +29,7 @@ VISITOR_IDLE_S = 60.0
 _BLOCKS_PER_TURN = 32  # other users then get a turn, so that building a long prompt delays no send
 _decode = msgspec.json.Decoder(TraceRow).decode
 _PAGE_POLL_S = 0.005
+_TURN_TEMPLATE_TOKENS = 10  # about what a chat template puts around a reply
 
 
 class TraceFeed:
@@ -90,6 +96,8 @@ class ReplayUser(SizedUser, Replaying):
         number, row = self.next_row()
         # A second pass, or a copy, must not find the first one's prompts in the cache.
         salt = f"{self.worker_run.salt}.{number // self.feed.span.rows}.{row.copy}"
+        if row.session:
+            return self.take_turns(row.session, salt)
         if row.turns:
             return self._converse(row, salt)
         calibration = self.worker_run.target.calibration
@@ -100,17 +108,86 @@ class ReplayUser(SizedUser, Replaying):
                 parts.append(part)
                 if len(parts) % _BLOCKS_PER_TURN == 0:
                     gevent.sleep(YIELD_S)
-        return self.ask_sized("".join(parts), pieces, row.prompt_tokens, row.output_tokens, row.kind)
+        return self.ask_sized("".join(parts), pieces, row.prompt_tokens, row.output_tokens, kind=row.kind)
 
     def _converse(self, row: TraceRow, salt: str) -> None:
         self.keeps_replies = True
-        messages: list[dict[str, str]] = []
+        messages: list[Message] = []
         for said, output_tokens in row.turns:
             messages.append({"role": "user", "content": said if messages else f"[{salt}] {said}"})
             answer = self.chat(messages, kind=row.kind, max_tokens=output_tokens, ignore_eos=True)
             if not answer.ok:
                 return
-            messages.append({"role": "assistant", "content": answer.text})
+            messages.append(answer.as_turn)
+
+    def take_turns(self, turns: list[Turn], salt: str) -> None:
+        """Each follows the last by its pause, so a slower server makes the session longer, as it would have then."""
+        echoed = {part.text for turn in turns for part in turn.parts if part.is_reply}
+        replies: dict[int, tuple[int, Message]] = {}
+        subagents: list[gevent.Greenlet] = []
+        for turn in turns:
+            gevent.joinall([subagents[number] for number in turn.awaits])
+            if turn.pause_s:
+                due_s = monotonic() + turn.pause_s / self.feed.span.speed
+                self.think(due_s - self.lead_s - monotonic())
+                self.arrives_s = due_s
+            self.keeps_replies = turn.number in echoed
+            answer = self._ask(turn, self._messages(turn, salt, replies))
+            if self.keeps_replies and answer.ok:
+                replies[turn.number] = turn.output_tokens, answer.as_turn
+            for own in turn.subagents:
+                subagents.append(self._start_subagent(own, salt, len(subagents)))
+        gevent.joinall(subagents)
+
+    def _messages(self, turn: Turn, salt: str, replies: dict[int, tuple[int, Message]]) -> list[Message]:
+        calibration = self.worker_run.target.calibration
+        messages: list[Message] = []
+        texts: list[str] = []
+        tokens = pieces = 0
+        for number, part in enumerate(turn.parts, 1):
+            tokens += part.tokens
+            whole_tokens, reply = replies.get(part.text, (0, None))
+            if part.is_reply and reply and part.tokens == whole_tokens and number < len(turn.parts):
+                messages += [{"role": "user", "content": "".join(texts).lstrip()}, reply]
+                texts, pieces = [], calibration.prompt_pieces(tokens + _TURN_TEMPLATE_TOKENS)
+                continue
+            added = max(0 if texts else 1, calibration.prompt_pieces(tokens) - pieces)
+            texts.append(prose.prose(f"{salt}/{part.text}/{part.is_reply}", added))
+            pieces += added
+            if number % _BLOCKS_PER_TURN == 0:
+                gevent.sleep(YIELD_S)
+        return [*messages, {"role": "user", "content": "".join(texts).lstrip()}]
+
+    def _ask(self, turn: Turn, messages: list[Message]) -> Answer:
+        """--api and --no-stream come before what was recorded, for any request that generates."""
+        target = self.worker_run.target
+        is_replaced = target.api_name and turn.api and api_named(turn.api).generates
+        answer = self.chat(
+            messages,
+            kind=turn.kind,
+            api=None if is_replaced else turn.api,
+            stream=turn.stream and target.stream,
+            asked_prompt_tokens=turn.prompt_tokens,
+            max_tokens=turn.output_tokens,
+            ignore_eos=True,
+            cancel_after_tokens=turn.cancel_after_tokens or math.inf,
+            cancel_after_s=turn.cancel_after_s or math.inf,
+            **{"model": turn.model} if turn.model else {},
+        )
+        if len(messages) == 1 and answer.record.prompt_tokens and not turn.model:
+            target.calibration.observe(prose.count_pieces(messages[0]["content"]), answer.record.prompt_tokens, "usage")
+        return answer
+
+    def _start_subagent(self, turns: list[Turn], salt: str, number: int) -> gevent.Greenlet:
+        user = type(self)(self.environment)
+        user.leader, user.visitor, user.session_id = self.leader, self.visitor, f"{self.session_id}.{number}"
+
+        def work() -> None:
+            with contextlib.suppress(StopUser):
+                user.take_turns(turns, salt)
+
+        assert self.environment.runner
+        return self.environment.runner.user_greenlets.spawn(work)
 
 
 class FpgaReplayUser(FpgaUser, Replaying):

@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 from random import Random
-from time import monotonic
+from time import monotonic, time
 from typing import Any, ClassVar
 
 import gevent
@@ -15,18 +15,22 @@ from locust.exception import StopUser
 from locust.user.task import LOCUST_STATE_STOPPING
 
 from loadgen.swarm.endpoint import describe_failure
-from loadgen.swarm.http import HttpClient
+from loadgen.swarm.http import HttpClient, Patience
 from loadgen.swarm.websocket import FpgaSocket, Refused
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.traffic.prose import prose
-from telemetry.records import FAILURES, REFUSED_SOCKET, Cancellation, Outcome, Request, ServerProtocol
+from telemetry.records import FAILURES, REFUSED_SOCKET, Cancellation, LoadModel, Outcome, Request, ServerProtocol
 from telemetry.wire.api import Prompt
+from telemetry.wire.apis import api_named
 from telemetry.wire.fpga import ECHO_CHARS, Job
 from telemetry.wire.http_reply import StreamedCall
 from telemetry.wire.reply import Reply
+from telemetry.wire.retry_after import retry_after_s
 
 FAILURE_PAUSE_S = 0.1  # or a dead server would be asked thousands of times a second
+RATE_LIMITED_PAUSE_S = 1.0  # after a 429 that does not say how long
 RECONNECT_S = 1.5
+_NO_ANSWER = "(no answer)"
 YIELD_S = 1e-6  # unlike sleep(0), sleeping this long lets the loop read its sockets
 _unnumbered = itertools.count()
 
@@ -47,6 +51,11 @@ class Answer:
     def ok(self) -> bool:
         return self.record.outcome == Outcome.OK
 
+    @property
+    def as_turn(self) -> dict[str, Any]:
+        """A reply that was cut off while reasoning has no text, and some servers refuse an empty turn."""
+        return {"role": "assistant", "content": self.text if self.text.strip() else _NO_ANSWER}
+
 
 class RecordedUser(User):
     abstract = True
@@ -59,6 +68,7 @@ class RecordedUser(User):
             raise StopUser
         self.worker_run = WorkerRun.current
         self.arrives_s: float | None = None
+        self.leader: RecordedUser = self  # the one that Locust starts and stops, where this one acts for it
         self.take_place(f"{self.worker_run.assignment.index}p{next(_unnumbered)}")
 
     def take_place(self, place: str) -> None:
@@ -94,16 +104,22 @@ class RecordedUser(User):
 
     def _await_turn(self) -> float:
         """The planned time of the next action: the arrival if it is still to come, else now."""
-        if self._state == LOCUST_STATE_STOPPING:
+        if self.leader._state == LOCUST_STATE_STOPPING:
             raise StopUser
         planned_s, self.arrives_s = self.arrives_s or monotonic(), None
         if (early_s := planned_s - monotonic()) > 0:
             gevent.sleep(early_s)
         return planned_s
 
-    def _answer(self, record: Request, text: str, calls: list[StreamedCall]) -> Answer:
+    def _answer(self, record: Request, text: str, calls: list[StreamedCall], retry_after: str | None = None) -> Answer:
         if record.outcome in FAILURES:
-            gevent.sleep(FAILURE_PAUSE_S)
+            asked_s = None
+            if self.worker_run.plan.model in (LoadModel.USERS, LoadModel.LOCUST):  # open load does not wait
+                asked_s = retry_after_s(retry_after, time())
+                asked_s = RATE_LIMITED_PAUSE_S if asked_s is None and record.http_status == 429 else asked_s
+            until_s = monotonic() + max(FAILURE_PAUSE_S, asked_s or 0)
+            while (left_s := until_s - monotonic()) > 0 and self.leader._state != LOCUST_STATE_STOPPING:
+                gevent.sleep(min(left_s, 1.0))
         return Answer(record, text, calls)
 
 
@@ -125,10 +141,16 @@ class OpenAIUser(RecordedUser):
         *,
         kind: str = "chat",
         cancel_after_tokens: float = math.inf,
+        cancel_after_s: float = math.inf,
         asked_prompt_tokens: int | None = None,
+        api: str | None = None,
+        stream: bool | None = None,
         **fields: Any,
     ) -> Answer:
-        """Stream one chat completion. `fields`, such as `max_tokens` and `tools`, go into its body."""
+        """Send one request. `messages`, `max_tokens` and `tools` are written as for chat, whatever the API.
+
+        Other `fields` go into its body as they are.
+        """
         worker_run, client = self.worker_run, HttpClient.of(self.worker_run)
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         prompt = Prompt(
@@ -136,20 +158,26 @@ class OpenAIUser(RecordedUser):
             messages=messages,
             max_tokens=fields.pop("max_tokens", None),
             tools=fields.pop("tools", None),
+            stream=worker_run.target.stream if stream is None else stream,
             ignore_eos=fields.pop("ignore_eos", None),
             running_usage=worker_run.target.continuous_usage,
         )
-        body = client.encode(prompt, fields)
+        request = client.encode(api_named(api) if api else client.default_api, prompt, fields)
         reserved = client.reserve() if self.lead_s and self.arrives_s else None
         planned_s = self._await_turn()
         record = worker_run.admit(kind, planned_s, self.session_id, self.visitor)
-        record.asked_prompt_tokens, record.asked_output_tokens = asked_prompt_tokens, prompt.max_tokens
-        reply = client.api.reply(record, monotonic(), keep_text=self.keeps_replies or worker_run.plan.keep_text)
-        client.send(body, reply, planned_s, cancel_after_tokens, reserved)
+        record.asked_prompt_tokens = asked_prompt_tokens
+        if request.api.generates:
+            record.asked_output_tokens, record.forced_length = prompt.max_tokens, bool(prompt.ignore_eos)
+        patience, keep_text = (
+            Patience(cancel_after_tokens, cancel_after_s),
+            self.keeps_replies or worker_run.plan.keep_text,
+        )
+        reply = client.send(request, record, planned_s, patience, reserved, keep_text)
         text = "".join(reply.text or ())
         if worker_run.plan.keep_text:
             record.prompt, record.reply = msgspec.json.encode(messages).decode(), text
-        return self._answer(record, text, list(reply.calls.values()))
+        return self._answer(record, text, list(reply.calls.values()), reply.retry_after)
 
 
 class FpgaUser(RecordedUser):

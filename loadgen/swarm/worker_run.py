@@ -55,7 +55,7 @@ class WorkerRun:
         self._skew_s = skew_s
         self._numbers = itertools.count(1)
         self._unannounced: dict[str, Reply] = {}
-        self._ended_tokens = self._reported_tokens = 0
+        self._ended_tokens = self._reported_tokens = self._counted_tokens = self._counted_chunks = 0
         self._ticked_s, self._cpu_s = monotonic(), process_time()
 
     def unix_s(self, local_s: float) -> float:
@@ -103,6 +103,9 @@ class WorkerRun:
         del self.open[record.request_id]
         self._unannounced.pop(record.request_id, None)
         self._ended_tokens += record.output_tokens or 0
+        if record.chunks and not record.tokens_estimated:
+            self._counted_tokens += reply.tokens
+            self._counted_chunks += reply.chunks
         self.batch.requests.append(record)
         failed = record.outcome in FAILURES
         self.environment.events.request.fire(
@@ -134,7 +137,9 @@ class WorkerRun:
             reply.record.sent_at = self.unix_s(reply.sent_s)
             batch.opened.append(reply.record)
         self._unannounced = {}
-        tokens = self._ended_tokens + sum(reply.tokens for reply in self.open.values())
+        # Until a server gives its count, a chunk is taken to hold as many tokens as its chunks have so far.
+        per_chunk = self._counted_tokens / self._counted_chunks if self._counted_chunks else 1
+        tokens = self._ended_tokens + round(sum(reply.likely_tokens(per_chunk) for reply in self.open.values()))
         span_s = now_s - self._ticked_s
         tick = Tick(
             worker=self.name,

@@ -20,6 +20,8 @@ class Spooled:
     rows: int = 0
     last_s: float = 0.0
     without_output: int = 0
+    with_prefixes: int = 0
+    has_sessions: bool = False
     checksum: int = 0
 
     @property
@@ -36,7 +38,10 @@ def spool(rows: Rows, file: IO[bytes], source: str, from_s: float, to_s: float, 
     kept = _in_range(_in_order(rows, source), from_s, to_s, result)
     for _, row in _in_order(_copied(kept, copies), source, REORDER_ROWS * 10) if copies > 1 else kept:
         start_s = row.at_s if start_s is None else start_s
-        row.at_s = result.last_s = round(row.at_s - start_s, 6)
+        row.at_s = round(row.at_s - start_s, 6)
+        result.last_s = max(result.last_s, row.at_s + row.lasted_s)
+        result.with_prefixes += bool(row.block_ids or row.turns or row.session)
+        result.has_sessions |= len(row.session) > 1 or any(turn.subagents for turn in row.session)
         line = msgspec.json.encode(row) + b"\n"
         file.write(line)
         result.rows += 1

@@ -10,12 +10,13 @@ from typing import Annotated, Any
 import msgspec
 
 from loadgen.traffic.lengths import LARGEST
+from loadgen.traffic.sessions import Turn
 from telemetry.errors import BadInput
 from telemetry.files import tables
 from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_text
 from telemetry.files.times import TimeReader
+from telemetry.units import CHARS_PER_TOKEN
 
-CHARS_PER_TOKEN = 4  # a guess, for text that nobody has counted
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=LARGEST)]
 
 
@@ -29,6 +30,8 @@ class TraceRow(msgspec.Struct, array_like=True, omit_defaults=True):
     visitor: str | None = None
     turns: list[tuple[str, int]] = []  # a conversation: what is said, and the length of each answer
     copy: int = 0
+    session: list[Turn] = []  # in place of the sizes above
+    lasted_s: float = 0  # until its last turn was sent
 
 
 class _JsonRow(msgspec.Struct):
@@ -42,7 +45,7 @@ _CSV_COLUMNS = {
     "Azure": ("timestamp", "contexttokens", "generatedtokens"),
     "BurstGPT": ("timestamp", "requesttokens", "responsetokens"),
 }
-_FORMATS = "Mooncake or Bailian (JSON Lines), Azure or BurstGPT (CSV), or ShareGPT (a JSON array)"
+_FORMATS = "Mooncake or Bailian (JSON Lines), Azure or BurstGPT (CSV), ShareGPT (a JSON array) or WEKA (a JSON object)"
 
 Rows = Iterator[tuple[str, TraceRow]]  # each with its place in the file
 

@@ -151,6 +151,8 @@ def judge_ceiling_job(ceiling: Ceiling) -> JobVerdict:
         OUTPUT_RATE.key: ceiling.throughput_peak.throughput,
         ERROR_SHARE.key: max(step.figures.totals.error_share or 0 for step in held),
     }
+    if ceiling.has_unjudged_step:  # its level is only a lower bound, which would read as a fall
+        del values[CEILING.key]
     return JobVerdict(ceiling.verdict, None, values)
 
 

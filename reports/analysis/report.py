@@ -14,7 +14,7 @@ from telemetry.figures.slos import goodput
 from telemetry.figures.summary import summarize
 from telemetry.figures.totals import outcome_counts
 from telemetry.records import Run, RunSource
-from telemetry.results import Figures, Goodput, OutcomeCounts, SloResult, Verdict
+from telemetry.results import Figures, Goodput, OutcomeCounts, SloReason, SloResult, Verdict
 from telemetry.slo import Slo
 from telemetry.store.db import Db
 from telemetry.store.kept import pruning_of
@@ -54,12 +54,15 @@ def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = (), with_pe
             run=run, figures=kept.figures, slos=kept.slos, goodput=kept.goodput, notes=kept.notes, is_kept_copy=True
         )
     slos, figures = slos or own_slos(run), summarize(db, scope, with_peaks=with_peaks)
-    warmup = Scope(scope.run_ids, None, Scope.of(run).since_s)
+    warmup, results = Scope(scope.run_ids, None, Scope.of(run).since_s), judge_slos(db, scope, slos, figures.generator)
+    good = goodput(db, scope, slos, figures.totals.duration_s) if slos else None
+    if any(result.reason in (SloReason.NOT_MEASURED, SloReason.MOSTLY_UNMEASURED) for result in results):
+        good = Goodput(None, None, None)
     return Report(
         run=run,
         figures=figures,
-        slos=judge_slos(db, scope, slos, figures.generator),
-        goodput=goodput(db, scope, slos, figures.totals.duration_s) if slos else None,
+        slos=results,
+        goodput=good,
         notes=run.known_settings.notes,
         warmup_requests=db.value(f"SELECT count(*) FROM {warmup.requests}") if run.known_settings.warmup_s else None,
         pruned_before_s=pruning.before_s if pruning and (scope.since_s or 0) < pruning.before_s else None,

@@ -69,6 +69,8 @@ def _decide(slo: Slo, counts: SloCounts) -> tuple[Verdict, SloReason | None]:
         return Verdict.FAIL, SloReason.FILLED_BY_FAILURES if math.isinf(counts.value) else None
     if not slo.allows(counts.value_if_stalled_failed or 0):
         return Verdict.UNKNOWN, SloReason.HANGING
+    if counts.unmeasured > counts.measured:
+        return Verdict.UNKNOWN, SloReason.MOSTLY_UNMEASURED
     return Verdict.PASS, None
 
 

@@ -28,6 +28,12 @@ def ceiling_headline(ceiling: Ceiling) -> str:
         return "No level met the SLO."
     if ceiling.verdict is Verdict.UNKNOWN:
         return "The ceiling is unknown: no step gave a sound verdict."
+    if ceiling.slo_level and ceiling.first_failing and not ceiling.is_exact:
+        passed, failed = (load_words(level, ceiling.unit) for level in (ceiling.level, ceiling.first_failing))
+        return (
+            f"The ceiling lies between {passed}, which met the SLO at {number(ceiling.requests_per_s)} requests/s, "
+            f"and {failed}, which did not."
+        )
     level = f"{'at least ' * ceiling.at_least}{load_words(ceiling.level, ceiling.unit)}"
     what = "meets the SLO up to" if ceiling.slo_level else "gains throughput up to"
     return f"The server {what} {level}, serving {number(ceiling.requests_per_s)} requests/s."
@@ -49,9 +55,10 @@ def _facts(ceiling: Ceiling) -> Iterator[list[str]]:
         f"{load_words(clean.level, unit)}, at a p95 of {ms(clean.figures.totals.latency_ms.p95)}" if clean else "none"
     )
     yield ["Highest load without errors", error_free]
+    what = "tokens" if peak and peak.output_tokens_per_s else "requests"
     yield [
         "Throughput peak",
-        f"{number(peak.throughput)} tokens/s at {load_words(peak.level, unit)}" if peak else UNKNOWN,
+        f"{number(peak.throughput)} {what}/s at {load_words(peak.level, unit)}" if peak else UNKNOWN,
     ]
     yield [
         "More load gives less",
@@ -68,7 +75,7 @@ def headroom_rows(ceiling: Ceiling, headroom: Headroom) -> list[list[str]]:
     slo, free = headroom.at_slo, headroom.error_free
     if slo.times:
         rates = f"{number(slo.requests_per_s)} requests/s over a real peak of {number(slo.peak_requests_per_s)}"
-        at_slo = f"{'at least ' * ceiling.at_least}{number(slo.times)} times: {rates}"
+        at_slo = f"{'at least ' * (not ceiling.is_exact)}{number(slo.times)} times: {rates}"
     else:
         at_slo = f"unknown: {'the real run has no request rate' if slo.requests_per_s else 'the ceiling met no --slo'}"
     if free.times:

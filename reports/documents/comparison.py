@@ -8,7 +8,7 @@ from reports.analysis.compare.changes import CONFIDENCE, Change, ChangeVerdict
 from reports.analysis.compare.runs import Comparison
 from reports.blocks import Block, Document, Heading, Table, Text
 from reports.charts.results import ceiling_charts, change_charts
-from reports.documents.ceiling import load_words
+from reports.documents.ceiling import ceiling_headline, load_words
 from reports.documents.phrases import TONES, change_words, simulated_label, value_words
 from reports.words import listed, percent
 
@@ -53,6 +53,11 @@ def comparison_warnings(comparison: Comparison) -> Iterator[str]:
         yield f"The workloads differ ({listed(workload)}), so a change may come from the traffic, not the server."
     if comparison.slos_differ:
         yield "The SLOs differ, so the two ceilings answer different questions and are not judged."
+    for name, ceiling in zip("AB", comparison.ceilings or (), strict=False):
+        if ceiling.has_unjudged_step:
+            yield f"{name} has a step with no verdict, so its ceiling is only a range. {ceiling_headline(ceiling)}"
+    for name in itertools.compress("AB", comparison.pruned):
+        yield f"Rows of run {name} were pruned, so what happened in them is unknown."
     for name in itertools.compress("AB", comparison.limited):
         yield f"Run {name} was generator-limited, so its figures are not the server's."
 

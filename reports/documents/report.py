@@ -1,5 +1,6 @@
 """A run's report, as a document."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from reports.analysis.report import Report
@@ -11,12 +12,13 @@ from reports.documents.peaks import peak_rows
 from reports.documents.phrases import TONES, describe, missing_records, simulated_label, slo_sentence
 from reports.words import UNKNOWN, count, ms, number, percent, span
 from telemetry.metrics import EXPECTED_TOOL, REQUEST_SHARES, STALLED_SHARE, TIMINGS, VALID_TOOL_CALLS
-from telemetry.records import RunStatus
+from telemetry.records import OBSERVED, RunStatus
 from telemetry.results import Agents, Figures, KindFigures, ReplicaFigures, Replicas, Spread, Totals, Typing
 from telemetry.units import iso
 
 _ENOUGH_FOR_P99 = 100
-_PROMPT_LENGTH_TOLERANCE = 0.05
+_LENGTH_TOLERANCE = 0.05
+_IGNORE_EOS_ERRORS = re.compile(r"Unexpected token|ignore_eos")
 
 
 def report_document(report: Report, charts: Sequence[Chart] = ()) -> Document:
@@ -56,6 +58,10 @@ def caveats(report: Report) -> Iterator[Text]:
 
 def report_notes(report: Report) -> Iterator[str]:
     yield from report.notes
+    yield from _reply_notes(report)
+    for unread in report.figures.unread_posts:
+        failed = f", and {number(unread.failed)} of them failed" if unread.failed else ""
+        yield f"{count(unread.requests, 'POST')} to {unread.path} could not be read{failed}. The figures lack them."
     if report.is_kept_copy:
         yield "The rows were pruned; this is the report kept then."
     if report.pruned_before_s is not None:
@@ -67,6 +73,30 @@ def report_notes(report: Report) -> Iterator[str]:
         yield f"{report.store_error} This report comes from the run's journal, which a later command will load."
     if report.run_error:
         yield report.run_error
+
+
+def _reply_notes(report: Report) -> Iterator[str]:
+    replies, is_ours = report.figures.replies, report.run.source not in OBSERVED
+    if replies.length_was_forced and abs((replies.length_ratio_p50 or 1) - 1) > _LENGTH_TOLERANCE:
+        yield (
+            f"Replies were {percent(replies.length_ratio_p50)} of the length asked, since this server or API does not "
+            "honour ignore_eos. Requests a second and latency are not those of the length asked."
+        )
+    if replies.untimed:
+        yield (
+            f"Time per token is unknown for {count(replies.untimed, 'stream')}, whose tokens were hidden, held back "
+            "or delivered in a lump."
+        )
+    if replies.chunks:
+        yield (
+            f"{count(replies.chunks, 'output chunk')} came for {count(replies.tokens, 'token')}. Something other than "
+            "the model may write to the stream, and would then have set the first-token time."
+        )
+    if is_ours and any(_IGNORE_EOS_ERRORS.search(error.error or "") for error in report.figures.errors):
+        yield (
+            "Some servers and models, such as gpt-oss on vLLM, fail when sent ignore_eos. To leave it out, add "
+            """--extra-body '{"ignore_eos": null}'. Replies may then be shorter than asked."""
+        )
 
 
 def report_blocks(report: Report, charts: Sequence[Chart] = ()) -> Iterator[Block]:
@@ -135,8 +165,10 @@ def _traffic(figures: Figures) -> Iterator[list[str]]:
     yield ["Output tokens", UNKNOWN if totals.output_tokens is None else tokens]
     if totals.cached_share is not None:
         yield ["Prompt tokens cached", percent(totals.cached_share)]
-    if prompts.length_ratio_p50 is not None and abs(prompts.length_ratio_p50 - 1) > _PROMPT_LENGTH_TOLERANCE:
+    if prompts.length_ratio_p50 is not None and abs(prompts.length_ratio_p50 - 1) > _LENGTH_TOLERANCE:
         yield ["Prompt length", f"{percent(prompts.length_ratio_p50)} of what was asked, by the server's count"]
+    if figures.replies.whole:
+        yield ["Not streamed", f"{number(figures.replies.whole)}, which have no first-token time"]
     if prompts.over_context:
         yield ["Over the context", f"{count(prompts.over_context, 'prompt')}, sent uncut"]
     if generator.limited is False:

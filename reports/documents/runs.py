@@ -19,7 +19,7 @@ def _row(listed: ListedRun) -> list[str]:
         moment(run.started_at or run.created_at),
         " ".join(filter(None, (run.source, run.scenario, "(simulated)" if run.simulated else None))),
         run.target or "",
-        number(listed.requests),
+        f"{number(listed.requests)} left after pruning" if listed.pruned else number(listed.requests),
         run.status,
         " ".join(f"{key}={value}" for key, value in (run.tags or {}).items()),
     ]

@@ -1,15 +1,17 @@
-"""Figures that belong to one kind of traffic: typing visitors, agents and prompts."""
+"""Figures that belong to one kind of traffic: typing visitors, agents, prompts and replies."""
 
 from telemetry.figures.scope import Scope
 from telemetry.figures.totals import spread
 from telemetry.metrics import EXPECTED_TOOL, VALID_TOOL_CALLS
-from telemetry.results import Agents, Prompts, TimeShare, Typing
-from telemetry.sql import FAILED, percentile
+from telemetry.records import EventCode
+from telemetry.results import Agents, Prompts, Replies, TimeShare, Typing, UnreadPosts
+from telemetry.sql import FAILED, percentile, quote
 from telemetry.store.db import Db
 from telemetry.units import ratio
 
 # What vLLM and llama.cpp say of a prompt that does not fit.
 _OVER_CONTEXT = "regexp_matches(error, 'maximum context length|exceeds the available context size')"
+_MOST_CHUNKS_PER_TOKEN, _MOST_PATHS = 1.5, 10
 
 
 def typing(db: Db, scope: Scope) -> Typing | None:
@@ -61,4 +63,30 @@ def prompts(db: Db, scope: Scope) -> Prompts:
             count(*) FILTER ((http_status = 400 AND {_OVER_CONTEXT}) OR asked_prompt_tokens + asked_output_tokens > (
                 SELECT min((settings->>'context_tokens')::BIGINT) FROM runs WHERE {scope.runs})) AS over_context
             FROM {scope.requests}""",
+    )
+
+
+def replies(db: Db, scope: Scope) -> Replies:
+    """Where only some lengths were forced, the ratio is of those."""
+    got = percentile("output_tokens / nullif(asked_output_tokens, 0)", 50)
+    is_forced = "coalesce(forced_length, asked_prompt_tokens NOT NULL) AND asked_output_tokens NOT NULL"
+    is_padded = f"chunks > {_MOST_CHUNKS_PER_TOKEN} * output_tokens + 2"
+    return db.struct(
+        Replies,
+        f"""SELECT coalesce({got} FILTER ({is_forced}), {got}) AS length_ratio_p50,
+            count(*) FILTER ({is_forced}) > 0 AS length_was_forced, count(*) FILTER (NOT streamed) AS whole,
+            count(*) FILTER (streamed AND output_tokens > 1 AND tpot_ms IS NULL) AS untimed,
+            sum(r.chunks) FILTER ({is_padded}) AS chunks, sum(output_tokens) FILTER ({is_padded}) AS tokens
+            FROM {scope.requests} r WHERE outcome = 'ok'""",
+    )
+
+
+def unread_posts(db: Db, scope: Scope) -> list[UnreadPosts]:
+    """By path, the commonest first."""
+    return db.structs(
+        UnreadPosts,
+        f"""SELECT subject AS path, count(*) AS requests,
+            count(*) FILTER (coalesce(try_cast(text AS INT) >= 400, true)) AS failed FROM {scope.table("events")}
+            WHERE code = {quote(EventCode.UNREAD_POST)}
+            GROUP BY path ORDER BY requests DESC, path LIMIT {_MOST_PATHS}""",
     )

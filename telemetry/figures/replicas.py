@@ -5,7 +5,7 @@ import msgspec
 from telemetry.figures.scope import Scope
 from telemetry.records import EventCode
 from telemetry.results import FigureSource, ReplicaFigures, Replicas
-from telemetry.scrape.counters import IS_READING_SQL, growth_sql, proxies_sql
+from telemetry.scrape.counters import GAP_S, IS_READING_SQL, MEAN_GAP_S, growth_sql, proxies_sql
 from telemetry.sql import quote
 from telemetry.store.db import Db
 from telemetry.units import ratio
@@ -19,9 +19,20 @@ def proxied_replicas(scope: Scope) -> str:
         UNION SELECT subject FROM events WHERE {scope.runs} AND code = {quote(EventCode.PROXIED_SCRAPE)}"""
 
 
-def deltas(scope: Scope) -> str:
+def deltas(scope: Scope, gap_s: float = GAP_S) -> str:
     """Each replica's readings with their counters' growth, as `growth_sql` gives it."""
-    return f"(FROM ({growth_sql(scope.table('samples'))}) WHERE replica NOT IN ({proxied_replicas(scope)}))"
+    return f"(FROM ({growth_sql(scope.table('samples'), gap_s)}) WHERE replica NOT IN ({proxied_replicas(scope)}))"
+
+
+def as_scraped(db: Db, scope: Scope, address_sql: str) -> str:
+    """A proxy's address for a replica, turned into the name that it was scraped under."""
+    names = db.tuples(
+        f"""SELECT text, min(subject) FROM events WHERE {scope.runs} AND code = {quote(EventCode.REPLICA_ADDRESS)}
+            AND subject NOT IN (SELECT DISTINCT backend FROM {scope.requests} WHERE backend NOT NULL)
+            GROUP BY text HAVING count(DISTINCT subject) = 1 ORDER BY text"""
+    )
+    cases = "".join(f" WHEN {quote(address)} THEN {quote(name)}" for address, name in names)
+    return f"CASE {address_sql}{cases} ELSE {address_sql} END" if names else address_sql
 
 
 def _down_at_the_edges(scope: Scope) -> str:
@@ -34,10 +45,7 @@ def _down_at_the_edges(scope: Scope) -> str:
 
 
 def _from_counters(db: Db, scope: Scope) -> list[ReplicaFigures]:
-    """Over all the time watched, since a replica that was down served nothing then.
-
-    A gap in one process's readings is left out of its time instead, since it may have been serving.
-    """
+    """Over all the time watched, since a replica that was down served nothing then."""
     rows = db.rows(
         f"""SELECT replica, sum(output_tokens) / watched_s AS output_tokens_per_s,
                 sum(requests) * 60 / watched_s AS requests_per_min, max(kv_used_share) AS kv_used_max,
@@ -48,7 +56,7 @@ def _from_counters(db: Db, scope: Scope) -> list[ReplicaFigures]:
             FROM (SELECT *, nullif(sum(if(restarted, since_s, span_s)) OVER (PARTITION BY replica) + down_s, 0)
                     AS watched_s
                   FROM (SELECT *, epoch(ts - lag(ts) OVER (PARTITION BY run_id, replica ORDER BY ts)) AS since_s
-                        FROM {deltas(scope)}) JOIN ({_down_at_the_edges(scope)}) USING (replica))
+                        FROM {deltas(scope, MEAN_GAP_S)}) JOIN ({_down_at_the_edges(scope)}) USING (replica))
             GROUP BY replica, watched_s ORDER BY replica"""
     )
     return [msgspec.convert(row | {"readings": row}, ReplicaFigures) for row in rows]

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from telemetry.records import Run
+from telemetry.records import ResultKind, Run
 from telemetry.sql import END_US, LAST_SEEN_US, LONGEST_REQUEST_S, START_US, is_one_of, quote
+from telemetry.store.db import Db
 from telemetry.store.schema import TIME_COLUMNS
 from telemetry.units import iso
 
@@ -59,3 +60,10 @@ class Scope:
         since_us, earlier = round(self.since_s * 1e6), replace(self, since_s=self.since_s - LONGEST_REQUEST_S)
         return f"""SELECT greatest({START_US}, {since_us}) AS from_us, {END_US} AS to_us FROM {earlier.requests}
             WHERE {LAST_SEEN_US} >= {since_us}"""
+
+
+def is_pruned(db: Db, scope: Scope) -> bool:
+    """Whether rows from that span have been dropped."""
+    return db.exists(
+        f"FROM results WHERE {scope.runs} AND kind = ? AND epoch(ts) > {scope.since_s or 0}", ResultKind.PRUNED
+    )

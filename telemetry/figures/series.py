@@ -40,12 +40,15 @@ def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
     return max(first_s, scope.since_s or 0), min(last_s, scope.until_s or math.inf)
 
 
+_UNNOTED = (EventCode.UNIT_STARTING, EventCode.REPLICA_ADDRESS, EventCode.UNREAD_POST)
+
+
 def noted_events(db: Db, scope: Scope) -> list[Event]:
     """What people and systemd did, as opposed to what the proxy saw."""
     return db.structs(
         Event,
         f"""SELECT epoch(e.ts) AS ts, source, code, subject, text FROM {scope.table("events")} e
-            WHERE NOT coalesce({is_one_of("log_role", PROXY_ROLES)}, false) AND code != {quote(EventCode.UNIT_STARTING)}
+            WHERE NOT coalesce({is_one_of("log_role", PROXY_ROLES)}, false) AND NOT {is_one_of("code", _UNNOTED)}
             ORDER BY e.ts, text LIMIT {_MOST_EVENTS}""",
     )
 

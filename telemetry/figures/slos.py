@@ -28,6 +28,7 @@ class SloCounts(msgspec.Struct, kw_only=True):
     missed: int
     measured: int  # samples with a value of their own, as opposed to failures
     judged: int  # the samples, and the ok requests that lack this timing
+    unmeasured: int  # ok requests that lack this timing, though their reply was long enough to have it
     open_past_limit: int
     oldest_open_ms: float | None
 
@@ -53,6 +54,7 @@ def _count_timing(db: Db, requests: str, slo: Slo, timing: Timing) -> SloCounts:
             count(felt) AS samples, count(*) FILTER (felt > {slo.limit}) AS missed,
             count(felt) FILTER (outcome = 'ok') AS measured,
             count(*) FILTER (outcome = 'ok' OR felt IS NOT NULL) AS judged,
+            count(*) FILTER (outcome = 'ok' AND felt IS NULL AND coalesce(output_tokens > 1, true)) AS unmeasured,
             count(*) FILTER ({overdue}) AS open_past_limit, max(latency_ms) FILTER ({overdue}) AS oldest_open_ms
             FROM (SELECT *, {felt} AS felt FROM {requests})""",
     )
@@ -69,6 +71,7 @@ def _count_share(db: Db, requests: str, share: Share) -> SloCounts:
         missed=part,
         measured=whole,
         judged=whole,
+        unmeasured=0,
         open_past_limit=stalled,
         oldest_open_ms=oldest_stalled_ms,
     )

@@ -9,24 +9,27 @@ from telemetry.figures.fpga_server import server_totals
 from telemetry.figures.generator import generator_figures
 from telemetry.figures.replicas import replica_figures
 from telemetry.figures.scope import Scope
-from telemetry.results import Figures, KindFigures, ListedRun, Peaks, PeakSources
+from telemetry.records import ResultKind
+from telemetry.results import Figures, KindFigures, ListedRun, Peaks, PeakSources, Totals
 from telemetry.store.access import list_runs
 from telemetry.store.db import Db
 
 
 def run_listing(db: Db) -> list[ListedRun]:
+    pruned = {run_id for (run_id,) in db.tuples("SELECT run_id FROM results WHERE kind = ?", ResultKind.PRUNED)}
     counts = dict(db.tuples("SELECT run_id, count(*) FROM requests GROUP BY run_id"))
-    return [ListedRun(run, counts.get(run.run_id, 0)) for run in list_runs(db)]
+    return [ListedRun(run, counts.get(run.run_id, 0), run.run_id in pruned) for run in list_runs(db)]
 
 
 def summarize(db: Db, scope: Scope, by_kind: bool = True, with_peaks: bool = True) -> Figures:
-    def measure(part: Scope) -> KindFigures:
-        return _totals_and_peaks(db, part) if with_peaks else KindFigures(totals.totals(db, part), Peaks())
+    def measure(part: Scope, whole: Totals | None = None) -> KindFigures:
+        if with_peaks:
+            return _totals_and_peaks(db, part, whole)
+        own = totals.totals(db, part)
+        return KindFigures(totals.with_rates_over(own, whole) if whole else own, Peaks())
 
-    whole, kinds, parts = measure(scope), totals.kinds(db, scope) if by_kind else [], {}
-    for kind in kinds:
-        part = whole if len(kinds) == 1 else measure(replace(scope, kind=kind))
-        parts[kind] = KindFigures(totals.with_rates_over(part.totals, whole.totals), part.peaks)
+    whole, kinds = measure(scope), totals.kinds(db, scope) if by_kind else []
+    parts = {kind: whole if len(kinds) == 1 else measure(replace(scope, kind=kind), whole.totals) for kind in kinds}
     return Figures(
         totals=whole.totals,
         peaks=whole.peaks,
@@ -38,13 +41,15 @@ def summarize(db: Db, scope: Scope, by_kind: bool = True, with_peaks: bool = Tru
         typing=behaviour.typing(db, scope),
         agents=behaviour.agents(db, scope),
         prompts=behaviour.prompts(db, scope),
+        replies=behaviour.replies(db, scope),
+        unread_posts=behaviour.unread_posts(db, scope),
         replicas=replica_figures(db, scope, whole.totals.duration_s),
         drift=latency_drift(db, scope),
         server_totals=server_totals(db, scope),
     )
 
 
-def _totals_and_peaks(db: Db, scope: Scope) -> KindFigures:
+def _totals_and_peaks(db: Db, scope: Scope, whole: Totals | None) -> KindFigures:
     # Percentiles and running sums each end on one core, so the costliest figures are worked out side by side.
     with ThreadPoolExecutor(1) as helper:
         sums = helper.submit(db.beside, totals.totals, scope)
@@ -53,11 +58,12 @@ def _totals_and_peaks(db: Db, scope: Scope) -> KindFigures:
         callers = visitors.visitor_figures(db, scope, worst.worst_p95)
         service = overlap.service(db, scope)
         connections, connections_source = overlap.peak_connections(db, scope)
+    sent = totals.with_rates_over(sums.result(), whole) if whole else sums.result()
     peaks = Peaks(
         worst_window=worst.worst_p95,
         worst_window_min20=worst.worst_p95_of_enough,
         worst_error_window=worst.most_failed,
-        peak_requests_per_s=worst.peak_requests_per_s,
+        peak_requests_per_s=worst.peak_requests_per_s(sent.sent_per_s),
         peak_in_flight=in_flight.result(),
         peak_inferences=service.peak_inferences,
         queue_empty_share=service.queue_empty_share,
@@ -71,4 +77,4 @@ def _totals_and_peaks(db: Db, scope: Scope) -> KindFigures:
             busiest_half_hour=callers.half_hour_source,
         ),
     )
-    return KindFigures(sums.result(), peaks)
+    return KindFigures(sent, peaks)

@@ -33,7 +33,8 @@ class TimeBlocks:
     quotients: dict[str, list[Quotient]] = field(default_factory=dict)
 
 
-def cut_into_blocks(db: Db, scope: Scope) -> TimeBlocks:
+def cut_into_blocks(db: Db, scope: Scope, tokens_per_s: float | None) -> TimeBlocks:
+    """`tokens_per_s` is the reported rate. The blocks only say how evenly it came."""
     first_us, end_us = db.values(f"SELECT min({START_US}), max({START_US}) + 1 FROM {scope.requests}")
     found = TimeBlocks()
     if first_us is None:
@@ -48,8 +49,8 @@ def cut_into_blocks(db: Db, scope: Scope) -> TimeBlocks:
     if db.value(f"SELECT count(*) FROM {rows}") < _FEWEST_TICKS_A_BLOCK * BLOCKS:
         table, rows = "requests", scope.requests
     tokens = dict(db.tuples(f"SELECT {block_of(table)}, coalesce(sum(output_tokens), 0) FROM {rows} GROUP BY 1"))
-    if sum(tokens.values()):
-        block_s = (end_us - first_us) / 1e6 / BLOCKS
+    if tokens_per_s and (total := sum(tokens.values())) > 0:
+        block_s = total / tokens_per_s / BLOCKS
         found.quotients[OUTPUT_RATE.key] = [Quotient(tokens.get(block, 0), block_s) for block in range(BLOCKS)]
 
     for share in SHARES:

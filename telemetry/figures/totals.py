@@ -1,12 +1,13 @@
 """Counts, percentiles and throughput."""
 
+import math
 from collections.abc import Sequence
 
 import msgspec
 
 from telemetry.figures.scope import Scope
 from telemetry.metrics import REQUEST_SHARES, TIMINGS
-from telemetry.records import FAILURES, Outcome, Request
+from telemetry.records import FAILURES, LoadModel, Outcome, Request
 from telemetry.results import ErrorCount, OutcomeCounts, Spread, Totals
 from telemetry.sql import FAILED, LAST_SEEN_US, STALLED, START_US, UNANSWERED
 from telemetry.store.db import Db
@@ -23,7 +24,6 @@ class _Sums(msgspec.Struct):
     unanswered: int
     cached_share: float | None
     first_sent_us: int | None
-    sending_s: float | None
     last_seen_us: int | None
     duration_s: float | None
 
@@ -38,20 +38,24 @@ def spread(db: Db, expression: str, source: str) -> Spread:
     return spreads(db, [expression], source)[0]
 
 
-def totals(db: Db, scope: Scope) -> Totals:
-    by_outcome = db.tuples(f"SELECT outcome, count(*) AS n FROM {scope.requests} GROUP BY ALL ORDER BY n DESC, outcome")
-    outcomes = {Outcome(outcome): count for outcome, count in by_outcome}
-    requests = sum(outcomes.values())
-    sums = db.struct(
+def _sums(db: Db, scope: Scope) -> _Sums:
+    return db.struct(
         _Sums,
         f"""SELECT sum(output_tokens) AS output_tokens, sum(prompt_tokens) AS prompt_tokens,
             count(*) FILTER (tokens_estimated) AS estimated, count(*) FILTER ({STALLED}) AS stalled,
             count(*) FILTER ({UNANSWERED}) AS unanswered,
             sum(cached_tokens) / nullif(sum(prompt_tokens) FILTER (cached_tokens IS NOT NULL), 0) AS cached_share,
-            min({START_US}) AS first_sent_us, (max({START_US}) - first_sent_us) / 1e6 AS sending_s,
+            min({START_US}) AS first_sent_us,
             max({LAST_SEEN_US}) AS last_seen_us, (last_seen_us - first_sent_us) / 1e6 AS duration_s
             FROM {scope.requests}""",
     )
+
+
+def totals(db: Db, scope: Scope) -> Totals:
+    by_outcome = db.tuples(f"SELECT outcome, count(*) AS n FROM {scope.requests} GROUP BY ALL ORDER BY n DESC, outcome")
+    outcomes = {Outcome(outcome): count for outcome, count in by_outcome}
+    requests = sum(outcomes.values())
+    sums = _sums(db, scope)
     counts = db.values(f"SELECT {', '.join(f'({share.counts_sql})' for share in REQUEST_SHARES)} FROM {scope.requests}")
     timings = spreads(db, [timing.sql for timing in TIMINGS], f"{scope.requests} WHERE outcome = 'ok'")
     return Totals(
@@ -67,12 +71,30 @@ def totals(db: Db, scope: Scope) -> Totals:
         prompt_tokens=sums.prompt_tokens,
         requests_with_estimated_tokens=sums.estimated,
         cached_share=sums.cached_share,
-        sent_per_s=ratio(requests - 1, sums.sending_s),
+        sent_per_s=ratio(requests, _sending_s(db, scope, sums)),
         requests_per_s=ratio(outcomes.get(Outcome.OK, 0), sums.duration_s),
         output_tokens_per_s=ratio(sums.output_tokens, sums.duration_s),
         shares={share.key: ratio(*pair) for share, pair in zip(REQUEST_SHARES, counts, strict=True)},
         timings={timing.key: found for timing, found in zip(TIMINGS, timings, strict=True)},
     )
+
+
+def _sending_s(db: Db, scope: Scope, sums: _Sums) -> float | None:
+    """Until the last reply ended, however bunched the sends were. Only a schedule of arrivals can stop before that."""
+    if sums.first_sent_us is None or not sums.duration_s:
+        return None
+    is_scheduled, stop_s = db.values(
+        f"""SELECT bool_and(coalesce((settings->>'load_model') = '{LoadModel.RATE}', false)),
+            max(epoch(started_at) + coalesce((settings->>'duration_s')::DOUBLE, 'inf')) FROM runs WHERE {scope.runs}"""
+    )
+    scheduled_s = min(stop_s or math.inf, scope.until_s or math.inf) - sums.first_sent_us / 1e6
+    return min(sums.duration_s, scheduled_s) if is_scheduled and scheduled_s > 0 else sums.duration_s
+
+
+def output_tokens_per_s(db: Db, scope: Scope) -> float | None:
+    """As in `totals`, without its percentiles."""
+    sums = _sums(db, scope)
+    return ratio(sums.output_tokens, sums.duration_s)
 
 
 def outcome_counts(db: Db, scope: Scope) -> OutcomeCounts:

@@ -24,7 +24,12 @@ class WorstWindows:
     worst_p95: LatencyWindow | None
     worst_p95_of_enough: LatencyWindow | None  # among the windows with enough requests for a real p95
     most_failed: ErrorWindow | None
-    peak_requests_per_s: float | None
+    most_sent: int | None
+    rollups_peak_per_s: float | None
+
+    def peak_requests_per_s(self, sent_per_s: float | None) -> float | None:
+        """In the busiest window, or over the whole time if that is higher, as it is in a run shorter than a window."""
+        return max(self.most_sent / WINDOW_S, sent_per_s or 0) if self.most_sent else self.rollups_peak_per_s
 
 
 def _sliding(per_second: str, *counts: str) -> str:
@@ -50,17 +55,15 @@ def window_figures(db: Db, scope: Scope) -> WorstWindows:
     most_failed = db.tuples(
         "SELECT start, failed, sent FROM _windows WHERE failed > 0 ORDER BY failed DESC, start LIMIT 1"
     )
-    # A run shorter than a window has its rate over all its seconds.
-    peak_per_s = db.value(
-        f"SELECT max(sent) / least({WINDOW_S}, max(start) - min(start) + 1 - {WINDOW_S}) FROM _windows"
-    )
+    most_sent = db.value("SELECT max(sent) FROM _windows")
     db.execute("DROP TABLE _timed; DROP TABLE _windows; DROP TABLE _candidates")
     rollups = f"SELECT max(requests / nullif(window_s, 0)) FROM {scope.table('fpga_rollups')}"
     return WorstWindows(
         worst_p95=worst,
         worst_p95_of_enough=sound,
         most_failed=next((ErrorWindow(utc(start_s), failed, sent) for start_s, failed, sent in most_failed), None),
-        peak_requests_per_s=peak_per_s or (None if scope.kind else db.value(rollups)),
+        most_sent=most_sent,
+        rollups_peak_per_s=None if scope.kind else db.value(rollups),
     )
 
 

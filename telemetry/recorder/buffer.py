@@ -5,6 +5,7 @@ never holds up traffic. Batches that cannot be written wait in memory up to a li
 """
 
 import asyncio
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -23,10 +24,24 @@ from telemetry.wire.reply import Reply
 
 FLUSH_S = 0.25
 MAX_UNWRITTEN_BYTES = 32 << 20
+_MOST_PATH_CHARS, _MOST_WARNED_PATHS = 100, 10
+_UNENCODABLE = (ValueError, TypeError, OverflowError, RecursionError, msgspec.EncodeError)
+
+
+def as_text(header: str) -> str:
+    """aiohttp keeps a byte that is not UTF-8 as half of a character, which no journal could hold."""
+    return header.encode(errors="replace").decode()
+
+
+def _can_encode(row: object) -> bool:
+    with contextlib.suppress(*_UNENCODABLE):
+        return bool(msgspec.json.encode(row))
+    return False
 
 
 class RecordBuffer:
-    def __init__(self, run_id: str, salt: str | None, keep_text: bool) -> None:
+    def __init__(self, run_id: str, salt: str | None, keep_text: bool, warn: Callable[[str], None]) -> None:
+        self._warn, self._warned_paths = warn, set[str]()
         self.batch, self.keep_text = Batch(), keep_text
         self.sweeps: set[Callable[[float], None]] = set()
         self.simulated = False
@@ -48,7 +63,8 @@ class RecordBuffer:
 
     def visitor_of(self, request: web.Request) -> str:
         forwarded = request.headers.get("X-Forwarded-For", "").partition(",")[0].strip()
-        return visitor_key(request.headers.get("CF-Connecting-IP") or forwarded or request.remote or "", self._salt)
+        address = request.headers.get("CF-Connecting-IP") or forwarded or request.remote or ""
+        return visitor_key(as_text(address), self._salt)
 
     def open(self, kind: str, at_s: float, visitor: str, session_id: str | None = None) -> Request:
         record = Request(self.new_id(), self.unix_s(at_s), kind, Outcome.CANCELLED, session_id, visitor)
@@ -59,8 +75,32 @@ class RecordBuffer:
         self._unannounced.pop(reply.record.request_id, None)
         self.batch.requests.append(reply.record)
 
-    async def keep_writing(self, journal: JournalWriter, warn: Callable[[str], None], stopping: asyncio.Event) -> bool:
+    def passed_unread(self, path: str, status: int | None) -> None:
+        path = as_text(path)[:_MOST_PATH_CHARS]
+        self.batch.events.append(
+            Event(self._timeline.now(), "tidegauge", EventCode.UNREAD_POST, str(status or ""), path)
+        )
+        if path not in self._warned_paths and len(self._warned_paths) < _MOST_WARNED_PATHS:
+            self._warned_paths.add(path)
+            self._warn(f"A POST to {path} is in no API that tidegauge reads. Such requests are passed on and counted.")
+
+    async def keep_writing(self, journal: JournalWriter, stopping: asyncio.Event) -> bool:
         """Returns whether everything was written."""
+        try:
+            return await self._keep_writing(journal, stopping)
+        except Exception as error:
+            self._warn(f"Recording has stopped ({type(error).__name__}: {error}). Traffic still flows. Restart it.")
+            with contextlib.suppress(TidegaugeError):
+                journal.append(Batch(events=[self._loss("the recorder stopped writing, while traffic flowed on")]))
+        while not stopping.is_set():  # so that memory stays flat
+            await asyncio.sleep(FLUSH_S)
+            self.batch, self._unannounced = Batch(), {}
+        return False
+
+    def _loss(self, text: str) -> Event:
+        return Event(self._timeline.now(), "tidegauge", EventCode.RECORDS_DROPPED, text)
+
+    async def _keep_writing(self, journal: JournalWriter, stopping: asyncio.Event) -> bool:
         warned = last = False
         while not last:
             await asyncio.sleep(FLUSH_S)
@@ -70,10 +110,10 @@ class RecordBuffer:
                 await asyncio.to_thread(self._write, journal)
             except TidegaugeError as error:
                 if not warned:
-                    warn(f"{error} Traffic still flows; rows wait in memory, and the oldest go past 32 MiB.")
+                    self._warn(f"{error} Traffic still flows; rows wait in memory, and the oldest go past 32 MiB.")
                 warned = True
         if lost := self._dropped + sum(requests for _, requests in self._unwritten):
-            warn(f"{lost:,} requests could not be recorded.")
+            self._warn(f"{lost:,} requests could not be recorded.")
         return not lost
 
     def _take_batch(self) -> None:
@@ -82,15 +122,26 @@ class RecordBuffer:
         batch, self.batch = self.batch, Batch()
         batch.opened, self._unannounced = list(self._unannounced.values()), {}
         if batch != Batch():
-            self._unwritten.append((line := msgspec.json.encode(batch), len(batch.requests)))
+            self._unwritten.append((line := self._encoded(batch), len(batch.requests)))
             self._unwritten_bytes += len(line)
         while self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
             self._dropped += self._pop()
 
+    def _encoded(self, batch: Batch) -> bytes:
+        """A row that cannot be encoded costs only itself."""
+        with contextlib.suppress(*_UNENCODABLE):
+            return msgspec.json.encode(batch)
+        tables = {name: rows for name, rows in msgspec.structs.asdict(batch).items() if isinstance(rows, list)}
+        kept = {name: list(filter(_can_encode, rows)) for name, rows in tables.items()}
+        text = f"{sum(map(len, tables.values())) - sum(map(len, kept.values())):,} records could not be encoded"
+        self._warn(f"{text}, and were left out.")
+        kept["events"].append(self._loss(text))
+        return msgspec.json.encode(msgspec.structs.replace(batch, **kept))
+
     def _write(self, journal: JournalWriter) -> None:
         if self._dropped:
             text = f"{self._dropped:,} requests were not recorded while the disk was full"
-            journal.append(Batch(events=[Event(self._timeline.now(), "tidegauge", EventCode.RECORDS_DROPPED, text)]))
+            journal.append(Batch(events=[self._loss(text)]))
             self._dropped = 0
         while self._unwritten:
             journal.append_encoded(self._unwritten[0][0])

@@ -1,6 +1,7 @@
 """Forwards HTTP unchanged and unbuffered, and times the completions among it."""
 
 import contextlib
+import secrets
 import ssl
 import zlib
 from collections.abc import AsyncIterator
@@ -12,21 +13,35 @@ from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
-from telemetry.recorder.buffer import RecordBuffer
+from telemetry.recorder.buffer import RecordBuffer, as_text
+from telemetry.recorder.requests import RequestReader
 from telemetry.recorder.sockets import pass_socket
 from telemetry.records import Cancellation, Outcome
-from telemetry.serving import SIMULATED_HEADER
-from telemetry.wire.apis import api_to_read
-from telemetry.wire.http_reply import HttpReply
-from telemetry.wire.sse import MAX_EVENT_BYTES
+from telemetry.serving import HEAD_LIMITS, SIMULATED_HEADER
+from telemetry.wire.api import Api
+from telemetry.wire.apis import api_at, api_ending
+from telemetry.wire.http_reply import MAX_KEPT_CHARS, MAX_REPLY_BYTES, UNREADABLE, HttpReply
 from telemetry.wire.upstreams import BACKEND_HEADERS, backend_of
 
 _ONE_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
-_READ_WHOLE_BYTES = 1 << 20
+_READ_WHOLE_BYTES, _MOST_KEPT_BYTES = 1 << 20, 32 << 20
+_COMMON_ENDINGS = ("/messages",)  # too common a word to be taken for the API without its /v1
 
 
 def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
     return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in _ONE_HOP)
+
+
+def _api_of(request: web.Request) -> Api | None:
+    api = api_ending(request.path) if request.method == "POST" else None
+    return api_at(request.path) if api and api.ending in _COMMON_ENDINGS else api
+
+
+async def _passing(content: aiohttp.StreamReader, kept: bytearray) -> AsyncIterator[bytes]:
+    """A large body is sent on as it comes. Its opening is kept too."""
+    async for chunk in content.iter_any():
+        kept += chunk[: _MOST_KEPT_BYTES - len(kept)]
+        yield chunk
 
 
 class Recorder:
@@ -34,6 +49,7 @@ class Recorder:
         parts = urlsplit(target)
         self._origin = f"{parts.scheme.replace('ws', 'http')}://{parts.netloc}"
         self._tls, self._buffer = tls, buffer
+        self._requests = RequestReader(secrets.token_hex(16))
         self.app = web.Application(client_max_size=2 * _READ_WHOLE_BYTES)
         self.app.router.add_route("*", "/{path:.*}", self._handle)
         self.app.cleanup_ctx.append(self._with_session)
@@ -45,6 +61,7 @@ class Recorder:
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
+            **HEAD_LIMITS,
         ) as self._session:
             yield
 
@@ -54,26 +71,26 @@ class Recorder:
         if request.headers.get("Upgrade", "").lower() == "websocket":
             return await pass_socket(request, self._session, url, headers, self._buffer)
         small = (request.content_length or _READ_WHOLE_BYTES + 1) <= _READ_WHOLE_BYTES
-        body = await request.read() if small else request.content if request.body_exists else None
-        reply = None
-        if request.method == "POST" and (api := api_to_read(request.path)):
+        kept, api, reply, status = bytearray(await request.read() if small else b""), _api_of(request), None, None
+        body = bytes(kept) if small else _passing(request.content, kept) if request.body_exists else None
+        if api:
             record = self._buffer.open(api.name, sent_s := monotonic(), self._buffer.visitor_of(request))
-            reply = api.reply(record, sent_s, self._buffer.keep_text)
-            record.prompt = (
-                body.decode(errors="replace") if self._buffer.keep_text and isinstance(body, bytes) else None
-            )
+            record.api, reply = api.name, api.reply(record, sent_s, self._buffer.keep_text)
         try:
             async with self._session.request(
                 request.method, url, headers=headers, data=body, allow_redirects=False
             ) as answer:
+                status = answer.status
                 return await self._relay(request, answer, reply)
         except (aiohttp.ClientError, TimeoutError) as error:
             if reply:
                 reply.end(monotonic(), f"the server could not be reached ({type(error).__name__})")
             return web.Response(status=502, text="The recorder could not reach the server.\n")
         finally:
-            if reply:
-                self._settle(reply)
+            if api and reply:
+                self._settle(api, reply, bytes(kept))
+            elif request.method == "POST":
+                self._buffer.passed_unread(request.path, status)
 
     async def _relay(
         self, request: web.Request, answer: aiohttp.ClientResponse, reply: HttpReply | None
@@ -84,14 +101,14 @@ class Recorder:
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if coding in ("gzip", "deflate") else None
         if reply:
             reply.record.http_status = answer.status
-            reply.record.backend = backend_of(next(filter(None, map(answer.headers.get, BACKEND_HEADERS)), ""))
+            reply.record.backend = backend_of(as_text(next(filter(None, map(answer.headers.get, BACKEND_HEADERS)), "")))
         try:
             await response.prepare(request)
             async for chunk in answer.content.iter_any():
                 at_s = monotonic()
                 if reply and not reply.overflow:
                     with contextlib.suppress(zlib.error):
-                        reply.feed(inflater.decompress(chunk, MAX_EVENT_BYTES) if inflater else chunk, at_s)
+                        reply.feed(inflater.decompress(chunk, MAX_REPLY_BYTES + 1) if inflater else chunk, at_s)
                 await response.write(chunk)
         except aiohttp.ClientError as error:
             if not isinstance(error, ConnectionResetError):  # that one is the visitor's side
@@ -102,21 +119,27 @@ class Recorder:
         except ConnectionError:
             pass
         else:
-            if reply and answer.status == 200 and coding != "identity" and not inflater:
-                reply.close(monotonic(), Outcome.OK)  # an encoding that we cannot read: only its latency is known
-            elif reply:
-                reply.end(monotonic())
+            if reply:
+                reply.end(now_s := monotonic())
+                # Other programs have paths that end like an API's, with replies of their own.
+                is_foreign = not (api_at(request.path) or reply.chunks or reply.record.finish_reason)
+                is_foreign &= reply.error in (None, UNREADABLE)
+                if answer.status == 200 and (is_foreign or (coding != "identity" and not inflater)):
+                    reply.close(now_s, Outcome.OK)  # only its latency is known
+                    self._buffer.passed_unread(request.path, answer.status)
         return response
 
-    def _settle(self, reply: HttpReply) -> None:
+    def _settle(self, api: Api, reply: HttpReply, body: bytes) -> None:
+        """The request's body is read only now, so that no reply waits for that."""
         record, now_s = reply.record, monotonic()
+        self._requests.read(api, body, record)
         if record.latency_ms is None:  # the visitor left first
             if reply.done_s or record.finish_reason or reply.error or record.http_status not in (None, 200):
                 reply.end(now_s)
             else:
                 reply.close(now_s, Outcome.CANCELLED, self._buffer.why_cut or Cancellation.ON_PURPOSE)
         if self._buffer.keep_text:
-            record.reply = "".join(reply.text or ())
+            record.prompt, record.reply = body[:MAX_KEPT_CHARS].decode(errors="replace"), "".join(reply.text or ())
         elif record.outcome in (
             Outcome.HTTP_ERROR,
             Outcome.STREAM_ERROR,

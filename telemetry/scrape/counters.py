@@ -15,6 +15,8 @@ from telemetry.signals import COUNTERS, PROCESS_STARTED, Signal
 
 SAME_START_S = 2  # some exporters' start time wobbles with the clock
 GAP_S = 5.0  # readings further apart than this have no rate between them
+# A mean may span a longer gap. llama.cpp's /metrics waits while a prompt is computed, which is part of its work.
+MEAN_GAP_S = 3600.0
 PROXY_FALLS = 3
 
 
@@ -37,22 +39,22 @@ def has_restarted(earlier: Sample, later: Sample) -> bool:
     return has_new_start or any((_change(counter, earlier, later) or 0) < 0 for counter in COUNTERS)
 
 
-def growth(counter: Signal, earlier: Sample, later: Sample) -> float | None:
+def growth(counter: Signal, earlier: Sample, later: Sample, gap_s: float = GAP_S) -> float | None:
     """From one reading to the next. It is unknown across a restart or a gap."""
-    return None if has_restarted(earlier, later) or later.ts - earlier.ts > GAP_S else _change(counter, earlier, later)
+    return None if has_restarted(earlier, later) or later.ts - earlier.ts > gap_s else _change(counter, earlier, later)
 
 
 def has_new_start_sql(window: str) -> str:
     return f"coalesce(abs(process_started_s - lag(process_started_s) OVER {window}) > {SAME_START_S}, false)"
 
 
-def growth_sql(samples: str) -> str:
+def growth_sql(samples: str, gap_s: float = GAP_S) -> str:
     """Each reading, with `restarted`, the `span_s` since the last, and each counter's `growth_column`."""
     changes = ", ".join(f"{counter.sql} - lag({counter.sql}) OVER w AS {counter.growth_column}" for counter in COUNTERS)
     columns = [counter.growth_column for counter in COUNTERS]
     has_fallen = " OR ".join(f"coalesce({column} < 0, false)" for column in columns)
     known = ", ".join(
-        f"if(restarted OR span_s > {GAP_S}, NULL, {column}) AS {column}" for column in (*columns, "span_s")
+        f"if(restarted OR span_s > {gap_s}, NULL, {column}) AS {column}" for column in (*columns, "span_s")
     )
     return f"""SELECT * REPLACE ({known}) FROM (
         SELECT *, has_new_start OR {has_fallen} AS restarted FROM (

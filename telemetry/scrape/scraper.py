@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import socket
 import ssl
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -19,11 +20,13 @@ from telemetry.scrape.page import read_signals
 from telemetry.serving import SIMULATED_HEADER, read_body
 from telemetry.signals import PROCESS_STARTED
 from telemetry.units import Timeline
+from telemetry.wire.api import bearer_token
 from telemetry.wire.fpga import stats_sample
 from telemetry.wire.upstreams import UPSTREAM_HEADERS
 
 INTERVAL_S = 1.0
 _TIMEOUT = aiohttp.ClientTimeout(total=2.5)
+_KEY_REFUSALS = ("HTTP 401", "HTTP 403")
 
 
 def replica_name(url: str) -> str:
@@ -36,6 +39,17 @@ def _root(url: str) -> str:
     return re.sub(r"(/v1|/metrics)?/*$", "", url.strip().split("?")[0])
 
 
+async def _addresses(url: str) -> list[str]:
+    """As a proxy would write them. It names an upstream by its IP address, even one that it was given by name."""
+    parts = urlsplit(url.strip())
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(parts.hostname, port, type=socket.SOCK_STREAM)
+    except OSError:
+        return []
+    return sorted({f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}" for *_, (host, *_) in found})
+
+
 @dataclass
 class Scraper:
     replicas: Sequence[str]
@@ -43,7 +57,9 @@ class Scraper:
     write: Callable[[Batch], None]
     warn: Callable[[str], None]
     tls: ssl.SSLContext | bool = True
+    key: str | None = None  # for the replicas
     simulated: bool = False
+    _stopping: asyncio.Event = field(default_factory=asyncio.Event)
     _timeline: Timeline = field(default_factory=Timeline)
     _warned: set[str] = field(default_factory=set)
 
@@ -51,13 +67,14 @@ class Scraper:
         # A new connection for every reading: through a proxy, a kept one could stick to one replica.
         connector = aiohttp.TCPConnector(force_close=True, ssl=self.tls, limit=0)
         async with aiohttp.ClientSession(connector=connector, headers={"User-Agent": "tidegauge"}) as session:
-            await asyncio.gather(
-                *(
-                    self._listen(session, u) if u.startswith("ws") else self._poll(session, u, True)
-                    for u in self.replicas
-                ),
-                *(self._poll(session, url, False) for url in self.nodes),
-            )
+            urls = [url for url in self.replicas if not url.startswith("ws")]
+            listeners = [asyncio.create_task(self._listen(session, url)) for url in self.replicas if url not in urls]
+            polls = [self._poll(session, url, url in urls) for url in (*urls, *self.nodes)]
+            await asyncio.gather(*polls, self._stopping.wait())
+            for listener in listeners:
+                listener.cancel()
+                with contextlib.suppress(asyncio.CancelledError):
+                    await listener
 
     @contextlib.contextmanager
     def in_background(self) -> Iterator[None]:
@@ -68,33 +85,51 @@ class Scraper:
         try:
             yield
         finally:
-            loop.call_soon_threadsafe(task.cancel)
+            loop.call_soon_threadsafe(self._stopping.set)
             thread.join()
             loop.close()
-        if not task.cancelled():
-            task.result()
+        task.result()
 
     async def _poll(self, session: aiohttp.ClientSession, url: str, has_health: bool) -> None:
-        detector = ProxyDetector()
-        while True:
-            sample = Sample(self._timeline.now(), replica_name(url))
-            health = [self._read_health(session, _root(url), sample)] if has_health else []
-            names_upstream, *_ = await asyncio.gather(self._read_metrics(session, _root(url), sample), *health)
+        """It reads once more at the stop, since llama.cpp counts a reply's tokens only when the reply has ended."""
+        detector, is_last, addresses = ProxyDetector(), False, list[str]()
+        headers = bearer_token(self.key) if self.key and has_health else {}
+        while not is_last:
+            sample, is_last = Sample(self._timeline.now(), replica_name(url)), self._stopping.is_set()
+            health = [self._read_health(session, _root(url), headers, sample)] if has_health else []
+            metrics = self._read_metrics(session, _root(url), headers, sample)
+            names_upstream, *_ = await asyncio.gather(metrics, *health)
             batch = Batch(samples=[sample])
+            if has_health and not addresses and not sample.error:
+                addresses = await _addresses(url)
+                others = [address for address in addresses if address != sample.replica]
+                batch.events += [
+                    Event(sample.ts, "tidegauge", EventCode.REPLICA_ADDRESS, a, sample.replica) for a in others
+                ]
             detector.observe(sample)
             if has_health and (names_upstream or detector.is_proxy):
                 text = f"{sample.replica} is a proxy, not one replica. Give each replica's own address instead."
                 if self._warn_once(text):
                     batch.events.append(Event(sample.ts, "tidegauge", EventCode.PROXIED_SCRAPE, text, sample.replica))
             elif sample.error:
-                self._warn_once(f"Cannot read the metrics of {sample.replica} ({sample.error}). Still trying.")
+                needs_key = has_health and sample.error in _KEY_REFUSALS
+                advice = (
+                    "Put its key in a variable, and name that with --replica-key-env" if needs_key else "Still trying"
+                )
+                self._warn_once(f"Cannot read the metrics of {sample.replica} ({sample.error}). {advice}.")
             self._keep(batch)
-            await asyncio.sleep(INTERVAL_S - self._timeline.now() % INTERVAL_S)
+            is_last |= self._stopping.is_set() and sample.error is not None
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), INTERVAL_S - self._timeline.now() % INTERVAL_S)
 
-    async def _read_metrics(self, session: aiohttp.ClientSession, root: str, sample: Sample) -> bool:
+    async def _read_metrics(
+        self, session: aiohttp.ClientSession, root: str, headers: dict[str, str], sample: Sample
+    ) -> bool:
         """Fills in the sample. True if a proxy's header names the upstream that answered."""
         try:
-            async with session.get(f"{root}/metrics", timeout=_TIMEOUT, allow_redirects=False) as response:
+            async with session.get(
+                f"{root}/metrics", headers=headers, timeout=_TIMEOUT, allow_redirects=False
+            ) as response:
                 page = await read_body(response) if response.status == 200 else b""
         except (aiohttp.ClientError, OSError) as error:
             sample.error = "timeout" if isinstance(error, TimeoutError) else "no connection"
@@ -107,9 +142,13 @@ class Scraper:
             sample.error = "no known metrics" if response.status == 200 else f"HTTP {response.status}"
         return any(header in response.headers for header in UPSTREAM_HEADERS)
 
-    async def _read_health(self, session: aiohttp.ClientSession, root: str, sample: Sample) -> None:
+    async def _read_health(
+        self, session: aiohttp.ClientSession, root: str, headers: dict[str, str], sample: Sample
+    ) -> None:
         try:
-            async with session.get(f"{root}/health", timeout=_TIMEOUT, allow_redirects=False) as response:
+            async with session.get(
+                f"{root}/health", headers=headers, timeout=_TIMEOUT, allow_redirects=False
+            ) as response:
                 sample.healthy = (
                     True
                     if response.status == 200
@@ -123,8 +162,8 @@ class Scraper:
     async def _listen(self, session: aiohttp.ClientSession, url: str) -> None:
         while True:
             try:
-                async with session.ws_connect(url, heartbeat=20) as socket:
-                    async for message in socket:
+                async with session.ws_connect(url, heartbeat=20) as stats:
+                    async for message in stats:
                         text = message.data if message.type == aiohttp.WSMsgType.TEXT else ""
                         self.simulated = self.simulated or '"simulated"' in text
                         if sample := stats_sample(text, self._timeline.now()):

@@ -88,7 +88,14 @@ ALTER TABLE open_requests ADD COLUMN unanswered BOOLEAN;
 CREATE TABLE other_requests AS FROM requests LIMIT 0;
 """
 
-MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3]
+# How a request was sent, and which prompts share a prefix.
+_VERSION_4 = "".join(
+    f"ALTER TABLE {table} ADD COLUMN {column};"
+    for table in ("requests", "open_requests", "other_requests")
+    for column in ("api VARCHAR", "streamed BOOLEAN", "model VARCHAR", "forced_length BOOLEAN", "prefix_hashes VARCHAR")
+)
+
+MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4]
 
 # The column that places each table's rows on the timeline.
 TIME_COLUMNS = {

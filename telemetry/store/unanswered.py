@@ -1,7 +1,7 @@
 """Which cancelled requests were failures: those whose client gave up after an unusually long silence.
 
 Someone who stops a flowing reply, or leaves at once, was not failed. What is unusual depends on the run's other
-requests, so a run is marked afresh whenever it gains rows.
+requests, so a run is marked afresh whenever it gains rows. Whole replies are silent for longer, and are judged apart.
 """
 
 from telemetry.records import Cancellation
@@ -32,9 +32,11 @@ def mark_unanswered_sql(runs: str, table: str = "requests") -> str:
     return f"""UPDATE {table} r SET unanswered = if({_NOTHING_CAME},
             coalesce(latency_ms >= {_limit("wait_ms_above", enough_ms)}, true),
             coalesce(latency_ms - ({_LAST_OUTPUT_MS}) >= {_limit("gap_ms_above", _ENOUGH_IN_A_STREAM_MS)}, false))
-        FROM (SELECT run_id AS id, {_unusual_above("waited_ms")} AS wait_ms_above,
+        FROM (SELECT run_id AS id, is_whole, {_unusual_above("waited_ms")} AS wait_ms_above,
                 {_unusual_above("gap_ms")} AS gap_ms_above
-            FROM (SELECT run_id, if(outcome = 'ok', coalesce(ttft_ms, header_ms, latency_ms), NULL) AS waited_ms,
+            FROM (SELECT run_id, streamed IS FALSE AS is_whole,
+                    if(outcome = 'ok', coalesce(ttft_ms, header_ms, latency_ms), NULL) AS waited_ms,
                     if(outcome = 'ok', max_gap_ms, NULL) AS gap_ms FROM {table}
-                WHERE run_id IN (SELECT run_id FROM {table} WHERE {runs} AND {_LEFT_BY_CLIENT})) GROUP BY run_id)
-        WHERE r.run_id = id AND {_LEFT_BY_CLIENT}"""
+                WHERE run_id IN (SELECT run_id FROM {table} WHERE {runs} AND {_LEFT_BY_CLIENT}))
+            GROUP BY run_id, is_whole)
+        WHERE r.run_id = id AND (r.streamed IS FALSE) = is_whole AND {_LEFT_BY_CLIENT}"""

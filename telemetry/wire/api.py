@@ -1,23 +1,32 @@
 """What one HTTP API must say of itself. Each is a file in `apis/`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from telemetry.wire.http_reply import HttpReply
 
+Message = dict[str, Any]
+
 
 class Prompt(msgspec.Struct, kw_only=True):
     """What a scenario asks for, whatever the API. Messages and tools are written as for OpenAI's chat."""
 
     model: str | None
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     max_tokens: int | None = None
     tools: list[dict[str, Any]] | None = None
+    stream: bool = True
     ignore_eos: bool | None = None  # go on to `max_tokens`, where the server can
     running_usage: bool = False  # the server can put its count of tokens in every event
+
+
+def text_of(message: Message) -> str:
+    """Its content is text, or a list of parts."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def bearer_token(key: str) -> dict[str, str]:
@@ -26,11 +35,19 @@ def bearer_token(key: str) -> dict[str, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Api:
-    name: str  # also the `kind` of its recorded requests
+    name: str  # for --api. It is also the `kind` of its recorded requests
     path: str
     encode: Callable[[Prompt], dict[str, Any]]  # the request's body. A field that is None is left out
     reply: type[HttpReply]  # decodes its events
+    prompt_fields: tuple[str, ...] = ()  # where a body holds the prompt, in the order that a model reads it
+    limit_fields: tuple[str, ...] = ("max_tokens",)  # and the reply's length. A second is tried if the first is refused
     key_headers: Callable[[str], dict[str, str]] = bearer_token
+    headers: Mapping[str, str] = field(default_factory=dict)
+    generates: bool = True  # so it can stream, and hold a conversation
     supports_tools: bool = False
     has_chat_template: bool = False  # so the server's /tokenize can count its messages before a run
-    also_reads: tuple[str, ...] = ()  # how other paths end whose replies the recorder may decode the same way
+
+    @property
+    def ending(self) -> str:
+        """Some gateways have something other than /v1 before this."""
+        return self.path.removeprefix("/v1")

@@ -8,17 +8,30 @@ stream of events, since it may turn out to be an error page or a reply that was 
 import abc
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Annotated, TypeVar
+
+import msgspec
 
 from telemetry.records import Outcome, Request
+from telemetry.units import CHARS_PER_TOKEN
+from telemetry.wire import pace
+from telemetry.wire.pace import SAME_MOMENT_S
 from telemetry.wire.reply import Reply
-from telemetry.wire.sse import MAX_EVENT_BYTES, EventTooLarge, SseDecoder
+from telemetry.wire.sse import EventTooLarge, SseDecoder
 
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+UNREADABLE = "the server sent an event that this API does not have"
 MAX_REPLY_BYTES = 64 << 20
 MAX_KEPT_CHARS = 1 << 20
 MAX_TOOL_CALLS = 128
-_MAX_NAME_CHARS = 200
+_MAX_NAME_CHARS, _MAX_FINISH_CHARS = 200, 40
+_BYTES_PER_WIDE_CHAR = 3
+_MOST_CHUNKS_PER_TOKEN = 4 / 3
 _MAX_ERROR_BYTES = 1 << 16
+_OPENS_AN_OBJECT = re.compile(rb"\s{0,4096}\{")
 _CARRIAGE_RETURN = ord("\r")
 
 
@@ -39,30 +52,53 @@ class StreamedCall:
 
 class HttpReply(Reply, abc.ABC):
     __slots__ = (
-        "_counted_chunks", "_events", "_kept_chars", "_plain", "_size", "_streaming", "calls", "done_s", "error",
-        "overflow", "text",
+        "_blank_s", "_blanks", "_counted_chunks", "_events", "_finish_s", "_first_bytes", "_first_chunks",
+        "_has_running_count", "_kept_chars", "_plain", "_size", "_streaming", "_text_bytes", "calls", "done_s", "error",
+        "overflow", "reasoning_tokens", "retry_after", "shows_reasoning", "text",
     )  # fmt: skip
 
     def __init__(self, record: Request, sent_s: float, keep_text: bool = False) -> None:
         super().__init__(record, sent_s)
         self.text: list[str] | None = [] if keep_text else None
-        self.calls: dict[int, StreamedCall] = {}
+        self.calls: dict[int | str, StreamedCall] = {}
         self.done_s: float | None = None  # when the stream said that it was over
         self.overflow: str | None = None  # a limit was passed: stop reading
+        self.error: str | None = None  # what the stream said went wrong
+        self.retry_after: str | None = None  # the header's text
+        self.reasoning_tokens, self.shows_reasoning = 0, False
         self._events = SseDecoder()
         self._plain: bytearray | None = bytearray()  # the body, until it proves to be an event stream
-        self._streaming = False
-        self._size = self._kept_chars = 0
+        self._streaming = self._has_running_count = False
+        self._size = self._kept_chars = self._text_bytes = self._first_bytes = self._blanks = 0
+        self._first_chunks = 1
+        self._blank_s = self._finish_s = 0.0
         self._counted_chunks = -1  # how many chunks the server's last count covers
-        self.error: str | None = None  # what the stream said went wrong
 
     @abc.abstractmethod
     def take_event(self, data: bytes, at_s: float) -> None:
         """Decode one event's data, or a whole reply that was not streamed. It must not raise.
 
-        Call `output` if it holds any, `keep_text`, `add_to_call` and `count_tokens` for what it holds, and set
-        `record.finish_reason`, `done_s` or `error` when it gives those.
+        Call `take_output`, `keep_text`, `add_to_call`, `count_tokens` and `finish` for what it holds, and set
+        `done_s` or `error` when it gives those. Finish reasons take the names that they have in OpenAI's chat.
         """
+
+    def decoded(self, decode: Callable[[bytes], T], data: bytes, at_s: float) -> T | None:
+        try:
+            return decode(data)
+        except (ValueError, RecursionError):
+            return self.mended(decode, data, at_s)
+
+    def mended(self, decode: Callable[[bytes], T], data: bytes, at_s: float) -> T | None:
+        """For an event that `decode` refused."""
+        if data.strip() == b"[DONE]":
+            self.done_s = self.done_s or at_s
+        elif data.strip():
+            try:  # a token may end inside a character, which is bad UTF-8 but no failure
+                text = json.dumps(json.loads(data.decode(errors="replace")), ensure_ascii=False)
+                return decode(text.encode(errors="replace"))
+            except (ValueError, RecursionError):
+                self.error = self.error or UNREADABLE
+        return None
 
     def feed(self, body: bytes, at_s: float) -> None:
         self._size += len(body)
@@ -76,24 +112,29 @@ class HttpReply(Reply, abc.ABC):
         return None
 
     def _feed_any(self, body: bytes, at_s: float) -> None:
+        if self._size > MAX_REPLY_BYTES:
+            self.overflow = f"the reply is over {MAX_REPLY_BYTES >> 20} MiB"
+            return
+        if self._plain is not None:
+            self._plain += body
+            if self.record.http_status != 200 or self._is_whole:
+                return
         try:
             events = self._events.feed(body)
         except EventTooLarge as error:
             self.overflow = str(error)
             return
-        if self._size > MAX_REPLY_BYTES:
-            self.overflow = f"the reply is over {MAX_REPLY_BYTES >> 20} MiB"
-        if self._plain is not None:
-            if events and self.record.http_status == 200:
-                self._plain = None
-            else:
-                self._plain += body[: MAX_EVENT_BYTES - len(self._plain)]
-                return
+        if events and self._plain is not None:
+            self._plain, self.record.streamed = None, True
         for data, is_error in events:
             if is_error:
                 self.error = error_message(data)
             else:
                 self.take_event(data, at_s)
+
+    @property
+    def _is_whole(self) -> bool:
+        return self._plain is not None and _OPENS_AN_OBJECT.match(self._plain) is not None
 
     def end(self, at_s: float, broken: str | None = None) -> None:
         """The transfer is over; `broken` says how, if it did not end cleanly."""
@@ -101,9 +142,14 @@ class HttpReply(Reply, abc.ABC):
         if status is None:
             return self.close(at_s, Outcome.CONNECT_ERROR, broken)
         if status != 200:
-            return self.close(at_s, Outcome.HTTP_ERROR, error_message(bytes(self._plain or b"")) or f"HTTP {status}")
-        if self._plain and self._plain.lstrip().startswith(b"{") and not (broken or self.overflow):
-            self.take_event(bytes(self._plain), at_s)  # a whole reply, not streamed
+            said = self.error or error_message(bytes(self._plain or b""))
+            return self.close(at_s, Outcome.HTTP_ERROR, said or f"HTTP {status}")
+        if self._plain and self._is_whole:
+            self.record.streamed = False
+            if broken and not self.overflow:
+                return self.close(at_s, Outcome.TRUNCATED, broken)
+            if not self.overflow:
+                self.take_event(bytes(self._plain), at_s)
         finish = self.record.finish_reason
         if finish in ("error", "abort"):
             self.error = self.error or f"the server ended the request with finish_reason '{finish}'"
@@ -124,15 +170,62 @@ class HttpReply(Reply, abc.ABC):
 
     def close(self, at_s: float, outcome: Outcome, error: str | None = None) -> None:
         super().close(at_s, outcome, error)
+        record = self.record
+        if record.streamed is False:
+            record.ttft_ms = record.tpot_ms = record.max_gap_ms = record.chunks = None
+            if self.chunks and not self.is_counted:
+                self.tokens = max(1, round(self._text_bytes / CHARS_PER_TOKEN))
         if self.chunks or self._counted_chunks == 0:
-            self.record.output_tokens = self.tokens
-            self.record.tokens_estimated = not self.is_counted
+            record.output_tokens = self.tokens
+            record.tokens_estimated = not self.is_counted
+
+    def _time_per_token_ms(self) -> float | None:
+        span_s, tokens = self.last_s - self.first_s, self.tokens
+        if self._has_running_count:
+            tpot_ms = super()._time_per_token_ms()
+        else:
+            # Reasoning that is counted and not shown came before the first output.
+            if not self.shows_reasoning and (tokens - self.reasoning_tokens) * _MOST_CHUNKS_PER_TOKEN >= self.chunks:
+                tokens -= self.reasoning_tokens
+            shown = pace.Shown(
+                self.chunks, self._text_bytes, self._first_chunks, self._first_bytes, span_s,
+                self._blanks, self._blank_s - self.first_s, self._finish_s - self.first_s,
+            )  # fmt: skip
+            tpot_ms = pace.from_final_count(shown, tokens)
+        return None if tpot_ms is None or pace.is_lump(tpot_ms, span_s, self.last_s - self.sent_s) else tpot_ms
+
+    def take_output(self, at_s: float, text: str) -> None:
+        """One chunk of text, reasoning or a tool call."""
+        self._text_bytes += len(text) if text.isascii() else _BYTES_PER_WIDE_CHAR * len(text)
+        self.output(at_s)
+        if at_s - self.first_s < SAME_MOMENT_S:
+            self._first_chunks, self._first_bytes = self.chunks, self._text_bytes
+
+    def take_no_tokens(self, at_s: float) -> None:
+        """An answer that is not made of tokens."""
+        self.output(at_s, tokens=0)
+        self._counted_chunks = self.chunks
+
+    def take_blank(self, at_s: float) -> None:
+        """A chunk with no text, which may stand for a token that has none."""
+        if self.chunks:
+            self._blanks, self._blank_s = self._blanks + 1, at_s
+
+    def forget_output(self) -> None:
+        """What came so far was not the model's."""
+        self.chunks = self.tokens = self._text_bytes = self._blanks = 0
+        self.max_gap_s, self.shows_reasoning = 0.0, False
+
+    def finish(self, reason: str, at_s: float) -> None:
+        self.record.finish_reason, self._finish_s = reason[:_MAX_FINISH_CHARS], at_s
 
     def keep_text(self, piece: str) -> None:
         if self.text is not None and self._may_keep(piece):
             self.text.append(piece)
 
-    def add_to_call(self, index: int, call_id: str | None, name: str | None, piece: str | None, at_s: float) -> None:
+    def add_to_call(
+        self, index: int | str, call_id: str | None, name: str | None, piece: str | None, at_s: float
+    ) -> None:
         if index not in self.calls and len(self.calls) >= MAX_TOOL_CALLS:
             self.overflow = f"the reply has over {MAX_TOOL_CALLS} tool calls"
             return
@@ -142,20 +235,29 @@ class HttpReply(Reply, abc.ABC):
             call.pieces.append(piece)
             call.complete_s = at_s
 
-    def count_tokens(self, prompt: int | None, output: int | None, cached: int | None) -> None:
-        """The server's own counts so far."""
-        if prompt is not None:
-            self.record.prompt_tokens = prompt
-        if cached is not None:
+    def count_prompt(self, tokens: int | None, cached: int | None) -> None:
+        if tokens:  # some servers send zeros for what they do not know
+            self.record.prompt_tokens = tokens
+        if cached is not None and self.record.prompt_tokens:
             self.record.cached_tokens = cached
-        if output is not None and (output or not self.chunks):  # zero after real output is no count
-            self.tokens = output
-            self._counted_chunks = self.chunks
+
+    def count_tokens(self, tokens: int | None, at_s: float) -> None:
+        """The server's own count of the output so far."""
+        if tokens is None or (self.chunks and not tokens):
+            return
+        if self._has_running_count and tokens > self.tokens and at_s > self.last_s:  # tokens with no text
+            self.max_gap_s, self.last_s = max(self.max_gap_s, at_s - self.last_s), at_s
+        self.tokens, self._counted_chunks = tokens, self.chunks
+        if at_s - self.first_s < SAME_MOMENT_S and self.chunks and not self._finish_s:
+            self._has_running_count, self.first_chunk_tokens = True, tokens
 
     @property
     def is_counted(self) -> bool:
         """Whether the server's last count covers all the output so far."""
         return self._counted_chunks == self.chunks
+
+    def likely_tokens(self, per_chunk: float) -> float:
+        return self.tokens if self.is_counted else self.tokens * per_chunk
 
     def _may_keep(self, piece: str) -> bool:
         self._kept_chars += len(piece)

@@ -29,6 +29,9 @@ class Reply:
         self.chunks += 1
         self.tokens += tokens
 
+    def likely_tokens(self, per_chunk: float) -> float:
+        return self.tokens
+
     def close(self, at_s: float, outcome: Outcome, error: str | None = None) -> None:
         record = self.record
         record.outcome = outcome
@@ -41,5 +44,11 @@ class Reply:
         record.ttft_ms = to_ms(self.first_s - self.sent_s)
         if self.chunks > 1:
             record.max_gap_ms = to_ms(self.max_gap_s)
-            if (later_tokens := self.tokens - self.first_chunk_tokens) > 0:
-                record.tpot_ms = round((self.last_s - self.first_s) * 1000 / later_tokens, 4)
+            record.tpot_ms = self._time_per_token_ms()
+
+    def _time_per_token_ms(self) -> float | None:
+        return per_token_ms(self.last_s - self.first_s, self.tokens - self.first_chunk_tokens)
+
+
+def per_token_ms(span_s: float, tokens: int) -> float | None:
+    return round(span_s * 1000 / tokens, 4) if tokens > 0 else None

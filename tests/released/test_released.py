@@ -18,6 +18,7 @@ from telemetry.importers.formats import LOG_FORMATS
 HERE = Path(__file__).parent
 RELEASE = HERE / "1acadf3"
 CHANGED_ON_PURPOSE = {
+    "python_names/OpenAIUser/chat/fields/0": "the place of **fields, which now follows more keywords",
     "tables/requests/worker/2": "how many rows have a worker: those from a log now have `log_role` and `log_key`",
     "importing/report long/json/run/version": "the version that made the run",
     "importing/report untidy/json/run/version": "the same",

@@ -4,13 +4,14 @@ import contextlib
 import http.server
 import json
 import os
+import signal
 import socket
 import subprocess
 import threading
 import urllib.error
 import urllib.request
 
-from support.paths import ROOT
+from support.paths import CAPTURES, ROOT
 from support.processes import wait_for
 
 
@@ -49,8 +50,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.server.script(self)
         return None
 
-    def answer(self, status, body):
+    def answer(self, status, body, headers=()):
         self.send_response(status)
+        for name, value in headers:
+            self.send_header(name, value)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
@@ -133,3 +136,39 @@ def post(port, body=b'{"messages": [{"role": "user", "content": "my secret"}], "
         return urllib.request.urlopen(request, timeout=20)
     except urllib.error.HTTPError as error:
         return error
+
+
+def canned(name):
+    """The status and the body of a reply in `captures/replies`."""
+    head, _, body = (CAPTURES / "replies" / f"{name}.http").read_bytes().replace(b"\r\n", b"\n").partition(b"\n\n")
+    return int(head.split()[1]), body
+
+
+def events_of(body):
+    return [part + b"\n\n" for part in body.split(b"\n\n") if part]
+
+
+def page(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(url) as response:
+        return response.read().decode()
+
+
+@contextlib.contextmanager
+def llama_server(binary, model_file, options=""):
+    port = free_port()
+    flags = f"--host 127.0.0.1 --port {port} -c 4096 -np 2 -t 1 --metrics {options}".split()
+    with running([binary, "-m", model_file, *flags], port):
+        wait_for(lambda: page(f"http://127.0.0.1:{port}/health"))
+        yield f"http://127.0.0.1:{port}"
+
+
+def recorder(cli, target, flags="", **options):
+    port = free_port()
+    process = cli.start(f"record --target {target} --port {port} --json {flags}", **options)
+    wait_for(lambda: listening(port))
+    return process, port
+
+
+def stop(cli, process, status=0):
+    process.send_signal(signal.SIGINT)
+    return json.loads(cli.finish(process, status).out or "null")

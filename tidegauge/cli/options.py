@@ -56,7 +56,7 @@ _LOAD_HELP = {
     "keep_text": ("Store prompts and replies.", None),
     "replica": ("Scrape this replica's own /metrics and /health. Repeatable.", "URL"),
     "node": ("Scrape this node_exporter for host memory. Repeatable.", "URL"),
-    "trace": ("Replay this Mooncake, Azure, BurstGPT, Bailian or ShareGPT file.", "FILE"),
+    "trace": ("Replay this Mooncake, Azure, BurstGPT, Bailian, ShareGPT or WEKA file, or a folder of WEKA's.", "FILE"),
     "from_run": ("Replay this stored run.", "RUN"),
     "speed": ("Replay this many times faster.", "X"),
     "copies": ("Replay this many times the visitors.", "N"),
@@ -66,6 +66,11 @@ _LOAD_HELP = {
     "date_order": ("How to read a date such as 01/02/2026: dmy or mdy.", "ORDER"),
     "workers": ("Worker processes on this machine.", "N"),
     "remote_workers": ("Wait for this many 'tidegauge worker' processes.", "N"),
+    "api": ("chat, completions, messages, responses or embeddings (chat, or the one that --target ends in).", "API"),
+    "no_stream": ("Ask for each reply whole. It then has no first-token time.", None),
+    "replica_key_env": ("The variable that holds the key for the replicas' /metrics and /health.", "NAME"),
+    "max_pause": ("Replay no pause within a session for longer than this (60s for WEKA's).", "TIME"),
+    "locust_option": ("An option that the locustfile defines, without its dashes. Repeatable.", "NAME[=VALUE]"),
     "listen": ("Where remote workers connect (127.0.0.1:5557).", "HOST:PORT"),
 }
 SCENARIO_HELP = "synthetic, chat, agent, email-agent, short-agent, replay, a TOML file or a locustfile."
@@ -79,6 +84,7 @@ Slos = Annotated[list[str] | None, _option("slo")]
 Name = Annotated[str | None, _option("name")]
 Tags = Annotated[list[str] | None, _option("tag")]
 Replicas = Annotated[list[str] | None, _option("replica")]
+ReplicaKeyEnv = Annotated[str | None, _option("replica_key_env")]
 Nodes = Annotated[list[str] | None, _option("node")]
 CaCert = Annotated[str | None, _option("ca_cert")]
 KeepText = Annotated[bool, _option("keep_text")]

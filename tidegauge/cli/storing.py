@@ -17,6 +17,7 @@ from tidegauge.cli.options import (
     Name,
     Nodes,
     Port,
+    ReplicaKeyEnv,
     Replicas,
     RunName,
     Store,
@@ -134,6 +135,7 @@ def watch(
     name: Name = None,
     tag: Tags = None,
     ca_cert: CaCert = None,
+    replica_key_env: ReplicaKeyEnv = None,
     store: Store = STORE,
     as_json: Json = False,
 ) -> None:
@@ -142,7 +144,10 @@ def watch(
 
     _report_on(
         observing.watch(
-            replica or [], node or [], target, observing.ObserverOptions(store, duration, name, tag or [], ca_cert)
+            replica or [],
+            node or [],
+            target,
+            observing.ObserverOptions(store, duration, name, tag or [], ca_cert, replica_key_env),
         ),
         store,
         as_json,
@@ -160,6 +165,7 @@ def record(
     name: Name = None,
     tag: Tags = None,
     ca_cert: CaCert = None,
+    replica_key_env: ReplicaKeyEnv = None,
     keep_text: KeepText = False,
     keep_addresses: KeepAddresses = False,
     store: Store = STORE,
@@ -168,7 +174,7 @@ def record(
     """Pass real traffic through to the server, storing a row for each request."""
     from tidegauge.workflows import observing
 
-    options = observing.ObserverOptions(store, duration, name, tag or [], ca_cert)
+    options = observing.ObserverOptions(store, duration, name, tag or [], ca_cert, replica_key_env)
     _report_on(
         observing.record(target, host, port, replica or [], node or [], options, keep_text, keep_addresses),
         store,

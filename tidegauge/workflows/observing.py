@@ -12,7 +12,7 @@ from typing import Any
 
 from dashboards.terminal import say, warn
 from loadgen.children import raise_file_limit
-from loadgen.target import Target, parse_url, protocol_of, shown_url
+from loadgen.target import Target, from_environment, parse_url, protocol_of, shown_url
 from telemetry.errors import BadInput
 from telemetry.files.text import read_small
 from telemetry.journal import JournalWriter, journal_path
@@ -35,9 +35,11 @@ class ObserverOptions:
     name: str | None
     tags: list[str]
     ca_cert: str | None
+    replica_key_env: str | None = None
 
     def __post_init__(self) -> None:
         self.duration_s = parse_duration_s(self.duration or 0, "--duration")
+        self.key = from_environment(self.replica_key_env, "--replica-key-env") if self.replica_key_env else None
         pem = read_small(Path(self.ca_cert)) if self.ca_cert else None
         self.tls: ssl.SSLContext | bool = (
             pem and Target(url="https://any", timeout_s=0, ca_pem=pem).tls_context()
@@ -65,7 +67,7 @@ async def _journalled(
         contextlib.closing(JournalWriter(journal_path(options.store, run.run_id), Batch(run=run))) as journal,
         contextlib.closing(JournalWriter(journal_path(options.store, run.run_id, "scraper"), Batch())) as scrapes,
     ):
-        scraper = Scraper(replicas, nodes, scrapes.append, warn, options.tls)
+        scraper = Scraper(replicas, nodes, scrapes.append, warn, options.tls, options.key)
         with scraper.in_background():
             yield journal
         run.status = RunStatus.FINISHED if run.status == RunStatus.RUNNING else run.status
@@ -106,7 +108,7 @@ def record(
         raise BadInput("--port is the target's own. The recorder needs another.")
     run = options.run(RunSource.RECORD, target, replicas, nodes, keep_text=keep_text, keep_addresses=keep_addresses)
     # The salt is never stored, so nobody can work back from a key to an address.
-    buffer = RecordBuffer(run.run_id, None if keep_addresses else secrets.token_hex(16), keep_text)
+    buffer = RecordBuffer(run.run_id, None if keep_addresses else secrets.token_hex(16), keep_text, warn)
 
     async def main() -> None:
         listener, stopping = Listener(Recorder(target, options.tls, buffer).app, host, port), asyncio.Event()
@@ -114,7 +116,7 @@ def record(
             stack.push_async_callback(listener.close)
             await listener.open()
             journal = await stack.enter_async_context(_journalled(run, options, replicas, nodes))
-            writing = asyncio.create_task(buffer.keep_writing(journal, warn, stopping))
+            writing = asyncio.create_task(buffer.keep_writing(journal, stopping))
             scheme = "ws" if run.protocol == ServerProtocol.FPGA else "http"
             say(f"Recording, as run {run.run_id}. Send visitors to {scheme}://{listener.address}")
             await until_stopped(options.duration_s)

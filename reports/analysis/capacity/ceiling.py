@@ -93,9 +93,3 @@ def headroom(ceiling: Ceiling, real: Peaks) -> Headroom:
         HeadroomAtSlo(ratio(per_s, real.peak_requests_per_s), per_s, real.peak_requests_per_s),
         ErrorFreeHeadroom(ratio(requesters, real.peak_connections), requesters, real.peak_connections, p95_ms),
     )
-
-
-def upper_bound(ceiling: Ceiling) -> float:
-    """The most that the true ceiling could be: just under the next level that was run."""
-    above = [step.level for step in ceiling.steps if step.level > (ceiling.level or 0)]
-    return math.inf if ceiling.at_least or not above else min(above) - (ceiling.unit is LoadModel.USERS)

@@ -1,5 +1,6 @@
 """What a ceiling comes to. As in `telemetry.results`, the enums' values are stored and printed, and never change."""
 
+import math
 from datetime import datetime
 from enum import StrEnum
 
@@ -12,6 +13,7 @@ Level = int | float  # users, or arrivals a second
 
 # A step with more of its requests still open than this was judged before its slow ones had ended.
 MOST_OPEN_SHARE = 0.01
+NARROW_TO = 1.07  # a search's bracket: its upper edge over its lower
 
 
 class StepReason(StrEnum):
@@ -49,7 +51,7 @@ class Step(Struct, kw_only=True):
     end: datetime
     duration_s: float
     figures: Figures
-    # Rates by when replies and tokens arrived. Those in `figures` go by when requests were sent.
+    # Rates of the work done from `start` to `end`. Those in `figures` run on until its last request ended.
     requests_per_s: float
     output_tokens_per_s: float | None
     user_tokens_per_s: float | None
@@ -64,7 +66,8 @@ class Step(Struct, kw_only=True):
 
     @property
     def throughput(self) -> float:
-        return self.output_tokens_per_s or 0.0
+        """For ranking steps: tokens a second, or requests where replies hold no tokens."""
+        return self.output_tokens_per_s or self.requests_per_s
 
     @property
     def is_trusted(self) -> bool:
@@ -112,3 +115,21 @@ class Ceiling(Struct, kw_only=True):
     replicas: int | None
     concurrency_per_replica: int | None
     headroom: Headroom | None = None
+
+    @property
+    def upper_bound(self) -> float:
+        """The most that the true ceiling could be: just under the next level that failed, or was past the knee."""
+        above = [step.level for step in self.steps if step.level > (self.level or 0)]
+        if self.slo_level:
+            above = [self.first_failing] if self.first_failing else []
+        return math.inf if self.at_least or not above else min(above) - (self.unit is LoadModel.USERS)
+
+    @property
+    def is_exact(self) -> bool:
+        """As far as a search would narrow it."""
+        return self.level is not None and self.upper_bound <= NARROW_TO * self.level
+
+    @property
+    def has_unjudged_step(self) -> bool:
+        """Whether a level that may have been the ceiling was run and got no verdict."""
+        return bool(self.slo_level) and any((self.level or 0) < step.level <= self.upper_bound for step in self.steps)

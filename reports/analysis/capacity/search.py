@@ -9,12 +9,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from reports.analysis.capacity.results import Level, SearchEnd, Step, StepReason
+from reports.analysis.capacity.results import NARROW_TO, Level, SearchEnd, Step, StepReason
 from telemetry.records import LoadModel
 from telemetry.results import Verdict
 
 DEFAULT_CAPS = {LoadModel.USERS: 4096, LoadModel.RATE: 1000}
-NARROW_TO = 1.07  # the bracket's upper edge over its lower
 STILL_GROWING = 1.05  # what doubling the load must add to throughput
 MOST_STEPS = 30
 _LOWEST_SHARE_OF_START = 1 / 20

@@ -20,7 +20,7 @@ from telemetry.metrics import ERROR_SHARE, Timing
 from telemetry.records import Cancellation, LoadModel
 from telemetry.results import Figures, Verdict
 from telemetry.slo import Slo
-from telemetry.sql import END_US, WAITED_MS, percentile, quote
+from telemetry.sql import END_US, START_US, WAITED_MS, percentile, quote
 from telemetry.store.db import Db
 from telemetry.units import ratio, utc
 
@@ -32,7 +32,6 @@ _FIRST_REQUESTS_S, _FIRST_REQUESTS_SHARE, _FIRST_ENDED_PERCENT = 0.5, 0.1, 90
 # A count has grown when it rose by this share and by this many standard deviations.
 _GROWTH_SHARE, _GROWTH_DEVIATIONS = 0.1, 2
 _LEAST_QUEUE_GROWTH, _QUEUE_SHARE_OF_ARRIVALS = 3, 0.03
-_WAVE_REPLIES = 10  # a window shorter than this many replies still shows closed users' waves
 _WORKER_SILENT_S = 1
 _LEAST_HANG_S = 2  # at a step's very end, when there is no waiting longer
 _HUNG_TIMES = 5  # the longest that a served request took
@@ -111,10 +110,12 @@ class StepJudge:
             f"""SELECT max({WAITED_MS}) / 1000, max(latency_ms) / 1000, count(*) FILTER (epoch(sent_at) > {oldest_s})
                 FROM {run.requests} WHERE outcome = 'ok'"""
         )
+        # An embedding has no tokens to show that the server is alive.
+        answered_s = db.value(f"SELECT max({END_US}) / 1e6 FROM {run.requests} WHERE outcome = 'ok'")
         output_s, heard_s = db.values(
             f"SELECT epoch(max(ts) FILTER (output_tokens > 0)), epoch(max(ts)) FROM {run.table('ticks')}"
         )
-        silent_s = (heard_s or 0) - max(output_s or 0, oldest_s)
+        silent_s = (heard_s or 0) - max(output_s or 0, answered_s or 0, oldest_s)
         if longest_s is None:  # nothing says how long a first prompt may take, so it has until the step's end
             return bool(now_s - self._began_s >= self._rules.longest_s and silent_s >= HUNG_S)
         is_overtaken = overtaken_by >= FEWEST_FOR_AN_SLO and now_s - oldest_s >= max(HUNG_S, _HUNG_TIMES * longest_s)
@@ -216,11 +217,10 @@ class StepJudge:
             verdict, reason = Verdict.UNKNOWN, StepReason.RECORDS_MISSING
         elif too_short:
             verdict, reason = Verdict.UNKNOWN, StepReason.TOO_SHORT
-        tokens_per_s, in_flight = db.values(
-            f"""SELECT sum(tokens), sum(in_flight) FROM (
-                SELECT sum(output_tokens) * 1000 / sum(span_ms) AS tokens, avg(in_flight) AS in_flight
-                FROM {held.table("ticks")} GROUP BY worker)"""
+        in_flight = db.value(
+            f"SELECT sum(n) FROM (SELECT avg(in_flight) AS n FROM {held.table('ticks')} GROUP BY worker)"
         )
+        served_per_s, tokens_per_s = self._rates(until_s, now_s)
         return Step(
             unit=self._rules.unit,
             level=self._level,
@@ -228,7 +228,7 @@ class StepJudge:
             end=utc(until_s),
             duration_s=until_s - self._from_s,
             figures=figures,
-            requests_per_s=self._served_per_s(figures, until_s, tokens_per_s),
+            requests_per_s=served_per_s,
             output_tokens_per_s=tokens_per_s,
             user_tokens_per_s=ratio(tokens_per_s, in_flight),
             mean_in_flight=in_flight,
@@ -246,14 +246,25 @@ class StepJudge:
         too_few = requests < self._rules.fewest_requests or figures.still_open > MOST_OPEN_SHARE * requests
         return too_few or self._load_grows(until_s)
 
-    def _served_per_s(self, figures: Figures, until_s: float, tokens_per_s: float | None) -> float:
-        totals, window_s = figures.totals, until_s - self._from_s
-        if figures.still_open:  # many of the window's own are still queued, so count those that ended in it
-            ended = f"outcome = 'ok' AND {END_US} BETWEEN {self._from_s * 1e6} AND {until_s * 1e6}"
-            return int(self._db.value(f"SELECT count(*) FROM {self._run.requests} WHERE {ended}")) / window_s
-        # Closed users move in waves, which a short window miscounts. Tokens flow evenly, so they give its true length.
-        in_waves = not self._is_open_load and window_s * 1000 < _WAVE_REPLIES * (totals.latency_ms.p50 or 0)
-        return totals.ok / ((in_waves and ratio(totals.output_tokens, tokens_per_s)) or window_s)
+    def _rates(self, until_s: float, now_s: float) -> tuple[float, float | None]:
+        """Replies and tokens a second. Each request counts for the share of its time that lay in the window.
+
+        Whole replies would miscount closed users' waves, and chunks would miscount tokens. But a request that is
+        still open has no share yet, so where many are, it goes by what arrived.
+        """
+        from_us, until_us, window_s = self._from_s * 1e6, until_s * 1e6, until_s - self._from_s
+        sent = self._run.within(None, until_s)
+        share = f"(least({END_US}, {until_us}) - greatest({START_US}, {from_us})) / nullif({END_US} - {START_US}, 0)"
+        requests, served, tokens, ended = self._db.values(
+            f"""SELECT count(*), sum(share) FILTER (outcome = 'ok'), sum(share * output_tokens),
+                count(*) FILTER (outcome = 'ok' AND {END_US} <= {until_us})
+                FROM (SELECT *, coalesce({share}, 1) AS share FROM {sent.requests} WHERE {END_US} > {from_us})"""
+        )
+        if self._open_count(sent) <= MOST_OPEN_SHARE * requests:
+            return (served or 0) / window_s, (tokens or 0) / window_s
+        ticks = self._window(now_s).table("ticks")
+        each = f"SELECT sum(output_tokens) * 1000 / sum(span_ms) AS n FROM {ticks} GROUP BY worker"
+        return ended / window_s, self._db.value(f"SELECT sum(n) FROM ({each})")
 
 
 def _sent(scope: Scope) -> str:

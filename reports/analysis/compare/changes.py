@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TypeVar
 
-from reports.analysis.capacity.ceiling import upper_bound
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.statistics import Estimate, block_bootstrap, margin, pooled_percentile
 from telemetry.figures.outages import Outage
@@ -95,9 +94,12 @@ def downtime_change(a: Sequence[Outage], b: Sequence[Outage], min_change: float)
 def ceiling_change(a: Ceiling, b: Ceiling, min_change: float) -> Change:
     if not (a.level and b.level) or a.unit is not b.unit:
         return Change(CEILING, a.level, b.level)
-    change, (low, high) = b.level / a.level - 1, (b.level / upper_bound(a) - 1, upper_bound(b) / a.level - 1)
+    change, (low, high) = b.level / a.level - 1, (b.level / a.upper_bound - 1, b.upper_bound / a.level - 1)
     verdict = _verdict(CEILING, change, (low, high), min_change) if change else None
-    return Change(CEILING, a.level, b.level, change, (low, high) if math.isfinite(high) else None, verdict)
+    interval = (low, high) if math.isfinite(high) else None
+    if a.has_unjudged_step or b.has_unjudged_step:  # such a level is only the low end of a range
+        return Change(CEILING, a.level, b.level, None, interval, verdict or ChangeVerdict.UNKNOWN)
+    return Change(CEILING, a.level, b.level, change, interval, verdict)
 
 
 def overall(found: Sequence[Change]) -> ChangeVerdict:

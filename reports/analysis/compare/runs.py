@@ -8,9 +8,10 @@ from reports.analysis.compare.changes import Change, ChangeVerdict, ceiling_chan
 from telemetry.errors import BadInput
 from telemetry.figures.generator import generator_figures
 from telemetry.figures.outages import outages
-from telemetry.figures.scope import Scope
+from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.time_blocks import cut_into_blocks
-from telemetry.metrics import CEILING, ERROR_SHARE, MIN_CHANGE
+from telemetry.figures.totals import output_tokens_per_s
+from telemetry.metrics import CEILING, DOWNTIME, ERROR_SHARE, MIN_CHANGE
 from telemetry.records import LoadModel, Run, RunSource
 from telemetry.store.db import Db
 
@@ -19,6 +20,7 @@ WORKLOAD = (
     "scenario", "load_model", "users", "rate", "arrivals", "prompt_tokens", "output_tokens", "mix", "stages",
     "extra_body", "trace_checksum", "speed", "copies", "steps",
 )  # fmt: skip
+ADDED_WORKLOAD = ("api", "no_stream", "locust_option")  # apart, since a night's history is keyed by the list above
 _UNREMARKABLE = {"name", "notes", "tag", "duration", "warmup", "timeout", "grace"}  # or shown under another key
 
 
@@ -33,6 +35,7 @@ class Comparison:
     settings_that_differ: dict[str, tuple[object, object]]
     workload_differences: list[str]  # those of them that change the traffic
     limited: tuple[bool, bool]  # whether the generator was the limit, in A and in B
+    pruned: tuple[bool, bool]  # whether rows that would have been compared are gone
     ceilings: tuple[Ceiling, Ceiling] | None
     slos_differ: bool
     common_steps: tuple[Step, Step] | None  # where two ceilings' other figures come from
@@ -42,7 +45,7 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comp
     if (a.source is RunSource.CEILING) != (b.source is RunSource.CEILING):
         raise BadInput("One of these is a ceiling and the other is not. Compare two runs, or two ceilings.")
     differing, scopes, found = _differing_settings(a, b), [Scope.of(a), Scope.of(b)], list[Change]()
-    workload = [key for key in (*WORKLOAD, "source") if key in differing]
+    workload = [key for key in (*WORKLOAD, *ADDED_WORKLOAD, "source") if key in differing]
     ceilings, steps, slos_differ = None, None, False
     if a.source is RunSource.CEILING:
         ceilings = stored_ceiling(db, a), stored_ceiling(db, b)
@@ -54,13 +57,18 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comp
             scope.within(step.start.timestamp(), step.end.timestamp())
             for scope, step in zip(scopes, steps or (), strict=False)
         ]
-    limited = (False, False)
+    limited = pruned = (False, False)
     if scopes:
         # Under open load, or real traffic, throughput follows the demand.
         same_closed_load = not workload and a.known_settings.load_model is LoadModel.USERS
         in_a, in_b = scopes
-        found += changes(cut_into_blocks(db, in_a), cut_into_blocks(db, in_b), min_change, same_closed_load)
-        found.append(downtime_change(outages(db, in_a), outages(db, in_b), min_change))
+        rates = [step.output_tokens_per_s for step in steps] if steps else [output_tokens_per_s(db, s) for s in scopes]
+        blocks_a, blocks_b = (cut_into_blocks(db, scope, rate) for scope, rate in zip(scopes, rates, strict=True))
+        found += changes(blocks_a, blocks_b, min_change, same_closed_load)
+        pruned = (is_pruned(db, in_a), is_pruned(db, in_b))
+        is_seen = not any(pruned) and all(db.exists(f"FROM {scope.requests}") for scope in scopes)
+        downtime = downtime_change(outages(db, in_a), outages(db, in_b), min_change)
+        found.append(downtime if is_seen else Change(DOWNTIME, None, None))
         limited = (bool(generator_figures(db, in_a).limited), bool(generator_figures(db, in_b).limited))
     has_data = any(change.metric is ERROR_SHARE or (change.metric is CEILING and change.change) for change in found)
     measured = has_data and not any(limited)
@@ -74,6 +82,7 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comp
         settings_that_differ=differing,
         workload_differences=workload,
         limited=limited,
+        pruned=pruned,
         ceilings=ceilings,
         slos_differ=slos_differ,
         common_steps=steps,

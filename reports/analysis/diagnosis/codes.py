@@ -115,4 +115,6 @@ class Doubt(StrEnum):
     REQUESTS_LEFT_HANGING = "requests_left_hanging"
     GENERATOR_LIMITED = "generator_limited"
     RECORDS_MISSING = "records_missing"
+    ROWS_PRUNED = "rows_pruned"
+    UNREAD_FAILURES = "unread_failures"
     CHECK_CRASHED = "check_crashed"

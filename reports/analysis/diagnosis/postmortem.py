@@ -31,7 +31,7 @@ from reports.analysis.diagnosis.incidents import Incident, find_incidents
 from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.report import Report, run_report
 from telemetry.errors import CannotMeasure
-from telemetry.figures.scope import Scope
+from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent
 from telemetry.records import LoadModel, Run, RunSource, ServerProtocol
 from telemetry.store.db import Db
@@ -86,6 +86,8 @@ def diagnose(db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | Non
     whole = Scope.of(runs[0]) if len(runs) == 1 else Scope(scope.run_ids)
     searched = whole.within(scope.since_s and scope.since_s - DAY_S, scope.until_s and scope.until_s + DAY_S)
     if (span_s := _span_s(db, scope, searched)) is None:
+        if is_pruned(db, scope):
+            raise CannotMeasure("The rows of that run or span were pruned. 'tidegauge report' has what was kept.")
         raise CannotMeasure("There is nothing to explain: no requests, readings or events in that run or span.")
     is_fpga = {run.protocol for run in runs if run.protocol} == {ServerProtocol.FPGA}
     is_closed_load = any(run.known_settings.load_model in (LoadModel.USERS, LoadModel.LOCUST) for run in runs)
@@ -109,7 +111,7 @@ def diagnose(db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | Non
         caveats=caveats,
         ruled_out=ruled_out,
         not_checked=not_checked,
-        doubts=search.doubts(span_s, incidents),
+        doubts=search.doubts(scope, span_s, incidents),
         impact=impact_of(context, scope, span_s, incidents, downtime_known),
         ceiling=latest_ceiling(db, targets.pop()) if len(targets) == 1 else None,
     )
@@ -173,7 +175,7 @@ class _Search:
                 need = cause.needs(context) if can_judge else Need.TIMED_REQUESTS
                 yield NotChecked(cause.code, need) if need else RuledOut(cause.code, ground)
 
-    def doubts(self, span_s: tuple[float, float], incidents: Sequence[Incident]) -> list[Doubt]:
+    def doubts(self, asked: Scope, span_s: tuple[float, float], incidents: Sequence[Incident]) -> list[Doubt]:
         context, totals, generator = self.context, self.context.figures.totals, self.context.figures.generator
         has_crashed = any(isinstance(result, NotChecked) and result.error for result in self.results)
         is_timed, explained = bool(totals.latency_ms.count), sum(len(h.failed) for i in incidents for h in i.harms)
@@ -191,6 +193,8 @@ class _Search:
             Doubt.REQUESTS_LEFT_HANGING: totals.stalled,
             Doubt.GENERATOR_LIMITED: generator.limited,
             Doubt.RECORDS_MISSING: generator.gaps,
+            Doubt.ROWS_PRUNED: is_pruned(context.db, asked),
+            Doubt.UNREAD_FAILURES: any(unread.failed for unread in context.figures.unread_posts),
             Doubt.CHECK_CRASHED: has_crashed,
         }
         return [doubt for doubt, is_found in found.items() if is_found]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from reports.analysis.capacity.ceiling import FALL_SHARE
 from telemetry.errors import BadInput, suggestion
 from telemetry.figures.outages import HUNG_S, SHORTEST_S
+from telemetry.wire.pace import LUMP_TPOT_MS
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Thresholds:
     knee_drop: float = FALL_SHARE
     kv_share: float = 0.95
     memory_share: float = 0.05
-    lump_tpot_ms: float = 0.2
+    lump_tpot_ms: float = LUMP_TPOT_MS
 
 
 def parse_thresholds(pairs: Sequence[str]) -> Thresholds:

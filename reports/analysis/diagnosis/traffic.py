@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reports.analysis.diagnosis.scan import Floats, Indexes, Mask
+from telemetry.figures.replicas import as_scraped
 from telemetry.figures.scope import Scope
 from telemetry.sql import FAILED, GENERATOR_FAULT, STALLED, UNANSWERED, second_of
 from telemetry.store.db import Db
@@ -50,7 +51,7 @@ _LABELS = {
     "replica": REPLICA,
     "client": "visitor",
     "outcome": f"if({UNANSWERED}, '{UNANSWERED_KIND}', outcome)",
-    "workload": "concat_ws(' ', workload, kind, is_other, prompt_tokens IS NULL)",
+    "workload": "concat_ws(' ', workload, kind, api, streamed, is_other, prompt_tokens IS NULL)",
 }
 
 
@@ -170,7 +171,8 @@ def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true") ->
     stride = max(1, math.ceil(count / MOST_ROWS))
     columns = [f"coalesce(({sql})::DOUBLE, 'nan') AS _{name}" for name, sql in _NUMBERS.items()]
     columns += [f"coalesce({sql}, false) AS _{name}" for name, sql in _FLAGS.items()]
-    columns += [f"{sql} AS _{name}" for name, sql in _LABELS.items()]
+    labels = _LABELS | {"replica": as_scraped(db, scope, REPLICA)}
+    columns += [f"{sql} AS _{name}" for name, sql in labels.items()]
     workloads = "SELECT run_id, concat_ws(' ', source, scenario, coalesce(target, name, run_id)) AS workload FROM runs"
     db.execute(
         f"""CREATE OR REPLACE TEMP TABLE _traffic AS SELECT {", ".join(columns)}

@@ -113,6 +113,8 @@ def doubt_words(diagnosis: Diagnosis) -> list[str]:
         Doubt.REQUESTS_LEFT_HANGING: f"{count(totals.stalled, 'request')} had gone silent when the run ended",
         Doubt.GENERATOR_LIMITED: "the load generator was the limit, so the timings include its own delay",
         Doubt.RECORDS_MISSING: "some records are missing",
+        Doubt.ROWS_PRUNED: "earlier rows were pruned",
+        Doubt.UNREAD_FAILURES: "requests that the recorder could not read failed, as its report shows",
         Doubt.CHECK_CRASHED: "a check crashed",
     }
     return [words[doubt] for doubt in diagnosis.doubts]

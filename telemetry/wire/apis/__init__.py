@@ -1,10 +1,18 @@
 """One file for each HTTP API."""
 
+from telemetry.errors import BadInput, suggestion
 from telemetry.wire.api import Api
-from telemetry.wire.apis import chat
+from telemetry.wire.apis import chat, completions, embeddings, messages, responses
 
-APIS = (chat.API,)
+APIS = (chat.API, completions.API, messages.API, responses.API, embeddings.API)
 DEFAULT_API = chat.API
+_BY_NAME = {api.name: api for api in APIS}
+
+
+def api_named(name: str, place: str = "--api") -> Api:
+    if name not in _BY_NAME:
+        raise BadInput(f"{place}: there is no API '{name}'. {suggestion(name, _BY_NAME)}")
+    return _BY_NAME[name]
 
 
 def api_at(path: str) -> Api | None:
@@ -12,6 +20,7 @@ def api_at(path: str) -> Api | None:
     return next((api for api in APIS if path.rstrip("/").endswith(api.path)), None)
 
 
-def api_to_read(path: str) -> Api | None:
-    """The API that can decode the replies from this path."""
-    return api_at(path) or next((api for api in APIS if path.rstrip("/").endswith(api.also_reads)), None)
+def api_ending(path: str) -> Api | None:
+    """The same, with or without its /v1."""
+    fitting = (api for api in APIS if path.rstrip("/").endswith(api.ending))
+    return max(fitting, key=lambda api: len(api.ending), default=None)

@@ -1,15 +1,13 @@
-"""OpenAI's chat completions, as vLLM and llama.cpp speak them."""
+"""OpenAI's chat completions, as vLLM, llama.cpp and the gateways in front of them speak it."""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
+from telemetry.records import Request
 from telemetry.wire.api import Api, Prompt
-from telemetry.wire.http_reply import HttpReply, error_message
-
-_MAX_FINISH_CHARS = 40
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+from telemetry.wire.http_reply import Count, HttpReply, error_message
 
 
 class _Function(msgspec.Struct, gc=False):
@@ -23,28 +21,38 @@ class _CallDelta(msgspec.Struct, gc=False):
     function: _Function | None = None
 
 
+class _Part(msgspec.Struct, gc=False):
+    text: str | None = None
+    thinking: "str | list[_Part] | None" = None
+
+
 class _Delta(msgspec.Struct, gc=False):
-    content: str | None = None
+    content: str | list[_Part] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
     tool_calls: list[_CallDelta] | None = None
 
 
 class _Choice(msgspec.Struct, gc=False):
     delta: _Delta | None = None
     message: _Delta | None = None
-    text: str | None = None  # /v1/completions, which the recorder sees
+    text: str | None = None  # plain completions have this in place of both
     finish_reason: str | None = None
 
 
-class _PromptDetails(msgspec.Struct, gc=False):
+class _Details(msgspec.Struct, gc=False):
     cached_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
 
 
 class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
-    prompt_tokens_details: _PromptDetails | None = None
+    total_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
 
 
 class _Timings(msgspec.Struct, gc=False):
@@ -56,6 +64,7 @@ class _Timings(msgspec.Struct, gc=False):
 
 
 class _Chunk(msgspec.Struct, gc=False):
+    id: Any = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     timings: _Timings | None = None
@@ -66,69 +75,101 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
+def _text_in(parts: str | list[_Part] | None) -> str:
+    return "".join(part.text or "" for part in parts) if isinstance(parts, list) else parts or ""
+
+
 class ChatReply(HttpReply):
-    __slots__ = ()
+    __slots__ = ("_call_keys", "_may_be_banner")
+
+    def __init__(self, record: Request, sent_s: float, keep_text: bool = False) -> None:
+        super().__init__(record, sent_s, keep_text)
+        self._call_keys: dict[int | None, int] = {}  # the call that each index now stands for
+        self._may_be_banner = True
 
     def take_event(self, data: bytes, at_s: float) -> None:
         try:
             chunk = _decode(data)
         except (ValueError, RecursionError):
-            if (mended := self._take_undecodable(data, at_s)) is None:
+            if (mended := self.mended(_decode, data, at_s)) is None:
                 return
             chunk = mended
         if chunk.choices:
             choice = chunk.choices[0]
             delta = choice.delta or choice.message or _Delta(choice.text)
-            if delta.content or delta.tool_calls or delta.reasoning or delta.reasoning_content:
-                self.output(at_s)
-                if self.text is not None and delta.content:
-                    self.keep_text(delta.content)
-                if delta.tool_calls:
-                    self._take_calls(delta.tool_calls, at_s)
+            if self._may_be_banner:
+                self._pass_banner(chunk, choice, delta)
+            if (text := delta.content) and isinstance(text, str) and not delta.tool_calls:  # nearly every event
+                self.take_output(at_s, text)
+                if self.text is not None:
+                    self.keep_text(text)
+            else:
+                self._take_any(delta, at_s)
             if choice.finish_reason:
-                self.record.finish_reason = choice.finish_reason[:_MAX_FINISH_CHARS]
+                self.finish(choice.finish_reason, at_s)
         if chunk.error or (chunk.message and not chunk.choices):
             self.error = error_message(data)
         if chunk.usage:
-            usage, details = chunk.usage, chunk.usage.prompt_tokens_details
-            self.count_tokens(usage.prompt_tokens, usage.completion_tokens, details.cached_tokens if details else None)
-            if self.chunks == 1 and not self.record.finish_reason:
-                self.first_chunk_tokens = self.tokens
+            self._take_usage(chunk.usage, at_s)
         elif (timings := chunk.timings) and not self.is_counted:
-            prompt = None if timings.prompt_n is None else timings.prompt_n + (timings.cache_n or 0)
-            self.count_tokens(prompt, timings.predicted_n, timings.cache_n)
+            self.count_prompt((timings.prompt_n or 0) + (timings.cache_n or 0), timings.cache_n)
+            self.count_tokens(timings.predicted_n, at_s)
 
-    def _take_undecodable(self, data: bytes, at_s: float) -> _Chunk | None:
-        if data.strip() == b"[DONE]":
-            self.done_s = at_s
-        elif data.strip():
-            try:  # a token may end inside a character, which is bad UTF-8 but no failure
-                text = json.dumps(json.loads(data.decode(errors="replace")), ensure_ascii=False)
-                return _decode(text.encode(errors="replace"))
-            except (ValueError, RecursionError):
-                self.error = self.error or "the server sent an event that is not a chat completion chunk"
-        return None
+    def _pass_banner(self, chunk: _Chunk, choice: _Choice, delta: _Delta) -> None:
+        """A proxy may report a model's loading as reasoning. Unlike the model's own chunks, those have no id."""
+        if chunk.id and not choice.finish_reason:
+            self.forget_output()
+        self._may_be_banner = not (chunk.id or delta.content or delta.tool_calls)
 
-    def _take_calls(self, deltas: list[_CallDelta], at_s: float) -> None:
-        for delta in deltas:
-            # Without an index, an id starts a new call, and anything else goes on with the last.
-            index = delta.index if delta.index is not None else len(self.calls) - (not delta.id and bool(self.calls))
-            function = delta.function or _Function()
-            piece = json.dumps(function.arguments) if isinstance(function.arguments, dict) else function.arguments
-            self.add_to_call(index, delta.id, function.name, piece, at_s)
+    def _take_any(self, delta: _Delta, at_s: float) -> None:
+        text = _text_in(delta.content) or delta.refusal or ""
+        reasoning = delta.reasoning or delta.reasoning_content or ""
+        if isinstance(delta.content, list):
+            reasoning += "".join(_text_in(part.thinking) for part in delta.content)
+        self.shows_reasoning |= bool(reasoning)
+        self.keep_text(text)
+        calls = "".join(self._take_call(call, at_s) for call in delta.tool_calls or ())
+        if text or reasoning or delta.tool_calls:
+            self.take_output(at_s, reasoning + text + calls)
+        else:
+            self.take_blank(at_s)
+
+    def _take_call(self, delta: _CallDelta, at_s: float) -> str:
+        """Returns its text. Some servers give no index, or the same one to every call, so a new id begins one too."""
+        function = delta.function or _Function()
+        key = self._call_keys.get(delta.index)
+        earlier = None if key is None else self.calls.get(key)
+        if key is None or (earlier and function.name and delta.id and earlier.id and delta.id != earlier.id):
+            key = len(self.calls)
+        self._call_keys[delta.index] = self._call_keys[None] = key
+        piece = json.dumps(function.arguments) if isinstance(function.arguments, dict) else function.arguments
+        self.add_to_call(key, delta.id, function.name, piece, at_s)
+        return f"{function.name or ''}{piece or ''}"
+
+    def _take_usage(self, usage: _Usage, at_s: float) -> None:
+        prompt, output, details = usage.prompt_tokens, usage.completion_tokens, usage.completion_tokens_details
+        self.count_prompt(prompt, usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None)
+        if output is not None and (reasoning := (details and details.reasoning_tokens) or usage.reasoning_tokens):
+            self.reasoning_tokens = reasoning
+            is_counted_apart = reasoning > output or usage.total_tokens == (prompt or 0) + output + reasoning
+            output += reasoning * is_counted_apart
+        self.count_tokens(output, at_s)
 
 
-def _encode(prompt: Prompt) -> dict[str, Any]:
+def common_fields(prompt: Prompt) -> dict[str, Any]:
+    """Those that plain completions have too."""
     usage = {"include_usage": True} | ({"continuous_usage_stats": True} if prompt.running_usage else {})
     return {
         "model": prompt.model,
-        "stream": True,
-        "stream_options": usage,
-        "messages": prompt.messages,
+        "stream": prompt.stream,
+        "stream_options": usage if prompt.stream else None,
         "max_tokens": prompt.max_tokens,
-        "tools": prompt.tools,
         "ignore_eos": prompt.ignore_eos,
     }
+
+
+def _encode(prompt: Prompt) -> dict[str, Any]:
+    return common_fields(prompt) | {"messages": prompt.messages, "tools": prompt.tools}
 
 
 API = Api(
@@ -136,7 +177,8 @@ API = Api(
     path="/v1/chat/completions",
     encode=_encode,
     reply=ChatReply,
+    prompt_fields=("tools", "messages"),
+    limit_fields=("max_tokens", "max_completion_tokens"),
     supports_tools=True,
     has_chat_template=True,
-    also_reads=("/completions",),
 )

@@ -5,7 +5,6 @@ import contextlib
 import http.client
 import json
 import resource
-import signal
 import time
 
 import aiohttp
@@ -13,19 +12,7 @@ import pytest
 
 from loadgen.sim.host import simulator
 from support.processes import wait_for
-from support.servers import HELLO, event, free_port, listening, post, scripted
-
-
-def recorder(cli, target, flags="", **options):
-    port = free_port()
-    process = cli.start(f"record --target {target} --port {port} --json {flags}", **options)
-    wait_for(lambda: listening(port))
-    return process, port
-
-
-def stop(cli, process, status=0):
-    process.send_signal(signal.SIGINT)
-    return json.loads(cli.finish(process, status).out or "null")
+from support.servers import HELLO, event, listening, post, recorder, scripted, stop
 
 
 def test_record_passes_http_through_unchanged_and_keeps_no_text_or_address(cli):
@@ -125,3 +112,32 @@ def test_a_client_that_gives_up_on_silence_is_a_failure_and_one_that_stops_a_rep
         report = stop(cli, process)
     assert (report["outcomes"], report["unanswered"]) == ({"ok": 1, "cancelled": 3}, 2)
     assert [row["unanswered"] for row in cli.sql("FROM requests ORDER BY sent_at")] == [None, True, True, False]
+
+
+def test_odd_and_long_headers_pass_and_recording_goes_on(cli):
+    def answer(handler):
+        whole = b'{"choices": [{"message": {"content": "Hello"}, "finish_reason": "stop"}]}'
+        handler.answer(200, whole, [("X-Upstream", "caf\xe9:80"), ("Set-Cookie", "c" * 20_000)])
+
+    with scripted(answer) as server:
+        process, port = recorder(cli, server.url, "--keep-addresses")
+        for headers in ({"X-Forwarded-For": "caf\xe9"}, {"Authorization": "a" * 20_000}, {}):
+            response = post(port, **headers)
+            assert (response.status, len(response.headers["Set-Cookie"]), bool(response.read())) == (200, 20_000, True)
+        assert stop(cli, process)["outcomes"] == {"ok": 3}
+    assert len(server.seen[1]["headers"]["Authorization"]) == 20_000
+
+
+def test_a_long_prompt_is_hashed_and_an_unknown_post_is_told(cli):
+    with scripted() as server:
+        process, port = recorder(cli, server.url)
+        post(port, json.dumps({"messages": [{"role": "user", "content": "word " * 500_000}]}).encode()).read()
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("POST", "/api/generate?key=secret", b"{}")
+            assert connection.getresponse().status == 404
+        report = stop(cli, process)
+    assert len(cli.sql("FROM requests")[0]["prefix_hashes"]) > 3000
+    assert report["notes"] == [
+        "1 POST to /api/generate could not be read, and 1 of them failed. The figures lack them."
+    ]
+    assert ("/api/generate" in process.err, "unread_failures" in cli.json("postmortem")["doubts"]) == (True, True)

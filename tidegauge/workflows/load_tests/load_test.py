@@ -17,14 +17,15 @@ from dashboards.live import LiveStats
 from dashboards.terminal import TerminalView, say, warn
 from loadgen.plan import Ended, Start, Stop
 from loadgen.processes import LocustProcesses, error_of
-from telemetry.errors import BadInput, TidegaugeError
+from loadgen.target import from_environment
+from telemetry.errors import TidegaugeError
 from telemetry.journal import JournalReader, JournalWriter, journal_path
-from telemetry.records import Batch, Request, RunSource
+from telemetry.records import Batch, RunSource
 from tidegauge.workflows.load_tests.planning import GRACE_S, Planned
+from tidegauge.workflows.load_tests.refusals import Refusals, unlisted_model
 from tidegauge.workflows.load_tests.workers import start_locust
 
 POLL_S = 0.25
-_HOPELESS_STATUSES, _HOPELESS_AFTER = (401, 403, 404, 405), 3
 
 
 def get_ready(planned: Planned, store: Path, processes: LocustProcesses) -> None:
@@ -36,6 +37,9 @@ def get_ready(planned: Planned, store: Path, processes: LocustProcesses) -> None
     if planned.load.scenario == "replay":
         prepare_trace(planned, store, processes.trace)
     preflight(planned.plan.target)
+    if planned.plan.target.is_unlisted:
+        planned.notes.append(f"{unlisted_model(planned.plan.target)} It was asked for all the same.")
+        warn(planned.notes[-1])
     check_store(store)
     if planned.load.tokenizer:
         calibrate_locally(planned.plan.target, planned.load.tokenizer)
@@ -80,7 +84,7 @@ class LoadTest:
         self._deadline_s = time.monotonic() + time_limit_s
         self._journal = JournalReader(journal_path(store, self.run.run_id))
         self._heeded_interrupts = 0
-        self._refusals: list[Request] | None = []  # None once anything else has been seen
+        self._refusals = Refusals(planned)
 
     @contextlib.contextmanager
     def started(self, show: bool) -> Iterator[None]:
@@ -107,7 +111,9 @@ class LoadTest:
     def update(self, ended: Ended | None) -> None:
         for batch in self._journal.batches():
             self.stats.add(batch)
-            self._stop_if_all_refused(batch.requests, ending=ended is not None)
+            if refused := self._refusals.error_after(batch.requests, is_ending=ended is not None):
+                self.error = refused
+                self.processes.send(Stop(0))
         if ended:
             self.over = True
             self.error = self.error or (error_of(ended) if ended.error else None)
@@ -130,27 +136,10 @@ class LoadTest:
 
         load, tls = self.planned.load, self.planned.plan.target.tls_context() or True
         with self.side_journal("scraper") as journal:
-            scraper = Scraper(load.replica, load.node, journal.append, warn, tls)
+            key = from_environment(load.replica_key_env, "--replica-key-env") if load.replica_key_env else None
+            scraper = Scraper(load.replica, load.node, journal.append, warn, tls, key)
             with scraper.in_background():
                 yield
-
-    def _stop_if_all_refused(self, requests: list[Request], ending: bool) -> None:
-        """Some servers list their models to anyone, so a wrong key or model shows only now."""
-        if self._refusals is None or not requests:
-            return
-        if any(request.http_status not in _HOPELESS_STATUSES for request in requests):
-            self._refusals = None
-            return
-        self._refusals += requests
-        if ending or len(self._refusals) >= min(_HOPELESS_AFTER, self.planned.plan.requests or math.inf):
-            from loadgen.preflight import KEY_ADVICE
-
-            first, self._refusals = self._refusals[0], None
-            advice = KEY_ADVICE if first.http_status in (401, 403) else "Check --target and --model."
-            self.error = BadInput(
-                f"{self.run.target} refused every request (HTTP {first.http_status}: {first.error}). {advice}"
-            )
-            self.processes.send(Stop(0))
 
 
 @contextlib.contextmanager

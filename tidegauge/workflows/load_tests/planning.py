@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from loadgen.plan import Plan
-from loadgen.scenario import Agent, Replay, Scenario, load_scenario, stages_of
-from loadgen.target import DEFAULT_TIMEOUT_S, Target, parse_header, parse_url, protocol_of, shown_url
+from loadgen.scenario import Agent, Chat, Replay, Scenario, Traffic, load_scenario, stages_of
+from loadgen.target import DEFAULT_TIMEOUT_S, Target, from_environment, parse_header, parse_url, protocol_of, shown_url
 from loadgen.traffic.arrivals import PATTERNS, Stage
 from loadgen.traffic.lengths import LARGEST
 from telemetry.errors import BadInput, suggestion
@@ -21,12 +21,15 @@ from telemetry.files.text import read_small
 from telemetry.records import LoadModel, Run, RunSource, ServerProtocol
 from telemetry.slo import Slo, parse_slo
 from telemetry.units import parse_duration_s
+from telemetry.wire.apis import api_named
 from tidegauge.load import Duration, Load
 from tidegauge.workflows.runs import new_run, parse_tags
 
 GRACE_S = 15.0
 _LAST_REQUESTS_GRACE_S = 30.0  # on top of --timeout: with --requests, the last ones have only just begun
 _SECRET = re.compile(r"(key|token)$|secret|passw|auth|credential|cookie", re.IGNORECASE)
+# Runs are compared by their settings. Earlier releases lacked these, so they are stored only where they are used.
+_STORED_IF_SET = ("api", "no_stream", "replica_key_env", "max_pause", "locust_option")
 _RANGES = {
     "users": (1, 1_000_000),
     "rate": (1e-6, 1_000_000),
@@ -58,6 +61,7 @@ class Planned:
             "node": list(map(shown_url, self.load.node)),
             "header": list(target.headers),  # names only: a value may be a secret
             "extra_body": _without_secrets(target.extra_body),
+            "locust_option": _without_secrets(dict(option.partition("=")[::2] for option in self.load.locust_option)),
             "seed": plan.seed,
             "load_model": plan.model.value,
             "duration_s": plan.duration_s,
@@ -72,7 +76,8 @@ class Planned:
         }
         return new_run(
             source, self.load.name, self.load.tag, scenario=self.load.scenario, target=shown_url(target.url),
-            protocol=target.protocol, model=target.model, simulated=target.simulated, seed=plan.seed, settings=settings,
+            protocol=target.protocol, model=target.model, simulated=target.simulated, seed=plan.seed,
+            settings=_without_unset(settings),
         )  # fmt: skip
 
 
@@ -82,9 +87,13 @@ def _without_secrets(value: Any) -> Any:
     return list(map(_without_secrets, value)) if isinstance(value, list) else value
 
 
+def _without_unset(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value or key not in _STORED_IF_SET}
+
+
 def _described(traffic: Any) -> dict[str, Any]:
     """Without prompt text."""
-    fields: dict[str, Any] = msgspec.to_builtins(traffic)
+    fields: dict[str, Any] = _without_unset(msgspec.to_builtins(traffic))
     return fields | {key: len(fields[key]) for key in ("prompts", "tasks", "tools") if key in fields}
 
 
@@ -97,10 +106,14 @@ def plan_load(load: Load, open_ended: bool = False) -> Planned:
     for flag, urls in (("--replica", load.replica), ("--node", load.node)):
         for url in urls:
             parse_url(url, flag)
+    if load.replica_key_env:
+        from_environment(load.replica_key_env, "--replica-key-env")
     slos, target = list(map(parse_slo, load.slo)), plan_target(load)
     scenario, locustfile = load_scenario(load.scenario)
     scenario = _sized(scenario, load, target)
     _check_kinds(slos, scenario, target)
+    if load.locust_option and not locustfile:
+        raise BadInput("--locust-option is for a locustfile that defines options of its own.")
     model, stages = _load_model(load, scenario)
     duration_s = _positive_s(load.duration, "--duration")
     if duration_s is None and scenario.stages:
@@ -117,6 +130,7 @@ def plan_load(load: Load, open_ended: bool = False) -> Planned:
         scenario=scenario,
         locustfile=locustfile,
         locustfile_name=str(Path(load.scenario).absolute()) if locustfile else "",
+        locustfile_arguments=[f"--{option.lstrip('-')}" for option in load.locust_option],
         model=model,
         stages=stages,
         arrivals=load.arrivals,
@@ -154,6 +168,8 @@ def plan_target(load: Load) -> Target:
         ca_pem=read_small(Path(load.ca_cert)) if load.ca_cert else None,
         api_key_variable=load.api_key_env,
         backend_header=load.backend_header,
+        api_name=load.api,
+        stream=not load.no_stream,
     )
     target.sent_headers()  # raises if a variable is not set
     return target
@@ -169,17 +185,33 @@ def _sized(scenario: Scenario, load: Load, target: Target) -> Scenario:
     is_replay = load.scenario == "replay"
     if is_replay != bool(load.trace or load.from_run) or (load.trace and load.from_run):
         raise BadInput("The replay scenario takes either --trace FILE or --from-run RUN, and no other scenario does.")
-    if not is_replay and (load.speed != 1 or load.copies != 1 or load.loop or load.trace_from or load.trace_to):
-        raise BadInput("--speed, --copies, --loop, --trace-from and --trace-to are for the replay scenario.")
-    has_agents = any(isinstance(traffic, Agent) for traffic in scenario.mix)
-    if has_agents and target.protocol == ServerProtocol.FPGA:
-        raise BadInput("The FPGA server has no tool calls. Use chat or synthetic, or an http:// target.")
-    if has_agents and not target.api.supports_tools:
-        raise BadInput(f"The {target.api.name} API has no tool calls. Use chat or synthetic, or another API's URL.")
+    steers_a_replay = load.loop or load.trace_from or load.trace_to or load.max_pause
+    if not is_replay and (load.speed != 1 or load.copies != 1 or steers_a_replay):
+        raise BadInput("--speed, --copies, --loop, --trace-from, --trace-to and --max-pause are for a replay.")
     sizes = {name: size for name in ("prompt_tokens", "output_tokens") if (size := getattr(load, name))}
     if sizes and (not scenario.mix or isinstance(scenario.mix[0], Replay)):
         raise BadInput("--prompt-tokens and --output-tokens do not apply: a trace or a locustfile sets its own sizes.")
-    return Scenario(mix=[msgspec.structs.replace(traffic, **sizes) for traffic in scenario.mix], stages=scenario.stages)
+    flags = {name: value for name in ("api", "no_stream") if (value := getattr(load, name))}
+    mix = [msgspec.structs.replace(traffic, **sizes, **flags) for traffic in scenario.mix]
+    for traffic in mix:
+        _check_api(traffic, target)
+    if not target.api_name and len(names := {traffic.api for traffic in mix}) == 1:
+        target.api_name = names.pop()  # so that the start-up check speaks it too
+    return Scenario(mix=mix, stages=scenario.stages)
+
+
+def _check_api(traffic: Traffic, target: Target) -> None:
+    if target.protocol == ServerProtocol.FPGA:
+        if isinstance(traffic, Agent):
+            raise BadInput("The FPGA server has no tool calls. Use chat or synthetic, or an http:// target.")
+        if traffic.api or traffic.no_stream:
+            raise BadInput("--api and --no-stream are for http:// targets. The FPGA server has one protocol.")
+        return
+    api = api_named(traffic.api) if traffic.api else target.api
+    if isinstance(traffic, Agent) and not api.supports_tools:
+        raise BadInput(f"The {api.name} API has no tool calls. Use another --api, such as chat, or another scenario.")
+    if isinstance(traffic, Chat) and not api.generates:
+        raise BadInput(f"The {api.name} API holds no conversation. Use the synthetic scenario, or another --api.")
 
 
 def _check_kinds(slos: list[Slo], scenario: Scenario, target: Target) -> None:

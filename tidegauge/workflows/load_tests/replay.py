@@ -5,58 +5,111 @@ from pathlib import Path
 from typing import IO
 
 from loadgen.plan import TraceSpan
-from loadgen.scenario import SYNTHETIC_OUTPUT_TOKENS, SYNTHETIC_PROMPT_TOKENS
 from loadgen.traffic.arrivals import Stage
-from loadgen.traffic.spool import spool
-from loadgen.traffic.traces import Rows, TraceRow, read_trace
+from loadgen.traffic.recorded import RecordedReader, Stored
+from loadgen.traffic.sessions import PauseCap
+from loadgen.traffic.spool import Spooled, spool
+from loadgen.traffic.traces import Rows, read_trace
+from loadgen.traffic.weka import DEFAULT_MAX_PAUSE_S, WekaReader, is_weka
 from telemetry.errors import BadInput
 from telemetry.figures.scope import Scope
 from telemetry.files.times import TimeReader, parse_date_order
-from telemetry.records import REFUSED_SOCKET, LoadModel, ServerProtocol
+from telemetry.records import REFUSED_SOCKET, Cancellation, LoadModel, ServerProtocol
+from telemetry.sql import UNANSWERED, quote
 from telemetry.store.access import reading_run
 from telemetry.units import parse_duration_s
 from tidegauge.workflows.load_tests.planning import Planned
 
+_NO_SHARING = (
+    "so the replay shares none. Its cached share may be far below the original's, and its first tokens slower."
+)
+_LARGEST_CACHE_BLOCK_TOKENS = 256
+
 
 def prepare_trace(planned: Planned, store: Path, file: IO[bytes]) -> None:
-    load, plan = planned.load, planned.plan
+    load = planned.load
     from_s = parse_duration_s(load.trace_from or 0, "--trace-from")
     to_s = math.inf if load.trace_to is None else parse_duration_s(load.trace_to, "--trace-to")
     if to_s <= from_s:
         raise BadInput("--trace-to must be later than --trace-from. Both count from the trace's first row.")
-    if load.trace:
-        form, rows = read_trace(Path(load.trace), TimeReader(date_order=parse_date_order(load.date_order)))
+    cap = PauseCap(math.inf if load.max_pause is None else parse_duration_s(load.max_pause, "--max-pause"))
+    if not load.trace:
+        rows = _stored_rows(planned, store, cap, from_s, to_s)
+        spooled = spool(rows, file, f"The run '{load.from_run}'", 0, math.inf, load.copies)
+    elif is_weka(Path(load.trace)):
+        spooled = _spool_weka(planned, Path(load.trace), file, cap, from_s, to_s)
     else:
-        form, rows = "run", _stored_rows(planned, store)
-    spooled = spool(rows, file, load.trace or f"The run '{load.from_run}'", from_s, to_s, load.copies)
-    plan.trace = TraceSpan(spooled.rows, spooled.duration_s, load.speed, load.loop)
+        spooled = _spool_file(planned, Path(load.trace), file, from_s, to_s)
+    planned.plan.trace = TraceSpan(spooled.rows, spooled.duration_s, load.speed, load.loop, spooled.has_sessions)
     planned.extra_settings["trace_checksum"] = spooled.checksum
-    if spooled.without_output:
-        planned.notes.append(
-            f"{spooled.without_output:,} rows of the trace have no output (they failed) and were not sent."
-        )
-    if form == "ShareGPT" and plan.model == LoadModel.TRACE:
-        plan.model, plan.stages = LoadModel.RATE, [Stage(load.speed, load.speed)]
-        planned.notes.append(f"ShareGPT has no times, so {load.speed:g} conversations started a second. See --rate.")
+    if cap.cut:
+        planned.notes.append(f"{cap.cut:,} pauses were cut to {cap.longest_s:g} s. See --max-pause.")
 
 
-def _stored_rows(planned: Planned, store: Path) -> Rows:
-    """A request that did not finish asks for what it had asked for then."""
-    guessed = 0
+def _start_steadily(planned: Planned, why: str) -> None:
+    if planned.plan.model == LoadModel.TRACE:
+        speed = planned.load.speed
+        planned.plan.model, planned.plan.stages = LoadModel.RATE, [Stage(speed, speed)]
+        planned.notes.append(f"{why}, so {speed:g} conversations started a second. See --rate.")
+
+
+def _spool_file(planned: Planned, path: Path, file: IO[bytes], from_s: float, to_s: float) -> Spooled:
+    form, rows = read_trace(path, TimeReader(date_order=parse_date_order(planned.load.date_order)))
+    spooled = spool(rows, file, str(path), from_s, to_s, planned.load.copies)
+    if failed := spooled.without_output:
+        planned.notes.append(f"{failed:,} rows of the trace have no output (they failed) and were not sent.")
+    if form == "ShareGPT":
+        _start_steadily(planned, "ShareGPT has no times")
+    if not spooled.with_prefixes and planned.plan.target.protocol is ServerProtocol.OPENAI:
+        planned.notes.append(f"The trace does not say which prompts shared a prefix, {_NO_SHARING}")
+    return spooled
+
+
+def _spool_weka(planned: Planned, path: Path, file: IO[bytes], cap: PauseCap, from_s: float, to_s: float) -> Spooled:
+    if planned.plan.target.protocol is ServerProtocol.FPGA:
+        raise BadInput(f"{path} holds agents' sessions, which the FPGA server cannot take. Use an http:// target.")
+    if planned.load.max_pause is None:
+        cap.longest_s = DEFAULT_MAX_PAUSE_S
+    spooled = spool(WekaReader(cap, from_s, to_s).rows(path), file, str(path), 0, math.inf, planned.load.copies)
+    if spooled.rows > 1:
+        _start_steadily(planned, "WEKA's sessions have no common clock")
+    return spooled
+
+
+def _stored_rows(planned: Planned, store: Path, cap: PauseCap, from_s: float, to_s: float) -> Rows:
+    protocol = planned.plan.target.protocol
     with reading_run(store, planned.load.from_run) as (db, run):
-        cursor = db.connection.execute(
-            f"""SELECT epoch(sent_at) - coalesce(wait_ms, 0) / 1000 AS at_s,
-                coalesce(prompt_tokens, asked_prompt_tokens),
-                coalesce(if(outcome = 'ok', nullif(output_tokens, 0), NULL), asked_output_tokens), kind, visitor
-                FROM {Scope((run.run_id,)).requests} WHERE kind IS DISTINCT FROM '{REFUSED_SOCKET}' ORDER BY at_s"""
+        requests = Scope((run.run_id,)).requests
+        # The lowest bit that any count has, since servers cache in blocks of a power of two.
+        counts = db.value(f"SELECT bit_or(cached_tokens) FROM {requests}") or 1
+        reader = RecordedReader(cap, protocol, min(counts & -counts, _LARGEST_CACHE_BLOCK_TOKENS))
+        # The FPGA's keystrokes do not wait for each other.
+        has_turns = ServerProtocol.FPGA not in (protocol, run.protocol)
+        was_stopped = (
+            f"outcome = 'cancelled' AND NOT {UNANSWERED} AND coalesce(error = {quote(Cancellation.ON_PURPOSE)}, true)"
         )
-        protocol = planned.plan.target.protocol
-        for at_s, prompt, output, kind, visitor in iter(cursor.fetchone, None):
-            guessed += prompt is None or (output is None and protocol == ServerProtocol.OPENAI)
-            prompt = SYNTHETIC_PROMPT_TOKENS[protocol] if prompt is None else prompt
-            yield (
-                "a row",
-                TraceRow(at_s, prompt, output or SYNTHETIC_OUTPUT_TOKENS, kind=kind or "replay", visitor=visitor),
-            )
-    if guessed:
-        planned.notes.append(f"{guessed:,} replayed requests had no token counts, and were given the default sizes.")
+        cursor = db.connection.execute(
+            f"""SELECT * FROM (
+                    SELECT coalesce({"session_id" if has_turns else "NULL"}, 'row ' || row_number() OVER ()) AS session,
+                        epoch(sent_at) - coalesce(wait_ms, 0) / 1000 AS at_s, epoch(sent_at) + latency_ms / 1000,
+                        coalesce(kind, 'replay'), visitor, api, model, streamed, outcome = 'ok', {was_stopped},
+                        coalesce(prompt_tokens, asked_prompt_tokens), cached_tokens, output_tokens,
+                        asked_output_tokens, prefix_hashes
+                    FROM {requests} WHERE kind IS DISTINCT FROM '{REFUSED_SOCKET}'
+                    QUALIFY at_s - min(at_s) OVER () >= $1 AND at_s - min(at_s) OVER () < $2)
+                ORDER BY min(at_s) OVER (PARTITION BY session), session, at_s""",
+            [from_s, to_s],
+        )
+        yield from reader.rows(map(Stored._make, iter(cursor.fetchone, None)))
+    if reader.unsized:
+        planned.notes.append(
+            f"{reader.unsized:,} replayed requests had no token counts, and were given the default sizes."
+        )
+    if reader.unfinished and protocol is ServerProtocol.OPENAI:
+        planned.notes.append(
+            f"{reader.unfinished:,} requests had failed or been cancelled, and go only as far as they did."
+        )
+    if reader.unhashed and protocol is ServerProtocol.OPENAI:
+        planned.notes.append(
+            f"For {reader.unhashed:,} requests, the run does not say which shared a prefix, {_NO_SHARING}"
+        )

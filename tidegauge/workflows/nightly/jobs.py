@@ -11,7 +11,7 @@ import msgspec
 
 from loadgen.sim.host import simulator
 from reports.analysis.capacity.results import Ceiling
-from reports.analysis.compare.runs import WORKLOAD
+from reports.analysis.compare.runs import ADDED_WORKLOAD, WORKLOAD
 from reports.analysis.diagnosis.postmortem import Diagnosis, diagnose
 from reports.analysis.nights import (
     JobKind,
@@ -114,6 +114,7 @@ class Jobs:
             problem = f"The run was {run.status} before its end, by the deadline, a signal or a crash."
             return msgspec.structs.replace(result, run_id=run.run_id, problem=problem)
         workload = [job.target or job.simulator, job.simulator_speed, *map((run.settings or {}).get, WORKLOAD)]
+        workload += [(key, value) for key, value in (run.settings or {}).items() if key in ADDED_WORKLOAD]
         if isinstance(measured, Ceiling):
             return _judged_ceiling(result, measured, [*workload, job.slo])
         with reading_run(self.store, run.run_id) as (db, _):

@@ -7,9 +7,10 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from telemetry.wire.pace import LUMP_SHARE
 
 FEWEST_STREAMS = 5
-_APART_S, _LUMP_SHARE = 300, 0.25
+_APART_S, _LUMPED_SHARE = 300, 0.25
 
 
 class Lumps(Struct):
@@ -26,7 +27,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         "outcome = 'ok' AND output_tokens >= 10 AND ttft_ms >= 100 AND (chunks IS DISTINCT FROM 1 OR late_ms NOT NULL)"
     )
     lump = (
-        f"latency_ms - ttft_ms < least({context.limits.lump_tpot_ms} * output_tokens, 0.05 * latency_ms) "
+        f"latency_ms - ttft_ms < least({context.limits.lump_tpot_ms} * output_tokens, {LUMP_SHARE} * latency_ms) "
         f"AND coalesce(doubt_ms, 0) < 20"
     )
     total, lumped = context.db.values(
@@ -42,7 +43,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     for stretch in context.stretches(lumps, apart_s, *sums) if lumped else ():
         (latency_ms, end_s), start_s = stretch.aggregates, stretch.start_s
         during = context.during(start_s, stretch.end_s + 0.001).requests
-        if stretch.moments >= FEWEST_STREAMS and stretch.moments >= _LUMP_SHARE * (
+        if stretch.moments >= FEWEST_STREAMS and stretch.moments >= _LUMPED_SHARE * (
             among := context.db.value(f"SELECT count(*) FROM {during} WHERE {streams}")
         ):
             yield Finding(

@@ -7,6 +7,7 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from telemetry.figures.replicas import as_scraped
 from telemetry.records import EventCode, LogRole
 from telemetry.sql import LAST_SEEN_US, quote
 
@@ -31,13 +32,14 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         return
     db, scope, limits = context.db, context.scope, context.limits
     others = scope.table("other_requests")
-    sent = f"""(SELECT backend, epoch(sent_at) AS at_s, {LAST_SEEN_US} / 1e6 AS end_s
+    backend = as_scraped(db, scope, "backend")
+    sent = f"""(SELECT {backend} AS backend, epoch(sent_at) AS at_s, {LAST_SEEN_US} / 1e6 AS end_s
         FROM (FROM {scope.requests} UNION ALL FROM {others}) WHERE backend IS NOT NULL
         UNION ALL SELECT subject, epoch(ts), epoch(ts) FROM {scope.table("events")}
         WHERE code = {quote(EventCode.OTHER_REQUEST)} AND text NOT IN (SELECT request_id FROM {others}))"""
     counted = db.tuples(f"SELECT DISTINCT replica FROM {context.readings} WHERE requests NOT NULL ORDER BY 1")
     counting = [replica for (replica,) in counted]
-    backends = {backend for (backend,) in db.tuples(f"SELECT DISTINCT backend FROM {sent}")} if counting else set()
+    backends = {name for (name,) in db.tuples(f"SELECT DISTINCT backend FROM {sent}")} if counting else set()
     if not backends:
         yield NotChecked(FindingCode.BYPASS, Need.COUNTERS_AND_BACKENDS)
         return
@@ -61,7 +63,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             facts=Bypass(count.served, count.sent, count.served - count.sent, has_log),
             query=f"SELECT (SELECT max(requests_total) - min(requests_total) "
             f"{context.where('samples', start_s, end_s)} AND replica = {quote(replica)}) AS served, "
-            f"(SELECT count(*) {context.where('requests', start_s, end_s)} AND backend = {quote(replica)}) AS sent",
+            f"(SELECT count(*) {context.where('requests', start_s, end_s)} AND {backend} = {quote(replica)}) AS sent",
         )
     yield RuledOut(
         FindingCode.BYPASS, Ground.COUNTS_AGREE, (sum(c.served for c in counts), sum(c.sent for c in counts))
