@@ -24,6 +24,7 @@ class _Sums(msgspec.Struct):
     unanswered: int
     cached_share: float | None
     first_sent_us: int | None
+    last_sent_us: int | None
     last_seen_us: int | None
     duration_s: float | None
 
@@ -45,7 +46,7 @@ def _sums(db: Db, scope: Scope) -> _Sums:
             count(*) FILTER (tokens_estimated) AS estimated, count(*) FILTER ({STALLED}) AS stalled,
             count(*) FILTER ({UNANSWERED}) AS unanswered,
             sum(cached_tokens) / nullif(sum(prompt_tokens) FILTER (cached_tokens IS NOT NULL), 0) AS cached_share,
-            min({START_US}) AS first_sent_us,
+            min({START_US}) AS first_sent_us, max({START_US}) AS last_sent_us,
             max({LAST_SEEN_US}) AS last_seen_us, (last_seen_us - first_sent_us) / 1e6 AS duration_s
             FROM {scope.requests}""",
     )
@@ -85,7 +86,8 @@ def _sending_s(db: Db, scope: Scope, sums: _Sums) -> float | None:
         return None
     is_scheduled, stop_s = db.values(
         f"""SELECT bool_and(coalesce((settings->>'load_model') = '{LoadModel.RATE}', false)),
-            max(epoch(started_at) + coalesce((settings->>'duration_s')::DOUBLE, 'inf')) FROM runs WHERE {scope.runs}"""
+            max(coalesce(epoch(started_at) + (settings->>'duration_s')::DOUBLE,
+                {sums.last_sent_us} / 1e6 + 1 / (settings->>'rate')::DOUBLE)) FROM runs WHERE {scope.runs}"""
     )
     scheduled_s = min(stop_s or math.inf, scope.until_s or math.inf) - sums.first_sent_us / 1e6
     return min(sums.duration_s, scheduled_s) if is_scheduled and scheduled_s > 0 else sums.duration_s

@@ -220,7 +220,7 @@ class HttpReply(Reply, abc.ABC):
         self.record.finish_reason, self._finish_s = reason[:_MAX_FINISH_CHARS], at_s
 
     def keep_text(self, piece: str) -> None:
-        if self.text is not None and self._may_keep(piece):
+        if piece and self.text is not None and self._may_keep(piece):
             self.text.append(piece)
 
     def add_to_call(

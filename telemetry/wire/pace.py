@@ -43,7 +43,7 @@ def from_final_count(shown: Shown, tokens: int) -> float | None:
     went_on_unseen = silent_end_s > max(_SILENT_END_GAPS / chunks, _SILENT_END_SHARE) * span_s
     if tokens > most_shown or came_in_few_lumps or went_on_unseen:
         return None
-    by_text = round(tokens * shown.first_bytes / max(shown.text_bytes, 1)) if tokens > _SPARE_SHARE * chunks else 0
+    by_text = round(tokens * shown.first_bytes / max(shown.text_bytes, 1)) if tokens > chunks else 0
     return per_token_ms(span_s, tokens - max(shown.first_chunks, by_text))
 
 

@@ -79,7 +79,7 @@ def brute_worst(rows, fewest):
     return max(found, key=lambda window: window["p95_ms"], default=None)
 
 
-def brute(rows):
+def brute(rows, duration_s):
     figures = {"requests": len(rows), "outcomes": Counter(row.outcome for row in rows)}
     figures["output_tokens"] = sum(row.output_tokens or 0 for row in rows) or None
     for name in ("ttft_ms", "latency_ms", "tpot_ms"):
@@ -92,8 +92,8 @@ def brute(rows):
     spans = [(start, between(rows, start, 30)) for start in starts(rows)]
     spans = [{"start": iso(s), "failed": sum(r.outcome in FAILURES for r in v), "requests": len(v)} for s, v in spans]
     figures["worst_error_window"] = max((s for s in spans if s["failed"]), key=lambda s: s["failed"], default=None)
-    seconds = [int(row.sent_at) for row in rows]
-    figures["peak_requests_per_s"] = max(s["requests"] for s in spans) / min(30, max(seconds) - min(seconds) + 1)
+    mean_per_s = len(rows) / duration_s if duration_s else 0
+    figures["peak_requests_per_s"] = pytest.approx(max(max(s["requests"] for s in spans) / 30, mean_per_s), rel=1e-4)
     figures["peak_in_flight"] = max(
         sum(r.sent_at <= o.sent_at < r.sent_at + r.latency_ms / 1000 for r in rows) for o in rows
     )
@@ -116,8 +116,9 @@ def brute(rows):
 def test_every_figure_overall_and_by_kind(seed):
     rows = traffic(seed)
     summary = reported(planted(requests=rows), "latency.p75<20s", "errors<25%")
+    duration_s = max(row.sent_at + row.latency_ms / 1000 for row in rows) - min(row.sent_at for row in rows)
     for kind, figures in {None: summary, **summary["by_kind"]}.items():
-        expected = brute([row for row in rows if kind in (None, row.kind)])
+        expected = brute([row for row in rows if kind in (None, row.kind)], duration_s)
         assert {key: figures[key] for key in expected} == expected
     for rate in ("sent_per_s", "requests_per_s", "output_tokens_per_s"):
         assert sum(figures[rate] or 0 for figures in summary["by_kind"].values()) == pytest.approx(summary[rate] or 0)

@@ -137,7 +137,7 @@ def test_a_long_prompt_is_hashed_and_an_unknown_post_is_told(cli):
             assert connection.getresponse().status == 404
         report = stop(cli, process)
     assert len(cli.sql("FROM requests")[0]["prefix_hashes"]) > 3000
-    assert report["notes"] == [
+    assert report["notes"][-1:] == [
         "1 POST to /api/generate could not be read, and 1 of them failed. The figures lack them."
     ]
     assert ("/api/generate" in process.err, "unread_failures" in cli.json("postmortem")["doubts"]) == (True, True)

@@ -91,4 +91,4 @@ def test_a_steady_stream_is_timed_however_its_tokens_are_grouped(sizes, has_runn
     events = [event({"content": " word" * size}, **count) for size, count in zip(sizes, counts, strict=True)]
     times_s = [0.01 * total for total in totals]
     record = read([*events, END, usage(totals[-1])], [*times_s, times_s[-1], times_s[-1]]).record
-    assert record.tpot_ms == pytest.approx(10, rel=0.001 if has_running_count else 0.2)
+    assert record.tpot_ms == pytest.approx(10, rel=0.001 if has_running_count or totals[-1] > len(sizes) + 1 else 0.15)

@@ -7,6 +7,9 @@ import pytest
 from reports.analysis.capacity.ceiling import conclude, headroom
 from reports.analysis.capacity.results import SearchEnd, Step
 from reports.analysis.capacity.search import Search
+from reports.analysis.compare.changes import ceiling_change
+from reports.documents.ceiling import ceiling_headline
+from reports.to_json import to_json
 from support.findings import explain, spans
 from support.rows import T0, plant, request
 from telemetry.figures.scope import Scope
@@ -33,7 +36,7 @@ def fake_step(unit, level, verdict=Verdict.PASS, tokens=None, limited=False, too
         end=utc(T0 + 1),
         duration_s=1,
         figures=msgspec.structs.replace(one_requests_figures(), generator=GeneratorFigures(limited=limited)),
-        requests_per_s=level,
+        requests_per_s=0 if tokens == 0 else level,
         output_tokens_per_s=level if tokens is None else tokens,
         user_tokens_per_s=1,
         mean_in_flight=level,
@@ -101,3 +104,15 @@ def test_a_ceiling_and_a_post_mortem_agree_on_when_more_load_gives_less(db, crow
 def test_a_server_that_answers_nothing_gets_no_more_load():
     nothing = fake_step(USERS, 1, tokens=0, too_short=True)
     assert Search(USERS, 1, 99, True).next_level([nothing]) is SearchEnd.NO_OUTPUT
+
+
+def test_a_ceiling_with_an_unjudged_step_is_a_range_and_no_ground_for_a_change():
+    search = Search(USERS, 1, 99, True, [2, 12, 24])
+    vague = searched(search, lambda level, _: {"too_short": True} if level == 12 else passes(level < 12))
+    assert ceiling_headline(vague).startswith(
+        "The ceiling lies between 2 users, which met the SLO at 2 requests/s, and 24"
+    )
+    assert [to_json(vague)[key] for key in ("ceiling", "exact", "at_most")] == [2, False, 23]
+    change = ceiling_change(vague, searched(search, lambda level, _: passes(level < 24)), 0.05)
+    assert (change.change, change.verdict) == (None, "unknown")
+    assert searched(Search(USERS, 1, 99, True), lambda level, _: passes(level <= 40)).is_exact

@@ -25,7 +25,7 @@ EXPECTED = {
     "responses-reasoning.sse": (17, 16, 4, "length"),
     "responses-stream.sse": (36, 35, 4, "length"),
     "responses-tool.json": (229, 228, 33, "tool_calls"),
-    "responses-tool.sse": (229, 228, 33, "tool_calls"),
+    "responses-tool.sse": (229, 204, 33, "tool_calls"),
     "responses-whole.json": (36, 35, 4, "length"),
 }
 

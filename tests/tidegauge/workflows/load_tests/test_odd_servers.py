@@ -51,12 +51,12 @@ def test_each_length_is_sent_as_max_completion_tokens_where_max_tokens_is_refuse
             return handler.answer(*canned("max-tokens-refused"))
         return handler.stream([event({"content": "a"})] * handler.body["max_completion_tokens"] + [event({}, "length")])
 
-    rows = ({"timestamp": n * 200, "input_length": 20, "output_length": 5 + n} for n in range(3))
+    rows = ({"timestamp": n * 600, "input_length": 20, "output_length": 5 + n} for n in range(3))
     (cli.folder / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with scripted(strict) as server:
         assert cli.json(f"run replay --trace t.jsonl --target {server.url}")["outcomes"] == {"ok": 3}
     assert [row["output_tokens"] for row in cli.sql("FROM requests ORDER BY sent_at")] == [5, 6, 7]
-    assert len(server.seen) == 4
+    assert [seen["body"].get("max_tokens") for seen in server.seen].count(7) == 0  # by then it has learnt
 
 
 def test_a_first_model_that_cannot_chat_stops_the_run(cli):

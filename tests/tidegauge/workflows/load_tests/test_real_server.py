@@ -42,7 +42,8 @@ def test_so_they_do_on_each_api_streamed_and_whole(cli, program, model_file, api
             assert report["cached_share"] > 0.3
 
 
-def test_the_real_clients_get_one_right_row_for_each_call(cli, program, model_file):
+def test_the_real_clients_get_one_right_row_for_each_call(cli, program, model_file, monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE")  # the clients refuse an empty one
     with llama_server(program("llama-server"), model_file, "--embeddings --pooling mean") as server:
         process, port = recorder(cli, server)
         gpt = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="opensesame", max_retries=0)
@@ -91,6 +92,5 @@ def test_a_replay_finds_as_much_cached_as_the_recording_did(cli, program, model_
         cli(f"run m.toml --target http://127.0.0.1:{port} --users 1 --requests 9 --store other.duckdb")
         recorded = stop(cli, process)
         replayed = cli.json(f"run replay --from-run day --target {server} --users 1")
-    print(recorded["cached_share"], replayed["cached_share"])
     assert (recorded["cached_share"] > 0.5, replayed["outcomes"]) == (True, {"ok": 9})
     assert replayed["cached_share"] == pytest.approx(recorded["cached_share"], abs=0.05)

@@ -24,7 +24,6 @@ def test_a_replay_finds_as_much_cached_as_the_original(cli, scenario, api):
         stop(cli, process)
         for name in ("ours", "seen"):
             replayed = cli.json(f"run replay --from-run {name} --target {sim.target}")
-            print(name, original["cached_share"], replayed["cached_share"])
             assert (original["cached_share"] > 0.3, replayed["requests"]) == (True, original["requests"])
             assert replayed["cached_share"] == pytest.approx(original["cached_share"], abs=0.05)
             assert not any("prefix" in note for note in replayed["notes"])
