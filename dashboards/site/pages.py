@@ -44,6 +44,7 @@ def verdict_cell(db: Db, run: Run) -> str:
     if run.source is RunSource.CEILING:
         return stored_ceiling(db, run).verdict
     text = stored_run_verdict(db, run).verdict or "no SLO"
+    text = f"{text}, rows pruned" if is_pruned(db, Scope.of(run)) else text
     return text if run.status is RunStatus.FINISHED else f"{text}, {run.status}"
 
 

@@ -87,9 +87,9 @@ class Gb10Sim:
         listener, unit = self.listeners[1 + index], f"vllm-{index}.service"
         self._log_unit(unit, "stop")
         await listener.drop()
-        self._replicas[index].boot()
         self._log_unit(unit, "start")
         await asyncio.sleep(start_s)
+        self._replicas[index].boot()  # only now, since a connection that was just being accepted outlives the drop
         await listener.open()
 
     def _log_unit(self, unit: str, job: str) -> None:

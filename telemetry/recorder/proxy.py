@@ -133,6 +133,7 @@ class Recorder:
         """The request's body is read only now, so that no reply waits for that."""
         record, now_s = reply.record, monotonic()
         self._requests.read(api, body, record)
+        reply.check_limit()
         if record.latency_ms is None:  # the visitor left first
             if reply.done_s or record.finish_reason or reply.error or record.http_status not in (None, 200):
                 reply.end(now_s)

@@ -219,6 +219,9 @@ class HttpReply(Reply, abc.ABC):
     def finish(self, reason: str, at_s: float) -> None:
         self.record.finish_reason, self._finish_s = reason[:_MAX_FINISH_CHARS], at_s
 
+    def check_limit(self) -> None:
+        """For an API in which only the count shows that a reply was cut off at `asked_output_tokens`."""
+
     def keep_text(self, piece: str) -> None:
         if piece and self.text is not None and self._may_keep(piece):
             self.text.append(piece)

@@ -30,7 +30,7 @@ CHANGED_ON_PURPOSE = {
     "reading/postmortem --since */impact/availability": "and the edges of its outage too",
     "*/sent_per_s": "it is over the time in which requests could be sent, and not from the first send to the last",
     "*/peak_requests_per_s": "it is never below the mean",
-    "reading/compare before after*/json/metrics/4/*": "tokens a second are now the report's",
+    "reading/compare [ab]*/json/metrics/4/*": "tokens a second are now the report's",
     "reading/compare ceiling-short ceiling-long/json/metrics/5/*": "and the step's",
     "reading/compare before watched/json/metrics/0/*": "a run with no requests has no known downtime",
     "nights/slower/json/results/0/incidents": "that day is slower than the one before, which is now a `slowdown`",

@@ -1,5 +1,6 @@
 """OpenAI's Responses, as vLLM and llama.cpp speak it. Each request carries the whole history."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -121,9 +122,7 @@ class ResponsesReply(HttpReply):
             said = error_message(msgspec.json.encode(response.error)) if response.error else None
             self.error = said or f"the server ended the response as {status}"
         why = (response.incomplete_details and response.incomplete_details.reason) or "max_output_tokens"
-        # llama.cpp always says `completed`.
-        is_at_limit = (usage.output_tokens or 0) >= (self.record.asked_output_tokens or float("inf"))
-        if status == "incomplete" or is_at_limit:
+        if status == "incomplete":
             self.finish("length" if why == "max_output_tokens" else why, at_s)
         else:
             self.finish("tool_calls" if self.calls else "stop", at_s)
@@ -131,6 +130,12 @@ class ResponsesReply(HttpReply):
         self.reasoning_tokens = (usage.output_tokens_details or _Details()).reasoning_tokens or 0
         self.count_tokens(usage.output_tokens, at_s)
         self.done_s = at_s
+        self.check_limit()
+
+    def check_limit(self) -> None:
+        """llama.cpp always says `completed`."""
+        if self.record.finish_reason and self.tokens >= (self.record.asked_output_tokens or math.inf):
+            self.record.finish_reason = "length"
 
 
 def _items(message: Message) -> Iterator[dict[str, Any]]:

@@ -74,7 +74,8 @@ def load_from_form(base: Load, form: dict[str, str]) -> Load:
 
 
 _NO_TRACE: dict[str, Any] = {
-    name: getattr(Load, name) for name in ("trace", "from_run", "speed", "copies", "trace_from", "trace_to", "loop")
+    name: getattr(Load, name)
+    for name in ("trace", "from_run", "speed", "copies", "trace_from", "trace_to", "loop", "max_pause")
 }
 
 

@@ -9,7 +9,6 @@ from reports.analysis.capacity.results import SearchEnd, Step
 from reports.analysis.capacity.search import Search
 from reports.analysis.compare.changes import ceiling_change
 from reports.documents.ceiling import ceiling_headline
-from reports.to_json import to_json
 from support.findings import explain, spans
 from support.rows import T0, plant, request
 from telemetry.figures.scope import Scope
@@ -112,7 +111,7 @@ def test_a_ceiling_with_an_unjudged_step_is_a_range_and_no_ground_for_a_change()
     assert ceiling_headline(vague).startswith(
         "The ceiling lies between 2 users, which met the SLO at 2 requests/s, and 24"
     )
-    assert [to_json(vague)[key] for key in ("ceiling", "exact", "at_most")] == [2, False, 23]
+    assert (vague.level, vague.is_exact, vague.upper_bound) == (2, False, 23)
     change = ceiling_change(vague, searched(search, lambda level, _: passes(level < 24)), 0.05)
     assert (change.change, change.verdict) == (None, "unknown")
     assert searched(Search(USERS, 1, 99, True), lambda level, _: passes(level <= 40)).is_exact

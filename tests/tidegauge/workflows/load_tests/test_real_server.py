@@ -42,6 +42,7 @@ def test_so_they_do_on_each_api_streamed_and_whole(cli, program, model_file, api
             assert report["cached_share"] > 0.3
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of plain completions
 def test_the_real_clients_get_one_right_row_for_each_call(cli, program, model_file, monkeypatch):
     monkeypatch.delenv("SSL_CERT_FILE")  # the clients refuse an empty one
     with llama_server(program("llama-server"), model_file, "--embeddings --pooling mean") as server:
@@ -79,6 +80,7 @@ def test_the_real_clients_get_one_right_row_for_each_call(cli, program, model_fi
     assert all(
         (row["outcome"], row["model"], row["ttft_ms"] is not None) == ("ok", "m", row["streamed"]) for row in rows
     )
+    assert [row["finish_reason"] for row in rows[4:8]] == ["length"] * 4
     assert rows[7]["session_id"] == rows[6]["session_id"] != rows[5]["session_id"]
     assert report["unread_posts"] == [{"path": "/v1/messages/count_tokens", "requests": 1, "failed": 0}]
     assert not any(word in cli("export").out for word in ("secret", "opensesame"))

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.e2e
 
 @pytest.mark.parametrize(("scenario", "api"), [("agent", "chat"), ("short-agent", "responses"), ("chat", "messages")])
 def test_a_replay_finds_as_much_cached_as_the_original(cli, scenario, api):
-    """Both of our own run, and of what the recorder saw of it."""
-    with simulator("gb10", speed=40) as sim:
+    """Both of our own run, and of what the recorder saw of it. With two replicas, luck would add a few points."""
+    with simulator("gb10", speed=40, replicas=1) as sim:
         process, port = recorder(cli, sim.target, "--name seen")
         load = f"--api {api} --rate 12 --duration 5s --grace 1s --seed 2 --name ours"
         original = cli.json(f"run {scenario} --target http://127.0.0.1:{port} {load}")
