@@ -15,7 +15,8 @@ _TIMES_THE_MEDIAN = 5  # this bounds the p95, which a long freeze would otherwis
 _ENDED_BY_US = is_one_of("error", (reason for reason in Cancellation if reason is not Cancellation.ON_PURPOSE))
 _LEFT_BY_CLIENT = f"outcome = 'cancelled' AND NOT coalesce({_ENDED_BY_US}, false)"
 _NOTHING_CAME = "ttft_ms IS NULL AND coalesce(body_bytes, 0) = 0 AND coalesce(output_tokens, 0) = 0"
-_LAST_OUTPUT_MS = "ttft_ms + if(chunks = 1 OR output_tokens = 1, 0, tpot_ms * (output_tokens - 1))"
+_CAME_AT_ONCE = "output_tokens = 1 OR (chunks NOT NULL AND tpot_ms IS NULL)"
+_LAST_OUTPUT_MS = f"ttft_ms + if({_CAME_AT_ONCE}, 0, tpot_ms * (output_tokens - 1))"
 
 
 def _unusual_above(wait_ms: str) -> str:
