@@ -9,6 +9,10 @@ from telemetry.importers.staging import LineParser, Options
 from telemetry.records import Event, EventCode, LogRole
 
 _LINE = re.compile(r"(\d{4}/\d\d/\d\d \d\d:\d\d:\d\d) \[(\w+)\] \d+#\d+: (.*?)(?:, client: .*)?$")
+# If nginx was passing on a chunk just then, it names that as its step.
+_DIED_WHILE_SENDING = re.compile(
+    r"(upstream (prematurely|timed out)|(recv|readv)\(\) failed).* while sending to client"
+)
 _MOST_LINE_CHARS, _MOST_TEXT_CHARS = 4096, 300
 _CODES = {
     "no live upstreams": EventCode.NO_LIVE_UPSTREAMS,
@@ -31,6 +35,8 @@ def _parse(line: str, times: TimeReader) -> Event | None:
     code = next((code for words, code in _CODES.items() if words in text), EventCode.PROXY_MESSAGE)
     if code is EventCode.STREAM_DIED and level == "warn":  # "buffered to a temporary file while reading upstream"
         code = EventCode.PROXY_MESSAGE
+    elif _DIED_WHILE_SENDING.search(text):
+        code = EventCode.STREAM_DIED
     upstream = re.search(r'upstream: "\w+://([^/"]+)', line)
     return Event(times.read(when.replace("/", "-")), "nginx", code, text[:_MOST_TEXT_CHARS], upstream and upstream[1])
 
