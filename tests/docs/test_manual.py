@@ -47,8 +47,8 @@ def localised(text, gb10, fpga):
 
 def shortened(line):
     line = re.sub(r"(--duration|-t) \w+", r"\1 2s", re.sub(r"--steps \S+", "--steps 4 --step-duration 1s", line))
-    if "enter:" in line:  # a visitor types for some seconds before the first Enter that makes a request
-        return f"{line} --duration 20s --seed 1"
+    if "ws://" in line and "--slo" in line:  # a visitor reads for a while before typing
+        return f"{line} --duration 5s --seed 1"
     return f"{line} --duration 2s" if "mixed.toml" in line else line
 
 
