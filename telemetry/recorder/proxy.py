@@ -19,7 +19,7 @@ from telemetry.recorder.sockets import pass_socket
 from telemetry.records import Cancellation, Outcome
 from telemetry.serving import HEAD_LIMITS, SIMULATED_HEADER
 from telemetry.wire.api import Api
-from telemetry.wire.apis import api_at, api_ending
+from telemetry.wire.apis import DEFAULT_API, api_at, api_ending
 from telemetry.wire.http_reply import MAX_KEPT_CHARS, MAX_REPLY_BYTES, UNREADABLE, HttpReply
 from telemetry.wire.upstreams import BACKEND_HEADERS, backend_of
 
@@ -35,6 +35,13 @@ def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
 def _api_of(request: web.Request) -> Api | None:
     api = api_ending(request.path) if request.method == "POST" else None
     return api_at(request.path) if api and api.ending in _COMMON_ENDINGS else api
+
+
+def _may_be_foreign(path: str, reply: HttpReply) -> bool:
+    """Other programs have paths that end in /completions or /embeddings. Only chat's ends in /chat/completions."""
+    is_the_apis = api_at(path) or api_ending(path) is DEFAULT_API
+    is_understood = reply.chunks or reply.record.finish_reason or reply.error not in (None, UNREADABLE)
+    return not (is_the_apis or is_understood)
 
 
 async def _passing(content: aiohttp.StreamReader, kept: bytearray) -> AsyncIterator[bytes]:
@@ -121,9 +128,7 @@ class Recorder:
         else:
             if reply:
                 reply.end(now_s := monotonic())
-                # Other programs have paths that end like an API's, with replies of their own.
-                is_foreign = not (api_at(request.path) or reply.chunks or reply.record.finish_reason)
-                is_foreign &= reply.error in (None, UNREADABLE)
+                is_foreign = _may_be_foreign(request.path, reply)
                 if answer.status == 200 and (is_foreign or (coding != "identity" and not inflater)):
                     reply.close(now_s, Outcome.OK)  # only its latency is known
                     self._buffer.passed_unread(request.path, answer.status)

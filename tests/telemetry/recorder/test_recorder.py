@@ -141,3 +141,13 @@ def test_a_long_prompt_is_hashed_and_an_unknown_post_is_told(cli):
         "1 POST to /api/generate could not be read, and 1 of them failed. The figures lack them."
     ]
     assert ("/api/generate" in process.err, "unread_failures" in cli.json("postmortem")["doubts"]) == (True, True)
+
+
+def test_an_empty_chat_reply_is_a_failure_on_a_path_without_v1(cli):
+    path = "/api/v3/chat/completions"
+    with scripted(lambda handler: handler.stream([event({"role": "assistant"})]), path=path) as server:
+        process, port = recorder(cli, server.url)
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("POST", path, b"{}")
+            connection.getresponse().read()
+        assert stop(cli, process, status=(0, 3))["outcomes"] == {"empty": 1}
