@@ -100,9 +100,9 @@ class Target(msgspec.Struct, kw_only=True):
 
     def api_key(self) -> str | None:
         if self.api_key_variable:
-            return from_environment(self.api_key_variable, "--api-key-env")
+            return _environment(self.api_key_variable, "--api-key-env")
         names = API_KEY_VARIABLES if self.protocol == ServerProtocol.OPENAI else ()
-        return next((from_environment(name, "The API key") for name in names if os.environ.get(name)), None)
+        return next((_environment(name, "The API key") for name in names if os.environ.get(name)), None)
 
     def sent_headers(self, api: Api | None = None) -> dict[str, str]:
         api = api or self.api
@@ -111,7 +111,7 @@ class Target(msgspec.Struct, kw_only=True):
             headers |= api.key_headers(key)
         for name, value in self.headers.items():
             name = next((known for known in headers if known.lower() == name.lower()), name)
-            headers[name] = _VARIABLE.sub(lambda found: from_environment(found[1], "--header"), value)
+            headers[name] = _VARIABLE.sub(lambda found: _environment(found[1], "--header"), value)
         return headers
 
     def scrub(self, text: str) -> str:
@@ -141,7 +141,11 @@ def parse_header(text: str) -> tuple[str, str]:
     return form[1], form[2].strip()
 
 
-def from_environment(name: str, user: str) -> str:
+def replica_key(variable: str | None) -> str | None:
+    return _environment(variable, "--replica-key-env") if variable else None
+
+
+def _environment(name: str, user: str) -> str:
     value = os.environ.get(name, "").strip()
     if not value or not (value.isascii() and value.isprintable()):
         raise BadInput(f"{user}: the environment variable must be set, to one line of ASCII ({name[:40]} is not).")

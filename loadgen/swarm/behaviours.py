@@ -17,8 +17,8 @@ from loadgen.traffic.arrivals import deal
 from loadgen.traffic.lengths import Distribution, draw, draw_count
 from telemetry.records import Outcome, ServerProtocol, Task, ToolCall
 from telemetry.units import CHARS_PER_TOKEN, to_ms
+from telemetry.wire.api import Message
 
-Message = dict[str, Any]
 _TURN_TOKENS = Distribution(median=40, p95=300, min=4, max=2000)
 _TYPED_CHARS = Distribution(median=14, p95=35, min=3, max=80)
 ENTHUSIAST_REQUESTS, ENTHUSIAST_S = 200, 300.0

@@ -12,7 +12,7 @@ from typing import Any
 
 from dashboards.terminal import say, warn
 from loadgen.children import raise_file_limit
-from loadgen.target import Target, from_environment, parse_url, protocol_of, shown_url
+from loadgen.target import Target, parse_url, protocol_of, replica_key, shown_url
 from telemetry.errors import BadInput
 from telemetry.files.text import read_small
 from telemetry.journal import JournalWriter, journal_path
@@ -39,7 +39,7 @@ class ObserverOptions:
 
     def __post_init__(self) -> None:
         self.duration_s = parse_duration_s(self.duration or 0, "--duration")
-        self.key = from_environment(self.replica_key_env, "--replica-key-env") if self.replica_key_env else None
+        self.key = replica_key(self.replica_key_env)
         pem = read_small(Path(self.ca_cert)) if self.ca_cert else None
         self.tls: ssl.SSLContext | bool = (
             pem and Target(url="https://any", timeout_s=0, ca_pem=pem).tls_context()

@@ -106,12 +106,11 @@ class StepJudge:
         oldest_s = db.value(f"SELECT epoch(min(sent_at)) FROM {run.table('open_requests')}")
         if oldest_s is None or now_s - oldest_s < least_s:
             return False
-        longest_wait_s, longest_s, overtaken_by = db.values(
-            f"""SELECT max({WAITED_MS}) / 1000, max(latency_ms) / 1000, count(*) FILTER (epoch(sent_at) > {oldest_s})
-                FROM {run.requests} WHERE outcome = 'ok'"""
+        # An embedding has no tokens to show that the server is alive, so the last answer counts too.
+        longest_wait_s, longest_s, overtaken_by, answered_s = db.values(
+            f"""SELECT max({WAITED_MS}) / 1000, max(latency_ms) / 1000, count(*) FILTER (epoch(sent_at) > {oldest_s}),
+                max({END_US}) / 1e6 FROM {run.requests} WHERE outcome = 'ok'"""
         )
-        # An embedding has no tokens to show that the server is alive.
-        answered_s = db.value(f"SELECT max({END_US}) / 1e6 FROM {run.requests} WHERE outcome = 'ok'")
         output_s, heard_s = db.values(
             f"SELECT epoch(max(ts) FILTER (output_tokens > 0)), epoch(max(ts)) FROM {run.table('ticks')}"
         )

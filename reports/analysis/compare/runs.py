@@ -66,9 +66,10 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comp
         blocks_a, blocks_b = (cut_into_blocks(db, scope, rate) for scope, rate in zip(scopes, rates, strict=True))
         found += changes(blocks_a, blocks_b, min_change, same_closed_load)
         pruned = (is_pruned(db, in_a), is_pruned(db, in_b))
-        is_seen = not any(pruned) and all(db.exists(f"FROM {scope.requests}") for scope in scopes)
-        downtime = downtime_change(outages(db, in_a), outages(db, in_b), min_change)
-        found.append(downtime if is_seen else Change(DOWNTIME, None, None))
+        if not any(pruned) and all(db.exists(f"FROM {scope.requests}") for scope in scopes):
+            found.append(downtime_change(outages(db, in_a), outages(db, in_b), min_change))
+        else:
+            found.append(Change(DOWNTIME, None, None))
         limited = (bool(generator_figures(db, in_a).limited), bool(generator_figures(db, in_b).limited))
     has_data = any(change.metric is ERROR_SHARE or (change.metric is CEILING and change.change) for change in found)
     measured = has_data and not any(limited)

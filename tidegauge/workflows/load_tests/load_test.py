@@ -17,7 +17,7 @@ from dashboards.live import LiveStats
 from dashboards.terminal import TerminalView, say, warn
 from loadgen.plan import Ended, Start, Stop
 from loadgen.processes import LocustProcesses, error_of
-from loadgen.target import from_environment
+from loadgen.target import replica_key
 from telemetry.errors import TidegaugeError
 from telemetry.journal import JournalReader, JournalWriter, journal_path
 from telemetry.records import Batch, RunSource
@@ -136,8 +136,7 @@ class LoadTest:
 
         load, tls = self.planned.load, self.planned.plan.target.tls_context() or True
         with self.side_journal("scraper") as journal:
-            key = from_environment(load.replica_key_env, "--replica-key-env") if load.replica_key_env else None
-            scraper = Scraper(load.replica, load.node, journal.append, warn, tls, key)
+            scraper = Scraper(load.replica, load.node, journal.append, warn, tls, replica_key(load.replica_key_env))
             with scraper.in_background():
                 yield
 

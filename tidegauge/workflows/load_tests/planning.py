@@ -13,7 +13,7 @@ import msgspec
 
 from loadgen.plan import Plan
 from loadgen.scenario import Agent, Chat, Replay, Scenario, Traffic, load_scenario, stages_of
-from loadgen.target import DEFAULT_TIMEOUT_S, Target, from_environment, parse_header, parse_url, protocol_of, shown_url
+from loadgen.target import DEFAULT_TIMEOUT_S, Target, parse_header, parse_url, protocol_of, replica_key, shown_url
 from loadgen.traffic.arrivals import PATTERNS, Stage
 from loadgen.traffic.lengths import LARGEST
 from telemetry.errors import BadInput, suggestion
@@ -106,8 +106,7 @@ def plan_load(load: Load, open_ended: bool = False) -> Planned:
     for flag, urls in (("--replica", load.replica), ("--node", load.node)):
         for url in urls:
             parse_url(url, flag)
-    if load.replica_key_env:
-        from_environment(load.replica_key_env, "--replica-key-env")
+    replica_key(load.replica_key_env)  # raises if the variable is not set
     slos, target = list(map(parse_slo, load.slo)), plan_target(load)
     scenario, locustfile = load_scenario(load.scenario)
     scenario = _sized(scenario, load, target)
