@@ -5,7 +5,7 @@ Stores and journals hold the enums' values, so a value is never changed, even wh
 
 import secrets
 import time
-from enum import StrEnum
+from enum import IntFlag, StrEnum
 from typing import Any
 
 import msgspec
@@ -34,6 +34,11 @@ class Cancellation(StrEnum):
     OPEN_AT_STOP = "open at the stop"
     STALLED_AT_STOP = "open and silent at the stop"
     OPEN_AT_CRASH = "open when its recorder was lost"
+    BY_EITHER_SIDE = "broken off, by its client or by its replica"
+
+
+NO_LIVE_UPSTREAMS = "no live upstreams"  # the `error` of a request that a proxy had no replica for
+REPLICA_UNREACHABLE = "the replica could not be reached"  # the same, for a proxy that does not say so with a 502
 
 
 class GeneratorFault(StrEnum):
@@ -98,6 +103,18 @@ class EventCode(StrEnum):
     UPSTREAM_FAILED = "upstream_failed"
     STREAM_DIED = "stream_died"
     PROXY_MESSAGE = "nginx_message"
+    # A model server's
+    SERVER_STARTING = "server_starting"
+    SERVER_READY = "server_ready"
+    SERVER_STOPPING = "server_stopping"
+    SERVER_DIED = "server_died"
+    SERVER_ERROR = "server_error"  # it answered a request with a 5xx
+    # A host's
+    HOST_SHUTDOWN = "host_shutdown"
+    HOST_LAST_SEEN = "host_last_seen"  # the journal's last line before a boot
+    HOST_BOOTED = "host_booted"
+    OOM_KILL = "oom_kill"
+    GPU_XID = "gpu_xid"
     # systemd's
     UNIT_STARTING = "unit_starting"
     UNIT_STARTED = "unit_started"
@@ -119,6 +136,8 @@ class LogRole(StrEnum):
     PROXY_ACCESS = "proxy_access"
     PROXY_ERRORS = "proxy_errors"
     SERVER = "server"
+    GPU = "gpu"
+    METRICS = "metrics"  # a Prometheus server
     EVENTS = "events"
     REQUEST_TABLE = "request_table"
 
@@ -308,7 +327,55 @@ class Sample(Record):
     requests_total: float | None = None
     memory_available_bytes: float | None = None
     memory_total_bytes: float | None = None
-    other_signals: dict[str, float] = {}  # by name, those that have no field above
+    other_signals: dict[str, float] = {}  # by name, those that have no field of their own
+    queue_s_total: float | None = None
+    prefill_s_total: float | None = None
+    decode_s_total: float | None = None
+    finished_total: float | None = None
+    interval_s: float | None = None  # how often its source takes a reading, if not each second
+    log_role: LogRole | None = None  # set if it was read from a server's log
+
+
+class Throttle(IntFlag):
+    """NVML's reasons for a lower clock. A driver may set others."""
+
+    IDLE = 0x1
+    CLOCK_SETTING = 0x2
+    POWER_CAP = 0x4
+    HARDWARE_SLOWDOWN = 0x8
+    SOFTWARE_THERMAL = 0x20
+    HARDWARE_THERMAL = 0x40
+    POWER_BRAKE = 0x80
+
+
+class GpuSample(Record):
+    """One reading of one GPU. What it does not report, such as a GB10's memory, is None."""
+
+    ts: float
+    host: str
+    gpu: int  # its index there
+    name: str | None = None
+    clock_mhz: float | None = None
+    power_w: float | None = None
+    temperature_c: float | None = None
+    busy_share: float | None = None
+    throttle_reasons: int | None = None  # see Throttle
+    memory_used_bytes: float | None = None
+    memory_total_bytes: float | None = None
+    # Since its last reading. They are None after a gap.
+    span_s: float | None = None
+    energy_j: float | None = None
+
+
+class GpuProcess(Record):
+    """A process that had a GPU open at one reading."""
+
+    ts: float
+    host: str
+    pid: int
+    name: str | None = None
+    gpu: int | None = None
+    memory_bytes: float | None = None
 
 
 class FpgaSample(Record):
@@ -378,3 +445,6 @@ class Batch(Record):
     samples: list[Sample] = []
     fpga_samples: list[FpgaSample] = []
     results: list[Result] = []
+    gpu_samples: list[GpuSample] = []
+    gpu_processes: list[GpuProcess] = []
+    trimmed_bytes: int | None = None  # in a journal's first line: how much of its start is gone, being in the store

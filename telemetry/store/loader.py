@@ -15,7 +15,10 @@ from telemetry.store.schema import TIME_COLUMNS
 from telemetry.store.unanswered import mark_unanswered_sql
 
 CHUNK_BYTES = 1 << 20  # bounds the loader's memory, however long the run
-_APPENDED = ("requests", "ticks", "blits", "tool_calls", "tasks", "events", "samples", "fpga_samples", "results")
+_APPENDED = (
+    "requests", "ticks", "blits", "tool_calls", "tasks", "events", "samples", "gpu_samples", "gpu_processes",
+    "fpga_samples", "results",
+)  # fmt: skip
 
 
 def catch_up(db: Db, store: Path) -> None:

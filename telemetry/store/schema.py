@@ -95,7 +95,25 @@ _VERSION_4 = "".join(
     for column in ("api VARCHAR", "streamed BOOLEAN", "model VARCHAR", "forced_length BOOLEAN", "prefix_hashes VARCHAR")
 )
 
-MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4]
+# GPUs, readings that come less often than each second, and where a replica's time went. An import had also kept the
+# password in its --target.
+_VERSION_5 = """
+CREATE TABLE gpu_samples (
+    run_id VARCHAR, ts TIMESTAMPTZ, host VARCHAR, gpu INTEGER, name VARCHAR, clock_mhz DOUBLE, power_w DOUBLE,
+    temperature_c DOUBLE, busy_share DOUBLE, throttle_reasons BIGINT, memory_used_bytes DOUBLE,
+    memory_total_bytes DOUBLE, span_s DOUBLE, energy_j DOUBLE);
+CREATE TABLE gpu_processes (
+    run_id VARCHAR, ts TIMESTAMPTZ, host VARCHAR, gpu INTEGER, pid BIGINT, name VARCHAR, memory_bytes DOUBLE);
+ALTER TABLE samples ADD COLUMN queue_s_total DOUBLE;
+ALTER TABLE samples ADD COLUMN prefill_s_total DOUBLE;
+ALTER TABLE samples ADD COLUMN decode_s_total DOUBLE;
+ALTER TABLE samples ADD COLUMN finished_total DOUBLE;
+ALTER TABLE samples ADD COLUMN interval_s DOUBLE;
+ALTER TABLE samples ADD COLUMN log_role VARCHAR;
+UPDATE runs SET target = regexp_replace(target, '^([^/]*//)?[^/]*@', '\\1') WHERE contains(target, '@');
+"""
+
+MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5]
 
 # The column that places each table's rows on the timeline.
 TIME_COLUMNS = {
@@ -103,7 +121,6 @@ TIME_COLUMNS = {
     "open_requests": "sent_at",
     "other_requests": "sent_at",
     "connections": "opened_at",
-    **dict.fromkeys(
-        ("ticks", "blits", "tool_calls", "tasks", "events", "samples", "fpga_samples", "fpga_rollups"), "ts"
-    ),
+    **dict.fromkeys(("ticks", "blits", "tool_calls", "tasks", "events"), "ts"),
+    **dict.fromkeys(("samples", "gpu_samples", "gpu_processes", "fpga_samples", "fpga_rollups"), "ts"),
 }
