@@ -12,6 +12,8 @@ from telemetry.errors import BadInput, suggestion
 from telemetry.files.text import read_small
 
 T = TypeVar("T")
+_MOST_KEY_PARTS = 32  # tomllib's time and memory grow with the square of their number
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MOST_KEY_PARTS}}}""")
 
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -20,6 +22,9 @@ class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 def read_toml(path: Path, shape: type[T]) -> T:
     text = read_small(path)
+    if key := _LONG_KEY.search(text):
+        line = text.count("\n", 0, key.start()) + 1
+        raise BadInput(f"{path}, line {line}: a key has over {_MOST_KEY_PARTS} dotted parts, which is the limit.")
     try:
         data = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -48,14 +48,30 @@ def cells(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
     """Each data row with its line number. Blank rows and repeats of the header are passed over."""
     csv.field_size_limit(MAX_LINE_CHARS)
     lines = itertools.islice(raw_lines(path), header.line, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    reader, first_line = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True), header.line + 1
     try:
         for row in reader:
-            row = [cell.strip().strip("\x1a") for cell in row]
+            row, last_line = [cell.strip().strip("\x1a") for cell in row], header.line + reader.line_num
+            if last_line > first_line and _swallows_rows(row, header):
+                raise csv.Error("a quoted cell takes in the rows that follow it")
             if any(row) and not (plain_name(row[0]) == header.names[0] and list(map(plain_name, row)) == header.names):
-                yield header.line + reader.line_num, row
+                yield last_line, row
+            first_line = last_line + 1
     except csv.Error as error:
-        raise BadInput(f"{path}, line {header.line + reader.line_num}: {error}. Look for an unclosed quote.") from None
+        raise BadInput(f"{path}, line {first_line}: {error}. Look for an unclosed quote.") from None
+
+
+def _swallows_rows(row: list[str], header: Header) -> bool:
+    """A cell may hold several lines. But if those have the table's shape, they are rows after an unclosed quote."""
+
+    def is_row(line: str) -> bool:
+        cells = line.split(header.delimiter)
+        has_numbers = any(cell.strip(' "')[:1].isdigit() for cell in cells)
+        is_cut_by_a_quote = len(cells) > 1 and not cells[-1] and has_numbers
+        return (len(cells) == len(header.names) and has_numbers) or is_cut_by_a_quote
+
+    later_lines = [line for cell in row for line in cell.splitlines()[1:] if line]
+    return 2 * sum(map(is_row, later_lines)) > len(later_lines)
 
 
 def named(header: Header, row: list[str]) -> dict[str, str]:

@@ -4,9 +4,11 @@ Unix times and ISO 8601 are read by the standard library, and any other spelling
 """
 
 import re
-from dataclasses import dataclass
-from datetime import UTC, datetime, tzinfo
-from zoneinfo import ZoneInfo
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta, tzinfo
+from typing import NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
 
 from telemetry.errors import BadInput
 
@@ -33,11 +35,29 @@ def parse_date_order(order: str | None) -> str | None:
     return order
 
 
+def zone_with(offsets: Sequence[tuple[float, timedelta]]) -> tzinfo | None:
+    """A zone that had each of these offsets at its Unix time. The plainest name is taken, such as CET."""
+    zones = map(ZoneInfo, sorted(available_timezones() - {"localtime"}, key=lambda name: ("/" in name, name)))
+    return next((z for z in zones if all(datetime.fromtimestamp(t, z).utcoffset() == at for t, at in offsets)), None)
+
+
+class RepeatedTime(NamedTuple):
+    """A local time that came twice, because the clock was put back."""
+
+    first_s: float
+    second_s: float
+    text: str
+
+
 @dataclass
 class TimeReader:
+    """Reads one file's times, in the file's order."""
+
     zone: tzinfo = UTC
     date_order: str | None = None  # dmy or mdy
     assumed_zone: bool = False  # set once a time without a zone was read
+    repeated: list[RepeatedTime] = field(default_factory=list)
+    _last_local_s: float | None = None
 
     def read(self, text: str) -> float:
         """Unix seconds. Raises ValueError."""
@@ -55,10 +75,17 @@ class TimeReader:
             from telemetry.files.spelled_times import read_spelled  # dateutil is slow to import, and seldom needed
 
             moment = read_spelled(text, self.date_order)
-        if moment.tzinfo is None:
-            self.assumed_zone = True
-            moment = moment.replace(tzinfo=self.zone)
-        return _checked(moment.timestamp(), text)
+        return _checked(moment.timestamp() if moment.tzinfo else self.local(moment), text)
+
+    def local(self, moment: datetime) -> float:
+        """A time that came twice is taken to be the one nearer to the time read before it."""
+        self.assumed_zone = True
+        at_s = moment.replace(tzinfo=self.zone).timestamp()
+        if isinstance(self.zone, ZoneInfo) and (again_s := moment.replace(tzinfo=self.zone, fold=1).timestamp()) > at_s:
+            self.repeated.append(RepeatedTime(at_s, again_s, f"{moment:%Y-%m-%d %H:%M:%S}"))
+            at_s = again_s if (self._last_local_s or 0) > (at_s + again_s) / 2 else at_s
+        self._last_local_s = at_s
+        return at_s
 
 
 def _checked(epoch_s: float, text: str) -> float:
