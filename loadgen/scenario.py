@@ -10,6 +10,7 @@ from msgspec import field
 from loadgen.traffic import tools as toolbox
 from loadgen.traffic.arrivals import Stage
 from loadgen.traffic.lengths import Amount, Distribution, Varying
+from loadgen.traffic.prompt_files import read_prompts
 from loadgen.traffic.tools import AgentTask, Tool
 from telemetry.errors import BadInput, suggestion
 from telemetry.files.config import Strict, read_toml
@@ -134,8 +135,7 @@ def _complete(traffic: Traffic, path: Path, place: str) -> None:
     if traffic.api:
         api_named(traffic.api, f"{place}.api")
     if traffic.prompt_file:
-        lines = read_small(path.parent / traffic.prompt_file).splitlines()
-        traffic.prompts = traffic.prompts + [line.strip() for line in lines if line.strip()]
+        traffic.prompts = traffic.prompts + read_prompts(path.parent / traffic.prompt_file)
         if not traffic.prompts:
             raise BadInput(f"{place}: {traffic.prompt_file} is empty. Put one prompt on each line.")
     if not isinstance(traffic, Agent):

@@ -168,4 +168,5 @@ def test_a_gigabyte_without_a_line_end_is_refused_under_a_cap_on_memory_and_time
 
     (cli.folder / "bomb.gz").write_bytes(gzip.compress(opening) + gzip.compress(b"[" * (1 << 24)) * 64)
     replay = "run replay --target http://127.0.0.1:1 --trace" if opening.startswith(b"[") else "import"
-    assert "4 MiB" in cli.error(f"{replay} bomb.gz", preexec_fn=capped)
+    said = cli.error(f"{replay} bomb.gz", preexec_fn=capped)
+    assert "4 MiB" in said or "500 times its size" in said

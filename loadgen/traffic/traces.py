@@ -1,11 +1,11 @@
 """Public trace formats, each read as a stream of rows in seconds and tokens."""
 
-import json
+import itertools
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -13,8 +13,9 @@ from loadgen.traffic.lengths import LARGEST
 from loadgen.traffic.sessions import Turn
 from telemetry.errors import BadInput
 from telemetry.files import tables
-from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_text
-from telemetry.files.times import TimeReader
+from telemetry.files.json_items import json_items
+from telemetry.files.text import numbered_lines, open_text
+from telemetry.files.times import LATEST_S, TimeReader
 from telemetry.units import CHARS_PER_TOKEN
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=LARGEST)]
@@ -35,9 +36,9 @@ class TraceRow(msgspec.Struct, array_like=True, omit_defaults=True):
 
 
 class _JsonRow(msgspec.Struct):
-    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]
     input_length: Tokens
     output_length: Tokens
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)] | None = None
     hash_ids: list[int] | None = None
 
 
@@ -47,36 +48,67 @@ _CSV_COLUMNS = {
 }
 _FORMATS = "Mooncake or Bailian (JSON Lines), Azure or BurstGPT (CSV), ShareGPT (a JSON array) or WEKA (a JSON object)"
 
+_SAMPLED_ROWS = 200
+_MOST_PLAUSIBLE_PER_S = 200  # the busiest public trace has under 10
+
 Rows = Iterator[tuple[str, TraceRow]]  # each with its place in the file
 
 
-def read_trace(path: Path, times: TimeReader) -> tuple[str, Rows]:
-    """The format's name, and its rows."""
+class Trace(NamedTuple):
+    format: str
+    rows: Rows
+    has_times: bool = True
+    note: str | None = None  # on how it was read
+
+
+def read_trace(path: Path, times: TimeReader) -> Trace:
     with open_text(path) as file:
         opening = file.read(1 << 16).lstrip()
     if not opening:
         raise BadInput(f"{path} is empty. A trace is {_FORMATS}.")
     if opening[0] == "[" or (opening[0] == "{" and '"conversations"' in opening):
-        return "ShareGPT", _sharegpt(path)
+        return Trace("ShareGPT", _sharegpt(path), has_times=False)
     if opening[0] == "{":
         # Bailian shares Mooncake's key names, but not its units.
         is_bailian = "chat_id" in opening.partition("\n")[0].lower()
-        return ("Bailian", _json_lines(path, 1, 16)) if is_bailian else ("Mooncake", _json_lines(path, 0.001, 512))
+        return Trace("Bailian", _json_lines(path, 1, 16)) if is_bailian else _mooncake(path)
     for name, columns in _CSV_COLUMNS.items():
         if header := tables.find_header(path, set(columns).issubset):
-            return name, _csv(path, header, columns, times if name == "Azure" else None)
+            return Trace(name, _csv(path, header, columns, times if name == "Azure" else None))
     raise BadInput(f"{path} is not a trace that tidegauge knows. It reads {_FORMATS}.")
 
 
-def _json_lines(path: Path, unit_s: float, block_tokens: int) -> Rows:
+def _mooncake(path: Path) -> Trace:
+    """Its times are whole milliseconds, but other tools write its keys with seconds, or with no time."""
+    stamps = [row.timestamp for _, row in itertools.islice(_json_rows(path), _SAMPLED_ROWS)]
+    if not (known := [stamp for stamp in stamps if stamp is not None]):
+        return Trace("Mooncake", _json_lines(path, None, 512), has_times=False)
+    span = max(known) - min(known)
+    is_too_dense = span > 0 and (len(known) - 1) / (span / 1000) > _MOST_PLAUSIBLE_PER_S
+    is_unix_seconds = 1e9 <= known[0] < LATEST_S
+    if is_too_dense and (is_unix_seconds or any(stamp % 1 for stamp in known)):
+        note = "The trace's timestamps were read as seconds, not as Mooncake's milliseconds. If not, add --speed 1000."
+        return Trace("Mooncake", _json_lines(path, 1, 512), note=note)
+    doubt = "The trace's times were read as milliseconds, which is very fast. If they are seconds, add --speed 0.001."
+    return Trace("Mooncake", _json_lines(path, 0.001, 512), note=doubt if is_too_dense else None)
+
+
+def _json_rows(path: Path) -> Iterator[tuple[int, _JsonRow]]:
     decode = msgspec.json.Decoder(_JsonRow, strict=False).decode
     for number, line in numbered_lines(path):
         try:
-            row = decode(line)
+            yield number, decode(line)
         except (ValueError, RecursionError) as error:
             raise BadInput(f"{path}, line {number}: {error}. Mend or remove that line.") from None
-        ids = row.hash_ids or []
-        yield f"line {number}", TraceRow(row.timestamp * unit_s, row.input_length, row.output_length, ids, block_tokens)
+
+
+def _json_lines(path: Path, unit_s: float | None, block_tokens: int) -> Rows:
+    """With no unit, the rows have no times."""
+    for number, row in _json_rows(path):
+        if (row.timestamp is None) != (unit_s is None):
+            raise BadInput(f"{path}, line {number}: give every row a timestamp, or none of them.")
+        at_s, ids = (row.timestamp or 0) * (unit_s or 0), row.hash_ids or []
+        yield f"line {number}", TraceRow(at_s, row.input_length, row.output_length, ids, block_tokens)
 
 
 def _csv(path: Path, header: tables.Header, columns: tuple[str, ...], times: TimeReader | None) -> Rows:
@@ -99,7 +131,7 @@ def _csv(path: Path, header: tables.Header, columns: tuple[str, ...], times: Tim
 
 
 def _sharegpt(path: Path) -> Rows:
-    for number, item in enumerate(_json_items(path), 1):
+    for number, item in enumerate(json_items(path), 1):
         turns: list[tuple[str, int]] = []
         try:
             for message in item["conversations"]:
@@ -113,26 +145,3 @@ def _sharegpt(path: Path) -> Rows:
                 f"{path}, item {number}: expected 'conversations', a list of {{from, value}}. A trace is {_FORMATS}."
             ) from None
         yield f"item {number}", TraceRow(0, 0, turns[0][1] if turns else 0, turns=turns)
-
-
-def _json_items(path: Path) -> Iterator[Any]:
-    """The items of one JSON array, or of JSON Lines, without holding them all."""
-    decoder = json.JSONDecoder()
-    with open_text(path) as file:
-        text, count = file.read(1 << 16).lstrip(), 0
-        closer = "]" if text.startswith("[") else ""
-        text = text.removeprefix("[")
-        while True:
-            text = text.lstrip(", \t\n")
-            try:
-                item, end = decoder.raw_decode(text)
-            except (ValueError, RecursionError) as error:
-                if len(text) <= MAX_LINE_CHARS and (more := file.read(max(1 << 16, len(text)))):
-                    text += more
-                    continue
-                if text.strip() == closer:
-                    return
-                why = getattr(error, "msg", "nested too deeply")
-                raise BadInput(f"{path}, item {count + 1}: not JSON ({why}), or over 4 MiB. Mend it.") from None
-            text, count = text[end:], count + 1
-            yield item

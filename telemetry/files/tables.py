@@ -21,7 +21,8 @@ _LARGEST_NUMBER = 1e15
 class Header:
     line: int
     delimiter: str
-    names: list[str]
+    names: list[str]  # plain
+    written: list[str]  # as the file has them
 
 
 def plain_name(name: str) -> str:
@@ -34,13 +35,13 @@ def find_header(path: Path, wanted: Callable[[list[str]], bool]) -> Header | Non
     for number, line in enumerate(itertools.islice(raw_lines(path), HEADER_WITHIN_LINES), 1):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
             try:
-                names = [plain_name(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
+                written = [cell.strip(' "') for cell in next(csv.reader([line], delimiter=delimiter), [])]
             except csv.Error:
                 continue
-            if wanted(names):
+            if wanted(names := list(map(plain_name, written))):
                 if twice := [name for name in names if name and names.count(name) > 1]:
                     raise BadInput(f"{path}, line {number}: two columns are called '{twice[0]}'. Rename one.")
-                return Header(number, delimiter, names)
+                return Header(number, delimiter, names, written)
     return None
 
 

@@ -52,7 +52,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
     """Unzipped, if it is gzip."""
     try:
         with path.open("rb") as raw:

@@ -8,13 +8,13 @@ import pytest
 
 from loadgen.traffic.spool import spool
 from loadgen.traffic.traces import read_trace
-from support.paths import shared
+from support.paths import CAPTURES, shared
 from telemetry.errors import BadInput
 from telemetry.files.times import TimeReader
 
 
 def spooled(path, from_s=0, to_s=math.inf, copies=1):
-    form, rows = read_trace(path, TimeReader())
+    form, rows, *_ = read_trace(path, TimeReader())
     result = spool(rows, file := io.BytesIO(), "trace", from_s, to_s, copies)
     return form, result, [json.loads(line) for line in file.getvalue().splitlines()]
 
@@ -68,3 +68,12 @@ def test_bad_traces(tmp_path, text, message):
     (tmp_path / "t").write_text(text)
     with pytest.raises(BadInput, match=message):
         spooled(tmp_path / "t")
+
+
+def test_a_trace_in_seconds_or_without_times_is_told_from_mooncakes_own():
+    trace = read_trace(CAPTURES / "files/trace-in-seconds.jsonl", TimeReader())
+    times = [row.at_s for _, row in trace.rows]
+    assert max(times) - min(times) == pytest.approx(6, abs=0.5)
+    assert "read as seconds" in trace.note
+    trace = read_trace(CAPTURES / "files/trace-no-time.jsonl", TimeReader())
+    assert (len(list(trace.rows)), trace.has_times) == (4, False)

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import IO
 
+from dashboards.terminal import warn
 from loadgen.plan import TraceSpan
 from loadgen.traffic.arrivals import Stage
 from loadgen.traffic.recorded import RecordedReader, Stored
@@ -54,12 +55,15 @@ def _start_steadily(planned: Planned, why: str) -> None:
 
 
 def _spool_file(planned: Planned, path: Path, file: IO[bytes], from_s: float, to_s: float) -> Spooled:
-    form, rows = read_trace(path, TimeReader(date_order=parse_date_order(planned.load.date_order)))
-    spooled = spool(rows, file, str(path), from_s, to_s, planned.load.copies)
+    trace = read_trace(path, TimeReader(date_order=parse_date_order(planned.load.date_order)))
+    spooled = spool(trace.rows, file, str(path), from_s, to_s, planned.load.copies)
     if failed := spooled.without_output:
         planned.notes.append(f"{failed:,} rows of the trace have no output (they failed) and were not sent.")
-    if form == "ShareGPT":
-        _start_steadily(planned, "ShareGPT has no times")
+    if trace.note:
+        planned.notes.append(trace.note)
+        warn(trace.note)
+    if not trace.has_times:
+        _start_steadily(planned, "ShareGPT has no times" if trace.format == "ShareGPT" else "The trace has no times")
     if not spooled.with_prefixes and planned.plan.target.protocol is ServerProtocol.OPENAI:
         planned.notes.append(f"The trace does not say which prompts shared a prefix, {_NO_SHARING}")
     return spooled
