@@ -1,5 +1,6 @@
 """The server under test, and how to speak to it."""
 
+import json
 import os
 import re
 import ssl
@@ -24,6 +25,7 @@ _PROTOCOLS = {
     "wss": ServerProtocol.FPGA,
 }
 _SHORTEST_SECRET_CHARS = 6  # anything shorter would match ordinary words
+_SECRET_NAME = re.compile(r"(key|token)$|secret|passw|auth|credential|cookie", re.IGNORECASE)
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -42,8 +44,24 @@ def parse_url(url: str, flag: str = "--target") -> SplitResult:
 
 
 def shown_url(url: str) -> str:
-    """Without its query, which may hold a key."""
-    return url.strip().split("?")[0].rstrip("/")
+    """Without its user, password and query, which may hold a key."""
+    # A password may hold a slash or a question mark, though it should not.
+    return re.sub(r"^(\w+://)?(?:[^/?:]*:(?!\d+[/?]|//).*|[^/?]*)@", r"\1", url.strip()).split("?")[0].rstrip("/")
+
+
+def without_secrets(value: Any) -> Any:
+    """A JSON value, less whatever stands under a secret's name."""
+    if isinstance(value, dict):
+        return {key: "[not stored]" if _SECRET_NAME.search(key) else without_secrets(value[key]) for key in value}
+    return list(map(without_secrets, value)) if isinstance(value, list) else value
+
+
+def _secrets_in(value: Any, is_secret: bool = False) -> list[str]:
+    if isinstance(value, dict):
+        return [s for key in value for s in _secrets_in(value[key], is_secret or bool(_SECRET_NAME.search(key)))]
+    if isinstance(value, list):
+        return [secret for item in value for secret in _secrets_in(item, is_secret)]
+    return [str(value), *str(value).split()[-1:]] if is_secret else []  # the last word, as in "Bearer KEY"
 
 
 class Target(msgspec.Struct, kw_only=True):
@@ -121,11 +139,20 @@ class Target(msgspec.Struct, kw_only=True):
             self.api_key(),
             *map(os.environ.get, variables),
             *(v.split()[-1] for v in self.headers.values() if v),
+            *_secrets_in(self.extra_body),
+            parse_url(self.url).query,
         ]
-        for secret in [*secrets, parse_url(self.url).query]:
+        for secret in secrets:
             if secret and len(secret) >= _SHORTEST_SECRET_CHARS:
-                text = text.replace(secret, "[secret]")
+                text = _blanked(_blanked(text, secret), json.dumps(secret)[1:-1])
         return text
+
+
+def _blanked(text: str, secret: str) -> str:
+    """A long error has been cut, perhaps in the middle of the secret."""
+    text = text.replace(secret, "[secret]")
+    kept = next((n for n in range(len(secret), _SHORTEST_SECRET_CHARS - 1, -1) if text.endswith(secret[:n])), 0)
+    return f"{text[:-kept]}[secret]" if kept else text
 
 
 def protocol_of(url: str) -> ServerProtocol:

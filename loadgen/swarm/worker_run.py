@@ -100,6 +100,8 @@ class WorkerRun:
             record.error = Cancellation.STALLED_AT_STOP
         elif record.outcome in FAILURES and record.error:
             record.error = self.target.scrub(record.error)
+        if record.reply:
+            record.reply = self.target.scrub(record.reply)
         del self.open[record.request_id]
         self._unannounced.pop(record.request_id, None)
         self._ended_tokens += record.output_tokens or 0

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import re
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,16 @@ import msgspec
 
 from loadgen.plan import Plan
 from loadgen.scenario import Agent, Chat, Replay, Scenario, Traffic, load_scenario, stages_of
-from loadgen.target import DEFAULT_TIMEOUT_S, Target, parse_header, parse_url, protocol_of, replica_key, shown_url
+from loadgen.target import (
+    DEFAULT_TIMEOUT_S,
+    Target,
+    parse_header,
+    parse_url,
+    protocol_of,
+    replica_key,
+    shown_url,
+    without_secrets,
+)
 from loadgen.traffic.arrivals import PATTERNS, Stage
 from loadgen.traffic.lengths import LARGEST
 from telemetry.errors import BadInput, suggestion
@@ -27,7 +35,6 @@ from tidegauge.workflows.runs import new_run, parse_tags
 
 GRACE_S = 15.0
 _LAST_REQUESTS_GRACE_S = 30.0  # on top of --timeout: with --requests, the last ones have only just begun
-_SECRET = re.compile(r"(key|token)$|secret|passw|auth|credential|cookie", re.IGNORECASE)
 # Runs are compared by their settings. Earlier releases lacked these, so they are stored only where they are used.
 _STORED_IF_SET = ("api", "no_stream", "replica_key_env", "max_pause", "locust_option")
 _RANGES = {
@@ -60,8 +67,8 @@ class Planned:
             "replica": list(map(shown_url, self.load.replica)),
             "node": list(map(shown_url, self.load.node)),
             "header": list(target.headers),  # names only: a value may be a secret
-            "extra_body": _without_secrets(target.extra_body),
-            "locust_option": _without_secrets(dict(option.partition("=")[::2] for option in self.load.locust_option)),
+            "extra_body": without_secrets(target.extra_body),
+            "locust_option": without_secrets(dict(option.partition("=")[::2] for option in self.load.locust_option)),
             "seed": plan.seed,
             "load_model": plan.model.value,
             "duration_s": plan.duration_s,
@@ -79,12 +86,6 @@ class Planned:
             protocol=target.protocol, model=target.model, simulated=target.simulated, seed=plan.seed,
             settings=_without_unset(settings),
         )  # fmt: skip
-
-
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: "[not stored]" if _SECRET.search(key) else _without_secrets(value[key]) for key in value}
-    return list(map(_without_secrets, value)) if isinstance(value, list) else value
 
 
 def _without_unset(settings: dict[str, Any]) -> dict[str, Any]:
