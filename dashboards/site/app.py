@@ -5,6 +5,7 @@ import contextlib
 import importlib.resources
 import math
 import os
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,6 +34,7 @@ from telemetry.records import Run
 from telemetry.serving import Listener, until_stopped
 from telemetry.store.access import find_run, reading, reading_run
 from telemetry.store.db import Db, in_memory
+from telemetry.store.turns import POLL_S
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'"
@@ -84,7 +86,9 @@ class Site:
                 )
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, respond, request)
+            response = asyncio.get_running_loop().run_in_executor(self._thread, respond, request)
+            self._thread.submit(time.sleep, 2 * POLL_S)  # or pages in a row would keep a waiting command out
+            return await response
 
         return handle
 

@@ -4,9 +4,8 @@ import os
 import re
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,19 +15,18 @@ import msgspec
 from telemetry.errors import BadInput, StoreUnavailable, TidegaugeError
 from telemetry.sql import quote
 from telemetry.store.schema import MIGRATIONS
+from telemetry.store.turns import LOCK_WAIT_S, in_turn
 from telemetry.store.unanswered import mark_unanswered_sql
 
 SqlRow = dict[str, Any]
 T = TypeVar("T")
 
-LOCK_WAIT_S = 2.0
 CONFIG: dict[str, Any] = {
     "storage_compatibility_version": "v1.0.0",  # so that DuckDB 1.x clients can open the file
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "memory_limit": "1400MiB",
 }
-_LOCK_POLL_S = 0.03
 
 
 class Db:
@@ -196,21 +194,8 @@ def _check_file(path: Path) -> None:
         raise _damaged(path, "it is not a DuckDB file")
 
 
-def _connect_when_free(path: Path, write: bool, wait_s: float) -> duckdb.DuckDBPyConnection:
-    deadline = time.monotonic() + wait_s
-    while True:
-        try:
-            return duckdb.connect(str(path.absolute()), read_only=not write, config=CONFIG)
-        except duckdb.ConnectionException:
-            held = "another connection in this process"
-        except duckdb.IOException as error:
-            if "Could not set lock" not in str(error):
-                raise
-            holder = re.search(r"held in (.*?\(PID \d+\))", str(error))
-            held = holder[1] if holder else "another process"
-        if time.monotonic() >= deadline:
-            raise StoreUnavailable(f"The store {path} is held by {held}. Close it there and try again.")
-        time.sleep(_LOCK_POLL_S)
+def _connect_when_free(path: Path, write: bool, wait_s: float) -> AbstractContextManager[duckdb.DuckDBPyConnection]:
+    return in_turn(path, lambda: duckdb.connect(str(path.absolute()), read_only=not write, config=CONFIG), wait_s)
 
 
 def _schema_version(db: Db, path: Path) -> int:

@@ -1,16 +1,18 @@
 """A user's own SQL: one statement, which can read the store and nothing else."""
 
 import math
+import re
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
 import duckdb
+import msgspec
 
 from telemetry.errors import BadInput
 from telemetry.store.db import Db, SqlRow
 
-MAX_ROWS = 1_000_000
+MAX_ROWS, MAX_BYTES = 1_000_000, 256 << 20
 
 
 def read_only_query(db: Db, sql: str) -> tuple[list[str], list[SqlRow]]:
@@ -24,14 +26,29 @@ def read_only_query(db: Db, sql: str) -> tuple[list[str], list[SqlRow]]:
         names: list[str] = []
         for name, *_ in cursor.description:
             names.append(f"{name}_{len(names) + 1}" if name in names else name)
-        rows = cursor.fetchmany(MAX_ROWS + 1)
-    except (duckdb.ProgrammingError, duckdb.DataError, duckdb.PermissionException, duckdb.NotSupportedError) as error:
-        raise BadInput(f"The query failed. {error}") from None
+        return names, _rows(cursor, names)
     except duckdb.OutOfMemoryException:
         raise BadInput("The query needs too much memory. Narrow it with WHERE or LIMIT.") from None
-    if len(rows) > MAX_ROWS:
-        raise BadInput(f"The result has over {MAX_ROWS:,} rows. Add a LIMIT, or use 'tidegauge export'.")
-    return names, [dict(zip(names, map(_plain, row), strict=True)) for row in rows]
+    except (OverflowError, ValueError) as error:
+        raise BadInput(f"A value in the result cannot be shown ({error}). Cast it to VARCHAR.") from None
+    except duckdb.Error as error:
+        if re.search("corrupt|checksum", str(error), re.IGNORECASE) and isinstance(error, duckdb.IOException):
+            raise  # only then is it the store's fault, and not the query's
+        raise BadInput(f"The query failed. {error}") from None
+
+
+def _rows(cursor: duckdb.DuckDBPyConnection, names: list[str]) -> list[SqlRow]:
+    """One at a time, so that a result past a limit is never held whole."""
+    rows: list[SqlRow] = []
+    size = 0
+    while row := cursor.fetchone():
+        values = list(map(_plain, row))
+        size += len(msgspec.json.encode(values))
+        if len(rows) == MAX_ROWS or size > MAX_BYTES:
+            limit = f"{MAX_BYTES >> 20} MiB" if size > MAX_BYTES else f"{MAX_ROWS:,} rows"
+            raise BadInput(f"The result has over {limit}. Add a LIMIT, or use 'tidegauge export'.")
+        rows.append(dict(zip(names, values, strict=True)))
+    return rows
 
 
 def _plain(value: Any) -> Any:

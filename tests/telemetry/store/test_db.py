@@ -69,3 +69,14 @@ def test_a_full_disk_ends_the_run_with_one_message_and_keeps_earlier_data(cli, g
         ("interrupted", True),
         ("finished", True),
     ]
+
+
+def test_our_own_processes_wait_for_each_other(cli):
+    with writing(cli.store) as db:
+        plant(db, requests=[request(0)])
+    with reading(cli.store):
+        (cli.folder / "t.csv").write_text("sent_at,latency_ms\n1798000000,5\n")
+        waiting = cli.start("import t.csv")
+        assert "Waiting for another tidegauge" in waiting.stderr.readline()
+    assert "Close" not in cli.finish(waiting).err
+    assert len(cli.runs()) == 2

@@ -1,3 +1,7 @@
+import re
+
+import pytest
+
 from support.rows import plant, request
 from telemetry.store.access import writing
 
@@ -13,3 +17,20 @@ def test_sql_reads_the_store_and_nothing_else(cli):
     for query in ("DELETE FROM requests", "COPY requests TO 'x.csv'", "FROM 'a.csv'", "SELECT 1; SELECT 2", "SELEC"):
         assert cli.error("sql", query).startswith("Error:")
     assert not (cli.folder / "x.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("query", "said"),
+    [
+        ("SELECT repeat('x', 1000000) FROM range(100000)", "over 256 MiB"),
+        ("SELECT INTERVAL 1000000000 DAY", "Cast it to VARCHAR"),
+        ("COPY (SELECT 1) TO '/no/such/folder/x.csv'", "read-only|disabled"),
+        ("COPY requests FROM 'absent.csv'", "read-only|disabled"),
+        ("EXPLAIN ANALYZE COPY (SELECT 1) TO 'x.csv'", "disabled"),
+        ("IMPORT DATABASE 'absent'", "read-only"),
+    ],
+)
+def test_a_query_that_cannot_be_answered_is_blamed_and_not_the_store(cli, query, said):
+    with writing(cli.store) as db:
+        plant(db)
+    assert re.search(said, cli.error("sql", query))
