@@ -356,6 +356,9 @@ class ImportedFile(Struct, kw_only=True):
     bad_rows: list[BadRow] = []
     torn_last_line: bool = False
     unchanged: bool = False
+    used_columns: dict[str, str] = {}  # the file's name to ours
+    ignored_columns: list[str] = []
+    warnings: list[str] = []
 
 
 class Imported(Struct, kw_only=True):

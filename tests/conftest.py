@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+import tidegauge
 from loadgen.sim.host import simulator
 from support.commands import Cli
 from telemetry.store import db as store_db
@@ -40,6 +41,19 @@ def cli(tmp_path):
     runner = Cli(tmp_path)
     yield runner
     runner.close()
+
+
+@pytest.fixture
+def load(cli):
+    """Imports files of the test's folder into its store."""
+
+    def load(*files, **options):
+        return tidegauge.import_files([cli.folder / file for file in files], cli.store, **options)
+
+    load.write = lambda name, data: (cli.folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    load.report = lambda **options: tidegauge.report(store=cli.store, **options)
+    load.sql = lambda query: [tuple(row.values()) for row in tidegauge.sql(query, cli.store)]
+    return load
 
 
 @pytest.fixture

@@ -14,6 +14,11 @@ def import_document(imported: Imported) -> Document:
         if file.bad:
             blocks.append(Text(f"{file.file}: {count(file.bad, 'bad row')} left out.", "warn"))
             blocks.append(Bullets([f"line {row.line}: {row.problem}" for row in file.bad_rows]))
+        if file.used_columns:
+            used = [name if name == ours else f"{name} (as {ours})" for name, ours in file.used_columns.items()]
+            ignored = ", ".join(file.ignored_columns) or "none"
+            blocks.append(Text(f"{file.file}: columns used: {', '.join(used)}. Ignored: {ignored}."))
+        blocks += [Text(f"{file.file}: {warning}", "warn") for warning in file.warnings]
         if file.torn_last_line:
             blocks.append(Text(f"{file.file}: its unfinished last line is left for the next import."))
     if imported.assumed_timezone:

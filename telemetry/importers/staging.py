@@ -45,6 +45,9 @@ class ImportTally:
     last_request_id: str | None = None
     ids_are_unique: bool = False  # because we made them
     read_with: dict[str, str] = field(default_factory=dict)  # each flag that decided its rows, and the value
+    used_columns: dict[str, str] = field(default_factory=dict)  # the file's name to ours
+    ignored_columns: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def staged(self, table: str) -> str:
         """The temporary table that holds this file's rows until every file has been read."""

@@ -23,6 +23,7 @@ from telemetry.files import tables
 from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_bytes
 from telemetry.files.times import EARLIEST_S, LATEST_S
 from telemetry.importers.staging import BATCH_ROWS, ImportTally, Options
+from telemetry.importers.table_outcomes import outcome_sql
 from telemetry.importers.table_rows import (
     COLUMNS,
     FRACTIONAL,
@@ -38,6 +39,9 @@ from telemetry.sql import quote
 from telemetry.store.db import Db
 
 _ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
+_TELLS_OF_FAILURE = re.compile(
+    r"status|err(or|s?\b|_)|fail|succe|exception|outcome|result|state|code|timed?_?out|(\b|_)ok\b", re.IGNORECASE
+)
 
 
 class TableForm(StrEnum):
@@ -53,6 +57,10 @@ class Table:
     names: list[str]
     positions: dict[str, int]
     header: tables.Header | None = None
+
+    @property
+    def written_names(self) -> list[str]:
+        return self.header.written if self.header else self.names
 
     @property
     def decimal_comma(self) -> bool:
@@ -72,6 +80,7 @@ def stage_table(db: Db, table: Table, tally: ImportTally, options: Options, last
     """Call it outside a transaction, since its first attempt may fail."""
     try:
         _type_cells(db, table, _direct(table), options, tally, numbered=table.form == TableForm.PARQUET)
+        _check_row_count(db, table, tally)
     except (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.IOException, _Irregular) as error:
         if table.form == TableForm.PARQUET:
             raise BadInput(f"{table.path} is not a readable Parquet file: {str(error).splitlines()[0]}") from None
@@ -79,11 +88,59 @@ def stage_table(db: Db, table: Table, tally: ImportTally, options: Options, last
         with _rewritten(table, tally, last_line_open) as (source, torn_line):
             _type_cells(db, table, source, options, tally, numbered=True, torn_line=torn_line)
     staged, cells = tally.staged("requests"), tally.staged("cells")
+    written = table.written_names
+    tally.used_columns = {written[at]: ours for ours, at in sorted(table.positions.items(), key=lambda it: it[1])}
+    used = set(map(tables.plain_name, tally.used_columns))
+    tally.ignored_columns = [name for name in written if name and tables.plain_name(name) not in used]
     db.execute(f"DROP TABLE {staged}; CREATE TEMP VIEW {staged} AS {_requests(db, table, tally)}")
+    if "outcome" not in table.positions:
+        tally.warnings += [
+            f"the ignored column '{name}' looks like a status or an error, so failures may count as ok. If it is one, "
+            f"name it with --map status={name} (HTTP codes or words), succeeded=, failed= or error=."
+            for name in tally.ignored_columns
+            if _TELLS_OF_FAILURE.search(name)
+        ]
     tally.ids_are_unique = "request_id" not in table.positions
     tally.rows = db.value(f"SELECT count(*) FROM {staged}")
     if last_line_open and not tally.torn_last_line:
         tally.last_request_id = db.value(f"SELECT request_id FROM {staged} WHERE n = (SELECT max(rowid) FROM {cells})")
+
+
+def _check_row_count(db: Db, table: Table, tally: ImportTally) -> None:
+    """DuckDB lets an unclosed quote take in the rows after it, so where rows are missing, Python counts them too."""
+    if not table.header:
+        return
+    lines, has_quotes = 0, False
+    with open_bytes(table.path) as file:
+        while block := file.read(1 << 20):
+            lines, has_quotes = lines + max(block.count(b"\n"), block.count(b"\r")), has_quotes or b'"' in block
+    rows = db.value(f"SELECT count(*) FROM {tally.staged('cells')}")
+    if (
+        has_quotes
+        and rows != lines - table.header.line
+        and rows != sum(1 for _ in tables.cells(table.path, table.header))
+    ):
+        raise _Irregular
+
+
+def _refuse_unclear_points(db: Db, table: Table, source: str) -> None:
+    """Where commas do not part the cells, a comma may be the decimal mark, and 1.251 may be a thousand and more."""
+    columns = [name for name in table.positions if name in FRACTIONAL]
+    if not columns or not table.header or table.header.delimiter == ",":
+        return
+    is_grouped = f"regexp_full_match(text, '{tables.GROUPED}')"
+    unclear, is_in_ms, has_comma, has_fraction, has_whole = db.values(
+        f"""SELECT min(text) FILTER ({is_grouped}), bool_or({is_grouped} AND ends_with(name, '_ms')),
+                bool_or(contains(text, ',') AND NOT regexp_matches(text, ',.*\\.')),
+                bool_or(NOT {is_grouped} AND regexp_full_match(text, '[\\d,]*\\.\\d+|\\d{{4,}}')),
+                bool_or(regexp_full_match(text, '\\d+'))
+            FROM (SELECT name, trim(cell) AS text FROM ({source}) UNPIVOT (cell FOR name IN ({", ".join(columns)})))"""
+    )
+    if unclear and (has_comma or (is_in_ms and not has_fraction and (has_whole or table.decimal_comma))):
+        raise BadInput(
+            f"{table.path}: '{unclear}' could be a fraction or thousands. Save it without thousands marks, "
+            "and with commas between the cells if its points are decimal."
+        )
 
 
 def _direct(table: Table) -> str:
@@ -165,11 +222,13 @@ def _typed(name: str, table: Table, options: Options) -> str | None:
     if name in TIMES:
         zone = getattr(options.times.zone, "key", None)
         offset = "Z" if options.times.zone is UTC else str(options.times.zone).removeprefix("UTC")
-        local = (
-            f"timezone({quote(zone)}, try_cast({name} AS TIMESTAMP))"
-            if zone
-            else f"try_cast({name} || {quote(offset)} AS TIMESTAMPTZ)"
-        )
+        local = f"try_cast({name} || {quote(offset)} AS TIMESTAMPTZ)"
+        if zone:
+            # Around a change of the clock only the rows' order can tell the time, so Python reads those.
+            before, local, after = (
+                f"timezone({quote(zone)}, try_cast({name} AS TIMESTAMP) + to_hours({hours}))" for hours in (-3, 0, 3)
+            )
+            local = f"if(epoch_ms({after}) - epoch_ms({before}) = 6 * 3600000, {local}, NULL)"
         return f"""CASE
             WHEN regexp_full_match({name}, '{_ISO}(Z|[+-]\\d\\d(:?\\d\\d)?)') THEN try_cast({name} AS TIMESTAMPTZ)
             WHEN regexp_full_match({name}, '{_ISO}') THEN {local}
@@ -205,6 +264,7 @@ def _type_cells(
     torn_line: int | None = None,
 ) -> None:
     raw, fixed = tally.staged("cells"), tally.staged("mended")
+    _refuse_unclear_points(db, table, source)
     typed = {name: sql for name in table.positions if (sql := _typed(name, table, options))}
     texts = "".join(f", {_text(name, table)} AS {name}" for name in table.positions if name not in typed)
     unsure = " OR ".join(f"(_{name} IS NULL AND {name} != '')" for name in typed)
@@ -230,8 +290,6 @@ def _type_cells(
             line, *cells = msgspec.json.decode(row["odd"])
             try:
                 mended.append(reader.read(dict(zip(typed, cells, strict=True))) | {"n": (after := row["n"])})
-            except BadInput as error:
-                raise BadInput(f"{table.path}: {error}") from None
             except ValueError as error:
                 if not numbered:
                     raise _Irregular from None
@@ -259,8 +317,7 @@ def _requests(db: Db, table: Table, tally: ImportTally) -> str:
     made_id = f"concat_ws('-', {', '.join(parts)})"
     values["request_id"] = f"coalesce({values['request_id']}, {made_id})"
     values["kind"] = f"coalesce({values['kind']}, 'request')"
-    values["outcome"] = (
-        f"coalesce({values['outcome']}::VARCHAR, if({values['http_status']} >= 400, 'http_error', 'ok'))"
-    )
+    written = {ours: table.written_names[position] for ours, position in have.items()}
+    values["outcome"], values["http_status"] = outcome_sql(db, f"({rows})", written, tally)
     kinds = db.columns("requests")
     return f"SELECT n, {', '.join(f'({sql})::{kinds[name]} AS {name}' for name, sql in values.items())} FROM ({rows})"

@@ -7,6 +7,7 @@ import msgspec
 from telemetry.errors import BadInput, suggestion
 from telemetry.files import tables
 from telemetry.files.times import TimeReader
+from telemetry.importers.table_outcomes import STATUS_COLUMNS, outcome_of_word
 from telemetry.records import Outcome, Request
 
 COLUMNS = tuple(field.name for field in msgspec.structs.fields(Request))
@@ -15,9 +16,20 @@ IN_SECONDS = {"latency_s": "latency_ms", "ttft_s": "ttft_ms", "wait_s": "wait_ms
 TIMES = ("sent_at", "ended_at")
 WHOLE = (*(name for name in COLUMNS if name.endswith(("_tokens", "_bytes"))), "chunks", "http_status")
 FRACTIONAL = (*(name for name in COLUMNS if name.endswith("_ms")), *IN_SECONDS)
-KNOWN = (*COLUMNS, *IN_SECONDS, "ended_at")
+_OWN = (*COLUMNS, *IN_SECONDS, "ended_at")
+KNOWN = (*_OWN, *STATUS_COLUMNS)
+# Other plain names for a column. The first that a table has is taken, if it lacks ours.
+_USUAL_NAMES = {
+    "status": ("result", "state", "requeststatus"),
+    "status_code": ("httpstatuscode", "httpcode", "responsecode", "responsestatus", "responsestatuscode", "code"),
+    "succeeded": ("success", "successful", "ok", "issuccess", "isok"),
+    "failed": ("failure", "iserror", "haserror", "isfailed", "errored"),
+    "error": ("errormessage", "errormsg", "err", "exception", "errortype", "failuremessage", "errors"),
+    "prompt_tokens": ("inputtokens",),
+    "output_tokens": ("completiontokens",),
+}
 # A client's own log of when each request started and ended.
-_CLIENT_LOG = {"sent_at": "start", "ended_at": "end", "request_id": "rid", "http_status": "status"}
+_CLIENT_LOG = {"sent_at": "start", "ended_at": "end", "request_id": "rid"}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 LARGEST_STATUS, LARGEST_VALUE = 999, 1e10
 
@@ -26,7 +38,7 @@ def parse_mapping(pairs: list[str]) -> dict[str, str]:
     mapping = {}
     for pair in (part for text in pairs for part in re.split(r",(?=\w+=)", text)):
         ours, _, theirs = (part.strip() for part in pair.partition("="))
-        ours, theirs = (theirs, ours) if ours not in KNOWN and theirs in KNOWN else (ours, theirs)
+        ours, theirs = (theirs, ours) if ours not in _OWN and theirs in _OWN else (ours, theirs)
         if ours not in KNOWN or not theirs:
             raise BadInput(f"--map '{pair}': write OURS=THEIRS, as in sent_at=time. {suggestion(ours, KNOWN)}")
         mapping[ours] = theirs
@@ -41,6 +53,9 @@ def match_columns(names: list[str], mapping: dict[str, str]) -> dict[str, int] |
         wanted = {ours: tables.plain_name(aliases.get(ours, ours)) for ours in KNOWN}
         found = {o: plain.index(t) for o, t in wanted.items() if t in plain and (o in aliases or t not in taken)}
         if "sent_at" in found and found.keys() & {"latency_ms", "latency_s", "ended_at"}:
+            for ours, others in _USUAL_NAMES.items():
+                if free := [plain.index(n) for n in others if n in plain and plain.index(n) not in found.values()]:
+                    found |= {} if ours in found or ours in mapping else {ours: free[0]}
             return found
     return None
 
@@ -48,7 +63,6 @@ def match_columns(names: list[str], mapping: dict[str, str]) -> dict[str, int] |
 class RowReader:
     def __init__(self, times: TimeReader, decimal_comma: bool) -> None:
         self._times, self._decimal_comma = times, decimal_comma
-        self._seen: dict[str, str] = {}
 
     def read(self, cells: dict[str, str | None]) -> dict[str, object]:
         """The typed value of every cell that is not text. Raises ValueError."""
@@ -62,8 +76,8 @@ class RowReader:
             elif name in WHOLE or name in FRACTIONAL:
                 values[name] = self._number(text, name)
             elif name == "outcome":
-                values[name] = re.sub("[ -]", "_", text.lower())
-                if values[name] not in tuple(Outcome):
+                values[name] = outcome_of_word(text)
+                if values[name] is None:
                     raise ValueError(f"'{text[:40]}' is not an outcome. {suggestion(text, Outcome)}")
             elif name == "tokens_estimated":
                 if text.lower() not in _TRUTHS:
@@ -77,13 +91,4 @@ class RowReader:
         value = tables.read_number(text, name, name in WHOLE, self._decimal_comma)
         if value > (LARGEST_STATUS if name == "http_status" else LARGEST_VALUE):
             raise ValueError(f"{name} '{text}' is out of range")
-        if name in FRACTIONAL and self._decimal_comma:
-            self._seen.setdefault(
-                "comma" if "," in text else "point" if re.fullmatch(tables.GROUPED, text) else "", text
-            )
-            if self._seen.keys() >= {"comma", "point"}:
-                raise BadInput(
-                    f"'{self._seen['point']}' could be a fraction or thousands, since the file also has "
-                    f"'{self._seen['comma']}'. Save it without thousands marks."
-                )
         return int(value) if name in WHOLE else value

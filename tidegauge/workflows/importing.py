@@ -112,12 +112,17 @@ def _stage(
 ) -> None:
     times, usual_zone = options.times, options.times.zone
     options.progress(f"{source.path.name}: reading")
-    times.assumed_zone = False
+    times.assumed_zone, times.repeated = False, []
     if "--timezone" in earlier:
         times.zone = parse_zone(earlier["--timezone"])
     open_staging(db, tally)
     source.stage(db, tally, identity.last_line_open)
     tally.refuse_if_mostly_bad()
+    if times.repeated:
+        tally.warnings.append(
+            f"the clock was put back, so {times.repeated[0].text} and the hour around it came twice. "
+            "Such times were placed by the order of the lines."
+        )
     tally.read_with = _flags(source, options)
     if not times.assumed_zone:
         del tally.read_with["--timezone"]

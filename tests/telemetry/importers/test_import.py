@@ -6,7 +6,6 @@ from random import Random
 
 import pytest
 
-import tidegauge
 from support.paths import CAPTURES
 from support.rows import T0, plant, request
 from telemetry.errors import BadInput
@@ -20,17 +19,6 @@ NGINX, FPGA = CAPTURES / "nginx", CAPTURES / "fpga"
 CLEAN = (
     "sent_at,latency_ms,output_tokens,outcome\n2026-12-23T04:26:40Z,1200.5,1500,ok\n2026-12-23T04:26:41Z,30,,timeout\n"
 )
-
-
-@pytest.fixture
-def load(cli):
-    def load(*files, **options):
-        return tidegauge.import_files([cli.folder / file for file in files], cli.store, **options)
-
-    load.write = lambda name, data: (cli.folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    load.report = lambda **options: tidegauge.report(store=cli.store, **options)
-    load.sql = lambda query: [tuple(row.values()) for row in tidegauge.sql(query, cli.store)]
-    return load
 
 
 @pytest.mark.parametrize(
