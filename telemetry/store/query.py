@@ -13,6 +13,7 @@ from telemetry.errors import BadInput
 from telemetry.store.db import Db, SqlRow
 
 MAX_ROWS, MAX_BYTES = 1_000_000, 256 << 20
+_MAX_SIZE = f"{MAX_BYTES >> 20} MiB"
 
 
 def read_only_query(db: Db, sql: str) -> tuple[list[str], list[SqlRow]]:
@@ -22,9 +23,15 @@ def read_only_query(db: Db, sql: str) -> tuple[list[str], list[SqlRow]]:
         statements = db.connection.extract_statements(sql)
         if len(statements) != 1 or statements[0].type.name not in ("SELECT", "EXPLAIN"):
             raise BadInput("sql is read-only: give one SELECT, DESCRIBE or SUMMARIZE statement.")
-        cursor = db.connection.execute(sql)
+        if statements[0].type.name == "SELECT":
+            planned = db.connection.sql(sql)
+            cursor = db.connection.execute(f"SELECT *, {_size_check(planned)} FROM query(?)", [sql])
+            written = planned.columns
+        else:
+            cursor = db.connection.execute(sql)
+            written = [name for name, *_ in cursor.description]
         names: list[str] = []
-        for name, *_ in cursor.description:
+        for name in written:
             names.append(f"{name}_{len(names) + 1}" if name in names else name)
         return names, _rows(cursor, names)
     except duckdb.OutOfMemoryException:
@@ -37,15 +44,26 @@ def read_only_query(db: Db, sql: str) -> tuple[list[str], list[SqlRow]]:
         raise BadInput(f"The query failed. {error}") from None
 
 
+def _size_check(result: duckdb.DuckDBPyRelation) -> str:
+    """A column that fails for a row too large, which Python would take minutes and gigabytes to build."""
+    checks = []
+    for place, kind in enumerate(result.types, 1):
+        if kind.id == "list":  # counted first, since writing it out is slow too
+            checks.append(f"WHEN len(#{place}) > {MAX_ROWS} THEN error('A list has over {MAX_ROWS:,} items')")
+        if kind.id in ("varchar", "blob", "list", "array", "struct", "map"):
+            checks.append(f"WHEN strlen(#{place}::VARCHAR) > {MAX_BYTES} THEN error('A value has over {_MAX_SIZE}')")
+    return f"CASE {' '.join(checks)} END" if checks else "NULL"
+
+
 def _rows(cursor: duckdb.DuckDBPyConnection, names: list[str]) -> list[SqlRow]:
     """One at a time, so that a result past a limit is never held whole."""
     rows: list[SqlRow] = []
     size = 0
     while row := cursor.fetchone():
-        values = list(map(_plain, row))
+        values = list(map(_plain, row[: len(names)]))
         size += len(msgspec.json.encode(values))
         if len(rows) == MAX_ROWS or size > MAX_BYTES:
-            limit = f"{MAX_BYTES >> 20} MiB" if size > MAX_BYTES else f"{MAX_ROWS:,} rows"
+            limit = _MAX_SIZE if size > MAX_BYTES else f"{MAX_ROWS:,} rows"
             raise BadInput(f"The result has over {limit}. Add a LIMIT, or use 'tidegauge export'.")
         rows.append(dict(zip(names, values, strict=True)))
     return rows

@@ -13,6 +13,7 @@ def test_sql_reads_the_store_and_nothing_else(cli):
         {"sent_at": "2026-12-23T04:26:40+00:00", "x": 1.5, "x_3": None}
     ]
     assert "\ufffd[31m[bold]red" in cli("sql", "SELECT error FROM requests").out
+    assert cli.json("sql", "SELECT 'a' AS x; -- the end") == [{"x": "a"}]
     (cli.folder / "a.csv").write_text("a\n1\n")
     for query in ("DELETE FROM requests", "COPY requests TO 'x.csv'", "FROM 'a.csv'", "SELECT 1; SELECT 2", "SELEC"):
         assert cli.error("sql", query).startswith("Error:")
@@ -23,6 +24,7 @@ def test_sql_reads_the_store_and_nothing_else(cli):
     ("query", "said"),
     [
         ("SELECT repeat('x', 1000000) FROM range(100000)", "over 256 MiB"),
+        ("SELECT range(2000000)", "over 1,000,000 items"),
         ("SELECT INTERVAL 1000000000 DAY", "Cast it to VARCHAR"),
         ("COPY (SELECT 1) TO '/no/such/folder/x.csv'", "read-only|disabled"),
         ("COPY requests FROM 'absent.csv'", "read-only|disabled"),
