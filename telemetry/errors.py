@@ -30,3 +30,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 class AmbiguousDate(ValueError):
     """A date that could be day first or month first. A reader stops at one, where it would pass over a bad row."""
+
+
+class UnreadableFile(Exception):
+    """No line of a file can be read, for one reason. Whoever knows the file's name makes a BadInput of it."""

@@ -348,6 +348,18 @@ class Throttle(IntFlag):
     POWER_BRAKE = 0x80
 
 
+# As nvidia-smi calls them
+THROTTLE_NAMES = {
+    "gpu_idle": Throttle.IDLE,
+    "applications_clocks_setting": Throttle.CLOCK_SETTING,
+    "sw_power_cap": Throttle.POWER_CAP,
+    "hw_slowdown": Throttle.HARDWARE_SLOWDOWN,
+    "sw_thermal_slowdown": Throttle.SOFTWARE_THERMAL,
+    "hw_thermal_slowdown": Throttle.HARDWARE_THERMAL,
+    "hw_power_brake_slowdown": Throttle.POWER_BRAKE,
+}
+
+
 class GpuSample(Record):
     """One reading of one GPU. What it does not report, such as a GB10's memory, is None."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from telemetry.records import FAILURES, Cancellation, GeneratorFault, Outcome
+from telemetry.records import FAILURES, Cancellation, GeneratorFault, LogRole, Outcome
 
 
 def quote(text: object) -> str:
@@ -35,3 +35,6 @@ END_US = "epoch_us(sent_at) + round(latency_ms * 1000)::BIGINT"
 LAST_SEEN_US = f"coalesce({END_US}, {START_US})"  # a combined log has no latency
 LONGEST_REQUEST_S = 3600  # how far back to look for a request that was still open
 WAITED_MS = "coalesce(ttft_ms, latency_ms)"  # until anything came, whatever the reply's length
+
+
+FROM_ACCESS_LOG = f"log_role = {quote(LogRole.PROXY_ACCESS)}"

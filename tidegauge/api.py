@@ -104,13 +104,14 @@ def import_files(
     log_format: str | None = None,
     keep_addresses: bool = False,
     progress: Callable[[str], None] = lambda _: None,
+    host: str | None = None,
 ) -> dict[str, Any]:
     """All the files go into one run, or none does."""
     from tidegauge.workflows.importing import ImportFlags, import_into_store
 
     flags = ImportFlags(
         into=into, name=name, tags=tag, target=target, timezone=timezone, date_order=date_order, columns=columns,
-        log_format=log_format, keep_addresses=keep_addresses,
+        log_format=log_format, keep_addresses=keep_addresses, host=host,
     )  # fmt: skip
     return _as_json(import_into_store(files, Path(store), flags, progress))
 

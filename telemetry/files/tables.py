@@ -1,6 +1,7 @@
 """CSV as spreadsheets save it: any delimiter, any letter case, title lines and blank rows."""
 
 import csv
+import functools
 import itertools
 import math
 import re
@@ -25,6 +26,7 @@ class Header:
     written: list[str]  # as the file has them
 
 
+@functools.lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
     """`Sent At`, `sent-at` and `sentAt` are one name."""
     return re.sub(r"[\W_]", "", name.lower())

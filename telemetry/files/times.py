@@ -4,15 +4,19 @@ Unix times and ISO 8601 are read by the standard library, and any other spelling
 """
 
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
 from telemetry.errors import BadInput
 
 EARLIEST_S, LATEST_S = 1e8, 1e10  # 1973 to 2286: what tells seconds from milliseconds
+_YEARLESS = re.compile(r"(\w{2,3})[ -]+(\d\d?) (\d\d:\d\d:\d\d(?:\.\d+)?)")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MOST_OFFSETS = 32
 
 
 def parse_zone(name: str) -> tzinfo:
@@ -57,7 +61,10 @@ class TimeReader:
     date_order: str | None = None  # dmy or mdy
     assumed_zone: bool = False  # set once a time without a zone was read
     repeated: list[RepeatedTime] = field(default_factory=list)
+    written_by_s: float = field(default_factory=time.time)  # no time in the file is much later
+    assumed_year: int | None = None  # set once a time without a year was read
     _last_local_s: float | None = None
+    _offsets: list[tuple[float, timedelta]] = field(default_factory=list)  # at both ends of each spell of one offset
 
     def read(self, text: str) -> float:
         """Unix seconds. Raises ValueError."""
@@ -76,6 +83,36 @@ class TimeReader:
 
             moment = read_spelled(text, self.date_order)
         return _checked(moment.timestamp() if moment.tzinfo else self.local(moment), text)
+
+    def read_yearless(self, text: str) -> float:
+        """As syslog and vLLM write them: `Dec 25 14:00:01` or `12-25 14:00:01`. It is the latest that is past."""
+        found = _YEARLESS.fullmatch(text)
+        if not found:
+            raise ValueError(f"'{text[:40]}' is not a time")
+        month = int(found[1]) if found[1].isdecimal() else _MONTHS.index(found[1].lower()) + 1
+        latest = datetime.fromtimestamp(self.written_by_s, UTC) + timedelta(days=1)
+        year = latest.year - ((month, int(found[2])) > (latest.month, latest.day))
+        self.assumed_year = year
+        return self.local(datetime.fromisoformat(f"{year}-{month:02}-{found[2]:0>2} {found[3]}"))
+
+    def learn_zone(self, at_s: float, offset: timedelta) -> None:
+        """From a log whose times have offsets, for those beside it whose times have none."""
+        offsets = self._offsets
+        if offsets and offsets[-1][1] == offset:
+            offsets[-1] = (at_s, offset)
+            return
+        offsets += [(at_s, offset)] * 2
+        del offsets[:-_MOST_OFFSETS]
+        is_worth_a_search = len({at for _, at in offsets}) > 1 and len(offsets) < _MOST_OFFSETS
+        self.zone = (zone_with(offsets) if is_worth_a_search else None) or timezone(offset)
+
+    @property
+    def has_learned_a_change(self) -> bool:
+        return bool(self._offsets) and isinstance(self.zone, ZoneInfo)
+
+    def forget_file(self) -> None:
+        """What was assumed of the last file says nothing of the next."""
+        self.assumed_zone, self.assumed_year, self.repeated, self._last_local_s = False, None, [], None
 
     def local(self, moment: datetime) -> float:
         """A time that came twice is taken to be the one nearer to the time read before it."""

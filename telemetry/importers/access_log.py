@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from telemetry.importers.staging import Options
+from telemetry.importers.lines import Line
+from telemetry.importers.log_format import LogFile
 from telemetry.importers.table_rows import LARGEST_STATUS
 from telemetry.privacy import visitor_key
-from telemetry.records import Event, EventCode, Outcome, Request
+from telemetry.records import NO_LIVE_UPSTREAMS, Event, EventCode, Outcome, Request
 from telemetry.wire.apis import api_at
 from telemetry.wire.upstreams import backend_of
 
@@ -18,7 +19,7 @@ from telemetry.wire.upstreams import backend_of
 _INFERENCE = re.compile(
     r"/(completions?|responses|messages|embeddings|generate|chat|infill|rerank|invocations)/?(\?|$)"
 )
-_CLIENT_CLOSED, _BAD_GATEWAY = 499, 502
+CLIENT_CLOSED, BAD_GATEWAY, UNAVAILABLE = 499, 502, 503
 _LONGEST_REQUEST_S = 1e7
 _MOST_DIGITS = 16
 _FORGET_EVERY_S = 60  # of the log's time: the counts of repeated lines are dropped, but for the current ten seconds
@@ -41,6 +42,10 @@ class AccessEntry(msgspec.Struct, kw_only=True, gc=False):
     # Each that was tried, as HOST:PORT, with ", " between. A last name with no port says that none was left to try.
     upstreams: str = ""
     exact_times: str = ""  # as written, to tell apart requests of one second that have no id
+    # For a proxy that says more than a status can, or that calls a replica by a name with no port
+    outcome: Outcome | None = None
+    error: str | None = None
+    backend: str | None = None
 
 
 @functools.lru_cache(maxsize=256)
@@ -51,39 +56,41 @@ def _is_inference(path: str) -> bool:
 class AccessLogParser:
     """A line parser for one file. Only POSTs to inference paths are requests."""
 
-    def __init__(self, program: str, read_entry: Callable[[str], AccessEntry], options: Options) -> None:
-        self._program, self._read_entry, self._options = program, read_entry, options
+    def __init__(self, program: str, read_entry: Callable[[Line], AccessEntry], file: LogFile) -> None:
+        self._program, self._read_entry, self._options = program, read_entry, file.options
         self._repeats: dict[tuple[int, str], int] = {}
         self._forgotten_at_s = 0
 
-    def __call__(self, line: str) -> Request | Event | None:
+    def __call__(self, line: Line) -> Request | Event | None:
         entry = self._read_entry(line)
         status, path, upstreams, duration_s = entry.status, entry.path, entry.upstreams, entry.duration_s
         if not 0 <= status <= LARGEST_STATUS:
             raise ValueError(f"{status} is not an HTTP status")
         address = entry.forwarded_for.partition(",")[0] or entry.client_address
         visitor = visitor_key(address, self._options.visitor_salt) if address else None
+        backend = entry.backend or backend_of(upstreams)
         if path.startswith("/metrics") and status == 200:
             code = EventCode.METRICS_VIA_PROXY
-            return Event(entry.ended_s, self._program, code, visitor or "a client", backend_of(upstreams))
+            return Event(entry.ended_s, self._program, code, visitor or "a client", backend)
         if entry.method not in ("POST", "") or (path and not _is_inference(path)):
             return None
         if duration_s is not None and not 0 <= duration_s < _LONGEST_REQUEST_S:
             raise ValueError(f"a request time of {duration_s:g} s is out of range")
         key, body_bytes = self._key(entry), whole_number(entry.body_bytes)
         # A stream's headers go out before its first token, so a 200 says nothing of whether any came.
-        was_left = status == _CLIENT_CLOSED or (status == 200 and body_bytes == 0)
+        was_left = status == CLIENT_CLOSED or (status == 200 and body_bytes == 0)
+        outcome = Outcome.CANCELLED if was_left else Outcome.OK if 200 <= status < 300 else Outcome.HTTP_ERROR
         return Request(
             request_id=entry.request_id or f"{key}-{entry.exact_times}",
             sent_at=entry.ended_s - (duration_s or 0),
             kind="request",
-            outcome=Outcome.CANCELLED if was_left else Outcome.OK if 200 <= status < 300 else Outcome.HTTP_ERROR,
+            outcome=entry.outcome or outcome,
             visitor=visitor,
             latency_ms=None if duration_s is None else round(duration_s * 1000, 3),
             http_status=status,
-            error=_error(status, upstreams) if status >= 300 or was_left else None,
-            backend=backend_of(upstreams) if status != _BAD_GATEWAY else None,
-            attempts=upstreams if ", " in upstreams or (status == _BAD_GATEWAY and upstreams) else None,
+            error=entry.error or (_error(status, upstreams) if status >= 300 or was_left else None),
+            backend=backend if status != BAD_GATEWAY else None,
+            attempts=upstreams if ", " in upstreams or (status == BAD_GATEWAY and upstreams) else None,
             log_key=key,
             header_ms=None if entry.header_s is None else round(entry.header_s * 1000, 3),
             request_bytes=entry.request_bytes,
@@ -110,8 +117,8 @@ def whole_number(text: str | None) -> int | None:
 
 
 def _error(status: int, upstreams: str) -> str:
-    if status == _BAD_GATEWAY and upstreams and backend_of(upstreams) is None:
-        return "no live upstreams"
+    if status == BAD_GATEWAY and upstreams and backend_of(upstreams) is None:
+        return NO_LIVE_UPSTREAMS
     if status == 200:
         return "the body never came"
-    return "the client closed the connection" if status == _CLIENT_CLOSED else f"HTTP {status}"
+    return "the client closed the connection" if status == CLIENT_CLOSED else f"HTTP {status}"

@@ -3,43 +3,56 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 import duckdb
 import msgspec
 
-from telemetry.errors import AmbiguousDate, BadInput
+from telemetry.errors import BadInput
 from telemetry.files import tables
-from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_bytes, open_text
-from telemetry.importers.formats import LOG_FORMATS, events
-from telemetry.importers.log_format import LogFormat, json_object
-from telemetry.importers.staging import ImportTally, Options, ParsedRecord, stage
+from telemetry.files.text import MAX_LINE_CHARS, MAX_SMALL_FILE_BYTES, numbered_lines, open_bytes, open_text
+from telemetry.importers.envelopes import NumberedLines, bare, likely_envelopes
+from telemetry.importers.formats import LOG_FORMATS, events, systemd
+from telemetry.importers.lines import Line, json_object
+from telemetry.importers.log_format import LogFile, LogFormat
+from telemetry.importers.log_reader import LogReader
+from telemetry.importers.staging import ImportTally, Options, stage
 from telemetry.importers.table import Table, TableForm, literal_path, stage_table
 from telemetry.importers.table_rows import match_columns
-from telemetry.records import LogRole, Request
-from telemetry.sql import quote
+from telemetry.records import LogRole
 from telemetry.store.db import Db
 
-T = TypeVar("T")
-_SNIFFED_LINES, _SNIFFED_EVENT_LINES = 30, 5
+_SNIFFED_LINES, _SNIFFED_CHARS = 2000, 8 << 20  # a container may say much before its first request
+_SNIFFED_TABLE_LINES, _SNIFFED_EVENT_LINES = 30, 5
 _KEYS_BLOCK_CHARS, _MOST_KEYS = 1 << 18, 1000
+_ARRAY = re.compile(r'\s*(\{\s*"data"\s*:\s*)?\[\s*\{')
 
 
 @dataclass
 class Source:
     path: Path
-    name: str  # of its format, as an import shows it
-    stage: Callable[[Db, ImportTally, bool], None]  # the last: whether the file ends without a newline
-    log: LogFormat | None = None
+    stage: Callable[[Db, LogFile, bool], None]  # the last: whether the file ends without a newline
+    logs: list[LogFormat] = field(default_factory=list)  # those of its first lines, and once it is staged, of all
     table: Table | None = None
     simulated: bool = False
 
     @property
+    def name(self) -> str:
+        """Of its format, as an import shows it."""
+        if self.table:
+            return f"request table ({self.table.form})"
+        return " + ".join(log.name for log in self.logs) or "empty file"
+
+    @property
     def role(self) -> LogRole | None:
-        return self.log.role if self.log else LogRole.REQUEST_TABLE if self.table else None
+        roles = [log.role for log in self.logs]
+        return LogRole.REQUEST_TABLE if self.table else min(roles, key=list(LogRole).index, default=None)
+
+
+class _Page(msgspec.Struct):
+    data: list[dict[str, object]]
 
 
 def detect(path: Path, options: Options, db: Db) -> Source:
@@ -48,9 +61,13 @@ def detect(path: Path, options: Options, db: Db) -> Source:
             raise BadInput(f"{path} is not a plain file. Save the data to a file first.")
         if file.read(4) == b"PAR1":
             return _parquet(path, options, db)
-    lines = [line for _, line in itertools.islice(numbered_lines(path), _SNIFFED_LINES)]
-    if not lines:
-        return Source(path, "empty file", lambda *_: None)
+    with open_text(path) as text:
+        if _ARRAY.match(text.read(100)):
+            return _array(path, options)
+    rows = _first_rows(path)
+    if not rows:
+        return Source(path, lambda *_: None)
+    lines = [line for _, line in rows[:_SNIFFED_TABLE_LINES]]
     objects = [entry for line in lines if (entry := json_object(line))]
     keys = list(dict.fromkeys(key for entry in objects for key in entry))
     if match_columns(keys, options.columns):
@@ -61,22 +78,91 @@ def detect(path: Path, options: Options, db: Db) -> Source:
             Table(path, TableForm.CSV, header.names, match_columns(header.names, options.columns) or {}, header),
             options,
         )
-    for line, log in itertools.product(lines, LOG_FORMATS):
-        if parser := log.parser_for(line, options):
-            marked = "simulated" in json_object(line) or line.endswith(" simulated=1")
-            return _log(path, log, functools.partial(numbered_lines, path), parser, options, marked)
-    if not objects and (header := tables.find_header(path, events.is_event_header)):
-        parse_row = functools.partial(events.parse_csv_row, header, times=options.times)
-        return _log(path, events.FORMAT, lambda: tables.cells(path, header), parse_row, options)
+    if source := _text_log(path, rows, options) or (None if objects else _csv_log(path)):
+        return source
+    if _claims(list(bare(rows[:_SNIFFED_TABLE_LINES])), [events.FORMAT], options):
+        return _log(path, [events.FORMAT], [events.FORMAT], lambda: bare(numbered_lines(path)))
     if not objects and events.is_event_text(lines[:_SNIFFED_EVENT_LINES]):
-        parse_line = functools.partial(events.parse_text_line, times=options.times)
-        return _log(path, events.FORMAT, lambda: numbered_lines(path), parse_line, options)
-    if re.match(r"\[\s*\{", "".join(lines[:2])):
-        raise BadInput(f"{path} is one JSON array. Put one object on each line, as jq -c '.[]' does.")
+        as_text = [events.TEXT_FORMAT]
+        return _log(path, as_text, as_text, lambda: bare(numbered_lines(path)))
+    if lines[0] == "{" or re.match(r"\[ *\d+\.\d{6}\] |__CURSOR=", lines[0]):
+        raise BadInput(
+            f"{path} has records over several lines, or times with no date. Put one JSON object on each line, as "
+            "jq -c does; for a journal, use journalctl -o json or -o short-iso."
+        )
     raise BadInput(
         f"{path} is in no format that tidegauge knows. A request table needs the columns sent_at and latency_ms "
         "(name others with --map sent_at=THEIRS); for an nginx log in your own format, give --log-format."
     )
+
+
+def _first_rows(path: Path) -> list[tuple[int, str]]:
+    rows, chars = [], 0
+    for row in itertools.islice(numbered_lines(path), _SNIFFED_LINES):
+        rows.append(row)
+        if (chars := chars + len(row[1])) > _SNIFFED_CHARS:
+            break
+    return rows
+
+
+def _claims(lines: list[tuple[int, Line]], formats: Sequence[LogFormat], options: Options) -> list[LogFormat]:
+    """The format of the first line that any knows, and an access log's if there is one among them."""
+    file = LogFile(options, ImportTally("", ""), "")
+    found = (next((log for log in formats if log.parser_for(line, file)), None) for _, line in lines)
+    claims = []
+    for log in filter(None, found):
+        claims += [log] if log not in claims else []
+        if log.role is LogRole.PROXY_ACCESS:
+            break
+    return claims
+
+
+def _text_log(path: Path, rows: list[tuple[int, str]], options: Options) -> Source | None:
+    envelopes = [*likely_envelopes(rows), bare]
+    if options.log_format:  # which may itself begin with a time
+        envelopes.insert(0, bare)
+    for envelope in envelopes:
+        lines = list(envelope(rows))
+        if claims := _claims(lines, LOG_FORMATS, options) or [systemd.FORMAT for _, line in lines if line.journal][:1]:
+            source = _log(path, LOG_FORMATS, claims, lambda: envelope(numbered_lines(path)), envelope is not bare)  # noqa: B023
+            source.simulated = any(
+                "simulated" in line.fields or line.text.endswith(" simulated=1") for _, line in lines
+            )
+            return source
+    return None
+
+
+def _csv_log(path: Path) -> Source | None:
+    for log in (*LOG_FORMATS, events.FORMAT):
+        if log.is_header and (header := tables.find_header(path, log.is_header)):
+            return _log(path, [log], [log], functools.partial(_csv_rows, path, header, log is events.FORMAT))
+    return None
+
+
+def _csv_rows(path: Path, header: tables.Header, is_of_events: bool) -> NumberedLines:
+    for number, cells in tables.cells(path, header):
+        try:
+            row = tables.named(header, events.whole_cells(header, cells) if is_of_events else cells)
+            if len(row) < len(header.names) and not is_of_events:
+                raise ValueError(f"{len(cells)} cells under {len(header.names)} columns")
+            padded = (row.get(name, "") for name in header.names)
+            yield number, Line("", dict(zip(header.written, padded, strict=True)))
+        except ValueError as error:
+            yield number, Line("", problem=str(error))
+
+
+def _array(path: Path, options: Options) -> Source:
+    """As LiteLLM's API gives its rows. They are numbered as if each were a line."""
+    with open_text(path) as file:
+        text = file.read(MAX_SMALL_FILE_BYTES)
+    try:
+        read = msgspec.json.decode(text, type=list[dict[str, object]] | _Page)
+    except (ValueError, RecursionError):
+        read = []
+    lines = [(n, Line("", entry)) for n, entry in enumerate(read.data if isinstance(read, _Page) else read, 1)]
+    if claims := _claims(lines[:1], [log for log in LOG_FORMATS if log.is_header], options):
+        return _log(path, claims, claims, lambda: iter(lines))
+    raise BadInput(f"{path} is one JSON array. Put one object on each line, as jq -c '.[]' does.")
 
 
 def _all_keys(path: Path) -> list[str]:
@@ -107,46 +193,24 @@ def _table(table: Table, options: Options) -> Source:
     if missing := [theirs for ours, theirs in options.columns.items() if ours not in table.positions]:
         raise BadInput(f"--map: {table.path} has no column '{missing[0]}'. It has: {', '.join(table.names[:40])}.")
 
-    def stage_it(db: Db, tally: ImportTally, last_line_open: bool) -> None:
-        stage_table(db, table, tally, options, last_line_open and table.form != TableForm.PARQUET)
+    def stage_it(db: Db, file: LogFile, last_line_open: bool) -> None:
+        stage_table(db, table, file.tally, options, last_line_open and table.form != TableForm.PARQUET)
 
-    return Source(table.path, f"request table ({table.form})", stage_it, table=table)
+    return Source(table.path, stage_it, table=table)
 
 
 def _log(
     path: Path,
-    log: LogFormat,
-    read_rows: Callable[[], Iterator[tuple[int, T]]],
-    parse: Callable[[T], ParsedRecord | None],
-    options: Options,
-    simulated: bool = False,
+    formats: Sequence[LogFormat],
+    claims: list[LogFormat],
+    read_lines: Callable[[], NumberedLines],
+    is_wrapped: bool = False,
 ) -> Source:
-    def stage_it(db: Db, tally: ImportTally, last_line_open: bool) -> None:
-        for table in ("requests", "events"):
-            db.execute(f"ALTER TABLE {tally.staged(table)} ALTER log_role SET DEFAULT {quote(log.role)}")
-        stage(db, _parsed(read_rows(), parse, tally, last_line_open), tally, options)
+    def stage_it(db: Db, file: LogFile, last_line_open: bool) -> None:
+        reader = LogReader(formats, file, is_wrapped)
+        stage(db, reader.records(read_lines(), last_line_open), file.tally, file.options)
+        source.logs = reader.found or claims
+        file.tally.format = source.name
 
-    return Source(path, log.name, stage_it, log=log, simulated=simulated)
-
-
-def _parsed(
-    rows: Iterator[tuple[int, T]], parse: Callable[[T], ParsedRecord | None], tally: ImportTally, last_line_open: bool
-) -> Iterator[ParsedRecord]:
-    failed: tuple[int, Exception] | None = None  # rejected only once a row follows: the last may be torn
-    record = None
-    for number, row in rows:
-        if failed:
-            tally.reject(*failed)
-        try:
-            failed, record = None, parse(row)
-        except (ValueError, RecursionError, OverflowError) as error:
-            failed, record = (number, error), None
-        if record:
-            yield record
-        tally.passed_over += not (record or failed)
-    if failed and last_line_open and not isinstance(failed[1], AmbiguousDate):
-        tally.torn_last_line = True
-    elif failed:
-        tally.reject(*failed)
-    if last_line_open and isinstance(record, Request):
-        tally.last_request_id = record.request_id
+    source = Source(path, stage_it, claims)
+    return source

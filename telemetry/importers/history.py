@@ -11,6 +11,9 @@ from telemetry.importers.staging import ImportTally
 from telemetry.records import LogRole
 from telemetry.store.db import Db
 
+# It rises when a release reads more of a line than before, and so would not know its requests again.
+_READER = 2
+
 
 class EarlierImport(msgspec.Struct):
     run_id: str
@@ -18,6 +21,8 @@ class EarlierImport(msgspec.Struct):
     sha256: str
     unfinished_id: str | None  # of a request read from a last line that had no newline
     read_with: str | None  # JSON
+    reader: int | None
+    lines: int = 0
 
 
 @dataclass
@@ -33,6 +38,10 @@ class Identity:
     def last_import_into(self, run_id: str) -> EarlierImport | None:
         return next((earlier for earlier in self.earlier if earlier.run_id == run_id), None)
 
+    def lines_read_otherwise(self, run_id: str) -> int:
+        """How many of its first lines an earlier release has put into that run."""
+        return max((row.lines for row in self.earlier if row.run_id == run_id and row.reader != _READER), default=0)
+
     def read_with(self, run_id: str) -> dict[str, str]:
         """The flags that decided what its rows in that run are."""
         earlier = self.last_import_into(run_id)
@@ -45,14 +54,17 @@ def identify(db: Db, path: Path) -> Identity:
         EarlierImport, "SELECT * EXCLUDE (imported_at) FROM imports WHERE bytes > 0 ORDER BY imported_at DESC"
     )
     stops = sorted({row.bytes for row in known}, reverse=True)
-    digest, size, tail, prefixes = hashlib.sha256(), 0, b"\n", set()
+    digest, size, tail, lines, lines_of_prefix = hashlib.sha256(), 0, b"\n", 0, {}
     with open_bytes(path) as file:
         while chunk := file.read(min(1 << 20, stops[-1] - size) if stops else 1 << 20):
             digest.update(chunk)
             size, tail = size + len(chunk), (tail + chunk[-2:]).rstrip(b"\0")[-1:]
+            lines += chunk.count(b"\n") if stops else 0
             if stops and size == stops[-1]:
-                prefixes.add((stops.pop(), digest.hexdigest()))
-    earlier = [row for row in known if (row.bytes, row.sha256) in prefixes]
+                lines_of_prefix[stops.pop(), digest.hexdigest()] = lines
+    earlier = [row for row in known if (row.bytes, row.sha256) in lines_of_prefix]
+    for row in earlier:
+        row.lines = lines_of_prefix[row.bytes, row.sha256]
     return Identity(size, digest.hexdigest(), tail not in b"\r\n", earlier)
 
 
@@ -71,10 +83,11 @@ def rewritten_run(db: Db, tally: ImportTally) -> str | None:
 def remember(db: Db, run_id: str, identity: Identity, tally: ImportTally, role: LogRole | None) -> int:
     """Call before merging. A row read from a line with no newline may have been cut short, so it is read again."""
     db.execute(
-        "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?, now(), ?, ?)",
+        "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?, now(), ?, ?, ?)",
         *(run_id, Path(tally.file).name, tally.format, identity.bytes, identity.sha256, tally.last_request_id),
         msgspec.json.encode(tally.read_with).decode(),
         role,
+        _READER,
     )
     if not (earlier := identity.last_import_into(run_id)) or earlier.unfinished_id is None:
         return 0

@@ -2,26 +2,38 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import msgspec
-
-from telemetry.importers.staging import LineParser, Options
+from telemetry.importers.lines import Line
+from telemetry.importers.staging import ImportTally, Options, ParsedRecord
 from telemetry.records import LogRole, ServerProtocol
 
+# None passes a line over. ValueError says that it is bad, or else another format's.
+LineParser = Callable[[Line], ParsedRecord | None]
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass
+class LogFile:
+    """What a parser knows of the file that it reads."""
+
+    options: Options
+    tally: ImportTally
+    host: str  # what to call the replica or host whose log it is, where its lines do not say
+    is_host_given: bool = False  # and then it holds whatever they say
+
+    def origin_of(self, line: Line) -> str:
+        return self.host if self.is_host_given else "/".join(filter(None, (line.host, line.program))) or self.host
+
+    def warn(self, text: str) -> None:
+        if text not in self.tally.warnings:
+            self.tally.warnings.append(text)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class LogFormat:
     name: str  # as an import shows it
     role: LogRole
-    # Given one of a file's first lines: a parser for the whole file if the line is its own, and otherwise None.
-    parser_for: Callable[[str, Options], LineParser | None]
+    # A parser for the rest of the file if this line is its own, and otherwise None.
+    parser_for: Callable[[Line, LogFile], LineParser | None]
     protocol: ServerProtocol | None = None  # of the server, if a log of this kind implies one
-
-
-def json_object(line: str) -> dict[str, Any]:
-    """Empty for a line that is anything else."""
-    try:
-        return msgspec.json.decode(line, type=dict)
-    except (ValueError, RecursionError):
-        return {}
+    is_chatty: bool = False  # its program also writes lines that have no form, so those are not bad
+    is_header: Callable[[list[str]], bool] | None = None  # for one that comes as CSV: given plain names

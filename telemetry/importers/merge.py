@@ -6,19 +6,16 @@ added, under a suffixed id where theirs is taken.
 """
 
 from telemetry.files.times import LATEST_S
-from telemetry.importers.log_format import LogFormat
 from telemetry.importers.staging import TABLES, ImportTally
 from telemetry.importers.table_rows import COLUMNS
-from telemetry.records import EventCode, LogRole, Run, RunSource
-from telemetry.sql import END_US, LAST_SEEN_US, quote, second_of
+from telemetry.records import LogRole, Run, RunSource
+from telemetry.sql import FROM_ACCESS_LOG, LAST_SEEN_US, quote, second_of
 from telemetry.store.db import Db
 from telemetry.store.kept import pruning_of
 from telemetry.store.pruning import forget_kept_report
 from telemetry.store.schema import TIME_COLUMNS
-from telemetry.store.unanswered import mark_unanswered_sql
 
-_FROM_LOG = f"log_role = {quote(LogRole.PROXY_ACCESS)}"
-_STORED_IS_LOGGED, _NEW_IS_LOGGED = (f"coalesce({side}.{_FROM_LOG}, false)" for side in "rn")
+_STORED_IS_LOGGED, _NEW_IS_LOGGED = (f"coalesce({side}.{FROM_ACCESS_LOG}, false)" for side in "rn")
 _APART_S = "abs(epoch(r.sent_at) - epoch(n.sent_at))"
 _FILLED_IN = ("backend", "attempts", "header_ms", "request_bytes", "body_bytes")
 _MOST_CLOCK_SKEW_S = 300
@@ -35,9 +32,9 @@ _SAME_REQUEST = f"""split_part(r.request_id, '~', 1) = split_part(n.request_id, 
             AND ({_STORED_IS_LOGGED} OR {_NEW_IS_LOGGED} OR length(r.request_id) >= {_UNIQUE_ID_CHARS}) END)"""
 
 
-def merge(db: Db, run: Run, tally: ImportTally, log: LogFormat | None) -> int:
+def merge(db: Db, run: Run, tally: ImportTally, role: LogRole | None) -> int:
     """Returns how many rows are new."""
-    pruned, from_access_log = pruning_of(db, run.run_id), log is not None and log.role is LogRole.PROXY_ACCESS
+    pruned, from_access_log = pruning_of(db, run.run_id), role is LogRole.PROXY_ACCESS
 
     def unpruned(table: str) -> str:
         """A file that has grown still holds the rows that were pruned."""
@@ -68,7 +65,7 @@ def merge(db: Db, run: Run, tally: ImportTally, log: LogFormat | None) -> int:
         if from_access_log:
             # The combined log and a timing log hold the same requests. The timed row is the one to keep.
             added -= db.value(
-                f"""DELETE FROM requests WHERE run_id = {quote(run.run_id)} AND latency_ms IS NULL AND {_FROM_LOG}
+                f"""DELETE FROM requests WHERE run_id = {quote(run.run_id)} AND latency_ms IS NULL AND {FROM_ACCESS_LOG}
                     AND log_key IN (SELECT log_key FROM {staged} WHERE latency_ms IS NOT NULL)"""
             )
             new = f"(FROM {new} n ANTI JOIN {ours} r ON r.log_key = n.log_key AND n.latency_ms IS NULL)"
@@ -128,29 +125,3 @@ def _alike(ours: str, logged: str) -> str:
     untimed = f"""SELECT r.request_id, n.request_id, NULL FROM ({in_turn} {ours}) r
         JOIN ({in_turn} {logged} WHERE latency_ms IS NULL) n USING (second, nth)"""
     return f"SELECT our_id, it[1] AS logged_id, it[2] AS backend FROM ({timed}) UNION ALL {untimed}"
-
-
-def settle_outcomes(db: Db, run_id: str) -> None:
-    """What only the run's rows taken together can say. Call it once all files are merged."""
-    _mark_dead_streams(db, run_id)
-    for table in ("requests", "other_requests"):
-        db.execute(mark_unanswered_sql(f"run_id = {quote(run_id)}", table))
-
-
-def _mark_dead_streams(db: Db, run_id: str) -> None:
-    """A proxy logs a stream that died as a 200. Only its error log, to the second, says otherwise."""
-    db.execute(
-        f"""UPDATE requests SET outcome = 'truncated', unanswered = NULL,
-                error = format('the upstream died mid-stream ({{}} error log)', source)
-            FROM (
-                WITH deaths AS (
-                    SELECT {second_of("ts")} AS second, subject, any_value(source) AS source, count(*) AS n FROM events
-                    WHERE run_id = $1 AND code = {quote(EventCode.STREAM_DIED)} GROUP BY ALL)
-                SELECT request_id AS dead_id, source FROM requests JOIN deaths
-                    ON second = {LAST_SEEN_US} // 1000000 AND coalesce(backend = subject, true)
-                WHERE run_id = $1 AND {_FROM_LOG} AND http_status = 200
-                QUALIFY row_number() OVER (PARTITION BY second, subject
-                    ORDER BY outcome != 'truncated', outcome = 'ok', {END_US} DESC, request_id) <= n)
-            WHERE run_id = $1 AND outcome IN ('ok', 'cancelled') AND request_id = dead_id""",
-        run_id,
-    )

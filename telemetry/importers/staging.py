@@ -6,14 +6,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from telemetry.errors import AmbiguousDate, BadInput
-from telemetry.files.times import TimeReader
-from telemetry.records import Event, FpgaRollup, FpgaSample, Request
+from telemetry.files.times import RepeatedTime, TimeReader
+from telemetry.records import Event, FpgaRollup, FpgaSample, GpuProcess, GpuSample, Request, Sample
 from telemetry.results import BadRow
 from telemetry.store.db import Db
 
-ParsedRecord = Request | Event | FpgaSample | FpgaRollup
-LineParser = Callable[[str], ParsedRecord | None]  # None passes a line over; ValueError marks it bad
-TABLES: dict[type, str] = {Request: "requests", Event: "events", FpgaSample: "fpga_samples", FpgaRollup: "fpga_rollups"}
+ParsedRecord = Request | Event | Sample | GpuSample | GpuProcess | FpgaSample | FpgaRollup
+TABLES: dict[type, str] = {
+    Request: "requests",
+    Event: "events",
+    Sample: "samples",
+    GpuSample: "gpu_samples",
+    GpuProcess: "gpu_processes",
+    FpgaSample: "fpga_samples",
+    FpgaRollup: "fpga_rollups",
+}
 MAX_EVENT_CHARS = 500
 SHOWN_BAD_ROWS = 5
 BATCH_ROWS = 10_000
@@ -26,6 +33,7 @@ class Options:
     zone_given: bool = False
     columns: dict[str, str] = field(default_factory=dict)  # ours to the file's
     log_format: str | None = None
+    host: str | None = None  # whose logs these are
     visitor_salt: str | None = None  # None keeps addresses as they are
     progress: Callable[[str], None] = lambda _: None
 
@@ -48,6 +56,8 @@ class ImportTally:
     used_columns: dict[str, str] = field(default_factory=dict)  # the file's name to ours
     ignored_columns: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    repeated_times: list[RepeatedTime] = field(default_factory=list)
+    read_before_lines: int = 0  # by a release that told their requests apart in another way
 
     def staged(self, table: str) -> str:
         """The temporary table that holds this file's rows until every file has been read."""

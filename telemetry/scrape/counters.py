@@ -18,6 +18,12 @@ GAP_S = 5.0  # readings further apart than this have no rate between them
 # A mean may span a longer gap. llama.cpp's /metrics waits while a prompt is computed, which is part of its work.
 MEAN_GAP_S = 3600.0
 PROXY_FALLS = 3
+_INTERVALS_IN_A_GAP = 2.5  # one reading may be missed
+
+
+def gap_s(interval_s: float | None) -> float:
+    """How far apart two readings may be with no gap between them, from a source that takes one this often."""
+    return max(GAP_S, _INTERVALS_IN_A_GAP * (interval_s or 0))
 
 
 def is_reading(sample: Sample) -> bool:

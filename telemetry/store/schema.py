@@ -110,6 +110,7 @@ ALTER TABLE samples ADD COLUMN decode_s_total DOUBLE;
 ALTER TABLE samples ADD COLUMN finished_total DOUBLE;
 ALTER TABLE samples ADD COLUMN interval_s DOUBLE;
 ALTER TABLE samples ADD COLUMN log_role VARCHAR;
+ALTER TABLE imports ADD COLUMN reader INTEGER;
 UPDATE runs SET target = regexp_replace(target, '^([^/]*//)?[^/]*@', '\\1') WHERE contains(target, '@');
 """
 

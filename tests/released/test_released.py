@@ -13,7 +13,7 @@ import pytest
 from loadgen.plan import Poll, Response
 from released import pin
 from support.processes import hold
-from telemetry.importers.formats import LOG_FORMATS
+from telemetry.importers.formats import LOG_FORMATS, events
 
 HERE = Path(__file__).parent
 RELEASE = HERE / "1acadf3"
@@ -134,7 +134,7 @@ def test_the_migration_moves_provenance_out_of_the_worker_column(cli):
     ]
     roles = cli.sql("SELECT DISTINCT format, log_role FROM imports")
     assert {row["format"]: row["log_role"] for row in roles} == {
-        **{log.name: log.role for log in LOG_FORMATS if log.name in {row["format"] for row in roles}},
+        **{log.name: log.role for log in (*LOG_FORMATS, events.FORMAT) if log.name in {row["format"] for row in roles}},
         "request table (jsonl)": "request_table",
     }
 

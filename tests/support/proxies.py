@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
+import time
 
 from support.processes import wait_for
-from support.servers import free_port, listening
+from support.servers import event, free_port, listening, scripted
 
 TIMEOUT_S = 1  # for a replica's headers
 
@@ -94,3 +96,50 @@ def proxy(binary, folder, urls, form):
     finally:
         process.kill()
         process.wait()
+
+
+MISHAPS = ("ok", "dies", "500", "reset", "hang", "hang-left", "silent-left", "long-left", "down")
+
+
+def _misbehave(handler):
+    mishap, word = handler.body["mishap"], event({"content": "word " * 80})
+    if mishap == "500":
+        handler.answer(500, b'{"error": "the engine is dead"}')
+    elif mishap == "reset":
+        handler.close_connection = True
+    elif mishap.startswith("hang"):
+        handler.server.closing.wait(3 * TIMEOUT_S)
+    elif mishap == "silent-left":
+        handler.stream([], end=False)
+        handler.server.closing.wait(3 * TIMEOUT_S)
+    else:
+        handler.stream([word] * (20 if mishap == "long-left" else 3), 0.1, end=mishap != "dies")
+
+
+def _ask(port, mishap):
+    body = json.dumps({"mishap": mishap})
+    with socket.create_connection(("127.0.0.1", port), 5) as client:
+        client.sendall(
+            f"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nX-Request-Id: {mishap}\r\n"
+            f"Connection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        if mishap.endswith("left"):
+            time.sleep(TIMEOUT_S / 2)
+        else:
+            with contextlib.suppress(ConnectionError):
+                while client.recv(1 << 16):
+                    pass
+    time.sleep(1.01)  # so that no two end in one second, which is all that ties an error's line to its request
+
+
+def log_of_mishaps(binary, folder, form):
+    """One request for each of MISHAPS, in order."""
+    with contextlib.ExitStack() as replica:
+        server = replica.enter_context(scripted(_misbehave))
+        with proxy(binary, folder, [server.url], form) as port:
+            time.sleep(1)  # Traefik listens before it has read its routes
+            for mishap in MISHAPS:
+                if mishap == "down":
+                    replica.close()
+                _ask(port, mishap)
+    return folder / "proxy.log"

@@ -97,7 +97,9 @@ def export(
 
 @app.command("import")
 def import_(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Logs, request tables or events; gzip too.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Logs, tables or events; gzip too; - for stdin.")
+    ],
     into: Annotated[str | None, flag("Add to this run, instead of making one.", "RUN")] = None,
     name: Name = None,
     tag: Tags = None,
@@ -108,6 +110,7 @@ def import_(
         list[str] | None, flag("A table's own name for a column. Repeatable.", "OURS=THEIRS", "--map")
     ] = None,
     log_format: Annotated[str | None, flag("The access log's nginx log_format string.", "FORMAT")] = None,
+    host: Annotated[str | None, flag("What to call the replica or GPU host whose logs these are.", "NAME")] = None,
     keep_addresses: KeepAddresses = False,
     store: Store = STORE,
     as_json: Json = False,
@@ -119,7 +122,7 @@ def import_(
 
     flags = ImportFlags(
         into=into, name=name, tags=tag or (), target=target, timezone=timezone, date_order=date_order,
-        columns=columns or (), log_format=log_format, keep_addresses=keep_addresses,
+        columns=columns or (), log_format=log_format, keep_addresses=keep_addresses, host=host,
     )  # fmt: skip
     with progress_line() as progress:
         result = import_into_store(files, store, flags, progress)

@@ -1,5 +1,6 @@
 """`tidegauge import`."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +11,12 @@ from loadgen.target import shown_url
 from telemetry.errors import BadInput
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
+from telemetry.files.piped import as_plain_files
 from telemetry.files.times import TimeReader, parse_date_order, parse_zone, zone_name
-from telemetry.importers import history, merge
+from telemetry.importers import history, merge, settling
 from telemetry.importers.detect import Source, detect
-from telemetry.importers.formats.nginx_access import compile_format
+from telemetry.importers.formats.nginx_fields import compile_format
+from telemetry.importers.log_format import LogFile
 from telemetry.importers.staging import ImportTally, Options, open_staging
 from telemetry.importers.table import TableForm
 from telemetry.importers.table_rows import parse_mapping
@@ -37,21 +40,30 @@ class ImportFlags:
     columns: Sequence[str] = ()
     log_format: str | None = None
     keep_addresses: bool = False
+    host: str | None = None
 
 
 def import_into_store(
     files: Sequence[str | Path], store: Path, flags: ImportFlags, progress: Callable[[str], None] = lambda _: None
 ) -> Imported:
     """All the files go into one run, or none does."""
+    with as_plain_files(files) as paths:
+        imported = _import_files(paths, store, flags, progress)
+    for file in imported.files:
+        file.file = file.file if Path(file.file) in map(Path, files) else Path(file.file).name
+    return imported
+
+
+def _import_files(files: list[Path], store: Path, flags: ImportFlags, progress: Callable[[str], None]) -> Imported:
     times = TimeReader(parse_zone(flags.timezone or "UTC"), parse_date_order(flags.date_order))
     columns, tags, name = parse_mapping(list(flags.columns)), parse_tags(list(flags.tags)), flags.name
-    options = Options(times, flags.timezone is not None, columns, flags.log_format, progress=progress)
+    options = Options(times, flags.timezone is not None, columns, flags.log_format, flags.host, progress=progress)
     if flags.log_format:
         compile_format(flags.log_format)
     scratch = in_memory()
     # Access logs first: they lend the error log their zone, and other tables of the same requests defer to them.
     sources = sorted(
-        (detect(Path(file), options, scratch) for file in files), key=lambda s: s.role is not LogRole.PROXY_ACCESS
+        (detect(file, options, scratch) for file in files), key=lambda s: s.role is not LogRole.PROXY_ACCESS
     )
     with writing(store) as db:
         db.execute(f"SET memory_limit = '{_MEMORY_LIMIT}'")
@@ -64,7 +76,10 @@ def import_into_store(
             earlier = identity.read_with(run.run_id) if run else {}
             _refuse_another_reading(source, earlier, options)
             if run is None or not identity.is_unchanged_in(run.run_id):
-                _stage(db, source, identity, tally, options, earlier)
+                tally.read_before_lines = identity.lines_read_otherwise(run.run_id) if run else 0
+                given_host = flags.host or earlier.get("--host")
+                host = given_host or earlier.get("host") or _host_of(source.path, files)
+                _stage(db, source, identity, LogFile(options, tally, host, bool(given_host)), earlier)
                 staged.append(number)
                 if (
                     run is None
@@ -83,18 +98,31 @@ def import_into_store(
             for number in staged:
                 progress(f"{sources[number].path.name}: storing")
                 replaced = history.remember(db, run.run_id, identities[number], tallies[number], sources[number].role)
-                tallies[number].added = merge.merge(db, run, tallies[number], sources[number].log) - replaced
-            merge.settle_outcomes(db, run.run_id)
+                settling.place_repeated_deaths(db, run.run_id, tallies[number])
+                tallies[number].added = merge.merge(db, run, tallies[number], sources[number].role) - replaced
+            settling.settle_outcomes(db, run.run_id)
             if run.source == RunSource.IMPORT:
                 _describe(db, run, sources, tags, flags.target, assumed_zone)
+    _warn_of_two_proxies(sources, tallies)
     results = [_result(tally, unchanged=number not in staged) for number, tally in enumerate(tallies)]
     added = sum(result.added for result in results)
     return Imported(run_id=run.run_id, name=run.name, added=added, assumed_timezone=assumed_zone, files=results)
 
 
+def _host_of(path: Path, paths: list[Path]) -> str:
+    """Its name without the endings that rotation adds; and its folder, if another's file has that name."""
+
+    def stem(path: Path) -> str:
+        return re.sub(r"(\.[A-Za-z]\w*)(\..*|-\d+.*)?$", "", path.name) or path.name
+
+    is_shared = any(stem(other) == stem(path) and other.parent != path.parent for other in paths)
+    return f"{path.absolute().parent.name}/{stem(path)}" if is_shared else stem(path)
+
+
 def _flags(source: Source, options: Options) -> dict[str, str]:
     mapping = ",".join(map("=".join, sorted(options.columns.items()))) if source.table else ""
-    return {"--timezone": zone_name(options.times.zone), "--map": mapping}
+    flags = {"--timezone": zone_name(options.times.zone), "--map": mapping}
+    return flags | ({"--host": options.host} if options.host else {})
 
 
 def _refuse_another_reading(source: Source, earlier: dict[str, str], options: Options) -> None:
@@ -107,27 +135,43 @@ def _refuse_another_reading(source: Source, earlier: dict[str, str], options: Op
             )
 
 
-def _stage(
-    db: Db, source: Source, identity: history.Identity, tally: ImportTally, options: Options, earlier: dict[str, str]
-) -> None:
+def _stage(db: Db, source: Source, identity: history.Identity, file: LogFile, earlier: dict[str, str]) -> None:
+    options, tally = file.options, file.tally
     times, usual_zone = options.times, options.times.zone
     options.progress(f"{source.path.name}: reading")
-    times.assumed_zone, times.repeated = False, []
-    if "--timezone" in earlier:
+    times.forget_file()
+    times.written_by_s = source.path.stat().st_mtime
+    # A fixed offset that it was read with gives way to a zone which an access log has since shown to change its clock.
+    keeps_zone = "--timezone" in earlier and not times.has_learned_a_change
+    if keeps_zone:
         times.zone = parse_zone(earlier["--timezone"])
     open_staging(db, tally)
-    source.stage(db, tally, identity.last_line_open)
+    source.stage(db, file, identity.last_line_open)
     tally.refuse_if_mostly_bad()
     if times.repeated:
-        tally.warnings.append(
+        tally.repeated_times = times.repeated
+        file.warn(
             f"the clock was put back, so {times.repeated[0].text} and the hour around it came twice. "
             "Such times were placed by the order of the lines."
         )
+    if times.assumed_year:
+        file.warn(f"its times have no year. By the file's own date, the last was taken to be in {times.assumed_year}.")
     tally.read_with = _flags(source, options)
     if not times.assumed_zone:
         del tally.read_with["--timezone"]
-    if "--timezone" in earlier:
+    if any(log.role in (LogRole.SERVER, LogRole.GPU) for log in source.logs):
+        tally.read_with |= {"host": file.host, "--host": file.host if file.is_host_given else ""}
+    if keeps_zone:
         times.zone = usual_zone
+
+
+def _warn_of_two_proxies(sources: list[Source], tallies: list[ImportTally]) -> None:
+    names = sorted({log.name for source in sources for log in source.logs if log.role is LogRole.PROXY_ACCESS})
+    if len(names) > 1:
+        tallies[0].warnings.append(
+            f"a request that is in both the {' and the '.join(names)} counts twice, unless its id is the same in each. "
+            "If one proxy is in front of the other, import their logs as two runs."
+        )
 
 
 def _result(tally: ImportTally, unchanged: bool) -> ImportedFile:
@@ -147,7 +191,7 @@ def _describe(
 ) -> None:
     scope = Scope((run.run_id,))
     started_s, ended_s = extent(db, scope) or (run.started_at, run.ended_at)
-    protocols, notes = {source.log.protocol for source in sources if source.log}, set(run.known_settings.notes)
+    protocols, notes = {log.protocol for source in sources for log in source.logs}, set(run.known_settings.notes)
     if assumed_zone:
         notes.add(f"Times without a zone were read as {assumed_zone}.")
     is_fpga = ServerProtocol.FPGA in protocols or db.exists(f"FROM {scope.requests} WHERE infer_ms NOT NULL")

@@ -1,6 +1,6 @@
 """Things that were done, each a time and a text: as JSON Lines, as CSV or as plain lines.
 
-Only the first can be told from one line. The other two are tried last, when no format has claimed the file.
+Many a program's chatter looks the same, so these are tried last, when no other format has claimed the file.
 """
 
 import contextlib
@@ -8,13 +8,12 @@ import functools
 import re
 from typing import Any
 
-import msgspec
-
 from telemetry.errors import AmbiguousDate
 from telemetry.files import tables
 from telemetry.files.times import TimeReader
-from telemetry.importers.log_format import LogFormat, json_object
-from telemetry.importers.staging import MAX_EVENT_CHARS, LineParser, Options
+from telemetry.importers.lines import Line
+from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.importers.staging import MAX_EVENT_CHARS
 from telemetry.records import Event, EventCode, LogRole
 
 TIME_NAMES = ("time", "ts", "timestamp", "unixtime", "epoch", "at", "when", "date", "datetime")
@@ -35,15 +34,17 @@ def event_of(fields: dict[str, Any], times: TimeReader) -> Event:
     return Event(times.read(when), "events", EventCode.NOTE, text[:MAX_EVENT_CHARS])
 
 
-def parse_csv_row(header: tables.Header, cells: list[str], times: TimeReader) -> Event:
+def whole_cells(header: tables.Header, cells: list[str]) -> list[str]:
     last = len(header.names) - 1
     if header.names[last] in TEXT_NAMES:  # a sentence typed by hand is seldom quoted, so it takes the extra cells
-        cells = [*cells[:last], f"{header.delimiter} ".join(filter(None, cells[last:]))]
-    return event_of(tables.named(header, cells), times)
+        return [*cells[:last], f"{header.delimiter} ".join(filter(None, cells[last:]))]
+    return cells
 
 
-def _parse_json_line(line: str, times: TimeReader) -> Event:
-    return event_of({tables.plain_name(k): v for k, v in msgspec.json.decode(line, type=dict).items()}, times)
+def _parse_fields(line: Line, times: TimeReader) -> Event:
+    if not line.fields:
+        raise ValueError("the line is not a JSON object")
+    return event_of({tables.plain_name(key): value for key, value in line.fields.items()}, times)
 
 
 def parse_text_line(line: str, times: TimeReader) -> Event | None:
@@ -72,9 +73,14 @@ def is_event_text(lines: list[str]) -> bool:
     return read == len(lines) and not all(line.startswith("#") for line in lines)
 
 
-def _parser_for(line: str, options: Options) -> LineParser | None:
-    is_event = is_event_header(list(map(tables.plain_name, json_object(line))))
-    return functools.partial(_parse_json_line, times=options.times) if is_event else None
+def _parser_for(line: Line, file: LogFile) -> LineParser | None:
+    is_event = is_event_header(list(map(tables.plain_name, line.fields)))
+    return functools.partial(_parse_fields, times=file.options.times) if is_event else None
 
 
-FORMAT = LogFormat(name="events", role=LogRole.EVENTS, parser_for=_parser_for)
+def _text_parser(_: Line, file: LogFile) -> LineParser:
+    return lambda line: parse_text_line(line.text, file.options.times)
+
+
+FORMAT = LogFormat(name="events", role=LogRole.EVENTS, parser_for=_parser_for, is_header=is_event_header)
+TEXT_FORMAT = LogFormat(name=FORMAT.name, role=LogRole.EVENTS, parser_for=_text_parser)

@@ -5,8 +5,9 @@ import functools
 import msgspec
 
 from telemetry.files.times import TimeReader
-from telemetry.importers.log_format import LogFormat, json_object
-from telemetry.importers.staging import MAX_EVENT_CHARS, LineParser, Options
+from telemetry.importers.lines import Line
+from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.importers.staging import MAX_EVENT_CHARS
 from telemetry.records import Event, EventCode, LogRole, ServerProtocol
 
 _EVENTS = (
@@ -27,16 +28,18 @@ class _Rotation(msgspec.Struct):
     detail: str | None = None
 
 
-def _parse(line: str, times: TimeReader) -> Event:
-    entry = msgspec.json.decode(line, type=_Rotation)
+def _parse(line: Line, times: TimeReader) -> Event:
+    entry = msgspec.json.decode(line.text, type=_Rotation)
     text = " ".join(filter(None, (entry.event, entry.model, entry.activate, entry.detail)))
     return Event(times.read(entry.ts), "rotation", entry.event, text[:MAX_EVENT_CHARS], entry.model)
 
 
-def _parser_for(line: str, options: Options) -> LineParser | None:
-    entry = json_object(line)
+def _parser_for(line: Line, file: LogFile) -> LineParser | None:
+    entry = line.fields
     return (
-        functools.partial(_parse, times=options.times) if entry.get("event") in _EVENTS and "epoch" in entry else None
+        functools.partial(_parse, times=file.options.times)
+        if entry.get("event") in _EVENTS and "epoch" in entry
+        else None
     )
 
 

@@ -5,8 +5,8 @@ from typing import Annotated
 import msgspec
 
 from telemetry.files.times import EARLIEST_S, LATEST_S
-from telemetry.importers.log_format import LogFormat, json_object
-from telemetry.importers.staging import LineParser, Options
+from telemetry.importers.lines import Line
+from telemetry.importers.log_format import LineParser, LogFile, LogFormat
 from telemetry.records import FpgaRollup, FpgaSample, LogRole, ServerProtocol
 
 
@@ -37,13 +37,13 @@ class _Second(_Line):
     enters: int | None = None
 
 
-def _parse(line: str) -> FpgaSample | FpgaRollup | None:
-    kind = msgspec.json.decode(line, type=_Line, strict=False).type
+def _parse(line: Line) -> FpgaSample | FpgaRollup | None:
+    kind = msgspec.convert(line.fields, type=_Line, strict=False).type
     if kind == "rollup":
-        return msgspec.json.decode(line, type=FpgaRollup, strict=False)
+        return msgspec.convert(line.fields, type=FpgaRollup, strict=False)
     if kind != "telemetry":
         return None
-    second = msgspec.json.decode(line, type=_Second, strict=False)
+    second = msgspec.convert(line.fields, type=_Second, strict=False)
     return FpgaSample(
         second.ts,
         "log",
@@ -61,8 +61,8 @@ def _parse(line: str) -> FpgaSample | FpgaRollup | None:
     )
 
 
-def _parser_for(line: str, _: Options) -> LineParser | None:
-    return _parse if json_object(line).get("type") in ("telemetry", "rollup") else None
+def _parser_for(line: Line, _: LogFile) -> LineParser | None:
+    return _parse if line.fields.get("type") in ("telemetry", "rollup") else None
 
 
 FORMAT = LogFormat(name="FPGA server log", role=LogRole.SERVER, parser_for=_parser_for, protocol=ServerProtocol.FPGA)

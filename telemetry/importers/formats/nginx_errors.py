@@ -2,10 +2,11 @@
 
 import functools
 import re
+from datetime import datetime
 
 from telemetry.files.times import TimeReader
-from telemetry.importers.log_format import LogFormat
-from telemetry.importers.staging import LineParser, Options
+from telemetry.importers.lines import Line
+from telemetry.importers.log_format import LineParser, LogFile, LogFormat
 from telemetry.records import Event, EventCode, LogRole
 
 _LINE = re.compile(r"(\d{4}/\d\d/\d\d \d\d:\d\d:\d\d) \[(\w+)\] \d+#\d+: (.*?)(?:, client: .*)?$")
@@ -25,8 +26,8 @@ _CODES = {
 }
 
 
-def _parse(line: str, times: TimeReader) -> Event | None:
-    found = _LINE.match(line[:_MOST_LINE_CHARS])
+def _parse(line: Line, times: TimeReader) -> Event | None:
+    found = _LINE.match(line.text[:_MOST_LINE_CHARS])
     if found is None:
         raise ValueError("the line is not from nginx's error log")
     when, level, text = found.groups()
@@ -37,12 +38,13 @@ def _parse(line: str, times: TimeReader) -> Event | None:
         code = EventCode.PROXY_MESSAGE
     elif _DIED_WHILE_SENDING.search(text):
         code = EventCode.STREAM_DIED
-    upstream = re.search(r'upstream: "\w+://([^/"]+)', line)
-    return Event(times.read(when.replace("/", "-")), "nginx", code, text[:_MOST_TEXT_CHARS], upstream and upstream[1])
+    upstream = re.search(r'upstream: "\w+://([^/"]+)', line.text)
+    at_s = line.local_s(datetime.fromisoformat(when.replace("/", "-")), times)
+    return Event(at_s, "nginx", code, text[:_MOST_TEXT_CHARS], upstream and upstream[1])
 
 
-def _parser_for(line: str, options: Options) -> LineParser | None:
-    return functools.partial(_parse, times=options.times) if _LINE.match(line[:_MOST_LINE_CHARS]) else None
+def _parser_for(line: Line, file: LogFile) -> LineParser | None:
+    return functools.partial(_parse, times=file.options.times) if _LINE.match(line.text[:_MOST_LINE_CHARS]) else None
 
 
 FORMAT = LogFormat(name="nginx error log", role=LogRole.PROXY_ERRORS, parser_for=_parser_for)

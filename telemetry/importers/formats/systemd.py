@@ -1,12 +1,14 @@
-"""`journalctl -o json`: systemd's units starting and stopping."""
+"""A host's journal: units starting and stopping, boots, and the kernel's OOM kills and GPU errors.
 
-import functools
+A service's own output is left to its own format, or passed over. It may hold prompts.
+"""
 
-import msgspec
+import re
 
-from telemetry.files.times import TimeReader
-from telemetry.importers.log_format import LogFormat, json_object
-from telemetry.importers.staging import MAX_EVENT_CHARS, LineParser, Options
+from telemetry.importers.envelopes import BOOT_MARK, BOOTED
+from telemetry.importers.lines import Line
+from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.importers.staging import MAX_EVENT_CHARS
 from telemetry.records import Event, EventCode, LogRole
 
 _UNIT_MESSAGES = {
@@ -17,33 +19,98 @@ _UNIT_MESSAGES = {
     "Main process exited": EventCode.UNIT_EXITED,
     "Failed to start": EventCode.UNIT_FAILED,
 }
-
-
 _JOBS = {
     ("start", "done"): EventCode.UNIT_STARTED,
     ("stop", "done"): EventCode.UNIT_STOPPED,
     ("start", "failed"): EventCode.UNIT_FAILED,
 }
+_UNIT = re.compile(r"(?:Start\w+ |Finished |Stopped |Failed to start )?([\w@:.\\-]+\.service)(?:: | - |\.+$)")
+_JOB = re.compile(r"(?:Start\w+|Stopped|Failed to start) (.+?)\.+$")
+_CLEAN_EXIT = re.compile(r"\S+: (Deactivated successfully|Succeeded)")
+# For each program, what it says of the host.
+_HOST_SIGNS = {
+    "systemd": {
+        EventCode.HOST_SHUTDOWN: re.compile(
+            r"Reached target (reboot|poweroff|halt|System (Reboot|Power)|Reboot|Power)"
+        ),
+        EventCode.OOM_KILL: re.compile(r"\S+: A process of this unit has been killed by the OOM killer"),
+    },
+    "systemd-logind": {EventCode.HOST_SHUTDOWN: re.compile(r"System is (rebooting|powering down|halting)")},
+    "systemd-shutdown": {EventCode.HOST_SHUTDOWN: re.compile(r"Syncing filesystems")},
+    "systemd-oomd": {EventCode.OOM_KILL: re.compile(r"Killed \S+ due to")},
+    "earlyoom": {EventCode.OOM_KILL: re.compile(r'sending SIG\w+ to process \d+ uid \d+ "[^"]*"')},
+    "kernel": {
+        EventCode.OOM_KILL: re.compile(r"(Memory cgroup o|O)ut of memory: Kill(ed)? process \d+ \([^)]*\)"),
+        EventCode.GPU_XID: re.compile(r"NVRM: Xid \([^)]*\): \d+.{0,150}"),
+    },
+}
 
 
-def _parse(line: str, times: TimeReader) -> Event | None:
-    """Only what systemd says of a unit. A service's own output may hold prompts."""
-    entry = msgspec.json.decode(line, type=dict)
-    ts = times.read(str(entry.get("__REALTIME_TIMESTAMP")))
-    unit, message = entry.get("UNIT") or entry.get("USER_UNIT"), entry.get("MESSAGE")
-    if not isinstance(unit, str) or not isinstance(message, str):
-        return None
-    code = _JOBS.get((str(entry.get("JOB_TYPE")), str(entry.get("JOB_RESULT"))))
-    code = code or next((code for words, code in _UNIT_MESSAGES.items() if words in message), None)
-    return (
-        Event(ts, f"systemd {entry.get('_HOSTNAME', '')}".strip(), code, message[:MAX_EVENT_CHARS], unit)
-        if code
-        else None
-    )
+class _JournalParser:
+    def __init__(self, file: LogFile) -> None:
+        self._file = file
+        # Each by host and unit. An exit with status 0 matters only if systemd goes on to restart the unit.
+        self._clean_exits: dict[tuple[str, str], Line] = {}
+        self._exited: set[tuple[str, str]] = set()
+        self._restarting: dict[str, str] = {}  # by host
+        self._described: dict[tuple[str, str], str] = {}
+
+    def __call__(self, line: Line) -> Event | None:
+        if not _is_the_hosts(line):
+            raise ValueError("the line is not from systemd or the kernel")
+        if line.program == BOOT_MARK:
+            code = EventCode.HOST_BOOTED if line.text == BOOTED else EventCode.HOST_LAST_SEEN
+            return self._event(line, code, f"{self._host(line)}: {line.text}", self._host(line))
+        for code, sign in _HOST_SIGNS[line.program].items():
+            if said := sign.search(line.text[:MAX_EVENT_CHARS]):
+                return self._event(line, code, said[0], self._host(line))
+        return self._of_unit(line) if line.program == "systemd" else None
+
+    def _of_unit(self, line: Line) -> Event | None:
+        if not (unit := self._unit(line)):
+            return None
+        key, entry = (line.host, unit), line.journal
+        code = _JOBS.get((str(entry.get("JOB_TYPE")), str(entry.get("JOB_RESULT"))))
+        code = code or next((code for words, code in _UNIT_MESSAGES.items() if words in line.text), None)
+        if _CLEAN_EXIT.match(line.text):
+            self._clean_exits[key] = line
+        elif "Scheduled restart job" in line.text:
+            self._restarting[line.host] = unit
+            if key not in self._exited:
+                line, code = self._clean_exits.get(key, line), EventCode.UNIT_EXITED
+        if code is EventCode.UNIT_EXITED:
+            self._exited.add(key)
+        elif code in (EventCode.UNIT_STARTING, EventCode.UNIT_STARTED):
+            self._exited.discard(key)
+            self._clean_exits.pop(key, None)
+        return self._event(line, code, line.text, unit) if code else None
+
+    def _unit(self, line: Line) -> str | None:
+        if line.journal:
+            unit = line.journal.get("UNIT") or line.journal.get("USER_UNIT")
+            return unit if isinstance(unit, str) else None
+        if named := _UNIT.match(line.text):
+            self._restarting.pop(line.host, None)
+            return named[1]
+        # Before systemd 250 a job's line has only the unit's description. The line before a restart has its name.
+        if (job := _JOB.match(line.text[:MAX_EVENT_CHARS])) and (unit := self._restarting.pop(line.host, None)):
+            self._described.setdefault((line.host, job[1]), unit)
+        return self._described.get((line.host, job[1])) if job else None
+
+    def _host(self, line: Line) -> str:
+        return line.host or self._file.host
+
+    def _event(self, line: Line, code: EventCode, text: str, subject: str) -> Event:
+        source = f"{'kernel' if line.program == 'kernel' else 'systemd'} {line.host}".strip()
+        return Event(line.stamped_s(self._file.options.times), source, code, text[:MAX_EVENT_CHARS], subject)
 
 
-def _parser_for(line: str, options: Options) -> LineParser | None:
-    return functools.partial(_parse, times=options.times) if "__REALTIME_TIMESTAMP" in json_object(line) else None
+def _is_the_hosts(line: Line) -> bool:
+    return line.program == BOOT_MARK or line.program in _HOST_SIGNS
 
 
-FORMAT = LogFormat(name="systemd journal", role=LogRole.EVENTS, parser_for=_parser_for)
+def _parser_for(line: Line, file: LogFile) -> LineParser | None:
+    return _JournalParser(file) if _is_the_hosts(line) else None
+
+
+FORMAT = LogFormat(name="systemd journal", role=LogRole.EVENTS, parser_for=_parser_for, is_chatty=True)

@@ -16,7 +16,7 @@ from telemetry.errors import BadInput
 from telemetry.files.config import Strict, read_toml
 from telemetry.files.text import open_bytes
 from telemetry.files.times import parse_date_order, parse_zone
-from telemetry.importers.formats.nginx_access import compile_format
+from telemetry.importers.formats.nginx_fields import compile_format
 from telemetry.importers.table_rows import parse_mapping
 from telemetry.slo import parse_slo
 from telemetry.units import parse_duration_s, parse_share

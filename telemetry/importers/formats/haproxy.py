@@ -1,0 +1,79 @@
+"""HAProxy's `option httplog`. Its termination state says who ended each request, and at which step."""
+
+import functools
+import re
+from datetime import datetime, timedelta
+
+from telemetry.files.times import TimeReader
+from telemetry.importers.access_log import CLIENT_CLOSED, UNAVAILABLE, AccessEntry, AccessLogParser
+from telemetry.importers.lines import Line
+from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.records import NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE, LogRole, Outcome, ServerProtocol
+
+_PROGRAM = "HAProxy"
+_LINE = re.compile(
+    r"(?:<\d+>)?(?P<client>\S+):\d+ \[(?P<second>[^\].]++)\.(?P<ms>\d+)\] \S++ [^\s/]++/(?P<server>\S++) "
+    r"(?P<timers>(?:-?\d+/){4})\+?(?P<total_ms>\d+) (?P<status>-?\d+) \+?(?P<bytes>\d+) \S++ \S++ "
+    r'(?P<by>\S)(?P<step>\S)\S*+ \S++ \S++ (?:\{[^}]*+\} )*"(?P<method>[^\s"]++) ?(?P<path>[^\s"]*+)'
+)
+_NO_SERVER = "<NOSRV>"
+_MOST_HEADER_BYTES = 350  # it counts headers and body together, and no token fits in so few
+_BY_CLIENT = "Cc"
+
+
+@functools.lru_cache(maxsize=256)
+def _second(text: str) -> datetime:
+    return datetime.strptime(text, "%d/%b/%Y:%H:%M:%S")
+
+
+def _read_entry(times: TimeReader, line: Line) -> AccessEntry:
+    if not (found := _LINE.match(line.text)):
+        raise ValueError("the line is not in HAProxy's httplog format")
+    status, sent_bytes, total_ms = int(found["status"]), int(found["bytes"]), int(found["total_ms"])
+    timers_ms = [int(ms) for ms in found["timers"].split("/")[:-1]]
+    has_headers, server = timers_ms[-1] >= 0, None if found["server"].startswith("<") else found["server"]
+    by, step, outcome, error = found["by"], found["step"], None, None
+    if by in _BY_CLIENT and not has_headers:
+        status, sent_bytes = CLIENT_CLOSED, 0  # it logs a 400 or a 503 that nobody was there to get
+    elif by in _BY_CLIENT:
+        sent_bytes = sent_bytes if sent_bytes > _MOST_HEADER_BYTES else 0
+    elif by != "-" and step in "DL" and status == 200:
+        outcome = Outcome.TRUNCATED
+        error = "the upstream fell silent mid-stream" if by == "s" else "the upstream died mid-stream"
+    elif status < 0:
+        status, outcome, error = 0, Outcome.CONNECT_ERROR, "closed with no reply"
+    elif status == UNAVAILABLE and by in "Ss" and step in "CQ":
+        error = NO_LIVE_UPSTREAMS if found["server"] == _NO_SERVER else REPLICA_UNREACHABLE if step == "C" else None
+    was_reached = has_headers or step == "H"
+    ended = _second(found["second"]) + timedelta(milliseconds=int(found["ms"]) + total_ms)
+    return AccessEntry(
+        ended_s=line.local_s(ended, times),
+        status=status,
+        method=found["method"],
+        path=found["path"],
+        duration_s=total_ms / 1000,
+        client_address=found["client"],
+        header_s=sum(timers_ms) / 1000 if has_headers else None,
+        body_bytes=str(sent_bytes),
+        exact_times=f"{found['ms']}-{total_ms}",
+        outcome=outcome,
+        error=error,
+        backend=server if was_reached else None,
+    )
+
+
+def _parser_for(line: Line, file: LogFile) -> LineParser | None:
+    if not (found := _LINE.match(line.text)):
+        return None
+    if f"/+{found['total_ms']} " in line.text:
+        file.warn("'option logasap' logs a request before its reply has ended, so its latencies are too short.")
+    return AccessLogParser(_PROGRAM, functools.partial(_read_entry, file.options.times), file)
+
+
+FORMAT = LogFormat(
+    name="HAProxy log",
+    role=LogRole.PROXY_ACCESS,
+    parser_for=_parser_for,
+    protocol=ServerProtocol.OPENAI,
+    is_chatty=True,
+)

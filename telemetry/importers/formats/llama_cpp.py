@@ -1,0 +1,38 @@
+"""llama-server's own log. It shows which slots are busy but not the queue, and it has no times but its envelope's."""
+
+import re
+
+from telemetry.errors import UnreadableFile
+from telemetry.files.times import TimeReader
+from telemetry.importers.lines import Line
+from telemetry.importers.server_log import Message, Replica, Server
+from telemetry.records import EventCode, Sample
+
+_PREFIX = re.compile(r"(?:\d+\.\d\d\.\d{3}\.\d{3} [DIWE] |(?=(?:srv|slot) +\w*: |main: (?:load|model|server)))")
+_SLOT = re.compile(r"slot +(launch_slot_|release): id +(\d+) \| task +-?\d+ \| (?:processing task|stop processing)")
+_SOURCE = r"(?:srv +[\w()]*: |main: )(?:main: )?"
+_SIGNS = {
+    EventCode.SERVER_STARTING: re.compile(rf"{_SOURCE}loading model"),
+    EventCode.SERVER_READY: re.compile(rf"{_SOURCE}(model loaded|server is listening)"),
+    EventCode.SERVER_STOPPING: re.compile(r"srv +[\w()]*: .{0,20}cleaning up before exit"),
+    EventCode.SERVER_DIED: re.compile(
+        r"\S*\s?GGML_ASSERT|\S*\s?CUDA error|terminate called|Segmentation fault"
+        r"|.{0,20}exiting due to \w+ loading error"
+    ),
+}
+
+
+def _message(prefix: re.Match[str], line: Line, times: TimeReader) -> Message:
+    if not line.stamp:
+        raise UnreadableFile("llama.cpp writes no dates. Take its log from 'docker logs -t' or from journalctl")
+    return Message(line.text[prefix.end() :], line.stamped_s(times))
+
+
+def _read(message: Message, replica: Replica) -> Sample | None:
+    if not (found := _SLOT.match(message.text)):
+        return None
+    (replica.busy_slots.discard if found[1] == "release" else replica.busy_slots.add)(found[2])
+    return Sample(message.at_s, replica.name, running=len(replica.busy_slots))
+
+
+FORMAT = Server(program="llama.cpp", prefix=_PREFIX, message=_message, signs=_SIGNS, read=_read).log_format()

@@ -1,0 +1,137 @@
+"""One line of nginx's access log as a dict of nginx's own variable names.
+
+It may be in the combined format, with what the stock `main` format, ingress-nginx or `name=value` pairs add to it; or
+JSON; or in any `log_format`. A text format is compiled into one regular expression that names only what we use.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+
+from telemetry.errors import BadInput
+from telemetry.files.tables import plain_name
+from telemetry.importers.lines import Line
+
+Fields = dict[str, str]
+UNNAMED = "rest"  # what is left of a line that no name could be found for
+TIMES = {"msec", "time_local", "time_iso8601"}
+
+_COMBINED = (
+    '$remote_addr - $remote_user [$time_local] "$request" $status $body_bytes_sent "$http_referer" "$http_user_agent"'
+)
+_OPENINGS = (_COMBINED, "$msec $request_method $status")
+# Each variable that we use, and what else people call it. Where a line has several, the first here is taken.
+_NAMES = {
+    "msec": "",
+    "time_local": "local_time",
+    "time_iso8601": "time timestamp ts datetime time_iso iso_time date",
+    "request": "request_line",
+    "request_method": "method http_method verb req_method",
+    "request_uri": "uri path request_path url request_url req_uri",
+    "status": "status_code response_status http_status response_code resp_status",
+    "request_time": "rt duration request_duration req_time response_time resp_time latency elapsed",
+    "remote_addr": "client client_ip remote_ip remote_address client_addr ip",
+    "http_x_forwarded_for": "x_forwarded_for x_forward_for forwarded_for xff",
+    "http_x_request_id": "rid request_id req_id x_request_id",
+    "upstream_addr": "ua upstream upstream_address upstream_server backend",
+    "body_bytes_sent": "body_bytes response_size bytes size bytes_sent",
+    "upstream_header_time": "uht",
+    "request_length": "rl request_size",
+}
+_RANKED = {
+    plain_name(name): (variable, rank)
+    for variable, others in _NAMES.items()
+    for rank, name in enumerate((variable, *others.split()))
+}
+_USED = {*_NAMES, "uri"}
+_LIST = r"[^\s,]*+(?:(?:, | : )[^\s,=]++(?!=))*+"  # retries make one
+_PAIR = re.compile(rf'"[^"]*+"|\b(\w++)=(?:"([^"]*+)"|({_LIST}))')
+_ADDRESS = r"\d{1,3}(?:\.\d{1,3}){3}|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*"
+_MAIN_TAIL = re.compile(rf' "(?:-|(?P<http_x_forwarded_for>{_ADDRESS})(?:,[^"]*)?)"')
+_INGRESS_TAIL = re.compile(
+    rf" (?P<request_length>\d+) (?P<request_time>\d+\.\d+) \[[^\]]*+\] (?:\[[^\]]*+\] )?(?P<upstream_addr>{_LIST})"
+    rf" {_LIST} {_LIST} {_LIST}(?: (?P<http_x_request_id>[^\s=]++)(?!=))?"
+)
+_LOCAL_TIME = re.compile(r"\d\d/\w{3}/\d{4}:")
+
+
+@functools.lru_cache(maxsize=16)
+def compile_format(log_format: str, open_ended: bool = False) -> re.Pattern[str]:
+    if log_format.lstrip().startswith(("log_format", "'")):  # pasted from nginx.conf
+        log_format = "".join(a or b for a, b in re.findall(r"""'([^']*)'|"((?:[^"\\]|\\.)*)\"""", log_format))
+    parts, seen = re.split(r"\$\{?(\w+)\}?", log_format.strip()), set()
+    pattern = re.escape(parts[0])
+    for name, after in zip(parts[1::2], parts[2::2], strict=True):
+        # Possessive, so that a hostile line cannot make matching slow.
+        value = f"[^{re.escape(after[0])}]*+" if after else r"\S*+" if open_ended else ".*+"
+        if name.startswith("upstream_") and (after[:1] in (" ", ",", ":") or (open_ended and not after)):
+            value = _LIST
+        elif name in ("time_local", "request") and after[:1] == " ":
+            value = r"\S++ \S++" + (r" \S++" if name == "request" else "")
+        pattern += (f"(?:{value})" if name in seen or name not in _USED else f"(?P<{name}>{value})") + re.escape(after)
+        seen.add(name)
+    if "status" not in seen or not seen & TIMES:
+        raise BadInput("--log-format needs $status, and one of $msec, $time_local or $time_iso8601.")
+    return re.compile(pattern + (f"(?P<{UNNAMED}>.*)" if open_ended else ""))
+
+
+@functools.lru_cache(maxsize=64)
+def variables_of(keys: tuple[str, ...]) -> dict[str, str]:
+    """Each key that is used, and the variable that it is taken for."""
+    known = sorted((_RANKED[name], key) for key in keys if (name := plain_name(key)) in _RANKED)
+    return {key: variable for variable, key in {variable: key for (variable, _), key in reversed(known)}.items()}
+
+
+def reader_for(line: Line, log_format: str | None) -> Callable[[Line], Fields] | None:
+    """A reader for lines like this one, if it is from an access log."""
+    for opening in (log_format, *_OPENINGS) if log_format else _OPENINGS:
+        pattern = compile_format(opening, open_ended=opening is not log_format)
+        if (found := pattern.fullmatch(line.text)) and re.fullmatch(r"\d{3}", found["status"]):
+            layout = _layout(found.groupdict().get(UNNAMED) or "")
+            return functools.partial(_read_text, compile_format(opening + layout, True) if layout else pattern, pattern)
+    fields = _read_json(line) if line.fields else {}
+    is_of_a_request = fields.keys() & {"request", "request_uri", "request_time"}
+    return _read_json if fields.keys() & TIMES and is_of_a_request and fields.get("status", "").isdecimal() else None
+
+
+def _layout(rest: str) -> str:
+    """One pattern for a line's own pairs is much quicker than finding them in every line."""
+    pairs = [pair for pair in _PAIR.finditer(rest) if pair[1]]
+    if "".join(f" {pair[0]}" for pair in pairs) != rest:
+        return ""
+    variables = variables_of(tuple(pair[1] for pair in pairs))
+    quotes = ['"' * (pair[2] is not None) for pair in pairs]
+    return "".join(
+        f" {pair[1]}={quote}${{{variables.get(pair[1], 'upstream_unused')}}}{quote}"
+        for pair, quote in zip(pairs, quotes, strict=True)
+    )
+
+
+def _read_text(usual: re.Pattern[str], general: re.Pattern[str], line: Line) -> Fields:
+    found = usual.fullmatch(line.text) or general.fullmatch(line.text)
+    if found is None:
+        raise ValueError("the line does not fit the log's format")
+    fields = found.groupdict()
+    if rest := fields.get(UNNAMED):
+        if rest.count('"') % 2:
+            raise ValueError("the line ends inside quotes")
+        if tail := _INGRESS_TAIL.match(rest) or _MAIN_TAIL.match(rest):
+            fields, rest = fields | tail.groupdict(""), rest[tail.end() :]
+        pairs = {name: quoted or unquoted for name, quoted, unquoted in _PAIR.findall(rest) if name}
+        fields = {variable: pairs[key] for key, variable in variables_of(tuple(pairs)).items()} | fields
+        fields[UNNAMED] = "" if pairs else rest
+    return fields
+
+
+def _read_json(line: Line) -> Fields:
+    entry = line.fields
+    if not entry:
+        raise ValueError("the line is not a JSON object")
+    fields = {
+        variable: str(value)
+        for key, variable in variables_of(tuple(entry)).items()
+        if (value := entry[key]) is not None and not isinstance(value, dict)
+    }
+    if _LOCAL_TIME.match(fields.get("time_iso8601", "")):
+        fields["time_local"] = fields.pop("time_iso8601")
+    return fields

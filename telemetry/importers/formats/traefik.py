@@ -1,0 +1,99 @@
+"""Traefik's access log, as JSON or in its common format. Its times are those at which requests began."""
+
+import functools
+import re
+from datetime import datetime
+
+import msgspec
+
+from telemetry.files.times import TimeReader
+from telemetry.importers.access_log import CLIENT_CLOSED, UNAVAILABLE, AccessEntry, AccessLogParser
+from telemetry.importers.lines import Line
+from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.records import NO_LIVE_UPSTREAMS, Cancellation, LogRole, Outcome, ServerProtocol
+from telemetry.wire.upstreams import address_in
+
+_COMMON = re.compile(
+    r'(\S++) - \S++ \[([^\]]++)\] "(\S++) (\S++)[^"]*+" (\d+|-) (\d+|-) ".*?" (\d+) "[^"]*+" "?([^" ]*+)"? (\d+)ms$'
+)
+
+
+class _Logged(msgspec.Struct, rename="pascal", gc=False):
+    duration: int  # in nanoseconds
+    downstream_status: int
+    request_method: str
+    request_path: str
+    start_utc: str = msgspec.field(default="", name="StartUTC")
+    start_local: str = ""
+    client_host: str | None = None  # the forwarded address, if there is one
+    origin_status: int | None = None
+    downstream_content_size: int | None = None
+    request_content_size: int | None = None
+    service_addr: str = ""
+    request_count: int = 0
+    request_id: str = msgspec.field(default="", name="request_X-Request-Id")
+
+
+@functools.lru_cache(maxsize=256)
+def _common_time_s(text: str) -> float:
+    return datetime.strptime(text, "%d/%b/%Y:%H:%M:%S %z").timestamp()
+
+
+def _entry(logged: _Logged, started_s: float) -> AccessEntry:
+    status, duration_s = logged.downstream_status or CLIENT_CLOSED, logged.duration / 1e9
+    body_bytes = 0 if status == CLIENT_CLOSED else logged.downstream_content_size  # it counts its own error's text
+    # It has no status from the replica for a reply that was broken off, whichever side broke it.
+    is_broken_off = status == 200 and logged.origin_status == 0 and bool(logged.service_addr and body_bytes)
+    has_no_upstream = status == UNAVAILABLE and not logged.service_addr
+    return AccessEntry(
+        ended_s=started_s + duration_s,
+        status=status,
+        method=logged.request_method,
+        path=logged.request_path,
+        duration_s=duration_s,
+        forwarded_for=logged.client_host or "",
+        request_id="" if logged.request_id == "REDACTED" else logged.request_id,
+        request_bytes=logged.request_content_size,
+        body_bytes=None if body_bytes is None else str(body_bytes),
+        upstreams=logged.service_addr,
+        exact_times=str(logged.request_count),
+        outcome=Outcome.CANCELLED if is_broken_off else None,
+        error=Cancellation.BY_EITHER_SIDE if is_broken_off else NO_LIVE_UPSTREAMS if has_no_upstream else None,
+    )
+
+
+def _read_entry(times: TimeReader, line: Line) -> AccessEntry:
+    if line.fields:
+        logged = msgspec.convert(line.fields, _Logged)
+        return _entry(logged, times.read(logged.start_utc or logged.start_local))
+    if not (found := _COMMON.match(line.text)):
+        raise ValueError("the line is not from Traefik's access log")
+    client, started, method, path, status, size, count, url, duration_ms = found.groups()
+    logged = _Logged(
+        duration=int(duration_ms) * 10**6,
+        downstream_status=int(status.replace("-", "0")),
+        request_method=method,
+        request_path=path,
+        client_host=client,
+        downstream_content_size=None if size == "-" else int(size),
+        service_addr=address_in(url) or "",
+        request_count=int(count),
+    )
+    return _entry(logged, _common_time_s(started))
+
+
+def _parser_for(line: Line, file: LogFile) -> LineParser | None:
+    if "DownstreamStatus" not in line.fields:
+        if not (line.text.endswith("ms") and _COMMON.match(line.text)):
+            return None
+        file.warn("Traefik's common format shows a stream that died as a 200. Its JSON format tells them apart.")
+    return AccessLogParser("Traefik", functools.partial(_read_entry, file.options.times), file)
+
+
+FORMAT = LogFormat(
+    name="Traefik access log",
+    role=LogRole.PROXY_ACCESS,
+    parser_for=_parser_for,
+    protocol=ServerProtocol.OPENAI,
+    is_chatty=True,
+)

@@ -1,0 +1,40 @@
+"""vLLM's own log. Its times have no year and no zone, so an envelope's are taken where there are any."""
+
+import re
+
+from telemetry.files.times import TimeReader
+from telemetry.importers.lines import Line
+from telemetry.importers.server_log import Message, Replica, Server
+from telemetry.records import EventCode, Sample
+
+_PREFIX = re.compile(
+    r"(?:\([^)]*+\) )*(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) (\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?) \[?[\w/.-]+:\d+\] ?"
+    r"(?:Engine (\d{1,4}): )?"
+)
+_READING = re.compile(
+    r"Avg prompt throughput: .*?Running: (\d+) reqs, .*?(?:Waiting|Pending): (\d+) reqs, .*?KV cache usage: ([\d.]+)%"
+)
+_SIGNS = {
+    EventCode.SERVER_STARTING: re.compile(r"vLLM (API )?server version|non-default args"),
+    EventCode.SERVER_STOPPING: re.compile(r"Shutting down FastAPI|Shutdown initiated"),
+    EventCode.SERVER_DIED: re.compile(
+        r"[\w.]*EngineDeadError|EngineCore (encountered a fatal error|failed to start|hit an exception)"
+        r"|(Engine core proc|Worker proc) \S+ died unexpectedly|Engine background task failed"
+        r"|(MQ|Async)LLMEngine is already dead|Fatal Python error"
+    ),
+}
+
+
+def _message(prefix: re.Match[str], line: Line, times: TimeReader) -> Message:
+    at_s = line.stamped_s(times) if line.stamp else times.read_yearless(prefix[1])
+    return Message(line.text[prefix.end() :], at_s, int(prefix[2] or 0))
+
+
+def _read(message: Message, replica: Replica) -> Sample | None:
+    if not (found := _READING.match(message.text[:1000])):
+        return None
+    running, waiting, kv_percent = map(float, found.groups())
+    return Sample(message.at_s, replica.name, running=running, waiting=waiting, kv_used_share=kv_percent / 100)
+
+
+FORMAT = Server(program="vLLM", prefix=_PREFIX, message=_message, signs=_SIGNS, read=_read).log_format()

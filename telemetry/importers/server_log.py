@@ -1,0 +1,114 @@
+"""What every model server's log shares. A format says what its lines look like, and this makes the records.
+
+Only the words that a format knows are kept, since a log may also hold prompts and keys.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from telemetry.files.times import TimeReader
+from telemetry.importers.lines import Line
+from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.records import Event, EventCode, LogRole, Sample, ServerProtocol
+
+READING_EVERY_S = 10  # vLLM's pace. A server that is idle logs none
+_UVICORN = re.compile(r"(?:\([^)]*+\) )?(?:INFO|WARNING|ERROR): +")
+_SERVER_ERROR = re.compile(r'\S++ - "(POST /[\w/.-]*+)[^"]*+" (5\d\d)')
+_UVICORN_SIGNS = {
+    EventCode.SERVER_READY: re.compile(r"Application startup complete"),
+    EventCode.SERVER_STOPPING: re.compile(r"Shutting down$"),
+}
+_ENDS = (EventCode.SERVER_STOPPING, EventCode.SERVER_DIED)
+_ONE_START_S = 10
+
+
+class Message(NamedTuple):
+    text: str
+    at_s: float
+    engine: int = 0  # of several behind one server
+
+
+@dataclass
+class Replica:
+    """What a log has said of one so far."""
+
+    name: str
+    last_s: float = 0
+    state: Event | None = None
+    read_in_second: dict[int, int] = field(default_factory=dict)  # by engine
+    busy_slots: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server:
+    program: str
+    prefix: re.Pattern[str]  # of each line from its own logger
+    own_line: re.Pattern[str] | None = None  # what a file is known by, if the prefix is not enough
+    message: Callable[[re.Match[str], Line, TimeReader], Message]
+    signs: Mapping[EventCode, re.Pattern[str]]  # each matches from the start of a message
+    read: Callable[[Message, Replica], Sample | None]
+
+    def log_format(self) -> LogFormat:
+        def parser_for(line: Line, file: LogFile) -> LineParser | None:
+            return _ServerLogParser(self, file) if (self.own_line or self.prefix).match(line.text) else None
+
+        return LogFormat(
+            name=f"{self.program} log",
+            role=LogRole.SERVER,
+            parser_for=parser_for,
+            protocol=ServerProtocol.OPENAI,
+            is_chatty=True,
+        )
+
+
+class _ServerLogParser:
+    def __init__(self, server: Server, file: LogFile) -> None:
+        self._server, self._file = server, file
+        self._replicas: dict[str, Replica] = {}
+
+    def __call__(self, line: Line) -> Sample | Event | None:
+        name, times, signs = self._file.origin_of(line), self._file.options.times, self._server.signs
+        if found := self._server.prefix.match(line.text):
+            replica = self._replicas.setdefault(name, Replica(name))
+            message = self._server.message(found, line, times)
+        elif name in self._replicas and line.program not in ("systemd", "kernel"):
+            replica, web = self._replicas[name], _UVICORN.match(line.text)
+            at_s = line.stamped_s(times) if line.stamp else replica.last_s
+            message = Message(line.text[web.end() if web else 0 :], at_s)
+            # Outside its logger only uvicorn speaks, or a crash.
+            signs = _UVICORN_SIGNS if web else {code: signs[code] for code in signs if code is EventCode.SERVER_DIED}
+            if not web and not any(sign.match(message.text) for sign in signs.values()):
+                raise ValueError(f"the line is not from {self._server.program}")
+        elif _UVICORN.match(line.text):
+            return None  # another web program's
+        else:
+            raise ValueError(f"the line is not from {self._server.program}")
+        replica.last_s = message.at_s
+        if sample := self._server.read(message, replica):
+            return self._once_a_second(sample, message, replica)
+        if failed := _SERVER_ERROR.match(message.text):
+            return Event(message.at_s, self._server.program, EventCode.SERVER_ERROR, " ".join(failed.groups()), name)
+        for code, sign in signs.items():
+            if said := sign.match(message.text):
+                return self._change(replica, Event(message.at_s, self._server.program, code, said[0], name))
+        return None
+
+    def _once_a_second(self, sample: Sample, message: Message, replica: Replica) -> Sample | None:
+        if replica.read_in_second.get(message.engine) == (second := int(sample.ts)):
+            return None
+        replica.read_in_second[message.engine] = second
+        sample.replica += f" engine {message.engine}" if message.engine else ""
+        sample.interval_s = READING_EVERY_S
+        return sample
+
+    def _change(self, replica: Replica, event: Event) -> Event | None:
+        """A death takes many lines, and a shutdown follows it. A shutdown is followed by talk of dead workers."""
+        if last := replica.state:
+            is_new_start = event.code == EventCode.SERVER_STARTING and event.ts - last.ts > _ONE_START_S
+            if (event.code == last.code and not is_new_start) or (event.code in _ENDS and last.code in _ENDS):
+                return None
+        replica.state = event
+        replica.busy_slots.clear()
+        return event
