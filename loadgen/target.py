@@ -29,9 +29,9 @@ _SECRET_NAME = re.compile(r"(key|token)$|secret|passw|auth|credential|cookie", r
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
-def parse_url(url: str, flag: str = "--target") -> SplitResult:
+def parse_url(url: str, flag: str = "--target", key_variable: str = API_KEY_VARIABLES[0]) -> SplitResult:
     if re.match(r"[^/]*//[^/]*@", url):
-        raise BadInput(f"{flag} holds a password. Put the key in {API_KEY_VARIABLES[0]} instead.")
+        raise BadInput(f"{flag} holds a password. Put the key in {key_variable} instead.")
     try:
         parts = urlsplit(url.strip())
         valid = parts.scheme in _PROTOCOLS and parts.hostname and parts.port != 0 and not re.search(r"\s", url.strip())

@@ -360,6 +360,9 @@ THROTTLE_NAMES = {
 }
 
 
+LOCAL_GPUS = "local"  # in place of an exporter's URL: this machine's
+
+
 class GpuSample(Record):
     """One reading of one GPU. What it does not report, such as a GB10's memory, is None."""
 

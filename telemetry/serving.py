@@ -11,6 +11,7 @@ from aiohttp import ClientResponse, web
 from telemetry.errors import BadInput
 
 SIMULATED_HEADER = "X-Tidegauge-Simulated"
+SIMULATED_METRIC = "tidegauge_simulated"  # Prometheus keeps no headers
 # aiohttp's own 8 kB would refuse a long token or cookie that the server behind us takes.
 HEAD_LIMITS: dict[str, Any] = {"max_line_size": 256 << 10, "max_field_size": 256 << 10}
 _MAX_BODY_BYTES = 8 << 20

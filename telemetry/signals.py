@@ -70,28 +70,42 @@ def _counter(name: str, *exporter_names: str) -> Signal:
     return Signal(name=name, kind=SignalKind.COUNTER, exporter_names=exporter_names)
 
 
+def _of_host(name: str, exporter_name: str) -> Signal:
+    return Signal(name=name, kind=SignalKind.GAUGE, exporter_names=(exporter_name,), of_host=True)
+
+
 RUNNING = Signal(
     name="running",
     kind=SignalKind.GAUGE,
-    exporter_names=("vllm:num_requests_running", "llamacpp:requests_processing"),
+    exporter_names=("vllm:num_requests_running", "llamacpp:requests_processing", "sglang:num_running_reqs"),
     on_metrics_page=True,
 )
 WAITING = Signal(
     name="waiting",
     kind=SignalKind.GAUGE,
-    exporter_names=("vllm:num_requests_waiting", "llamacpp:requests_deferred"),
+    exporter_names=("vllm:num_requests_waiting", "llamacpp:requests_deferred", "sglang:num_queue_reqs"),
     chart=SignalChart("Requests waiting in each replica", "requests"),
     on_metrics_page=True,
 )
 KV_USED = Signal(
     name="kv_used_share",
     kind=SignalKind.GAUGE,
-    exporter_names=("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "llamacpp:kv_cache_usage_ratio"),
+    exporter_names=(
+        "vllm:kv_cache_usage_perc",
+        "vllm:gpu_cache_usage_perc",
+        "llamacpp:kv_cache_usage_ratio",
+        "sglang:token_usage",
+    ),
     combine=max,
     chart=SignalChart("KV cache use", "% used", scale=100),
     on_metrics_page=True,
 )
-OUTPUT_TOKENS = _counter("output_tokens_total", "vllm:generation_tokens_total", "llamacpp:tokens_predicted_total")
+OUTPUT_TOKENS = _counter(
+    "output_tokens_total",
+    "vllm:generation_tokens_total",
+    "llamacpp:tokens_predicted_total",
+    "sglang:generation_tokens_total",
+)
 PROCESS_STARTED = Signal(
     name="process_started_s", kind=SignalKind.GAUGE, exporter_names=("process_start_time_seconds",), combine=max
 )
@@ -102,6 +116,10 @@ MEMORY_AVAILABLE = Signal(
     of_host=True,
     chart=SignalChart("Host memory available", "GiB", scale=2**-30),
 )
+MEMORY_TOTAL = _of_host("memory_total_bytes", "node_memory_MemTotal_bytes")
+SWAP_FREE = _of_host("swap_free_bytes", "node_memory_SwapFree_bytes")
+SWAP_TOTAL = _of_host("swap_total_bytes", "node_memory_SwapTotal_bytes")
+HOST_BOOTED = _of_host("host_booted_s", "node_boot_time_seconds")
 
 SIGNALS = (
     RUNNING,
@@ -109,18 +127,42 @@ SIGNALS = (
     KV_USED,
     PROCESS_STARTED,
     OUTPUT_TOKENS,
-    _counter("prompt_tokens_total", "vllm:prompt_tokens_total", "llamacpp:prompt_tokens_total"),
-    _counter("prefix_queries_total", "vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"),
-    _counter("prefix_hits_total", "vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"),
-    _counter("preemptions_total", "vllm:num_preemptions_total"),
+    _counter(
+        "prompt_tokens_total", "vllm:prompt_tokens_total", "llamacpp:prompt_tokens_total", "sglang:prompt_tokens_total"
+    ),
+    _counter(
+        "prefix_queries_total",
+        "vllm:prefix_cache_queries_total",
+        "vllm:gpu_prefix_cache_queries_total",
+        "sglang:prompt_tokens_total",
+    ),
+    _counter(
+        "prefix_hits_total",
+        "vllm:prefix_cache_hits_total",
+        "vllm:gpu_prefix_cache_hits_total",
+        "sglang:cached_tokens_total",
+    ),
+    _counter("preemptions_total", "vllm:num_preemptions_total", "sglang:num_retracted_requests_total"),
     _counter("draft_tokens_total", "vllm:spec_decode_num_draft_tokens_total"),
     _counter("accepted_tokens_total", "vllm:spec_decode_num_accepted_tokens_total"),
     # First tokens, because a request whose client left is counted there and not among the successes.
-    _counter("requests_total", "vllm:time_to_first_token_seconds_count", "vllm:request_success_total"),
-    MEMORY_AVAILABLE,
-    Signal(
-        name="memory_total_bytes", kind=SignalKind.GAUGE, exporter_names=("node_memory_MemTotal_bytes",), of_host=True
+    _counter(
+        "requests_total",
+        "vllm:time_to_first_token_seconds_count",
+        "vllm:request_success_total",
+        "sglang:time_to_first_token_seconds_count",
+        "sglang:num_requests_total",
     ),
+    # Where the time of finished requests went
+    _counter("queue_s_total", "vllm:request_queue_time_seconds_sum"),
+    _counter("prefill_s_total", "vllm:request_prefill_time_seconds_sum"),
+    _counter("decode_s_total", "vllm:request_decode_time_seconds_sum"),
+    _counter("finished_total", "vllm:request_queue_time_seconds_count"),
+    MEMORY_AVAILABLE,
+    MEMORY_TOTAL,
+    SWAP_FREE,
+    SWAP_TOTAL,
+    HOST_BOOTED,
 )
 
 COUNTERS = tuple(signal for signal in SIGNALS if signal.kind is SignalKind.COUNTER)

@@ -105,13 +105,17 @@ def import_files(
     keep_addresses: bool = False,
     progress: Callable[[str], None] = lambda _: None,
     host: str | None = None,
+    prometheus: str | None = None,
+    since: str | None = None,
+    until: str | None = None,
 ) -> dict[str, Any]:
     """All the files go into one run, or none does."""
     from tidegauge.workflows.importing import ImportFlags, import_into_store
 
     flags = ImportFlags(
         into=into, name=name, tags=tag, target=target, timezone=timezone, date_order=date_order, columns=columns,
-        log_format=log_format, keep_addresses=keep_addresses, host=host,
+        log_format=log_format, keep_addresses=keep_addresses, host=host, prometheus=prometheus, since=since,
+        until=until,
     )  # fmt: skip
     return _as_json(import_into_store(files, Path(store), flags, progress))
 

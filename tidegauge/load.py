@@ -53,3 +53,4 @@ class Load:
     replica_key_env: str | None = None
     max_pause: Duration | None = None
     locust_option: list[str] = field(default_factory=list)
+    gpu: list[str] = field(default_factory=list)

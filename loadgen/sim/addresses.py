@@ -7,3 +7,4 @@ class Addresses(msgspec.Struct, omit_defaults=True):
     target: str
     replicas: list[str] = []
     nodes: list[str] = []
+    gpus: list[str] = []

@@ -4,6 +4,7 @@ The constants are fitted to one GB10 copy's published output by requests in flig
 tokens a second at 1, 4, 8 and 16 short prompts, and 81, 113 and 87 at 4, 8 and 16 long ones.
 """
 
+import itertools
 import math
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ class Sequence:
     cached_tokens: int | None = None
     to_prefill: int = 0
     generated: int = 0
+    began_s: dict[str, float] = field(default_factory=dict)  # its queue, prefill and decode, in that order
 
     @classmethod
     def of(cls, prompt: str, output_tokens: int) -> "Sequence":
@@ -69,6 +71,13 @@ class Engine:
         for place in (self.waiting, self.running):
             if sequence in place:
                 place.remove(sequence)
+
+    def count_finished(self, sequence: Sequence, now_s: float) -> None:
+        if sequence.generated == sequence.output_tokens:
+            self.counters["finished"] += 1
+            edges_s = itertools.pairwise([*sequence.began_s.values(), now_s])
+            for phase, (from_s, to_s) in zip(sequence.began_s, edges_s, strict=True):
+                self.counters[f"{phase}_us"] += round((to_s - from_s) * 1e6)
 
     def step(self) -> tuple[float, list[Sequence]]:
         """How long the step takes, and the sequences that it gives tokens to."""

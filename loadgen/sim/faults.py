@@ -9,7 +9,14 @@ from telemetry.units import parse_duration_s
 
 # Each kind's usual length, in seconds.
 FPGA_FAULTS = {"rotation": 25.0, "failed-rotation": 37.0, "dead-board": 12.0}
-GB10_FAULTS = {"death": 300.0, "slow-start": 300.0, "restart-loop": 60.0, "low-memory": 60.0, "slow": 60.0}
+GB10_FAULTS = {
+    "death": 300.0,
+    "slow-start": 300.0,
+    "restart-loop": 60.0,
+    "low-memory": 60.0,
+    "slow": 60.0,
+    "stuck-clock": 60.0,
+}
 
 
 @dataclass(frozen=True)

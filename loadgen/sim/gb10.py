@@ -52,7 +52,7 @@ class Gb10Sim:
 
     def addresses(self) -> Addresses:
         proxy, *replicas = (f"http://{listener.address}" for listener in self.listeners)
-        return Addresses(proxy, replicas, [f"{url}/node/metrics" for url in replicas])
+        return Addresses(proxy, replicas, *([f"{url}/{page}/metrics" for url in replicas] for page in ("node", "gpu")))
 
     async def run(self) -> None:
         self._upstreams.peers = [Peer(listener.address) for listener in self.listeners[1:]]
@@ -73,6 +73,10 @@ class Gb10Sim:
             replica.slowed_by = _SLOWED_BY
             await asyncio.sleep(fault.for_s)
             replica.slowed_by = 1
+        elif fault.kind == "stuck-clock":
+            replica.gpu.is_stuck = True
+            await asyncio.sleep(fault.for_s)
+            replica.gpu.is_stuck = False
         elif fault.kind == "restart-loop":
             for _ in range(_LOOP_RESTARTS):
                 self._log_unit("watchdog.service", "start")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable
 from random import Random
@@ -11,8 +12,9 @@ from aiohttp import web
 
 from loadgen.sim.dialects import DEFAULT_LIMIT_TOKENS, DIALECTS, MODEL, Dialect, Embeddings, frame
 from loadgen.sim.engine import Engine, Sequence, count_tokens
+from loadgen.sim.gpu import Gpu
 from loadgen.sim.model import render, write_script
-from telemetry.serving import SIMULATED_HEADER
+from telemetry.serving import SIMULATED_HEADER, SIMULATED_METRIC
 
 HOST_MEMORY_BYTES = 128 << 30
 _COUNTERS = {
@@ -25,6 +27,8 @@ _COUNTERS = {
     "spec_decode_num_draft_tokens_total": "draft_tokens",
     "spec_decode_num_accepted_tokens_total": "accepted",
     "time_to_first_token_seconds_count": "first_tokens",
+    "request_queue_time_seconds_count": "finished",
+    **{f"request_{phase}_time_seconds_sum": f"{phase}_us" for phase in ("queue", "prefill", "decode")},
 }
 
 
@@ -35,6 +39,10 @@ def _refusal(status: int, message: str) -> web.Response:
     )
 
 
+def _page(metrics: str) -> web.Response:
+    return web.Response(text=f"{SIMULATED_METRIC} 1\n{metrics}", headers={SIMULATED_HEADER: "1"})
+
+
 class Replica:
     def __init__(self, new_engine: Callable[[], Engine], speed: float, context: int, tool_accuracy: float) -> None:
         self._new_engine, self._speed, self._context, self._tool_accuracy = new_engine, speed, context, tool_accuracy
@@ -42,6 +50,7 @@ class Replica:
         self._progress: dict[Sequence, asyncio.Queue[int]] = {}
         self._work = asyncio.Event()
         self.slowed_by = 1.0
+        self.gpu = Gpu()
         self.available_bytes = 22 << 30
         self.boot()
         self.app = web.Application(client_max_size=64 << 20)
@@ -53,6 +62,7 @@ class Replica:
                 web.get("/health", self._health),
                 web.get("/metrics", self._metrics),
                 web.get("/node/metrics", self._node_metrics),
+                web.get("/gpu/metrics", self._gpu_metrics),
             ]
         )
 
@@ -65,10 +75,15 @@ class Replica:
             self._work.clear()
             due_s = time.monotonic()
             while self._engine.waiting or self._engine.running:
+                waited = list(itertools.islice(self._engine.waiting, self._engine.max_sequences))
                 step_s, advanced = self._engine.step()
-                due_s = max(due_s + step_s * self.slowed_by / self._speed, time.monotonic() - 0.05)
+                for sequence in waited:
+                    if sequence.cached_tokens is not None:  # it has been let in
+                        sequence.began_s.setdefault("prefill", time.monotonic())
+                due_s = max(due_s + step_s * self.slowed_by * self.gpu.slowed_by / self._speed, time.monotonic() - 0.05)
                 await asyncio.sleep(due_s - time.monotonic())
                 for sequence in advanced:
+                    sequence.began_s.setdefault("decode", time.monotonic())
                     if sequence in self._progress:
                         self._progress[sequence].put_nowait(sequence.generated)
 
@@ -88,6 +103,7 @@ class Replica:
         sequence, engine = Sequence.of(prompt, len(script.pieces)), self._engine
         reply = dialect(body, request.headers.get("X-Request-Id", str(id(sequence))), sequence, script)
         self._progress[sequence] = asyncio.Queue()
+        sequence.began_s["queue"] = time.monotonic()
         engine.waiting.append(sequence)
         self._work.set()
         try:
@@ -99,7 +115,7 @@ class Replica:
         finally:
             del self._progress[sequence]
             engine.remove(sequence)
-            engine.counters["finished"] += sequence.generated == sequence.output_tokens
+            engine.count_finished(sequence, time.monotonic())
 
     async def _stream(self, request: web.Request, reply: Dialect) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
@@ -132,16 +148,21 @@ class Replica:
 
     async def _metrics(self, _: web.Request) -> web.Response:
         engine, labels = self._engine, f'engine="0",model_name="{MODEL}"'
-        values: dict[str, float] = {name: engine.counters[key] for name, key in _COUNTERS.items()}
+        values: dict[str, float] = {
+            name: engine.counters[key] / (1e6 if key.endswith("_us") else 1) for name, key in _COUNTERS.items()
+        }
         values |= {"num_requests_running": len(engine.running), "num_requests_waiting": len(engine.waiting)}
         values["kv_cache_usage_perc"] = min(1.0, engine.held_tokens / engine.kv_tokens)
         lines = [f"vllm:{name}{{{labels}}} {float(value)}" for name, value in values.items()]
         lines.append(f'vllm:request_success_total{{{labels},finished_reason="stop"}} {engine.counters["finished"]}.0')
         lines.append(f"process_start_time_seconds {self._started_s}\n")
-        return web.Response(text="\n".join(lines), headers={SIMULATED_HEADER: "1"})
+        return _page("\n".join(lines))
 
     async def _node_metrics(self, _: web.Request) -> web.Response:
         text = (
             f"node_memory_MemAvailable_bytes {self.available_bytes}\nnode_memory_MemTotal_bytes {HOST_MEMORY_BYTES}\n"
         )
-        return web.Response(text=text, headers={SIMULATED_HEADER: "1"})
+        return _page(text)
+
+    async def _gpu_metrics(self, _: web.Request) -> web.Response:
+        return _page(self.gpu.page(is_busy=bool(self._progress)))

@@ -80,6 +80,19 @@ def rewritten_run(db: Db, tally: ImportTally) -> str | None:
     return next((run_id for (run_id,) in candidates if not db.exists(lacking, run_id)), None)
 
 
+def backfilled_runs(db: Db, url: str) -> list[str]:
+    """Newest first."""
+    rows = db.tuples("SELECT run_id FROM imports WHERE file = ? AND bytes = 0 ORDER BY imported_at DESC", url)
+    return [run_id for (run_id,) in rows]
+
+
+def remember_backfill(db: Db, run_id: str, tally: ImportTally) -> None:
+    db.execute(
+        "INSERT INTO imports (run_id, file, format, bytes, imported_at, log_role) VALUES (?, ?, ?, 0, now(), ?)",
+        *(run_id, tally.file, tally.format, LogRole.METRICS),
+    )
+
+
 def remember(db: Db, run_id: str, identity: Identity, tally: ImportTally, role: LogRole | None) -> int:
     """Call before merging. A row read from a line with no newline may have been cut short, so it is read again."""
     db.execute(

@@ -45,11 +45,13 @@ def merge(db: Db, run: Run, tally: ImportTally, role: LogRole | None) -> int:
     if pruned and any(db.first(f"FROM {unpruned(table)} LIMIT 1") for table in TABLES.values()):
         forget_kept_report(db, run.run_id)
     for table in list(TABLES.values())[1:]:
-        added += db.value(
-            f"INSERT INTO {table} SELECT * REPLACE ($1 AS run_id) FROM {unpruned(table)} "
-            f"EXCEPT ALL FROM {table} WHERE run_id = $1",
-            run.run_id,
-        )
+        stored, key = f"(FROM {table} WHERE run_id = $1)", tally.keys.get(table)
+        if db.exists(f"FROM {tally.staged(table)}"):
+            added += db.value(
+                f"INSERT INTO {table} SELECT * REPLACE ($1 AS run_id) FROM {unpruned(table)} "
+                + (f"ANTI JOIN {stored} USING ({key})" if key else f"EXCEPT ALL {stored}"),
+                run.run_id,
+            )
     if not db.first(f"FROM {staged} LIMIT 1"):
         return added
     ours = f"(FROM requests WHERE run_id = {quote(run.run_id)})"

@@ -57,6 +57,7 @@ class ImportTally:
     ignored_columns: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     repeated_times: list[RepeatedTime] = field(default_factory=list)
+    keys: dict[str, str] = field(default_factory=dict)  # by table: what its rows are known by, if not by all they hold
     read_before_lines: int = 0  # by a release that told their requests apart in another way
 
     def staged(self, table: str) -> str:

@@ -1,28 +1,68 @@
-"""Reading our signals from an exporter's /metrics page."""
+"""Reading our signals from an exporter's /metrics page, or from what Prometheus kept of one."""
 
 import math
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from telemetry.signals import SIGNALS, Signal
+from telemetry.signals import SIGNALS, Signal, SignalKind
 
-# A vLLM page has some 600 lines and the parser is slow, so it sees only ours.
-_NAMES = "|".join(re.escape(name) for signal in SIGNALS for name in signal.exporter_names)
-_WANTED = re.compile(rf"^({_NAMES})([{{ \t].*)", re.MULTILINE)
+# SGLang repeats a figure for each rank of one engine.
+_REPEATED_BY = ("tp_rank", "pp_rank", "moe_ep_rank")
+_PARTS_BESIDE_THE_WHOLE = "priority"  # of a gauge
 
 
-def read_signals(page: str) -> dict[Signal, float]:
-    series = defaultdict(list)
-    for name, rest in _WANTED.findall(page):
+class Point(NamedTuple):
+    labels: Mapping[str, str]
+    value: float
+
+
+Page = Mapping[str, list[Point]]  # by `plain_metric` names
+
+
+def plain_metric(name: str) -> str:
+    """Some servers and collectors write `vllm_` for `vllm:`."""
+    return name.replace(":", "_")
+
+
+def names_pattern(names: Iterable[str]) -> str:
+    return "|".join(re.escape(name).replace(":", "[:_]") for name in dict.fromkeys(names))
+
+
+SIGNAL_NAMES = names_pattern(name for signal in SIGNALS for name in signal.exporter_names)
+_NAMES = {signal: tuple(map(plain_metric, signal.exporter_names)) for signal in SIGNALS}
+
+
+def read_page(text: str, names: str) -> Page:
+    """A vLLM page has some 600 lines and the parser is slow, so it sees only those whose names match."""
+    page = defaultdict(list)
+    for name, rest in re.findall(rf"(?m)^({names})([{{ \t].*)", text):
         try:
             for family in text_string_to_metric_families(f"{name}{rest}".strip()):
-                series[name].append(float(family.samples[0].value))
+                page[plain_metric(name)].append(Point(family.samples[0].labels, float(family.samples[0].value)))
         except (ValueError, IndexError):
             continue
+    return dict(page)
+
+
+def signals_in(page: Page) -> dict[Signal, float]:
     values = {}
-    for signal in SIGNALS:
-        if found := next((series[name] for name in signal.exporter_names if series[name]), None):
-            values[signal] = signal.combine(found)
+    for signal, names in _NAMES.items():
+        if points := next(filter(None, map(page.get, names)), None):
+            values[signal] = points[0].value if len(points) == 1 else signal.combine(_each_once(signal, points))
     return {signal: value for signal, value in values.items() if math.isfinite(value)}
+
+
+def _each_once(signal: Signal, points: list[Point]) -> list[float]:
+    ignored = (*_REPEATED_BY, *[_PARTS_BESIDE_THE_WHOLE] * (signal.kind is SignalKind.GAUGE))
+    parts = defaultdict(list)
+    for labels, value in points:
+        parts[frozenset(label for label in labels.items() if label[0] not in ignored)].append(value)
+    return list(map(max, parts.values()))
+
+
+def read_signals(text: str) -> dict[Signal, float]:
+    return signals_in(read_page(text, SIGNAL_NAMES))

@@ -9,14 +9,17 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
 
 from telemetry.errors import TidegaugeError
-from telemetry.records import Batch, Event, EventCode, Sample
+from telemetry.records import LOCAL_GPUS, Batch, Event, EventCode, Sample
 from telemetry.scrape.counters import ProxyDetector
-from telemetry.scrape.page import read_signals
+from telemetry.scrape.gpu_meter import GpuMeter
+from telemetry.scrape.gpu_page import GPU_NAMES, gpus_in
+from telemetry.scrape.page import read_page, read_signals
 from telemetry.serving import SIMULATED_HEADER, read_body
 from telemetry.signals import PROCESS_STARTED
 from telemetry.units import Timeline
@@ -50,6 +53,12 @@ async def _addresses(url: str) -> list[str]:
     return sorted({f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}" for *_, (host, *_) in found})
 
 
+class _Fetched(NamedTuple):
+    text: str
+    error: str | None
+    names_upstream: bool = False  # in a header, as only a proxy does
+
+
 @dataclass
 class Scraper:
     replicas: Sequence[str]
@@ -58,6 +67,7 @@ class Scraper:
     warn: Callable[[str], None]
     tls: ssl.SSLContext | bool = True
     key: str | None = None  # for the replicas
+    gpus: Sequence[str] = ()
     simulated: bool = False
     _stopping: asyncio.Event = field(default_factory=asyncio.Event)
     _timeline: Timeline = field(default_factory=Timeline)
@@ -70,6 +80,7 @@ class Scraper:
             urls = [url for url in self.replicas if not url.startswith("ws")]
             listeners = [asyncio.create_task(self._listen(session, url)) for url in self.replicas if url not in urls]
             polls = [self._poll(session, url, url in urls) for url in (*urls, *self.nodes)]
+            polls += [self._poll_gpus(session, url) for url in dict.fromkeys(self.gpus)]
             await asyncio.gather(*polls, self._stopping.wait())
             for listener in listeners:
                 listener.cancel()
@@ -119,28 +130,57 @@ class Scraper:
                 self._warn_once(f"Cannot read the metrics of {sample.replica} ({sample.error}). {advice}.")
             self._keep(batch)
             is_last |= self._stopping.is_set() and sample.error is not None
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), INTERVAL_S - self._timeline.now() % INTERVAL_S)
+            await self._next_second()
+
+    async def _poll_gpus(self, session: aiohttp.ClientSession, url: str) -> None:
+        from telemetry.scrape.local_gpu import LocalGpus  # NVML's bindings are slow to import
+
+        local, meter, is_last = LocalGpus() if url == LOCAL_GPUS else None, GpuMeter(), False
+        while not is_last:
+            at_s, is_last = self._timeline.now(), self._stopping.is_set()
+            if local:  # a driver may block, and the replicas must still be read
+                self._keep(await asyncio.to_thread(local.read, at_s))
+            else:
+                page = await self._get_page(session, _root(url), {})
+                batch = gpus_in(read_page(page.text, GPU_NAMES), at_s, replica_name(url), meter)
+                if batch.gpu_samples:
+                    self._keep(batch)
+                else:
+                    why = page.error or "it is not dcgm-exporter or nvidia_gpu_exporter"
+                    self._warn_once(f"Cannot read the GPUs of {replica_name(url)} ({why}). Still trying.")
+                    is_last |= self._stopping.is_set()
+            await self._next_second()
+
+    async def _next_second(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._stopping.wait(), INTERVAL_S - self._timeline.now() % INTERVAL_S)
 
     async def _read_metrics(
         self, session: aiohttp.ClientSession, root: str, headers: dict[str, str], sample: Sample
     ) -> bool:
         """Fills in the sample. True if a proxy's header names the upstream that answered."""
+        page = await self._get_page(session, root, headers)
+        values = read_signals(page.text)
+        for signal, value in values.items():
+            signal.write(sample, value)
+        if not values.keys() - {PROCESS_STARTED}:
+            sample.error = page.error or "no known metrics"
+        return page.names_upstream
+
+    async def _get_page(self, session: aiohttp.ClientSession, root: str, headers: dict[str, str]) -> _Fetched:
         try:
             async with session.get(
                 f"{root}/metrics", headers=headers, timeout=_TIMEOUT, allow_redirects=False
             ) as response:
-                page = await read_body(response) if response.status == 200 else b""
+                body = await read_body(response) if response.status == 200 else b""
         except (aiohttp.ClientError, OSError) as error:
-            sample.error = "timeout" if isinstance(error, TimeoutError) else "no connection"
-            return False
+            return _Fetched("", "timeout" if isinstance(error, TimeoutError) else "no connection")
         self.simulated = self.simulated or SIMULATED_HEADER in response.headers
-        values = read_signals(page.decode(errors="replace"))
-        for signal, value in values.items():
-            signal.write(sample, value)
-        if not values.keys() - {PROCESS_STARTED}:
-            sample.error = "no known metrics" if response.status == 200 else f"HTTP {response.status}"
-        return any(header in response.headers for header in UPSTREAM_HEADERS)
+        return _Fetched(
+            body.decode(errors="replace"),
+            None if response.status == 200 else f"HTTP {response.status}",
+            any(header in response.headers for header in UPSTREAM_HEADERS),
+        )
 
     async def _read_health(
         self, session: aiohttp.ClientSession, root: str, headers: dict[str, str], sample: Sample

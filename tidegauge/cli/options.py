@@ -56,6 +56,7 @@ _LOAD_HELP = {
     "keep_text": ("Store prompts and replies.", None),
     "replica": ("Scrape this replica's own /metrics and /health. Repeatable.", "URL"),
     "node": ("Scrape this node_exporter for host memory. Repeatable.", "URL"),
+    "gpu": ("Scrape this dcgm-exporter or nvidia_gpu_exporter, or 'local' for this machine. Repeatable.", "URL"),
     "trace": ("Replay this Mooncake, Azure, BurstGPT, Bailian, ShareGPT or WEKA file, or a folder of WEKA's.", "FILE"),
     "from_run": ("Replay this stored run.", "RUN"),
     "speed": ("Replay this many times faster.", "X"),
@@ -86,6 +87,7 @@ Tags = Annotated[list[str] | None, _option("tag")]
 Replicas = Annotated[list[str] | None, _option("replica")]
 ReplicaKeyEnv = Annotated[str | None, _option("replica_key_env")]
 Nodes = Annotated[list[str] | None, _option("node")]
+Gpus = Annotated[list[str] | None, _option("gpu")]
 CaCert = Annotated[str | None, _option("ca_cert")]
 KeepText = Annotated[bool, _option("keep_text")]
 DateOrder = Annotated[str | None, _option("date_order")]

@@ -10,6 +10,7 @@ from tidegauge.cli.options import (
     STORE,
     CaCert,
     DateOrder,
+    Gpus,
     Host,
     Json,
     KeepText,
@@ -98,8 +99,11 @@ def export(
 @app.command("import")
 def import_(
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Logs, tables or events; gzip too; - for stdin.")
-    ],
+        list[Path] | None, typer.Argument(metavar="FILE...", help="Logs, tables or events; gzip too; - for stdin.")
+    ] = None,
+    prometheus: Annotated[str | None, flag("Backfill replicas', GPUs' and hosts' readings from it.", "URL")] = None,
+    since: Annotated[str | None, flag("Backfill from this time, or 24h ago; else the files' span.", "TIME")] = None,
+    until: Annotated[str | None, flag("Backfill up to this time (now).", "TIME")] = None,
     into: Annotated[str | None, flag("Add to this run, instead of making one.", "RUN")] = None,
     name: Name = None,
     tag: Tags = None,
@@ -115,7 +119,7 @@ def import_(
     store: Store = STORE,
     as_json: Json = False,
 ) -> None:
-    """Make one run from logs, request tables and events."""
+    """Make one run from logs, request tables, events and Prometheus."""
     from dashboards.terminal import progress_line
     from reports.documents.imported import import_document
     from tidegauge.workflows.importing import ImportFlags, import_into_store
@@ -123,9 +127,10 @@ def import_(
     flags = ImportFlags(
         into=into, name=name, tags=tag or (), target=target, timezone=timezone, date_order=date_order,
         columns=columns or (), log_format=log_format, keep_addresses=keep_addresses, host=host,
+        prometheus=prometheus, since=since, until=until,
     )  # fmt: skip
     with progress_line() as progress:
-        result = import_into_store(files, store, flags, progress)
+        result = import_into_store(files or [], store, flags, progress)
     finish(result, import_document(result), as_json)
 
 
@@ -133,6 +138,7 @@ def import_(
 def watch(
     replica: Replicas = None,
     node: Nodes = None,
+    gpu: Gpus = None,
     target: Annotated[str | None, flag("The FPGA server, for its stats; or the proxy, only as a label.", "URL")] = None,
     duration: Lasting = None,
     name: Name = None,
@@ -142,13 +148,13 @@ def watch(
     store: Store = STORE,
     as_json: Json = False,
 ) -> None:
-    """Scrape replicas and hosts once a second, sending no load."""
+    """Scrape replicas, hosts and GPUs once a second, sending no load."""
     from tidegauge.workflows import observing
+    from tidegauge.workflows.watched import Watched
 
     _report_on(
         observing.watch(
-            replica or [],
-            node or [],
+            Watched(replica or [], node or [], gpu or []),
             target,
             observing.ObserverOptions(store, duration, name, tag or [], ca_cert, replica_key_env),
         ),
@@ -164,6 +170,7 @@ def record(
     host: Host = "127.0.0.1",
     replica: Replicas = None,
     node: Nodes = None,
+    gpu: Gpus = None,
     duration: Lasting = None,
     name: Name = None,
     tag: Tags = None,
@@ -176,10 +183,13 @@ def record(
 ) -> None:
     """Pass real traffic through to the server, storing a row for each request."""
     from tidegauge.workflows import observing
+    from tidegauge.workflows.watched import Watched
 
     options = observing.ObserverOptions(store, duration, name, tag or [], ca_cert, replica_key_env)
     _report_on(
-        observing.record(target, host, port, replica or [], node or [], options, keep_text, keep_addresses),
+        observing.record(
+            target, host, port, Watched(replica or [], node or [], gpu or []), options, keep_text, keep_addresses
+        ),
         store,
         as_json,
     )

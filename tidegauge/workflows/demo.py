@@ -31,7 +31,7 @@ def demo(store: Path, folder: Path) -> None:
         simulator("gb10", speed=15, faults=_FAULTS, fail_timeout_s=7, log_dir=logs) as gb10,
     ):
         say("1/3  Agents on two simulated GB10 copies behind a proxy, through a slow spell and an outage.", "bold")
-        on_gb10 = Load("agent", gb10.target, replica=gb10.replicas, node=gb10.nodes, seed=1, grace=0.5)
+        on_gb10 = Load("agent", gb10.target, replica=gb10.replicas, node=gb10.nodes, gpu=gb10.gpus, seed=1, grace=0.5)
         outage = run_load(replace(on_gb10, rate=8, duration=46, name="demo-outage"), store, progress=True)
         files = [Path(logs, name) for name in ("access.log", "error.log", "journal.jsonl")]
         import_into_store(files, store, ImportFlags(into=outage.run.run_id))

@@ -1,29 +1,31 @@
 """`tidegauge import`."""
 
-import re
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from loadgen.target import shown_url
+from loadgen.target import parse_url, shown_url
 from telemetry.errors import BadInput
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
 from telemetry.files.piped import as_plain_files
-from telemetry.files.times import TimeReader, parse_date_order, parse_zone, zone_name
-from telemetry.importers import history, merge, settling
-from telemetry.importers.detect import Source, detect
+from telemetry.files.times import TimeReader, parse_date_order, parse_zone
+from telemetry.importers import history
+from telemetry.importers.detect import detect
+from telemetry.importers.file_batch import FileBatch
 from telemetry.importers.formats.nginx_fields import compile_format
-from telemetry.importers.log_format import LogFile
-from telemetry.importers.staging import ImportTally, Options, open_staging
-from telemetry.importers.table import TableForm
+from telemetry.importers.prometheus import Backfill
+from telemetry.importers.prometheus_api import TOKEN_VARIABLES, Prometheus
+from telemetry.importers.staging import ImportTally, Options
 from telemetry.importers.table_rows import parse_mapping
-from telemetry.records import LogRole, Run, RunSource, RunStatus, ServerProtocol
+from telemetry.records import Run, RunSource, RunStatus, ServerProtocol
 from telemetry.results import Imported, ImportedFile
 from telemetry.store.access import find_run, writing
 from telemetry.store.db import Db, in_memory
+from tidegauge.workflows.moments import parse_span
 from tidegauge.workflows.runs import new_run, parse_tags
 
 _MEMORY_LIMIT = "560MiB"
@@ -41,137 +43,86 @@ class ImportFlags:
     log_format: str | None = None
     keep_addresses: bool = False
     host: str | None = None
+    prometheus: str | None = None
+    since: str | None = None
+    until: str | None = None
 
 
 def import_into_store(
     files: Sequence[str | Path], store: Path, flags: ImportFlags, progress: Callable[[str], None] = lambda _: None
 ) -> Imported:
-    """All the files go into one run, or none does."""
+    """All of it goes into one run, or none does."""
+    if not files and not flags.prometheus:
+        raise BadInput("There is nothing to import. Name a file, or give --prometheus URL --since 24h.")
+    if (flags.since or flags.until) and not flags.prometheus:
+        raise BadInput("--since and --until go with --prometheus. Files are read whole: give them to report instead.")
     with as_plain_files(files) as paths:
-        imported = _import_files(paths, store, flags, progress)
-    for file in imported.files:
+        imported = _import(paths, store, flags, progress)
+    for file in imported.files[: len(files)]:
         file.file = file.file if Path(file.file) in map(Path, files) else Path(file.file).name
     return imported
 
 
-def _import_files(files: list[Path], store: Path, flags: ImportFlags, progress: Callable[[str], None]) -> Imported:
+def open_prometheus(url: str, flag: str = "--prometheus") -> Prometheus:
+    if parse_url(url, flag, key_variable=TOKEN_VARIABLES[0]).scheme not in ("http", "https"):
+        raise BadInput(f"{flag}: give its http or https URL, as in http://HOST:9090.")
+    return Prometheus(url.strip())
+
+
+def _import(paths: list[Path], store: Path, flags: ImportFlags, progress: Callable[[str], None]) -> Imported:
     times = TimeReader(parse_zone(flags.timezone or "UTC"), parse_date_order(flags.date_order))
-    columns, tags, name = parse_mapping(list(flags.columns)), parse_tags(list(flags.tags)), flags.name
+    columns, tags = parse_mapping(list(flags.columns)), parse_tags(list(flags.tags))
     options = Options(times, flags.timezone is not None, columns, flags.log_format, flags.host, progress=progress)
     if flags.log_format:
         compile_format(flags.log_format)
+    server = open_prometheus(flags.prometheus) if flags.prometheus else None
+    asked_span_s = parse_span(flags.since, flags.until, None, times.zone)
     scratch = in_memory()
-    # Access logs first: they lend the error log their zone, and other tables of the same requests defer to them.
-    sources = sorted(
-        (detect(file, options, scratch) for file in files), key=lambda s: s.role is not LogRole.PROXY_ACCESS
-    )
+    sources = [detect(path, options, scratch) for path in paths]
     with writing(store) as db:
         db.execute(f"SET memory_limit = '{_MEMORY_LIMIT}'")
         options.visitor_salt = None if flags.keep_addresses else db.value("SELECT visitor_salt FROM meta")
-        identities = [history.identify(db, source.path) for source in sources]
-        run = find_run(db, flags.into) if flags.into else _earlier_run(db, identities, name)
-        tallies = [ImportTally(file=str(source.path), format=source.name) for source in sources]
-        staged = []
-        for number, (source, identity, tally) in enumerate(zip(sources, identities, tallies, strict=True)):
-            earlier = identity.read_with(run.run_id) if run else {}
-            _refuse_another_reading(source, earlier, options)
-            if run is None or not identity.is_unchanged_in(run.run_id):
-                tally.read_before_lines = identity.lines_read_otherwise(run.run_id) if run else 0
-                given_host = flags.host or earlier.get("--host")
-                host = given_host or earlier.get("host") or _host_of(source.path, files)
-                _stage(db, source, identity, LogFile(options, tally, host, bool(given_host)), earlier)
-                staged.append(number)
-                if (
-                    run is None
-                    and source.table
-                    and source.table.form is TableForm.PARQUET
-                    and (run_id := history.rewritten_run(db, tally))
-                ):
-                    run = find_run(db, run_id) if name in (None, find_run(db, run_id).name) else None
-        if run is None and not any(tally.rows for tally in tallies):
+        batch = FileBatch(db, sources, options)
+        run = batch.stage(find_run(db, flags.into) if flags.into else None, flags.name)
+        if paths and run is None and not any(file.tally.rows for file in batch.files):
             raise BadInput(
-                f"There is nothing to import in {', '.join(map(str, files))}: no inference requests or events."
+                f"There is nothing to import in {', '.join(map(str, paths))}: no inference requests or events."
             )
-        run = run or new_run(RunSource.IMPORT, name, [])
-        assumed_zone = next(filter(None, (tally.read_with.get("--timezone") for tally in tallies)), None)
+        if server and not paths and run is None:
+            run = _overlapping_backfill(db, server, _backfill_span_s(asked_span_s, None), flags.name)
+        run = run or new_run(RunSource.IMPORT, flags.name, [])
         with db.transaction():
-            for number in staged:
-                progress(f"{sources[number].path.name}: storing")
-                replaced = history.remember(db, run.run_id, identities[number], tallies[number], sources[number].role)
-                settling.place_repeated_deaths(db, run.run_id, tallies[number])
-                tallies[number].added = merge.merge(db, run, tallies[number], sources[number].role) - replaced
-            settling.settle_outcomes(db, run.run_id)
+            batch.store(run)
+            results = [_result(file.tally, unchanged=not file.is_staged) for file in batch.files]
+            if server:
+                backfill = Backfill(server, *_backfill_span_s(asked_span_s, extent(db, Scope((run.run_id,)))))
+                results.append(_result(backfill.store(db, run, options), unchanged=False))
+                run.simulated = run.simulated or backfill.simulated
             if run.source == RunSource.IMPORT:
-                _describe(db, run, sources, tags, flags.target, assumed_zone)
-    _warn_of_two_proxies(sources, tallies)
-    results = [_result(tally, unchanged=number not in staged) for number, tally in enumerate(tallies)]
+                _describe(db, run, batch, tags, flags.target)
     added = sum(result.added for result in results)
-    return Imported(run_id=run.run_id, name=run.name, added=added, assumed_timezone=assumed_zone, files=results)
+    return Imported(run_id=run.run_id, name=run.name, added=added, assumed_timezone=batch.assumed_zone, files=results)
 
 
-def _host_of(path: Path, paths: list[Path]) -> str:
-    """Its name without the endings that rotation adds; and its folder, if another's file has that name."""
-
-    def stem(path: Path) -> str:
-        return re.sub(r"(\.[A-Za-z]\w*)(\..*|-\d+.*)?$", "", path.name) or path.name
-
-    is_shared = any(stem(other) == stem(path) and other.parent != path.parent for other in paths)
-    return f"{path.absolute().parent.name}/{stem(path)}" if is_shared else stem(path)
-
-
-def _flags(source: Source, options: Options) -> dict[str, str]:
-    mapping = ",".join(map("=".join, sorted(options.columns.items()))) if source.table else ""
-    flags = {"--timezone": zone_name(options.times.zone), "--map": mapping}
-    return flags | ({"--host": options.host} if options.host else {})
-
-
-def _refuse_another_reading(source: Source, earlier: dict[str, str], options: Options) -> None:
-    """Its rows would come out different, and be stored beside the old ones."""
-    for flag, value in _flags(source, options).items():
-        if earlier.get(flag, value) != value and (options.zone_given or flag != "--timezone"):
-            raise BadInput(
-                f"{source.path} was imported before, with {flag} {earlier[flag] or 'left out'}. "
-                "Give the same again, or read it afresh into a new run with a new --name."
-            )
+def _backfill_span_s(
+    asked: tuple[float | None, float | None], of_run: tuple[float, float] | None
+) -> tuple[float, float]:
+    """Left unsaid, it is the span of what the run already holds."""
+    since_s, until_s = asked
+    if since_s is None:
+        if of_run is None:
+            raise BadInput("--prometheus needs to know how far back to read. Add, say, --since 24h.")
+        since_s, until_s = of_run[0], until_s or of_run[1]
+    until_s = min(until_s or time.time(), time.time())
+    if since_s >= until_s:
+        raise BadInput("--since must be in the past, and before --until.")
+    return since_s, until_s
 
 
-def _stage(db: Db, source: Source, identity: history.Identity, file: LogFile, earlier: dict[str, str]) -> None:
-    options, tally = file.options, file.tally
-    times, usual_zone = options.times, options.times.zone
-    options.progress(f"{source.path.name}: reading")
-    times.forget_file()
-    times.written_by_s = source.path.stat().st_mtime
-    # A fixed offset that it was read with gives way to a zone which an access log has since shown to change its clock.
-    keeps_zone = "--timezone" in earlier and not times.has_learned_a_change
-    if keeps_zone:
-        times.zone = parse_zone(earlier["--timezone"])
-    open_staging(db, tally)
-    source.stage(db, file, identity.last_line_open)
-    tally.refuse_if_mostly_bad()
-    if times.repeated:
-        tally.repeated_times = times.repeated
-        file.warn(
-            f"the clock was put back, so {times.repeated[0].text} and the hour around it came twice. "
-            "Such times were placed by the order of the lines."
-        )
-    if times.assumed_year:
-        file.warn(f"its times have no year. By the file's own date, the last was taken to be in {times.assumed_year}.")
-    tally.read_with = _flags(source, options)
-    if not times.assumed_zone:
-        del tally.read_with["--timezone"]
-    if any(log.role in (LogRole.SERVER, LogRole.GPU) for log in source.logs):
-        tally.read_with |= {"host": file.host, "--host": file.host if file.is_host_given else ""}
-    if keeps_zone:
-        times.zone = usual_zone
-
-
-def _warn_of_two_proxies(sources: list[Source], tallies: list[ImportTally]) -> None:
-    names = sorted({log.name for source in sources for log in source.logs if log.role is LogRole.PROXY_ACCESS})
-    if len(names) > 1:
-        tallies[0].warnings.append(
-            f"a request that is in both the {' and the '.join(names)} counts twice, unless its id is the same in each. "
-            "If one proxy is in front of the other, import their logs as two runs."
-        )
+def _overlapping_backfill(db: Db, server: Prometheus, span_s: tuple[float, float], name: str | None) -> Run | None:
+    """Asked again for some of the same time, it extends that run. A new --name asks for a new one."""
+    runs = (find_run(db, run_id) for run_id in history.backfilled_runs(db, server.url))
+    return next((run for run in runs if name in (None, run.name) and extent(db, Scope((run.run_id,), *span_s))), None)
 
 
 def _result(tally: ImportTally, unchanged: bool) -> ImportedFile:
@@ -180,20 +131,12 @@ def _result(tally: ImportTally, unchanged: bool) -> ImportedFile:
     return result
 
 
-def _earlier_run(db: Db, identities: list[history.Identity], name: str | None) -> Run | None:
-    """A new --name asks for a new run."""
-    runs = (find_run(db, row.run_id) for identity in identities for row in identity.earlier)
-    return next((run for run in runs if name in (None, run.name)), None)
-
-
-def _describe(
-    db: Db, run: Run, sources: list[Source], tags: dict[str, str], target: str | None, assumed_zone: str | None
-) -> None:
-    scope = Scope((run.run_id,))
+def _describe(db: Db, run: Run, batch: FileBatch, tags: dict[str, str], target: str | None) -> None:
+    scope, sources = Scope((run.run_id,)), [file.source for file in batch.files]
     started_s, ended_s = extent(db, scope) or (run.started_at, run.ended_at)
     protocols, notes = {log.protocol for source in sources for log in source.logs}, set(run.known_settings.notes)
-    if assumed_zone:
-        notes.add(f"Times without a zone were read as {assumed_zone}.")
+    if batch.assumed_zone:
+        notes.add(f"Times without a zone were read as {batch.assumed_zone}.")
     is_fpga = ServerProtocol.FPGA in protocols or db.exists(f"FROM {scope.requests} WHERE infer_ms NOT NULL")
     described = msgspec.structs.replace(
         run,

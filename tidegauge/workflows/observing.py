@@ -6,7 +6,7 @@ import secrets
 import ssl
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from telemetry.serving import Listener, until_stopped
 from telemetry.store.access import check_store
 from telemetry.units import parse_duration_s
 from tidegauge.workflows.runs import new_run
+from tidegauge.workflows.watched import Watched
 
 _SETTLE_S = 0.05  # for the handlers of the dropped connections to close their requests
 
@@ -45,12 +46,10 @@ class ObserverOptions:
             pem and Target(url="https://any", timeout_s=0, ca_pem=pem).tls_context()
         ) or True
 
-    def run(self, source: RunSource, target: str | None, replicas: list[str], nodes: list[str], **settings: Any) -> Run:
-        for flag, urls in (("--replica", replicas), ("--node", nodes)):
-            for url in urls:
-                parse_url(url, flag)
-        settings |= {"replica": list(map(shown_url, replicas)), "node": list(map(shown_url, nodes))}
-        protocol = protocol_of(next(iter(filter(None, (target, *replicas, *nodes)))))
+    def run(self, source: RunSource, target: str | None, watched: Watched, **settings: Any) -> Run:
+        watched.check()
+        settings |= watched.as_settings()
+        protocol = next(map(protocol_of, filter(None, (target, *watched.urls))), ServerProtocol.OPENAI)
         run = new_run(
             source, self.name, self.tags, target=target and shown_url(target), protocol=protocol, settings=settings
         )
@@ -59,15 +58,13 @@ class ObserverOptions:
 
 
 @contextlib.asynccontextmanager
-async def _journalled(
-    run: Run, options: ObserverOptions, replicas: list[str], nodes: list[str]
-) -> AsyncIterator[JournalWriter]:
+async def _journalled(run: Run, options: ObserverOptions, watched: Watched) -> AsyncIterator[JournalWriter]:
     run.started_at = time.time()
     with (
         contextlib.closing(JournalWriter(journal_path(options.store, run.run_id), Batch(run=run))) as journal,
         contextlib.closing(JournalWriter(journal_path(options.store, run.run_id, "scraper"), Batch())) as scrapes,
     ):
-        scraper = Scraper(replicas, nodes, scrapes.append, warn, options.tls, options.key)
+        scraper = Scraper(watched.replicas, watched.nodes, scrapes.append, warn, options.tls, options.key, watched.gpus)
         with scraper.in_background():
             yield journal
         run.status = RunStatus.FINISHED if run.status == RunStatus.RUNNING else run.status
@@ -75,16 +72,19 @@ async def _journalled(
         journal.append(Batch(run=run))
 
 
-def watch(replicas: list[str], nodes: list[str], target: str | None, options: ObserverOptions) -> str:
+def watch(watched: Watched, target: str | None, options: ObserverOptions) -> str:
     """Returns the run's id."""
     if target and protocol_of(target) == ServerProtocol.FPGA:
-        replicas = [*replicas, target]
-    if not replicas and not nodes:
-        raise BadInput("Say what to watch: each replica's own URL with --replica, or the FPGA server with --target.")
-    run = options.run(RunSource.WATCH, target, replicas, nodes)
+        watched = replace(watched, replicas=[*watched.replicas, target])
+    if not watched:
+        raise BadInput(
+            "Say what to watch: each replica's own URL with --replica, a GPU with --gpu, "
+            "or the FPGA server with --target."
+        )
+    run = options.run(RunSource.WATCH, target, watched)
 
     async def main() -> None:
-        async with _journalled(run, options, replicas, nodes):
+        async with _journalled(run, options, watched):
             say(f"Watching, as run {run.run_id}. Ctrl-C stops.")
             await until_stopped(options.duration_s)
 
@@ -96,8 +96,7 @@ def record(
     target: str,
     host: str,
     port: int,
-    replicas: list[str],
-    nodes: list[str],
+    watched: Watched,
     options: ObserverOptions,
     keep_text: bool,
     keep_addresses: bool,
@@ -106,7 +105,7 @@ def record(
     parts = parse_url(target)
     if parts.port == port and parts.hostname in (host, "localhost"):
         raise BadInput("--port is the target's own. The recorder needs another.")
-    run = options.run(RunSource.RECORD, target, replicas, nodes, keep_text=keep_text, keep_addresses=keep_addresses)
+    run = options.run(RunSource.RECORD, target, watched, keep_text=keep_text, keep_addresses=keep_addresses)
     # The salt is never stored, so nobody can work back from a key to an address.
     buffer = RecordBuffer(run.run_id, None if keep_addresses else secrets.token_hex(16), keep_text, warn)
 
@@ -115,7 +114,7 @@ def record(
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(listener.close)
             await listener.open()
-            journal = await stack.enter_async_context(_journalled(run, options, replicas, nodes))
+            journal = await stack.enter_async_context(_journalled(run, options, watched))
             writing = asyncio.create_task(buffer.keep_writing(journal, stopping))
             scheme = "ws" if run.protocol == ServerProtocol.FPGA else "http"
             say(f"Recording, as run {run.run_id}. Send visitors to {scheme}://{listener.address}")

@@ -1,6 +1,5 @@
 """Reading the store: reports, comparisons, post-mortems and SQL."""
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,16 +10,15 @@ from reports.analysis.diagnosis.thresholds import parse_thresholds
 from reports.analysis.report import Report, report_with_ceiling
 from reports.blocks import Chart
 from reports.charts.panels import event_marks, run_charts
-from telemetry.errors import BadInput, CannotMeasure
+from telemetry.errors import CannotMeasure
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import Series, extent, noted_events
-from telemetry.files.times import TimeReader
 from telemetry.records import Run
 from telemetry.slo import parse_slo
 from telemetry.store.access import find_run, list_runs, reading, reading_run
 from telemetry.store.db import SqlRow
 from telemetry.store.query import read_only_query
-from telemetry.units import parse_duration_s
+from tidegauge.workflows.moments import parse_span
 
 
 def read_report(
@@ -50,28 +48,6 @@ def run_query(query: str, store: Path) -> tuple[list[str], list[SqlRow]]:
 
 def narrowed(run: Run, since: str | None, until: str | None) -> Scope:
     return Scope.of(run).within(*parse_span(since, until, run.started_at or run.created_at))
-
-
-def parse_span(since: str | None, until: str | None, start_s: float | None) -> tuple[float | None, float | None]:
-    since_s, until_s = _parse_moment(since, "--since", start_s), _parse_moment(until, "--until", start_s)
-    if since_s is not None and until_s is not None and until_s <= since_s:
-        raise BadInput("--until must be later than --since.")
-    return since_s, until_s
-
-
-def _parse_moment(text: str | None, flag: str, start_s: float | None) -> float | None:
-    """A date and time (UTC unless it says otherwise), `+90s` into the run, or `24h` ago."""
-    if text is None:
-        return None
-    try:
-        if text.startswith("+") and start_s is not None:
-            return start_s + parse_duration_s(text[1:], flag)
-        if text[-1:] in tuple("smhd"):
-            return time.time() - parse_duration_s(text, flag)
-        return TimeReader().read(text)
-    except (ValueError, BadInput):
-        forms = "2026-12-25T04:00:00Z, +90s (into the run) or 24h (ago)"
-        raise BadInput(f"{flag}: '{text}' is not a time. Write it like {forms}.") from None
 
 
 @contextmanager

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from telemetry.errors import UnreadableFile
 from telemetry.files.tables import plain_name
-from telemetry.gpu_meter import GpuMeter
 from telemetry.importers.lines import Line
 from telemetry.importers.log_format import LineParser, LogFile, LogFormat
 from telemetry.records import THROTTLE_NAMES, GpuProcess, GpuSample, LogRole
+from telemetry.scrape.gpu_meter import GpuMeter
 
 # Each field of ours, the columns that can fill it in the order that they are preferred, and the scale to our unit.
 _AMOUNTS = {

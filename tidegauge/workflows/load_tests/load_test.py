@@ -93,7 +93,7 @@ class LoadTest:
         with ExitStack() as stack:
             stack.enter_context(self.interrupts.caught())
             self.processes.send(Start(self.planned.plan, self.run, str(self._journal.path)))
-            if self.planned.load.replica or self.planned.load.node:
+            if self.planned.watched:
                 stack.enter_context(self._scraping())
             if show:
                 stack.enter_context(self.view)
@@ -136,7 +136,8 @@ class LoadTest:
 
         load, tls = self.planned.load, self.planned.plan.target.tls_context() or True
         with self.side_journal("scraper") as journal:
-            scraper = Scraper(load.replica, load.node, journal.append, warn, tls, replica_key(load.replica_key_env))
+            key = replica_key(load.replica_key_env)
+            scraper = Scraper(load.replica, load.node, journal.append, warn, tls, key, load.gpu)
             with scraper.in_background():
                 yield
 

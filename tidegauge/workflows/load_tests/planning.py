@@ -16,7 +16,6 @@ from loadgen.target import (
     DEFAULT_TIMEOUT_S,
     Target,
     parse_header,
-    parse_url,
     protocol_of,
     replica_key,
     shown_url,
@@ -32,11 +31,12 @@ from telemetry.units import parse_duration_s
 from telemetry.wire.apis import api_named
 from tidegauge.load import Duration, Load
 from tidegauge.workflows.runs import new_run, parse_tags
+from tidegauge.workflows.watched import Watched
 
 GRACE_S = 15.0
 _LAST_REQUESTS_GRACE_S = 30.0  # on top of --timeout: with --requests, the last ones have only just begun
 # Runs are compared by their settings. Earlier releases lacked these, so they are stored only where they are used.
-_STORED_IF_SET = ("api", "no_stream", "replica_key_env", "max_pause", "locust_option")
+_STORED_IF_SET = ("api", "no_stream", "replica_key_env", "max_pause", "locust_option", "gpu")
 _RANGES = {
     "users": (1, 1_000_000),
     "rate": (1e-6, 1_000_000),
@@ -60,12 +60,15 @@ class Planned:
     notes: list[str] = field(default_factory=list)
     extra_settings: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def watched(self) -> Watched:
+        return Watched(self.load.replica, self.load.node, self.load.gpu)
+
     def new_run(self, source: RunSource) -> Run:
         plan, target = self.plan, self.plan.target
         settings = dataclasses.asdict(self.load) | {
             "target": shown_url(target.url),
-            "replica": list(map(shown_url, self.load.replica)),
-            "node": list(map(shown_url, self.load.node)),
+            **self.watched.as_settings(),
             "header": list(target.headers),  # names only: a value may be a secret
             "extra_body": without_secrets(target.extra_body),
             "locust_option": without_secrets(dict(option.partition("=")[::2] for option in self.load.locust_option)),
@@ -104,9 +107,7 @@ def plan_load(load: Load, open_ended: bool = False) -> Planned:
     parse_tags(load.tag)
     if load.arrivals not in PATTERNS:
         raise BadInput(f"--arrivals: there is no pattern '{load.arrivals}'. {suggestion(load.arrivals, PATTERNS)}")
-    for flag, urls in (("--replica", load.replica), ("--node", load.node)):
-        for url in urls:
-            parse_url(url, flag)
+    Watched(load.replica, load.node, load.gpu).check()
     replica_key(load.replica_key_env)  # raises if the variable is not set
     slos, target = list(map(parse_slo, load.slo)), plan_target(load)
     scenario, locustfile = load_scenario(load.scenario)

@@ -21,6 +21,7 @@ from telemetry.importers.table_rows import parse_mapping
 from telemetry.slo import parse_slo
 from telemetry.units import parse_duration_s, parse_share
 from tidegauge.load import Duration, Load
+from tidegauge.workflows.importing import open_prometheus
 from tidegauge.workflows.load_tests.ceiling import CeilingPlan, plan_ceiling
 from tidegauge.workflows.load_tests.planning import plan_load
 
@@ -71,13 +72,15 @@ class CeilingJob(RunJob, kw_only=True):  # type: ignore[call-arg]
 
 class LogsJob(Strict, kw_only=True):
     name: Name
-    files: Annotated[list[str], msgspec.Meta(min_length=1)]
+    files: list[str] = []
+    prometheus: str | None = None
     slo: list[str] = []
     target: str | None = None
     timezone: str | None = None
     date_order: str | None = None
     map: list[str] = []
     log_format: str | None = None
+    host: str | None = None
 
     def paths(self) -> list[str]:
         found = {pattern: sorted(glob.glob(pattern)) for pattern in self.files}  # noqa: PTH207  (absolute patterns)
@@ -125,6 +128,10 @@ def read_config(path: Path) -> NightConfig:
 
 
 def _check_logs(job: LogsJob, folder: Path) -> None:
+    if not job.files and not job.prometheus:
+        raise BadInput("give files, or a prometheus URL, or both.")
+    if job.prometheus:
+        open_prometheus(job.prometheus, "prometheus")
     job.files = [os.path.join(glob.escape(str(folder)), pattern) for pattern in job.files]  # noqa: PTH118
     list(map(parse_slo, job.slo))
     parse_zone(job.timezone or "UTC")

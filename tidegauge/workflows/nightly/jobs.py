@@ -80,7 +80,7 @@ class Jobs:
         self._left_s()
         flags = ImportFlags(
             name=job.name, target=job.target, timezone=job.timezone, date_order=job.date_order, columns=job.map,
-            log_format=job.log_format,
+            log_format=job.log_format, host=job.host, prometheus=job.prometheus, since=job.prometheus and "24h",
         )  # fmt: skip
         import_into_store(job.paths(), self.store, flags)
 
@@ -88,6 +88,7 @@ class Jobs:
         """The last 24 hours of everything imported, recorded or watched. Runs of one name count as one."""
         now_s, results = time.time(), []
         own_rules = {job.name: job.slo for job in imported}
+        readings_only = {job.name for job in imported if not job.files and not job.slo}
         groups: dict[str, list[Run]] = {job.name: [] for job in imported}
         with reading(self.store) as db:
             for run in list_runs(db, is_one_of("source", OBSERVED)):
@@ -100,7 +101,8 @@ class Jobs:
                         msgspec.structs.replace(result, problem="The logs hold nothing from the last 24 hours.")
                     )
                     continue
-                rules = () if runs[0].source is RunSource.WATCH else own_rules.get(name) or self.config.traffic_slo
+                sees_requests = runs[0].source is not RunSource.WATCH and name not in readings_only
+                rules = own_rules.get(name) or self.config.traffic_slo if sees_requests else ()
                 scope = Scope(tuple(run.run_id for run in runs), now_s - DAY_S, now_s)
                 report = run_report(db, runs[0], scope, list(map(parse_slo, rules)))
                 results.append(self._judged(result, report, diagnose(db, runs, scope), workload=None))

@@ -26,7 +26,8 @@ class GpuMeter:
         if is_gap:
             return sample
         sample.span_s = round(span_s, 6)
-        if energy_total_j is not None and last_total_j is not None and energy_total_j >= last_total_j:
+        # A counter that stands still may only be refreshed seldom, as DCGM's is. It then catches up.
+        if energy_total_j and last_total_j and energy_total_j >= last_total_j:
             sample.energy_j = energy_total_j - last_total_j
         elif sample.power_w is not None and last.power_w is not None:
             sample.energy_j = (sample.power_w + last.power_w) / 2 * span_s

@@ -1,0 +1,32 @@
+"""`--since` and `--until`."""
+
+import time
+from datetime import UTC, tzinfo
+
+from telemetry.errors import BadInput
+from telemetry.files.times import TimeReader
+from telemetry.units import parse_duration_s
+
+
+def parse_span(
+    since: str | None, until: str | None, start_s: float | None, zone: tzinfo = UTC
+) -> tuple[float | None, float | None]:
+    since_s, until_s = _parse_moment(since, "--since", start_s, zone), _parse_moment(until, "--until", start_s, zone)
+    if since_s is not None and until_s is not None and until_s <= since_s:
+        raise BadInput("--until must be later than --since.")
+    return since_s, until_s
+
+
+def _parse_moment(text: str | None, flag: str, start_s: float | None, zone: tzinfo) -> float | None:
+    """A date and time (in `zone` unless it says otherwise), `+90s` into the run, or `24h` ago."""
+    if text is None:
+        return None
+    try:
+        if text.startswith("+") and start_s is not None:
+            return start_s + parse_duration_s(text[1:], flag)
+        if text[-1:] in tuple("smhd"):
+            return time.time() - parse_duration_s(text, flag)
+        return TimeReader(zone).read(text)
+    except (ValueError, BadInput):
+        forms = "2026-12-25T04:00:00Z, +90s (into the run) or 24h (ago)"
+        raise BadInput(f"{flag}: '{text}' is not a time. Write it like {forms}.") from None
