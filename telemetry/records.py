@@ -360,6 +360,7 @@ THROTTLE_NAMES = {
 }
 
 
+BUSY_GPU_SHARE = 0.8  # an idle GPU lowers its clock on purpose, so only a busy one's says anything
 LOCAL_GPUS = "local"  # in place of an exporter's URL: this machine's
 
 

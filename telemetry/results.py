@@ -103,6 +103,8 @@ class FigureSource(StrEnum):
 
     SERVICE_TIMES = "service times; debounce and network count as waiting"
     REPLICA_GAUGES = "the replicas' own gauges, read once a second"
+    REPLICA_GAUGES_SELDOM = "the replicas' own gauges, read too seldom to show a brief peak"
+    SERVER_LOGS = "the servers' own logs, which have no counters"
     REPLICA_COUNTERS = "each replica's own counters"
     REQUEST_BACKENDS = "the requests' backend"
     FPGA_QUEUE_DEPTH = "the server's own queue_depth, which stays 0 until more than 16 clients wait"
@@ -225,10 +227,14 @@ class ReplicaReadings(Struct, kw_only=True):
     prefix_hit_share: float | None
     draft_acceptance: float | None
     preemptions: float | None
-    restarts: int
+    restarts: int | None
     running_max: float | None
     waiting_max: float | None
     watched_s: float | None
+    # Where a finished request's time went
+    queue_ms_mean: float | None = None
+    prefill_ms_mean: float | None = None
+    decode_ms_mean: float | None = None
 
 
 class ReplicaFigures(Struct):
@@ -244,6 +250,24 @@ class Replicas(Struct):
     sum: ReplicaFigures
     source: FigureSource
     proxied: list[str]
+
+
+class GpuFigures(Struct):
+    host: str
+    index: int
+    name: str | None
+    energy_j: float | None
+    busy_share: float | None
+    clock_mhz_p50: float | None
+    temperature_c_max: float | None
+    metered_s: float | None  # the time that the energy is of, without gaps
+
+
+class HiddenFailures(Struct):
+    """Signs of failures that the count of failed requests lacks."""
+
+    broken_off: int = 0  # streams whose proxy does not say which side ended them
+    logged_by_servers: int = 0  # replies of 5xx in the servers' own logs, beyond the failures that were counted
 
 
 class Trend(StrEnum):
@@ -289,12 +313,15 @@ class Figures(Struct, kw_only=True):
     replies: Replies = msgspec.field(default_factory=Replies)
     unread_posts: list[UnreadPosts] = []
     replicas: Replicas | None
+    gpus: list[GpuFigures] = []
+    joules_per_output_token: float | None = None
+    hidden_failures: HiddenFailures = msgspec.field(default_factory=HiddenFailures)
     drift: Drift | None
     server_totals: ServerTotals | None
 
     @property
     def has_data(self) -> bool:
-        return bool(self.totals.requests or self.replicas or self.server_totals or self.peaks.peak_connections)
+        return any((self.totals.requests, self.replicas, self.gpus, self.server_totals, self.peaks.peak_connections))
 
 
 class Verdict(StrEnum):

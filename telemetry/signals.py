@@ -43,13 +43,13 @@ class Signal:
         assert (self.kind is SignalKind.COUNTER) == self.name.endswith("_total"), self.name
 
     @functools.cached_property
-    def _has_column(self) -> bool:
+    def has_column(self) -> bool:
         return self.name in Sample.__struct_fields__
 
     @property
     def sql(self) -> str:
         """Its value in a row of `samples`."""
-        return self.name if self._has_column else f"other_signals[{quote(self.name)}]"
+        return self.name if self.has_column else f"other_signals[{quote(self.name)}]"
 
     @property
     def growth_column(self) -> str:
@@ -57,10 +57,10 @@ class Signal:
         return self.name.removesuffix("_total")
 
     def read(self, sample: Sample) -> float | None:
-        return getattr(sample, self.name) if self._has_column else sample.other_signals.get(self.name)
+        return getattr(sample, self.name) if self.has_column else sample.other_signals.get(self.name)
 
     def write(self, sample: Sample, value: float) -> None:
-        if self._has_column:
+        if self.has_column:
             setattr(sample, self.name, value)
         else:
             sample.other_signals[self.name] = value
@@ -106,6 +106,18 @@ OUTPUT_TOKENS = _counter(
     "llamacpp:tokens_predicted_total",
     "sglang:generation_tokens_total",
 )
+PROMPT_TOKENS = _counter(
+    "prompt_tokens_total", "vllm:prompt_tokens_total", "llamacpp:prompt_tokens_total", "sglang:prompt_tokens_total"
+)
+PREEMPTIONS = _counter("preemptions_total", "vllm:num_preemptions_total", "sglang:num_retracted_requests_total")
+# First tokens, because a request whose client left is counted there and not among the successes.
+REQUESTS = _counter(
+    "requests_total",
+    "vllm:time_to_first_token_seconds_count",
+    "vllm:request_success_total",
+    "sglang:time_to_first_token_seconds_count",
+    "sglang:num_requests_total",
+)
 PROCESS_STARTED = Signal(
     name="process_started_s", kind=SignalKind.GAUGE, exporter_names=("process_start_time_seconds",), combine=max
 )
@@ -127,9 +139,7 @@ SIGNALS = (
     KV_USED,
     PROCESS_STARTED,
     OUTPUT_TOKENS,
-    _counter(
-        "prompt_tokens_total", "vllm:prompt_tokens_total", "llamacpp:prompt_tokens_total", "sglang:prompt_tokens_total"
-    ),
+    PROMPT_TOKENS,
     _counter(
         "prefix_queries_total",
         "vllm:prefix_cache_queries_total",
@@ -142,17 +152,10 @@ SIGNALS = (
         "vllm:gpu_prefix_cache_hits_total",
         "sglang:cached_tokens_total",
     ),
-    _counter("preemptions_total", "vllm:num_preemptions_total", "sglang:num_retracted_requests_total"),
+    PREEMPTIONS,
     _counter("draft_tokens_total", "vllm:spec_decode_num_draft_tokens_total"),
     _counter("accepted_tokens_total", "vllm:spec_decode_num_accepted_tokens_total"),
-    # First tokens, because a request whose client left is counted there and not among the successes.
-    _counter(
-        "requests_total",
-        "vllm:time_to_first_token_seconds_count",
-        "vllm:request_success_total",
-        "sglang:time_to_first_token_seconds_count",
-        "sglang:num_requests_total",
-    ),
+    REQUESTS,
     # Where the time of finished requests went
     _counter("queue_s_total", "vllm:request_queue_time_seconds_sum"),
     _counter("prefill_s_total", "vllm:request_prefill_time_seconds_sum"),

@@ -26,7 +26,7 @@ from telemetry.store.access import list_runs
 from telemetry.store.db import Db
 
 LISTED_RUNS = 100
-PEAKS_AT_ONCE_REQUESTS = 250_000
+PEAKS_AT_ONCE_ROWS = 250_000
 _SHOWN_CEILINGS, _SHOWN_INCIDENTS, _SHOWN_NIGHTS = 6, 5, 7
 
 
@@ -63,7 +63,8 @@ def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> D
         span_s = (scope.since_s or span_s[0], scope.until_s or span_s[1])
     diagnosis = diagnose(db, [run], scope) if findings else None
     marks = marks_of(diagnosis) if diagnosis else event_marks(noted_events(db, scope))
-    is_small = db.value(f"SELECT count(*) FROM {scope.requests}") <= PEAKS_AT_ONCE_REQUESTS
+    rows_read = sum(db.value(f"SELECT count(*) FROM {scope.table(table)}") for table in ("requests", "samples"))
+    is_small = rows_read <= PEAKS_AT_ONCE_ROWS
     with ThreadPoolExecutor(1) as helper:  # drawing takes one core, and the figures the rest
         charts = helper.submit(db.beside, _drawn_charts, scope, span_s, marks, width_px)
         report = diagnosis.report if diagnosis else run_report(db, run, scope, with_peaks=is_small)

@@ -7,8 +7,8 @@ from reports.blocks import Chart
 from reports.charts.data import Mark, OverTime
 from telemetry.figures.series import Lines, Series
 from telemetry.metrics import LATENCY, TTFT
-from telemetry.records import Event
-from telemetry.signals import SIGNALS, Signal, SignalChart
+from telemetry.records import BUSY_GPU_SHARE, Event
+from telemetry.signals import OUTPUT_TOKENS, SIGNALS, Signal, SignalChart
 
 
 class Panel(StrEnum):
@@ -20,10 +20,13 @@ class Panel(StrEnum):
     OUTCOMES = "outcomes"
     TOKENS = "tokens"
     LOAD = "load"
+    GPU_CLOCK = "gpu_clock"
+    GPU_POWER = "gpu_power"
 
 
 _Source = tuple[str, str, Callable[[], Lines]]  # a title, a unit, and the query
 _RUN_PANELS = (Panel.CONCURRENCY, Panel.LATENCY, Panel.OUTCOMES, Panel.TOKENS)
+_GPU_PANELS = (Panel.GPU_CLOCK, Panel.GPU_POWER)
 _FPGA_ANSWERS = {
     "answered": "answered / span_s",
     "never answered": "if(answered * 2 < inferences, (inferences - answered) / span_s, 0)",
@@ -44,7 +47,7 @@ def panel_chart(panel: Panel | Signal, series: Series, marks: Sequence[Mark] = (
 
 
 def run_charts(series: Series, marks: Sequence[Mark] = ()) -> list[Chart]:
-    panels: list[Panel | Signal] = [*_RUN_PANELS, *(signal for signal in SIGNALS if signal.chart)]
+    panels: list[Panel | Signal] = [*_RUN_PANELS, *(signal for signal in SIGNALS if signal.chart), *_GPU_PANELS]
     return [chart for panel in panels if (chart := panel_chart(panel, series, marks))]
 
 
@@ -54,6 +57,8 @@ def _sources(panel: Panel | Signal, series: Series) -> list[_Source]:
         chart = panel.chart or SignalChart(panel.name, "")
         return [(chart.title + ("" if panel.of_host else peak), chart.unit, lambda: series.signal(panel, chart.scale))]
     window = f"in {series.window_s} s windows"
+    means = f", as means over {series.rate_span_s} s" if panel is Panel.TOKENS and series.rate_span_s > 1 else ""
+    lowest, is_busy = peak.replace("highest", "lowest"), f"coalesce(busy_share >= {BUSY_GPU_SHARE}, true)"
     sources: dict[Panel, list[_Source]] = {
         Panel.OUTCOMES: [
             (f"Requests by outcome{peak}", "requests/s", series.outcomes),
@@ -66,16 +71,18 @@ def _sources(panel: Panel | Signal, series: Series) -> list[_Source]:
         Panel.TTFT: [(f"Time to first token, {window}", "ms", lambda: series.percentiles(TTFT))],
         Panel.CONCURRENCY: [(f"Connections and requests in flight{peak}", "count", series.concurrency)],
         Panel.TOKENS: [
-            (f"Output by replica{peak}", "tokens/s", lambda: series.replicas("output_tokens / span_s", summed=True)),
+            (f"Output by replica{means}{peak}", "tokens/s", lambda: series.rate(OUTPUT_TOKENS, summed=True)),
             (f"Output{peak}", "tokens/s", series.received_tokens),
         ],
         Panel.LOAD: [
             (
                 f"Requests on each replica, running or waiting{peak}",
                 "requests",
-                lambda: series.replicas("running + waiting"),
+                lambda: series.gauge("running + coalesce(waiting, 0)"),
             ),
             (f"Time that the board was busy{peak}", "% busy", lambda: series.fpga({"busy": "100 * busy_share"})),
         ],
+        Panel.GPU_CLOCK: [(f"GPU clock while busy{lowest}", "MHz", lambda: series.gpus("clock_mhz", is_busy))],
+        Panel.GPU_POWER: [(f"GPU power{peak}", "W", lambda: series.gpus("power_w"))],
     }
     return sources[panel]

@@ -7,7 +7,7 @@ from reports.blocks import Text, Tone
 from reports.words import count, moment, ms, number, percent, span
 from telemetry.metrics import Metric, Unit
 from telemetry.records import Run
-from telemetry.results import SloResult, Verdict
+from telemetry.results import HiddenFailures, SloResult, Verdict
 
 TONES: dict[Verdict | ChangeVerdict, Tone] = {
     Verdict.PASS: "good",
@@ -56,3 +56,14 @@ def slo_sentence(result: SloResult) -> str:
     if result.open_past_limit:
         text += f"; {number(result.open_past_limit)} overdue at the stop, the oldest for {ms(result.oldest_open_ms)}"
     return f"{text} ({slo_reason(result)})" if result.reason else text
+
+
+def hidden_failure_words(hidden: HiddenFailures) -> Iterator[str]:
+    """Clauses."""
+    if hidden.broken_off:
+        yield (
+            f"{count(hidden.broken_off, 'stream')} broke off, counted as cancelled because the proxy's log does not "
+            "say whether the client or the replica ended them"
+        )
+    if hidden.logged_by_servers:
+        yield f"the servers' own logs have {count(hidden.logged_by_servers, 'failed request')} that the figures lack"

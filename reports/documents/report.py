@@ -9,8 +9,15 @@ from reports.blocks import Block, Bullets, Chart, Document, Heading, Table, Text
 from reports.documents.ceiling import ceiling_blocks
 from reports.documents.generator import generator_reasons
 from reports.documents.peaks import peak_rows
-from reports.documents.phrases import TONES, describe, missing_records, simulated_label, slo_sentence
-from reports.words import UNKNOWN, count, ms, number, percent, span
+from reports.documents.phrases import (
+    TONES,
+    describe,
+    hidden_failure_words,
+    missing_records,
+    simulated_label,
+    slo_sentence,
+)
+from reports.words import UNKNOWN, capitalised, count, ms, number, percent, span
 from telemetry.metrics import EXPECTED_TOOL, REQUEST_SHARES, STALLED_SHARE, TIMINGS, VALID_TOOL_CALLS
 from telemetry.records import OBSERVED, RunStatus
 from telemetry.results import Agents, Figures, KindFigures, ReplicaFigures, Replicas, Spread, Totals, Typing
@@ -62,6 +69,7 @@ def report_notes(report: Report) -> Iterator[str]:
     for unread in report.figures.unread_posts:
         failed = f", and {number(unread.failed)} of them failed" if unread.failed else ""
         yield f"{count(unread.requests, 'POST')} to {unread.path} could not be read{failed}. The figures lack them."
+    yield from (f"{capitalised(clause)}." for clause in hidden_failure_words(report.figures.hidden_failures))
     if report.is_kept_copy:
         yield "The rows were pruned; this is the report kept then."
     if report.pruned_before_s is not None:
@@ -116,9 +124,11 @@ def report_blocks(report: Report, charts: Sequence[Chart] = ()) -> Iterator[Bloc
         yield from _agents(figures.agents)
     if figures.replicas:
         yield from _replicas(figures.replicas)
+    if figures.gpus:
+        yield from _gpus(figures)
     yield Heading("Peaks and worst moments")
     if figures.peaks_deferred:
-        yield Text("With so many requests these take a moment. They appear once the run is over, or if you zoom in.")
+        yield Text("With so many rows these take a moment. They appear once the run is over, or if you zoom in.")
     else:
         yield Table(None, [*peak_rows(report)])
 
@@ -239,6 +249,12 @@ def _replicas(replicas: Replicas) -> Iterator[Block]:
         ]
         yield Table(header, [_replica_row(replica) for replica in (*replicas.each, replicas.sum)])
         yield Text(f"From {replicas.source}.")
+    if phases := [
+        [replica.replica, *map(ms, (own.queue_ms_mean, own.prefill_ms_mean, own.decode_ms_mean))]
+        for replica in replicas.each
+        if (own := replica.readings) and own.queue_ms_mean is not None
+    ]:
+        yield Table(["mean time of a request on", "queued", "prefill", "decode"], phases)
 
 
 def _replica_row(replica: ReplicaFigures) -> list[str]:
@@ -251,3 +267,25 @@ def _replica_row(replica: ReplicaFigures) -> list[str]:
     if not (own := replica.readings):
         return [*row, "", "", "", ""]
     return [*row, *map(percent, (own.kv_used_max, own.prefix_hit_share, own.draft_acceptance)), number(own.restarts)]
+
+
+def _gpus(figures: Figures) -> Iterator[Block]:
+    def known(value: float | None, unit: str) -> str:
+        return UNKNOWN if value is None else f"{number(value)} {unit}"
+
+    rows = [
+        [
+            f"{gpu.host} GPU {gpu.index}",
+            gpu.name or "",
+            UNKNOWN if gpu.energy_j is None else f"{number(gpu.energy_j / 3600)} Wh in {span(gpu.metered_s)}",
+            percent(gpu.busy_share),
+            known(gpu.clock_mhz_p50, "MHz"),
+            known(gpu.temperature_c_max, "°C"),
+        ]
+        for gpu in figures.gpus
+    ]
+    yield from (Heading("GPUs"), Table(["GPU", "name", "energy", "busy", "median clock", "hottest"], rows))
+    if figures.joules_per_output_token is None:
+        yield Text("Energy per token is unknown: it needs token counts, and the power of each replica's GPU meanwhile.")
+    else:
+        yield Text(f"{number(figures.joules_per_output_token)} J per output token, idle time and prompts included.")

@@ -7,10 +7,10 @@ them is slow, so a peak is first bounded by slices of time, and only the slices 
 import math
 from dataclasses import dataclass, replace
 
-from telemetry.figures.replicas import proxied_replicas
+from telemetry.figures.readings import Readings, readings_in
 from telemetry.figures.scope import Scope
 from telemetry.results import FigureSource
-from telemetry.sql import END_US, START_US, second_of
+from telemetry.sql import END_US, START_US, quote
 from telemetry.store.db import Db
 
 _FOREVER_US = 2**61
@@ -93,17 +93,30 @@ def service(db: Db, scope: Scope) -> Service:
     service_ms = "coalesce(infer_ms, latency_ms - ttft_ms)" if is_fpga else "infer_ms"
     if db.value(f"SELECT count({service_ms}) FROM {scope.requests}"):
         return _from_service_times(db, scope, service_ms)
-    peak, empty_share = db.values(
-        f"""SELECT max(running)::BIGINT, avg((waiting = 0)::INT) FROM (
-            SELECT second, sum(running) AS running, sum(waiting) AS waiting FROM (
-                SELECT {second_of("ts")} AS second, arg_max(running, ts) AS running, arg_max(waiting, ts) AS waiting
-                FROM {everyone.table("samples")} WHERE replica NOT IN ({proxied_replicas(scope)})
-                GROUP BY second, replica) GROUP BY second)"""
-    )
-    if peak is not None:
-        return Service(peak, empty_share, FigureSource.REPLICA_GAUGES)
+    if (readings := readings_in(db, scope)).replicas and (by_gauges := _from_gauges(db, readings)):
+        return by_gauges
     empty_share = db.value(f"SELECT avg((queue_depth = 0)::INT) FROM {everyone.table('fpga_samples')}")
     return Service(None, empty_share, FigureSource.FPGA_QUEUE_DEPTH)
+
+
+def _from_gauges(db: Db, readings: Readings) -> Service | None:
+    """A log has no reading from when its server is idle, so it cannot say how often the queue was empty."""
+    # A replica may be read twice in one moment. That is rare, and sorting it out costs more than all the rest.
+    places = f"list_position([{', '.join(map(quote, readings.replicas))}], replica)"
+    rows = f"(SELECT {readings.moment} AS moment, ts, replica, running, waiting FROM {readings.rows})"
+    peak, empty_share = db.values(
+        f"""WITH sums AS MATERIALIZED (
+                SELECT moment, sum(running) AS running, sum(waiting) AS waiting,
+                    count(*) = bit_count(bit_or(1::BIGINT << ({places} % 62))) AS is_once FROM {rows} GROUP BY moment),
+            lasts AS (
+                SELECT moment, arg_max(running, ts) AS running, arg_max(waiting, ts) AS waiting FROM {rows}
+                WHERE moment IN (SELECT moment FROM sums WHERE NOT is_once) GROUP BY moment, replica)
+            SELECT max(running)::BIGINT, avg((waiting = 0)::INT) FROM (
+                SELECT running, waiting FROM sums WHERE is_once
+                UNION ALL SELECT sum(running), sum(waiting) FROM lasts GROUP BY moment)"""
+    )
+    source = FigureSource.REPLICA_GAUGES if readings.step_s == 1 else FigureSource.REPLICA_GAUGES_SELDOM
+    return None if peak is None else Service(peak, None if readings.is_logged else empty_share, source)
 
 
 def _from_service_times(db: Db, scope: Scope, service_ms: str) -> Service:

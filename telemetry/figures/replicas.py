@@ -2,26 +2,19 @@
 
 import msgspec
 
+from telemetry.figures.readings import Readings, readings_in
 from telemetry.figures.scope import Scope
 from telemetry.records import EventCode
 from telemetry.results import FigureSource, ReplicaFigures, Replicas
-from telemetry.scrape.counters import GAP_S, IS_READING_SQL, MEAN_GAP_S, growth_sql, proxies_sql
 from telemetry.sql import quote
 from telemetry.store.db import Db
 from telemetry.units import ratio
 
 _MOST_BACKENDS = 100
-
-
-def proxied_replicas(scope: Scope) -> str:
-    """URLs that are really a proxy: by their readings, or by a header that only the scraper saw."""
-    return f"""{proxies_sql(f"(FROM samples WHERE {scope.runs})")}
-        UNION SELECT subject FROM events WHERE {scope.runs} AND code = {quote(EventCode.PROXIED_SCRAPE)}"""
-
-
-def deltas(scope: Scope, gap_s: float = GAP_S) -> str:
-    """Each replica's readings with their counters' growth, as `growth_sql` gives it."""
-    return f"(FROM ({growth_sql(scope.table('samples'), gap_s)}) WHERE replica NOT IN ({proxied_replicas(scope)}))"
+# Over rows of growth: the mean time that a finished request spent in each phase, by the server's own count.
+TIME_SPENT_SQL = ", ".join(
+    f"1000 * sum({phase}_s) / nullif(sum(finished), 0) AS {phase}_ms_mean" for phase in ("queue", "prefill", "decode")
+)
 
 
 def as_scraped(db: Db, scope: Scope, address_sql: str) -> str:
@@ -36,27 +29,28 @@ def as_scraped(db: Db, scope: Scope, address_sql: str) -> str:
 
 
 def _down_at_the_edges(scope: Scope) -> str:
-    """How long each replica failed its health check before its first reading, or after its last."""
-    read, down = f"FILTER {IS_READING_SQL}", "FILTER (NOT healthy)"
-    return f"""SELECT replica, sum(down_s) AS down_s FROM (
-        SELECT replica, greatest(0, epoch(min(ts) {read} - min(ts) {down}))
-            + greatest(0, epoch(max(ts) {down} - max(ts) {read})) AS down_s
-        FROM {scope.table("samples")} GROUP BY run_id, replica) GROUP BY replica"""
+    """How long each replica failed its health check before the first of its `growth` rows, or after the last."""
+    return f"""SELECT replica,
+            sum(greatest(0, epoch(first_read - first_down)) + greatest(0, epoch(last_down - last_read))) AS down_s
+        FROM (SELECT run_id, replica, min(ts) AS first_read, max(ts) AS last_read FROM growth GROUP BY ALL)
+        LEFT JOIN (SELECT run_id, replica, min(ts) AS first_down, max(ts) AS last_down FROM {scope.table("samples")}
+                   WHERE NOT healthy GROUP BY ALL) USING (run_id, replica) GROUP BY replica"""
 
 
-def _from_counters(db: Db, scope: Scope) -> list[ReplicaFigures]:
+def _from_readings(db: Db, readings: Readings) -> list[ReplicaFigures]:
     """Over all the time watched, since a replica that was down served nothing then."""
     rows = db.rows(
-        f"""SELECT replica, sum(output_tokens) / watched_s AS output_tokens_per_s,
+        f"""WITH growth AS MATERIALIZED {readings.growth_by_block()}
+            SELECT replica, sum(output_tokens) / watched_s AS output_tokens_per_s,
                 sum(requests) * 60 / watched_s AS requests_per_min, max(kv_used_share) AS kv_used_max,
                 sum(prefix_hits) / nullif(sum(prefix_queries), 0) AS prefix_hit_share,
                 sum(accepted_tokens) / nullif(sum(draft_tokens), 0) AS draft_acceptance,
-                sum(preemptions) AS preemptions, count_if(restarted) AS restarts, max(running) AS running_max,
-                max(waiting) AS waiting_max, watched_s
+                sum(preemptions) AS preemptions, if({readings.is_logged}, NULL, count_if(restarted)) AS restarts,
+                max(running) AS running_max, max(waiting) AS waiting_max, watched_s, {TIME_SPENT_SQL}
             FROM (SELECT *, nullif(sum(if(restarted, since_s, span_s)) OVER (PARTITION BY replica) + down_s, 0)
                     AS watched_s
                   FROM (SELECT *, epoch(ts - lag(ts) OVER (PARTITION BY run_id, replica ORDER BY ts)) AS since_s
-                        FROM {deltas(scope, MEAN_GAP_S)}) JOIN ({_down_at_the_edges(scope)}) USING (replica))
+                        FROM growth) JOIN ({_down_at_the_edges(readings.scope)}) USING (replica))
             GROUP BY replica, watched_s ORDER BY replica"""
     )
     return [msgspec.convert(row | {"readings": row}, ReplicaFigures) for row in rows]
@@ -78,10 +72,13 @@ def _sum_if_all_known(values: list[float | None]) -> float | None:
 
 
 def replica_figures(db: Db, scope: Scope, duration_s: float | None) -> Replicas | None:
-    proxied = [replica for (replica,) in db.tuples(proxied_replicas(scope))]
-    each, source = _from_counters(db, scope), FigureSource.REPLICA_COUNTERS
-    if not each and duration_s:
-        each, source = _from_backends(db, scope, duration_s), FigureSource.REQUEST_BACKENDS
+    readings = readings_in(db, scope)
+    each, proxied = _from_readings(db, readings) if readings.replicas else [], readings.proxied
+    source = FigureSource.SERVER_LOGS if readings.is_logged else FigureSource.REPLICA_COUNTERS
+    if not readings.has_counters and duration_s and (served := _from_backends(db, scope, duration_s)):
+        logged = {replica.replica: replica.readings for replica in each}
+        each = [msgspec.structs.replace(replica, readings=logged.get(replica.replica)) for replica in served]
+        source = FigureSource.REQUEST_BACKENDS
     if not each and not proxied:
         return None
     total = ReplicaFigures(

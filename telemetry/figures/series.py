@@ -1,11 +1,12 @@
 """Figures over time, in a bounded number of buckets. Each bucket keeps its highest value, so no spike is lost."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.overlap import open_sockets, sweep
-from telemetry.figures.replicas import deltas
+from telemetry.figures.readings import BLOCK_S, Readings, readings_in
 from telemetry.figures.scope import Scope
 from telemetry.figures.windows import WINDOW_S
 from telemetry.metrics import Timing
@@ -29,7 +30,7 @@ def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
     parts = [f"SELECT min(from_us) AS a, max(coalesce(to_us, from_us)) AS b FROM ({scope.in_flight})"]
     parts += [
         f"SELECT epoch_us(min(ts)), epoch_us(max(ts)) FROM {scope.table(t)}"
-        for t in ("samples", "fpga_samples", "events")
+        for t in ("samples", "gpu_samples", "gpu_processes", "fpga_samples", "events")
     ]
     parts.append(
         f"SELECT epoch_us(min(ts - to_seconds(window_s))), epoch_us(max(ts)) FROM {scope.table('fpga_rollups')}"
@@ -40,7 +41,7 @@ def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
     return max(first_s, scope.since_s or 0), min(last_s, scope.until_s or math.inf)
 
 
-_UNNOTED = (EventCode.UNIT_STARTING, EventCode.REPLICA_ADDRESS, EventCode.UNREAD_POST)
+_UNNOTED = (EventCode.UNIT_STARTING, EventCode.REPLICA_ADDRESS, EventCode.UNREAD_POST, EventCode.SERVER_ERROR)
 
 
 def noted_events(db: Db, scope: Scope) -> list[Event]:
@@ -51,6 +52,10 @@ def noted_events(db: Db, scope: Scope) -> list[Event]:
             WHERE NOT coalesce({is_one_of("log_role", PROXY_ROLES)}, false) AND NOT {is_one_of("code", _UNNOTED)}
             ORDER BY e.ts, text LIMIT {_MOST_EVENTS}""",
     )
+
+
+def _negated(lines: Lines) -> Lines:
+    return {name: [(at_s, value and -value) for at_s, value in points] for name, points in lines.items()}
 
 
 @dataclass
@@ -120,14 +125,48 @@ class Series:
                 FROM {fpga_seconds(self.scope)})"""
         )
 
-    def replicas(self, expression: str, summed: bool = False) -> Lines:
-        each = (
-            f"SELECT {second_of('ts')} AS second, replica AS name, avg({expression}) AS value "
-            f"FROM {deltas(self.scope)} GROUP BY ALL"
+    @functools.cached_property
+    def _readings(self) -> Readings:
+        return readings_in(self.db, self.scope)
+
+    @property
+    def rate_span_s(self) -> int:
+        """The time that each of a counter's rates is a mean over."""
+        is_by_block = self._readings.uneven_blocks is not None and self.step_s >= BLOCK_S
+        return BLOCK_S if is_by_block else self._readings.step_s
+
+    def _of_readings(self, rows: str, name: str, value: str, held_s: int) -> Lines:
+        """Each reading stands for `held_s`. Where that is within a bucket, a month of them is summed up at once."""
+        step_s = self.step_s if held_s <= self.step_s else 1
+        return self.lines(
+            f"""SELECT step * {step_s} + {self.first_s} AS second, concat_ws(' GPU ', {name}) AS name, value FROM (
+                SELECT ({second_of("ts")} - {self.first_s}) // {step_s} AS step, {name}, max({value}) AS value
+                FROM {rows} GROUP BY ALL)""",
+            held_s=held_s + 1 if held_s > self.step_s else 1,
         )
-        total = f" UNION ALL SELECT second, 'all', sum(value) FROM ({each}) GROUP BY second" if summed else ""
-        lines = self.lines(each + total)
+
+    def gauge(self, expression: str) -> Lines:
+        """A line for each replica."""
+        return self._of_readings(self._readings.rows, "replica", expression, self._readings.step_s)
+
+    def rate(self, counter: Signal, scale: float = 1, summed: bool = False) -> Lines:
+        """A line for each replica, of the counter's growth a second."""
+        readings, span_s, grown = self._readings, self.rate_span_s, counter.growth_column
+        growth = readings.growth if span_s == readings.step_s else readings.growth_by_block
+        each = f"""SELECT {second_of("ts")} // {span_s} * {span_s} AS second, replica AS name,
+                {scale} * sum({grown}) / sum(span_s) AS value
+            FROM {growth([counter])} WHERE {grown} NOT NULL GROUP BY ALL"""
+        total = " UNION ALL SELECT second, 'all', sum(value) FROM rates GROUP BY second" if summed else ""
+        lines = self.lines(f"WITH rates AS MATERIALIZED ({each}) FROM rates{total}", held_s=span_s)
         return {name: points for name, points in lines.items() if name != "all" or len(lines) > 2}
+
+    def gpus(self, column: str, lowest_while: str | None = None) -> Lines:
+        """A line for each GPU. With a condition, each bucket keeps its lowest value under it."""
+        samples = self.scope.table("gpu_samples")
+        [(held_s,)] = self.db.remembered(f"SELECT coalesce(ceil(avg(span_s) - 0.1), 1)::INT FROM {samples}")
+        if not lowest_while:
+            return self._of_readings(samples, "host, gpu", column, held_s)
+        return _negated(self._of_readings(f"(FROM {samples} WHERE {lowest_while})", "host, gpu", f"-{column}", held_s))
 
     def received_tokens(self) -> Lines:
         """As our workers saw them arrive; for other sources, by each request's end."""
@@ -143,14 +182,14 @@ class Series:
 
     def signal(self, signal: Signal, scale: float = 1) -> Lines:
         """A line for each replica or host. A host's keeps each bucket's lowest value instead."""
+        if signal.kind is SignalKind.COUNTER:
+            return self.rate(signal, scale)
         if not signal.of_host:
-            value = f"{signal.growth_column} / span_s" if signal.kind is SignalKind.COUNTER else signal.sql
-            return self.replicas(f"{scale} * {value}")
-        negated = self.lines(
-            f"SELECT {second_of('ts')} AS second, replica AS name, -{scale}::DOUBLE * min({signal.sql}) AS value "
-            f"FROM {self.scope.table('samples')} GROUP BY ALL"
-        )
-        return {name: [(at_s, value and -value) for at_s, value in points] for name, points in negated.items()}
+            return self.gauge(f"{scale} * {signal.sql}")
+        samples = self.scope.table("samples")
+        held_s = self.db.value(f"SELECT ceil(max(interval_s))::INT FROM {samples}") or 1
+        known = f"(FROM {samples} WHERE {signal.sql} NOT NULL)"
+        return _negated(self._of_readings(known, "replica", f"-{scale}::DOUBLE * {signal.sql}", held_s))
 
     def _levels(self, intervals: str) -> Points:
         bucket = f"(at_us // 1000000 - {self.first_s}) // {self.step_s}"

@@ -7,6 +7,7 @@ from telemetry.figures import behaviour, overlap, totals, visitors, windows
 from telemetry.figures.drift import latency_drift
 from telemetry.figures.fpga_server import server_totals
 from telemetry.figures.generator import generator_figures
+from telemetry.figures.gpus import gpu_figures, joules_per_output_token
 from telemetry.figures.replicas import replica_figures
 from telemetry.figures.scope import Scope
 from telemetry.records import ResultKind
@@ -30,6 +31,7 @@ def summarize(db: Db, scope: Scope, by_kind: bool = True, with_peaks: bool = Tru
 
     whole, kinds = measure(scope), totals.kinds(db, scope) if by_kind else []
     parts = {kind: whole if len(kinds) == 1 else measure(replace(scope, kind=kind), whole.totals) for kind in kinds}
+    replicas, gpus = replica_figures(db, scope, whole.totals.duration_s), gpu_figures(db, scope)
     return Figures(
         totals=whole.totals,
         peaks=whole.peaks,
@@ -43,7 +45,10 @@ def summarize(db: Db, scope: Scope, by_kind: bool = True, with_peaks: bool = Tru
         prompts=behaviour.prompts(db, scope),
         replies=behaviour.replies(db, scope),
         unread_posts=behaviour.unread_posts(db, scope),
-        replicas=replica_figures(db, scope, whole.totals.duration_s),
+        replicas=replicas,
+        gpus=gpus,
+        joules_per_output_token=joules_per_output_token(db, scope, gpus, whole.totals, replicas),
+        hidden_failures=behaviour.hidden_failures(db, scope, whole.totals.failed),
         drift=latency_drift(db, scope),
         server_totals=server_totals(db, scope),
     )

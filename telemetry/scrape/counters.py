@@ -9,6 +9,7 @@ each pair equal.
 """
 
 import math
+from collections.abc import Sequence
 
 from telemetry.records import Sample
 from telemetry.signals import COUNTERS, PROCESS_STARTED, Signal
@@ -45,23 +46,23 @@ def has_restarted(earlier: Sample, later: Sample) -> bool:
     return has_new_start or any((_change(counter, earlier, later) or 0) < 0 for counter in COUNTERS)
 
 
-def growth(counter: Signal, earlier: Sample, later: Sample, gap_s: float = GAP_S) -> float | None:
+def growth(counter: Signal, earlier: Sample, later: Sample, least_gap_s: float = GAP_S) -> float | None:
     """From one reading to the next. It is unknown across a restart or a gap."""
-    return None if has_restarted(earlier, later) or later.ts - earlier.ts > gap_s else _change(counter, earlier, later)
+    is_gap = later.ts - earlier.ts > max(least_gap_s, gap_s(later.interval_s))
+    return None if is_gap or has_restarted(earlier, later) else _change(counter, earlier, later)
 
 
 def has_new_start_sql(window: str) -> str:
     return f"coalesce(abs(process_started_s - lag(process_started_s) OVER {window}) > {SAME_START_S}, false)"
 
 
-def growth_sql(samples: str, gap_s: float = GAP_S) -> str:
+def growth_sql(samples: str, least_gap_s: float = GAP_S, counters: Sequence[Signal] = COUNTERS) -> str:
     """Each reading, with `restarted`, the `span_s` since the last, and each counter's `growth_column`."""
-    changes = ", ".join(f"{counter.sql} - lag({counter.sql}) OVER w AS {counter.growth_column}" for counter in COUNTERS)
-    columns = [counter.growth_column for counter in COUNTERS]
+    changes = ", ".join(f"{counter.sql} - lag({counter.sql}) OVER w AS {counter.growth_column}" for counter in counters)
+    columns = [counter.growth_column for counter in counters]
     has_fallen = " OR ".join(f"coalesce({column} < 0, false)" for column in columns)
-    known = ", ".join(
-        f"if(restarted OR span_s > {gap_s}, NULL, {column}) AS {column}" for column in (*columns, "span_s")
-    )
+    is_gap = f"span_s > greatest({least_gap_s}, {_INTERVALS_IN_A_GAP} * interval_s)"
+    known = ", ".join(f"if(restarted OR {is_gap}, NULL, {column}) AS {column}" for column in (*columns, "span_s"))
     return f"""SELECT * REPLACE ({known}) FROM (
         SELECT *, has_new_start OR {has_fallen} AS restarted FROM (
             SELECT *, epoch(ts - lag(ts) OVER w) AS span_s, {has_new_start_sql("w")} AS has_new_start, {changes}

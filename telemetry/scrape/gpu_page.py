@@ -52,9 +52,9 @@ def gpus_in(page: Page, at_s: float, host: str, meter: GpuMeter) -> Batch:
     processes = []
     for own, _ in page.get(_PROCESS, ()):
         if (pid := _whole(own.get("pid"))) is not None:
-            gpu, name = samples.get(_identity(own)), own.get("process_name", "")[:200] or None
+            gpu, program = samples.get(_identity(own)), own.get("process_name", "")[:200] or None
             held_bytes = memory.get((_identity(own), own["pid"]))
-            processes.append(GpuProcess(at_s, host, pid, name, gpu.gpu if gpu else None, held_bytes))
+            processes.append(GpuProcess(at_s, host, pid, program, gpu.gpu if gpu else None, held_bytes))
     return Batch(gpu_samples=list(samples.values()), gpu_processes=processes)
 
 
@@ -70,7 +70,7 @@ def _sample(values: dict[str, float], labels: dict[str, str], sample: GpuSample,
     known = {
         quantity: round(values[name] * scale, 6)
         for quantity, names in _QUANTITIES.items()
-        for name, scale in reversed(names.items())
+        for name, scale in reversed(list(names.items()))
         if name in values
     }
     indexes = (_whole(labels.get("gpu") or labels.get("index")), _whole(f"{known.get('index', -1):.0f}"), sample.gpu)

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -33,17 +34,28 @@ class Db:
     def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
         self.connection = connection
         self.unavailable: str | None = None  # why this is one run's journal and not the store
+        self._answers: dict[str, list[Any]] = {}
+        self._answering = threading.Lock()
         connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
 
     def beside(self, read: Callable[..., T], *arguments: object) -> T:
         """Call `read` on a connection of its own, as another thread must."""
         with self.connection.cursor() as connection:
             other = Db(connection)
-            other.unavailable = self.unavailable
+            other.unavailable, other._answers, other._answering = self.unavailable, self._answers, self._answering
             return read(other, *arguments)
 
     def execute(self, sql: str, *parameters: object) -> None:
+        if "TEMP TABLE" not in sql and not sql.startswith("DROP TABLE _"):
+            self._answers.clear()
         self.connection.execute(sql, parameters)
+
+    def remembered(self, sql: str) -> list[Any]:
+        """The tuples of a costly query that many figures ask. They are kept until the store is changed."""
+        with self._answering:
+            if (rows := self._answers.get(sql)) is None:
+                rows = self._answers[sql] = self.tuples(sql)
+            return rows
 
     def rows(self, sql: str, *parameters: object) -> list[SqlRow]:
         cursor = self.connection.execute(sql, parameters)

@@ -11,7 +11,7 @@ from dashboards.live import LiveStats
 from reports.analysis.verdicts import judge_slos
 from support.rows import T0, plant, request
 from telemetry.figures.generator import generator_figures
-from telemetry.figures.replicas import deltas
+from telemetry.figures.readings import readings_in
 from telemetry.figures.scope import Scope
 from telemetry.generator_health import BUSY_CPU_SHARE, GeneratorLimit
 from telemetry.metrics import SHARES, TIMINGS, Timing
@@ -103,4 +103,7 @@ def test_a_start_time_that_wobbles_is_no_restart_and_any_counters_fall_is_one(db
     samples = [reading(0, 50), reading(1, 60), Sample(T0 + 2, "a:1", error="timeout"), reading(3, 70), reading(4, 5)]
     live = both(db, samples=samples).replicas["a:1"]
     assert (live.output_tokens, live.recent_tokens_per_s) == (300, 100)
-    assert db.values(f"SELECT sum(output_tokens), count_if(restarted) FROM {deltas(SCOPE)}") == (300, 1)
+    assert db.values(f"SELECT sum(output_tokens), count_if(restarted) FROM {readings_in(db, SCOPE).growth()}") == (
+        300,
+        1,
+    )

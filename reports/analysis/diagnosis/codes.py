@@ -9,6 +9,8 @@ class FindingCode(StrEnum):
     CACHE_LOSS = "cache_loss"
     ERRORS = "errors"
     GENERATOR_LIMITED = "generator_limited"
+    GPU_CONTENTION = "gpu_contention"
+    GPU_THROTTLED = "gpu_throttled"
     HEAVIER_REQUESTS = "heavier_requests"
     IMBALANCE = "imbalance"
     KV_PRESSURE = "kv_pressure"
@@ -53,6 +55,8 @@ class Need(Enum):
     CLOSER_REQUESTS = auto()
     COUNTERS_AND_BACKENDS = auto()
     FPGA_LOG = auto()
+    GPU_CLOCKS = auto()
+    GPU_PROCESSES = auto()
     KV_READINGS = auto()
     LEVELS_OF_LOAD = auto()
     MATCHING_ADDRESSES = auto()
@@ -77,6 +81,7 @@ class Need(Enum):
 class Ground(Enum):
     """On what a fault is ruled out."""
 
+    CLOCKS_HELD = auto()
     COUNTERS_KEPT = auto()
     COUNTS_AGREE = auto()
     FAILURES_SCATTERED = auto()
@@ -90,6 +95,7 @@ class Ground(Enum):
     NO_MONITOR_IN_LOG = auto()
     NO_REFUSALS = auto()
     NO_RESTART = auto()
+    NO_RESTART_LOGGED = auto()
     NO_SILENT_REPLICA = auto()
     NO_SLOW_SPAN = auto()
     NO_SWITCH = auto()
@@ -117,4 +123,6 @@ class Doubt(StrEnum):
     RECORDS_MISSING = "records_missing"
     ROWS_PRUNED = "rows_pruned"
     UNREAD_FAILURES = "unread_failures"
+    HIDDEN_FAILURES = "hidden_failures"
+    GPU_ERRORS = "gpu_errors"
     CHECK_CRASHED = "check_crashed"

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -12,13 +13,14 @@ from reports.analysis.diagnosis.expectation import Expectation, Measure, learn
 from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.diagnosis.traffic import SERVER_FAILED, Tally, Traffic, read_tally, read_traffic
 from reports.analysis.report import Report
-from telemetry.figures.replicas import deltas
+from telemetry.figures.readings import Readings, readings_in
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import noted_events
-from telemetry.records import Event
+from telemetry.records import Event, EventCode
 from telemetry.results import Figures
+from telemetry.signals import OUTPUT_TOKENS, PREEMPTIONS, PROMPT_TOKENS
 from telemetry.spans import join_neighbours
-from telemetry.sql import FAILED
+from telemetry.sql import FAILED, is_one_of
 from telemetry.store.db import Db
 
 
@@ -34,6 +36,10 @@ class Stretch:
     end_s: float
     moments: int
     aggregates: tuple[float, ...]
+
+
+def _machine(address: str) -> str:
+    return re.sub(r"(:\d+)?(/.*)?$", "", address).lower()
 
 
 @dataclass
@@ -67,16 +73,28 @@ class CheckContext:
         return learn(self.traffic)
 
     @functools.cached_property
-    def readings(self) -> str:
-        """A table of the replicas' readings, with their counters' growth."""
-        self.db.execute(
-            f"CREATE OR REPLACE TEMP TABLE _readings AS SELECT *, epoch(ts) AS at_s FROM {deltas(self.scope)}"
-        )
-        return "_readings"
+    def readings(self) -> Readings:
+        return readings_in(self.db, self.scope)
+
+    @property
+    def replicas(self) -> list[str]:
+        return self.readings.replicas
+
+    @property
+    def step_s(self) -> int:
+        return self.readings.step_s
 
     @functools.cached_property
-    def replicas(self) -> list[str]:
-        return [row["replica"] for row in self.db.rows(f"SELECT DISTINCT replica FROM {self.readings} ORDER BY 1")]
+    def growth(self) -> str:
+        """A table of the replicas' readings, with the growth of the counters that are followed moment by moment."""
+        counters = (OUTPUT_TOKENS, PROMPT_TOKENS, PREEMPTIONS)
+        grown = ", ".join(counter.growth_column for counter in counters)
+        self.db.execute(
+            f"""CREATE OR REPLACE TEMP TABLE _growth AS
+                SELECT replica, epoch(ts) AS at_s, span_s, running, kv_used_share, {grown}
+                FROM {self.readings.growth(counters)}"""
+        )
+        return "_growth"
 
     @functools.cached_property
     def events(self) -> list[Event]:
@@ -87,10 +105,31 @@ class CheckContext:
         """It takes two readings to see a counter start again."""
         return bool(self.db.value(f"SELECT count(*) > 1 FROM {self.scope.table('fpga_samples')}"))
 
+    def events_of(self, *codes: EventCode) -> list[Event]:
+        """In time order, however many other events there are."""
+        rows = self.db.remembered(
+            f"""SELECT epoch(ts), source, code, text, subject FROM {self.scope.table("events")}
+                WHERE {is_one_of("code", codes)} ORDER BY ts, text"""
+        )
+        return [Event(*row) for row in rows]
+
+    def replica_on(self, host: str) -> str | None:
+        """The one replica at an exporter's or a host's address, or failing that on its machine."""
+        replicas = {*self.replicas, *self.traffic.replicas}
+        address = host.partition("/")[0]
+        if address in replicas:
+            return address
+        there = [replica for replica in replicas if _machine(replica) == _machine(host)]
+        return there[0] if len(there) == 1 else None
+
+    def is_sustained(self, stretch: Stretch) -> bool:
+        """For a stretch of readings. One alone may have caught an instant."""
+        return stretch.moments > 1 and stretch.moments * self.step_s >= self.limits.sustained_s
+
     def has(self, table: str, condition: str = "true") -> bool:
         return self.db.exists(f"FROM {self.scope.table(table)} WHERE {condition}")
 
-    def during(self, start_s: float, end_s: float) -> Scope:
+    def during(self, start_s: float | None, end_s: float | None) -> Scope:
         return self.scope.within(start_s, end_s)
 
     def where(self, table: str, start_s: float, end_s: float, margin_s: float = 3) -> str:

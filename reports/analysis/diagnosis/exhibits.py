@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.expectation import Excess, Expectation
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.scan import (
@@ -16,7 +17,9 @@ from reports.analysis.diagnosis.scan import (
     median,
 )
 from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
+from telemetry.figures.replicas import TIME_SPENT_SQL
 from telemetry.figures.series import Lines, Points
+from telemetry.sql import is_one_of
 
 _MOST_STEPS, _FEWEST_A_STEP = 120, 2
 _FEWEST_IN_A_TABLE = 3  # the one request that got through an outage says nothing of it
@@ -55,6 +58,18 @@ def before_and_during(traffic: Traffic, incident: Incident) -> tuple[Conditions,
         sides = [(rows[traffic.replica[rows] == traffic.replicas.index(incident.subject)], s) for rows, s in sides]
     before, during = (_conditions(traffic, rows, length_s, _FEWEST_IN_A_TABLE) for rows, length_s in sides)
     return before, during
+
+
+def time_spent(context: CheckContext, incident: Incident) -> list[tuple[float | None, ...]]:
+    """Before it and during it, a request's mean ms queued, in prefill and in decode, by the replicas' counters."""
+    replicas = [incident.subject] if incident.subject in context.replicas else ["", *context.replicas]
+    sides = [incident.contrast.pieces if incident.contrast else [], [(incident.start_s, incident.end_s)]]
+    return [
+        context.db.values(
+            f"SELECT {TIME_SPENT_SQL} FROM {context.readings.during(spans)} WHERE {is_one_of('replica', replicas)}"
+        )
+        for spans in sides
+    ]
 
 
 def _conditions(traffic: Traffic, rows: Indexes, length_s: float, fewest_served: int = 1) -> Conditions:

@@ -29,8 +29,9 @@ _FEW_FAILED_SHARE, _BRIEF_SHARE = 0.1, 0.75
 _STANDING = (FindingCode.BUFFERING, FindingCode.MEMORY_PRESSURE, FindingCode.MIXED_COUNTERS)
 _EVENTS = (FindingCode.ROTATION, FindingCode.RESTART_LOOP, FindingCode.RESTART, FindingCode.BYPASS)
 _MORE_WORK = (FindingCode.CACHE_LOSS, FindingCode.HEAVIER_REQUESTS, FindingCode.NOISY_CLIENT, FindingCode.TRAFFIC_SURGE)
+_SLOWER = (FindingCode.GPU_CONTENTION, FindingCode.GPU_THROTTLED, FindingCode.SLOWDOWN)
 # With any of these, output falls and requests pile up at once, which is no sign of a knee.
-_MIMIC_A_KNEE = (FindingCode.ERRORS, FindingCode.OUTAGE, FindingCode.SLOWDOWN, FindingCode.STALL, *_EVENTS[:3])
+_MIMIC_A_KNEE = (FindingCode.ERRORS, FindingCode.OUTAGE, FindingCode.STALL, *_SLOWER, *_EVENTS[:3])
 
 
 @dataclass(kw_only=True)
@@ -175,9 +176,11 @@ def _adds_to(incident: Incident, finding: Finding) -> bool:
 
 
 def _risk(context: CheckContext, group: list[Finding]) -> Incident:
-    """An event is the cause of what came with it. Otherwise a queue is, or else whatever came first."""
-    cause = min(group, key=lambda finding: (*_EVENTS, FindingCode.SATURATION, finding.code).index(finding.code))
-    is_felt = cause.code is FindingCode.BUFFERING or (cause.code is FindingCode.SATURATION and not context.expectations)
+    """An event is the cause of what came with it. Otherwise a low clock or a queue is, or else whatever came first."""
+    order = (*_EVENTS, FindingCode.GPU_THROTTLED, FindingCode.SATURATION)
+    cause = min(group, key=lambda finding: (*order, finding.code).index(finding.code))
+    has_queued = cause.code is FindingCode.SATURATION
+    is_felt = cause.code is FindingCode.BUFFERING or (has_queued and not context.expectations)
     return Incident(
         start_s=cause.start_s,
         end_s=cause.end_s,

@@ -33,13 +33,14 @@ from reports.analysis.report import Report, run_report
 from telemetry.errors import CannotMeasure
 from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent
-from telemetry.records import LoadModel, Run, RunSource, ServerProtocol
+from telemetry.records import EventCode, LoadModel, Run, RunSource, ServerProtocol
 from telemetry.store.db import Db
 from telemetry.units import DAY_S
 
 T = TypeVar("T")
 _QUIET_FAILED_SHARE = 0.01
 _MOST_ERROR_CHARS = 250
+_NOT_ON_AN_FPGA = (FindingCode.CACHE_LOSS, FindingCode.GPU_CONTENTION)
 _SLOW_CAUSES = tuple(cause.code for cause in CAUSES if cause.needs)
 
 
@@ -79,7 +80,8 @@ class Diagnosis:
 
     def series(self, start_s: float, end_s: float) -> Series:
         """For a chart of that span. A rate needs the reading before the span's first."""
-        return Series(self.context.db, self.context.during(start_s - 2, end_s + 2), start_s, end_s)
+        margin_s = 2 * self.context.step_s
+        return Series(self.context.db, self.context.during(start_s - margin_s, end_s + margin_s), start_s, end_s)
 
 
 def diagnose(db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | None = None) -> Diagnosis:
@@ -171,7 +173,7 @@ class _Search:
         ground = Ground.OTHER_CAUSE if any(harm.kind is HarmKind.SLOW for harm in harms) else Ground.NO_SLOW_SPAN
         can_judge = ground is Ground.OTHER_CAUSE or could_find_slow(context)
         for cause in CAUSES:
-            if cause.needs and not (context.is_fpga and cause.code is FindingCode.CACHE_LOSS):
+            if cause.needs and not (context.is_fpga and cause.code in _NOT_ON_AN_FPGA):
                 need = cause.needs(context) if can_judge else Need.TIMED_REQUESTS
                 yield NotChecked(cause.code, need) if need else RuledOut(cause.code, ground)
 
@@ -179,6 +181,7 @@ class _Search:
         context, totals, generator = self.context, self.context.figures.totals, self.context.figures.generator
         has_crashed = any(isinstance(result, NotChecked) and result.error for result in self.results)
         is_timed, explained = bool(totals.latency_ms.count), sum(len(h.failed) for i in incidents for h in i.harms)
+        hidden = context.figures.hidden_failures
         found = {
             Doubt.NO_REQUESTS: not totals.requests,
             Doubt.NO_TIMINGS: totals.ok and not is_timed,
@@ -195,6 +198,9 @@ class _Search:
             Doubt.RECORDS_MISSING: generator.gaps,
             Doubt.ROWS_PRUNED: is_pruned(context.db, asked),
             Doubt.UNREAD_FAILURES: any(unread.failed for unread in context.figures.unread_posts),
+            Doubt.HIDDEN_FAILURES: hidden.logged_by_servers
+            or hidden.broken_off > _QUIET_FAILED_SHARE * totals.requests,
+            Doubt.GPU_ERRORS: context.db.exists(f"FROM {asked.table('events')} WHERE code = ?", EventCode.GPU_XID),
             Doubt.CHECK_CRASHED: has_crashed,
         }
         return [doubt for doubt, is_found in found.items() if is_found]

@@ -30,6 +30,8 @@ class Thresholds:
     knee_drop: float = FALL_SHARE
     kv_share: float = 0.95
     memory_share: float = 0.05
+    clock_share: float = 0.6
+    stuck_clock_mhz: float = 1200
     lump_tpot_ms: float = LUMP_TPOT_MS
 
 

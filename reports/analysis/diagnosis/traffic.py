@@ -9,7 +9,8 @@ import numpy as np
 from reports.analysis.diagnosis.scan import Floats, Indexes, Mask
 from telemetry.figures.replicas import as_scraped
 from telemetry.figures.scope import Scope
-from telemetry.sql import FAILED, GENERATOR_FAULT, STALLED, UNANSWERED, second_of
+from telemetry.records import NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE
+from telemetry.sql import FAILED, GENERATOR_FAULT, STALLED, UNANSWERED, is_one_of, second_of
 from telemetry.store.db import Db
 
 Intervals = tuple[Floats, Floats]  # each request's start and end
@@ -44,6 +45,7 @@ _FLAGS = {
     "is_ok": "outcome = 'ok'",
     "is_failed": SERVER_FAILED,
     "is_silent": f"outcome = 'timeout' OR {UNANSWERED} OR {STALLED} OR http_status = 504",
+    "is_unreached": f"http_status = 502 OR {is_one_of('error', (NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE))}",
     "is_superseded": "outcome = 'superseded'",
     "is_other": "is_other",
 }
@@ -74,6 +76,7 @@ class Traffic:
     is_ok: Mask
     is_failed: Mask
     is_silent: Mask  # it ended because somebody tired of waiting
+    is_unreached: Mask  # a proxy could get no reply from a replica
     is_superseded: Mask
     is_other: Mask  # another client's, from a log that was added to a run of ours
     # Each of these holds places in `names`.

@@ -4,27 +4,31 @@ from reports.analysis.diagnosis.checks.buffering import FEWEST_STREAMS
 from reports.analysis.diagnosis.codes import Doubt, Ground, Need
 from reports.analysis.diagnosis.findings import NotChecked, RuledOut
 from reports.analysis.diagnosis.postmortem import Diagnosis
+from reports.documents.phrases import hidden_failure_words
 from reports.documents.postmortem.sentences import clock_of
 from reports.words import count, listed, number, percent, span
 
 _SCRAPE = "each replica's own /metrics (--replica on a run, or 'tidegauge watch')"
 _REQUESTS = "requests (a run, a recording or an access log)"
+_NAMING_LOG = "an access log that names each request's replica ($upstream_addr in nginx)"
 _NEEDS = {
     Need.ACCESS_LOG_FOR_OTHERS: (
-        "nginx's access log: every replica served requests that were not ours, through it or not"
+        "the proxy's access log: every replica served requests that were not ours, through it or not"
     ),
     Need.CACHED_TOKENS: f"replies that count their cached tokens (a run, or 'tidegauge record'), or {_SCRAPE}",
     Need.CLIENTS: "requests from more than one known client",
-    Need.CLOSER_REQUESTS: "nginx's error log, and requests under 35 s apart while the 502s last",
-    Need.COUNTERS_AND_BACKENDS: f"both {_SCRAPE} with a request counter, and nginx's access log with $upstream_addr",
+    Need.CLOSER_REQUESTS: "the proxy's error log, and requests under 35 s apart while the 502s last",
+    Need.COUNTERS_AND_BACKENDS: f"both {_SCRAPE} with a request counter, and {_NAMING_LOG}",
     Need.FPGA_LOG: "the server's per-second log",
+    Need.GPU_CLOCKS: "a GPU's clock and use while it is busy (--gpu, or a log of 'nvidia-smi --query-gpu')",
+    Need.GPU_PROCESSES: "the processes on each GPU (--gpu local, or a log of 'nvidia-smi --query-compute-apps')",
     Need.KV_READINGS: f"KV use from {_SCRAPE}",
-    Need.MATCHING_ADDRESSES: "--replica addresses written as in nginx's upstream block, so that the two can be matched",
+    Need.MATCHING_ADDRESSES: "--replica addresses written as in the proxy's log, so that the two can be matched",
     Need.NODE_EXPORTER: "each host's node_exporter (--node)",
-    Need.PROXY_LOGS: "nginx's error log, or an access log with $upstream_addr",
+    Need.PROXY_LOGS: f"the proxy's error log, or {_NAMING_LOG}",
     Need.READINGS: _SCRAPE,
-    Need.READINGS_OR_BACKENDS: f"{_SCRAPE}, or nginx's access log with $upstream_addr",
-    Need.READINGS_OR_JOURNAL: f"{_SCRAPE}, or 'journalctl -o json'",
+    Need.READINGS_OR_BACKENDS: f"{_SCRAPE}, or {_NAMING_LOG}",
+    Need.READINGS_OR_JOURNAL: f"{_SCRAPE}, the server's own log, or 'journalctl -o json'",
     Need.REPLICAS_NAMED: (
         "timed requests that name two or more replicas ($upstream_addr), or each replica's own /metrics"
     ),
@@ -62,6 +66,7 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         f"of {count(totals.requests, 'request')}, {number(totals.failed)} failed",
     )
     return {
+        Ground.CLOCKS_HELD: f"each busy GPU kept near its usual clock, which was at least {number(first)} MHz",
         Ground.COUNTERS_KEPT: (
             f"the counters of {listed(diagnosis.context.replicas) or 'the server'} never started again"
         ),
@@ -72,22 +77,23 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         Ground.GAUGES_CLEAR: f"the server's own gauges never showed a backlog for {lasting}",
         Ground.GENERATOR_KEPT_UP: f"the busiest worker used {percent(first)} of a core and kept its schedule",
         Ground.JOBS_ANSWERED: "whenever the server started jobs, it answered them",
-        Ground.KV_HAD_ROOM: f"KV use peaked at {percent(first)}, with no preemption",
+        Ground.KV_HAD_ROOM: f"KV use peaked at {percent(first)}{', with no preemption' * (second == 0)}",
         Ground.LOAD_EVEN: f"no replica held {number(limits.imbalance_ratio)} times another's requests for {lasting}",
         Ground.MEMORY_HAD_ROOM: f"available memory never fell below {number(first)} GiB ({percent(second)})",
         Ground.NO_LOOP: f"nothing restarted {number(limits.loop_restarts)} times in a row",
-        Ground.NO_MONITOR_IN_LOG: "nginx's log shows no client reading /metrics from several replicas",
-        Ground.NO_REFUSALS: "there was no run of 502s from a proxy",
+        Ground.NO_MONITOR_IN_LOG: "the proxy's log shows no client reading /metrics from several replicas",
+        Ground.NO_REFUSALS: "no proxy kept refusing requests for want of a replica",
         Ground.NO_RESTART: "a rotation restarts the server, and it never restarted",
+        Ground.NO_RESTART_LOGGED: "the logs of the servers that were imported show none",
         Ground.NO_SILENT_REPLICA: "no replica was seen to hold its requests without output while another served",
         Ground.NO_SLOW_SPAN: (
             f"replies were never {number(limits.least_factor)} times slower than usual for {lasting}, beyond chance"
         ),
         Ground.NO_SWITCH: "the rotation log shows no switch",
-        Ground.ONE_PROCESS_EACH: "each scraped URL stayed one process (other monitors show only in nginx's log)",
+        Ground.ONE_PROCESS_EACH: "each scraped URL stayed one process (other monitors show only in the proxy's log)",
         Ground.OTHER_CAUSE: "it was not what lay behind any harm that was found",
         Ground.OUTSIDE_THE_SPAN: "it was found only outside this span",
-        Ground.REFUSALS_ENDED: f"the 502s ended within {span(limits.proxy_lag_s)} of a replica's return",
+        Ground.REFUSALS_ENDED: f"the refusals ended within {span(limits.proxy_lag_s)} of a replica's return",
         Ground.SERVICE_WENT_ON: f"{failed}, and service never stopped",
         Ground.STREAMS_SPREAD: f"the tokens of {count(first, 'stream')} came spread over time",
         Ground.THROUGHPUT_HELD: "throughput did not fall at the higher levels of concurrency that were seen",
@@ -115,6 +121,8 @@ def doubt_words(diagnosis: Diagnosis) -> list[str]:
         Doubt.RECORDS_MISSING: "some records are missing",
         Doubt.ROWS_PRUNED: "earlier rows were pruned",
         Doubt.UNREAD_FAILURES: "requests that the recorder could not read failed, as its report shows",
+        Doubt.HIDDEN_FAILURES: "; ".join(hidden_failure_words(diagnosis.report.figures.hidden_failures)),
+        Doubt.GPU_ERRORS: "the kernel logged an error of a GPU (an Xid), as the timeline shows",
         Doubt.CHECK_CRASHED: "a check crashed",
     }
     return [words[doubt] for doubt in diagnosis.doubts]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from reports.analysis.diagnosis.causes.heavier_requests import HeavierRequests
 from reports.analysis.diagnosis.causes.slowdown import Slowdown
 from reports.analysis.diagnosis.codes import FindingCode, HarmKind
-from reports.analysis.diagnosis.exhibits import Conditions, Drawn, Steps, before_and_during
+from reports.analysis.diagnosis.exhibits import Conditions, Drawn, Steps, before_and_during, time_spent
 from reports.analysis.diagnosis.expectation import Measure
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.postmortem import Diagnosis
@@ -31,6 +31,7 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "output_tokens": ("Output tokens, mean", number),
     "body_bytes": ("Reply bytes, mean", number),
 }
+_PHASES = ("Queued", "Prefill", "Decode")
 _TIMES = {
     Measure.REPLY: "Whole reply",
     Measure.ANY_REPLY: "Whole reply",
@@ -49,6 +50,11 @@ def conditions_table(diagnosis: Diagnosis, incident: Incident) -> Table | None:
         for name, *values in zip(Conditions._fields, *sides, strict=True)
         if any(value > 0 for value in values)
     ]
+    rows += [
+        [f"{phase}, mean by the server", ms(before_ms), ms(during_ms)]
+        for phase, before_ms, during_ms in zip(_PHASES, *time_spent(diagnosis.context, incident), strict=True)
+        if before_ms is not None and during_ms is not None
+    ]
     where = incident.subject if incident.subject in diagnosis.context.traffic.replicas else ""
     return Table([f"On {where}" if where else "", "before and after", "during"], rows)
 
@@ -62,6 +68,8 @@ def harm_marks(incident: Incident, label: str = "") -> list[Mark]:
 def incident_chart(diagnosis: Diagnosis, incident: Incident) -> Chart | None:
     margin_s, (first_s, last_s) = max(_LEAST_MARGIN_S, incident.end_s - incident.start_s), diagnosis.searched_span_s
     start_s, end_s = max(first_s, incident.start_s - margin_s), min(last_s, incident.end_s + margin_s)
+    if incident.cause.code is FindingCode.GPU_THROTTLED:
+        return panel_chart(Panel.GPU_CLOCK, diagnosis.series(start_s, end_s), harm_marks(incident))
     if shown := _from_requests(diagnosis, incident, Steps(diagnosis.context.traffic, start_s, end_s)):
         title, unit, drawn = shown
         return Chart(title, OverTime(unit, drawn.lines, math.floor(start_s), end_s, drawn.step_s, harm_marks(incident)))
@@ -107,7 +115,7 @@ def _from_requests(diagnosis: Diagnosis, incident: Incident, steps: Steps) -> tu
             "ms",
             steps.against_other_replicas(replica, expectation.observed_ms, worst=False),
         )
-    if cause.code is FindingCode.SLOWDOWN:
+    if cause.code in (FindingCode.SLOWDOWN, FindingCode.GPU_CONTENTION):
         return (
             f"{name}, against what that load usually gives",
             "ms",

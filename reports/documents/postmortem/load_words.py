@@ -129,7 +129,7 @@ def _cache_loss(facts: CacheLoss, _: Setting) -> Wording:
 @words_for.register
 def _unexplained(facts: Unexplained, setting: Setting) -> Wording:
     observed = [
-        f"{label}: {listed([code_name(code).lower() for code in codes])}."
+        f"{label}: {listed([code_name(code).lower().replace('gpu', 'GPU') for code in codes])}."
         for label, codes in (("Ruled out", facts.ruled_out), ("Not checked", facts.not_checked))
         if codes
     ]
@@ -186,7 +186,7 @@ def _saturation(facts: Saturation, setting: Setting) -> Wording:
 
 @words_for.register
 def _bypass(facts: Bypass, setting: Setting) -> Wording:
-    sender = "nginx" if facts.by_proxy_log else "we"
+    sender = "the proxy" if facts.by_proxy_log else "we"
     return Wording(
         title=f"{setting.subject} served {count(facts.excess, 'request')} that did not come through the proxy",
         observed=f"Its own counter rose by {number(facts.served)}, while {sender} sent it {number(facts.sent)}.",
@@ -218,7 +218,8 @@ def _imbalance(facts: Imbalance, setting: Setting) -> Wording:
 def _kv_pressure(facts: KvPressure, setting: Setting) -> Wording:
     return Wording(
         title=f"{setting.subject} ran short of KV cache for {setting.lasting}",
-        observed=f"KV use reached {percent(facts.kv_used_max)}, with {count(facts.preemptions, 'preemption')}.",
+        observed=f"KV use reached {percent(facts.kv_used_max)}"
+        + ("." if facts.preemptions is None else f", with {count(facts.preemptions, 'preemption')}."),
         inferred="New requests wait for space, and a preempted one has its prompt computed again.",
         remedy=(
             "Lower --max-num-seqs or --max-model-len, "

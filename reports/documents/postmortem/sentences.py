@@ -11,7 +11,13 @@ from reports.analysis.diagnosis.harms.harm import SlowHarm
 from reports.analysis.diagnosis.impact import longest_wait_s
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.postmortem import Diagnosis
-from reports.documents.postmortem import load_words, service_words, setup_words  # noqa: F401  (they register their words)
+from reports.documents.postmortem import (  # noqa: F401  (they register their words)
+    gpu_words,
+    load_words,
+    restart_words,
+    service_words,
+    setup_words,
+)
 from reports.documents.postmortem.wording import Setting, Wording, times, words_for
 from reports.words import clock_within, count, number, span
 

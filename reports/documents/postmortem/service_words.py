@@ -1,7 +1,6 @@
 """Findings about service that stopped or failed."""
 
 from reports.analysis.diagnosis.checks.proxy_lag import HealthSign, ProxyLag
-from reports.analysis.diagnosis.checks.restart import Restart, RestartLoop, RestartSign
 from reports.analysis.diagnosis.checks.rotation import Rotation, RotationFailure, RotationSign
 from reports.analysis.diagnosis.harms.errors import Errors, Maker, Pattern
 from reports.analysis.diagnosis.harms.outage import AllUnhealthy, LogGap, ProxyRefusals, SilentBoard, Unserved
@@ -55,7 +54,7 @@ def _unserved(facts: Unserved, setting: Setting) -> Wording:
     if commonest == Outcome.CONNECT_ERROR:
         inferred = "Nothing was listening: the server itself was down."
         return _outage(setting, "nothing was listening", observed, inferred, _SUPERVISE if setting.is_fpga else remedy)
-    if commonest == "HTTP 502":
+    if facts.had_no_replica:
         inferred = "The proxy was up, and had no replica that it could use."
         return _outage(setting, "the proxy had no replica that it could use", observed, inferred, remedy)
     if commonest == Outcome.EMPTY and setting.is_fpga:
@@ -87,7 +86,7 @@ def _all_unhealthy(_: AllUnhealthy, setting: Setting) -> Wording:
 
 @words_for.register
 def _proxy_refusals(facts: ProxyRefusals, setting: Setting) -> Wording:
-    observed = f"nginx refused {count(facts.denied, 'request')} with 'no live upstreams'."
+    observed = f"The proxy refused {count(facts.denied, 'request')} for want of a live replica."
     inferred = "Without the access log, requests that got through meanwhile cannot be seen."
     return _outage(setting, "the proxy had no replica that it could use", observed, inferred, _IN_TURN)
 
@@ -196,7 +195,14 @@ def _proxy_lag(facts: ProxyLag, setting: Setting) -> Wording:
         "Lower fail_timeout in the upstream block (2s works), "
         "or set max_fails=0, or reload nginx when a replica is back."
     )
-    if facts.finished_meanwhile >= 2:
+    proxy = "nginx" if facts.by_nginx else "the proxy"
+    if not facts.by_nginx:
+        inferred = "The proxy bars a replica that has failed, until enough health checks pass or a set time is up."
+        remedy = (
+            "Have it check more often: inter and rise in HAProxy, health_interval and fail_duration in Caddy, "
+            "healthCheck.interval in Traefik."
+        )
+    elif facts.finished_meanwhile >= 2:
         inferred += " Successes were mixed with the 502s, so each nginx worker was keeping its own bar."
         remedy += " Add a 'zone' to the block, so that the workers share one."
     elif facts.longest_meanwhile_ms:
@@ -207,95 +213,20 @@ def _proxy_lag(facts: ProxyLag, setting: Setting) -> Wording:
     source = {
         HealthSign.NOTE: "the events say",
         HealthSign.HEALTH_CHECK: "its /health shows",
+        HealthSign.SERVER_LOG: "its own log shows",
         HealthSign.SERVED_REQUEST: "a request that it served shows",
     }[facts.healthy_by]
     lag = f"{'at least ' * (facts.healthy_by is HealthSign.SERVED_REQUEST)}{setting.lasting}"
     return Wording(
-        title=f"nginx went on refusing requests for {lag} after a replica was healthy",
+        title=f"{proxy} went on refusing requests for {lag} after a replica was healthy",
         observed=(
             f"{setting.subject or 'A replica'} was healthy at {setting.clock(setting.finding.start_s)}, as {source}. "
-            f"nginx then refused {count(facts.refused, 'more request')}, until {setting.clock(setting.finding.end_s)}."
+            f"{'nginx' if facts.by_nginx else 'The proxy'} then refused {count(facts.refused, 'more request')}, "
+            f"until {setting.clock(setting.finding.end_s)}."
         ),
         inferred=inferred,
         remedy=remedy,
         panel=Panel.OUTCOMES,
-    )
-
-
-def _named(subject: str) -> str:
-    return f"replica {subject}" if ":" in subject else subject
-
-
-def _restart_title_and_observed(facts: Restart, setting: Setting) -> tuple[str, str]:
-    start, end, last_up = map(setting.clock, (setting.finding.start_s, setting.finding.end_s, facts.last_up_s or 0))
-    name, systemd = (
-        _named(setting.subject),
-        f"systemd{f' on {facts.host}' if facts.host else ''} saw it stop at {start}",
-    )
-    restarted = f"{name} restarted, taking {setting.lasting}"
-    new_counters = f"It last answered at {last_up}, and was back at {end} with new counters."
-    return {
-        RestartSign.NEW_COUNTERS: (restarted, new_counters),
-        RestartSign.BETWEEN_RUNS: (f"{name} restarted between two runs", new_counters),
-        RestartSign.FAILING_HEALTH: (
-            f"{name} went down, and was not back {setting.lasting} later",
-            f"It last passed its health check at {last_up}, and was still failing it when the data ends.",
-        ),
-        RestartSign.FPGA_COUNTERS: (restarted, f"Its counters fell back to zero between {start} and {end}."),
-        RestartSign.UNIT_STARTED: (restarted, f"{systemd}, and started it at {end}. Loading a model takes longer."),
-        RestartSign.UNIT_FAILED: (f"{setting.subject} failed to start", f"{systemd}, and could not start it."),
-        RestartSign.NO_REQUESTS: (
-            f"{name} was out of service",
-            "It usually takes a share of the requests, and took none.",
-        ),
-    }[facts.seen_by]
-
-
-@words_for.register
-def _restart(facts: Restart, setting: Setting) -> Wording:
-    title, observed = _restart_title_and_observed(facts, setting)
-    if setting.is_fpga:
-        inferred, remedy = (
-            "Every visitor was disconnected, and their pages reconnected.",
-            "Restart it when few are connected.",
-        )
-        return Wording(title=title, observed=observed, inferred=inferred, remedy=remedy, panel=Panel.CONCURRENCY)
-    if facts.ok + facts.failed:
-        observed += f" Meanwhile {count(facts.ok, 'request')} succeeded and {number(facts.failed)} failed."
-    none_did = f"{'For part of that time, no' if facts.ok else 'No'} other copy carried the load."
-    return Wording(
-        title=title,
-        observed=observed,
-        inferred={True: "The other copy carried the load.", False: none_did, None: None}[facts.others_carried_load],
-        remedy=(
-            "If it was not planned, read the unit's journal from just before. Keep a second copy serving through it."
-        ),
-        panel=Panel.LOAD,
-    )
-
-
-@words_for.register
-def _restart_loop(facts: RestartLoop, setting: Setting) -> Wording:
-    unit, suspects = facts.unit, listed(facts.started_before_each)
-    observed = f"It restarted {facts.restarts} times, about every {span(facts.every_s)}."
-    inferred = "Something keeps stopping it: a watchdog, a conflicting unit or a crash."
-    remedy = "Import 'journalctl -o json' from that host to name the unit. Disable it with 'systemctl disable --now'."
-    if suspects:
-        observed += f" Each time {unit or 'it'} stopped, {suspects} had just started."
-        inferred = f"Starting {suspects} stops it, as a watchdog and a Conflicts= line would."
-        remedy = (
-            f"Run 'systemctl disable --now' on {suspects} and any timer of theirs. "
-            "Stopping is not enough: enabled units come back."
-        )
-    elif unit:
-        observed += f" The unit is {unit}."
-        remedy = f"Read the journal of {unit} before each stop. Disable any watchdog with 'systemctl disable --now'."
-    return Wording(
-        title=f"{_named(setting.subject)} restarted {facts.restarts} times in {setting.lasting}",
-        observed=observed,
-        inferred=inferred,
-        remedy=remedy,
-        panel=Panel.CONCURRENCY if setting.is_fpga else Panel.LOAD,
     )
 
 

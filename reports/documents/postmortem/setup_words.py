@@ -1,7 +1,7 @@
 """Findings about how things are set up."""
 
 from reports.analysis.diagnosis.checks.buffering import Lumps
-from reports.analysis.diagnosis.checks.memory_pressure import LowMemory
+from reports.analysis.diagnosis.checks.memory_pressure import LowMemory, OomKills
 from reports.analysis.diagnosis.checks.mixed_counters import MixedCounters
 from reports.charts.panels import Panel
 from reports.documents.generator import generator_reasons
@@ -32,12 +32,24 @@ def _buffering(facts: Lumps, _: Setting) -> Wording:
 def _low_memory(facts: LowMemory, setting: Setting) -> Wording:
     return Wording(
         title=f"{setting.subject} had only {number(facts.available_gib)} GiB of memory left",
-        observed=f"Available memory fell to {percent(facts.available_share)} of the host's.",
+        observed=f"Available memory fell to {percent(facts.available_share)} of the host's."
+        + (f" Up to {number(facts.swap_used_gib)} GiB was swapped out." if facts.swap_used_gib else ""),
         inferred="Other work shares this machine with the model. If memory runs out, the whole host can hang.",
         remedy=(
             "Lower that copy's --gpu-memory-utilization (0.04 frees 5 GiB of 128) and restart it while "
             "another serves, or move the other work."
         ),
+        panel=MEMORY_AVAILABLE,
+    )
+
+
+@words_for.register
+def _oom_kills(facts: OomKills, setting: Setting) -> Wording:
+    return Wording(
+        title=f"{setting.subject} ran out of memory, and killed {'a process' if facts.kills == 1 else 'processes'}",
+        observed=f"Its journal says '{facts.first_line}'.",
+        inferred="The largest process is the likeliest to be killed, and that is usually the model server.",
+        remedy="Lower the server's --gpu-memory-utilization or raise its memory limit, or move the other work.",
         panel=MEMORY_AVAILABLE,
     )
 

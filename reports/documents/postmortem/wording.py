@@ -1,4 +1,4 @@
-"""What there is to say of one finding. Each type of facts has its own function, in the three `*_words` modules."""
+"""What there is to say of one finding. Each type of facts has its own function, in the `*_words` modules."""
 
 import functools
 from collections.abc import Callable
@@ -48,4 +48,4 @@ def times(factor: float) -> str:
 
 
 def code_name(code: FindingCode) -> str:
-    return code.replace("_", " ").capitalize().replace("Kv", "KV")
+    return code.replace("_", " ").capitalize().replace("Kv", "KV").replace("Gpu", "GPU")

@@ -34,7 +34,7 @@ def test_another_address_needs_a_password(cli):
 
 
 def test_a_large_runs_peaks_come_with_its_findings(db, monkeypatch):
-    monkeypatch.setattr(pages, "PEAKS_AT_ONCE_REQUESTS", 9)
+    monkeypatch.setattr(pages, "PEAKS_AT_ONCE_ROWS", 9)
     run = plant(db, requests=[request(n) for n in range(10)])
     first, then = (to_html(pages.run_page(db, run, Scope.of(run), findings, 600)) for findings in (False, True))
     assert ("Whole reply" in first, "Worst 30 s p95" in first, "Worst 30 s p95" in then) == (True, False, True)

@@ -26,6 +26,7 @@ def random_samples(seed):
         at_s += random.choice([1, 1, 1, 2, GAP_S, GAP_S + 1])
         started_s += random.choices([0, 1, -1, SAME_START_S, SAME_START_S + 1, 90, -90], [30, 3, 3, 1, 1, 1, 0.3])[0]
         sample = Sample(at_s, "a:1", process_started_s=started_s if has_start else None)
+        sample.interval_s = [None, 1, 2.2, 15][seed % 4]
         if random.random() < 0.85:
             sample.running = random.choice([1, None])
             for counter in COUNTERS:

@@ -8,6 +8,7 @@ from reports.analysis.diagnosis.causes import (
     cache_loss,
     events,
     failures,
+    gpu,
     heavier_requests,
     noisy_client,
     slowdown,
@@ -28,6 +29,8 @@ CAUSES = (
     failures.STALL,
     events.MISSING_REPLICA,
     failures.ERRORS,
+    gpu.THROTTLED,
+    gpu.CONTENTION,
     slowdown.CAUSE,
     unexplained.SATURATION,
 )

@@ -33,13 +33,12 @@ def _explain(case: Case) -> Explanation | None:
 def _by_counters(case: Case) -> Change | None:
     """Where replies do not say what was cached. Counters give no spread, so this is never more than possible."""
     context, contrast = case.context, case.contrast
-    if not context.replicas or not np.isnan(context.traffic.cached_tokens[contrast.before]).all():
+    if not context.readings.has_counters or not np.isnan(context.traffic.cached_tokens[contrast.before]).all():
         return None
 
     def counted(spans: Sequence[tuple[float, float]]) -> tuple[float, float]:
-        within = " OR ".join(f"at_s BETWEEN {start_s} AND {end_s}" for start_s, end_s in spans)
         hits, queries = context.db.values(
-            f"SELECT sum(prefix_hits), sum(prefix_queries) FROM {context.readings} WHERE {within}"
+            f"SELECT sum(prefix_hits), sum(prefix_queries) FROM {context.readings.during(spans)}"
         )
         is_enough = (queries or 0) >= _FEWEST_COUNTED_TOKENS and hits is not None
         return (

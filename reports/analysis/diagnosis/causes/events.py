@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from reports.analysis.diagnosis.causes.case import Case, Cause, Explanation
-from reports.analysis.diagnosis.checks.restart import Restart, RestartSign
+from reports.analysis.diagnosis.checks.restart import Restart
+from reports.analysis.diagnosis.checks.restart_signs import RestartSign
 from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding
@@ -13,8 +14,8 @@ _RESTART_FELT_WITHIN_S = 60
 
 
 def subject_of(context: CheckContext, finding: Finding) -> str | None:
-    """A finding's subject may be a model or a unit. An incident's is only ever a replica."""
-    return finding.subject if finding.subject in (*context.replicas, *context.traffic.replicas) else None
+    """A finding's subject may be a model, a unit or a host. An incident's is only ever a replica."""
+    return context.replica_on(finding.subject) if finding.subject else None
 
 
 def _on_record(code: FindingCode, explains: Callable[[Case, Finding], bool], confidence: Confidence) -> Cause:
@@ -36,7 +37,10 @@ def _came_first(case: Case, finding: Finding) -> bool:
 def _restart_explains(case: Case, restart: Finding) -> bool:
     """A replica that has long been down leaves the rest slower, but it fails no new requests."""
     is_recent = restart.start_s >= case.first.start_s - _RESTART_FELT_WITHIN_S
-    is_only_copy = len({*case.context.replicas, *case.context.traffic.replicas}) <= 1
+    if isinstance(facts := restart.facts, Restart) and facts.seen_by is RestartSign.HOST_JOURNAL:
+        # A quiet journal's last line may be from long before the host went down, so the harm must last until its boot.
+        return _came_first(case, restart) and (is_recent or max(harm.end_s for harm in case.harms) >= restart.end_s)
+    is_only_copy = max(len(case.context.replicas), len(case.context.traffic.replicas)) <= 1
     return _came_first(case, restart) and (is_recent or is_only_copy or case.first.kind is HarmKind.SLOW)
 
 
@@ -48,7 +52,11 @@ def _bypass_explains(case: Case, bypass: Finding) -> bool:
 
 def _missing_replica(case: Case) -> Explanation | None:
     """With no readings, a replica that went down shows only in that the others got all of the requests."""
-    if case.first.kind is not HarmKind.SLOW or case.context.replicas or not (replica := case.absent_replica):
+    if (
+        case.first.kind is not HarmKind.SLOW
+        or case.context.readings.has_counters
+        or not (replica := case.absent_replica)
+    ):
         return None
     served = case.context.served(case.first.start_s, case.first.end_s)
     facts = Restart(seen_by=RestartSign.NO_REQUESTS, others_carried_load=True, ok=served.ok, failed=served.failed)

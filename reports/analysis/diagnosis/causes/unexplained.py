@@ -21,6 +21,7 @@ def _saturation(case: Case) -> Explanation | None:
 
 def explain(case: Case, others: Sequence[Cause]) -> Explanation:
     """This one always applies."""
+    others = [cause for cause in others if not (case.context.is_fpga and cause.code is FindingCode.GPU_CONTENTION)]
     lacking = {cause.code: not case.work or cause.needs(case.context) for cause in others if cause.needs}
     facts = Unexplained(
         [code for code, lacks in lacking.items() if not lacks], [code for code, lacks in lacking.items() if lacks]

@@ -39,7 +39,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     yield from (f for f in (*_queued(context), *_busy_board(context)) if f.duration_s >= context.limits.sustained_s)
     if context.expectations and context.traffic.is_ok.sum() >= FEWEST_FOR_A_QUEUE:
         yield RuledOut(FindingCode.SATURATION, Ground.WAITS_STAYED_SHORT)
-    elif context.replicas or context.has("fpga_samples"):
+    elif context.db.exists(f"FROM {context.readings.rows} WHERE waiting NOT NULL") or context.has("fpga_samples"):
         yield RuledOut(FindingCode.SATURATION, Ground.GAUGES_CLEAR)
     else:
         yield NotChecked(FindingCode.SATURATION, Need.TIMED_REQUESTS_OR_GAUGES)
@@ -51,12 +51,13 @@ def _finding(context: CheckContext, stretch: Stretch, facts: Saturation, columns
 
 
 def _queued(context: CheckContext) -> Iterator[Finding]:
-    seconds = (
-        f"SELECT 0 AS subject, floor(at_s) AS at_s, sum(waiting) AS waiting FROM {context.readings} "
-        f"GROUP BY ALL HAVING sum(waiting) >= 2"
-    )
-    for stretch in context.stretches(seconds, 2, "max(waiting)"):
-        stretch.end_s += 1
+    moments = f"""SELECT 0 AS subject, at_s, sum(waiting) AS waiting FROM (
+        SELECT {context.readings.moment}::DOUBLE AS at_s, max(waiting) AS waiting FROM {context.readings.rows}
+        WHERE waiting > 0 GROUP BY at_s, replica) GROUP BY at_s HAVING sum(waiting) >= 2"""
+    for stretch in context.stretches(moments, 2 * context.step_s, "max(waiting)"):
+        if stretch.moments == 1:  # it may have been an instant, however long it was until the next reading
+            continue
+        stretch.end_s += context.step_s
         facts = Saturation(most_waiting=stretch.aggregates[0])
         yield _finding(context, stretch, facts, "ts, replica, running, waiting", "samples")
 

@@ -9,6 +9,7 @@ from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.figures.replicas import as_scraped
 from telemetry.records import EventCode, LogRole
+from telemetry.signals import OUTPUT_TOKENS, REQUESTS
 from telemetry.sql import LAST_SEEN_US, quote
 
 
@@ -37,8 +38,8 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         FROM (FROM {scope.requests} UNION ALL FROM {others}) WHERE backend IS NOT NULL
         UNION ALL SELECT subject, epoch(ts), epoch(ts) FROM {scope.table("events")}
         WHERE code = {quote(EventCode.OTHER_REQUEST)} AND text NOT IN (SELECT request_id FROM {others}))"""
-    counted = db.tuples(f"SELECT DISTINCT replica FROM {context.readings} WHERE requests NOT NULL ORDER BY 1")
-    counting = [replica for (replica,) in counted]
+    counted = f"SELECT replica FROM {context.readings.rows} GROUP BY 1 HAVING count(requests_total) > 1 ORDER BY 1"
+    counting = [replica for (replica,) in db.tuples(counted)]
     backends = {name for (name,) in db.tuples(f"SELECT DISTINCT backend FROM {sent}")} if counting else set()
     if not backends:
         yield NotChecked(FindingCode.BYPASS, Need.COUNTERS_AND_BACKENDS)
@@ -74,15 +75,16 @@ def _count(context: CheckContext, sent: str, replica: str, first_s: float, last_
     """A request is sent before it is counted, so the running excess dips while some wait, and never overshoots."""
     return context.db.struct(
         _Count,
-        f"""WITH counted AS (SELECT at_s, requests AS served, 0 AS sent FROM {context.readings} WHERE replica = $1
+        f"""WITH counted AS (SELECT epoch(ts) AS at_s, span_s, requests AS served
+                FROM {context.readings.growth_by_block([OUTPUT_TOKENS, REQUESTS])} WHERE replica = $1
                 AND requests NOT NULL AND at_s - span_s >= $2 AND at_s <= $3 + 1),
-            moves AS (FROM counted UNION ALL SELECT at_s, 0, 1 FROM {sent}
+            moves AS (SELECT at_s, served, 0 AS sent FROM counted UNION ALL SELECT at_s, 0, 1 FROM {sent}
                 WHERE backend = $1
-                AND end_s >= (SELECT min(at_s) - 1 FROM counted) AND at_s <= (SELECT max(at_s) FROM counted)),
+                AND end_s >= (SELECT min(at_s - span_s) FROM counted) AND at_s <= (SELECT max(at_s) FROM counted)),
             running AS (SELECT *, sum(served - sent) OVER (ORDER BY at_s) AS excess FROM moves),
             top AS (SELECT greatest(0, max(excess)) AS most FROM running)
             SELECT $1 AS replica, coalesce(sum(served), 0) AS served, coalesce(sum(sent), 0) AS sent,
-                min(at_s) FILTER (excess > 1 + most / 50) - 1 AS start_s,
+                min(at_s) FILTER (excess > 1 + most / 50) - {context.step_s} AS start_s,
                 min(at_s) FILTER (excess >= most - 1 - most / 50) AS end_s FROM running, top""",
         replica,
         first_s,

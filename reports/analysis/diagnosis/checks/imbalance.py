@@ -23,12 +23,15 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     if len(context.replicas) < 2:
         yield NotChecked(FindingCode.IMBALANCE, Need.READINGS)
         return
-    lopsided = f"""SELECT arg_max(replica, load) AS subject, floor(at_s) AS at_s, max(load) AS most, min(load) AS least
-        FROM (SELECT *, running + coalesce(waiting, 0) AS load FROM {context.readings}) GROUP BY floor(at_s)
-        HAVING count(DISTINCT replica) > 1 AND most >= {_LOADED} AND least * {context.limits.imbalance_ratio} <= most"""
-    for stretch in context.stretches(lopsided, 3, "avg(most)", "avg(least)"):
-        start_s, end_s = stretch.start_s, stretch.end_s + 1
-        if stretch.moments >= max(context.limits.sustained_s, _LOPSIDED_SHARE * (end_s - start_s)):
+    readings, step_s = context.readings, context.step_s
+    lopsided = f"""SELECT arg_max(replica, load) AS subject, {readings.moment}::DOUBLE AS at_s, max(load) AS most,
+            min(load) AS least
+        FROM (SELECT *, running + coalesce(waiting, 0) AS load FROM {readings.rows}) GROUP BY at_s
+        HAVING min(hash(replica)) != max(hash(replica))
+            AND most >= {_LOADED} AND least * {context.limits.imbalance_ratio} <= most"""
+    for stretch in context.stretches(lopsided, 3 * step_s, "avg(most)", "avg(least)"):
+        start_s, end_s = stretch.start_s, stretch.end_s + step_s
+        if context.is_sustained(stretch) and stretch.moments * step_s >= _LOPSIDED_SHARE * (end_s - start_s):
             yield Finding(
                 code=FindingCode.IMBALANCE,
                 start_s=start_s,
@@ -40,4 +43,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
                     f"ORDER BY ts, replica"
                 ),
             )
-    yield RuledOut(FindingCode.IMBALANCE, Ground.LOAD_EVEN)
+    if readings.is_logged:  # an idle replica logs nothing
+        yield NotChecked(FindingCode.IMBALANCE, Need.READINGS)
+    else:
+        yield RuledOut(FindingCode.IMBALANCE, Ground.LOAD_EVEN)

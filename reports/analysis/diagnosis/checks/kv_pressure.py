@@ -7,27 +7,28 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from telemetry.scrape.counters import gap_s
 
 
 class KvPressure(Struct):
     kv_used_max: float | None
-    preemptions: float
+    preemptions: float | None
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
     if context.is_fpga:
         return
-    highest = context.db.value(f"SELECT max(kv_used_share) FROM {context.readings}")
+    highest, preemptions = context.db.values(f"SELECT max(kv_used_share), sum(preemptions) FROM {context.growth}")
     if highest is None:
         yield NotChecked(FindingCode.KV_PRESSURE, Need.KV_READINGS)
         return
     tight = (
-        f"SELECT replica AS subject, * FROM {context.readings} WHERE kv_used_share >= {context.limits.kv_share} "
+        f"SELECT replica AS subject, * FROM {context.growth} WHERE kv_used_share >= {context.limits.kv_share} "
         f"OR preemptions > 0"
     )
-    for stretch in context.stretches(tight, 30, "max(kv_used_share)", "coalesce(sum(preemptions), 0)"):
-        facts, start_s, end_s = KvPressure(*stretch.aggregates), stretch.start_s - 1, stretch.end_s
-        if facts.preemptions or stretch.moments >= context.limits.sustained_s:
+    for stretch in context.stretches(tight, max(30, gap_s(context.step_s)), "max(kv_used_share)", "sum(preemptions)"):
+        facts, start_s, end_s = KvPressure(*stretch.aggregates), stretch.start_s - context.step_s, stretch.end_s
+        if facts.preemptions or context.is_sustained(stretch):
             yield Finding(
                 code=FindingCode.KV_PRESSURE,
                 start_s=start_s,
@@ -39,4 +40,4 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
                     f"waiting {context.where('samples', start_s, end_s)} ORDER BY replica, ts"
                 ),
             )
-    yield RuledOut(FindingCode.KV_PRESSURE, Ground.KV_HAD_ROOM, (highest,))
+    yield RuledOut(FindingCode.KV_PRESSURE, Ground.KV_HAD_ROOM, (highest, preemptions))

@@ -7,7 +7,6 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
-from telemetry.figures.replicas import proxied_replicas
 from telemetry.records import EventCode, LogRole
 from telemetry.sql import quote
 
@@ -23,7 +22,7 @@ class MixedCounters(Struct):
 def check(context: CheckContext) -> Iterator[CheckResult]:
     if context.is_fpga:
         return
-    proxied = [url for (url,) in context.db.tuples(f"FROM ({proxied_replicas(context.scope)}) ORDER BY 1")]
+    proxied = context.readings.proxied
     for url in proxied:
         start_s, end_s, readings, processes = context.db.values(
             f"""SELECT epoch(min(ts)), epoch(max(ts)), count(*), count(DISTINCT process_started_s)
@@ -42,7 +41,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             yield _finding(context, read.subject, read.start_s, read.end_s, facts)
     if context.has("requests", f"log_role = {quote(LogRole.PROXY_ACCESS)} AND backend NOT NULL"):
         yield RuledOut(FindingCode.MIXED_COUNTERS, Ground.NO_MONITOR_IN_LOG)
-    elif context.replicas:
+    elif context.readings.has_counters:
         yield RuledOut(FindingCode.MIXED_COUNTERS, Ground.ONE_PROCESS_EACH)
     else:
         yield NotChecked(FindingCode.MIXED_COUNTERS, Need.READINGS_OR_BACKENDS)

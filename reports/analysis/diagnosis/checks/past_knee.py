@@ -32,8 +32,8 @@ class _Level(Struct):
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    seconds, table = f"SELECT replica, at_s, running, output_tokens / span_s AS rate FROM {context.readings}", "samples"
-    if not context.replicas:
+    seconds, table = f"SELECT replica, at_s, running, output_tokens / span_s AS rate FROM {context.growth}", "samples"
+    if not context.readings.has_counters:
         table = "ticks"
         seconds = f"""SELECT 'the server' AS replica, at_s, sum(running) AS running, sum(rate) AS rate FROM (
             SELECT {second_of("ts")} AS at_s, avg(in_flight) AS running,

@@ -1,4 +1,4 @@
-"""nginx goes on refusing requests after a replica is healthy again."""
+"""A proxy goes on refusing requests after a replica is healthy again."""
 
 import re
 from collections.abc import Iterator
@@ -10,8 +10,9 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext, Stretch, joined
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
-from telemetry.records import Event, EventCode
-from telemetry.sql import LAST_SEEN_US, START_US
+from telemetry.records import NO_LIVE_UPSTREAMS, Event, EventCode
+from telemetry.scrape.counters import gap_s
+from telemetry.sql import LAST_SEEN_US, START_US, is_one_of, quote
 
 _BAR_S, _MOST_TRIALS = 35, 10
 _HEALTHY = re.compile(r"health.*\b(200|ok)\b|\b(healthy|ready|is back|back up)\b", re.IGNORECASE)
@@ -19,12 +20,14 @@ _NOT_YET = re.compile(
     r"\b(not|no|never|wait\w*|until|till|becom\w*|will|should|when|if|fail\w*)\b|n't\b", re.IGNORECASE
 )
 # nginx names the upstream group, which has no port, when it has no server left to try.
-_NO_LIVE = "http_status = 502 AND NOT contains(string_split(attempts, ', ')[-1], ':')"
+_NO_LIVE = f"""(error = {quote(NO_LIVE_UPSTREAMS)}
+    OR (http_status = 502 AND NOT contains(string_split(attempts, ', ')[-1], ':')))"""
 
 
 class HealthSign(StrEnum):
     NOTE = "note"
     HEALTH_CHECK = "health_check"
+    SERVER_LOG = "server_log"
     SERVED_REQUEST = "served_request"  # it may have been healthy for longer
 
 
@@ -35,6 +38,7 @@ class ProxyLag(Struct):
     finished_meanwhile: int
     longest_meanwhile_ms: float | None
     healthy_by: HealthSign
+    by_nginx: bool  # the other proxies refuse with a 503
 
 
 class _Recovery(NamedTuple):
@@ -86,24 +90,27 @@ def _judge(context: CheckContext, stretch: Stretch, refusals: str) -> CheckResul
     )
     notes = [event for event in context.events if event.code == EventCode.NOTE and _says_healthy(event.text)]
     signs = [_Recovery(e.ts, None, HealthSign.NOTE) for e in notes if not _refused_later(context, e, last_s)]
-    recovered = f"""SELECT epoch(ts), replica FROM {context.scope.table("samples")} WHERE healthy IS NOT NULL
+    near = context.during(first_s - _BAR_S - gap_s(context.step_s), end_s + 1)
+    recovered = f"""SELECT epoch(ts), replica FROM {near.table("samples")} WHERE healthy IS NOT NULL
         QUALIFY healthy AND NOT lag(healthy) OVER (PARTITION BY replica ORDER BY ts)"""
     signs += [_Recovery(at_s, replica, HealthSign.HEALTH_CHECK) for at_s, replica in context.db.tuples(recovered)]
+    signs += [_Recovery(e.ts, e.subject, HealthSign.SERVER_LOG) for e in context.events_of(EventCode.SERVER_READY)]
     signs = [sign for sign in signs if first_s - 5 <= sign.at_s <= end_s and _stayed_up(context, sign, last_s)]
     if served:
         signs.append(_Recovery(first_served_s, served_by, HealthSign.SERVED_REQUEST))
-    if not signs and not context.replicas:
+    if not signs and not context.readings.has_counters:
         return NotChecked(FindingCode.PROXY_LAG, Need.RECOVERY_TIME, at_s=first_s)
     healthy = min(signs, key=lambda sign: sign.at_s, default=None)
     if healthy is None or end_s - healthy.at_s < context.limits.proxy_lag_s:
         return RuledOut(FindingCode.PROXY_LAG, Ground.REFUSALS_ENDED)
     refused = context.db.value(f"SELECT count(*) FROM ({refusals}) WHERE at_s BETWEEN {healthy.at_s} AND {end_s}")
+    by_nginx = not context.db.exists(f"FROM {near.requests} WHERE http_status = 503 AND {_NO_LIVE}")
     return Finding(
         code=FindingCode.PROXY_LAG,
         start_s=healthy.at_s,
         end_s=end_s,
         subject=healthy.replica,
-        facts=ProxyLag(round(end_s - healthy.at_s, 3), refused, served, finished, longest_ms, healthy.sign),
+        facts=ProxyLag(round(end_s - healthy.at_s, 3), refused, served, finished, longest_ms, healthy.sign, by_nginx),
         query=(
             f"SELECT sent_at, http_status, backend, attempts {context.where('requests', healthy.at_s, end_s)} "
             f"ORDER BY sent_at"
@@ -117,8 +124,10 @@ def _says_healthy(text: str) -> bool:
 
 def _stayed_up(context: CheckContext, sign: _Recovery, until_s: float) -> bool:
     at_s, replica, _ = sign
-    return not context.db.first(
-        f"FROM {context.during(at_s, until_s).table('samples')} WHERE replica = ? AND NOT healthy", replica
+    later, ends = context.during(at_s, until_s), (EventCode.SERVER_DIED, EventCode.SERVER_STOPPING)
+    return not (
+        context.db.exists(f"FROM {later.table('samples')} WHERE replica = ? AND NOT healthy", replica)
+        or context.db.exists(f"FROM {later.table('events')} WHERE subject = ? AND {is_one_of('code', ends)}", replica)
     )
 
 

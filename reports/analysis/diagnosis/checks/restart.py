@@ -1,34 +1,28 @@
 """A process restarted, once or again and again."""
 
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator
-from enum import StrEnum
-from typing import NamedTuple
 
 from msgspec import Struct
 
+from reports.analysis.diagnosis.checks.restart_signs import (
+    SAME_MOMENT_S,
+    SERVER_STATES,
+    STOPS,
+    HostFate,
+    RestartSign,
+    Seen,
+    restarts_seen,
+)
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, overlaps
-from telemetry.figures.fpga_server import fpga_seconds
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.records import EventCode
-from telemetry.scrape.counters import has_new_start_sql
 
-_CAUSE_WITHIN_S = 5
-_ROUTINE_UNITS = re.compile(r"user[@-]|systemd-|(serial-)?getty@|sshd?@|modprobe@")  # these come and go all day
-_STOPS = (EventCode.UNIT_STOPPED, EventCode.UNIT_EXITED)
-
-
-class RestartSign(StrEnum):
-    NEW_COUNTERS = "new_counters"
-    BETWEEN_RUNS = "between_runs"
-    FAILING_HEALTH = "failing_health"
-    FPGA_COUNTERS = "fpga_counters"
-    UNIT_STARTED = "unit_started"
-    UNIT_FAILED = "unit_failed"
-    NO_REQUESTS = "no_requests"  # a replica that usually serves took none
+_KILLERS = (EventCode.GPU_XID, EventCode.OOM_KILL, EventCode.SERVER_DIED)  # each may lead to the next
+_KILLED_WITHIN_S = 60
+_FROM_EVENTS = (RestartSign.SERVER_LOG, RestartSign.UNIT_STARTED, RestartSign.UNIT_FAILED, RestartSign.HOST_JOURNAL)
 
 
 class Restart(Struct, kw_only=True):
@@ -39,6 +33,8 @@ class Restart(Struct, kw_only=True):
     came_back: bool = True
     last_up_s: float | None = None
     host: str = ""
+    host_fate: HostFate | None = None
+    killed_by: str | None = None  # a line of a log
 
 
 class RestartLoop(Struct):
@@ -46,22 +42,15 @@ class RestartLoop(Struct):
     every_s: float
     unit: str | None
     started_before_each: list[str]
-
-
-class _Seen(NamedTuple):
-    subject: str
-    host: str
-    start_s: float
-    end_s: float
-    sign: RestartSign
-    last_up_s: float | None = None
+    killed_by: str | None
+    host_fate: HostFate | None  # if it was the same each time
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    seen = [*_of_replicas(context), *_of_fpga_server(context)]
-    seen += [unit for unit in _of_units(context) if not overlaps(unit.start_s, unit.end_s, seen, _CAUSE_WITHIN_S)]
-    for _, own in itertools.groupby(sorted(seen, key=lambda one: one[:3]), key=lambda one: one[:2]):
-        runs: list[list[_Seen]] = []
+    seen = sorted(restarts_seen(context), key=lambda one: (_whose(one), one.start_s))
+    gone = [one for one in seen if one.sign is RestartSign.FAILING_HEALTH]
+    for _, own in itertools.groupby((one for one in seen if one not in gone), key=_whose):
+        runs: list[list[Seen]] = []
         for restart in own:
             is_apart = not runs or restart.start_s - runs[-1][-1].end_s > context.limits.loop_gap_s
             if is_apart or _is_planned(context, restart):
@@ -72,102 +61,89 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
                 yield _loop(context, run)
             else:
                 yield from (_finding(context, restart) for restart in run)
-    yield from (_finding(context, gone) for gone in _gone_for_good(context))
-    if context.replicas or context.follows_fpga_counters:
+    yield from (_finding(context, one) for one in gone)
+    if context.readings.has_counters or context.follows_fpga_counters:
         yield RuledOut(FindingCode.RESTART, Ground.COUNTERS_KEPT)
+        yield RuledOut(FindingCode.RESTART_LOOP, Ground.NO_LOOP)
+    elif context.replicas or context.events_of(*SERVER_STATES):
+        yield RuledOut(FindingCode.RESTART, Ground.NO_RESTART_LOGGED)
         yield RuledOut(FindingCode.RESTART_LOOP, Ground.NO_LOOP)
     else:
         need = Need.FPGA_LOG if context.is_fpga else Need.READINGS_OR_JOURNAL
         yield from (NotChecked(code, need) for code in (FindingCode.RESTART, FindingCode.RESTART_LOOP))
 
 
-def _is_planned(context: CheckContext, restart: _Seen) -> bool:
+def _whose(restart: Seen) -> tuple[str, str]:
+    """Two hosts may have units of one name."""
+    return restart.subject, restart.host if restart.subject.endswith(".service") else ""
+
+
+def _is_planned(context: CheckContext, restart: Seen) -> bool:
     return context.is_fpga and any(
         e.code in (EventCode.SWITCH_DONE, EventCode.RESTORE_DONE) and -5 < e.ts - restart.end_s < 30
         for e in context.events
     )
 
 
-def _finding(context: CheckContext, seen: _Seen) -> Finding:
-    subject, host, start_s, end_s, sign, last_up_s = seen
+def _finding(context: CheckContext, seen: Seen) -> Finding:
+    subject, start_s, end_s, sign = seen.subject, seen.start_s, seen.end_s, seen.sign
     served = context.served(start_s, end_s)
     carried = served.ok > 4 * served.failed if served.ok + served.failed else None
     if carried is None and len(context.replicas) > 1:
-        others = f"FROM {context.readings} WHERE replica != ? AND output_tokens > 0 AND at_s BETWEEN ? AND ?"
+        others = f"FROM {context.growth} WHERE replica != ? AND output_tokens > 0 AND at_s BETWEEN ? AND ?"
         carried = context.db.exists(others, subject, start_s, end_s) or None
     facts = Restart(
         seen_by=sign,
         others_carried_load=None if context.is_fpga else carried,
         ok=served.ok,
         failed=served.failed,
-        came_back=sign not in (RestartSign.FAILING_HEALTH, RestartSign.UNIT_FAILED),
-        last_up_s=last_up_s,
-        host=host,
+        came_back=seen.came_back,
+        last_up_s=seen.last_up_s,
+        host=seen.host,
+        host_fate=seen.host_fate,
+        killed_by=_killed_by(context, seen),
     )
     columns, table, order = "ts, replica, healthy, process_started_s, output_tokens_total", "samples", "replica, ts"
     if sign is RestartSign.FAILING_HEALTH:
         columns = "ts, replica, healthy, error"
     elif sign is RestartSign.FPGA_COUNTERS:
         columns, table, order = "ts, inferences_total, connections, uptime_s", "fpga_samples", "ts"
-    elif sign in (RestartSign.UNIT_STARTED, RestartSign.UNIT_FAILED):
+    elif sign is RestartSign.HOST_BOOT_TIME:
+        columns = "ts, replica, error, other_signals"
+    elif sign in _FROM_EVENTS:
         columns, table, order = "ts, source, subject, text", "events", "ts"
     query = f"SELECT {columns} {context.where(table, start_s, end_s)} ORDER BY {order}"
     return Finding(code=FindingCode.RESTART, start_s=start_s, end_s=end_s, subject=subject, facts=facts, query=query)
 
 
-def _of_replicas(context: CheckContext) -> Iterator[_Seen]:
-    for replica, at_s, before_s, unwatched in context.db.tuples(
-        f"""SELECT replica, at_s, lag(at_s) OVER w, run_id != lag(run_id) OVER w AS unwatched
-            FROM {context.readings} WINDOW w AS (PARTITION BY replica ORDER BY at_s)
-            QUALIFY {has_new_start_sql("w")} OR (restarted AND (NOT unwatched OR process_started_s IS NULL))
-            ORDER BY at_s, replica"""
-    ):
-        sign = RestartSign.BETWEEN_RUNS if unwatched else RestartSign.NEW_COUNTERS
-        yield _Seen(replica, "", min(before_s + 0.5, at_s), at_s, sign, before_s)
+def _killed_by(context: CheckContext, seen: Seen) -> str | None:
+    """A line from just before it went down. It may have gone down at any time until the next reading was due."""
+    until_s = min(seen.start_s + SAME_MOMENT_S + context.step_s, seen.end_s + 1)
+    near = [event for event in context.events_of(*_KILLERS) if seen.start_s - _KILLED_WITHIN_S <= event.ts <= until_s]
+    replica = context.replica_on(seen.subject)
+    own = [e for e in near if not replica or context.replica_on(e.subject or "") in (None, replica)]
+    return min(own, key=lambda event: _KILLERS.index(EventCode(event.code))).text if own else None
 
 
-def _gone_for_good(context: CheckContext) -> Iterator[_Seen]:
-    for replica, up_s, end_s in context.db.tuples(
-        f"""SELECT replica, epoch(max(ts) FILTER (healthy)) AS up_s, epoch(max(ts) FILTER (NOT healthy)) AS end_s
-            FROM {context.scope.table("samples")} GROUP BY replica HAVING end_s - up_s > {_CAUSE_WITHIN_S} ORDER BY 1"""
-    ):
-        yield _Seen(replica, "", up_s + 0.5, end_s, RestartSign.FAILING_HEALTH, up_s)
-
-
-def _of_fpga_server(context: CheckContext) -> Iterator[_Seen]:
-    for at_s, span_s in context.db.tuples(
-        f"SELECT epoch(ts), span_s FROM {fpga_seconds(context.scope)} WHERE restarted ORDER BY ts"
-    ):
-        yield _Seen("the chat server", "", at_s - span_s, at_s, RestartSign.FPGA_COUNTERS)
-
-
-def _of_units(context: CheckContext) -> Iterator[_Seen]:
-    stopped: dict[tuple[str, str], float] = {}
-    for event in context.events:
-        unit, code, host = event.subject or "", event.code, event.source.partition(" ")[2]
-        if code in _STOPS and unit.endswith(".service") and not _ROUTINE_UNITS.match(unit):
-            stopped.setdefault((host, unit), event.ts)
-        elif code in (EventCode.UNIT_STARTED, EventCode.UNIT_FAILED) and (host, unit) in stopped:
-            sign = RestartSign.UNIT_STARTED if code == EventCode.UNIT_STARTED else RestartSign.UNIT_FAILED
-            yield _Seen(unit, host, stopped.pop((host, unit)), event.ts, sign)
-
-
-def _loop(context: CheckContext, restarts: list[_Seen]) -> Finding:
+def _loop(context: CheckContext, restarts: list[Seen]) -> Finding:
     start_s, end_s, subject = restarts[0].start_s, restarts[-1].end_s, restarts[0].subject
     stopped: Counter[str] = Counter()
     started: Counter[str] = Counter()
+    of_units, fates = context.events_of(*STOPS, EventCode.UNIT_STARTED), {restart.host_fate for restart in restarts}
     for restart in restarts:
-        near = [event for event in context.events if abs(event.ts - restart.start_s) <= _CAUSE_WITHIN_S]
-        stopped.update(dict.fromkeys((e.subject or "" for e in near if e.code in _STOPS), 1))
+        near = [event for event in of_units if abs(event.ts - restart.start_s) <= SAME_MOMENT_S]
+        stopped.update(dict.fromkeys((e.subject or "" for e in near if e.code in STOPS), 1))
         started.update(dict.fromkeys((e.subject or "" for e in near if e.code == EventCode.UNIT_STARTED), 1))
     unit = subject if subject in stopped else next((name for name, _ in stopped.most_common()), None)
     suspects = [name for name, times in started.most_common() if name != unit and times >= len(restarts) - 1]
-    table = "events" if unit else "fpga_samples" if context.is_fpga else "samples"
+    every_s = (restarts[-1].start_s - start_s) / max(1, len(restarts) - 1)
+    killed_by, fate = _killed_by(context, restarts[-1]), fates.pop() if len(fates) == 1 else None
+    table = "events" if unit or restarts[0].sign in _FROM_EVENTS else "fpga_samples" if context.is_fpga else "samples"
     return Finding(
         code=FindingCode.RESTART_LOOP,
         start_s=start_s,
         end_s=end_s,
         subject=subject,
-        facts=RestartLoop(len(restarts), (restarts[-1].start_s - start_s) / max(1, len(restarts) - 1), unit, suspects),
-        query=f"SELECT * {context.where(table, start_s, end_s, _CAUSE_WITHIN_S)} ORDER BY ts",
+        facts=RestartLoop(len(restarts), every_s, unit, suspects, killed_by, fate),
+        query=f"SELECT * {context.where(table, start_s, end_s, SAME_MOMENT_S)} ORDER BY ts",
     )

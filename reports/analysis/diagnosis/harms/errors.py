@@ -234,6 +234,8 @@ def _pattern(context: CheckContext, rows: Indexes, served: Indexes) -> tuple[Pat
         return Pattern.LOST_BATCHES, Maker.SERVER
     if failures.is_silent[rows[0]]:
         return Pattern.NO_ANSWER, Maker.CLIENT
+    if failures.is_unreached[rows].mean() > 0.5:
+        return Pattern.UNREACHABLE, Maker.PROXY
     if status == 413 or (status in (400, 422) and _are_the_largest(context, rows, served)):
         return Pattern.SIZE_LIMIT, maker
     if status == 429 or (
@@ -244,8 +246,8 @@ def _pattern(context: CheckContext, rows: Indexes, served: Indexes) -> tuple[Pat
         return Pattern.RATE_LIMIT, Maker.PROXY if is_logged else maker
     if 400 <= status < 500:
         return Pattern.BAD_REQUEST, maker
-    if status == 502 or outcome == Outcome.CONNECT_ERROR:
-        return Pattern.UNREACHABLE, Maker.PROXY if status == 502 else Maker.UNKNOWN
+    if outcome == Outcome.CONNECT_ERROR:
+        return Pattern.UNREACHABLE, Maker.UNKNOWN
     if outcome == Outcome.TRUNCATED and _common_limit_s(failures.latency_ms[rows]):
         return Pattern.TIME_LIMIT, Maker.UNKNOWN
     return Pattern.SERVER_ERROR, Maker.SERVER if maker is Maker.UNKNOWN else maker

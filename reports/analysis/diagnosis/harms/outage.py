@@ -15,7 +15,7 @@ from reports.analysis.diagnosis.harms.harm import Harm
 from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.outages import FEWEST_FAILURES, FEWEST_IF_SPARSE, outages
 from telemetry.records import EventCode
-from telemetry.sql import quote, second_of
+from telemetry.sql import is_one_of, quote
 
 _AT_WORK_SHARE = 0.25
 _IDLE_S = 600  # with no job for longer, nobody knows whether the board stayed dead
@@ -27,6 +27,7 @@ class Unserved(Struct):
     stray_successes: int
     came_back: bool
     caught_in_flight: int  # they were sent before it, and failed too
+    had_no_replica: bool  # the proxy said so
 
 
 class SilentBoard(Struct):
@@ -103,7 +104,9 @@ def unserved(context: CheckContext, start_s: float, end_s: float, denied: int, s
     failures, traffic = context.failures, context.traffic
     failed, sent = failures.sent_in(start_s - 0.001, end_s - 0.001), traffic.sent_in(start_s - 0.001, end_s - 0.001)
     caught = np.flatnonzero((failures.sent_s < start_s - 0.001) & (failures.end_s >= start_s))
-    facts = Unserved(denied, failure_kinds(failures, failed), strays, came_back, len(caught) * failures.stride)
+    had_no_replica = bool(2 * failures.is_unreached[failed].sum() > len(failed))
+    kinds = failure_kinds(failures, failed)
+    facts = Unserved(denied, kinds, strays, came_back, len(caught) * failures.stride, had_no_replica)
     columns = "sent_at, outcome, http_status, latency_ms, error"
     harm = _harm(
         start_s, end_s, facts, f"SELECT {columns} {context.where('requests', start_s, end_s)} ORDER BY sent_at"
@@ -142,14 +145,17 @@ def _from_fpga_silence(context: CheckContext) -> Iterator[Harm]:
 
 
 def _from_health(context: CheckContext) -> Iterator[Harm]:
+    samples, step_s = context.scope.table("samples"), context.step_s
+    if not context.has("samples", "NOT healthy"):
+        return
     # Only replicas that answered at some time: a mistyped URL is no outage.
-    samples = context.scope.table("samples")
-    down = f"""SELECT 0 AS subject, {second_of("ts")} AS at_s FROM {samples}
-        WHERE replica IN (SELECT replica FROM {samples} WHERE healthy) GROUP BY at_s
-        HAVING NOT bool_or(healthy)
-            AND count(DISTINCT replica) = (SELECT count(DISTINCT replica) FROM {samples} WHERE healthy)"""
-    for stretch in context.stretches(down, 3):
-        start_s, end_s = stretch.start_s, stretch.end_s + 1
+    known = [name for (name,) in context.db.tuples(f"SELECT DISTINCT replica FROM {samples} WHERE healthy")]
+    moment, is_known = context.readings.moment, is_one_of("replica", ["", *known])
+    down = f"""SELECT 0 AS subject, {moment} AS at_s, epoch(max(ts)) AS read_s FROM {samples}
+        WHERE {is_known} AND {moment} IN (SELECT {moment} FROM {samples} WHERE NOT healthy) GROUP BY at_s
+        HAVING NOT bool_or(healthy) AND count(DISTINCT replica) = {len(known)}"""
+    for stretch in context.stretches(down, 3 * step_s, "floor(min(read_s))", "floor(max(read_s))"):
+        start_s, end_s = stretch.aggregates[0], stretch.aggregates[1] + 1
         query = f"SELECT ts, replica, healthy, error {context.where('samples', start_s, end_s)} ORDER BY ts, replica"
         yield _harm(start_s, end_s, AllUnhealthy(stretch.moments), query)
 

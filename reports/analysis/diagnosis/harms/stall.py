@@ -75,7 +75,9 @@ def find_stalls(context: CheckContext, outages: Sequence[Harm]) -> list[Harm]:
 
 
 def without_stall(context: CheckContext) -> RuledOut | NotChecked:
-    if len(context.replicas) > 1 or (len(context.traffic.replicas) > 1 and context.expectations):
+    if (len(context.replicas) > 1 and context.readings.has_counters) or (
+        len(context.traffic.replicas) > 1 and context.expectations
+    ):
         return RuledOut(FindingCode.STALL, Ground.NO_SILENT_REPLICA)
     return NotChecked(FindingCode.STALL, Need.REPLICAS_NAMED)
 
@@ -204,8 +206,12 @@ def _took_alike(traffic: Traffic, held: Indexes, gap_s: float) -> bool:
 
 def _from_gauges(context: CheckContext) -> Iterator[Harm]:
     """A long prompt gives no output either, but it fills the KV cache as it goes."""
-    still = f"""SELECT replica AS subject, at_s, kv_used_share FROM {context.readings}
+    if not context.readings.has_counters:
+        return
+    still = f"""SELECT replica AS subject, at_s, kv_used_share FROM {context.growth}
         WHERE running >= 1 AND output_tokens = 0 AND coalesce(prompt_tokens, 0) = 0"""
-    for stretch in context.stretches(still, 1.5, "max(kv_used_share) - min(kv_used_share)") if context.replicas else ():
+    for stretch in context.stretches(still, 1.5 * context.step_s, "max(kv_used_share) - min(kv_used_share)"):
         if stretch.end_s - stretch.start_s >= _STILL_GAUGES_S and stretch.aggregates[0] == 0:
-            yield stalled(context, stretch.subject, stretch.start_s - 1, stretch.end_s, np.empty(0, np.intp))
+            yield stalled(
+                context, stretch.subject, stretch.start_s - context.step_s, stretch.end_s, np.empty(0, np.intp)
+            )
