@@ -13,7 +13,7 @@ from hdrh.histogram import HdrHistogram
 
 from telemetry.generator_health import BUSY_CPU_SHARE, GeneratorHealth
 from telemetry.metrics import LATENCY, TIMINGS, Timing
-from telemetry.records import FAILURES, Batch, EventCode, Outcome, Request, Run, Sample, Tick
+from telemetry.records import FAILURES, Batch, EventCode, Outcome, Request, Run, Sample, Tick, Trimmed
 from telemetry.results import Verdict
 from telemetry.scrape.counters import MEAN_GAP_S, growth, is_reading
 from telemetry.signals import OUTPUT_TOKENS
@@ -133,6 +133,8 @@ class LiveStats:
 
     def add(self, batch: Batch) -> None:
         self.run = batch.run or self.run
+        if batch.trimmed:
+            self._skip_to(batch.trimmed, has_requests=batch.run is not None)
         self._open.update(request.request_id for request in batch.opened)
         self._open.difference_update(request.request_id for request in batch.requests)
         ends_s = (request.sent_at + (request.latency_ms or 0) / 1000 for request in batch.requests[-1:])
@@ -152,6 +154,14 @@ class LiveStats:
             tally.count_request(request, self.slos)
         if not batch.ticks:  # the recorder has none, so its tokens count when their request ends
             tally.output_tokens += sum(request.output_tokens or 0 for request in batch.requests)
+
+    def _skip_to(self, trimmed: Trimmed, has_requests: bool) -> None:
+        self.proxied |= trimmed.proxied
+        if has_requests:
+            self._seconds.clear()
+            self._open, self._earlier = set(trimmed.open_request_ids), Tally()
+            self._earlier.outcomes.update(trimmed.outcomes)
+            self._earlier.output_tokens = trimmed.output_tokens
 
     @property
     def replicas(self) -> dict[str, LiveReplica]:

@@ -2,21 +2,27 @@
 
 A run writes only here, so it never waits for the store's lock. Each file has one writer, which holds
 an advisory lock on it for as long as it lives; an unlocked file will never grow again.
+
+A writer may replace its file with one that lacks the lines already in the store. The new first line says how many bytes
+are gone. Offsets count from the journal's true start, so a trim moves none.
 """
 
 import fcntl
 import os
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from telemetry.errors import BadInput, CannotMeasure
-from telemetry.records import Batch
+from telemetry.records import Batch, Trimmed
 
 FORMAT = 1
+TRIMMED_FORMAT = 2
 MAIN = "main"  # the writer whose death ends the run
 SYNC_EVERY_S = 1.0
 _decode = msgspec.json.Decoder(Batch).decode
@@ -37,10 +43,31 @@ def journals_by_run(store: Path) -> dict[str, list[Path]]:
     return dict(runs)
 
 
+def note_loaded(path: Path, offset: int) -> None:
+    """Tells a journal's writer how much of it the store has committed."""
+    with suppress(OSError):  # it is then trimmed after a later load
+        path.with_suffix(".loaded").write_text(f"{offset}\n")
+
+
+def loaded_offset(path: Path) -> int:
+    """A note that is half written reads as less than was loaded, never as more."""
+    try:
+        return int(path.with_suffix(".loaded").read_text())
+    except (OSError, ValueError):
+        return 0
+
+
+def remove_journal(path: Path) -> None:
+    for suffix in (".loaded", ".new", ".jsonl"):
+        path.with_suffix(suffix).unlink(missing_ok=True)
+
+
 def is_live(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            # The file that we opened is also unlocked when its writer has just replaced it.
+            return not os.path.samestat(os.fstat(file.fileno()), path.stat())
     except BlockingIOError:
         return True
     except FileNotFoundError:
@@ -51,41 +78,61 @@ def is_live(path: Path) -> bool:
 class JournalWriter:
     def __init__(self, path: Path, first: Batch) -> None:
         self.path = path
-        self._size = 0
+        self._lock = threading.Lock()
         self._synced_at = time.monotonic()
-        # Locked before it gets its name, so that no loader takes it for a dead run's.
-        draft = path.with_suffix(".new")
         try:
             path.parent.mkdir(exist_ok=True)
-            self._fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
             raise self._failure(error) from None
-        try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX)
-            self.append(msgspec.structs.replace(first, format=FORMAT))
-            draft.rename(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        head = msgspec.json.encode(msgspec.structs.replace(first, format=FORMAT)) + b"\n"
+        self._fd = self._publish(head)
+        self.size = len(head)  # as an offset, so with what was trimmed
+        self._shift = 0  # an offset, less its place in the file
 
     def append(self, batch: Batch) -> None:
         self.append_encoded(msgspec.json.encode(batch))
 
     def append_encoded(self, batch: bytes) -> None:
         """Write one whole line, or raise and leave the file as it was."""
-        rest = memoryview(batch + b"\n")
-        try:
-            while rest:
-                rest = rest[os.write(self._fd, rest) :]
-            if time.monotonic() - self._synced_at > SYNC_EVERY_S:
-                os.fsync(self._fd)
-                self._synced_at = time.monotonic()
-        except OSError as error:
-            os.ftruncate(self._fd, self._size)
-            raise self._failure(error) from None
-        self._size += len(batch) + 1
+        with self._lock:
+            try:
+                _write_all(self._fd, batch + b"\n")
+                if time.monotonic() - self._synced_at > SYNC_EVERY_S:
+                    os.fsync(self._fd)
+                    self._synced_at = time.monotonic()
+            except OSError as error:
+                os.ftruncate(self._fd, self.size - self._shift)
+                raise self._failure(error) from None
+            self.size += len(batch) + 1
+
+    def replace_start(self, first: Batch, trimmed: Trimmed) -> None:
+        """Put one line in place of the first `trimmed.size_bytes`, or raise and leave the file as it was."""
+        head = msgspec.json.encode(msgspec.structs.replace(first, format=TRIMMED_FORMAT, trimmed=trimmed)) + b"\n"
+        with self._lock:
+            rest = os.pread(self._fd, self.size - trimmed.size_bytes, trimmed.size_bytes - self._shift)
+            earlier_fd, self._fd = self._fd, self._publish(head + rest, sync=True)
+            self._shift = trimmed.size_bytes - len(head)
+            os.close(earlier_fd)
 
     def close(self) -> None:
         os.close(self._fd)
+
+    def _publish(self, content: bytes, sync: bool = False) -> int:
+        """The file is locked before it gets its name, so that no loader takes it for a dead run's."""
+        draft, fd = self.path.with_suffix(".new"), None
+        try:
+            fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            _write_all(fd, content)
+            if sync:
+                os.fsync(fd)
+            draft.rename(self.path)
+        except OSError as error:
+            if fd is not None:
+                os.close(fd)
+                draft.unlink(missing_ok=True)
+            raise self._failure(error) from None
+        return fd
 
     def _failure(self, error: OSError) -> CannotMeasure:
         return CannotMeasure(
@@ -94,14 +141,23 @@ class JournalWriter:
         )
 
 
+def _write_all(fd: int, content: bytes) -> None:
+    rest = memoryview(content)
+    while rest:
+        rest = rest[os.write(fd, rest) :]
+
+
 class JournalReader:
-    """Follows a journal from a byte offset. A line without its newline is left for later."""
+    """Follows a journal from an offset. A line without its newline is left for later.
+
+    A batch with `trimmed` is given only if lines were trimmed before this reader came to them.
+    """
 
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path
         self.offset = offset
         self.damaged_lines = 0
-        self.torn = False
+        self.torn_bytes = 0
 
     def batches(self) -> Iterator[Batch]:
         try:
@@ -109,13 +165,18 @@ class JournalReader:
         except FileNotFoundError:
             return
         with file:
-            file.seek(self.offset)
+            first_line, place = file.readline(), self.offset
+            if (head := self._head(first_line)) and head.trimmed:
+                if self.offset < head.trimmed.size_bytes:
+                    self.offset = head.trimmed.size_bytes
+                    yield head
+                place = self.offset - head.trimmed.size_bytes + len(first_line)
+            file.seek(place)
+            self.torn_bytes = 0
             for line in file:
-                self.torn = not line.endswith(b"\n")
-                if self.torn:
+                if not line.endswith(b"\n"):
+                    self.torn_bytes = len(line)
                     return
-                if self.offset == 0:
-                    self._check_format(line)
                 self.offset += len(line)
                 try:
                     batch = _decode(line)
@@ -124,13 +185,14 @@ class JournalReader:
                 else:
                     yield batch
 
-    def _check_format(self, line: bytes) -> None:
+    def _head(self, line: bytes) -> Batch | None:
         try:
             version = msgspec.json.decode(line, type=_Head).format
+            if version <= TRIMMED_FORMAT:
+                return _decode(line) if version == TRIMMED_FORMAT else None
         except (ValueError, RecursionError):
-            return
-        if version > FORMAT:
-            raise BadInput(f"{self.path} was written by a newer tidegauge. Upgrade tidegauge to read it.")
+            return None
+        raise BadInput(f"{self.path} was written by a newer tidegauge. Upgrade tidegauge to read it.")
 
 
 class _Head(msgspec.Struct):

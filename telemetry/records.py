@@ -443,6 +443,16 @@ class Result(Record):
     figures: dict[str, Any]
 
 
+class Trimmed(Record):
+    """What stands for the start of a journal once that is in the store, so that live totals stay whole."""
+
+    size_bytes: int = 0
+    outcomes: dict[Outcome, int] = {}
+    output_tokens: int = 0
+    open_request_ids: set[str] = set()
+    proxied: set[str] = set()
+
+
 class Batch(Record):
     """One line of a journal. `opened` holds requests that have started and not yet ended."""
 
@@ -463,4 +473,4 @@ class Batch(Record):
     results: list[Result] = []
     gpu_samples: list[GpuSample] = []
     gpu_processes: list[GpuProcess] = []
-    trimmed_bytes: int | None = None  # in a journal's first line: how much of its start is gone, being in the store
+    trimmed: Trimmed | None = None  # only in a journal's first line

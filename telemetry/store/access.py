@@ -8,7 +8,7 @@ import msgspec
 
 from telemetry.errors import BadInput, StoreUnavailable, suggestion
 from telemetry.journal import JournalReader, journal_path, journals_by_run
-from telemetry.records import Run
+from telemetry.records import Batch, Run
 from telemetry.store.db import Db, connect, in_memory
 from telemetry.store.loader import catch_up, load_run
 
@@ -42,7 +42,10 @@ def reading_run(store: Path, reference: str | None) -> Iterator[tuple[Db, Run]]:
             db = in_memory()
             db.unavailable = str(unavailable)
             stack.enter_context(closing(db.connection))
-            load_run(db, run.run_id, journals_by_run(store).get(run.run_id, []))
+            paths = journals_by_run(store).get(run.run_id, [])
+            load_run(db, run.run_id, paths)
+            if any((head := _first_batch(path)) and head.trimmed for path in paths):
+                raise  # the journal has only the run's end
             reference = run.run_id
         yield db, find_run(db, reference)
 
@@ -57,8 +60,12 @@ def check_store(store: Path) -> None:
             raise
 
 
+def _first_batch(path: Path) -> Batch | None:
+    return next(JournalReader(path).batches(), None)
+
+
 def _journalled_run(store: Path, reference: str | None) -> Run | None:
-    heads = (next(JournalReader(journal_path(store, run_id)).batches(), None) for run_id in journals_by_run(store))
+    heads = (_first_batch(journal_path(store, run_id)) for run_id in journals_by_run(store))
     runs = [head.run for head in heads if head and head.run and reference in (None, head.run.run_id, head.run.name)]
     return max(runs, key=lambda run: run.created_at, default=None)
 

@@ -7,7 +7,7 @@ row. Once a run's main journal has no writer, the run is closed: what was still 
 from collections.abc import Iterator
 from pathlib import Path
 
-from telemetry.journal import MAIN, JournalReader, is_live, journals_by_run
+from telemetry.journal import MAIN, JournalReader, is_live, journals_by_run, note_loaded, remove_journal
 from telemetry.records import Batch, Cancellation, EventCode, RunSource
 from telemetry.sql import quote
 from telemetry.store.db import Db
@@ -23,9 +23,12 @@ _APPENDED = (
 
 def catch_up(db: Db, store: Path) -> None:
     for run_id, paths in journals_by_run(store).items():
-        if load_run(db, run_id, paths):
-            for path in paths:
-                path.unlink(missing_ok=True)
+        is_over = load_run(db, run_id, paths)
+        for path in paths:
+            if is_over:
+                remove_journal(path)
+            else:
+                note_loaded(path, _loaded_bytes(db, path))
 
 
 def load_run(db: Db, run_id: str, paths: list[Path]) -> bool:
@@ -41,28 +44,37 @@ def load_run(db: Db, run_id: str, paths: list[Path]) -> bool:
     return not live
 
 
+def _loaded_bytes(db: Db, path: Path) -> int:
+    return int(db.value("SELECT loaded_bytes FROM journals WHERE name = ?", path.name) or 0)
+
+
 def _load_file(db: Db, run_id: str, path: Path, ended: bool) -> None:
-    offset = db.value("SELECT loaded_bytes FROM journals WHERE name = ?", path.name) or 0
-    reader = JournalReader(path, offset)
+    reader = JournalReader(path, _loaded_bytes(db, path))
     for batches, last in _chunks(reader):
         skipped, reader.damaged_lines = reader.damaged_lines, 0
-        if last and ended and reader.torn:
+        if last and ended and reader.torn_bytes:
             skipped += 1
-            reader.offset = path.stat().st_size
+            reader.offset += reader.torn_bytes
         if not batches and not skipped:
             continue
         with db.transaction():
             _insert(db, run_id, batches)
             if skipped:
-                db.execute(
-                    f"INSERT INTO events (run_id, ts, source, code, text) "
-                    f"SELECT ?, coalesce({_last_heard(run_id)}, now()), 'tidegauge', ?, ?",
-                    run_id,
-                    EventCode.JOURNAL_DAMAGE,
-                    f"{skipped} torn or damaged journal line(s) were skipped",
-                )
+                _note_damage(db, run_id, f"{skipped} torn or damaged journal line(s) were skipped")
+            if any(batch.trimmed for batch in batches):
+                _note_damage(db, run_id, "earlier records went into another copy of the store, and are not in this one")
             db.execute("DELETE FROM journals WHERE name = ?", path.name)
             db.execute("INSERT INTO journals VALUES (?, ?)", path.name, reader.offset)
+
+
+def _note_damage(db: Db, run_id: str, text: str) -> None:
+    db.execute(
+        f"INSERT INTO events (run_id, ts, source, code, text) "
+        f"SELECT ?, coalesce({_last_heard(run_id)}, now()), 'tidegauge', ?, ?",
+        run_id,
+        EventCode.JOURNAL_DAMAGE,
+        text,
+    )
 
 
 def _chunks(reader: JournalReader) -> Iterator[tuple[list[Batch], bool]]:

@@ -19,11 +19,14 @@ HERE = Path(__file__).parent
 RELEASE = HERE / "1acadf3"
 CHANGED_ON_PURPOSE = {
     "python_names/OpenAIUser/chat/fields/0": "the place of **fields, which now follows more keywords",
+    "commands/import/0/1": "whether a file is required, which it is not with --prometheus",
     "tables/requests/worker/2": "how many rows have a worker: those from a log now have `log_role` and `log_key`",
     "importing/report long/json/run/version": "the version that made the run",
     "importing/report untidy/json/run/version": "the same",
     "reading/postmortem */ruled_out/saturation/evidence": "a sentence, which no longer gives one wait for all sizes",
-    "reading/postmortem */not_checked/saturation/needs": "a sentence",
+    "reading/postmortem */not_checked/*/needs": "a sentence, which names every source that is read now",
+    "reading/postmortem */ruled_out/mixed_counters/evidence": "a sentence, which no longer takes the proxy for nginx",
+    "reading/postmortem */ruled_out/proxy_lag/evidence": "the same",
     "reading/postmortem fpga-logs/json/findings/saturation 0/title": "a queue is no longer called an overload",
     "reading/postmortem logs/json/findings/outage 0/observed": "it counts a request that was already open, too",
     "reading/postmortem --since */impact/slow_above_ms": "a span takes its baseline from the runs as a whole",

@@ -24,6 +24,7 @@ from telemetry.serving import Listener, until_stopped
 from telemetry.store.access import check_store
 from telemetry.units import parse_duration_s
 from tidegauge.workflows.runs import new_run
+from tidegauge.workflows.upkeep import kept_small
 from tidegauge.workflows.watched import Watched
 
 _SETTLE_S = 0.05  # for the handlers of the dropped connections to close their requests
@@ -65,7 +66,7 @@ async def _journalled(run: Run, options: ObserverOptions, watched: Watched) -> A
         contextlib.closing(JournalWriter(journal_path(options.store, run.run_id, "scraper"), Batch())) as scrapes,
     ):
         scraper = Scraper(watched.replicas, watched.nodes, scrapes.append, warn, options.tls, options.key, watched.gpus)
-        with scraper.in_background():
+        with scraper.in_background(), kept_small([journal, scrapes], options.store):
             yield journal
         run.status = RunStatus.FINISHED if run.status == RunStatus.RUNNING else run.status
         run.ended_at, run.simulated = time.time(), run.simulated or scraper.simulated

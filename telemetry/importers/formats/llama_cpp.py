@@ -17,7 +17,7 @@ _SIGNS = {
     EventCode.SERVER_STOPPING: re.compile(r"srv +[\w()]*: .{0,20}cleaning up before exit"),
     EventCode.SERVER_DIED: re.compile(
         r"\S*\s?GGML_ASSERT|\S*\s?CUDA error|terminate called|Segmentation fault"
-        r"|.{0,20}exiting due to \w+ loading error"
+        rf"|{_SOURCE}failed to load model|.{{0,20}}exiting due to \w+ loading error"
     ),
 }
 

@@ -15,7 +15,7 @@ SLACK = timedelta(seconds=5)
 
 def load(cli, name, with_store=True):
     folder = INCIDENTS / name
-    logs, into = [*folder.glob("*.log"), *folder.glob("*.jsonl.gz")], None
+    logs, into = [*folder.glob("*.log"), *folder.glob("*.jsonl.gz"), *folder.glob("*.csv")], None
     if with_store and (folder / "store.duckdb.gz").exists():
         cli.store.write_bytes(gzip.decompress((folder / "store.duckdb.gz").read_bytes()))
         into = cli.sql("SELECT run_id FROM runs")[0]["run_id"]
@@ -29,8 +29,7 @@ def edges(span):
 
 
 def assert_tells(report, truth):
-    # The GPU's own readings are not stored, and without them a neighbour on it is a slowdown.
-    causes = [cause.replace("gpu_contention", "slowdown") for cause in truth["causes"]]
+    causes = truth["causes"]
     assert [(i["cause"], i["subject"]) for i in report["incidents"]] == [(c, truth["subject"]) for c in causes]
     assert report["quiet"] == (not causes)
     for incident in report["incidents"]:
