@@ -52,6 +52,7 @@ def load(cli):
 
     load.write = lambda name, data: (cli.folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
     load.report = lambda **options: tidegauge.report(store=cli.store, **options)
+    load.postmortem = lambda: tidegauge.postmortem(store=cli.store)
     load.sql = lambda query: [tuple(row.values()) for row in tidegauge.sql(query, cli.store)]
     return load
 

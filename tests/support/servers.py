@@ -10,6 +10,7 @@ import subprocess
 import threading
 import urllib.error
 import urllib.request
+from datetime import UTC, datetime
 
 from support.paths import CAPTURES, ROOT
 from support.processes import wait_for
@@ -120,14 +121,22 @@ def nginx(binary, folder, upstreams, fail_timeout_s=30, listen="", location="pro
 
 
 @contextlib.contextmanager
-def running(command, port, **options):
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options)
+def running(command, port, log=None, **options):
+    """With a `log`, its output goes there as `docker logs -t` would give it."""
+    output = subprocess.PIPE if log else subprocess.DEVNULL
+    process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, text=True, **options)
+    stamped = (f"{datetime.now(UTC).isoformat()} {line}" for line in process.stdout or ())
+    copier = threading.Thread(target=lambda: log and log.writelines(stamped))
+    copier.start()
     try:
         wait_for(lambda: listening(port))
         yield process
     finally:
         process.kill()
         process.wait()
+        copier.join()
+        if process.stdout:
+            process.stdout.close()
 
 
 def post(port, body=b'{"messages": [{"role": "user", "content": "my secret"}], "max_tokens": 1}', **headers):
@@ -154,10 +163,10 @@ def page(url):
 
 
 @contextlib.contextmanager
-def llama_server(binary, model_file, options=""):
+def llama_server(binary, model_file, options="", log=None):
     port = free_port()
     flags = f"--host 127.0.0.1 --port {port} -c 4096 -np 2 -t 1 --metrics {options}".split()
-    with running([binary, "-m", model_file, *flags], port):
+    with running([binary, "-m", model_file, *flags], port, log):
         wait_for(lambda: page(f"http://127.0.0.1:{port}/health"))
         yield f"http://127.0.0.1:{port}"
 

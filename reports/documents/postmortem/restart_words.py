@@ -40,20 +40,24 @@ def _restart_title_and_observed(facts: Restart, setting: Setting) -> tuple[str, 
         f"systemd{f' on {facts.host}' if facts.host else ''} saw it stop at {start}",
     )
     restarted = f"{name} restarted, taking {setting.lasting}"
+    gone = f"{name} went down, and was not back {setting.lasting} later"
+    if setting.finding.end_s - setting.finding.start_s < 1:
+        gone = f"{name} went down as the evidence ends"
     new_counters = f"It last answered at {last_up}, and was back at {end} with new counters."
     return {
         RestartSign.NEW_COUNTERS: (restarted, new_counters),
         RestartSign.BETWEEN_RUNS: (f"{name} restarted between two runs", new_counters),
         RestartSign.FAILING_HEALTH: (
-            f"{name} went down, and was not back {setting.lasting} later",
+            gone,
             f"It last passed its health check at {last_up}, and was still failing it when the data ends.",
         ),
         RestartSign.FPGA_COUNTERS: (restarted, f"Its counters fell back to zero between {start} and {end}."),
         RestartSign.UNIT_STARTED: (restarted, f"{systemd}, and started it at {end}. Loading a model takes longer."),
         RestartSign.UNIT_FAILED: (f"{setting.subject} failed to start", f"{systemd}, and could not start it."),
         RestartSign.SERVER_LOG: (
-            restarted if facts.came_back else f"{name} went down, and was not back {setting.lasting} later",
-            f"By its own log, it went down near {start}, and was {'ready' if facts.came_back else 'down'} at {end}.",
+            restarted if facts.came_back else gone,
+            f"By its own log, it went down near {start}"
+            + (f", and was ready at {end}." if facts.came_back else ", and did not become ready."),
         ),
         RestartSign.HOST_JOURNAL: (restarted, f"Its journal's last line was at {start}, and it booted at {end}."),
         RestartSign.HOST_BOOT_TIME: (restarted, f"It was last read at {last_up}, and booted at {end}."),
