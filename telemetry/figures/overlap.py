@@ -106,12 +106,12 @@ def _from_gauges(db: Db, readings: Readings) -> Service | None:
     rows = f"(SELECT {readings.moment} AS moment, ts, replica, running, waiting FROM {readings.rows})"
     peak, empty_share = db.values(
         f"""WITH sums AS MATERIALIZED (
-                SELECT moment, sum(running) AS running, sum(waiting) AS waiting,
+                SELECT moment, max(running) AS busiest, sum(running) AS running, sum(waiting) AS waiting,
                     count(*) = bit_count(bit_or(1::BIGINT << ({places} % 62))) AS is_once FROM {rows} GROUP BY moment),
             lasts AS (
                 SELECT moment, arg_max(running, ts) AS running, arg_max(waiting, ts) AS waiting FROM {rows}
                 WHERE moment IN (SELECT moment FROM sums WHERE NOT is_once) GROUP BY moment, replica)
-            SELECT max(running)::BIGINT, avg((waiting = 0)::INT) FROM (
+            SELECT greatest(max(running), (SELECT max(busiest) FROM sums))::BIGINT, avg((waiting = 0)::INT) FROM (
                 SELECT running, waiting FROM sums WHERE is_once
                 UNION ALL SELECT sum(running), sum(waiting) FROM lasts GROUP BY moment)"""
     )

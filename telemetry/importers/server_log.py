@@ -22,6 +22,7 @@ _UVICORN_SIGNS = {
 }
 _ENDS = (EventCode.SERVER_STOPPING, EventCode.SERVER_DIED)
 _ONE_START_S = 10
+_TELLS_APART_S = 1e-5  # two readings of a replica at one time would be stored as one
 
 
 class Message(NamedTuple):
@@ -37,7 +38,7 @@ class Replica:
     name: str
     last_s: float = 0
     state: Event | None = None
-    read_in_second: dict[int, int] = field(default_factory=dict)  # by engine
+    last_kept: dict[int, Sample] = field(default_factory=dict)  # by engine
     busy_slots: set[str] = field(default_factory=set)
 
 
@@ -96,9 +97,13 @@ class _ServerLogParser:
         return None
 
     def _once_a_second(self, sample: Sample, message: Message, replica: Replica) -> Sample | None:
-        if replica.read_in_second.get(message.engine) == (second := int(sample.ts)):
-            return None
-        replica.read_in_second[message.engine] = second
+        """A second reading in one second is kept only if it is busier, so that the peak is not lost."""
+        last = replica.last_kept.get(message.engine)
+        if last and int(last.ts) == int(sample.ts):
+            if (sample.running or 0) <= (last.running or 0):
+                return None
+            sample.ts = max(sample.ts, last.ts + _TELLS_APART_S)
+        replica.last_kept[message.engine] = sample
         sample.replica += f" engine {message.engine}" if message.engine else ""
         sample.interval_s = READING_EVERY_S
         return sample

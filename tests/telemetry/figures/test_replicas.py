@@ -1,5 +1,7 @@
 import csv
 
+import pytest
+
 from reports.analysis.diagnosis.postmortem import diagnose
 from support.paths import CAPTURES
 from support.rows import T0, plant
@@ -32,3 +34,13 @@ def test_the_captured_scrapes_through_a_proxy_are_never_one_replica(db):
     found = replica_figures(db, Scope(("run",)), None)
     assert (found.each, found.proxied) == ([], ["p"])
     assert [incident.cause.code for incident in diagnose(db, [run], Scope(("run",))).incidents] == ["mixed_counters"]
+
+
+def test_the_mean_time_in_each_phase_is_of_the_requests_that_finished_while_watched(db):
+    def reading(n):
+        spent = {"finished_total": 500 + 2 * n, "queue_s_total": 900 + n, "prefill_s_total": 0.2 * n}
+        return Sample(T0 + n, "a", output_tokens_total=n, other_signals=spent | {"decode_s_total": 8 * n})
+
+    plant(db, samples=list(map(reading, range(11))))
+    found = replica_figures(db, Scope(("run",)), None).each[0].readings
+    assert [found.queue_ms_mean, found.prefill_ms_mean, found.decode_ms_mean] == pytest.approx([500, 100, 4000])

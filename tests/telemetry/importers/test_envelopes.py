@@ -87,4 +87,4 @@ def test_a_dash_reads_standard_input(cli, pack):
 
 
 def test_empty_standard_input_is_refused(cli):
-    assert "standard input" in cli.error("import -", stdin=subprocess.DEVNULL)
+    assert "nothing to import in stdin" in cli.error("import -", stdin=subprocess.DEVNULL)

@@ -77,6 +77,14 @@ def test_a_watchdog_and_a_host_short_of_memory(cli, program):
     assert "disable --now" in report["findings"][0]["remedy"]
 
 
+def test_a_gb10_whose_clock_sticks(cli):
+    with simulator("gb10", speed=20, replicas=1, faults=["stuck-clock@22s+16s"]) as sim:
+        flags = f"--target {sim.target} --replica {sim.replicas[0]} --gpu {sim.gpus[0]} --name day"
+        report = cli.json(f"run synthetic {flags} --users 3 --duration 42s --output-tokens 200")
+    assert report["joules_per_output_token"] > 0
+    assert [(item["harm"], item["cause"]) for item in explained(cli)["incidents"]] == [("slow", "gpu_throttled")]
+
+
 def test_a_proxy_that_holds_streams_back(cli, program):
     holds_back = "proxy_buffer_size 256k; proxy_buffers 4 256k; proxy_busy_buffers_size 512k;"
     with (

@@ -75,6 +75,13 @@ def test_a_kill_leaves_only_a_new_start(load, words):
     assert spans(report) == near(("restart", 100, 170))
 
 
+def test_slots_that_fill_and_empty_within_a_second_still_count_for_the_peak(load):
+    starts = [f"slot launch_slot_: id  {slot} | task 7 | processing task" for slot in range(3)]
+    ends = [f"slot      release: id  {slot} | task 7 | stop processing" for slot in range(3)]
+    from_log(load, LLAMA_CPP, [*((0, line) for line in starts + ends), (5, "busy")])
+    assert load.report()["concurrency"]["peak_inferences"] == 3
+
+
 def test_a_model_that_never_loads_is_a_restart_loop(load):
     failing = ["starting", "srv    load_model: failed to load model, '/models/m.gguf'", "stops"]
     report = from_log(load, LLAMA_CPP, [(30 * n + k, what) for n in range(5) for k, what in enumerate(failing)])
@@ -134,7 +141,7 @@ JOURNALS = {
     ),
     "an OOM kill": (
         [*CHATTER, (100, "a", "kernel", "Out of memory: Killed process 7 (VLLM::EngineCor) total-vm:1kB"), *RESTART],
-        [("memory_pressure", 100, 100), ("restart", 101, 110)],
+        [("restart", 101, 110), ("memory_pressure", 100, 100)],
         "--gpu-memory-utilization",
     ),
     "an Xid": (
