@@ -35,6 +35,7 @@ class Signal:
     # Its names in each exporter. The first that a page has is used, matched exactly: counters have `_created` twins.
     exporter_names: tuple[str, ...]
     combine: Callable[[list[float]], float] = sum  # over its labels, such as a server's engines
+    can_fall: bool = False  # a counter whose fall is no sign of a restart
     of_host: bool = False  # a host's signal is a resource that runs out, so its chart keeps the lowest values
     chart: SignalChart | None = None
     on_metrics_page: bool = False  # the dashboard's /metrics
@@ -68,6 +69,12 @@ class Signal:
 
 def _counter(name: str, *exporter_names: str) -> Signal:
     return Signal(name=name, kind=SignalKind.COUNTER, exporter_names=exporter_names)
+
+
+def _time_spent(phase: str) -> Signal:
+    """For a request that skipped a phase, vLLM subtracts from a time that it never set, and adds nonsense."""
+    exporter_name = f"vllm:request_{phase}_time_seconds_sum"
+    return Signal(name=f"{phase}_s_total", kind=SignalKind.COUNTER, exporter_names=(exporter_name,), can_fall=True)
 
 
 def _of_host(name: str, exporter_name: str) -> Signal:
@@ -132,6 +139,7 @@ MEMORY_TOTAL = _of_host("memory_total_bytes", "node_memory_MemTotal_bytes")
 SWAP_FREE = _of_host("swap_free_bytes", "node_memory_SwapFree_bytes")
 SWAP_TOTAL = _of_host("swap_total_bytes", "node_memory_SwapTotal_bytes")
 HOST_BOOTED = _of_host("host_booted_s", "node_boot_time_seconds")
+PHASES = ("queue", "prefill", "decode")  # where the time of a finished request went
 
 SIGNALS = (
     RUNNING,
@@ -156,10 +164,7 @@ SIGNALS = (
     _counter("draft_tokens_total", "vllm:spec_decode_num_draft_tokens_total"),
     _counter("accepted_tokens_total", "vllm:spec_decode_num_accepted_tokens_total"),
     REQUESTS,
-    # Where the time of finished requests went
-    _counter("queue_s_total", "vllm:request_queue_time_seconds_sum"),
-    _counter("prefill_s_total", "vllm:request_prefill_time_seconds_sum"),
-    _counter("decode_s_total", "vllm:request_decode_time_seconds_sum"),
+    *map(_time_spent, PHASES),
     _counter("finished_total", "vllm:request_queue_time_seconds_count"),
     MEMORY_AVAILABLE,
     MEMORY_TOTAL,

@@ -70,11 +70,13 @@ class Readings:
         return f"{_BLOCK} IN ({', '.join(map(str, [-1, *(self.uneven_blocks or ())]))})"
 
     def _ends_of_even_blocks(self, counters: Sequence[Signal]) -> str:
-        rising = {"ts": "ts", **{signal.name: signal.sql for signal in (PROCESS_STARTED, OUTPUT_TOKENS, *counters)}}
-        ends = ", ".join(f"max({sql}) AS {name}" for name, sql in rising.items())
+        ends = ", ".join(
+            f"{f'arg_max({signal.sql}, ts)' if signal.can_fall else f'max({signal.sql})'} AS {signal.name}"
+            for signal in dict.fromkeys((PROCESS_STARTED, OUTPUT_TOKENS, *counters))
+        )
         others = ", ".join(f"{quote(counter.name)}: {counter.name}" for counter in counters if not counter.has_column)
         return f"""SELECT *{f", MAP {{{others}}} AS other_signals" if others else ""} FROM (
-            SELECT run_id, replica, {ends}, {", ".join(f"max({name}) AS {name}" for name in _PEAKS)}
+            SELECT run_id, replica, max(ts) AS ts, {ends}, {", ".join(f"max({name}) AS {name}" for name in _PEAKS)}
             FROM {self.rows} WHERE NOT {self._is_uneven} GROUP BY run_id, replica, {_BLOCK})"""
 
 

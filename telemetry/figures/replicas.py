@@ -6,14 +6,17 @@ from telemetry.figures.readings import Readings, readings_in
 from telemetry.figures.scope import Scope
 from telemetry.records import EventCode
 from telemetry.results import FigureSource, ReplicaFigures, Replicas
+from telemetry.signals import PHASES
 from telemetry.sql import quote
 from telemetry.store.db import Db
 from telemetry.units import ratio
 
 _MOST_BACKENDS = 100
-# Over rows of growth: the mean time that a finished request spent in each phase, by the server's own count.
+# Over rows of growth: the mean time that a finished request spent in each phase, by the server's own count. What one
+# phase has too little the next has too much, so a row in which any is negative counts for none.
+_IF_SOUND = f"FILTER (least({', '.join(f'{phase}_s' for phase in PHASES)}) >= 0)"
 TIME_SPENT_SQL = ", ".join(
-    f"1000 * sum({phase}_s) / nullif(sum(finished), 0) AS {phase}_ms_mean" for phase in ("queue", "prefill", "decode")
+    f"1000 * sum({phase}_s) {_IF_SOUND} / nullif(sum(finished) {_IF_SOUND}, 0) AS {phase}_ms_mean" for phase in PHASES
 )
 
 

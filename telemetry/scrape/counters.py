@@ -43,7 +43,8 @@ def _change(signal: Signal, earlier: Sample, later: Sample) -> float | None:
 
 def has_restarted(earlier: Sample, later: Sample) -> bool:
     has_new_start = abs(_change(PROCESS_STARTED, earlier, later) or 0) > SAME_START_S
-    return has_new_start or any((_change(counter, earlier, later) or 0) < 0 for counter in COUNTERS)
+    changes = (_change(counter, earlier, later) for counter in COUNTERS if not counter.can_fall)
+    return has_new_start or any((change or 0) < 0 for change in changes)
 
 
 def growth(counter: Signal, earlier: Sample, later: Sample, least_gap_s: float = GAP_S) -> float | None:
@@ -60,11 +61,11 @@ def growth_sql(samples: str, least_gap_s: float = GAP_S, counters: Sequence[Sign
     """Each reading, with `restarted`, the `span_s` since the last, and each counter's `growth_column`."""
     changes = ", ".join(f"{counter.sql} - lag({counter.sql}) OVER w AS {counter.growth_column}" for counter in counters)
     columns = [counter.growth_column for counter in counters]
-    has_fallen = " OR ".join(f"coalesce({column} < 0, false)" for column in columns)
+    falls = [f"coalesce({counter.growth_column} < 0, false)" for counter in counters if not counter.can_fall]
     is_gap = f"span_s > greatest({least_gap_s}, {_INTERVALS_IN_A_GAP} * interval_s)"
     known = ", ".join(f"if(restarted OR {is_gap}, NULL, {column}) AS {column}" for column in (*columns, "span_s"))
     return f"""SELECT * REPLACE ({known}) FROM (
-        SELECT *, has_new_start OR {has_fallen} AS restarted FROM (
+        SELECT *, {" OR ".join(["has_new_start", *falls])} AS restarted FROM (
             SELECT *, epoch(ts - lag(ts) OVER w) AS span_s, {has_new_start_sql("w")} AS has_new_start, {changes}
             FROM {samples} WHERE {IS_READING_SQL} WINDOW w AS ({_IN_ORDER_SQL})))"""
 

@@ -86,12 +86,17 @@ def reader_for(line: Line, log_format: str | None) -> Callable[[Line], Fields] |
     """A reader for lines like this one, if it is from an access log."""
     for opening in (log_format, *_OPENINGS) if log_format else _OPENINGS:
         pattern = compile_format(opening, open_ended=opening is not log_format)
-        if (found := pattern.fullmatch(line.text)) and re.fullmatch(r"\d{3}", found["status"]):
+        if (found := pattern.fullmatch(line.text)) and _is_likely(found.groupdict()):
             layout = _layout(found.groupdict().get(UNNAMED) or "")
             return functools.partial(_read_text, compile_format(opening + layout, True) if layout else pattern, pattern)
     fields = _read_json(line) if line.fields else {}
     is_of_a_request = fields.keys() & {"request", "request_uri", "request_time"}
     return _read_json if fields.keys() & TIMES and is_of_a_request and fields.get("status", "").isdecimal() else None
+
+
+def _is_likely(fields: Fields) -> bool:
+    """The shortest opening fits any line whose third word is a number, so its time must be one too."""
+    return bool(re.fullmatch(r"\d{3}", fields["status"]) and re.fullmatch(r"[\d.]+", fields.get("msec", "0")))
 
 
 def _layout(rest: str) -> str:

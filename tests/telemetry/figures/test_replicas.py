@@ -36,11 +36,14 @@ def test_the_captured_scrapes_through_a_proxy_are_never_one_replica(db):
     assert [incident.cause.code for incident in diagnose(db, [run], Scope(("run",))).incidents] == ["mixed_counters"]
 
 
-def test_the_mean_time_in_each_phase_is_of_the_requests_that_finished_while_watched(db):
+@pytest.mark.parametrize("misplaced_s", [0, 2100], ids=["sound", "a request with no time of scheduling"])
+def test_the_mean_time_in_each_phase_is_of_the_requests_that_finished_while_watched(db, misplaced_s):
     def reading(n):
-        spent = {"finished_total": 500 + 2 * n, "queue_s_total": 900 + n, "prefill_s_total": 0.2 * n}
-        return Sample(T0 + n, "a", output_tokens_total=n, other_signals=spent | {"decode_s_total": 8 * n})
+        moved_s = misplaced_s * (n > 5)
+        spent = {"queue_s_total": 900 + n - moved_s, "prefill_s_total": 0.2 * n + moved_s, "decode_s_total": 8 * n}
+        return Sample(T0 + n, "a", output_tokens_total=n, finished_total=500 + 2 * n, **spent)
 
     plant(db, samples=list(map(reading, range(11))))
     found = replica_figures(db, Scope(("run",)), None).each[0].readings
     assert [found.queue_ms_mean, found.prefill_ms_mean, found.decode_ms_mean] == pytest.approx([500, 100, 4000])
+    assert found.restarts == 0

@@ -39,4 +39,4 @@ def test_vllm_says_where_its_requests_time_went():
     page = (CAPTURES / "openai/vllm-metrics-busy.prom").read_text()
     written = {line.split("{")[0]: float(line.split()[-1]) for line in page.splitlines() if line.startswith("vllm:")}
     for phase in ("queue", "prefill", "decode"):
-        assert by_name(page)[f"{phase}_s_total"] == written[f"vllm:request_{phase}_time_seconds_sum"] > 0
+        assert by_name(page)[f"{phase}_s_total"] == written[f"vllm:request_{phase}_time_seconds_sum"] != 0

@@ -1,6 +1,5 @@
 """Causes that look alike, told apart on servers with a few slots each and a queue."""
 
-
 import pytest
 
 from support.findings import explain

@@ -79,7 +79,7 @@ def test_slots_that_fill_and_empty_within_a_second_still_count_for_the_peak(load
     starts = [f"slot launch_slot_: id  {slot} | task 7 | processing task" for slot in range(3)]
     ends = [f"slot      release: id  {slot} | task 7 | stop processing" for slot in range(3)]
     from_log(load, LLAMA_CPP, [*((0, line) for line in starts + ends), (5, "busy")])
-    assert load.report()["concurrency"]["peak_inferences"] == 3
+    assert load.report()["peak_inferences"] == 3
 
 
 def test_a_model_that_never_loads_is_a_restart_loop(load):
