@@ -133,7 +133,7 @@ def test_a_real_prometheus_shows_the_outage_that_watch_saw(cli, program):
     assert "restart" in json.dumps(night)
     backfilled = tidegauge.report("backfilled", store=cli.store, since=watched["run"]["started_at"])
     assert backfilled["run"]["simulated"]
-    assert [gpu["host"] for gpu in backfilled["gpus"]] == [gpu["host"] for gpu in watched["gpus"]]
+    assert [gpu["host"] + "/gpu" for gpu in backfilled["gpus"]] == [gpu["host"] for gpu in watched["gpus"]]
     rates = [
         [replica["output_tokens_per_s"] for replica in report["replicas"]["each"]] for report in (watched, backfilled)
     ]
