@@ -8,7 +8,6 @@ from reports.analysis.diagnosis.postmortem import diagnose
 from reports.analysis.report import run_report, stored_run_verdict
 from reports.analysis.trends import TREND_NIGHTS, stored_nights
 from reports.blocks import Block, Bullets, Chart, Document, Heading, Link, Table, Text
-from reports.charts.data import Mark
 from reports.charts.panels import event_marks, run_charts
 from reports.charts.results import trend_charts
 from reports.documents.ceiling import ceiling_blocks
@@ -66,7 +65,7 @@ def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> D
     rows_read = sum(db.value(f"SELECT count(*) FROM {scope.table(table)}") for table in ("requests", "samples"))
     is_small = rows_read <= PEAKS_AT_ONCE_ROWS
     with ThreadPoolExecutor(1) as helper:  # drawing takes one core, and the figures the rest
-        charts = helper.submit(db.beside, _drawn_charts, scope, span_s, marks, width_px)
+        charts = [helper.submit(_drawn, chart, width_px) for chart in run_charts(Series(db, scope, *span_s), marks)]
         report = diagnosis.report if diagnosis else run_report(db, run, scope, with_peaks=is_small)
     page.blocks += caveats(report)
     if zoomed:
@@ -74,7 +73,7 @@ def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> D
     if diagnosis and diagnosis.incidents:
         shown = enumerate(diagnosis.incidents[:_SHOWN_INCIDENTS], 1)
         page.blocks.append(Bullets([f"Incident {n}: {incident_sentence(diagnosis, one)}" for n, one in shown]))
-    page.blocks += charts.result()
+    page.blocks += [chart.result() for chart in charts]
     if run.source is RunSource.CEILING and not zoomed:
         page.blocks += [Heading("Ceiling"), *ceiling_blocks(stored_ceiling(db, run))]
     page.blocks += report_blocks(report)
@@ -84,8 +83,8 @@ def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> D
     return page
 
 
-def _drawn_charts(db: Db, scope: Scope, span_s: tuple[float, float], marks: list[Mark], width_px: int) -> list[Chart]:
-    return [replace(chart, svg=to_svg(chart, width_px)) for chart in run_charts(Series(db, scope, *span_s), marks)]
+def _drawn(chart: Chart, width_px: int) -> Chart:
+    return replace(chart, svg=to_svg(chart, width_px))
 
 
 def _request_row(request: Request) -> list[str]:

@@ -1,6 +1,6 @@
 """The time charts of a run. Each panel lists its sources, and shows the first that has data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
 
 from reports.blocks import Chart
@@ -46,9 +46,9 @@ def panel_chart(panel: Panel | Signal, series: Series, marks: Sequence[Mark] = (
     return None
 
 
-def run_charts(series: Series, marks: Sequence[Mark] = ()) -> list[Chart]:
+def run_charts(series: Series, marks: Sequence[Mark] = ()) -> Iterator[Chart]:
     panels: list[Panel | Signal] = [*_RUN_PANELS, *(signal for signal in SIGNALS if signal.chart), *_GPU_PANELS]
-    return [chart for panel in panels if (chart := panel_chart(panel, series, marks))]
+    return (chart for panel in panels if (chart := panel_chart(panel, series, marks)))
 
 
 def _sources(panel: Panel | Signal, series: Series) -> list[_Source]:

@@ -11,14 +11,35 @@ from dataclasses import dataclass, replace
 from telemetry.figures.scope import Scope
 from telemetry.records import EventCode
 from telemetry.scrape.counters import IS_READING_SQL, MEAN_GAP_S, SAME_START_S, growth_sql, proxies_sql
-from telemetry.signals import COUNTERS, OUTPUT_TOKENS, PROCESS_STARTED, Signal
+from telemetry.signals import COUNTERS, Signal
 from telemetry.sql import is_one_of, quote, second_of
 from telemetry.store.db import Db
+from telemetry.units import iso
 
 BLOCK_S = 300
 MOST_SORTED = 200_000  # readings
 _BLOCK = f"{second_of('ts')} // {BLOCK_S}"
-_PEAKS = ("running", "waiting", "kv_used_share", "interval_s")
+PEAKS = ("running", "waiting", "kv_used_share", "interval_s")
+_MOST_RANGES = 50  # of time in one condition, which lets the store skip the rows outside them
+
+
+@dataclass(frozen=True)
+class Blocks:
+    table: str  # like `samples`, with a row for each replica's block
+    uneven: frozenset[int]
+
+    @property
+    def is_uneven(self) -> str:
+        """Of a row of either table."""
+        firsts = sorted(block for block in self.uneven if block - 1 not in self.uneven)
+        lasts = sorted(block for block in self.uneven if block + 1 not in self.uneven)
+        if len(firsts) > _MOST_RANGES:
+            return f"{_BLOCK} IN ({', '.join(map(str, sorted(self.uneven)))})"
+        ranges = (
+            f"ts >= TIMESTAMPTZ '{iso(first * BLOCK_S)}' AND ts < TIMESTAMPTZ '{iso((last + 1) * BLOCK_S)}'"
+            for first, last in zip(firsts, lasts, strict=True)
+        )
+        return f"({' OR '.join(ranges) or 'false'})"
 
 
 @dataclass(frozen=True)
@@ -28,7 +49,7 @@ class Readings:
     proxied: list[str]  # URLs that are really a proxy, whose readings are left out
     step_s: int  # from one reading to the next, at the slowest source
     is_logged: bool  # they are from servers' logs, which have no counters and are silent while a server is idle
-    uneven_blocks: list[int] | None  # None if there are too few readings to need blocks
+    blocks: Blocks | None  # None if there are too few readings to need them
 
     @property
     def has_counters(self) -> bool:
@@ -36,9 +57,21 @@ class Readings:
 
     @property
     def rows(self) -> str:
-        terms = [IS_READING_SQL, *["log_role IS NULL"] * (not self.is_logged)]
+        return f"(FROM samples WHERE {self._counts})"
+
+    @property
+    def rows_by_block(self) -> str:
+        """For counters, and for the highest of each of `PEAKS`. A row may stand for a whole block."""
+        if self.blocks is None:
+            return self.rows
+        return f"""(FROM samples WHERE {self._counts} AND {self.blocks.is_uneven}
+            UNION ALL BY NAME FROM {self.blocks.table} WHERE {self._counts} AND NOT {self.blocks.is_uneven})"""
+
+    @property
+    def _counts(self) -> str:
+        terms = [self.scope.where("samples"), IS_READING_SQL, *["log_role IS NULL"] * (not self.is_logged)]
         terms += [f"NOT {is_one_of('replica', self.proxied)}"] if self.proxied else []
-        return f"(FROM {self.scope.table('samples')} WHERE {' AND '.join(terms)})"
+        return " AND ".join(terms)
 
     @property
     def moment(self) -> str:
@@ -55,29 +88,8 @@ class Readings:
         return f"({growth_sql(self.rows, counters=counters)})"
 
     def growth_by_block(self, counters: Sequence[Signal] = COUNTERS) -> str:
-        """For sums, maxima and restarts. A row may stand for a whole block."""
-        rows = self.rows
-        if self.uneven_blocks is not None:
-            rows = f"(FROM {self.uneven_rows} UNION ALL BY NAME {self._ends_of_even_blocks(counters)})"
-        return f"({growth_sql(rows, MEAN_GAP_S, counters)})"
-
-    @property
-    def uneven_rows(self) -> str:
-        return f"(FROM {self.rows} WHERE {self._is_uneven})"
-
-    @property
-    def _is_uneven(self) -> str:
-        return f"{_BLOCK} IN ({', '.join(map(str, [-1, *(self.uneven_blocks or ())]))})"
-
-    def _ends_of_even_blocks(self, counters: Sequence[Signal]) -> str:
-        ends = ", ".join(
-            f"{f'arg_max({signal.sql}, ts)' if signal.can_fall else f'max({signal.sql})'} AS {signal.name}"
-            for signal in dict.fromkeys((PROCESS_STARTED, OUTPUT_TOKENS, *counters))
-        )
-        others = ", ".join(f"{quote(counter.name)}: {counter.name}" for counter in counters if not counter.has_column)
-        return f"""SELECT *{f", MAP {{{others}}} AS other_signals" if others else ""} FROM (
-            SELECT run_id, replica, max(ts) AS ts, {ends}, {", ".join(f"max({name}) AS {name}" for name in _PEAKS)}
-            FROM {self.rows} WHERE NOT {self._is_uneven} GROUP BY run_id, replica, {_BLOCK})"""
+        """For sums, maxima and restarts."""
+        return f"({growth_sql(self.rows_by_block, MEAN_GAP_S, counters)})"
 
 
 def readings_in(db: Db, scope: Scope) -> Readings:
@@ -85,23 +97,22 @@ def readings_in(db: Db, scope: Scope) -> Readings:
     whole = _of_runs(db, Scope(scope.run_ids))
     if scope.since_s is None and scope.until_s is None:
         return whole
-    # The first block of a part has none before it.
-    first = [] if scope.since_s is None else [int(scope.since_s) // BLOCK_S + shift for shift in (0, 1)]
-    uneven_blocks = None if whole.uneven_blocks is None else whole.uneven_blocks + first
-    return _survey(db, replace(scope, kind=None), whole.proxied, uneven_blocks)
+    # A part begins and ends inside a block, and its first whole block has none before it.
+    edges = [] if scope.since_s is None else [int(scope.since_s) // BLOCK_S + shift for shift in (0, 1)]
+    edges += [] if scope.until_s is None else [int(scope.until_s) // BLOCK_S]
+    blocks = whole.blocks and replace(whole.blocks, uneven=whole.blocks.uneven.union(edges))
+    return _survey(db, replace(scope, kind=None), whole.proxied, blocks)
 
 
 def _of_runs(db: Db, scope: Scope) -> Readings:
     """A proxy is known by its readings, or by a header that only the scraper saw."""
-    found = _survey(db, scope, [], None)
-    if sum(count for *_, count in _sources(db, scope)) > MOST_SORTED:
-        found = replace(found, uneven_blocks=_uneven_blocks(db, found))
-    samples = scope.table("samples") if found.uneven_blocks is None else found.uneven_rows
+    blocks = _blocks(db, scope) if sum(count for *_, count in _sources(db, scope)) > MOST_SORTED else None
+    samples = f"(FROM {scope.table('samples')} WHERE {blocks.is_uneven if blocks else 'true'})"
     proxied = db.remembered(
         f"""{proxies_sql(samples)}
             UNION SELECT subject FROM events WHERE {scope.runs} AND code = {quote(EventCode.PROXIED_SCRAPE)}"""
     )
-    return _survey(db, scope, sorted(url for (url,) in proxied), found.uneven_blocks)
+    return _survey(db, scope, sorted(url for (url,) in proxied), blocks)
 
 
 def _sources(db: Db, scope: Scope) -> list[tuple[str, bool, int, int]]:
@@ -111,7 +122,7 @@ def _sources(db: Db, scope: Scope) -> list[tuple[str, bool, int, int]]:
     )
 
 
-def _survey(db: Db, scope: Scope, proxied: list[str], uneven_blocks: list[int] | None) -> Readings:
+def _survey(db: Db, scope: Scope, proxied: list[str], blocks: Blocks | None) -> Readings:
     sources = [source for source in _sources(db, scope) if source[0] not in proxied]
     used = [source for source in sources if not source[1]] or sources
     return Readings(
@@ -120,22 +131,28 @@ def _survey(db: Db, scope: Scope, proxied: list[str], uneven_blocks: list[int] |
         proxied=proxied,
         step_s=max((step_s for _, _, step_s, _ in used), default=1),
         is_logged=any(is_logged for _, is_logged, *_ in used),
-        uneven_blocks=uneven_blocks if sum(count for *_, count in used) > MOST_SORTED else None,
+        blocks=blocks if sum(count for *_, count in used) > MOST_SORTED else None,
     )
 
 
-def _uneven_blocks(db: Db, readings: Readings) -> list[int]:
-    """Those in which some replica's start time moved, its count of tokens fell, or its readings began anew."""
+def _blocks(db: Db, scope: Scope) -> Blocks:
+    """A block is uneven if some replica's start time moved, its count of tokens fell, or its readings began anew."""
+    ends = {c: f"arg_max({c.sql}, ts)" if c.can_fall else f"max({c.sql})" for c in COUNTERS}
+    columns = [f"{end} AS {counter.name}" for counter, end in ends.items() if counter.has_column]
+    columns += [f"max({name}) AS {name}" for name in ("ts", "process_started_s", *PEAKS)]
+    if others := [f"{quote(counter.name)}: {end}" for counter, end in ends.items() if not counter.has_column]:
+        columns.append(f"MAP {{{', '.join(others)}}} AS other_signals")
     tokens = "output_tokens_total"
-    blocks = db.remembered(
-        f"""SELECT block FROM (
-                SELECT run_id, replica, {_BLOCK} AS block, min({tokens}) AS fewest, max({tokens}) AS most,
-                    arg_min({tokens}, ts) > fewest OR arg_max({tokens}, ts) < most AS has_fallen,
-                    min(process_started_s) AS earliest_s, max(process_started_s) AS latest_s
-                FROM {readings.rows} GROUP BY run_id, replica, block)
-            WINDOW w AS (PARTITION BY run_id, replica ORDER BY block)
-            QUALIFY has_fallen OR fewest < lag(most) OVER w OR lag(block) OVER w IS DISTINCT FROM block - 1
-                OR greatest(latest_s, lag(latest_s) OVER w) - least(earliest_s, lag(earliest_s) OVER w)
-                    > {SAME_START_S}"""
+    table = db.remembered_table(
+        f"""SELECT run_id, replica, log_role, {_BLOCK} AS block, {", ".join(columns)},
+                min({tokens}) AS fewest, min(process_started_s) AS earliest_s,
+                arg_min({tokens}, ts) > fewest OR arg_max({tokens}, ts) < max({tokens}) AS has_fallen
+            FROM {scope.table("samples")} WHERE {IS_READING_SQL} GROUP BY run_id, replica, log_role, block"""
     )
-    return sorted({block for (block,) in blocks})
+    uneven = db.remembered(
+        f"""SELECT block FROM {table} WINDOW w AS (PARTITION BY run_id, replica, log_role ORDER BY block)
+            QUALIFY has_fallen OR fewest < lag({tokens}) OVER w OR lag(block) OVER w IS DISTINCT FROM block - 1
+                OR greatest(process_started_s, lag(process_started_s) OVER w)
+                    - least(earliest_s, lag(earliest_s) OVER w) > {SAME_START_S}"""
+    )
+    return Blocks(table, frozenset(block for (block,) in uneven))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.overlap import open_sockets, sweep
-from telemetry.figures.readings import BLOCK_S, Readings, readings_in
+from telemetry.figures.readings import BLOCK_S, PEAKS, Readings, readings_in
 from telemetry.figures.scope import Scope
 from telemetry.figures.windows import WINDOW_S
 from telemetry.metrics import Timing
@@ -130,10 +130,13 @@ class Series:
         return readings_in(self.db, self.scope)
 
     @property
+    def _is_by_block(self) -> bool:
+        return self._readings.blocks is not None and self.step_s >= BLOCK_S
+
+    @property
     def rate_span_s(self) -> int:
         """The time that each of a counter's rates is a mean over."""
-        is_by_block = self._readings.uneven_blocks is not None and self.step_s >= BLOCK_S
-        return BLOCK_S if is_by_block else self._readings.step_s
+        return BLOCK_S if self._is_by_block else self._readings.step_s
 
     def _of_readings(self, rows: str, name: str, value: str, held_s: int) -> Lines:
         """Each reading stands for `held_s`. Where that is within a bucket, a month of them is summed up at once."""
@@ -145,9 +148,10 @@ class Series:
             held_s=held_s + 1 if held_s > self.step_s else 1,
         )
 
-    def gauge(self, expression: str) -> Lines:
+    def gauge(self, expression: str, by_block: bool = False) -> Lines:
         """A line for each replica."""
-        return self._of_readings(self._readings.rows, "replica", expression, self._readings.step_s)
+        rows = self._readings.rows_by_block if by_block else self._readings.rows
+        return self._of_readings(rows, "replica", expression, self._readings.step_s)
 
     def rate(self, counter: Signal, scale: float = 1, summed: bool = False) -> Lines:
         """A line for each replica, of the counter's growth a second."""
@@ -185,7 +189,7 @@ class Series:
         if signal.kind is SignalKind.COUNTER:
             return self.rate(signal, scale)
         if not signal.of_host:
-            return self.gauge(f"{scale} * {signal.sql}")
+            return self.gauge(f"{scale} * {signal.sql}", by_block=self._is_by_block and signal.name in PEAKS)
         samples = self.scope.table("samples")
         held_s = self.db.value(f"SELECT ceil(max(interval_s))::INT FROM {samples}") or 1
         known = f"(FROM {samples} WHERE {signal.sql} NOT NULL)"

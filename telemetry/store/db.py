@@ -1,5 +1,6 @@
 """A connection to the store: opening it safely, querying it and inserting in bulk."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -36,6 +37,7 @@ class Db:
         self.unavailable: str | None = None  # why this is one run's journal and not the store
         self._answers: dict[str, list[Any]] = {}
         self._answering = threading.Lock()
+        self._tables: set[str] = set()
         connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
 
     def beside(self, read: Callable[..., T], *arguments: object) -> T:
@@ -48,6 +50,7 @@ class Db:
     def execute(self, sql: str, *parameters: object) -> None:
         if "TEMP TABLE" not in sql and not sql.startswith("DROP TABLE _"):
             self._answers.clear()
+            self._tables.clear()
         self.connection.execute(sql, parameters)
 
     def remembered(self, sql: str) -> list[Any]:
@@ -56,6 +59,14 @@ class Db:
             if (rows := self._answers.get(sql)) is None:
                 rows = self._answers[sql] = self.tuples(sql)
             return rows
+
+    def remembered_table(self, sql: str) -> str:
+        """The same for other queries to read: the name of a table that only this connection has."""
+        name = f"_remembered_{hashlib.sha256(sql.encode()).hexdigest()[:16]}"
+        if name not in self._tables:
+            self.execute(f"CREATE OR REPLACE TEMP TABLE {name} AS {sql}")
+            self._tables.add(name)
+        return name
 
     def rows(self, sql: str, *parameters: object) -> list[SqlRow]:
         cursor = self.connection.execute(sql, parameters)

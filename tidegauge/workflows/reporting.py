@@ -33,7 +33,8 @@ def read_report(
     with reading_run(store, reference) as (db, run):
         scope = narrowed(run, since, until)
         report, span_s = report_with_ceiling(db, run, scope, slos), extent(db, scope) if with_charts else None
-        return report, run_charts(Series(db, scope, *span_s), event_marks(noted_events(db, scope))) if span_s else []
+        marks = event_marks(noted_events(db, scope))
+        return report, list(run_charts(Series(db, scope, *span_s), marks)) if span_s else []
 
 
 def read_comparison(a: str, b: str, store: Path, min_change: float) -> Comparison:

@@ -48,7 +48,7 @@ def test_blocks_give_the_same_figures_and_restarts(monkeypatch, seed):
         monkeypatch.setattr(readings, "MOST_SORTED", 0 if in_blocks else len(samples))
         db = in_memory()
         run = plant(db, samples=samples)
-        assert (readings.readings_in(db, whole).uneven_blocks is not None) == in_blocks
+        assert (readings.readings_in(db, whole).blocks is not None) == in_blocks
         findings = spans(to_json(diagnose(db, [run], whole)))
         return findings, [to_json(replica_figures(db, scope, None)) for scope in (whole, part)]
 
