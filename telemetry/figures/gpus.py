@@ -32,7 +32,7 @@ def joules_per_output_token(
     is_counted = bool(replicas and readings_in(db, scope).has_counters and replicas.sum.output_tokens_per_s)
     if not is_counted and not totals.output_tokens:
         return None
-    times = f"SELECT epoch(min(ts)), epoch(max(ts)) FROM {readings_in(db, scope).rows}"
+    times = f"SELECT epoch(min(ts)), epoch(max(ts)) FROM {readings_in(db, scope).rows_by_block}"
     times = times if is_counted else f"SELECT epoch(min(sent_at)), max({END_US}) / 1e6 FROM {scope.requests}"
     served_from_s, served_to_s = db.values(times)
     read_from_s, read_to_s = db.values(f"SELECT epoch(min(ts)), epoch(max(ts)) FROM {scope.table('gpu_samples')}")

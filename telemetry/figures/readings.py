@@ -106,7 +106,8 @@ def readings_in(db: Db, scope: Scope) -> Readings:
 
 def _of_runs(db: Db, scope: Scope) -> Readings:
     """A proxy is known by its readings, or by a header that only the scraper saw."""
-    blocks = _blocks(db, scope) if sum(count for *_, count in _sources(db, scope)) > MOST_SORTED else None
+    [(count,)] = db.remembered(f"SELECT count(*) FROM {scope.table('samples')}")
+    blocks = _blocks(db, scope) if count > MOST_SORTED else None
     samples = f"(FROM {scope.table('samples')} WHERE {blocks.is_uneven if blocks else 'true'})"
     proxied = db.remembered(
         f"""{proxies_sql(samples)}
@@ -115,15 +116,17 @@ def _of_runs(db: Db, scope: Scope) -> Readings:
     return _survey(db, scope, sorted(url for (url,) in proxied), blocks)
 
 
-def _sources(db: Db, scope: Scope) -> list[tuple[str, bool, int, int]]:
+def _sources(db: Db, scope: Scope, blocks: Blocks | None) -> list[tuple[str, bool, int, int]]:
+    is_whole = scope.since_s is None and scope.until_s is None
+    rows, count = (blocks.table, "sum(readings)") if blocks and is_whole else (scope.table("samples"), "count(*)")
     return db.remembered(
-        f"""SELECT replica, log_role NOT NULL, ceil(coalesce(max(interval_s), 1))::INT, count(*)
-            FROM {scope.table("samples")} WHERE {IS_READING_SQL} GROUP BY 1, 2"""
+        f"""SELECT replica, log_role NOT NULL, ceil(coalesce(max(interval_s), 1))::INT, {count}
+            FROM {rows} WHERE {IS_READING_SQL} GROUP BY 1, 2"""
     )
 
 
 def _survey(db: Db, scope: Scope, proxied: list[str], blocks: Blocks | None) -> Readings:
-    sources = [source for source in _sources(db, scope) if source[0] not in proxied]
+    sources = [source for source in _sources(db, scope, blocks) if source[0] not in proxied]
     used = [source for source in sources if not source[1]] or sources
     return Readings(
         scope=scope,
@@ -145,7 +148,7 @@ def _blocks(db: Db, scope: Scope) -> Blocks:
     tokens = "output_tokens_total"
     table = db.remembered_table(
         f"""SELECT run_id, replica, log_role, {_BLOCK} AS block, {", ".join(columns)},
-                min({tokens}) AS fewest, min(process_started_s) AS earliest_s,
+                count(*) AS readings, min({tokens}) AS fewest, min(process_started_s) AS earliest_s,
                 arg_min({tokens}, ts) > fewest OR arg_max({tokens}, ts) < max({tokens}) AS has_fallen
             FROM {scope.table("samples")} WHERE {IS_READING_SQL} GROUP BY run_id, replica, log_role, block"""
     )
