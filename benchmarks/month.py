@@ -1,7 +1,7 @@
-"""Reporting on thirty days of `watch`: two replicas, their hosts and their GPUs, each read once a second."""
+"""Reporting on thirty days of `watch`: two replicas, alone and then with their hosts and GPUs, read once a second."""
 
+import contextlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -37,8 +37,8 @@ OF_HOSTS = f"""2e10 + hash(n) % 100000 * 4096 AS memory_available_bytes, 1.28e11
     MAP {{'swap_free_bytes': 1.6e10, 'swap_total_bytes': 1.6e10, 'host_booted_s': {START_S - 9000}}} AS other_signals"""
 
 
-def fill(store):
-    """The four sources take turns in the table, as they do under `watch`."""
+def fill(store, with_hosts):
+    """The sources take turns in the table, as they do under `watch`."""
     with connect(Path(store), write=True) as db:
         db.insert("runs", "month", [Run("month", RunSource.WATCH, START_S, RunStatus.FINISHED, started_at=START_S)])
         values = ", ".join(f"if(is_host OR is_down, NULL, {sql}) AS {name}" for name, sql in OF_REPLICAS.items())
@@ -51,8 +51,11 @@ def fill(store):
                 SELECT run_id, ts, 'gb10-' || copy || if(is_host, ':9100', ':8000') AS replica,
                     if(is_host, NULL, NOT is_down) AS healthy, {values}, {hosts}
                 FROM ({READ}, is_host, {OF_HOSTS}
-                      FROM (SELECT m // 2 AS n, m % 2 = 1 AS is_host FROM range({4 * SECONDS}) r(m)))"""
+                      FROM (SELECT m // 2 AS n, m % 2 = 1 AS is_host FROM range({4 * SECONDS}) r(m)))
+                WHERE {with_hosts} OR NOT is_host"""
         )
+        if not with_hosts:
+            return
         db.execute(
             f"""INSERT INTO gpu_samples BY NAME
                 SELECT run_id, ts, 'gb10-' || copy || ':9400' AS host, 0 AS gpu, 'NVIDIA GB10' AS name,
@@ -82,17 +85,22 @@ def page_s():
             site.terminate()
 
 
+def measure(with_hosts):
+    fill("tidegauge.duckdb", with_hosts)
+    postmortem_s, told = timed("postmortem")
+    causes = sorted(incident["cause"] for incident in told["incidents"])
+    print(f"{'With hosts and GPUs' if with_hosts else 'Replicas alone'}; causes: {causes}")
+    return [
+        check("report on a month", timed("report")[0], "s", at_most=5),
+        check("its dashboard page", page_s(), "s", at_most=5),
+        check("its post-mortem", postmortem_s, "s", at_most=15),
+        causes == ["gpu_throttled"] * with_hosts + ["restart"],
+    ]
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        fill("tidegauge.duckdb")
-        postmortem_s, told = timed("postmortem")
-        causes = sorted(incident["cause"] for incident in told["incidents"])
-        print(f"causes: {causes}")
-        results = [
-            check("report on a month", timed("report")[0], "s", at_most=5),
-            check("its dashboard page", page_s(), "s", at_most=5),
-            check("its post-mortem", postmortem_s, "s", at_most=15),
-            causes == ["gpu_throttled", "restart"],
-        ]
+    results = []
+    for with_hosts in (False, True):
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            results += measure(with_hosts)
     sys.exit(not all(results))

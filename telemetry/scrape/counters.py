@@ -34,6 +34,7 @@ def is_reading(sample: Sample) -> bool:
 
 IS_READING_SQL = "(running IS NOT NULL OR output_tokens_total IS NOT NULL)"
 _IN_ORDER_SQL = "PARTITION BY run_id, replica ORDER BY ts"
+_SPAN_S_SQL = "(epoch_us(ts) - epoch_us(lag(ts) OVER w)) / 1e6"  # subtracting times with a zone is slow
 
 
 def _change(signal: Signal, earlier: Sample, later: Sample) -> float | None:
@@ -66,7 +67,7 @@ def growth_sql(samples: str, least_gap_s: float = GAP_S, counters: Sequence[Sign
     known = ", ".join(f"if(restarted OR {is_gap}, NULL, {column}) AS {column}" for column in (*columns, "span_s"))
     return f"""SELECT * REPLACE ({known}) FROM (
         SELECT *, {" OR ".join(["has_new_start", *falls])} AS restarted FROM (
-            SELECT *, epoch(ts - lag(ts) OVER w) AS span_s, {has_new_start_sql("w")} AS has_new_start, {changes}
+            SELECT *, {_SPAN_S_SQL} AS span_s, {has_new_start_sql("w")} AS has_new_start, {changes}
             FROM {samples} WHERE {IS_READING_SQL} WINDOW w AS ({_IN_ORDER_SQL})))"""
 
 
@@ -94,7 +95,7 @@ class ProxyDetector:
 def proxies_sql(samples: str) -> str:
     """Each `replica` that a ProxyDetector would find."""
     return f"""SELECT DISTINCT replica FROM (
-            SELECT run_id, replica, epoch(ts - lag(ts) OVER w) AS span_s,
+            SELECT run_id, replica, {_SPAN_S_SQL} AS span_s,
                 output_tokens_total > 0 AND output_tokens_total < lag(output_tokens_total) OVER w AS has_fallen,
                 coalesce(started_s - max(started_s) OVER (w ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), 0)
                     AS moved_s

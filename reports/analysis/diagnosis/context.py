@@ -91,7 +91,7 @@ class CheckContext:
         grown = ", ".join(counter.growth_column for counter in counters)
         self.db.execute(
             f"""CREATE OR REPLACE TEMP TABLE _growth AS
-                SELECT replica, epoch(ts) AS at_s, span_s, running, kv_used_share, {grown}
+                SELECT replica, epoch_us(ts) / 1e6 AS at_s, span_s, running, kv_used_share, {grown}
                 FROM {self.readings.growth(counters)}"""
         )
         return "_growth"
