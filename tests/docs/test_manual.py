@@ -22,15 +22,19 @@ from tidegauge.cli import app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These wait for a person or another machine, or take a minute. Their flags are checked here; other tests run them.
-PARSED_ONLY = re.compile(r"tidegauge (ui|dashboard|worker|sim|demo)\b|.*--remote-workers")
+PARSED_ONLY = re.compile(r"tidegauge (ui|dashboard|worker|sim|demo)\b|.*--(remote-workers|prometheus)")
 FILES = {
     "access.log": "nginx/quick-restart-access-timing.log",
     "error.log": "nginx/quick-restart-error.log",
     "events.csv": "nginx/quick-restart-events.csv",
     "telemetry.jsonl": "fpga/telemetry.jsonl",
     "telemetry.rollup.jsonl": "fpga/telemetry.rollup.jsonl",
+    "gpu.csv": "incidents/gpu-neighbour/nvidia-smi.csv",
+    "gpu-apps.csv": "incidents/gpu-neighbour/nvidia-smi-apps.csv",
     "rotation.jsonl": "fpga/rotation-events.synthetic.jsonl",
 }
+# What each outside program would have written to the pipe.
+PIPED = {"docker": "files/vllm-server.log", "journalctl": "files/journal-clean-exits.jsonl"}
 
 
 def blocks(page, language):
@@ -39,6 +43,7 @@ def blocks(page, language):
 
 def localised(text, gb10, fpga):
     hosts = {"ws://fpga:8090": fpga, "http://proxy:8000": gb10.target, "http://gb10-a:9100": gb10.nodes[0]}
+    hosts["http://gb10-a:9400"] = gb10.gpus[0]
     hosts |= dict(zip(("http://gb10-a:8000", "http://gb10-b:8000"), gb10.replicas, strict=True))
     for name, url in (hosts | {"--port 8070": f"--port {free_port()}"}).items():
         text = text.replace(name, url)
@@ -77,6 +82,9 @@ def test_a_pages_examples(cli, gb10, fpga, page):
             while hasattr(command, "commands"):
                 command = command.commands[arguments.pop(0)]
             command.make_context("tidegauge", arguments)
+        elif program in PIPED:
+            with (CAPTURES / PIPED[program]).open() as piped:
+                cli("", *arguments[arguments.index("tidegauge") + 1 :], stdin=piped)
         elif program in ("tidegauge", "locust"):
             nothing_to_see = arguments[0] == "record" and "--replica" not in line  # nobody visits it here
             cli("", *arguments, program=program, status=3 if nothing_to_see else 0)
