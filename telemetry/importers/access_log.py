@@ -112,8 +112,9 @@ class AccessLogParser:
 
 
 def whole_number(text: str | None) -> int | None:
-    """None for a dash, or anything else that is no count."""
-    return int(text) if text and text.isdecimal() and len(text) < _MOST_DIGITS else None
+    """None for a dash, or anything else that is no count. A data frame writes a column that has gaps as 40.0."""
+    digits = (text or "").removesuffix(".0")
+    return int(digits) if digits.isdecimal() and len(digits) < _MOST_DIGITS else None
 
 
 def _error(status: int, upstreams: str) -> str:

@@ -55,7 +55,7 @@ class _Exported(msgspec.Struct):
 
 
 def _parse(line: Line, times: TimeReader) -> Request | None:
-    exported = msgspec.convert(line.fields, _Exported)
+    exported = msgspec.convert(line.fields, _Exported, strict=False)
     about, error = exported.metadata, exported.error
     if about.benchmark_phase == "warmup":
         return None

@@ -64,7 +64,8 @@ def _parse(line: Line, times: TimeReader, salt: str | None) -> Request | None:
     if ended_s < sent_s:
         raise ValueError("endTime is before startTime")
     written = row.get("metadata")
-    metadata = msgspec.convert(written if isinstance(written, dict) else json_object(text("metadata")), _Metadata)
+    fields = written if isinstance(written, dict) else json_object(text("metadata"))
+    metadata = msgspec.convert(fields, _Metadata, strict=False)
     details = metadata.usage_object and metadata.usage_object.prompt_tokens_details
     key = text("apikey") and visitor_key(text("apikey"), salt or "")  # a refused key may be there in full
     mark = hashlib.blake2b(f"{text('requestid')} {sent_s} {ended_s}".encode(), digest_size=8).hexdigest()

@@ -89,6 +89,13 @@ def test_errors_find_their_requests_in_the_hour_that_the_clocks_repeat(load):
     assert load.sql(f"SELECT count(*), {ended} FROM requests WHERE outcome = 'truncated'") == [(4, "23:10")]
 
 
+def test_counts_that_went_through_a_data_frame_are_still_counts(load):
+    spend = (FILES / "litellm-spend.jsonl").read_text()
+    load.write("spend.jsonl", re.sub(r'(_tokens": ?\d+)', r"\1.0", spend))
+    load("spend.jsonl")
+    assert load.sql("SELECT DISTINCT output_tokens FROM requests WHERE outcome = 'ok'") == [(40,)]
+
+
 def test_litellms_key_and_the_words_of_its_errors_are_not_stored(cli, load):
     row = json.loads((FILES / "litellm-spend.jsonl").read_text().splitlines()[0])
     failure = {"error_code": "408", "error_class": "Timeout", "error_message": "on my-prompt"}
