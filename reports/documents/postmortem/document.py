@@ -119,9 +119,9 @@ def _to_remedy(incident: Incident) -> Finding:
     """The cause, unless the proxy's lag was most of an outage: replicas do restart, and the lag need not follow."""
     lags = (f for f in incident.symptoms if f.code is FindingCode.PROXY_LAG)
     is_brief = incident.cause.code in (FindingCode.RESTART, FindingCode.OUTAGE)
-    return next(
-        (lag for lag in lags if is_brief and 2 * lag.duration_s >= incident.end_s - incident.start_s), incident.cause
-    )
+    outages = [harm for harm in incident.harms if harm.kind is HarmKind.OUTAGE]
+    down_s = sum(harm.end_s - harm.start_s for harm in outages) or incident.end_s - incident.start_s
+    return next((lag for lag in lags if is_brief and 2 * lag.duration_s >= down_s), incident.cause)
 
 
 def _impact(diagnosis: Diagnosis) -> Iterator[list[str]]:
