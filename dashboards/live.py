@@ -13,7 +13,7 @@ from hdrh.histogram import HdrHistogram
 
 from telemetry.generator_health import BUSY_CPU_SHARE, GeneratorHealth
 from telemetry.metrics import LATENCY, TIMINGS, Timing
-from telemetry.records import FAILURES, Batch, EventCode, Outcome, Request, Run, Sample, Tick, Trimmed
+from telemetry.records import ALERT_CODES, FAILURES, Batch, EventCode, Outcome, Request, Run, Sample, Tick, Trimmed
 from telemetry.results import Verdict
 from telemetry.scrape.counters import MEAN_GAP_S, growth, is_reading
 from telemetry.signals import OUTPUT_TOKENS
@@ -103,17 +103,26 @@ class LiveReplica:
     def __init__(self, sample: Sample) -> None:
         self.latest = sample
         self.output_tokens = 0.0
+        self._is_replica = False
         self._last_reading: Sample | None = None
         self._recent: deque[Quotient] = deque(maxlen=LIVE_WINDOW_S)  # for each sample, tokens over seconds
 
     def add(self, sample: Sample) -> None:
         self.latest, earlier, step = sample, self._last_reading, Quotient(0, 0)
+        self._is_replica |= sample.healthy is not None or is_reading(sample)
         if is_reading(sample):
             self._last_reading = sample
             if earlier and (tokens := growth(OUTPUT_TOKENS, earlier, sample, MEAN_GAP_S)) is not None:
                 step = Quotient(tokens, sample.ts - earlier.ts)
         self.output_tokens += step.part
         self._recent.append(step)
+
+    @property
+    def is_up(self) -> bool | None:
+        """By its health check, or with none by its metrics. None for a host."""
+        if not self._is_replica:
+            return None
+        return is_reading(self.latest) if self.latest.healthy is None else self.latest.healthy
 
     @property
     def recent_tokens_per_s(self) -> float | None:
@@ -126,6 +135,7 @@ class LiveStats:
         self.run: Run | None = None
         self.now_s = 0.0
         self.proxied: set[str] = set()
+        self.alerts: dict[str | None, str] = {}  # the code of each one's latest event, by its number
         self._replicas: dict[str, LiveReplica] = {}
         self._open: set[str] = set()
         self._seconds: defaultdict[int, Tally] = defaultdict(Tally)
@@ -142,6 +152,7 @@ class LiveStats:
         for sample in batch.samples:
             self._replicas.setdefault(sample.replica, LiveReplica(sample)).add(sample)
         self.proxied.update(event.subject or "" for event in batch.events if event.code == EventCode.PROXIED_SCRAPE)
+        self.alerts |= {event.subject: event.code for event in batch.events if event.code in ALERT_CODES}
         if not (batch.requests or batch.ticks):
             return
         second = int(self.now_s)

@@ -19,7 +19,7 @@ Made from `--help` by `docs/make_commands.py`.
 | 3 | Could not measure: no target or samples, a held store, a full disk, an [unsound run](metrics.md#a-runs-verdict) |
 
 `report` shows a run's own SLOs, but its exit status judges only those given with `--slo`. `compare` exits 0 when
-the data is too noisy to tell. `TIDEGAUGE_STORE` sets the default for `--store`.
+the data is too noisy to tell, unless it is `--strict`. `TIDEGAUGE_STORE` sets the default for `--store`.
 """
 LOAD_FLAGS = {field.name for field in dataclasses.fields(Load)}
 

@@ -8,6 +8,7 @@ from loadgen.scenario import Scenario
 from loadgen.target import Target
 from loadgen.traffic.arrivals import Stage
 from telemetry.errors import CannotMeasure
+from telemetry.grid import GridPlan
 from telemetry.records import LoadModel, Run, RunStatus
 
 
@@ -29,6 +30,7 @@ class Plan(msgspec.Struct, kw_only=True):
     stages: list[Stage] = []
     arrivals: str = "poisson"
     trace: TraceSpan | None = None
+    grid: GridPlan | None = None
     duration_s: float | None = None
     requests: int | None = None
     grace_s: float

@@ -1,8 +1,10 @@
 """The check before a run: is the target there, and what does it serve? It asks for no completion."""
 
 import asyncio
+import contextlib
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urljoin
 
@@ -14,6 +16,8 @@ from loadgen.traffic.calibration import Calibration
 from loadgen.traffic.prose import prose
 from telemetry.errors import BadInput, CannotMeasure, TidegaugeError
 from telemetry.records import ServerProtocol
+from telemetry.scrape.scraper import replicas_facts
+from telemetry.scrape.server_facts import read_facts
 from telemetry.serving import SIMULATED_HEADER, read_body
 from telemetry.wire.fpga import parse_frame
 from telemetry.wire.http_reply import error_message
@@ -26,9 +30,9 @@ _LOCAL_PROBE_PIECES = 5000
 _PROBE_PIECES = (40, 1200)
 
 
-def preflight(target: Target) -> None:
-    """Fills in what the target says of itself."""
-    asyncio.run(_check(target))
+def preflight(target: Target, replicas: Sequence[str] = (), replica_key: str | None = None) -> None:
+    """Fills in what the target says of itself. Behind a proxy only one replica would speak, so each is asked."""
+    asyncio.run(_check(target, replicas, replica_key))
 
 
 def calibrate_locally(target: Target, tokenizer_file: str) -> None:
@@ -45,7 +49,7 @@ def calibrate_locally(target: Target, tokenizer_file: str) -> None:
     target.calibration = Calibration(tokens_per_piece=ratio, template_tokens=target.calibration.template_tokens)
 
 
-async def _check(target: Target) -> None:
+async def _check(target: Target, replicas: Sequence[str], replica_key: str | None) -> None:
     url = shown_url(target.url)
     connector = aiohttp.TCPConnector(ssl=target.tls_context() or True)
     async with aiohttp.ClientSession(connector=connector, headers=target.sent_headers()) as session:
@@ -66,12 +70,28 @@ async def _check(target: Target) -> None:
             raise CannotMeasure(f"Cannot reach {url}: {why}. Check the address, and that the server is up.") from None
         except (aiohttp.ClientError, OSError):
             raise CannotMeasure(f"{url} does not answer in HTTP. Check the port and the URL's scheme.") from None
-        if target.protocol == ServerProtocol.OPENAI and target.api.has_chat_template:
-            try:
-                async with asyncio.timeout(_CALIBRATION_TIMEOUT_S):
-                    await _calibrate(session, target)
-            except (aiohttp.ClientError, OSError):
-                pass  # the run's own requests will tell
+        if target.protocol == ServerProtocol.OPENAI:
+            await asyncio.gather(
+                _try_to_calibrate(session, target), _learn_facts(session, target, replicas, replica_key)
+            )
+
+
+async def _learn_facts(
+    session: aiohttp.ClientSession, target: Target, replicas: Sequence[str], key: str | None
+) -> None:
+    if replicas:
+        facts = await replicas_facts(replicas, target.tls_context() or True, key, target.model)
+    else:
+        facts = await read_facts(session, {target.address("/").partition("?")[0].rstrip("/"): {}}, target.model)
+    target.facts = {name: target.scrub(value) for name, value in facts.items()}
+
+
+async def _try_to_calibrate(session: aiohttp.ClientSession, target: Target) -> None:
+    """Where it fails, the run's own requests will tell."""
+    if target.api.has_chat_template:
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            async with asyncio.timeout(_CALIBRATION_TIMEOUT_S):
+                await _calibrate(session, target)
 
 
 async def _check_fpga(session: aiohttp.ClientSession, target: Target, url: str) -> None:

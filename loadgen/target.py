@@ -82,6 +82,7 @@ class Target(msgspec.Struct, kw_only=True):
     simulated: bool = False
     continuous_usage: bool = False
     context_tokens: int | None = None
+    facts: dict[str, str] = {}  # see `scrape/server_facts.py`
     listed_models: list[str] = []
     is_unlisted: bool = False  # a server may still know the model, by a name that it does not list
     calibration: Calibration = msgspec.field(default_factory=Calibration)

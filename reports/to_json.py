@@ -20,11 +20,13 @@ from reports.analysis.compare.runs import Comparison
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.postmortem import Diagnosis
+from reports.analysis.grid import CELL_FIGURES, GRID_CONFIDENCE, Cell, Grid, Repeated
 from reports.analysis.nights import JobResult
 from reports.analysis.report import Report
 from reports.documents.ceiling import step_gaps, step_reason
 from reports.documents.comparison import compared_at, comparison_warnings
 from reports.documents.generator import generator_reasons
+from reports.documents.grid import grid_warnings
 from reports.documents.night import BASELINE_NOTES
 from reports.documents.phrases import slo_reason
 from reports.documents.postmortem.accounts import ground_words, need_words
@@ -155,8 +157,8 @@ def _slo_result(result: SloResult) -> JsonObject:
 @_encode.register
 def _report(report: Report) -> JsonObject:
     judged = _attributes(report, "slos", "goodput", "run_verdict") | {"verdict": _encode(report.slo_verdict)}
-    ceiling = _attributes(report, "ceiling") if report.ceiling else {}
-    return {"run": _run(report.run), **_figures(report.figures), **judged, "notes": [*report_notes(report)], **ceiling}
+    own = _attributes(report, *(name for name in ("ceiling", "grid") if getattr(report, name)))
+    return {"run": _run(report.run), **_figures(report.figures), **judged, "notes": [*report_notes(report)], **own}
 
 
 # Ceilings
@@ -186,6 +188,25 @@ def _ceiling(ceiling: Ceiling) -> JsonObject:
     }
 
 
+# Grids
+
+
+@_encode.register
+def _cell(cell: Cell) -> JsonObject:
+    """Each figure is its mean, so that a script need not know of the repeats."""
+    found = _fields(cell)
+    for name in CELL_FIGURES:
+        figure: Repeated = getattr(cell, name)
+        found |= {name: figure.mean, f"{name}_interval": _encode(figure.interval), f"{name}_repeats": figure.values}
+    return found
+
+
+@_encode.register
+def _grid(grid: Grid) -> JsonObject:
+    judged = {"verdict": _encode(grid.verdict), "confidence": GRID_CONFIDENCE, "warnings": list(grid_warnings(grid))}
+    return _fields(grid) | judged
+
+
 # Comparisons and nights
 
 
@@ -197,7 +218,16 @@ def _change(change: Change) -> JsonObject:
 @_encode.register
 def _comparison(comparison: Comparison) -> JsonObject:
     return _attributes(
-        comparison, "verdict", "measured", "a", "b", "min_change", "settings_that_differ", "ceilings"
+        comparison,
+        "verdict",
+        "measured",
+        "a",
+        "b",
+        "min_change",
+        "settings_that_differ",
+        "ceilings",
+        "server_changes",
+        "by_kind",
     ) | {
         "metrics": _encode(comparison.changes),
         "confidence": CONFIDENCE,

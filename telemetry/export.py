@@ -15,9 +15,17 @@ from hdrh.histogram import HdrHistogram
 from telemetry.errors import BadInput, CannotMeasure
 from telemetry.figures.scope import Scope
 from telemetry.sql import quote, second_of
+from telemetry.store.archive import write_archive
 from telemetry.store.db import Db
 
-FORMATS = {".csv": "csv", ".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl", ".hlog": "hlog"}
+FORMATS = {
+    ".csv": "csv",
+    ".parquet": "parquet",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".hlog": "hlog",
+    ".tgrun": "run",
+}
 # A spreadsheet runs a cell that starts with one of these. A leading quote mark disarms it; `import` takes it off.
 # The text NULL gets one too, or it would be read back as no value.
 FORMULA_START = r"'*(?:[=+\-@\t\r]|NULL$)"
@@ -30,6 +38,8 @@ def export(db: Db, scope: Scope, form: str, output: Path | None) -> None:
         with _draft(output) as draft:
             if form == "hlog":
                 draft.write_text("".join(_hlog_lines(db, scope)))
+            elif form == "run":
+                write_archive(db, scope.run_ids[0], draft)
             else:
                 options = {"csv": "csv, HEADER", "jsonl": "json", "parquet": "parquet, COMPRESSION zstd"}[form]
                 columns = ", ".join(_column(name, kind, form) for name, kind in db.columns("requests").items())

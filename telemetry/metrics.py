@@ -21,6 +21,7 @@ class Unit(StrEnum):
     SECONDS = "s"
     SHARE = "share"
     TOKENS_PER_S = "tokens/s"
+    REQUESTS_PER_S = "requests/s"
     LOAD = "load"  # users, or arrivals a second
 
 
@@ -32,6 +33,7 @@ class Metric:
     more_is_better: bool = False
     least_change: float | None = None  # the least that matters, in its own unit; by default, the user's --min-change
     slo_name: str | None = None
+    is_detail: bool = False  # a comparison can be `same` while this is in doubt
 
     def is_improved_by(self, change: float) -> bool:
         return (change > 0) == self.more_is_better
@@ -70,6 +72,7 @@ class Timing(Metric):
             label=f"{self.short_label or self.label} p{percent}",
             unit=self.unit,
             more_is_better=self.more_is_better,
+            is_detail=self.is_detail,
             timing=self,
             percent=percent,
         )
@@ -139,6 +142,8 @@ TPOT = Timing(
     sql="tpot_ms",
     at_least_sql="(latency_ms - ttft_ms) / greatest(output_tokens, 1)",
     of_request=operator.attrgetter("tpot_ms"),
+    compared_percents=(50,),
+    is_detail=True,
 )
 MAX_GAP = Timing(key="max_gap_ms", label="Longest gap", sql="max_gap_ms", of_request=operator.attrgetter("max_gap_ms"))
 WAIT = Timing(key="wait_ms", label="Wait before sending", sql="wait_ms", of_request=operator.attrgetter("wait_ms"))
@@ -165,7 +170,23 @@ EXPECTED_TOOL = Share(
     more_is_better=True,
 )
 
-# These three are not worked out row by row, so each has its own code where it is measured.
+# Only comparisons show this. It needs a prompt of some length, and to know how much of that was cached.
+_NEW_TOKENS = "prompt_tokens - coalesce(cached_tokens, if(kind = 'synthetic', 0, NULL))"
+PREFILL_SPEED = Timing(
+    key="prefill_tokens_per_s",
+    label="Prefill tokens/s",
+    unit=Unit.TOKENS_PER_S,
+    more_is_better=True,
+    is_detail=True,
+    sql=f"if({_NEW_TOKENS} >= 128, 1000 * ({_NEW_TOKENS}) / nullif(ttft_ms, 0), NULL)",
+    of_request=lambda _: None,
+    compared_percents=(50,),
+)
+
+# These are not worked out row by row, so each has its own code where it is measured.
+GOODPUT_RATE = Metric(key="goodput_per_s", label="Goodput", unit=Unit.REQUESTS_PER_S, more_is_better=True)
+GOODPUT_SHARE = Metric(key="goodput_share", label="Goodput", unit=Unit.SHARE, more_is_better=True)
+CACHED = Metric(key="cached_share", label="Prompt tokens cached", unit=Unit.SHARE, more_is_better=True)
 OUTPUT_RATE = Metric(key="output_tokens_per_s", label="Output tokens/s", unit=Unit.TOKENS_PER_S, more_is_better=True)
 DOWNTIME = Metric(key="downtime_s", label="Downtime", unit=Unit.SECONDS, least_change=2.0)
 CEILING = Metric(key="ceiling", label="Ceiling", unit=Unit.LOAD, more_is_better=True)
@@ -195,3 +216,14 @@ COMPARED_PERCENTILES = tuple(
     for percent in timing.compared_percents
 )
 METRICS_BY_KEY: dict[str, Metric] = {metric.key: metric for metric in (*METRICS, *COMPARED_PERCENTILES)}
+
+
+def cell_metric(key: str) -> Metric:
+    """One figure of a grid's cell. Its key is the row's name, such as `tg128 @ d4096 (c2)` or `ttft @ d4096`."""
+    if key.startswith("ttft"):
+        return Metric(key=key, label=key, unit=Unit.MS)
+    return Metric(key=key, label=key, unit=Unit.TOKENS_PER_S, more_is_better=True)
+
+
+def metric_of(key: str) -> Metric:
+    return METRICS_BY_KEY.get(key) or cell_metric(key)

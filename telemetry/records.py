@@ -53,6 +53,7 @@ class RunSource(StrEnum):
 
     RUN = "run"
     CEILING = "ceiling"
+    GRID = "grid"
     IMPORT = "import"
     RECORD = "record"
     WATCH = "watch"
@@ -93,6 +94,10 @@ class EventCode(StrEnum):
     PROXIED_SCRAPE = "proxied_scrape"
     REPLICA_ADDRESS = "replica_address"  # what a replica's host name resolved to
     UNREAD_POST = "unread_post"  # the recorder passed it on, and could not read it
+    # A live alert's. Its number is the subject, and what was said is the text.
+    INCIDENT_FIRING = "incident_firing"
+    SLO_FIRING = "slo_firing"
+    ALERT_RESOLVED = "alert_resolved"
     # A proxy's
     OTHER_REQUEST = "other_request"  # in older stores; the table `other_requests` has taken its place
     RATE_LIMITED = "rate_limited"
@@ -130,6 +135,9 @@ class EventCode(StrEnum):
     TEST_END = "test_end"
 
 
+ALERT_CODES = (EventCode.INCIDENT_FIRING, EventCode.SLO_FIRING, EventCode.ALERT_RESOLVED)
+
+
 class LogRole(StrEnum):
     """What an imported file is about. The analysis asks for a role, and never for a program."""
 
@@ -148,6 +156,7 @@ PROXY_ROLES = (LogRole.PROXY_ACCESS, LogRole.PROXY_ERRORS)
 class ResultKind(StrEnum):
     STEP = "step"  # of a ceiling
     SEARCH = "search"  # how a ceiling ended
+    GRID = "grid"  # its cells, kept when its rows are pruned
     NIGHT = "night"
     PRUNED = "pruned"
 
@@ -183,6 +192,7 @@ class Run(Record):
     ended_at: float | None = None
     settings: dict[str, Any] | None = None
     tags: dict[str, str] | None = None
+    server: dict[str, str] | None = None  # what it said of itself at the start
 
     @property
     def known_settings(self) -> RunSettings:
@@ -239,6 +249,13 @@ class Request(Record):
     model: str | None = None
     forced_length: bool | None = None  # the reply was meant to be exactly `asked_output_tokens` long, not at most
     prefix_hashes: str | None = None  # see `wire/prefixes.py`
+    client: str | None = None  # see `privacy.py`
+    client_request_id: str | None = None
+
+    @property
+    def has_read_prompt(self) -> bool:
+        """For a request of one token, which may well be one that shows no text."""
+        return self.outcome in (Outcome.OK, Outcome.EMPTY)
 
 
 class Connection(Record):
@@ -474,3 +491,5 @@ class Batch(Record):
     gpu_samples: list[GpuSample] = []
     gpu_processes: list[GpuProcess] = []
     trimmed: Trimmed | None = None  # only in a journal's first line
+    # Every request that has been open for a while, as if it were cut off now. It is for live alerts, and never stored.
+    ongoing: list[Request] | None = None

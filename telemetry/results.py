@@ -263,6 +263,19 @@ class GpuFigures(Struct):
     metered_s: float | None  # the time that the energy is of, without gaps
 
 
+class Usage(Struct, kw_only=True):
+    """Of one client, or one model."""
+
+    requests: int
+    prompt_tokens: int | None
+    output_tokens: int | None
+    cached_share: float | None
+    failed: int
+    error_share: float | None
+    ttft_p95_ms: float | None
+    latency_p95_ms: float | None
+
+
 class HiddenFailures(Struct):
     """Signs of failures that the count of failed requests lacks."""
 
@@ -304,6 +317,8 @@ class Figures(Struct, kw_only=True):
     peaks: Peaks
     peaks_deferred: bool = False  # they were not asked for, so `peaks` is empty
     by_kind: dict[str, KindFigures]
+    by_client: dict[str, Usage] = {}
+    by_model: dict[str, Usage] = {}
     generator: GeneratorFigures
     errors: list[ErrorCount]
     still_open: int

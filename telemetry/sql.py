@@ -36,5 +36,7 @@ LAST_SEEN_US = f"coalesce({END_US}, {START_US})"  # a combined log has no latenc
 LONGEST_REQUEST_S = 3600  # how far back to look for a request that was still open
 WAITED_MS = "coalesce(ttft_ms, latency_ms)"  # until anything came, whatever the reply's length
 
+# Over rows of `requests`
+CACHED_SHARE = "sum(cached_tokens) / nullif(sum(prompt_tokens) FILTER (cached_tokens IS NOT NULL), 0)"
 
 FROM_ACCESS_LOG = f"log_role = {quote(LogRole.PROXY_ACCESS)}"

@@ -22,6 +22,7 @@ _HOMES = {
     "TidegaugeError": "telemetry.errors",
     "ceiling": "tidegauge.api",
     "compare": "tidegauge.api",
+    "grid": "tidegauge.api",
     "import_files": "tidegauge.api",
     "nightly": "tidegauge.api",
     "postmortem": "tidegauge.api",

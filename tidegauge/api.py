@@ -47,6 +47,24 @@ def ceiling(
     return _as_json(run_ceiling(plan, Path(store), against=against, progress=progress, time_limit_s=time_limit_s))
 
 
+def grid(
+    load: Load,
+    store: str | Path = DEFAULT_STORE,
+    *,
+    depth: Sequence[int] = (),
+    users: Sequence[int] = (),
+    repeats: int | None = None,
+    profile: str | None = None,
+    progress: bool = False,
+    time_limit_s: float = math.inf,
+) -> dict[str, Any]:
+    """Prefill and decode speed by context depth and users. `load.scenario` is not used."""
+    from tidegauge.workflows.load_tests.grid import GridFlags, plan_grid, run_grid
+
+    planned = plan_grid(load, GridFlags(depth, users, repeats, profile))
+    return _as_json(run_grid(planned, Path(store), progress=progress, time_limit_s=time_limit_s))
+
+
 def report(
     run: str | None = None,
     store: str | Path = DEFAULT_STORE,
@@ -121,9 +139,12 @@ def import_files(
 
 
 def nightly(
-    config: str | Path, store: str | Path | None = None, *, accept: bool = False, progress: bool = False
+    config: str | Path, store: str | Path | None = None, *, accept: bool | Sequence[str] = False, progress: bool = False
 ) -> dict[str, Any]:
-    """Run the night's jobs, and judge them against earlier nights. With `accept`, tonight becomes the baseline."""
+    """Run the night's jobs, and judge them against earlier nights.
+
+    With `accept`, tonight becomes the baseline: of every job, or of those that it names.
+    """
     from tidegauge.workflows.nightly.night import run_night
 
     return _as_json(run_night(Path(config), Path(store) if store else None, accept=accept, progress=progress))

@@ -10,8 +10,8 @@ from prometheus_client.core import Metric as MetricFamily
 from prometheus_client.registry import Collector
 
 from dashboards.live import LIVE_TIMINGS, PERCENTS, LiveStats
-from telemetry.journal import JournalReader, is_live, journal_path, journals_by_run
-from telemetry.records import Outcome
+from telemetry.journal import ALERTS, JournalReader, is_live, journal_path, journals_by_run
+from telemetry.records import EventCode, Outcome
 from telemetry.signals import SIGNALS, Signal, SignalKind
 
 _RUN = ["run_id", "name"]  # the labels of every series
@@ -32,6 +32,7 @@ class LiveMetrics(Collector):
         self._follow()
         yield GaugeMetricFamily("tidegauge_live_runs", "Runs going on now.", len(self._stats))
         yield from self._of_requests()
+        yield from self._of_health()
         yield from map(self._of_replicas, (signal for signal in SIGNALS if signal.on_metrics_page))
 
     def _labelled(self) -> Iterator[tuple[list[str], LiveStats]]:
@@ -61,6 +62,21 @@ class LiveMetrics(Collector):
                     if value_ms is not None:
                         family.add_metric([*labels, str(percent / 100)], value_ms / 1000)
         yield from (requests, tokens, in_flight, limited, *timings.values())
+
+    def _of_health(self) -> Iterator[MetricFamily]:
+        """A run that nothing is judging has no count of incidents, and not a count of zero."""
+        up = GaugeMetricFamily("tidegauge_replica_up", "1 if it passed its last check.", labels=[*_RUN, "replica"])
+        alerts = {
+            EventCode.INCIDENT_FIRING: GaugeMetricFamily("tidegauge_open_incidents", "Not yet over.", labels=_RUN),
+            EventCode.SLO_FIRING: GaugeMetricFamily("tidegauge_missed_slos", "Over their window.", labels=_RUN),
+        }
+        for labels, stats in self._labelled():
+            for name, replica in sorted(stats.replicas.items()):
+                if replica.is_up is not None:
+                    up.add_metric([*labels, name], replica.is_up)
+            for code, family in alerts.items() if is_live(journal_path(self._store, labels[0], ALERTS)) else ():
+                family.add_metric(labels, list(stats.alerts.values()).count(code))
+        yield from (up, *alerts.values())
 
     def _of_replicas(self, signal: Signal) -> MetricFamily:
         kind = CounterMetricFamily if signal.kind is SignalKind.COUNTER else GaugeMetricFamily

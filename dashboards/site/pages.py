@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from reports.analysis.capacity.stored import stored_ceiling
 from reports.analysis.diagnosis.postmortem import diagnose
+from reports.analysis.grid import stored_grid
 from reports.analysis.report import run_report, stored_run_verdict
 from reports.analysis.trends import TREND_NIGHTS, stored_nights
 from reports.blocks import Block, Bullets, Chart, Document, Heading, Link, Table, Text
 from reports.charts.panels import event_marks, run_charts
 from reports.charts.results import trend_charts
 from reports.documents.ceiling import ceiling_blocks
+from reports.documents.grid import grid_blocks
 from reports.documents.phrases import describe, simulated_label
 from reports.documents.postmortem.document import marks_of
 from reports.documents.postmortem.sentences import incident_sentence
@@ -76,6 +78,8 @@ def run_page(db: Db, run: Run, scope: Scope, findings: bool, width_px: int) -> D
     page.blocks += [chart.result() for chart in charts]
     if run.source is RunSource.CEILING and not zoomed:
         page.blocks += [Heading("Ceiling"), *ceiling_blocks(stored_ceiling(db, run))]
+    if run.source is RunSource.GRID and not zoomed:
+        page.blocks += [Heading("Grid"), *grid_blocks(stored_grid(db, run))]
     page.blocks += report_blocks(report)
     if rows := list(map(_request_row, slowest_requests(db, scope))):
         header = ["sent", "latency", "TTFT", "kind", "outcome", "replica", "id"]
@@ -105,8 +109,8 @@ def nights_page(db: Db) -> Document:
     nights = stored_nights(db)
     blocks: list[Block] = []
     for name, key in {night.name: night.key for night in nights}.items():
-        own = [night for night in nights if night.key == key][-TREND_NIGHTS:]
-        latest = [[moment(night.ts), night.verdict] for night in reversed(own[-_SHOWN_NIGHTS:])]
+        own = [night for night in nights if night.name == name and night.key in (key, None)][-TREND_NIGHTS:]
+        latest = [[moment(night.ts), night.verdict, night.problem or ""] for night in reversed(own[-_SHOWN_NIGHTS:])]
         blocks += [Heading(name), *simulated_label(own[-1].simulated), *trend_charts(own)]
-        blocks.append(Table(["night", "verdict"], latest))
+        blocks.append(Table(["night", "verdict", "why"], latest))
     return Document("Nightly trends", "", blocks or [Text("No night yet. Run: tidegauge nightly CONFIG.toml")])

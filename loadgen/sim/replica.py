@@ -59,6 +59,7 @@ class Replica:
                 *(web.post(dialect.path, functools.partial(self._generate, dialect)) for dialect in DIALECTS),
                 web.post("/tokenize", self._tokenize),
                 web.get("/v1/models", self._models),
+                web.get("/version", self._version),
                 web.get("/health", self._health),
                 web.get("/metrics", self._metrics),
                 web.get("/node/metrics", self._node_metrics),
@@ -143,6 +144,9 @@ class Replica:
         model = {"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": self._context}
         return web.json_response({"object": "list", "data": [model]}, headers={SIMULATED_HEADER: "1"})
 
+    async def _version(self, _: web.Request) -> web.Response:
+        return web.json_response({"version": "simulated"})
+
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
 
@@ -155,6 +159,9 @@ class Replica:
         values["kv_cache_usage_perc"] = min(1.0, engine.held_tokens / engine.kv_tokens)
         lines = [f"vllm:{name}{{{labels}}} {float(value)}" for name, value in values.items()]
         lines.append(f'vllm:request_success_total{{{labels},finished_reason="stop"}} {engine.counters["finished"]}.0')
+        lines.append(
+            f'vllm:cache_config_info{{enable_prefix_caching="True",kv_cache_size_tokens="{engine.kv_tokens}"}} 1.0'
+        )
         lines.append(f"process_start_time_seconds {self._started_s}\n")
         return _page("\n".join(lines))
 

@@ -16,6 +16,7 @@ from locust.runners import Runner
 from locust.user.task import LOCUST_STATE_RUNNING, DefaultTaskSet
 
 from loadgen.swarm.behaviours import mix_class, user_class
+from loadgen.swarm.grid import GridUser
 from loadgen.swarm.locustfile import locustfile_classes
 from loadgen.swarm.replay import Replaying, TraceFeed, replay_class
 from loadgen.swarm.users import YIELD_S, RecordedUser
@@ -46,6 +47,8 @@ class Driver:
         plan, protocol = self._worker_run.plan, self._worker_run.target.protocol
         if plan.locustfile:
             return locustfile_classes(self._runner.environment, plan)
+        if plan.grid:
+            return [GridUser]
         if self.feed:
             return [replay_class(self.feed, protocol)]
         kinds = [user_class(traffic, protocol, number) for number, traffic in enumerate(plan.scenario.mix)]

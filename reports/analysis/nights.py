@@ -6,15 +6,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, StrEnum, auto
+from statistics import fmean
 
 import msgspec
 
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.compare.changes import ChangeVerdict
+from reports.analysis.compare.runs import changed_facts
 from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.incidents import Incident
+from reports.analysis.grid import Grid
 from reports.analysis.report import Report
-from reports.analysis.trends import TREND_NIGHTS, NightChange, NightRecord, baseline_of, night_changes
+from reports.analysis.trends import (
+    MIN_NIGHTLY_CHANGE_MS,
+    TREND_NIGHTS,
+    NightChange,
+    NightRecord,
+    baseline_of,
+    night_changes,
+)
 from reports.analysis.verdicts import RunProblem
 from telemetry.errors import BadInput
 from telemetry.metrics import (
@@ -28,7 +38,7 @@ from telemetry.metrics import (
     VALID_TOOL_CALLS,
 )
 from telemetry.records import OBSERVED, LoadModel
-from telemetry.results import SloResult, Verdict
+from telemetry.results import SloResult, Usage, Verdict
 from telemetry.store.kept import slo_result_from_json
 
 # A run that met one of these measured a server that was not all there, so it must not become a baseline.
@@ -40,6 +50,7 @@ _FAILS_WITHOUT_SLO = (HarmKind.OUTAGE, HarmKind.ERRORS, HarmKind.STALL)
 class JobKind(StrEnum):
     RUN = "run"
     CEILING = "ceiling"
+    GRID = "grid"
     TRAFFIC = "traffic"
 
 
@@ -50,6 +61,7 @@ class JobProblem(Enum):
     USERS_HARMED = auto()
     CEILING_LIMITED = auto()
     NO_CEILING = auto()
+    GRID_INCOMPLETE = auto()
 
 
 class BaselineState(Enum):
@@ -85,6 +97,18 @@ class JobResult(msgspec.Struct, kw_only=True):
     changes: list[NightChange] = []
     baseline_state: BaselineState | None = None
     trend: list[NightRecord] = []  # tonight last
+    by_client: dict[str, Usage] = {}
+    by_model: dict[str, Usage] = {}
+    server: dict[str, str] = {}  # as in a NightRecord
+    server_changes: dict[str, tuple[str, str]] | None = None  # since the baseline's last night. None: unknown
+
+    @property
+    def has_regressed(self) -> bool:
+        return _has_regressed(self.changes)
+
+
+def _has_regressed(changes: Sequence[NightChange]) -> bool:
+    return any(change.verdict in (ChangeVerdict.WORSE, ChangeVerdict.CREEPING) for change in changes)
 
 
 class Night(msgspec.Struct, kw_only=True):
@@ -156,23 +180,40 @@ def judge_ceiling_job(ceiling: Ceiling) -> JobVerdict:
     return JobVerdict(ceiling.verdict, None, values)
 
 
+def judge_grid_job(grid: Grid) -> JobVerdict:
+    values = {} if grid.generator_limited else {row: fmean(v) for row, v in grid.repeats_by_row().items() if v}
+    problem = (
+        JobProblem.CEILING_LIMITED if grid.generator_limited else None if grid.is_whole else JobProblem.GRID_INCOMPLETE
+    )
+    return JobVerdict(grid.verdict, problem, values)
+
+
 def against_history(
-    job: JobResult, history: Sequence[NightRecord] | None, min_change: float, started_s: float, accept: bool
+    job: JobResult,
+    history: Sequence[NightRecord] | None,
+    min_change: float,
+    started_s: float,
+    accept: bool,
+    min_change_ms: float = MIN_NIGHTLY_CHANGE_MS,
 ) -> JobResult:
     """`history` is None when the store cannot be had. With `accept`, tonight starts a new baseline."""
     accept = accept and not job.problem  # a night that measured nothing must not replace the baseline
-    earlier = [night for night in history or () if night.key == job.key]
-    found = [] if accept else night_changes(job.values, earlier, min_change)
-    has_regressed = any(change.verdict in (ChangeVerdict.WORSE, ChangeVerdict.CREEPING) for change in found)
-    verdict = Verdict.FAIL if has_regressed else job.verdict
+    own = [night for night in history or () if night.name == job.name]
+    key = job.key or (own[-1].key if own else None)  # with the server down, it joins the nights before it
+    earlier = [night for night in own if night.key in (key, None)]
+    found = [] if accept else night_changes(job.values, earlier, min_change, min_change_ms)
+    verdict, baseline = Verdict.FAIL if _has_regressed(found) else job.verdict, baseline_of(earlier)
+    # A creep is judged against the baseline's first nights.
+    has_crept = any(change.verdict is ChangeVerdict.CREEPING for change in found)
+    server_changes = changed_facts(baseline[0 if has_crept else -1].server, job.server) if baseline else None
     state: BaselineState | None
     if history is None:
         state = BaselineState.HISTORY_UNKNOWN
     else:
-        state = BaselineState.ACCEPTED if accept else None if baseline_of(earlier) else BaselineState.NONE_YET
+        state = BaselineState.ACCEPTED if accept else None if baseline else BaselineState.NONE_YET
     tonight = NightRecord(
         name=job.name,
-        key=job.key,
+        key=key,
         verdict=verdict,
         values=job.values,
         unit=job.unit,
@@ -180,11 +221,15 @@ def against_history(
         ts=started_s,
         baseline=accept or verdict is Verdict.PASS,
         reset=accept,
+        run_id=job.run_id,
+        problem=job.problem,
+        server=job.server,
     )
     return msgspec.structs.replace(
         job,
         verdict=verdict,
         changes=found,
+        server_changes=server_changes,
         baseline_state=state if job.key else None,
         trend=[*earlier[-TREND_NIGHTS:], tonight],
     )
@@ -205,6 +250,7 @@ def news_from_json(text: bytes) -> Night:
                 summaries=msgspec.convert(job.get("summaries", []), list[str]),
                 postmortem=job["postmortem"],
                 changes=msgspec.convert(job["changes"], list[NightChange]),
+                server_changes=msgspec.convert(job.get("server_changes"), dict[str, tuple[str, str]] | None),
             )
             for job in kept["results"]
         ]

@@ -6,6 +6,7 @@ import msgspec
 
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.capacity.stored import stored_ceiling
+from reports.analysis.grid import Grid, stored_grid
 from reports.analysis.verdicts import RunVerdict, judge_run, judge_slos, own_slos, worst_of
 from telemetry.errors import CannotMeasure
 from telemetry.figures.generator import generator_figures
@@ -32,6 +33,7 @@ class Report(msgspec.Struct, kw_only=True):
     store_error: str | None = None  # why it comes from the run's journal
     run_error: str | None = None  # why the run broke off, if it has only just done so
     ceiling: Ceiling | None = None
+    grid: Grid | None = None
 
     @property
     def slo_verdict(self) -> Verdict | None:
@@ -56,7 +58,8 @@ def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = (), with_pe
     slos, figures = slos or own_slos(run), summarize(db, scope, with_peaks=with_peaks)
     warmup, results = Scope(scope.run_ids, None, Scope.of(run).since_s), judge_slos(db, scope, slos, figures.generator)
     good = goodput(db, scope, slos, figures.totals.duration_s) if slos else None
-    if any(result.reason in (SloReason.NOT_MEASURED, SloReason.MOSTLY_UNMEASURED) for result in results):
+    unmeasured = (SloReason.NOT_MEASURED, SloReason.MOSTLY_UNMEASURED)
+    if any(result.reason in unmeasured for result in results if result.slo.is_of_each_request):
         good = Goodput(None, None, None)
     return Report(
         run=run,
@@ -71,10 +74,12 @@ def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = (), with_pe
 
 
 def report_with_ceiling(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = ()) -> Report:
-    """The report of a whole ceiling has its steps too."""
+    """The report of a whole ceiling has its steps too, and that of a grid its cells."""
     report = run_report(db, run, scope, slos)
     if run.source is RunSource.CEILING and scope == Scope.of(run):
         report.ceiling = stored_ceiling(db, run)
+    if run.source is RunSource.GRID and scope == Scope.of(run):
+        report.grid = stored_grid(db, run)
     return report
 
 

@@ -15,12 +15,22 @@ from typing import TypeVar
 
 T = TypeVar("T")
 RESAMPLES = 200
-_FEWEST_BLOCKS = 5
+_FEWEST_BLOCKS, _EXPANDED_FROM = 5, 4
 _MOST_CORRELATION = 0.7  # so few blocks cannot tell more from a trend, and the error would have no bound
 
 
 def t_quantile(share: float, freedom: float) -> float:
-    """Student's t, by its expansion around the normal. Within 2% from four degrees of freedom up."""
+    """Student's t, by its expansion around the normal, which is within 2% from four degrees of freedom up.
+
+    Below that, it is found from the exact values for one and two.
+    """
+    if freedom < _EXPANDED_FROM:
+        with_two = (2 * share - 1) / math.sqrt(2 * share * (1 - share))
+        if freedom <= 2:
+            with_one = math.tan(math.pi * (share - 0.5))
+            return float(with_two * (with_one / with_two) ** (2 / max(freedom, 1) - 1))
+        with_four = t_quantile(share, _EXPANDED_FROM)
+        return float(with_four * (with_two / with_four) ** (4 / freedom - 1))
     z = statistics.NormalDist().inv_cdf(share)
     terms = ((z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
     return z + sum(term / freedom**power for power, term in enumerate(terms, 1))

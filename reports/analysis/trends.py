@@ -14,13 +14,14 @@ import msgspec
 
 from reports.analysis.compare.changes import ChangeVerdict
 from reports.analysis.statistics import t_quantile
-from telemetry.metrics import METRICS_BY_KEY, Metric, Unit
+from telemetry.metrics import TPOT, Metric, Unit, metric_of
 from telemetry.records import LoadModel, ResultKind
 from telemetry.results import Verdict
 from telemetry.store.db import Db
 from telemetry.store.kept import results_of
 
-MIN_NIGHTLY_CHANGE = 0.10
+MIN_NIGHTLY_CHANGE, MIN_NIGHTLY_CHANGE_MS = 0.10, 10.0
+_TOKENS_IN_A_MOMENT = 20
 RECENT_NIGHTS, REMEMBERED_NIGHTS = 14, 90
 YOUNG_NIGHTS, YOUNG_LIMIT = 5, 0.30  # too few nights to know their noise
 TREND_NIGHTS = 60  # how many are charted
@@ -43,6 +44,9 @@ class NightRecord(msgspec.Struct, kw_only=True):
     ts: float
     baseline: bool
     reset: bool  # it was accepted, so earlier nights no longer count
+    run_id: str | None = None
+    problem: str | None = None  # why it could not pass
+    server: dict[str, str] = {}  # what it said of itself, with the model and the run's tags
 
 
 class NightChange(msgspec.Struct, kw_only=True):
@@ -67,19 +71,32 @@ def baseline_of(history: Sequence[NightRecord]) -> list[NightRecord]:
 
 
 def night_changes(
-    values: Mapping[str, float], history: Sequence[NightRecord], min_change: float = MIN_NIGHTLY_CHANGE
+    values: Mapping[str, float],
+    history: Sequence[NightRecord],
+    min_change: float = MIN_NIGHTLY_CHANGE,
+    min_change_ms: float = MIN_NIGHTLY_CHANGE_MS,
 ) -> list[NightChange]:
     baseline = baseline_of(history)
     earlier = {key: [night.values[key] for night in baseline if key in night.values] for key in values}
-    return [_judge(METRICS_BY_KEY[key], values[key], earlier[key], min_change) for key in values if earlier[key]]
+    metrics = [metric_of(key) for key in values if earlier[key]]
+    return [_judge(m, values[m.key], earlier[m.key], min_change, _floor(m, min_change_ms)) for m in metrics]
 
 
-def _judge(metric: Metric, value: float, earlier: list[float], min_change: float) -> NightChange:
+def _floor(metric: Metric, min_change_ms: float) -> float:
+    """Nobody feels a few milliseconds more, unless they are added to every token."""
+    if metric.unit is not Unit.MS:
+        return 0
+    return min_change_ms / _TOKENS_IN_A_MOMENT if metric.key.startswith(TPOT.key) else min_change_ms
+
+
+def _judge(metric: Metric, value: float, earlier: list[float], min_change: float, floor: float) -> NightChange:
     """A share is judged by its difference, and anything else by its logarithm."""
     is_share = metric.unit is Unit.SHARE
     *nights, tonight = (x if is_share else math.log(max(x, _LEAST_VALUE)) for x in (*earlier, value))
     least = (metric.least_change or min_change) if is_share else math.log1p(min_change)
     recent = nights[-RECENT_NIGHTS:]
+    if floor:
+        least = max(least, math.log1p(floor / math.exp(min(tonight, statistics.median(recent)))))
     if len(recent) < YOUNG_NIGHTS:
         young = 2 * least if is_share else math.log1p(YOUNG_LIMIT)
         noise, limit = 0.0, max(least, young, 2 * (max(recent) - min(recent)))

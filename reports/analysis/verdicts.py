@@ -7,7 +7,7 @@ from enum import StrEnum
 import msgspec
 
 from telemetry.figures.scope import Scope
-from telemetry.figures.slos import SloCounts, count_for_slo
+from telemetry.figures.slos import SloCounts, count_for_slo, count_for_whole
 from telemetry.records import OBSERVED, Run, RunStatus
 from telemetry.results import GeneratorFigures, OutcomeCounts, SloReason, SloResult, Verdict
 from telemetry.slo import Slo, parse_slo
@@ -42,7 +42,10 @@ def own_slos(run: Run) -> list[Slo]:
 
 def judge_slo(db: Db, requests: str, slo: Slo, generator_limited: bool | None, records_missing: bool) -> SloResult:
     """`requests` is a subquery."""
-    counts = count_for_slo(db, requests, slo)
+    return _judged(slo, count_for_slo(db, requests, slo), generator_limited, records_missing)
+
+
+def _judged(slo: Slo, counts: SloCounts, generator_limited: bool | None, records_missing: bool) -> SloResult:
     verdict, reason = _decide(slo, counts)
     if generator_limited:
         verdict, reason = Verdict.UNKNOWN, SloReason.GENERATOR_LIMITED
@@ -74,8 +77,17 @@ def _decide(slo: Slo, counts: SloCounts) -> tuple[Verdict, SloReason | None]:
     return Verdict.PASS, None
 
 
-def judge_slos(db: Db, scope: Scope, slos: Sequence[Slo], generator: GeneratorFigures) -> list[SloResult]:
-    return [judge_slo(db, scope.requests, slo, generator.limited, bool(generator.gaps)) for slo in slos]
+def judge_slos(
+    db: Db, scope: Scope, slos: Sequence[Slo], generator: GeneratorFigures, requests: str | None = None
+) -> list[SloResult]:
+    """`requests` is a subquery, if the SLOs on each request are to have other rows than the scope's."""
+
+    def count(slo: Slo) -> SloCounts:
+        if slo.is_of_each_request:
+            return count_for_slo(db, requests or scope.requests, slo)
+        return count_for_whole(db, scope, slo, slos)
+
+    return [_judged(slo, count(slo), generator.limited, bool(generator.gaps)) for slo in slos]
 
 
 def judge_run(run: Run, counts: OutcomeCounts, generator: GeneratorFigures, slos: Sequence[SloResult]) -> RunVerdict:

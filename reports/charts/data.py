@@ -35,6 +35,13 @@ class OverLoad:
 
 
 @dataclass
+class OverDepth:
+    unit: str
+    lines: Mapping[str, Line]
+    intervals: Mapping[str, Sequence[tuple[float, float, float]]]  # each point's x, and its low and high y
+
+
+@dataclass
 class OverNights:
     unit: str
     line: Line
@@ -54,4 +61,4 @@ class Intervals:
     rows: Sequence[Interval]
 
 
-ChartData = OverTime | OverLoad | OverNights | Intervals
+ChartData = OverTime | OverLoad | OverDepth | OverNights | Intervals

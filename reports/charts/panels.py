@@ -1,5 +1,6 @@
 """The time charts of a run. Each panel lists its sources, and shows the first that has data."""
 
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
 
@@ -7,7 +8,7 @@ from reports.blocks import Chart
 from reports.charts.data import Mark, OverTime
 from telemetry.figures.series import Lines, Series
 from telemetry.metrics import LATENCY, TTFT
-from telemetry.records import BUSY_GPU_SHARE, Event
+from telemetry.records import BUSY_GPU_SHARE, Event, EventCode
 from telemetry.signals import OUTPUT_TOKENS, SIGNALS, Signal, SignalChart
 
 
@@ -26,6 +27,7 @@ class Panel(StrEnum):
 
 _Source = tuple[str, str, Callable[[], Lines]]  # a title, a unit, and the query
 _RUN_PANELS = (Panel.CONCURRENCY, Panel.LATENCY, Panel.OUTCOMES, Panel.TOKENS)
+_MOST_LABEL_CHARS = 30
 _GPU_PANELS = (Panel.GPU_CLOCK, Panel.GPU_POWER)
 _FPGA_ANSWERS = {
     "answered": "answered / span_s",
@@ -33,8 +35,12 @@ _FPGA_ANSWERS = {
 }
 
 
+def _label(event: Event) -> str:
+    return textwrap.shorten(event.text, _MOST_LABEL_CHARS, placeholder="…") if event.code == EventCode.NOTE else ""
+
+
 def event_marks(events: Sequence[Event]) -> list[Mark]:
-    return [Mark(event.ts, None, "") for event in events]
+    return [Mark(event.ts, None, _label(event)) for event in events]
 
 
 def panel_chart(panel: Panel | Signal, series: Series, marks: Sequence[Mark] = ()) -> Chart | None:

@@ -1,13 +1,16 @@
-"""Charts of results: a ceiling's steps, a comparison's intervals, and a job's nights."""
+"""Charts of results: a ceiling's steps, a grid's cells, a comparison's intervals, and a job's nights."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from reports.analysis.capacity.results import Ceiling, Step
 from reports.analysis.compare.changes import Change
+from reports.analysis.grid import Cell, Grid, Repeated
 from reports.analysis.trends import NightRecord
 from reports.blocks import Chart
-from reports.charts.data import Interval, Intervals, OverLoad, OverNights
-from telemetry.metrics import CEILING, ERROR_SHARE, LATENCY, OUTPUT_RATE, Unit
+from reports.charts.data import Interval, Intervals, OverDepth, OverLoad, OverNights
+from reports.words import count
+from telemetry.metrics import CEILING, ERROR_SHARE, LATENCY, METRICS_BY_KEY, OUTPUT_RATE, Unit, cell_metric
 from telemetry.records import LoadModel
 
 _LOAD_UNITS = {LoadModel.USERS: "users", LoadModel.RATE: "arrivals/s"}
@@ -29,6 +32,27 @@ def ceiling_charts(ceilings: Mapping[str, Ceiling]) -> Iterator[Chart]:
         yield Chart(title, OverLoad(unit, lines, load_unit))
 
 
+def grid_charts(grids: Mapping[str, Grid]) -> Iterator[Chart]:
+    """One line for each number of users, in each named grid."""
+    curves: list[tuple[str, str, Callable[[Cell], Repeated]]] = [
+        ("Prefill speed against depth", "tokens/s", lambda cell: cell.prefill_tokens_per_s),
+        ("Decode speed against depth", "tokens/s", lambda cell: cell.decode_tokens_per_s),
+        ("Each user's decode speed against depth", "tokens/s", lambda cell: cell.decode_tokens_per_s_per_user),
+        ("First token against depth", "ms", lambda cell: cell.ttft_ms),
+    ]
+    rows = defaultdict(list)
+    for name, grid in grids.items():
+        for cell in grid.cells:
+            rows[f"{name} {count(cell.users, 'user')}".strip()].append(cell)
+    for title, unit, read in curves if rows else ():
+        lines = {name: [(cell.depth, read(cell).mean) for cell in cells] for name, cells in rows.items()}
+        intervals = {
+            name: [(cell.depth, *edges) for cell in cells if (edges := read(cell).interval)]
+            for name, cells in rows.items()
+        }
+        yield Chart(title, OverDepth(unit, lines, intervals))
+
+
 def change_charts(changes: Sequence[Change]) -> Iterator[Chart]:
     """Of the changes that are a share of A, and so fit one axis."""
     rows = [
@@ -42,7 +66,10 @@ def change_charts(changes: Sequence[Change]) -> Iterator[Chart]:
 
 def trend_charts(nights: Sequence[NightRecord]) -> Iterator[Chart]:
     units = {Unit.SHARE: "%", Unit.LOAD: _LOAD_UNITS[nights[-1].unit or LoadModel.USERS]}
-    for metric in _CHARTED_BY_NIGHT:
+    # Of a grid, the speeds of its first cell and its last.
+    rows = list(dict.fromkeys(key for night in nights for key in night.values if key not in METRICS_BY_KEY))
+    speeds = [row for row in rows if cell_metric(row).more_is_better]
+    for metric in (*_CHARTED_BY_NIGHT, *map(cell_metric, dict.fromkeys(speeds[:2] + speeds[-2:]))):
         scale = 100 if metric.unit is Unit.SHARE else 1
         line = [(night.ts, scale * night.values[metric.key]) for night in nights if metric.key in night.values]
         if len(line) > 1 and any(value for _, value in line):

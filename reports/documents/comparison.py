@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from reports.analysis.compare.changes import CONFIDENCE, Change, ChangeVerdict
 from reports.analysis.compare.runs import Comparison
 from reports.blocks import Block, Document, Heading, Table, Text
-from reports.charts.results import ceiling_charts, change_charts
+from reports.charts.results import ceiling_charts, change_charts, grid_charts
 from reports.documents.ceiling import ceiling_headline, load_words
+from reports.documents.grid import grid_warnings
 from reports.documents.phrases import TONES, change_words, simulated_label, value_words
 from reports.words import listed, percent
 
@@ -18,13 +19,16 @@ _SENTENCES = {
     ChangeVerdict.SAME: "No difference that matters between A and B",
     ChangeVerdict.UNKNOWN: "Unknown: the data cannot tell whether B differs from A",
 }
-_MOST_SETTING_CHARS = 200
+_MOST_SETTING_CHARS, _MOST_NAMED = 200, 8
 
 
 def comparison_document(comparison: Comparison) -> Document:
     a, b, verdict = comparison.a, comparison.b, comparison.verdict
     has_changed = verdict in (ChangeVerdict.WORSE, ChangeVerdict.BETTER)
-    deciding = ", ".join(change.metric.label for change in comparison.changes if change.verdict is verdict)
+    labels = [change.metric.label for change in comparison.changes if change.verdict is verdict]
+    for kind, found in comparison.by_kind.items():
+        labels += [f"{change.metric.label} of {kind}" for change in found if change.verdict is verdict]
+    deciding = ", ".join(labels[:_MOST_NAMED]) + f" and {len(labels) - _MOST_NAMED} more" * (len(labels) > _MOST_NAMED)
     blocks: list[Block] = [
         *simulated_label(a.simulated or b.simulated),
         Text(f"{_SENTENCES[verdict]}{f': {deciding}' if has_changed else ''}.", TONES[verdict]),
@@ -39,13 +43,28 @@ def comparison_document(comparison: Comparison) -> Document:
     )
     if comparison.ceilings:
         blocks += ceiling_charts(dict(zip("AB", comparison.ceilings, strict=True)))
+    elif comparison.grids:
+        blocks += grid_charts(dict(zip("AB", comparison.grids, strict=True)))
     else:
         blocks += change_charts(comparison.changes)
+    if by_kind := [[kind, *_change_row(change)] for kind, found in comparison.by_kind.items() for change in found]:
+        blocks += [Heading("By kind"), Table(["kind", *header], by_kind)]
+    blocks += _server_blocks(comparison)
     if differing := comparison.settings_that_differ:
         settings = [row for key, pair in differing.items() for row in _setting_rows(key, *pair)]
         blocks += [Heading("Settings that differ"), Table(["", "A", "B"], settings)]
     name_a, name_b = (" ".join(filter(None, (run.name, run.run_id))) for run in (a, b))
     return Document("Comparison", f"A: {name_a} | B: {name_b}", blocks)
+
+
+def _server_blocks(comparison: Comparison) -> Iterator[Block]:
+    if changed := comparison.server_changes:
+        rows = [[name, *pair] for name, pair in changed.items()]
+        yield from (Heading("What changed on the server"), Table(["", "A", "B"], rows))
+    elif changed is not None:
+        yield Text("The server's own account of itself is the same in both.")
+    elif comparison.a.server or comparison.b.server:
+        yield Text("Whether the server changed is unknown: only one of the runs has its account of itself.")
 
 
 def comparison_warnings(comparison: Comparison) -> Iterator[str]:
@@ -56,6 +75,8 @@ def comparison_warnings(comparison: Comparison) -> Iterator[str]:
     for name, ceiling in zip("AB", comparison.ceilings or (), strict=False):
         if ceiling.has_unjudged_step:
             yield f"{name} has a step with no verdict, so its ceiling is only a range. {ceiling_headline(ceiling)}"
+    for name, grid in zip("AB", comparison.grids or (), strict=False):
+        yield from (f"{name}: {warning}" for warning in grid_warnings(grid))
     for name in itertools.compress("AB", comparison.pruned):
         yield f"Rows of run {name} were pruned, so what happened in them is unknown."
     for name in itertools.compress("AB", comparison.limited):

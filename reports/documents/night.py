@@ -1,8 +1,7 @@
-"""A night's results: as a document, as JUnit XML, and in the index of all nights."""
+"""A night's results: as a document, and in the index of all nights. A night or a run as JUnit XML."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from xml.etree import ElementTree
 
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.compare.changes import ChangeVerdict
@@ -15,8 +14,11 @@ from reports.charts.results import trend_charts
 from reports.documents.ceiling import ceiling_headline
 from reports.documents.generator import generator_reasons
 from reports.documents.phrases import TONES, change_words, slo_sentence, value_words
-from reports.words import count, listed, moment, number, printable, span
-from telemetry.metrics import METRICS_BY_KEY, Metric
+from reports.documents.server import changes_words
+from reports.documents.usage import usage_tables
+from reports.render.junit import TestCase, to_junit
+from reports.words import count, listed, moment, number, span
+from telemetry.metrics import Metric, metric_of
 from telemetry.records import OBSERVED
 from telemetry.results import Verdict
 
@@ -34,6 +36,7 @@ _PROBLEMS: dict[RunProblem | JobProblem, str] = {
     JobProblem.TARGET_STOPPED: "The target stopped serving during the run.",
     JobProblem.USERS_HARMED: "Requests failed or stalled in an incident, and there is no SLO that allows for it.",
     JobProblem.CEILING_LIMITED: "The generator was the limit.",
+    JobProblem.GRID_INCOMPLETE: "Some of the grid's cells could not be measured.",
 }
 
 
@@ -56,6 +59,10 @@ def ceiling_problem(problem: RunProblem | JobProblem | None, ceiling: Ceiling) -
     return ceiling_headline(ceiling) if problem is JobProblem.NO_CEILING else _PROBLEMS[problem] if problem else None
 
 
+def grid_problem(problem: RunProblem | JobProblem | None) -> str | None:
+    return _PROBLEMS[problem] if problem else None
+
+
 def what_changed(night: Night) -> list[str]:
     """Worst first."""
     jobs = [job for verdict in Verdict for job in night.results if job.verdict is verdict]
@@ -67,10 +74,14 @@ def _news(job: JobResult) -> Iterator[str]:
         yield job.problem
     yield from (slo_sentence(result) for result in job.slos if result.verdict is not Verdict.PASS)
     for change in (change for change in job.changes if change.verdict is not ChangeVerdict.SAME):
-        metric = METRICS_BY_KEY[change.metric]
+        metric = metric_of(change.metric)
         how = "has crept" if change.verdict is ChangeVerdict.CREEPING else f"is {change.verdict}"
         now, before = value_words(metric, change.value), value_words(metric, change.baseline)
         yield f"{metric.label} {how}: {now} against {before} ({change_words(metric, change.change)})"
+    if job.server_changes:
+        yield f"Changed since its baseline: {changes_words(job.server_changes)}."
+    elif job.server_changes is not None and job.has_regressed:
+        yield "Nothing that is known of the server has changed since its baseline."
     yield from job.summaries
     if job.incidents:
         yield f"{count(len(job.incidents), 'incident')} ({listed(job.incidents)}); see {job.postmortem}"
@@ -101,8 +112,9 @@ def _job_blocks(job: JobResult) -> Iterator[Block]:
     yield Text(job.about)
     yield from (Text(slo_sentence(result), TONES[result.verdict]) for result in job.slos)
     changes = {change.metric: change for change in job.changes}
-    if rows := [_value_row(METRICS_BY_KEY[key], value, changes.get(key)) for key, value in job.values.items()]:
+    if rows := [_value_row(metric_of(key), value, changes.get(key)) for key, value in job.values.items()]:
         yield Table(["", "tonight", "baseline", "change", "noise limit", "verdict"], rows)
+    yield from usage_tables(job.by_client, job.by_model)
     if job.baseline_state:
         yield Text(BASELINE_NOTES[job.baseline_state])
     if job.postmortem:
@@ -127,13 +139,15 @@ def index_document(nights: Mapping[str, Night]) -> Document:
     return Document("All nights", "", [Table(["night", "verdict", "what changed"], rows)])
 
 
-def to_junit(night: Night) -> str:
-    tally = Counter(job.verdict for job in night.results)
-    counts = {"tests": tally.total(), "failures": tally[Verdict.FAIL], "errors": tally[Verdict.UNKNOWN]}
-    suite = ElementTree.Element("testsuite", {key: str(n) for key, n in counts.items()}, name="tidegauge nightly")
-    for job in night.results:
-        case = ElementTree.SubElement(suite, "testcase", classname=job.kind, name=printable(job.name))
-        if job.verdict is not Verdict.PASS:
-            tag = "failure" if job.verdict is Verdict.FAIL else "error"
-            ElementTree.SubElement(case, tag, message=printable("; ".join(_news(job))))
-    return ElementTree.tostring(suite, encoding="unicode", xml_declaration=True)
+def night_junit(night: Night) -> str:
+    cases = [TestCase(job.kind, job.name, job.verdict, "; ".join(_news(job))) for job in night.results]
+    return to_junit("tidegauge nightly", cases)
+
+
+def report_junit(report: Report) -> str:
+    """One case for each SLO, and one for whether the run measured the server at all."""
+    cases = [TestCase("slo", result.slo.text, result.verdict, slo_sentence(result)) for result in report.slos]
+    problems = [report_problem(problem, report) or "" for problem in report.run_verdict.problems]
+    problems += ["Nothing was recorded."] * (not problems and not report.figures.has_data)
+    cases.append(TestCase("run", "is sound", Verdict.UNKNOWN if problems else Verdict.PASS, " ".join(problems)))
+    return to_junit(f"tidegauge {report.run.title}", cases)

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from reports.analysis.compare.changes import ChangeVerdict
 from reports.blocks import Text, Tone
 from reports.words import count, moment, ms, number, percent, span
-from telemetry.metrics import Metric, Unit
+from telemetry.metrics import VALID_TOOL_CALLS, Metric, Unit
 from telemetry.records import Run
 from telemetry.results import HiddenFailures, SloResult, Verdict
 
+LENGTH_TOLERANCE = 0.05  # a prompt or a reply this close to what was asked is not remarked on
 TONES: dict[Verdict | ChangeVerdict, Tone] = {
     Verdict.PASS: "good",
     Verdict.FAIL: "bad",
@@ -46,12 +47,16 @@ def change_words(metric: Metric, change: float | None) -> str:
 
 
 def slo_reason(result: SloResult) -> str | None:
-    return result.reason.format(metric=result.slo.metric.slo_name) if result.reason else None
+    return result.reason.format(metric=result.slo.figure) if result.reason else None
 
 
 def slo_sentence(result: SloResult) -> str:
     value = [] if result.value is None else [value_words(result.slo.metric, result.value)]
-    samples = f"from {'only ' if result.few_samples and result.samples else ''}{count(result.samples, 'request')}"
+    value += [result.slo.metric.unit] * (bool(value) and result.slo.metric.unit.endswith("/s"))
+    counted = "call" if result.slo.metric is VALID_TOOL_CALLS else "request"
+    samples = f"from {'only ' if result.few_samples and result.samples else ''}{count(result.samples, counted)}"
+    if result.value is not None and not result.samples:
+        samples = "by the replicas' own counters"
     text = f"{result.verdict.upper()} {result.slo.text}: {' '.join([*value, samples])}"
     if result.open_past_limit:
         text += f"; {number(result.open_past_limit)} overdue at the stop, the oldest for {ms(result.oldest_open_ms)}"

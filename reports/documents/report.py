@@ -8,8 +8,10 @@ from reports.analysis.verdicts import RunProblem
 from reports.blocks import Block, Bullets, Chart, Document, Heading, Table, Text
 from reports.documents.ceiling import ceiling_blocks
 from reports.documents.generator import generator_reasons
+from reports.documents.grid import grid_blocks
 from reports.documents.peaks import peak_rows
 from reports.documents.phrases import (
+    LENGTH_TOLERANCE,
     TONES,
     describe,
     hidden_failure_words,
@@ -17,6 +19,8 @@ from reports.documents.phrases import (
     simulated_label,
     slo_sentence,
 )
+from reports.documents.server import server_blocks
+from reports.documents.usage import usage_tables
 from reports.words import UNKNOWN, capitalised, count, ms, number, percent, span
 from telemetry.metrics import EXPECTED_TOOL, REQUEST_SHARES, STALLED_SHARE, TIMINGS, VALID_TOOL_CALLS
 from telemetry.records import OBSERVED, RunStatus
@@ -24,7 +28,6 @@ from telemetry.results import Agents, Figures, KindFigures, ReplicaFigures, Repl
 from telemetry.units import iso
 
 _ENOUGH_FOR_P99 = 100
-_LENGTH_TOLERANCE = 0.05
 _IGNORE_EOS_ERRORS = re.compile(r"Unexpected token|ignore_eos")
 
 
@@ -32,6 +35,8 @@ def report_document(report: Report, charts: Sequence[Chart] = ()) -> Document:
     blocks = [*caveats(report), *report_blocks(report, charts)]
     if report.ceiling:
         blocks += [Heading("Ceiling"), *ceiling_blocks(report.ceiling)]
+    if report.grid:
+        blocks += [Heading("Grid"), *grid_blocks(report.grid)]
     return Document(f"Report: {report.run.title}", describe(report.run), blocks)
 
 
@@ -85,7 +90,7 @@ def report_notes(report: Report) -> Iterator[str]:
 
 def _reply_notes(report: Report) -> Iterator[str]:
     replies, is_ours = report.figures.replies, report.run.source not in OBSERVED
-    if replies.length_was_forced and abs((replies.length_ratio_p50 or 1) - 1) > _LENGTH_TOLERANCE:
+    if replies.length_was_forced and abs((replies.length_ratio_p50 or 1) - 1) > LENGTH_TOLERANCE:
         yield (
             f"Replies were {percent(replies.length_ratio_p50)} of the length asked, since this server or API does not "
             "honour ignore_eos. Requests a second and latency are not those of the length asked."
@@ -115,6 +120,9 @@ def report_blocks(report: Report, charts: Sequence[Chart] = ()) -> Iterator[Bloc
     yield from charts
     if len(figures.by_kind) > 1:
         yield from (Heading("By kind"), _kinds(figures.by_kind))
+    if usage := list(usage_tables(figures.by_client, figures.by_model)):
+        yield Heading("Who used it")
+        yield from usage
     if figures.errors:
         rows = [[number(e.requests), e.outcome, str(e.http_status or ""), e.error or ""] for e in figures.errors]
         yield from (Heading("Commonest failures"), Table(["requests", "outcome", "status", "error"], rows))
@@ -126,6 +134,7 @@ def report_blocks(report: Report, charts: Sequence[Chart] = ()) -> Iterator[Bloc
         yield from _replicas(figures.replicas)
     if figures.gpus:
         yield from _gpus(figures)
+    yield from server_blocks(report.run)
     yield Heading("Peaks and worst moments")
     if figures.peaks_deferred:
         yield Text("With so many rows these take a moment. They appear once the run is over, or if you zoom in.")
@@ -175,7 +184,7 @@ def _traffic(figures: Figures) -> Iterator[list[str]]:
     yield ["Output tokens", UNKNOWN if totals.output_tokens is None else tokens]
     if totals.cached_share is not None:
         yield ["Prompt tokens cached", percent(totals.cached_share)]
-    if prompts.length_ratio_p50 is not None and abs(prompts.length_ratio_p50 - 1) > _LENGTH_TOLERANCE:
+    if prompts.length_ratio_p50 is not None and abs(prompts.length_ratio_p50 - 1) > LENGTH_TOLERANCE:
         yield ["Prompt length", f"{percent(prompts.length_ratio_p50)} of what was asked, by the server's count"]
     if figures.replies.whole:
         yield ["Not streamed", f"{number(figures.replies.whole)}, which have no first-token time"]

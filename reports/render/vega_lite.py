@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from reports.charts.data import ChartData, Intervals, Line, OverLoad, OverNights, OverTime
+from reports.charts.data import ChartData, Intervals, Line, OverDepth, OverLoad, OverNights, OverTime
 from reports.words import printable
 from telemetry.units import DAY_S
 
@@ -23,6 +23,8 @@ def spec_of(data: ChartData) -> Spec:
             return _over_time(data)
         case OverLoad():
             return _over_load(data)
+        case OverDepth():
+            return _over_depth(data)
         case OverNights():
             return _over_nights(data)
         case Intervals():
@@ -121,6 +123,20 @@ def _over_load(data: OverLoad) -> Spec:
     axis = {"values": levels, "labelOverlap": "greedy", "format": ",~f"}
     x = {"type": "quantitative", "title": data.load_unit, "scale": {"type": "log", "nice": False}, "axis": axis}
     return _points(data.unit, x, data.lines)
+
+
+def _over_depth(data: OverDepth) -> Spec:
+    depths = sorted({depth for line in data.lines.values() for depth, _ in line})
+    axis = {"values": depths, "labelOverlap": "greedy", "format": ",~f"}
+    x = {"type": "quantitative", "title": "context depth (tokens)", "scale": {"nice": False}, "axis": axis}
+    lines = _points(data.unit, x, data.lines)
+    edges = [
+        {"x": at, "y": low, "y2": high, "name": printable(name)}
+        for name, intervals in data.intervals.items()
+        for at, low, high in intervals
+    ]
+    bars = {"data": {"values": edges}, "mark": {"type": "rule", "opacity": 0.5}}
+    return {"layer": [bars | {"encoding": lines["encoding"] | {"y2": {"field": "y2"}}}, lines]}
 
 
 def _over_nights(data: OverNights) -> Spec:

@@ -22,6 +22,7 @@ from telemetry.sql import (
     GENERATOR_FAULT,
     LAST_SEEN_US,
     LONGEST_REQUEST_S,
+    STALLED,
     START_US,
     UNANSWERED,
     WAITED_MS,
@@ -36,6 +37,7 @@ _HUNG_TIMES_USUAL = 10  # a wait is a hang only when it is also this many times 
 _LEAST_QUIET_S = 120
 _NEXT_SUCCESS_S = 10  # a success this soon after the last failure marks the end
 _STREAMED_MS = "latency_ms - ttft_ms"
+_LAST_OUTPUT_MS = "(ttft_ms + if(output_tokens <= 1, 0, tpot_ms * (output_tokens - 1)))"
 _NEARBY_S = 60
 FEWEST_IF_SPARSE, _SPARSE_GAP_S = 8, 10
 _FEWEST_MISSING_REPLIES = 5  # that would have ended during a hang, at the pace of the time around it
@@ -105,6 +107,7 @@ def _denial_rule(db: Db, scope: Scope, hung_s: float) -> str:
     if db.exists(f"FROM {scope.requests} WHERE greatest(latency_ms, ttft_ms) > {hung_s * 1000}"):
         usual_ms = db.value(f"SELECT {percentile(WAITED_MS, 50)} FROM {scope.requests} WHERE outcome = 'ok'") or 0
         rules.append(f"{WAITED_MS} > {max(hung_s * 1000, _HUNG_TIMES_USUAL * usual_ms)} AND outcome != 'superseded'")
+        rules.append(f"{STALLED} AND latency_ms - {_LAST_OUTPUT_MS} > {hung_s * 1000}")
     return f"coalesce(({') OR ('.join(rules)}), false)"
 
 
@@ -198,7 +201,8 @@ def _denials(scope: Scope, denied: str) -> str:
     last_output_us = f"{START_US} + (1000 * (ttft_ms + coalesce(tpot_ms * (output_tokens - 1), 0)))::BIGINT"
     return f"""SELECT CASE
                 WHEN outcome IN ('truncated', 'stream_error') THEN end_us
-                WHEN outcome = 'timeout' OR {UNANSWERED} THEN least(end_us, coalesce({last_output_us}, {START_US}))
+                WHEN outcome = 'timeout' OR {UNANSWERED} OR {STALLED}
+                    THEN least(end_us, coalesce({last_output_us}, {START_US}))
                 ELSE {START_US} END AS at_us,
             CASE WHEN outcome = 'cancelled' AND latency_ms IS NULL THEN 'left'
                 WHEN outcome = 'ok' AND ttft_ms IS NULL THEN 'long'

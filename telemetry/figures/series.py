@@ -10,7 +10,7 @@ from telemetry.figures.readings import BLOCK_S, PEAKS, Readings, readings_in
 from telemetry.figures.scope import Scope
 from telemetry.figures.windows import WINDOW_S
 from telemetry.metrics import Timing
-from telemetry.records import PROXY_ROLES, Event, EventCode
+from telemetry.records import ALERT_CODES, PROXY_ROLES, Event, EventCode
 from telemetry.signals import Signal, SignalKind
 from telemetry.sql import ANSWERED_OR_FAILED, END_US, FAILED, is_one_of, quote, second_of
 from telemetry.store.db import Db
@@ -41,7 +41,13 @@ def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
     return max(first_s, scope.since_s or 0), min(last_s, scope.until_s or math.inf)
 
 
-_UNNOTED = (EventCode.UNIT_STARTING, EventCode.REPLICA_ADDRESS, EventCode.UNREAD_POST, EventCode.SERVER_ERROR)
+_UNNOTED = (
+    EventCode.UNIT_STARTING,
+    EventCode.REPLICA_ADDRESS,
+    EventCode.UNREAD_POST,
+    EventCode.SERVER_ERROR,
+    *ALERT_CODES,
+)
 
 
 def noted_events(db: Db, scope: Scope) -> list[Event]:

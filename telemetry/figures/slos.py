@@ -5,15 +5,19 @@ off unfinished when it was already past the limit.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 
+from telemetry.figures.readings import readings_in
+from telemetry.figures.replicas import replica_figures
 from telemetry.figures.scope import Scope
-from telemetry.metrics import Share, Timing
+from telemetry.figures.totals import duration_s
+from telemetry.metrics import CACHED, GOODPUT_SHARE, OUTPUT_RATE, VALID_TOOL_CALLS, Share, Timing
 from telemetry.records import Cancellation
 from telemetry.results import Goodput
 from telemetry.slo import Slo
-from telemetry.sql import ANSWERED_OR_FAILED, FAILED, STALLED, UNANSWERED, percentile, quote
+from telemetry.sql import ANSWERED_OR_FAILED, CACHED_SHARE, FAILED, STALLED, UNANSWERED, percentile, quote
 from telemetry.store.db import Db
 from telemetry.units import ratio
 
@@ -39,7 +43,57 @@ def count_for_slo(db: Db, requests: str, slo: Slo) -> SloCounts:
         requests = f"(FROM {requests} WHERE kind = {quote(slo.kind)})"
     if isinstance(slo.metric, Share):
         return _count_share(db, requests, slo.metric)
+    assert isinstance(slo.metric, Timing)
     return _count_timing(db, requests, slo, slo.metric)
+
+
+def count_for_whole(db: Db, scope: Scope, slo: Slo, slos: Sequence[Slo]) -> SloCounts:
+    """For an SLO on the traffic as a whole. Goodput is by the timing limits among `slos`."""
+    part = replace(scope, kind=slo.kind)
+    requests, ended, ok, stalled = db.values(
+        f"""SELECT count(*), count(*) FILTER ({ANSWERED_OR_FAILED}), count(*) FILTER (outcome = 'ok'),
+            count(*) FILTER ({STALLED}) FROM {part.requests}"""
+    )
+    samples, unmeasured, value = ended, 0, None
+    if slo.metric is VALID_TOOL_CALLS:
+        calls = f"{scope.table('tool_calls')} SEMI JOIN {part.requests} USING (request_id)"
+        valid, samples = db.values(f"SELECT {VALID_TOOL_CALLS.counts_sql} FROM {calls}")
+        value = ratio(valid, samples)
+    elif not requests and slo.is_in_counters:
+        return _counts(_by_replicas(db, scope, slo), 0, 0)
+    elif slo.metric in (OUTPUT_RATE, CACHED):
+        figure, column = (
+            (CACHED_SHARE, "cached_tokens") if slo.metric is CACHED else ("sum(output_tokens)", "output_tokens")
+        )
+        value, unmeasured = db.values(
+            f"SELECT {figure}, count(*) FILTER (outcome = 'ok' AND {column} IS NULL) FROM {part.requests}"
+        )
+        samples = ok - unmeasured if slo.metric is CACHED else requests - unmeasured
+        if slo.metric is OUTPUT_RATE:
+            value = ratio(value if ok else value or 0, duration_s(db, scope))
+    else:
+        good = goodput(db, part, slos, duration_s(db, scope))
+        if slo.metric is GOODPUT_SHARE:
+            counts = _counts(good.share, ended, 0 if good.share is not None else ended)
+            counts.value_if_stalled_failed = ratio(good.requests, ended + stalled)
+            return counts
+        value = good.requests_per_s
+    return _counts(value, samples, unmeasured)
+
+
+def _by_replicas(db: Db, scope: Scope, slo: Slo) -> float | None:
+    """Where no request was seen, the servers' own counters may know."""
+    if slo.metric is OUTPUT_RATE:
+        return replicas.sum.output_tokens_per_s if (replicas := replica_figures(db, scope, None)) else None
+    growth = readings_in(db, scope).growth_by_block()
+    return ratio(*db.values(f"SELECT sum(prefix_hits), sum(prefix_queries) FROM {growth}"))
+
+
+def _counts(value: float | None, samples: int, unmeasured: int) -> SloCounts:
+    return SloCounts(
+        value=value, value_if_stalled_failed=value, samples=samples, missed=0, measured=max(samples, 1),
+        judged=samples + unmeasured, unmeasured=unmeasured, open_past_limit=0, oldest_open_ms=None,
+    )  # fmt: skip
 
 
 def _count_timing(db: Db, requests: str, slo: Slo, timing: Timing) -> SloCounts:
@@ -77,7 +131,7 @@ def _count_share(db: Db, requests: str, share: Share) -> SloCounts:
     )
 
 
-def goodput(db: Db, scope: Scope, slos: Sequence[Slo], duration_s: float | None) -> Goodput:
+def goodput(db: Db, scope: Scope, slos: Sequence[Slo], length_s: float | None) -> Goodput:
     """Requests that were ok and, each by itself, within every timing limit."""
     conditions = ["outcome = 'ok'"]
     for slo in slos:
@@ -89,4 +143,4 @@ def goodput(db: Db, scope: Scope, slos: Sequence[Slo], duration_s: float | None)
         f"""SELECT count(*) FILTER (good), count(*) FILTER (good IS NULL), count(*)
             FROM (SELECT {" AND ".join(conditions)} AS good FROM {scope.requests} WHERE {ANSWERED_OR_FAILED})"""
     )
-    return Goodput(None, None, None) if unknown else Goodput(good, ratio(good, ended), ratio(good, duration_s))
+    return Goodput(None, None, None) if unknown else Goodput(good, ratio(good, ended), ratio(good, length_s))

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from telemetry.figures import behaviour, overlap, totals, visitors, windows
+from telemetry.figures.clients import usage_by_client, usage_by_model
 from telemetry.figures.drift import latency_drift
 from telemetry.figures.fpga_server import server_totals
 from telemetry.figures.generator import generator_figures
@@ -37,6 +38,8 @@ def summarize(db: Db, scope: Scope, by_kind: bool = True, with_peaks: bool = Tru
         peaks=whole.peaks,
         peaks_deferred=not with_peaks,
         by_kind=parts,
+        by_client=usage_by_client(db, scope) if by_kind else {},
+        by_model=usage_by_model(db, scope) if by_kind else {},
         generator=generator_figures(db, scope),
         errors=totals.commonest_errors(db, scope),
         still_open=db.value(f"SELECT count(*) FROM {scope.table('open_requests')}"),

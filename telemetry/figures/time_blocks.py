@@ -8,7 +8,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from telemetry.figures.scope import Scope
-from telemetry.metrics import OUTPUT_RATE, SHARES, TIMINGS
+from telemetry.metrics import OUTPUT_RATE, PREFILL_SPEED, SHARES, TIMINGS
 from telemetry.sql import START_US
 from telemetry.store.db import Db
 from telemetry.store.schema import TIME_COLUMNS
@@ -58,7 +58,7 @@ def cut_into_blocks(db: Db, scope: Scope, tokens_per_s: float | None) -> TimeBlo
         if counts := {block: Quotient(part, whole) for block, part, whole in db.tuples(query) if whole}:
             found.quotients[share.key] = [counts.get(block, Quotient(0, 0)) for block in range(BLOCKS)]
 
-    for timing in (timing for timing in TIMINGS if timing.compared_percents):
+    for timing in (timing for timing in (*TIMINGS, PREFILL_SPEED) if timing.compared_percents):
         values = f"""(SELECT {block_of("requests")} AS block, {timing.sql} AS value FROM {scope.requests}
             WHERE outcome = 'ok' AND value IS NOT NULL)"""
         if histograms := _histograms(db, values):

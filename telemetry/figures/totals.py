@@ -9,7 +9,7 @@ from telemetry.figures.scope import Scope
 from telemetry.metrics import REQUEST_SHARES, TIMINGS
 from telemetry.records import FAILURES, LoadModel, Outcome, Request
 from telemetry.results import ErrorCount, OutcomeCounts, Spread, Totals
-from telemetry.sql import FAILED, LAST_SEEN_US, STALLED, START_US, UNANSWERED
+from telemetry.sql import CACHED_SHARE, FAILED, LAST_SEEN_US, STALLED, START_US, UNANSWERED
 from telemetry.store.db import Db
 from telemetry.units import ratio, utc
 
@@ -45,7 +45,7 @@ def _sums(db: Db, scope: Scope) -> _Sums:
         f"""SELECT sum(output_tokens) AS output_tokens, sum(prompt_tokens) AS prompt_tokens,
             count(*) FILTER (tokens_estimated) AS estimated, count(*) FILTER ({STALLED}) AS stalled,
             count(*) FILTER ({UNANSWERED}) AS unanswered,
-            sum(cached_tokens) / nullif(sum(prompt_tokens) FILTER (cached_tokens IS NOT NULL), 0) AS cached_share,
+            {CACHED_SHARE} AS cached_share,
             min({START_US}) AS first_sent_us, max({START_US}) AS last_sent_us,
             max({LAST_SEEN_US}) AS last_seen_us, (last_seen_us - first_sent_us) / 1e6 AS duration_s
             FROM {scope.requests}""",
@@ -91,6 +91,14 @@ def _sending_s(db: Db, scope: Scope, sums: _Sums) -> float | None:
     )
     scheduled_s = min(stop_s or math.inf, scope.until_s or math.inf) - sums.first_sent_us / 1e6
     return min(sums.duration_s, scheduled_s) if is_scheduled and scheduled_s > 0 else sums.duration_s
+
+
+def duration_s(db: Db, scope: Scope) -> float | None:
+    return _sums(db, scope).duration_s
+
+
+def cached_share(db: Db, scope: Scope) -> float | None:
+    return _sums(db, scope).cached_share
 
 
 def output_tokens_per_s(db: Db, scope: Scope) -> float | None:

@@ -33,6 +33,7 @@ def read_toml(path: Path, shape: type[T]) -> T:
         return msgspec.convert(data, shape, strict=False)
     except msgspec.ValidationError as error:
         problem, _, location = str(error).partition(" - at `$")
+        location = _with_table_name(location, data, shape)
         location = location.strip(".`")
         steps: list[str | int] = [int(s) if s.isdigit() else s for s in re.findall(r"[\w-]+", location)]
         if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
@@ -50,6 +51,17 @@ def read_toml(path: Path, shape: type[T]) -> T:
         ) from None
 
 
+def _with_table_name(location: str, data: dict[str, Any], shape: type) -> str:
+    """msgspec writes `[...]` for any key of a table of tables, so each is tried alone."""
+    if table := re.match(r"\.(\w+)\[\.\.\.\]", location):
+        for name, value in data[table[1]].items():
+            try:
+                msgspec.convert({table[1]: {name: value}}, shape, strict=False)
+            except msgspec.ValidationError:
+                return location.replace("[...]", f".{name}", 1)
+    return location
+
+
 def _structs_at(shape: type, data: Any, steps: list[str | int]) -> list[inspect.StructType]:
     """The struct types that the value at `steps` could have been meant as."""
 
@@ -60,8 +72,9 @@ def _structs_at(shape: type, data: Any, steps: list[str | int]) -> list[inspect.
 
     types = narrowed([inspect.type_info(shape)], data)
     for step in steps:
-        data = data[step]
+        data = data[int(step)] if isinstance(data, list) else data.get(str(step), {})
         inner = [t.item_type for t in types if isinstance(t, inspect.ListType)]
+        inner += [t.value_type for t in types if isinstance(t, inspect.DictType)]
         inner += [f.type for t in types if isinstance(t, inspect.StructType) for f in t.fields if f.encode_name == step]
         types = narrowed(inner, data)
     return [t for t in types if isinstance(t, inspect.StructType)]

@@ -10,7 +10,7 @@ import msgspec
 from telemetry.importers.lines import Line
 from telemetry.importers.log_format import LogFile
 from telemetry.importers.table_rows import LARGEST_STATUS
-from telemetry.privacy import visitor_key
+from telemetry.privacy import MOST_CLIENT_CHARS, visitor_key
 from telemetry.records import NO_LIVE_UPSTREAMS, Event, EventCode, Outcome, Request
 from telemetry.wire.apis import api_at
 from telemetry.wire.upstreams import backend_of
@@ -36,6 +36,7 @@ class AccessEntry(msgspec.Struct, kw_only=True, gc=False):
     client_address: str | None = None
     forwarded_for: str = ""
     request_id: str = ""
+    user_agent: str = ""
     header_s: float | None = None  # until the replica's headers came
     request_bytes: int | None = None
     body_bytes: str | None = None  # as written
@@ -86,6 +87,7 @@ class AccessLogParser:
             kind="request",
             outcome=entry.outcome or outcome,
             visitor=visitor,
+            client=None if entry.user_agent == "-" else entry.user_agent[:MOST_CLIENT_CHARS] or None,
             latency_ms=None if duration_s is None else round(duration_s * 1000, 3),
             http_status=status,
             error=entry.error or (_error(status, upstreams) if status >= 300 or was_left else None),

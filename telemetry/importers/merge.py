@@ -74,7 +74,7 @@ def merge(db: Db, run: Run, tally: ImportTally, role: LogRole | None) -> int:
         taken = f"request_id IN (SELECT request_id FROM {ours})"
         unique_id = f"if({taken}, request_id || '~' || epoch_us(sent_at), request_id)"
         new = f"(SELECT * REPLACE ({unique_id} AS request_id) FROM {new})"
-    if from_access_log and run.source in (RunSource.RUN, RunSource.CEILING, RunSource.RECORD):
+    if from_access_log and run.source in (RunSource.RUN, RunSource.CEILING, RunSource.GRID, RunSource.RECORD):
         return added + _keep_other_traffic(db, run, staged if tally.ids_are_unique else _with_unique_ids(db, staged))
     columns = ", ".join(COLUMNS)
     return added + int(db.value(f"INSERT INTO requests (run_id, {columns}) SELECT ?, {columns} FROM {new}", run.run_id))

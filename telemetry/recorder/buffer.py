@@ -23,6 +23,7 @@ from telemetry.wire.fpga import StatsFilter
 from telemetry.wire.reply import Reply
 
 FLUSH_S = 0.25
+_ONGOING_AFTER_S, _ONGOING_EVERY_S, _MOST_ONGOING = 2.0, 1.0, 500  # the oldest
 MAX_UNWRITTEN_BYTES = 32 << 20
 _MOST_PATH_CHARS, _MOST_WARNED_PATHS = 100, 10
 _UNENCODABLE = (ValueError, TypeError, OverflowError, RecursionError, msgspec.EncodeError)
@@ -40,7 +41,9 @@ def _can_encode(row: object) -> bool:
 
 
 class RecordBuffer:
-    def __init__(self, run_id: str, salt: str | None, keep_text: bool, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, run_id: str, salt: str, keep_text: bool, warn: Callable[[str], None], keep_addresses: bool = False
+    ) -> None:
         self._warn, self._warned_paths = warn, set[str]()
         self.batch, self.keep_text = Batch(), keep_text
         self.sweeps: set[Callable[[float], None]] = set()
@@ -49,9 +52,11 @@ class RecordBuffer:
             None  # set once we are stopping, so that what we cut is not put down to visitors
         )
         self.stats_filter = StatsFilter()
-        self._run_id, self._salt = run_id, salt
+        self._run_id, self.salt, self._keep_addresses = run_id, salt, keep_addresses
         self._timeline, self._numbers = Timeline(), itertools.count(1)
         self._unannounced: dict[str, Request] = {}
+        self._followed: dict[str, tuple[Reply, Callable[[], None]]] = {}
+        self._told_ongoing_s, self._had_ongoing = 0.0, False
         self._unwritten: deque[tuple[bytes, int]] = deque()
         self._unwritten_bytes = self._dropped = 0
 
@@ -61,17 +66,25 @@ class RecordBuffer:
     def new_id(self) -> str:
         return f"{self._run_id}-{next(self._numbers)}"
 
-    def visitor_of(self, request: web.Request) -> str:
+    def visitor_of(self, request: web.Request, client: str | None = None) -> str:
+        """Two clients at one address are two visitors."""
         forwarded = request.headers.get("X-Forwarded-For", "").partition(",")[0].strip()
         address = request.headers.get("CF-Connecting-IP") or forwarded or request.remote or ""
-        return visitor_key(as_text(address), self._salt)
+        if self._keep_addresses:
+            return visitor_key(as_text(address), None)
+        return visitor_key(f"{as_text(address)} {client or ''}", self.salt)
 
     def open(self, kind: str, at_s: float, visitor: str, session_id: str | None = None) -> Request:
         record = Request(self.new_id(), self.unix_s(at_s), kind, Outcome.CANCELLED, session_id, visitor)
         self._unannounced[record.request_id] = record
         return record
 
+    def follow(self, reply: Reply, read_request: Callable[[], None] = lambda: None) -> None:
+        """If it stays open, it is told as `ongoing`. `read_request` fills in what it asked for."""
+        self._followed[reply.record.request_id] = reply, read_request
+
     def finished(self, reply: Reply) -> None:
+        self._followed.pop(reply.record.request_id, None)
         self._unannounced.pop(reply.record.request_id, None)
         self.batch.requests.append(reply.record)
 
@@ -121,11 +134,24 @@ class RecordBuffer:
             sweep(monotonic())
         batch, self.batch = self.batch, Batch()
         batch.opened, self._unannounced = list(self._unannounced.values()), {}
+        batch.ongoing = self._ongoing(monotonic())
         if batch != Batch():
             self._unwritten.append((line := self._encoded(batch), len(batch.requests)))
             self._unwritten_bytes += len(line)
         while self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
             self._dropped += self._pop()
+
+    def _ongoing(self, now_s: float) -> list[Request] | None:
+        """None where there is no news."""
+        if now_s - self._told_ongoing_s < _ONGOING_EVERY_S:
+            return None
+        self._told_ongoing_s, found = now_s, []
+        for reply, read_request in itertools.islice(self._followed.values(), _MOST_ONGOING):
+            if now_s - reply.sent_s > _ONGOING_AFTER_S:
+                read_request()
+                found.append(reply.so_far(now_s))
+        has_news, self._had_ongoing = bool(found) or self._had_ongoing, bool(found)
+        return found if has_news else None
 
     def _encoded(self, batch: Batch) -> bytes:
         """A row that cannot be encoded costs only itself."""

@@ -1,6 +1,7 @@
 """Forwards HTTP unchanged and unbuffered, and times the completions among it."""
 
 import contextlib
+import functools
 import secrets
 import ssl
 import zlib
@@ -56,7 +57,7 @@ class Recorder:
         parts = urlsplit(target)
         self._origin = f"{parts.scheme.replace('ws', 'http')}://{parts.netloc}"
         self._tls, self._buffer = tls, buffer
-        self._requests = RequestReader(secrets.token_hex(16))
+        self._requests = RequestReader(secrets.token_hex(16), buffer)
         self.app = web.Application(client_max_size=2 * _READ_WHOLE_BYTES)
         self.app.router.add_route("*", "/{path:.*}", self._handle)
         self.app.cleanup_ctx.append(self._with_session)
@@ -83,6 +84,10 @@ class Recorder:
         if api:
             record = self._buffer.open(api.name, sent_s := monotonic(), self._buffer.visitor_of(request))
             record.api, reply = api.name, api.reply(record, sent_s, self._buffer.keep_text)
+            self._requests.identify(request, record)
+            # The body is read at the end, or once the request has been open a while, so that no reply waits for it.
+            read_request = functools.cache(lambda _size: self._requests.read(api, request, bytes(kept), record))
+            self._buffer.follow(reply, lambda: read_request(len(kept)))
         try:
             async with self._session.request(
                 request.method, url, headers=headers, data=body, allow_redirects=False
@@ -95,7 +100,8 @@ class Recorder:
             return web.Response(status=502, text="The recorder could not reach the server.\n")
         finally:
             if api and reply:
-                self._settle(api, reply, bytes(kept))
+                read_request(len(kept))
+                self._settle(reply, kept)
             elif request.method == "POST":
                 self._buffer.passed_unread(request.path, status)
 
@@ -134,10 +140,8 @@ class Recorder:
                     self._buffer.passed_unread(request.path, answer.status)
         return response
 
-    def _settle(self, api: Api, reply: HttpReply, body: bytes) -> None:
-        """The request's body is read only now, so that no reply waits for that."""
+    def _settle(self, reply: HttpReply, body: bytearray) -> None:
         record, now_s = reply.record, monotonic()
-        self._requests.read(api, body, record)
         reply.check_limit()
         if record.latency_ms is None:  # the visitor left first
             if reply.done_s or record.finish_reason or reply.error or record.http_status not in (None, 200):

@@ -1,32 +1,47 @@
-"""What the recorder keeps of a request's body: what it asked for, and which session it goes on with. Never its text."""
+"""What the recorder keeps of a request: who sent it, what it asked for, and its session. Never its text."""
 
 import hashlib
 from collections import OrderedDict
 from typing import Any
 
 import msgspec
+from aiohttp import web
 
+from telemetry.privacy import client_of
+from telemetry.recorder.buffer import RecordBuffer, as_text
 from telemetry.records import Request
 from telemetry.wire.api import Api
 from telemetry.wire.prefixes import earlier_prompt_bytes, prefix_hashes, prompt_bytes
 
 _REMEMBERED_PROMPTS = 50_000
-_MOST_MODEL_CHARS, _MOST_TOKENS = 200, 2**31
+_KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key")
+_ID_HEADERS = ("X-Request-Id", "X-Client-Request-Id")
+_MOST_MODEL_CHARS, _MOST_ID_CHARS, _MOST_TOKENS = 200, 200, 2**31
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class RequestReader:
-    def __init__(self, salt: str) -> None:
-        self._salt = salt
+    def __init__(self, salt: str, buffer: RecordBuffer) -> None:
+        self._salt, self._buffer = salt, buffer
         self._sessions: OrderedDict[bytes, str] = OrderedDict()  # by the digest of a prompt that was answered in each
 
-    def read(self, api: Api, body: bytes, record: Request) -> None:
+    def identify(self, request: web.Request, record: Request, user: object = None) -> None:
+        """Who sent it. Its `user` is known only once its body has been read."""
+        headers = request.headers
+        key = next(filter(None, map(headers.get, _KEY_HEADERS)), "").strip().rpartition(" ")[2]
+        record.client = client_of(user, as_text(key), as_text(headers.get("User-Agent", "")), self._buffer.salt)
+        record.visitor = self._buffer.visitor_of(request, record.client)
+        own_id = next(filter(None, map(headers.get, _ID_HEADERS)), "")
+        record.client_request_id = as_text(own_id)[:_MOST_ID_CHARS] or None
+
+    def read(self, api: Api, request: web.Request, body: bytes, record: Request) -> None:
         """A body that is not JSON, such as a compressed one, leaves these unknown."""
         try:
             fields = _decode(body)
             prompt, earlier = prompt_bytes(fields, api.prompt_fields), earlier_prompt_bytes(fields, api.prompt_fields)
         except (ValueError, RecursionError):
             return
+        self.identify(request, record, fields.get("user"))
         model, limits = fields.get("model"), (fields.get(name) for name in api.limit_fields)
         record.model = model[:_MOST_MODEL_CHARS] if isinstance(model, str) else None
         record.streamed = fields.get("stream") is True if record.streamed is None else record.streamed

@@ -39,7 +39,8 @@ class Conversation:
                 self._exchange.closed(at_s, "too many frames were waiting to keep track of", cancelled=True)
             record = buffer.open("enter" if is_enter else "speculation", at_s, self._visitor, session_id)
             record.prompt = frame.prompt if buffer.keep_text else None
-            self._exchange.sent(Job(record, at_s, frame.prompt, is_enter))
+            buffer.follow(job := Job(record, at_s, frame.prompt, is_enter))
+            self._exchange.sent(job)
 
     def from_server(self, text: str, at_s: float) -> None:
         frame, buffer = parse_frame(text), self._buffer

@@ -20,6 +20,7 @@ from telemetry.scrape.counters import ProxyDetector
 from telemetry.scrape.gpu_meter import GpuMeter
 from telemetry.scrape.gpu_page import GPU_NAMES, gpus_in
 from telemetry.scrape.page import read_page, read_signals
+from telemetry.scrape.server_facts import Facts, read_facts
 from telemetry.serving import SIMULATED_HEADER, read_body
 from telemetry.signals import PROCESS_STARTED
 from telemetry.units import Timeline
@@ -29,6 +30,7 @@ from telemetry.wire.upstreams import UPSTREAM_HEADERS
 
 INTERVAL_S = 1.0
 _TIMEOUT = aiohttp.ClientTimeout(total=2.5)
+_HEADERS = {"User-Agent": "tidegauge"}
 _KEY_REFUSALS = ("HTTP 401", "HTTP 403")
 
 
@@ -51,6 +53,14 @@ async def _addresses(url: str) -> list[str]:
     except OSError:
         return []
     return sorted({f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}" for *_, (host, *_) in found})
+
+
+async def replicas_facts(
+    replicas: Sequence[str], tls: ssl.SSLContext | bool, key: str | None, model: str | None = None
+) -> Facts:
+    roots = {_root(url): bearer_token(key) if key else {} for url in replicas if not url.startswith("ws")}
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls), headers=_HEADERS) as session:
+        return await read_facts(session, roots, model)
 
 
 class _Fetched(NamedTuple):
@@ -76,7 +86,7 @@ class Scraper:
     async def run(self) -> None:
         # A new connection for every reading: through a proxy, a kept one could stick to one replica.
         connector = aiohttp.TCPConnector(force_close=True, ssl=self.tls, limit=0)
-        async with aiohttp.ClientSession(connector=connector, headers={"User-Agent": "tidegauge"}) as session:
+        async with aiohttp.ClientSession(connector=connector, headers=_HEADERS) as session:
             urls = [url for url in self.replicas if not url.startswith("ws")]
             listeners = [asyncio.create_task(self._listen(session, url)) for url in self.replicas if url not in urls]
             polls = [self._poll(session, url, url in urls) for url in (*urls, *self.nodes)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from telemetry.errors import BadInput, StoreUnavailable, suggestion
+from telemetry.errors import BadInput, StoreUnavailable, TidegaugeError, suggestion
 from telemetry.journal import JournalReader, journal_path, journals_by_run
 from telemetry.records import Batch, Run
 from telemetry.store.db import Db, connect, in_memory
@@ -60,6 +60,15 @@ def check_store(store: Path) -> None:
             raise
 
 
+def peek_runs(store: Path) -> list[Run]:
+    """Newest first, and only if the store can be had at once."""
+    try:
+        with connect(store, write=False, wait_s=0) as db:
+            return list_runs(db)
+    except TidegaugeError:
+        return []
+
+
 def _first_batch(path: Path) -> Batch | None:
     return next(JournalReader(path).batches(), None)
 
@@ -77,7 +86,9 @@ def list_runs(db: Db, where: str = "true", *parameters: object) -> list[Run]:
         f"epoch(ended_at) AS ended_at) FROM (FROM runs WHERE {where}) ORDER BY created_at DESC",
         *parameters,
     )
-    decoded = [row | {key: msgspec.json.decode(row[key] or "null") for key in ("settings", "tags")} for row in rows]
+    decoded = [
+        row | {key: msgspec.json.decode(row[key] or "null") for key in ("settings", "tags", "server")} for row in rows
+    ]
     return msgspec.convert(decoded, list[Run])
 
 

@@ -78,6 +78,6 @@ def _replicas(kept: JsonObject) -> JsonObject:
 
 def slo_result_from_json(kept: JsonObject) -> SloResult:
     slo = parse_slo(kept["slo"])
-    reasons = {reason.format(metric=slo.metric.slo_name): reason for reason in SloReason}
+    reasons = {reason.format(metric=slo.figure): reason for reason in SloReason}
     counts = {name: kept[name] for name in SloResult.__struct_fields__ if name not in ("slo", "verdict", "reason")}
     return SloResult(slo=slo, verdict=Verdict(kept["verdict"]), reason=reasons.get(kept["why"]), **counts)

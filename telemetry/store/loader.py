@@ -58,7 +58,7 @@ def _load_file(db: Db, run_id: str, path: Path, ended: bool) -> None:
         if not batches and not skipped:
             continue
         with db.transaction():
-            _insert(db, run_id, batches)
+            insert_batches(db, run_id, batches)
             if skipped:
                 _note_damage(db, run_id, f"{skipped} torn or damaged journal line(s) were skipped")
             if any(batch.trimmed for batch in batches):
@@ -88,10 +88,13 @@ def _chunks(reader: JournalReader) -> Iterator[tuple[list[Batch], bool]]:
     yield chunk, True
 
 
-def _insert(db: Db, run_id: str, batches: list[Batch]) -> None:
+def insert_batches(db: Db, run_id: str, batches: list[Batch]) -> None:
     if runs := [batch.run for batch in batches if batch.run]:
+        labels = db.tuples("SELECT name, tags FROM runs WHERE run_id = ?", run_id)
         db.execute("DELETE FROM runs WHERE run_id = ?", run_id)
         db.insert("runs", run_id, runs[-1:])
+        for name, tags in labels:  # it may have been renamed or tagged while it ran
+            db.execute("UPDATE runs SET name = ?, tags = ? WHERE run_id = ?", name, tags, run_id)
     for table in _APPENDED:
         db.insert(table, run_id, [record for batch in batches for record in getattr(batch, table)])
 

@@ -1,9 +1,10 @@
-"""Dropping a run's old rows."""
+"""Dropping a run's old rows, or all of it."""
 
 from telemetry.records import Result, ResultKind
+from telemetry.sql import quote
 from telemetry.store.db import Db
 from telemetry.store.kept import JsonObject
-from telemetry.store.schema import TIME_COLUMNS
+from telemetry.store.schema import RUN_TABLES, TIME_COLUMNS
 from telemetry.units import iso
 
 
@@ -22,3 +23,10 @@ def drop_rows(db: Db, run_id: str, before_s: float, report: JsonObject | None) -
 def forget_kept_report(db: Db, run_id: str) -> None:
     """For a run that goes on after all, since the report that was kept no longer stands for it."""
     db.execute("UPDATE results SET figures = '{}' WHERE run_id = ? AND kind = ?", run_id, ResultKind.PRUNED)
+
+
+def drop_run(db: Db, run_id: str) -> None:
+    """A night's figures stay, as they do at pruning, so that no baseline moves."""
+    for table in RUN_TABLES:
+        is_no_night = f" AND kind != {quote(ResultKind.NIGHT)}" if table == "results" else ""
+        db.execute(f"DELETE FROM {table} WHERE run_id = ?{is_no_night}", run_id)

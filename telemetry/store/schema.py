@@ -114,7 +114,17 @@ ALTER TABLE imports ADD COLUMN reader INTEGER;
 UPDATE runs SET target = regexp_replace(target, '^([^/]*//)?[^/]*@', '\\1') WHERE contains(target, '@');
 """
 
-MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5]
+# Who sent a request, what people call them, and what the server said of itself.
+_VERSION_6 = (
+    "".join(
+        f"ALTER TABLE {table} ADD COLUMN {column} VARCHAR;"
+        for table in ("requests", "open_requests", "other_requests")
+        for column in ("client", "client_request_id")
+    )
+    + "ALTER TABLE runs ADD COLUMN server JSON; CREATE TABLE client_names (client VARCHAR, name VARCHAR);"
+)
+
+MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5, _VERSION_6]
 
 # The column that places each table's rows on the timeline.
 TIME_COLUMNS = {
@@ -125,3 +135,5 @@ TIME_COLUMNS = {
     **dict.fromkeys(("ticks", "blits", "tool_calls", "tasks", "events"), "ts"),
     **dict.fromkeys(("samples", "gpu_samples", "gpu_processes", "fpga_samples", "fpga_rollups"), "ts"),
 }
+# Each has a `run_id`.
+RUN_TABLES = ("runs", *TIME_COLUMNS, "results", "imports")

@@ -1,9 +1,12 @@
 """The timing of one reply. TTFT, latency, time per token and the longest gap are defined here."""
 
-from telemetry.records import Outcome, Request
+import msgspec
+
+from telemetry.records import Cancellation, Outcome, Request
 from telemetry.units import to_ms
 
 MAX_ERROR_CHARS = 300
+_FLOWING_S = 2.0
 
 
 class Reply:
@@ -45,6 +48,19 @@ class Reply:
         if self.chunks > 1:
             record.max_gap_ms = to_ms(self.max_gap_s)
             record.tpot_ms = self._time_per_token_ms()
+
+    def so_far(self, at_s: float) -> Request:
+        """A copy of its record: ok if it is flowing, and else as one that was silent when its run stopped."""
+        copy = Reply(msgspec.structs.replace(self.record), self.sent_s)
+        for name in ("chunks", "first_chunk_tokens", "first_s", "last_s", "max_gap_s", "tokens"):
+            setattr(copy, name, getattr(self, name))
+        if self.chunks and at_s - self.last_s < _FLOWING_S:
+            copy.close(self.last_s, Outcome.OK)
+        else:
+            copy.max_gap_s = max(self.max_gap_s, at_s - self.last_s)
+            copy.close(at_s, Outcome.CANCELLED, Cancellation.STALLED_AT_STOP)
+        copy.record.prompt = copy.record.prefix_hashes = None
+        return copy.record
 
     def _time_per_token_ms(self) -> float | None:
         return per_token_ms(self.last_s - self.first_s, self.tokens - self.first_chunk_tokens)

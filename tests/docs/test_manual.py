@@ -54,12 +54,13 @@ def shortened(line):
     line = re.sub(r"(--duration|-t) \w+", r"\1 2s", re.sub(r"--steps \S+", "--steps 4 --step-duration 1s", line))
     if "ws://" in line and "--slo" in line:  # a visitor reads for a while before typing
         return f"{line} --duration 5s --seed 1"
-    return f"{line} --duration 2s" if "mixed.toml" in line else line
+    return f"{line} --duration 2s" if "mixed.toml" in line or "--target lab" in line else line
 
 
 def with_marks(page):
-    """Only a generator that keeps up can meet an SLO."""
-    has_slo = "--slo" in "".join(blocks(page, "sh")) or "slo=" in "".join(blocks(page, "python"))
+    """Only a generator that keeps up can meet an SLO, or measure a grid."""
+    examples = "".join(block for language in ("sh", "python", "toml") for block in blocks(page, language))
+    has_slo = bool(re.search(r"--slo|slo ?=|tidegauge grid", examples))
     return pytest.param(page, id=page.name, marks=[pytest.mark.alone] * has_slo)
 
 
@@ -72,6 +73,7 @@ def test_a_pages_examples(cli, gb10, fpga, page):
     for name, capture in FILES.items():
         shutil.copy(CAPTURES / capture, cli.folder / name)
     (cli.folder / "trace.csv").write_text("Timestamp,Request tokens,Response tokens\n1,50,5\n2,60,6\n")
+    (cli.folder / "tidegauge.toml").write_text(localised("".join(blocks(page, "toml")), gb10, fpga))
     with writing(cli.store) as db:
         plant(db, "day", requests=[request(time.time() - T0 - n / 2) for n in range(1, 40)])
         db.insert("requests", "day", [request(time.time() - T0 - 9, 5, "timeout", visitor="v")])

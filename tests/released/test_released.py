@@ -58,6 +58,8 @@ def differences(then, now, path=""):
         return
     if path.endswith(("/ruled_out", "/not_checked")):  # later releases look for more
         then, now = ({item["code"]: item for item in items} for items in (then, now))
+    elif path.endswith("/metrics") and isinstance(then, list):  # and compare more, after those that they did
+        now = now[: len(then)]
     elif path.endswith("/findings"):
         then, now = by_code_and_time(then), by_code_and_time(now)
     if isinstance(then, dict) and isinstance(now, dict):

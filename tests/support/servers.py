@@ -4,10 +4,12 @@ import contextlib
 import http.server
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import threading
+import time
 import urllib.error
 import urllib.request
 from datetime import UTC, datetime
@@ -181,3 +183,26 @@ def recorder(cli, target, flags="", **options):
 def stop(cli, process, status=0):
     process.send_signal(signal.SIGINT)
     return json.loads(cli.finish(process, status).out or "null")
+
+
+@contextlib.contextmanager
+def webhook(status=200, delay_s=0):
+    """A listener whose `heard` has each message's arrival time, path, headers and JSON."""
+
+    class Hook(Handler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.heard.append({"at_s": time.time(), "path": self.path, "headers": dict(self.headers), "body": body})
+            server.closing.wait(delay_s)
+            self.answer(status, b"ok")
+
+    with scripted() as server:
+        server.RequestHandlerClass, server.heard = Hook, []
+        yield server
+
+
+def llama_timings(log):
+    """Each request's prefill and decode, as tokens and tokens a second, from llama-server's own log."""
+    found = re.findall(r"eval time = +([\d.]+) ms / +(\d+) tokens.*?([\d.]+) tokens per second", log)
+    rates = [(int(tokens), float(rate)) for _, tokens, rate in found]
+    return list(zip(rates[::2], rates[1::2], strict=True))

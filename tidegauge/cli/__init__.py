@@ -10,17 +10,16 @@ import typer
 
 from telemetry.errors import TidegaugeError
 from tidegauge import __version__
-from tidegauge.cli import analysis, loading, serving, storing
+from tidegauge.cli import analysis, labelling, loading, observing, serving, storing
 
 app = typer.Typer(
     help="Load testing, telemetry and post-mortems for self-hosted LLM servers.",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for part in (loading, analysis, storing, serving):
+for part in (loading, analysis, observing, storing, labelling, serving):
     app.add_typer(part.app)
 
 

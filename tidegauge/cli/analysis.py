@@ -4,8 +4,21 @@ from typing import Annotated
 
 import typer
 
-from tidegauge.cli.options import STORE, Html, Json, Markdown, RunName, Since, Slos, Store, Until, flag
-from tidegauge.cli.output import finish
+from tidegauge.cli.options import (
+    STORE,
+    Html,
+    Json,
+    Junit,
+    Markdown,
+    RunName,
+    Since,
+    Slos,
+    Store,
+    Until,
+    flag,
+    run_argument,
+)
+from tidegauge.cli.output import finish, write_junit
 
 app = typer.Typer()
 
@@ -18,6 +31,7 @@ def report(
     until: Until = None,
     html: Html = None,
     markdown: Markdown = None,
+    junit: Junit = None,
     store: Store = STORE,
     as_json: Json = False,
 ) -> None:
@@ -28,20 +42,22 @@ def report(
 
     found, charts = read_report(run, store, slo or (), since, until, with_charts=bool(html or markdown))
     verdict = Verdict.UNKNOWN if not found.figures.has_data else found.slo_verdict if slo else None
+    write_junit(found, junit)
     finish(found, report_document(found, charts), as_json, verdict, html, markdown)
 
 
 @app.command()
 def compare(
-    a: Annotated[str, typer.Argument(metavar="RUN", help="A: the baseline.")],
-    b: Annotated[str, typer.Argument(metavar="RUN", help="B: the one that is judged.")],
+    a: Annotated[str, run_argument("A: the baseline.")],
+    b: Annotated[str, run_argument("B: the one that is judged.")],
     min_change: Annotated[str, flag("Ignore changes smaller than this.", "PERCENT")] = "5%",
+    strict: Annotated[bool, flag("Exit 3 when the data cannot tell.", None, "--strict")] = False,
     html: Html = None,
     markdown: Markdown = None,
     store: Store = STORE,
     as_json: Json = False,
 ) -> None:
-    """Set two runs, or two ceilings, side by side, with confidence intervals."""
+    """Set two runs, ceilings or grids side by side, with confidence intervals."""
     from reports.analysis.compare.changes import ChangeVerdict
     from reports.documents.comparison import comparison_document
     from telemetry.results import Verdict
@@ -50,7 +66,8 @@ def compare(
 
     comparison = read_comparison(a, b, store, parse_share(min_change, "--min-change"))
     is_worse = comparison.verdict is ChangeVerdict.WORSE
-    verdict = Verdict.UNKNOWN if not comparison.measured else Verdict.FAIL if is_worse else None
+    cannot_tell = not comparison.measured or (strict and comparison.verdict is ChangeVerdict.UNKNOWN)
+    verdict = Verdict.UNKNOWN if cannot_tell else Verdict.FAIL if is_worse else None
     finish(comparison, comparison_document(comparison), as_json, verdict, html, markdown)
 
 

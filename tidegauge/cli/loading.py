@@ -7,11 +7,16 @@ from typing import Annotated
 import typer
 
 from telemetry.errors import BadInput
-from tidegauge.cli.options import STORE, Html, Json, Markdown, Store, flag, takes_load
-from tidegauge.cli.output import finish, print_json
+from tidegauge.cli.options import STORE, Html, Json, Junit, Markdown, Store, flag, numbers, takes_load
+from tidegauge.cli.output import check_outputs, finish, junit_of_errors, print_json, write_junit
 from tidegauge.load import Load
 
 app = typer.Typer()
+_NOT_FOR_A_GRID = (
+    "scenario", "users", "rate", "duration", "requests", "arrivals", "warmup", "grace", "seed", "slo", "trace",
+    "from_run", "speed", "copies", "trace_from", "trace_to", "loop", "date_order", "workers", "remote_workers",
+    "listen", "no_stream", "max_pause", "locust_option",
+)  # fmt: skip
 
 
 @app.command()
@@ -27,17 +32,31 @@ def demo(
 
 @app.command()
 @takes_load()
-def run(load: Load, store: Store = STORE, as_json: Json = False) -> None:
+def run(
+    load: Load,
+    html: Html = None,
+    markdown: Markdown = None,
+    junit: Junit = None,
+    store: Store = STORE,
+    as_json: Json = False,
+) -> None:
     """Send load, store every request and report."""
     from tidegauge.workflows.load_tests.run import run_load
 
-    report = run_load(load, store, progress=True)
+    check_outputs(html, markdown, junit)
+    with junit_of_errors(junit):
+        report = run_load(load, store, progress=True)
 
     from reports.documents.report import report_document
+    from tidegauge.workflows.reporting import read_charts
 
+    document = report_document(report, read_charts(report.run, store) if html or markdown else ())
+    write_junit(report, junit)
     # Without an SLO no verdict was asked for, so the status says only whether anything was measured.
     judged = report.run_verdict
-    finish(report, report_document(report), as_json, judged.verdict if report.slos or judged.measured_nothing else None)
+    finish(
+        report, document, as_json, judged.verdict if report.slos or judged.measured_nothing else None, html, markdown
+    )
 
 
 @app.command()
@@ -79,10 +98,39 @@ def ceiling(
 
 
 @app.command()
+@takes_load(*_NOT_FOR_A_GRID, scenario="synthetic")
+def grid(
+    load: Load,
+    depth: Annotated[str | None, flag("Tokens of context already in the cache (0,4096,16384).", "TOKENS")] = None,
+    users: Annotated[str | None, flag("How many send at once, such as 1,2,4 (1).", "COUNTS")] = None,
+    repeats: Annotated[int | None, flag("How often each cell is measured (3).", "N")] = None,
+    profile: Annotated[str | None, flag("arena: Spark Arena's grid. Other flags change it.", "NAME")] = None,
+    html: Html = None,
+    markdown: Markdown = None,
+    store: Store = STORE,
+    as_json: Json = False,
+) -> None:
+    """Measure prefill and decode speed by context depth and users: 2,048 new tokens in and 128 out, by default."""
+    from reports.documents.grid import grid_document
+    from tidegauge.workflows.load_tests.grid import GridFlags, plan_grid, run_grid
+
+    check_outputs(html, markdown)
+    planned = plan_grid(load, GridFlags(numbers(depth, "--depth"), numbers(users, "--users"), repeats, profile))
+    found = run_grid(planned, store, progress=True)
+    finish(found, grid_document(found), as_json, found.verdict, html, markdown)
+
+
+@app.command()
 def nightly(
     config: Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="Targets, scenarios, ceilings, SLOs and logs.")],
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="After --accept: only these tests.")
+    ] = None,
     check: Annotated[bool, flag("Only check the file; send nothing.", None, "--check")] = False,
-    accept: Annotated[bool, flag("Make tonight the baseline, after an intended change.", None, "--accept")] = False,
+    accept: Annotated[
+        bool,
+        flag("Make tonight the baseline, after an intended change: of all tests, or those named.", None, "--accept"),
+    ] = False,
     store: Annotated[Path | None, flag("The DuckDB file, instead of the one that the file names.", "FILE")] = None,
     as_json: Json = False,
 ) -> None:
@@ -92,12 +140,16 @@ def nightly(
     from tidegauge.workflows.nightly.config import read_config
     from tidegauge.workflows.nightly.night import run_night
 
+    if names and not config.is_file() and Path(names[-1]).is_file():  # as in --accept NAME CONFIG.toml
+        config, names = Path(names[-1]), [str(config), *names[:-1]]
+    if names and not accept:
+        raise BadInput(f"'{names[0]}' is one argument too many. To accept that test, write --accept {names[0]}.")
     if check:
         for logs in read_config(config).logs:
             logs.paths()
         print_json({"valid": True}) if as_json else print(f"{config} is valid.")
         return
-    night = run_night(config, store, accept=accept, progress=sys.stderr.isatty())
+    night = run_night(config, store, accept=names or accept, progress=sys.stderr.isatty())
     document = night_document(night)
     document.blocks.append(Text(f"\nWritten to {night.folder}"))
     finish(night, document, as_json, night.verdict)

@@ -9,28 +9,47 @@ from typing import Annotated, Any
 
 import typer
 
+from telemetry.errors import BadInput
+from tidegauge.cli import completion
 from tidegauge.load import DEFAULT_STORE, Load
 
 STORE = Path(DEFAULT_STORE)
 
 
 def flag(text: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar)
+    completer = completion.targets if "--target" in names else completion.runs if metavar == "RUN" else None
+    return typer.Option(*names, help=text, metavar=metavar, autocompletion=completer)
+
+
+def run_argument(text: str, metavar: str = "RUN") -> Any:
+    return typer.Argument(metavar=metavar, help=text, autocompletion=completion.runs)
+
+
+def numbers(text: str | None, name: str) -> list[int]:
+    try:
+        return [] if text is None else [int(part) for part in text.split(",")]
+    except ValueError:
+        raise BadInput(f"{name}: '{text}' is not a list of whole numbers, such as 1,4,16.") from None
 
 
 Store = Annotated[Path, typer.Option(help="The DuckDB file.", metavar="FILE", envvar="TIDEGAUGE_STORE")]
 Json = Annotated[bool, flag("Print one JSON value and nothing else.", None, "--json")]
-RunName = Annotated[str | None, typer.Argument(metavar="[RUN]", help="An id or a name; by default the newest run.")]
+RunName = Annotated[str | None, run_argument("An id or a name; by default the newest run.", "[RUN]")]
 Since = Annotated[str | None, flag("From this time: ISO 8601 (UTC if no zone), +90s into the run, or 24h ago.", "TIME")]
 Until = Annotated[str | None, flag("Up to this time.", "TIME")]
 Html = Annotated[Path | None, flag("Also write a self-contained HTML page.", "FILE")]
 Markdown = Annotated[Path | None, flag("Also write Markdown, with SVG charts beside it.", "FILE")]
+Junit = Annotated[Path | None, flag("Also write the verdicts as JUnit XML.", "FILE")]
 Host = Annotated[str, flag("The address to listen on.", "ADDRESS")]
 Port = Annotated[int, typer.Option(help="The port to listen on; 0 takes a free one.", min=0, max=65535, metavar="N")]
+KeepAddresses = Annotated[bool, flag("Store visitors' addresses, not salted hashes.", None, "--keep-addresses")]
 Lasting = Annotated[str | None, flag("Stop after this long; by default, at Ctrl-C.", "TIME")]
 
 _LOAD_HELP = {
-    "target": ("The server: http(s):// speaks OpenAI's protocol, ws(s):// the FPGA's.", "URL"),
+    "target": (
+        "The server: http(s):// speaks OpenAI's protocol, ws(s):// the FPGA's. Or its name in tidegauge.toml.",
+        "URL",
+    ),
     "users": ("Closed load: this many users, each waiting for its reply.", "N"),
     "rate": ("Open load: sessions started a second, whatever the server does.", "R"),
     "duration": ("How long to send, such as 30s or 5m.", "TIME"),
@@ -43,7 +62,7 @@ _LOAD_HELP = {
     "max_time": ("The longest that one reply may take in all.", "TIME"),
     "grace": ("How long open requests get at the end (15s; with --requests, --timeout plus 30s).", "TIME"),
     "seed": ("Repeat the same arrivals and sizes.", "N"),
-    "slo": ("An objective such as 'ttft.p95<500ms' or 'errors<1%'. Repeatable.", "RULE"),
+    "slo": ("An objective such as 'ttft.p95<500ms', 'errors<1%' or 'throughput>100'. Repeatable.", "RULE"),
     "name": ("A name to call the run by.", "NAME"),
     "tag": ("A label kept with the run. Repeatable.", "KEY=VALUE"),
     "model": ("By default, the first that the server lists.", "NAME"),
@@ -95,7 +114,7 @@ DateOrder = Annotated[str | None, _option("date_order")]
 Command = Callable[..., None]
 
 
-def takes_load(*left_out: str, **defaults: str) -> Callable[[Command], Command]:
+def takes_load(*left_out: str, **defaults: Any) -> Callable[[Command], Command]:
     """Gives a command one option for each field of Load, and calls it with the Load as `load`."""
 
     def decorate(command: Command) -> Command:
@@ -105,7 +124,11 @@ def takes_load(*left_out: str, **defaults: str) -> Callable[[Command], Command]:
             kind: Any = list[str] | None if is_list else str | None if "str" in str(field.type) else field.type
             default = None if is_list else defaults.get(field.name, field.default)
             is_argument = field.name == "scenario"
-            about = typer.Argument(metavar="SCENARIO", help=SCENARIO_HELP) if is_argument else _option(field.name)
+            about = (
+                typer.Argument(metavar="SCENARIO", help=SCENARIO_HELP, autocompletion=completion.scenarios)
+                if is_argument
+                else _option(field.name)
+            )
             parameters.append(
                 inspect.Parameter(
                     field.name,
@@ -118,7 +141,7 @@ def takes_load(*left_out: str, **defaults: str) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def with_load(**given: Any) -> None:
             fields = {parameter.name: given.pop(parameter.name) for parameter in parameters}
-            command(Load(**{name: value for name, value in fields.items() if value is not None}), **given)
+            command(Load(**defaults | {name: value for name, value in fields.items() if value is not None}), **given)
 
         own = [p.replace(kind=p.KEYWORD_ONLY) for p in list(inspect.signature(command).parameters.values())[1:]]
         with_load.__signature__ = inspect.Signature([*parameters, *own])  # type: ignore[attr-defined]

@@ -1,20 +1,55 @@
 """How a command ends: JSON or a document on standard output, any files asked for, and the exit status."""
 
+import contextlib
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
-from telemetry.errors import CannotMeasure
+from telemetry.errors import BadInput, CannotMeasure, TidegaugeError
 
 if TYPE_CHECKING:
+    from reports.analysis.report import Report
     from reports.blocks import Document
     from telemetry.results import Verdict
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False), flush=True)
+
+
+def check_outputs(*paths: Path | None) -> None:
+    """Before a run that may be long."""
+    for path in filter(None, paths):
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if path.is_dir() or path.suffix == ".duckdb" or not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise BadInput(f"Cannot write {path}. Name a file in a folder of yours, that is not a store.")
+
+
+def write_junit(report: "Report", path: Path | None) -> None:
+    if path:
+        from reports.documents.night import report_junit
+        from reports.render.files import write_text
+
+        write_text(path, report_junit(report))
+
+
+@contextlib.contextmanager
+def junit_of_errors(path: Path | None) -> Iterator[None]:
+    """Or CI would show an earlier run's file as this one's."""
+    try:
+        yield
+    except TidegaugeError as error:
+        if path:
+            from reports.render.files import write_text
+            from reports.render.junit import TestCase, to_junit
+            from telemetry.results import Verdict
+
+            write_text(path, to_junit("tidegauge", [TestCase("run", "is sound", Verdict.UNKNOWN, str(error))]))
+        raise
 
 
 def finish(

@@ -24,9 +24,12 @@ from telemetry.importers.table_rows import parse_mapping
 from telemetry.records import Run, RunSource, RunStatus, ServerProtocol
 from telemetry.results import Imported, ImportedFile
 from telemetry.store.access import find_run, writing
+from telemetry.store.archive import is_archive, load_archive
 from telemetry.store.db import Db, in_memory
+from telemetry.store.labels import save_labels
 from tidegauge.workflows.moments import parse_span
 from tidegauge.workflows.runs import new_run, parse_tags
+from tidegauge.workflows.targets import target_url
 
 _MEMORY_LIMIT = "560MiB"
 
@@ -57,7 +60,8 @@ def import_into_store(
     if (flags.since or flags.until) and not flags.prometheus:
         raise BadInput("--since and --until go with --prometheus. Files are read whole: give them to report instead.")
     with as_plain_files(files) as paths:
-        imported = _import(paths, store, flags, progress)
+        is_whole_run = any(map(is_archive, paths))
+        imported = _import_archive(paths, store, flags) if is_whole_run else _import(paths, store, flags, progress)
     for file in imported.files[: len(files)]:
         file.file = file.file if Path(file.file) in map(Path, files) else Path(file.file).name
     return imported
@@ -99,9 +103,21 @@ def _import(paths: list[Path], store: Path, flags: ImportFlags, progress: Callab
                 results.append(_result(backfill.store(db, run, options), unchanged=False))
                 run.simulated = run.simulated or backfill.simulated
             if run.source == RunSource.IMPORT:
-                _describe(db, run, batch, tags, flags.target)
+                _describe(db, run, batch, tags, flags.target and target_url(flags.target))
     added = sum(result.added for result in results)
     return Imported(run_id=run.run_id, name=run.name, added=added, assumed_timezone=batch.assumed_zone, files=results)
+
+
+def _import_archive(paths: list[Path], store: Path, flags: ImportFlags) -> Imported:
+    if len(paths) > 1 or flags.into or flags.prometheus:
+        raise BadInput("A file of a whole run is imported by itself, with no other file, --into or --prometheus.")
+    tags = parse_tags(list(flags.tags))
+    with writing(store) as db, db.transaction():
+        run, added = load_archive(db, paths[0])
+        run.name, run.tags = flags.name or run.name, (run.tags or {}) | tags
+        save_labels(db, run)
+    file = ImportedFile(file=str(paths[0]), format="whole run", rows=added, added=added, unchanged=not added)
+    return Imported(run_id=run.run_id, name=run.name, added=added, assumed_timezone=None, files=[file])
 
 
 def _backfill_span_s(

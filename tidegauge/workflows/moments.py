@@ -11,13 +11,13 @@ from telemetry.units import parse_duration_s
 def parse_span(
     since: str | None, until: str | None, start_s: float | None, zone: tzinfo = UTC
 ) -> tuple[float | None, float | None]:
-    since_s, until_s = _parse_moment(since, "--since", start_s, zone), _parse_moment(until, "--until", start_s, zone)
+    since_s, until_s = parse_moment(since, "--since", start_s, zone), parse_moment(until, "--until", start_s, zone)
     if since_s is not None and until_s is not None and until_s <= since_s:
         raise BadInput("--until must be later than --since.")
     return since_s, until_s
 
 
-def _parse_moment(text: str | None, flag: str, start_s: float | None, zone: tzinfo) -> float | None:
+def parse_moment(text: str | None, flag: str, start_s: float | None, zone: tzinfo = UTC) -> float | None:
     """A date and time (in `zone` unless it says otherwise), `+90s` into the run, or `24h` ago."""
     if text is None:
         return None

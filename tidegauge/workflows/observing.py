@@ -2,90 +2,119 @@
 
 import asyncio
 import contextlib
-import secrets
 import ssl
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dashboards.terminal import say, warn
 from loadgen.children import raise_file_limit
 from loadgen.target import Target, parse_url, protocol_of, replica_key, shown_url
-from telemetry.errors import BadInput
+from telemetry.errors import BadInput, TidegaugeError
 from telemetry.files.text import read_small
 from telemetry.journal import JournalWriter, journal_path
+from telemetry.privacy import recorder_salt
 from telemetry.recorder.buffer import RecordBuffer
 from telemetry.recorder.proxy import Recorder
 from telemetry.records import Batch, Cancellation, Run, RunSource, RunStatus, ServerProtocol
-from telemetry.scrape.scraper import Scraper
+from telemetry.scrape.scraper import Scraper, replicas_facts
+from telemetry.scrape.server_facts import Facts
 from telemetry.serving import Listener, until_stopped
+from telemetry.slo import parse_slo
 from telemetry.store.access import check_store
 from telemetry.units import parse_duration_s
+from tidegauge.load import Load
+from tidegauge.workflows.alerting.launch import MonitorSettings, monitored
+from tidegauge.workflows.labelling import say_if_name_is_taken
 from tidegauge.workflows.runs import new_run
+from tidegauge.workflows.targets import with_named_target
 from tidegauge.workflows.upkeep import kept_small
 from tidegauge.workflows.watched import Watched
+from tidegauge.workflows.webhook import Webhook
 
+_LONGEST_WINDOW_S = 3600
 _SETTLE_S = 0.05  # for the handlers of the dropped connections to close their requests
 
 
-@dataclass
 class ObserverOptions:
-    store: Path
-    duration: str | None
-    name: str | None
-    tags: list[str]
-    ca_cert: str | None
-    replica_key_env: str | None = None
+    """Checked before the run begins. Of `load`, only the flags that say what to follow are used."""
 
-    def __post_init__(self) -> None:
-        self.duration_s = parse_duration_s(self.duration or 0, "--duration")
-        self.key = replica_key(self.replica_key_env)
-        pem = read_small(Path(self.ca_cert)) if self.ca_cert else None
+    def __init__(self, source: RunSource, load: Load, store: Path, slo_window: str, webhook_env: str | None) -> None:
+        self.source, self.store, self.webhook_env = source, store, webhook_env
+        self.load = load = with_named_target(load, source)
+        self.watched = Watched(load.replica, load.node, load.gpu)
+        self.duration_s = parse_duration_s(load.duration or 0, "--duration")
+        self.slos, self.slo_window_s = list(map(parse_slo, load.slo)), parse_duration_s(slo_window, "--slo-window")
+        if not 1 <= self.slo_window_s <= _LONGEST_WINDOW_S:
+            raise BadInput("--slo-window must be from 1s to 1h.")
+        if webhook_env:
+            Webhook(webhook_env, "--webhook-env")  # raises if it holds no URL
+        self.key = replica_key(load.replica_key_env)
+        pem = read_small(Path(load.ca_cert)) if load.ca_cert else None
         self.tls: ssl.SSLContext | bool = (
             pem and Target(url="https://any", timeout_s=0, ca_pem=pem).tls_context()
         ) or True
 
-    def run(self, source: RunSource, target: str | None, watched: Watched, **settings: Any) -> Run:
+    def run(self, **settings: Any) -> Run:
+        load, watched = self.load, self.watched
         watched.check()
-        settings |= watched.as_settings()
-        protocol = next(map(protocol_of, filter(None, (target, *watched.urls))), ServerProtocol.OPENAI)
-        run = new_run(
-            source, self.name, self.tags, target=target and shown_url(target), protocol=protocol, settings=settings
-        )
+        settings |= watched.as_settings() | ({"slo": load.slo} if load.slo else {})
+        protocol = next(map(protocol_of, filter(None, (load.target, *watched.urls))), ServerProtocol.OPENAI)
+        target = shown_url(load.target) or None
+        run = new_run(self.source, load.name, load.tag, target=target, protocol=protocol, settings=settings)
         check_store(self.store)
+        say_if_name_is_taken(self.store, load.name)
         return run
 
 
 @contextlib.asynccontextmanager
-async def _journalled(run: Run, options: ObserverOptions, watched: Watched) -> AsyncIterator[JournalWriter]:
-    run.started_at = time.time()
+async def _journalled(run: Run, options: ObserverOptions) -> AsyncIterator[JournalWriter]:
+    run.started_at, watched = time.time(), options.watched
+    facts = asyncio.create_task(replicas_facts(watched.replicas, options.tls, options.key))
     with (
         contextlib.closing(JournalWriter(journal_path(options.store, run.run_id), Batch(run=run))) as journal,
         contextlib.closing(JournalWriter(journal_path(options.store, run.run_id, "scraper"), Batch())) as scrapes,
     ):
         scraper = Scraper(watched.replicas, watched.nodes, scrapes.append, warn, options.tls, options.key, watched.gpus)
-        with scraper.in_background(), kept_small([journal, scrapes], options.store):
+        facts.add_done_callback(lambda _: _keep_facts(run, facts, journal))
+        alerts = MonitorSettings(
+            store=str(options.store),
+            run_id=run.run_id,
+            slo_window_s=options.slo_window_s,
+            webhook_env=options.webhook_env,
+        )
+        with monitored(alerts), scraper.in_background(), kept_small([journal, scrapes], options.store):
             yield journal
+        facts.cancel()
         run.status = RunStatus.FINISHED if run.status == RunStatus.RUNNING else run.status
         run.ended_at, run.simulated = time.time(), run.simulated or scraper.simulated
         journal.append(Batch(run=run))
 
 
-def watch(watched: Watched, target: str | None, options: ObserverOptions) -> str:
+def _keep_facts(run: Run, facts: asyncio.Task[Facts], journal: JournalWriter) -> None:
+    if not facts.cancelled() and facts.result():
+        run.server = facts.result()
+        with contextlib.suppress(TidegaugeError):  # the run's last line has them too
+            journal.append(Batch(run=run))
+
+
+def watch(options: ObserverOptions) -> str:
     """Returns the run's id."""
-    if target and protocol_of(target) == ServerProtocol.FPGA:
-        watched = replace(watched, replicas=[*watched.replicas, target])
-    if not watched:
+    if (target := options.load.target) and protocol_of(target) == ServerProtocol.FPGA:
+        options.watched = replace(options.watched, replicas=[*options.watched.replicas, target])
+    if not options.watched:
         raise BadInput(
             "Say what to watch: each replica's own URL with --replica, a GPU with --gpu, "
             "or the FPGA server with --target."
         )
-    run = options.run(RunSource.WATCH, target, watched)
+    run = options.run()
+    for slo in (slo for slo in options.slos if not slo.is_in_counters):
+        warn(f"watch sees no requests, so '{slo.text}' will stay unknown. 'tidegauge record' can judge it.")
 
     async def main() -> None:
-        async with _journalled(run, options, watched):
+        async with _journalled(run, options):
             say(f"Watching, as run {run.run_id}. Ctrl-C stops.")
             await until_stopped(options.duration_s)
 
@@ -93,29 +122,21 @@ def watch(watched: Watched, target: str | None, options: ObserverOptions) -> str
     return run.run_id
 
 
-def record(
-    target: str,
-    host: str,
-    port: int,
-    watched: Watched,
-    options: ObserverOptions,
-    keep_text: bool,
-    keep_addresses: bool,
-) -> str:
+def record(options: ObserverOptions, host: str, port: int, keep_addresses: bool) -> str:
     """Returns the run's id."""
+    target, keep_text = options.load.target, options.load.keep_text
     parts = parse_url(target)
     if parts.port == port and parts.hostname in (host, "localhost"):
         raise BadInput("--port is the target's own. The recorder needs another.")
-    run = options.run(RunSource.RECORD, target, watched, keep_text=keep_text, keep_addresses=keep_addresses)
-    # The salt is never stored, so nobody can work back from a key to an address.
-    buffer = RecordBuffer(run.run_id, None if keep_addresses else secrets.token_hex(16), keep_text, warn)
+    run = options.run(keep_text=keep_text, keep_addresses=keep_addresses)
+    buffer = RecordBuffer(run.run_id, recorder_salt(options.store), keep_text, warn, keep_addresses)
 
     async def main() -> None:
         listener, stopping = Listener(Recorder(target, options.tls, buffer).app, host, port), asyncio.Event()
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(listener.close)
             await listener.open()
-            journal = await stack.enter_async_context(_journalled(run, options, watched))
+            journal = await stack.enter_async_context(_journalled(run, options))
             writing = asyncio.create_task(buffer.keep_writing(journal, stopping))
             scheme = "ws" if run.protocol == ServerProtocol.FPGA else "http"
             say(f"Recording, as run {run.run_id}. Send visitors to {scheme}://{listener.address}")

@@ -16,7 +16,7 @@ from telemetry.figures.series import Series, extent, noted_events
 from telemetry.records import Run
 from telemetry.slo import parse_slo
 from telemetry.store.access import find_run, list_runs, reading, reading_run
-from telemetry.store.db import SqlRow
+from telemetry.store.db import Db, SqlRow
 from telemetry.store.query import read_only_query
 from tidegauge.workflows.moments import parse_span
 
@@ -32,9 +32,17 @@ def read_report(
     slos = list(map(parse_slo, slo))
     with reading_run(store, reference) as (db, run):
         scope = narrowed(run, since, until)
-        report, span_s = report_with_ceiling(db, run, scope, slos), extent(db, scope) if with_charts else None
-        marks = event_marks(noted_events(db, scope))
-        return report, list(run_charts(Series(db, scope, *span_s), marks)) if span_s else []
+        return report_with_ceiling(db, run, scope, slos), _charts(db, scope) if with_charts else []
+
+
+def read_charts(run: Run, store: Path) -> list[Chart]:
+    with reading_run(store, run.run_id) as (db, _):
+        return _charts(db, Scope.of(run))
+
+
+def _charts(db: Db, scope: Scope) -> list[Chart]:
+    span_s = extent(db, scope)
+    return list(run_charts(Series(db, scope, *span_s), event_marks(noted_events(db, scope)))) if span_s else []
 
 
 def read_comparison(a: str, b: str, store: Path, min_change: float) -> Comparison:

@@ -6,6 +6,7 @@ compared as logarithms, so that their change is a share of A; shares are compare
 """
 
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -22,6 +23,7 @@ from telemetry.metrics import (
     LATENCY,
     MIN_CHANGE,
     OUTPUT_RATE,
+    PREFILL_SPEED,
     SHARES,
     STALLED_SHARE,
     Metric,
@@ -65,7 +67,7 @@ class _Measured:
 
 
 def changes(a: TimeBlocks, b: TimeBlocks, min_change: float, judge_throughput: bool) -> Iterator[Change]:
-    for metric in COMPARED_PERCENTILES:
+    for metric in (*COMPARED_PERCENTILES, PREFILL_SPEED.percentile(50)):
         if (key := metric.timing.key) in a.timings and key in b.timings:
             yield _change(metric, [_log_percentile(side.timings[key], metric.percent) for side in (a, b)], min_change)
     if (key := OUTPUT_RATE.key) in a.quotients and key in b.quotients:
@@ -102,6 +104,24 @@ def ceiling_change(a: Ceiling, b: Ceiling, min_change: float) -> Change:
     return Change(CEILING, a.level, b.level, change, interval, verdict)
 
 
+def repeated_change(metric: Metric, a: Sequence[float], b: Sequence[float], min_change: float) -> Change:
+    """Of a figure that each side measured a few times, independently."""
+
+    def measured(values: Sequence[float]) -> _Measured:
+        logs = [math.log(max(value, _LEAST_MS)) for value in values]
+        error = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else None
+        mean = statistics.fmean(logs)
+        return _Measured(mean, None if error is None else Estimate(mean, error, len(logs) - 1))
+
+    return _change(metric, [measured(a), measured(b)], min_change) if a and b else Change(metric, None, None)
+
+
+def overall_of_all(found: Sequence[Change]) -> ChangeVerdict:
+    """For figures that all matter alike."""
+    order = (ChangeVerdict.WORSE, ChangeVerdict.BETTER, ChangeVerdict.UNKNOWN, ChangeVerdict.SAME)
+    return min((change.verdict for change in found if change.verdict), key=order.index, default=ChangeVerdict.UNKNOWN)
+
+
 def overall(found: Sequence[Change]) -> ChangeVerdict:
     """Any real change decides it, the worse first. `same` needs the median latency, and no doubt that matters."""
     for verdict in (ChangeVerdict.WORSE, ChangeVerdict.BETTER):
@@ -115,7 +135,9 @@ def overall(found: Sequence[Change]) -> ChangeVerdict:
 
 def _is_minor_doubt(change: Change) -> bool:
     """A tail, or a share of rare failures, is nearly always in doubt. That is let pass while its estimate is small."""
-    return change.metric.is_rare and abs(change.change or 0) < (change.metric.least_change or 2 * MIN_CHANGE)
+    return (change.metric.is_rare or change.metric.is_detail) and abs(change.change or 0) < (
+        change.metric.least_change or 2 * MIN_CHANGE
+    )
 
 
 def _measure(blocks: Sequence[T], statistic: Callable[[Sequence[T]], float | None]) -> _Measured:

@@ -1,17 +1,38 @@
 """Two stored runs, or two ceilings, side by side."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from reports.analysis.capacity.results import Ceiling, Step
 from reports.analysis.capacity.stored import stored_ceiling
-from reports.analysis.compare.changes import Change, ChangeVerdict, ceiling_change, changes, downtime_change, overall
+from reports.analysis.compare.changes import (
+    Change,
+    ChangeVerdict,
+    ceiling_change,
+    changes,
+    downtime_change,
+    overall,
+    overall_of_all,
+    repeated_change,
+)
+from reports.analysis.grid import Grid, stored_grid
 from telemetry.errors import BadInput
 from telemetry.figures.generator import generator_figures
 from telemetry.figures.outages import outages
 from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.time_blocks import cut_into_blocks
-from telemetry.figures.totals import output_tokens_per_s
-from telemetry.metrics import CEILING, DOWNTIME, ERROR_SHARE, MIN_CHANGE
+from telemetry.figures.totals import cached_share, kinds, output_tokens_per_s
+from telemetry.metrics import (
+    CEILING,
+    DOWNTIME,
+    ERROR_SHARE,
+    LATENCY,
+    MIN_CHANGE,
+    PREFILL_SPEED,
+    TPOT,
+    TTFT,
+    cell_metric,
+)
 from telemetry.records import LoadModel, Run, RunSource
 from telemetry.store.db import Db
 
@@ -21,6 +42,8 @@ WORKLOAD = (
     "extra_body", "trace_checksum", "speed", "copies", "steps",
 )  # fmt: skip
 ADDED_WORKLOAD = ("api", "no_stream", "locust_option")  # apart, since a night's history is keyed by the list above
+_COMPARED_BY_KIND = (*(timing.percentile(50) for timing in (LATENCY, TTFT, TPOT)), ERROR_SHARE)
+_MOST_KINDS, _SAME_CACHED_SHARE = 10, 0.05
 _UNREMARKABLE = {"name", "notes", "tag", "duration", "warmup", "timeout", "grace"}  # or shown under another key
 
 
@@ -39,11 +62,27 @@ class Comparison:
     ceilings: tuple[Ceiling, Ceiling] | None
     slos_differ: bool
     common_steps: tuple[Step, Step] | None  # where two ceilings' other figures come from
+    by_kind: dict[str, list[Change]] = field(default_factory=dict)
+    grids: tuple[Grid, Grid] | None = None
+
+    @property
+    def server_changes(self) -> dict[str, tuple[str, str]] | None:
+        return changed_facts(self.a.server, self.b.server)
+
+
+def changed_facts(a: Mapping[str, str] | None, b: Mapping[str, str] | None) -> dict[str, tuple[str, str]] | None:
+    """Of those that both have, since a page may simply have failed to load. None if they have none in common."""
+    if not (a and b and a.keys() & b.keys()):
+        return None
+    return {name: (a[name], b[name]) for name in a if name in b and a[name] != b[name]}
 
 
 def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comparison:
-    if (a.source is RunSource.CEILING) != (b.source is RunSource.CEILING):
-        raise BadInput("One of these is a ceiling and the other is not. Compare two runs, or two ceilings.")
+    for source in (RunSource.CEILING, RunSource.GRID):
+        if (a.source is source) != (b.source is source):
+            raise BadInput(f"One of these is a {source} and the other is not. Compare two runs, or two {source}s.")
+    if a.source is RunSource.GRID:
+        return _compare_grids(stored_grid(db, a), stored_grid(db, b), min_change)
     differing, scopes, found = _differing_settings(a, b), [Scope.of(a), Scope.of(b)], list[Change]()
     workload = [key for key in (*WORKLOAD, *ADDED_WORKLOAD, "source") if key in differing]
     ceilings, steps, slos_differ = None, None, False
@@ -58,6 +97,7 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comp
             for scope, step in zip(scopes, steps or (), strict=False)
         ]
     limited = pruned = (False, False)
+    by_kind: dict[str, list[Change]] = {}
     if scopes:
         # Under open load, or real traffic, throughput follows the demand.
         same_closed_load = not workload and a.known_settings.load_model is LoadModel.USERS
@@ -65,18 +105,23 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comp
         rates = [step.output_tokens_per_s for step in steps] if steps else [output_tokens_per_s(db, s) for s in scopes]
         blocks_a, blocks_b = (cut_into_blocks(db, scope, rate) for scope, rate in zip(scopes, rates, strict=True))
         found += changes(blocks_a, blocks_b, min_change, same_closed_load)
+        cached_a, cached_b = (cached_share(db, scope) or 0 for scope in scopes)
+        if workload or abs(cached_a - cached_b) > _SAME_CACHED_SHARE:  # a shorter prefill is slower for each token
+            found = [replace(c, verdict=None) if c.metric == PREFILL_SPEED.percentile(50) else c for c in found]
+        by_kind = _by_kind(db, in_a, in_b, min_change)
         pruned = (is_pruned(db, in_a), is_pruned(db, in_b))
         if not any(pruned) and all(db.exists(f"FROM {scope.requests}") for scope in scopes):
             found.append(downtime_change(outages(db, in_a), outages(db, in_b), min_change))
         else:
             found.append(Change(DOWNTIME, None, None))
         limited = (bool(generator_figures(db, in_a).limited), bool(generator_figures(db, in_b).limited))
+    found.sort(key=lambda change: change.metric.is_detail)  # scripts may read the others by their place
     has_data = any(change.metric is ERROR_SHARE or (change.metric is CEILING and change.change) for change in found)
     measured = has_data and not any(limited)
     return Comparison(
         a=a,
         b=b,
-        verdict=overall(found) if measured else ChangeVerdict.UNKNOWN,
+        verdict=_with_kinds(overall(found), by_kind) if measured else ChangeVerdict.UNKNOWN,
         measured=measured,
         changes=found,
         min_change=min_change,
@@ -87,6 +132,48 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comp
         ceilings=ceilings,
         slos_differ=slos_differ,
         common_steps=steps,
+        by_kind=by_kind,
+    )
+
+
+def _by_kind(db: Db, a: Scope, b: Scope, min_change: float) -> dict[str, list[Change]]:
+    """Medians and failures only: every figure of every kind would raise too many false alarms."""
+    in_a, in_b = kinds(db, a), kinds(db, b)
+    shared = [kind for kind in in_a if kind in in_b][:_MOST_KINDS] if len({*in_a, *in_b}) > 1 else []
+    found = {}
+    for kind in shared:
+        blocks_a, blocks_b = (cut_into_blocks(db, replace(scope, kind=kind), None) for scope in (a, b))
+        found[kind] = [c for c in changes(blocks_a, blocks_b, min_change, False) if c.metric in _COMPARED_BY_KIND]
+    return found
+
+
+def _with_kinds(verdict: ChangeVerdict, by_kind: Mapping[str, list[Change]]) -> ChangeVerdict:
+    """A rare kind can get far worse without moving any figure of the whole."""
+    is_worse = any(change.verdict is ChangeVerdict.WORSE for found in by_kind.values() for change in found)
+    return ChangeVerdict.WORSE if is_worse else verdict
+
+
+def _compare_grids(a: Grid, b: Grid, min_change: float) -> Comparison:
+    in_a, in_b = a.repeats_by_row(), b.repeats_by_row()
+    found = [repeated_change(cell_metric(row), in_a[row], in_b[row], min_change) for row in in_a if row in in_b]
+    limited, differing = (a.generator_limited, b.generator_limited), _differing_settings(a.run, b.run)
+    measured = any(change.change is not None for change in found) and not any(limited)
+    verdict = overall_of_all(found) if measured else ChangeVerdict.UNKNOWN
+    return Comparison(
+        a=a.run,
+        b=b.run,
+        verdict=verdict if b.is_whole or verdict is ChangeVerdict.WORSE else ChangeVerdict.UNKNOWN,
+        measured=measured,
+        changes=found,
+        min_change=min_change,
+        settings_that_differ=differing,
+        workload_differences=[key for key in (*WORKLOAD, *ADDED_WORKLOAD) if key in differing],
+        limited=limited,
+        pruned=(False, False),
+        ceilings=None,
+        slos_differ=False,
+        common_steps=None,
+        grids=(a, b),
     )
 
 

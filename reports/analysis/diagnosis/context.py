@@ -13,6 +13,7 @@ from reports.analysis.diagnosis.expectation import Expectation, Measure, learn
 from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.diagnosis.traffic import SERVER_FAILED, Tally, Traffic, read_tally, read_traffic
 from reports.analysis.report import Report
+from telemetry.figures.clients import sender_sql
 from telemetry.figures.readings import Readings, readings_in
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import noted_events
@@ -54,6 +55,11 @@ class CheckContext:
     @property
     def figures(self) -> Figures:
         return self.report.result().figures
+
+    @functools.cached_property
+    def sender(self) -> str:
+        """SQL for the name that a request's client has in `traffic`."""
+        return sender_sql(self.db, self.scope)
 
     @functools.cached_property
     def tally(self) -> Tally:

@@ -10,7 +10,7 @@ from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.scan import Indexes, median
 from reports.analysis.diagnosis.traffic import UNNAMED
-from telemetry.sql import WAITED_MS
+from telemetry.sql import WAITED_MS, quote
 
 _FEWEST_WAITING = 2
 _CULPRIT_SHARE, _BURST_SHARE = 0.5, 0.25
@@ -40,7 +40,7 @@ def queue_in(case: Case) -> Finding | None:
         load_from=load_from,
         heaviest_burst_was_the_cause=bool(load_from and load_from.burst_share >= _BURST_SHARE) if burst else None,
     )
-    columns = f"count(*) AS sent, median({WAITED_MS}) AS wait_ms, mode(visitor) AS busiest"
+    columns = f"count(*) AS sent, median({WAITED_MS}) AS wait_ms, mode({context.sender}) AS busiest"
     culprit = load_from.visitor if load_from and load_from.share >= _CULPRIT_SHARE else None
     return case.finding(FindingCode.SATURATION, facts, columns, culprit)
 
@@ -51,4 +51,8 @@ def _load_from(case: Case, rows: Indexes) -> LoadFrom | None:
     if not counts:
         return None
     busiest, total = min(counts, key=lambda name: (-counts[name], name)), counts.total()
-    return LoadFrom(busiest, counts[busiest] / total, len(counts), counts[burst.visitor] / total if burst else 0)
+    context = case.context
+    bursting = burst and context.db.remembered(
+        f"SELECT {context.sender} FROM {context.scope.requests} WHERE visitor = {quote(burst.visitor)} LIMIT 1"
+    )
+    return LoadFrom(busiest, counts[busiest] / total, len(counts), counts[bursting[0][0]] / total if bursting else 0)

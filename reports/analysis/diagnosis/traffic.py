@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reports.analysis.diagnosis.scan import Floats, Indexes, Mask
+from telemetry.figures.clients import sender_sql
 from telemetry.figures.replicas import as_scraped
 from telemetry.figures.scope import Scope
 from telemetry.records import NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE
@@ -50,8 +51,6 @@ _FLAGS = {
     "is_other": "is_other",
 }
 _LABELS = {
-    "replica": REPLICA,
-    "client": "visitor",
     "outcome": f"if({UNANSWERED}, '{UNANSWERED_KIND}', outcome)",
     "workload": "concat_ws(' ', workload, kind, api, streamed, is_other, prompt_tokens IS NULL)",
 }
@@ -174,7 +173,7 @@ def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true") ->
     stride = max(1, math.ceil(count / MOST_ROWS))
     columns = [f"coalesce(({sql})::DOUBLE, 'nan') AS _{name}" for name, sql in _NUMBERS.items()]
     columns += [f"coalesce({sql}, false) AS _{name}" for name, sql in _FLAGS.items()]
-    labels = _LABELS | {"replica": as_scraped(db, scope, REPLICA)}
+    labels = {"replica": as_scraped(db, scope, REPLICA), "client": sender_sql(db, scope)} | _LABELS
     columns += [f"{sql} AS _{name}" for name, sql in labels.items()]
     workloads = "SELECT run_id, concat_ws(' ', source, scenario, coalesce(target, name, run_id)) AS workload FROM runs"
     db.execute(
@@ -184,7 +183,7 @@ def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true") ->
     )
     plain = ", ".join(f"_{name} AS {name}" for name in (*_NUMBERS, *_FLAGS))
     arrays, names = db.arrays(f"SELECT {plain} FROM _traffic ORDER BY rowid"), {}
-    for label in _LABELS:
+    for label in labels:
         names[label], arrays[label] = _labelled(db, "_traffic", f"_{label}")
     db.execute("DROP TABLE _traffic")
     return Traffic(names=names, stride=stride, **arrays)

@@ -88,6 +88,7 @@ def _entry(fields: dict[str, Any], times: TimeReader) -> AccessEntry:
         client_address=request.client_ip or request.remote_ip or request.remote_addr.rpartition(":")[0],
         forwarded_for=_header(request.headers, "X-Forwarded-For"),
         request_id=_header(request.headers, "X-Request-Id"),
+        user_agent=_header(request.headers, "User-Agent"),
         request_bytes=handled.bytes_read,
         body_bytes=str(handled.size),
         upstreams=handled.upstream or _header(handled.resp_headers, *_BACKEND_HEADERS),

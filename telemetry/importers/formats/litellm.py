@@ -12,7 +12,7 @@ from telemetry.files.times import TimeReader
 from telemetry.importers.access_log import CLIENT_CLOSED, whole_number
 from telemetry.importers.lines import Line, json_object
 from telemetry.importers.log_format import LineParser, LogFile, LogFormat
-from telemetry.privacy import visitor_key
+from telemetry.privacy import client_of, visitor_key
 from telemetry.records import LogRole, Outcome, Request, ServerProtocol
 from telemetry.wire.upstreams import address_in
 
@@ -22,7 +22,7 @@ _USED = {
     "requestid": "request_id", "starttime": "sent_at", "endtime": "latency_ms", "completionstarttime": "ttft_ms",
     "prompttokens": "prompt_tokens", "completiontokens": "output_tokens", "status": "outcome", "model": "model",
     "apibase": "backend", "apikey": "visitor", "sessionid": "session_id", "calltype": "kind", "metadata": "error",
-    "cachehit": "backend",
+    "cachehit": "backend", "enduser": "client",
 }  # fmt: skip
 _LEAST_STREAM_MS = 1
 
@@ -76,6 +76,7 @@ def _parse(line: Line, times: TimeReader, salt: str | None) -> Request | None:
         outcome=Outcome.OK,
         session_id=text("sessionid")[:200] or None,
         visitor=(metadata.user_api_key_alias or key)[:100] or None,
+        client=client_of(text("enduser") or metadata.user_api_key_alias, text("apikey"), None, salt or ""),
         latency_ms=round((ended_s - sent_s) * 1000, 3),
         prompt_tokens=whole_number(text("prompttokens")) or None,
         cached_tokens=details.cached_tokens if details else None,

@@ -60,6 +60,7 @@ def _read_entry(read_fields: Callable[[Line], Fields], options: Options, line: L
         client_address=get("remote_addr"),
         forwarded_for="" if forwarded_for == "-" else forwarded_for,
         request_id="" if request_id == "-" else request_id,
+        user_agent=get("http_user_agent") or "",
         header_s=_last_time_s(get("upstream_header_time", "")),
         request_bytes=whole_number(get("request_length")),
         body_bytes=get("body_bytes_sent"),

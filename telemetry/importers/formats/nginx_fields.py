@@ -33,6 +33,7 @@ _NAMES = {
     "remote_addr": "client client_ip remote_ip remote_address client_addr ip",
     "http_x_forwarded_for": "x_forwarded_for x_forward_for forwarded_for xff",
     "http_x_request_id": "rid request_id req_id x_request_id",
+    "http_user_agent": "user_agent",
     "upstream_addr": "ua upstream upstream_address upstream_server backend",
     "body_bytes_sent": "body_bytes response_size bytes size bytes_sent",
     "upstream_header_time": "uht",

@@ -32,6 +32,7 @@ class _Logged(msgspec.Struct, rename="pascal", gc=False):
     service_addr: str = ""
     request_count: int = 0
     request_id: str = msgspec.field(default="", name="request_X-Request-Id")
+    user_agent: str = msgspec.field(default="", name="request_User-Agent")
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,6 +54,7 @@ def _entry(logged: _Logged, started_s: float) -> AccessEntry:
         duration_s=duration_s,
         forwarded_for=logged.client_host or "",
         request_id="" if logged.request_id == "REDACTED" else logged.request_id,
+        user_agent="" if logged.user_agent == "REDACTED" else logged.user_agent,
         request_bytes=logged.request_content_size,
         body_bytes=None if body_bytes is None else str(body_bytes),
         upstreams=logged.service_addr,

@@ -34,6 +34,7 @@ from telemetry.units import Timeline, parse_duration_s
 from tidegauge.load import Duration, Load
 from tidegauge.workflows.load_tests.load_test import LoadTest, running_load_test
 from tidegauge.workflows.load_tests.planning import Planned, check_ranges, plan_load
+from tidegauge.workflows.targets import with_named_target
 
 _LONGEST_STEPS = 4  # times --step-duration
 _JUDGE_EVERY_S = 0.5
@@ -54,7 +55,7 @@ def plan_ceiling(
     max_step_duration: Duration | None,
     max_load: float | None,
 ) -> CeilingPlan:
-    unit = LoadModel.RATE if load.rate else LoadModel.USERS
+    load, unit = with_named_target(load, RunSource.CEILING), LoadModel.RATE if load.rate else LoadModel.USERS
     as_level: Callable[[float], Level] = float if load.rate else int
     if load.duration or load.requests:
         raise BadInput("A ceiling ends by itself. Use --step-duration, not --duration or --requests.")
@@ -75,6 +76,10 @@ def plan_ceiling(
     search = Search(unit, load.rate or load.users or 1, cap, bool(load.slo), list(map(as_level, steps)))
     load = replace(load, users=load.users or (None if load.rate else 1), warmup=None, loop=load.scenario == "replay")
     planned = plan_load(load, open_ended=True)
+    if whole := [slo.text for slo in planned.slos if not slo.is_of_each_request]:
+        raise BadInput(
+            f"--slo '{whole[0]}': a ceiling is found by limits on ttft, latency, tpot or errors. Use it with run."
+        )
     planned.plan.stages = [Stage(0, 0)]
     planned.extra_settings = {"steps": search.levels, "step_duration_s": shortest_s, "max_load": cap}
     return CeilingPlan(planned, search, StepRules(unit, planned.slos, shortest_s, longest_s, warmup_s))

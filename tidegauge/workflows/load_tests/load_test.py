@@ -9,7 +9,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -36,7 +36,7 @@ def get_ready(planned: Planned, store: Path, processes: LocustProcesses) -> None
 
     if planned.load.scenario == "replay":
         prepare_trace(planned, store, processes.trace)
-    preflight(planned.plan.target)
+    preflight(planned.plan.target, planned.load.replica, replica_key(planned.load.replica_key_env))
     if planned.plan.target.is_unlisted:
         planned.notes.append(f"{unlisted_model(planned.plan.target)} It was asked for all the same.")
         warn(planned.notes[-1])
@@ -144,11 +144,22 @@ class LoadTest:
 
 @contextlib.contextmanager
 def running_load_test(
-    planned: Planned, store: Path, source: RunSource, most_users: float | None, show: bool, time_limit_s: float
+    planned: Planned,
+    store: Path,
+    source: RunSource,
+    most_users: float | None,
+    show: bool,
+    time_limit_s: float,
+    adjust: Callable[[Planned], None] = lambda _: None,
 ) -> Iterator[LoadTest]:
-    """Starts a run, lets the block steer it, and follows it to its end."""
+    """Starts a run, lets the block steer it, and follows it to its end. `adjust` sees what the target said."""
     with start_locust(planned.load, most_users) as processes:
         get_ready(planned, store, processes)
+        adjust(planned)
+        if show and planned.load.name:
+            from tidegauge.workflows.labelling import say_if_name_is_taken  # with DuckDB, as in `get_ready`
+
+            say_if_name_is_taken(store, planned.load.name)
         load_test = LoadTest(planned, store, processes, source, time_limit_s=time_limit_s)
         with load_test.started(show):
             yield load_test

@@ -87,7 +87,7 @@ class Planned:
         return new_run(
             source, self.load.name, self.load.tag, scenario=self.load.scenario, target=shown_url(target.url),
             protocol=target.protocol, model=target.model, simulated=target.simulated, seed=plan.seed,
-            settings=_without_unset(settings),
+            settings=_without_unset(settings), server=target.facts or None,
         )  # fmt: skip
 
 

@@ -12,18 +12,23 @@ import msgspec
 from loadgen.scenario import BUILT_IN
 from loadgen.target import parse_url
 from reports.analysis.nights import JobKind
+from reports.analysis.trends import MIN_NIGHTLY_CHANGE_MS
 from telemetry.errors import BadInput
 from telemetry.files.config import Strict, read_toml
 from telemetry.files.text import open_bytes
 from telemetry.files.times import parse_date_order, parse_zone
 from telemetry.importers.formats.nginx_fields import compile_format
 from telemetry.importers.table_rows import parse_mapping
+from telemetry.records import RunSource
 from telemetry.slo import parse_slo
 from telemetry.units import parse_duration_s, parse_share
 from tidegauge.load import Duration, Load
 from tidegauge.workflows.importing import open_prometheus
 from tidegauge.workflows.load_tests.ceiling import CeilingPlan, plan_ceiling
-from tidegauge.workflows.load_tests.planning import plan_load
+from tidegauge.workflows.load_tests.grid import GridFlags, plan_grid
+from tidegauge.workflows.load_tests.planning import Planned, plan_load
+from tidegauge.workflows.targets import NAMED_KEYS, target_url, with_named_target
+from tidegauge.workflows.webhook import Webhook
 
 Name = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,59}$")]
 
@@ -32,7 +37,7 @@ def _default(field: "dataclasses.Field[Any]") -> Any:
     return [] if field.default_factory is list else field.default
 
 
-_OWN = ("name", "scenario", "target", "seed", "extra_body")
+_OWN = ("name", "scenario", "target", "seed", "extra_body", "users")
 _LoadKeys: Any = msgspec.defstruct(
     "_LoadKeys",
     [(field.name, field.type, _default(field)) for field in dataclasses.fields(Load) if field.name not in _OWN],
@@ -41,12 +46,11 @@ _LoadKeys: Any = msgspec.defstruct(
 )
 
 
-class RunJob(_LoadKeys, kw_only=True):  # type: ignore[misc,call-arg]
-    """Takes every flag of `run`, as a key."""
+class LoadJob(_LoadKeys, kw_only=True):  # type: ignore[misc,call-arg]
+    """Takes every load flag, as a key."""
 
-    kind: ClassVar[JobKind] = JobKind.RUN
+    kind: ClassVar[JobKind]
     name: Name
-    scenario: str
     target: str = ""
     simulator: Literal["gb10", "fpga"] | None = None
     simulator_speed: Annotated[float, msgspec.Meta(gt=0)] = 1
@@ -57,6 +61,24 @@ class RunJob(_LoadKeys, kw_only=True):  # type: ignore[misc,call-arg]
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Load)}
         fields["extra_body"] = json.dumps(self.extra_body) if self.extra_body else None
         return Load(**fields | overrides)
+
+
+class RunJob(LoadJob, kw_only=True):  # type: ignore[call-arg]
+    kind: ClassVar[JobKind] = JobKind.RUN
+    scenario: str
+    users: int | None = None
+
+
+class GridJob(LoadJob, kw_only=True):  # type: ignore[call-arg]
+    kind: ClassVar[JobKind] = JobKind.GRID
+    scenario: ClassVar[str] = "synthetic"
+    depth: list[int] = []
+    users: list[int] = []
+    repeats: int | None = None
+    profile: str | None = None
+
+    def plan(self, load: Load) -> Planned:
+        return plan_grid(load, GridFlags(self.depth, self.users, self.repeats, self.profile))
 
 
 class CeilingJob(RunJob, kw_only=True):  # type: ignore[call-arg]
@@ -94,29 +116,39 @@ class NightConfig(Strict):
     output: str = "nightly"
     deadline: Duration = "4h"
     min_change: str = "10%"
+    min_change_ms: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = MIN_NIGHTLY_CHANGE_MS
     keep_raw: Duration | None = None
     webhook_env: str | None = None  # a webhook's URL is a secret
     traffic_slo: list[str] = []
     run: list[RunJob] = []
     ceiling: list[CeilingJob] = []
+    grid: list[GridJob] = []
     logs: list[LogsJob] = []
+
+    @property
+    def load_jobs(self) -> list[LoadJob]:
+        return [*self.run, *self.ceiling, *self.grid]
+
+    @property
+    def jobs(self) -> list[LoadJob | LogsJob]:
+        return [*self.load_jobs, *self.logs]
 
 
 def read_config(path: Path) -> NightConfig:
     """Paths in it count from the file's own folder, since cron's is anybody's guess."""
     config, folder = read_toml(path, NightConfig), path.absolute().parent
     config.store, config.output = str(folder / config.store), str(folder / config.output)
-    jobs: list[RunJob | LogsJob] = [*config.run, *config.ceiling, *config.logs]
-    names, place = [job.name for job in jobs], ""
+    jobs, place = config.jobs, ""
+    names = [job.name for job in jobs]
     try:
         if not jobs:
-            raise BadInput("there is nothing to do. Add a [[run]], [[ceiling]] or [[logs]] table.")
+            raise BadInput("there is nothing to do. Add a [[run]], [[ceiling]], [[grid]] or [[logs]] table.")
         parse_duration_s(config.deadline, "deadline")
         parse_duration_s(config.keep_raw or 0, "keep_raw")
         parse_share(config.min_change, "min_change")
         list(map(parse_slo, config.traffic_slo))
-        if config.webhook_env and not os.environ.get(config.webhook_env, "").startswith(("http://", "https://")):
-            raise BadInput("webhook_env must name an environment variable that holds an http(s) URL.")
+        if config.webhook_env:
+            Webhook(config.webhook_env, "webhook_env")
         for job in jobs:
             place = f", '{job.name}'"
             if names.count(job.name) > 1:
@@ -140,19 +172,24 @@ def _check_logs(job: LogsJob, folder: Path) -> None:
     if job.log_format:
         compile_format(job.log_format)
     if job.target:
+        job.target = target_url(job.target, folder)
         parse_url(job.target)
 
 
-def _check_load(job: RunJob, folder: Path) -> None:
+def _check_load(job: LoadJob, folder: Path) -> None:
     if bool(job.target) == bool(job.simulator):
         raise BadInput('give either a target, or simulator = "gb10" or "fpga".')
-    job.scenario = job.scenario if job.scenario in BUILT_IN or "." not in job.scenario else str(folder / job.scenario)
+    if job.scenario not in BUILT_IN and "." in job.scenario:
+        job.scenario = str(folder / job.scenario)
+    filled = with_named_target(job.load(), RunSource(job.kind), folder)
+    for key in NAMED_KEYS:
+        setattr(job, key, getattr(filled, key))
     for key in ("trace", "ca_cert", "tokenizer"):
         if file := getattr(job, key):
             with open_bytes(folder / file):
                 setattr(job, key, str(folder / file))
     load = job.load(target=job.target or f"{'ws' if job.simulator == 'fpga' else 'http'}://127.0.0.1")
-    if isinstance(job, CeilingJob):
+    if isinstance(job, CeilingJob | GridJob):
         job.plan(load)
     else:
         plan_load(load)

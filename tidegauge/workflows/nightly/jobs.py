@@ -13,6 +13,7 @@ from loadgen.sim.host import simulator
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.compare.runs import ADDED_WORKLOAD, WORKLOAD
 from reports.analysis.diagnosis.postmortem import Diagnosis, diagnose
+from reports.analysis.grid import Grid
 from reports.analysis.nights import (
     JobKind,
     JobResult,
@@ -20,11 +21,13 @@ from reports.analysis.nights import (
     history_key,
     incident_code,
     judge_ceiling_job,
+    judge_grid_job,
     judge_report_job,
 )
 from reports.analysis.report import Report, run_report
 from reports.documents.ceiling import ceiling_headline
-from reports.documents.night import about_report, ceiling_problem, report_problem
+from reports.documents.grid import grid_headline, grid_warnings
+from reports.documents.night import about_report, ceiling_problem, grid_problem, report_problem
 from reports.documents.postmortem.document import postmortem_document
 from reports.documents.postmortem.sentences import incident_sentence
 from reports.render.files import write_document
@@ -38,8 +41,9 @@ from telemetry.store.access import list_runs, reading, reading_run
 from telemetry.units import DAY_S
 from tidegauge.workflows.importing import ImportFlags, import_into_store
 from tidegauge.workflows.load_tests.ceiling import run_ceiling
+from tidegauge.workflows.load_tests.grid import run_grid
 from tidegauge.workflows.load_tests.run import run_load
-from tidegauge.workflows.nightly.config import CeilingJob, LogsJob, NightConfig, RunJob
+from tidegauge.workflows.nightly.config import CeilingJob, GridJob, LoadJob, LogsJob, NightConfig
 
 _TOLD_INCIDENTS = 5
 
@@ -65,7 +69,7 @@ class Jobs:
         except TidegaugeError as error:
             if imported:
                 yield JobResult(name="real traffic", kind=JobKind.TRAFFIC, problem=str(error))
-        for job in (*self.config.run, *self.config.ceiling):
+        for job in self.config.load_jobs:
             try:
                 yield self._load(job)
             except TidegaugeError as error:
@@ -108,7 +112,7 @@ class Jobs:
                 results.append(self._judged(result, report, diagnose(db, runs, scope), workload=None))
         return results
 
-    def _load(self, job: RunJob) -> JobResult:
+    def _load(self, job: LoadJob) -> JobResult:
         measured, result = self._measure(job), JobResult(name=job.name, kind=job.kind)
         run = measured.run
         if run.status is not RunStatus.FINISHED:
@@ -119,10 +123,12 @@ class Jobs:
         workload += [(key, value) for key, value in (run.settings or {}).items() if key in ADDED_WORKLOAD]
         if isinstance(measured, Ceiling):
             return _judged_ceiling(result, measured, [*workload, job.slo])
+        if isinstance(measured, Grid):
+            return _judged_grid(result, measured, workload)
         with reading_run(self.store, run.run_id) as (db, _):
             return self._judged(result, measured, diagnose(db, [run], Scope.of(run)), workload)
 
-    def _measure(self, job: RunJob) -> Report | Ceiling:
+    def _measure(self, job: LoadJob) -> Report | Ceiling | Grid:
         with contextlib.ExitStack() as stack:
             left_s, load = self._left_s(), job.load()
             if job.simulator:
@@ -130,6 +136,8 @@ class Jobs:
                 load = job.load(target=sim.target, replica=sim.replicas)
             if isinstance(job, CeilingJob):
                 return run_ceiling(job.plan(load), self.store, progress=self.progress, time_limit_s=left_s)
+            if isinstance(job, GridJob):
+                return run_grid(job.plan(load), self.store, progress=self.progress, time_limit_s=left_s)
             return run_load(load, self.store, progress=self.progress, time_limit_s=left_s)
 
     def _judged(self, result: JobResult, report: Report, diagnosis: Diagnosis, workload: object) -> JobResult:
@@ -140,6 +148,8 @@ class Jobs:
             about=about_report(report),
             problem=report_problem(judged.problem, report),
             slos=report.slos,
+            by_client=report.figures.by_client,
+            by_model=report.figures.by_model,
             incidents=list(map(incident_code, incidents)),
             summaries=[incident_sentence(diagnosis, incident) for incident in incidents[:_TOLD_INCIDENTS]],
             postmortem=self._write_postmortem(diagnosis, result.name) if incidents else None,
@@ -161,8 +171,25 @@ def _judged_ceiling(result: JobResult, ceiling: Ceiling, workload: object) -> Jo
     )
 
 
+def _judged_grid(result: JobResult, grid: Grid, workload: object) -> JobResult:
+    judged = judge_grid_job(grid)
+    return msgspec.structs.replace(
+        _with_verdict(result, grid.run, judged, workload),
+        about=" ".join((grid_headline(grid), *grid_warnings(grid))),
+        problem=grid_problem(judged.problem),
+    )
+
+
 def _with_verdict(result: JobResult, run: Run, judged: JobVerdict, workload: object) -> JobResult:
     key = history_key(result.name, result.kind, workload)
+    server = (run.server or {}) | {f"tag {name}": value for name, value in (run.tags or {}).items()}
+    server |= {"model": run.model} if run.model else {}
     return msgspec.structs.replace(
-        result, verdict=judged.verdict, values=judged.values, run_id=run.run_id, simulated=run.simulated, key=key
+        result,
+        verdict=judged.verdict,
+        values=judged.values,
+        run_id=run.run_id,
+        simulated=run.simulated,
+        key=key,
+        server=server,
     )

@@ -2,9 +2,8 @@
 
 import contextlib
 import fcntl
-import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dashboards.terminal import warn
@@ -12,9 +11,9 @@ from reports.analysis.nights import JobResult, Night, against_history
 from reports.analysis.trends import NightRecord, stored_nights
 from reports.analysis.verdicts import worst_of
 from reports.to_json import to_json
-from telemetry.errors import CannotMeasure, StoreUnavailable, TidegaugeError
+from telemetry.errors import BadInput, CannotMeasure, StoreUnavailable, TidegaugeError, suggestion
 from telemetry.journal import JournalWriter, journal_path
-from telemetry.records import Batch, Result, ResultKind
+from telemetry.records import Batch, Result, ResultKind, new_run_id
 from telemetry.results import Verdict
 from telemetry.store.access import check_store, reading, writing
 from telemetry.units import parse_duration_s, parse_share, utc
@@ -22,18 +21,29 @@ from tidegauge.workflows.nightly.config import NightConfig, read_config
 from tidegauge.workflows.nightly.jobs import Jobs
 from tidegauge.workflows.nightly.pruning import prune
 from tidegauge.workflows.nightly.publishing import new_folder, notify, publish
+from tidegauge.workflows.webhook import Webhook
 
 
-def run_night(config_file: Path, store: Path | None, *, accept: bool = False, progress: bool = False) -> Night:
+def run_night(
+    config_file: Path, store: Path | None, *, accept: bool | Sequence[str] = False, progress: bool = False
+) -> Night:
+    """`accept` may name the only jobs whose baseline tonight is to be."""
     config, started_s = read_config(config_file), time.time()
+    accepted = [] if isinstance(accept, bool) else [accept] if isinstance(accept, str) else accept
     store = store or Path(config.store)
     check_store(store)
+    _check_accepted(accepted, config, store)
     with _alone(store):
         folder = new_folder(Path(config.output), started_s)
         deadline_s = time.monotonic() + parse_duration_s(config.deadline, "deadline")
         jobs = list(Jobs(config, store, folder, deadline_s, progress).all())
         history, min_change = _history(store), parse_share(config.min_change, "min_change")
-        results = [against_history(job, history, min_change, started_s, accept) for job in jobs]
+        results = [
+            against_history(
+                job, history, min_change, started_s, accept is True or job.name in accepted, config.min_change_ms
+            )
+            for job in jobs
+        ]
         _keep(results, store, started_s)
         verdict = worst_of(result.verdict for result in results) or Verdict.UNKNOWN
         night = Night(
@@ -41,10 +51,18 @@ def run_night(config_file: Path, store: Path | None, *, accept: bool = False, pr
         )
         publish(night)
         if config.webhook_env:
-            notify(os.environ[config.webhook_env], night)
+            notify(Webhook(config.webhook_env, "webhook_env"), night)
         if history is not None:
             _load_and_prune(store, config)
     return night
+
+
+def _check_accepted(names: Sequence[str], config: NightConfig, store: Path) -> None:
+    """Recorded and watched traffic has no table in the file, and is known by its earlier nights."""
+    if unknown := [name for name in names if name not in (job.name for job in config.jobs)]:
+        known = [*(job.name for job in config.jobs), *(night.name for night in _history(store) or ())]
+        for name in (name for name in unknown if name not in known):
+            raise BadInput(f"--accept: there is no test '{name}'. {suggestion(name, dict.fromkeys(known))}")
 
 
 @contextlib.contextmanager
@@ -67,11 +85,10 @@ def _history(store: Path) -> list[NightRecord] | None:
 
 
 def _keep(results: list[JobResult], store: Path, started_s: float) -> None:
-    """Through journals, so that a held store loses no night."""
+    """Through journals, so that a held store loses no night. One that made no run is kept under an id of its own."""
     for number, result in enumerate(results):
-        if result.key and result.run_id:
-            path = journal_path(store, result.run_id, f"night{round(started_s * 1000)}-{number}")
-            JournalWriter(path, Batch(results=[Result(started_s, ResultKind.NIGHT, to_json(result.trend[-1]))])).close()
+        path = journal_path(store, result.run_id or new_run_id(), f"night{round(started_s * 1000)}-{number}")
+        JournalWriter(path, Batch(results=[Result(started_s, ResultKind.NIGHT, to_json(result.trend[-1]))])).close()
 
 
 def _load_and_prune(store: Path, config: NightConfig) -> None:

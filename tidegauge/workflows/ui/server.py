@@ -24,11 +24,13 @@ from tidegauge.load import Load
 from tidegauge.workflows.load_tests.load_test import POLL_S, Interrupts, LoadTest, get_ready
 from tidegauge.workflows.load_tests.planning import plan_load
 from tidegauge.workflows.load_tests.workers import start_locust
+from tidegauge.workflows.targets import with_named_target
 from tidegauge.workflows.ui.form import SIMULATORS, UiSettings, form_fields, load_from_form
 
 
 def serve_ui(base: Load, store: Path, host: str, port: int, dashboard_port: int) -> None:
     check_listening(host)
+    base = dataclasses.replace(with_named_target(base, RunSource.RUN), duration=base.duration)
     trial = dataclasses.replace(
         base, target=base.target or "http://127.0.0.1", users=base.users or (None if base.rate else 1)
     )

@@ -18,9 +18,8 @@ def _explain(case: Case) -> Explanation | None:
     if not (case.work and (change := case.work.client) and change.score >= REAL_SCORE):
         return None
     facts = NoisyClient(change.requests, change.share_before, change.share_during)
-    columns = (
-        f"visitor = {quote(change.client)} AS is_that_client, count(*) AS requests, median(latency_ms) AS latency_ms"
-    )
+    is_that_client = f"{case.context.sender} = {quote(change.client)}"
+    columns = f"{is_that_client} AS is_that_client, count(*) AS requests, median(latency_ms) AS latency_ms"
     finding = case.finding(FindingCode.NOISY_CLIENT, facts, columns, change.client)
     return Explanation(finding, case.confidence(change.score), change.client)
 

@@ -57,7 +57,7 @@ def test_nights_against_a_server_that_slows_beside_a_dead_one(cli):
     oldest = cli.runs()[-1]
     assert (oldest["requests"], cli.json("report", oldest["run_id"])["requests"]) == (0, 20)
     with reading(cli.store) as db:
-        assert [verdict for _, verdict in nights_page(db).blocks[-1].rows] == ["pass", "fail", "pass"]
+        assert [verdict for _, verdict, _ in nights_page(db).blocks[-1].rows] == ["pass", "fail", "pass"]
 
 
 @pytest.mark.e2e

@@ -1,0 +1,48 @@
+# Gates a change on the server's speed. Copy it to .github/workflows/, for a runner that can reach the server.
+# The run must meet its SLOs, and be no worse than the last one that passed. A result that cannot be told fails too.
+name: LLM speed
+on: [push, workflow_dispatch]
+concurrency: llm-speed # two at once would slow each other
+
+jobs:
+  gate:
+    runs-on: self-hosted
+    env:
+      TARGET: ${{ vars.LLM_URL }}
+      TIDEGAUGE_API_KEY: ${{ secrets.LLM_API_KEY }}
+      DURATION: 3m
+      LEAST_THROUGHPUT: "50"
+    steps:
+      - name: Install tidegauge, from the git URL or wheel in the variable TIDEGAUGE_SOURCE
+        run: python3 -m venv venv && venv/bin/pip install "$SOURCE" && echo "$PWD/venv/bin" >> "$GITHUB_PATH"
+        env:
+          SOURCE: ${{ vars.TIDEGAUGE_SOURCE }}
+
+      - uses: actions/cache@v4 # saved only when every step has passed
+        with:
+          path: baseline.tgrun
+          key: tidegauge-${{ github.run_id }}
+          restore-keys: tidegauge-
+
+      - name: Meet the SLOs
+        run: |
+          rm -rf tidegauge.duckdb* results
+          tidegauge run synthetic --target "$TARGET" --users 4 --duration "$DURATION" --seed 1 \
+            --name candidate --tag "commit=$GITHUB_SHA" \
+            --slo 'ttft.p95<2s' --slo 'errors<1%' --slo "throughput>$LEAST_THROUGHPUT" \
+            --junit results/junit.xml --html results/report.html
+
+      - name: Be no worse than the baseline
+        run: |
+          if [ -f baseline.tgrun ]; then
+            tidegauge import baseline.tgrun --name baseline
+            trap 'cat results/comparison.md >> "$GITHUB_STEP_SUMMARY"' EXIT
+            tidegauge compare baseline candidate --strict --min-change 10% --markdown results/comparison.md
+          fi
+          tidegauge export candidate -o baseline.tgrun
+
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: tidegauge
+          path: results

@@ -1,0 +1,114 @@
+"""A grid, as a document."""
+
+from collections.abc import Callable, Iterator
+
+from reports.analysis.grid import GRID_CONFIDENCE, Cache, Cell, Grid, Repeated
+from reports.blocks import Block, Document, Heading, Table, Text
+from reports.charts.results import grid_charts
+from reports.documents.phrases import LENGTH_TOLERANCE, describe, simulated_label
+from reports.documents.server import server_blocks
+from reports.words import UNKNOWN, count, listed, number, percent
+
+_MOST_NAMED = 6
+
+
+def grid_document(grid: Grid) -> Document:
+    blocks = [*simulated_label(grid.run.simulated), *grid_blocks(grid), *server_blocks(grid.run)]
+    return Document(f"Grid: {grid.run.title}", describe(grid.run), blocks)
+
+
+def grid_headline(grid: Grid) -> str:
+    sizes = f"{number(grid.prompt_tokens)} new prompt tokens and {number(grid.output_tokens)} out"
+    return f"{count(len(grid.cells), 'cell')}, each with {sizes}, {count(grid.repeats, 'time')} over."
+
+
+def grid_blocks(grid: Grid) -> Iterator[Block]:
+    yield from (Text(warning, "warn") for warning in grid_warnings(grid))
+    yield Text(f"{grid_headline(grid)} Speeds are tokens a second, with {percent(GRID_CONFIDENCE)} intervals.")
+    yield _cells_table(grid)
+    yield from grid_charts({"": grid})
+    yield from (Heading("As llama-benchy's rows"), _benchy_table(grid), Text("There, ± is the standard deviation."))
+
+
+def grid_warnings(grid: Grid) -> Iterator[str]:
+    def where(is_so: Callable[[Cell], object]) -> str:
+        names = [f"depth {number(cell.depth)} with {count(cell.users, 'user')}" for cell in grid.cells if is_so(cell)]
+        if len(names) == len(grid.cells) > 1:
+            return "in every cell"
+        more = [f"{len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED)
+        return f"at {listed(names[:_MOST_NAMED] + more)}" if names else ""
+
+    if grid.generator_limited:
+        yield "Generator-limited: these figures include the load generator's own delay."
+    for skipped in grid.skipped:
+        why = (
+            f"the server said: {skipped.refusal}" if skipped.refusal else f"it is {number(grid.context_tokens)} tokens"
+        )
+        yield f"Depth {number(skipped.depth)} was skipped, as past the model's context ({why})."
+    if at := where(lambda cell: cell.failed):
+        error = next(cell.error for cell in grid.cells if cell.failed)
+        yield f"Requests failed {at} ({error}). Those repeats are left out."
+    if at := where(lambda cell: cell.repeats < grid.repeats and not cell.failed):
+        yield f"Some repeats were not measured {at}: the run ended early, or the replies were not streamed."
+    if at := where(lambda cell: cell.cache is Cache.MISSED):
+        yield (
+            f"The context was not cached {at}, so prefill there is of the whole prompt, and first tokens are late. "
+            "Turn prefix caching on, and check that the cache and the slots can hold every user's context."
+        )
+    if at := where(lambda cell: cell.cache is Cache.UNKNOWN):
+        yield (
+            f"Whether the context was cached is unknown {at}, so prefill may be faster than shown. "
+            "vLLM says how much was cached if it is started with --enable-prompt-tokens-details."
+        )
+    if at := where(lambda cell: abs((cell.length_ratio or 1) - 1) > LENGTH_TOLERANCE):
+        shortest = min(cell.length_ratio for cell in grid.cells if cell.length_ratio)
+        yield f"Replies {at} were as little as {percent(shortest)} of the length asked: ignore_eos is not honoured."
+    if at := where(lambda cell: len(cell.decode_tokens_per_s.values) < cell.repeats):
+        yield f"Decode speed is unknown for some repeats {at}, whose tokens came in a lump or were hidden."
+    if at := where(lambda cell: cell.tokens_estimated):
+        yield f"The server gave no token counts {at}, so the speeds there rest on estimates."
+
+
+def _with_interval(figure: Repeated) -> str:
+    if figure.mean is None or figure.interval is None:
+        return number(figure.mean)
+    return f"{number(figure.mean)} ({number(figure.interval[0])} to {number(figure.interval[1])})"
+
+
+def _cells_table(grid: Grid) -> Table:
+    columns: dict[str, Callable[[Cell], str]] = {
+        "depth": lambda cell: number(cell.depth),
+        "users": lambda cell: number(cell.users),
+        "prefill": lambda cell: _with_interval(cell.prefill_tokens_per_s),
+        "prefill, each": lambda cell: _with_interval(cell.prefill_tokens_per_s_per_user),
+        "decode": lambda cell: _with_interval(cell.decode_tokens_per_s),
+        "decode, each": lambda cell: _with_interval(cell.decode_tokens_per_s_per_user),
+        "first token, ms": lambda cell: _with_interval(cell.ttft_ms),
+        "cache": lambda cell: cell.cache or "",
+    }
+    if all(cell.users == 1 for cell in grid.cells):
+        del columns["prefill, each"], columns["decode, each"]
+    if (grid.run.settings or {}).get("gpu"):
+        columns |= {"MHz": lambda cell: number(cell.clock_mhz), "°C": lambda cell: number(cell.temperature_c)}
+    return Table(list(columns), [[read(cell) for read in columns.values()] for cell in grid.cells])
+
+
+def _benchy_table(grid: Grid) -> Table:
+    def spread(figure: Repeated) -> str:
+        if figure.mean is None:
+            return UNKNOWN
+        return f"{figure.mean:.2f}" + ("" if figure.deviation is None else f" ± {figure.deviation:.2f}")
+
+    rows, model = [], (grid.run.model or "") + " (simulated)" * bool(grid.run.simulated)
+    for cell in grid.cells:
+        # A pasted table loses the warnings above it.
+        note = "context not cached" if cell.cache is Cache.MISSED else ""
+        prefill = map(spread, (cell.prefill_tokens_per_s, cell.prefill_tokens_per_s_per_user, cell.ttft_ms))
+        decode = map(spread, (cell.decode_tokens_per_s, cell.decode_tokens_per_s_per_user))
+        rows += [
+            [model, grid.row_name("pp", cell), *prefill, note],
+            [model, grid.row_name("tg", cell), *decode, "", ""],
+        ]
+    width = 6 if any(row[-1] for row in rows) else 5
+    header = ["model", "test", "t/s (total)", "t/s (req)", "e2e_ttft (ms)", "note"]
+    return Table(header[:width], [row[:width] for row in rows])

@@ -1,0 +1,21 @@
+"""What a server said of itself, and how that changed."""
+
+from collections.abc import Iterator, Mapping
+
+from reports.blocks import Block, Heading, Table
+from telemetry.records import Run
+
+# vLLM gives some thirty. The JSON and a comparison have them all.
+_SHOWN_CACHE_SETTINGS = ("enable_prefix_caching", "cache_dtype", "kv_cache_size_tokens", "gpu_memory_utilization")
+_MOST_TOLD = 6
+
+
+def server_blocks(run: Run) -> Iterator[Block]:
+    facts = (run.server or {}).items()
+    if rows := [[name, value] for name, value in facts if name.partition(".")[2] in ("", *_SHOWN_CACHE_SETTINGS)]:
+        yield from (Heading("The server, in its own words"), Table(None, rows))
+
+
+def changes_words(changes: Mapping[str, tuple[str, str]]) -> str:
+    told = [f"{name} from {before} to {after}" for name, (before, after) in changes.items()]
+    return "; ".join(told[:_MOST_TOLD]) + f"; and {len(told) - _MOST_TOLD} more" * (len(told) > _MOST_TOLD)

@@ -1,0 +1,94 @@
+"""Alerts from the real commands, to a listener on loopback."""
+
+import contextlib
+import json
+import threading
+import time
+from datetime import datetime
+
+import pytest
+
+from dashboards.site.metrics import LiveMetrics
+from loadgen.sim.host import simulator
+from support.processes import wait_for
+from support.servers import HELLO, post, recorder, scripted, stop, webhook
+
+pytestmark = pytest.mark.e2e
+STREAMED = json.dumps({"messages": [], "stream": True}).encode()
+
+
+@contextlib.contextmanager
+def asking(port, users=4):
+    """Gives how long each reply took."""
+    stopping, took_s = threading.Event(), []
+
+    def ask():
+        while not stopping.wait(0.2):
+            began_s = time.monotonic()
+            with contextlib.suppress(OSError), post(port, STREAMED) as reply:
+                reply.read()
+                took_s.append(time.monotonic() - began_s)
+
+    threads = [threading.Thread(target=ask) for _ in range(users)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield took_s
+    finally:
+        stopping.set()
+        for thread in threads:
+            thread.join()
+
+
+def test_watch_announces_an_outage_and_the_metrics_page_shows_it(cli):
+    with webhook() as hook, simulator("gb10", faults=["death@15s+13s"]) as sim:
+        replicas, metrics = " ".join(f"--replica {url}" for url in sim.replicas), LiveMetrics(cli.store)
+        watch = cli.start(f"watch --json {replicas} --webhook-env HOOK", env={"HOOK": f"{hook.url}/secret"})
+        wait_for(lambda: hook.heard, 60)
+        wait_for(
+            lambda: 'name="",run_id="' in (page := metrics.page().decode()) and _values(page, "open_incidents") == [1]
+        )
+        assert _values(metrics.page().decode(), "replica_up") == [0, 0]
+        wait_for(lambda: len(hook.heard) > 1, 60)
+        wait_for(lambda: _values(metrics.page().decode(), "open_incidents") == [0])
+        report = stop(cli, watch)
+    firing, resolved = (message["body"] for message in hook.heard)
+    assert (firing["state"], resolved["state"], firing["start"]) == ("firing", "resolved", resolved["start"])
+    assert hook.heard[0]["at_s"] - datetime.fromisoformat(firing["start"]).timestamp() < 15
+    assert cli.json("postmortem")["incidents"][0]["summary"] in resolved["text"]
+    assert "0 of 2 replicas up" in watch.err and "FIRING on" in watch.err and "secret" not in watch.err
+    assert report["run"]["server"]["version"] == "simulated"
+
+
+def _values(page, name):
+    return [float(line.split()[-1]) for line in page.splitlines() if line.startswith(f"tidegauge_{name}{{")]
+
+
+def test_record_announces_a_freeze_while_it_lasts_and_a_stuck_webhook_delays_nobody(cli):
+    flowing = threading.Event()
+    flowing.set()
+    with webhook(delay_s=8) as hook, scripted(lambda handler: (flowing.wait(), handler.stream([HELLO]))) as server:
+        process, port = recorder(cli, server.url, "--webhook-env HOOK", env={"HOOK": hook.url})
+        with asking(port) as took_s:
+            wait_for(lambda: len(took_s) > 100)
+            flowing.clear()
+            try:
+                wait_for(lambda: hook.heard, 19)
+            finally:
+                flowing.set()
+            served = len(took_s)
+            wait_for(lambda: len(took_s) > served + 30, 7)
+            wait_for(lambda: len(hook.heard) > 1)
+        stop(cli, process)
+    assert [(m["body"]["state"], m["body"]["cause"]) for m in hook.heard] == [
+        ("firing", "outage"),
+        ("resolved", "outage"),
+    ]
+    assert "4 in flight (4 silent)" in process.err
+
+
+def test_an_slo_gives_the_recorder_a_verdict(cli):
+    with scripted(lambda handler: handler.answer(500, b"{}")) as server:
+        process, port = recorder(cli, server.url, "--slo errors<1%")
+        post(port).close()
+        assert stop(cli, process, status=1)["slos"][0]["verdict"] == "fail"

@@ -1,0 +1,117 @@
+"""Live alerts in virtual time: the monitor is fed what a recorder would have written by each moment."""
+
+import msgspec
+import pytest
+
+from reports.documents.alerts import alert_text
+from support.rows import T0, request
+from support.served import A, served
+from telemetry.records import Batch, Run, Sample
+from telemetry.wire.reply import Reply
+from tidegauge.workflows.alerting.monitor import Monitor
+
+
+def end_s(row):
+    return row.sent_at + row.latency_ms / 1000
+
+
+def ongoing(row, now_s, frozen_from_s):
+    reply = Reply(msgspec.structs.replace(row, ttft_ms=None, tpot_ms=None, output_tokens=None), row.sent_at)
+    if row.ttft_ms and (first_s := row.sent_at + row.ttft_ms / 1000) < now_s:
+        for n in range(10):
+            reply.output(first_s + n / 9 * (min(now_s, frozen_from_s) - first_s))
+    return reply.so_far(now_s)
+
+
+def told(rows, looks_s, samples=(), slo=(), frozen_from_s=1e9):
+    """Each announcement's time, state, cause and text."""
+    run = Run("run", "record", T0, "running", name="lab", started_at=T0, settings={"slo": list(slo)})
+    run = msgspec.convert(msgspec.to_builtins(run), Run)
+    monitor, last_s, said = Monitor(run, 30), T0 - 1, []
+    for now_s in (T0 + look_s for look_s in looks_s):
+        batch = Batch(
+            run=run,
+            requests=[row for row in rows if last_s < end_s(row) <= now_s],
+            ongoing=[ongoing(row, now_s, T0 + frozen_from_s) for row in rows if row.sent_at + 2 < now_s < end_s(row)],
+            samples=[sample for sample in samples if last_s < sample.ts <= now_s],
+        )
+        said += [(now_s - T0, a.state, a.alert.told.cause, alert_text(run, a)) for a in monitor.look([batch], now_s)]
+        assert not monitor.has_crashed_check
+        last_s = now_s
+    return said
+
+
+def steady(from_s, to_s, **fields):
+    fields = {"ttft_ms": 100, "tpot_ms": 10, "output_tokens": 41, "max_gap_ms": 20} | fields
+    return [request(n / 2, 500, **fields) for n in range(2 * from_s, 2 * to_s)]
+
+
+def refused(from_s, to_s):
+    return [request(n / 2, 2, "http_error", http_status=502) for n in range(2 * from_s, 2 * to_s)]
+
+
+def test_an_outage_is_told_once_and_once_more_when_it_is_over():
+    firing, resolved = told([*steady(0, 60), *refused(60, 73), *steady(73, 120)], range(57, 120, 3))
+    assert (firing[:3], resolved[1:3]) == ((63, "firing", "outage"), ("resolved", "outage"))
+    assert 73 < resolved[0] <= 88
+    assert "RESOLVED on lab, after 13 s: From" in resolved[3] and "26 requests failed" in resolved[3]
+
+
+@pytest.mark.parametrize("ttft_ms", [100, 40_000], ids=["in mid-stream", "before the first token"])
+def test_hung_requests_are_told_while_they_are_still_open(ttft_ms):
+    hung = [request(19.5 + n / 100, 40_500, ttft_ms=ttft_ms, max_gap_ms=40_000, output_tokens=41) for n in range(4)]
+    firing, resolved = told([*steady(15, 19), *hung, *steady(60, 90)], range(20, 90, 3), frozen_from_s=20)
+    assert (firing[1:3], resolved[1]) == (("firing", "outage"), "resolved")
+    assert firing[0] <= 35 and resolved[0] > 60
+
+
+@pytest.mark.parametrize("how", [{"ttft_ms": 100, "tpot_ms": 10}, {"streamed": False}], ids=["flowing", "whole"])
+def test_long_replies_are_no_hang(how):
+    long = [request(40 + n / 10, 25_000, output_tokens=2500, **how) for n in range(5)]
+    assert told([*steady(0, 40), *long], range(45, 65, 5)) == []
+
+
+def test_an_outage_that_drove_everybody_away_is_not_called_over():
+    said = told([*steady(0, 60), *refused(60, 70), *steady(500, 510)], [65, 75, 100, 300, 505, 520])
+    assert [(at_s > 500, state) for at_s, state, *_ in said] == [(False, "firing"), (True, "resolved")]
+
+
+def test_a_server_that_keeps_failing_does_not_flap():
+    spells = [row for at_s in range(60, 160, 20) for row in (*refused(at_s, at_s + 8), *steady(at_s + 8, at_s + 20))]
+    said = told([*steady(0, 60), *spells, *steady(160, 220)], range(60, 220, 6))
+    assert [state for _, state, *_ in said] in (["firing", "resolved"], ["firing", "resolved"] * 2)
+
+
+def test_a_lasting_slowdown_does_not_become_its_own_baseline():
+    rows = served(lambda *_: {"slower": 2.5}, seconds=520)
+    slow = [row for row in rows if row.sent_at >= T0 + 420]
+    later = [
+        msgspec.structs.replace(row, request_id=f"{row.request_id}{n}", sent_at=row.sent_at + 100 * n)
+        for n in range(1, 30)
+        for row in slow
+    ]
+    said = told([*rows, *later], [390, 440, 445, 480, *range(600, 3400, 400)])
+    assert [entry[1:3] for entry in said] == [("firing", "slowdown")]
+
+
+def test_a_healthy_server_is_never_spoken_of():
+    assert told(served(), range(5, 900, 60), slo=["ttft.p95<2s", "errors<1%"]) == []
+
+
+def test_readings_alone_show_an_outage_and_its_end():
+    def reading(s):
+        if 20 <= s < 33:
+            return Sample(T0 + s, A, False, "no connection")
+        return Sample(T0 + s, A, True, process_started_s=T0 + 33 * (s > 20), running=1, output_tokens_total=s % 33 * 50)
+
+    firing, resolved = told([], range(18, 70, 3), samples=list(map(reading, range(70))))
+    assert (firing[1], resolved[1]) == ("firing", "resolved")
+    assert firing[0] <= 27 and 33 < resolved[0] <= 48
+
+
+def test_an_slo_is_judged_over_the_window():
+    rows = [*steady(0, 40), *steady(40, 50, ttft_ms=140), *steady(50, 110)]
+    firing, resolved = told(rows, range(35, 110, 5), slo=["ttft.p95<120ms"])
+    assert (firing[:3], resolved[1]) == ((50, "firing", "slo"), "resolved")
+    assert "Over the last 30 s, FAIL ttft.p95<120ms: 140 ms" in firing[3]
+    assert 80 <= resolved[0] <= 95

@@ -1,0 +1,139 @@
+"""Keeping a store in order by hand: names, tags, notes and deletions."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from dashboards.terminal import say
+from telemetry.errors import BadInput
+from telemetry.figures.clients import usage_by_client
+from telemetry.figures.scope import Scope
+from telemetry.figures.series import extent
+from telemetry.figures.summary import run_listing
+from telemetry.privacy import client_of, recorder_salt
+from telemetry.records import Run, RunStatus
+from telemetry.results import ListedRun, Usage
+from telemetry.store import labels
+from telemetry.store.access import find_run, list_runs, peek_runs, reading, writing
+from telemetry.store.db import Db
+from telemetry.store.pruning import drop_run
+from telemetry.units import iso
+from tidegauge.workflows.moments import parse_moment, parse_span
+from tidegauge.workflows.runs import parse_tags
+
+_MOST_NAME_CHARS, _MOST_NOTE_CHARS = 100, 500
+
+
+def say_if_name_is_taken(store: Path, name: str | None, own_id: str | None = None) -> None:
+    """`own_id` is the run's own, if it is in the store already."""
+    named = [run.run_id for run in peek_runs(store) if run.name == name] if name else []
+    if not (others := [run_id for run_id in named if run_id != own_id]):
+        return
+    if own_id and named[0] != own_id:
+        say(f"The name '{name}' still points to the newer run {named[0]}. This one is {own_id}.")
+    else:
+        say(f"The name '{name}' now points to the new run. The one that had it is still there, as {others[0]}.")
+
+
+def tagged_runs(store: Path, tags: Sequence[str]) -> list[ListedRun]:
+    """Those with every tag. A key alone matches any value."""
+
+    def has(run: Run, tag: str) -> bool:
+        key, equals, value = tag.partition("=")
+        return key in (run.tags or {}) and (not equals or (run.tags or {})[key] == value)
+
+    with reading(store) as db:
+        return [listed for listed in run_listing(db) if all(has(listed.run, tag) for tag in tags)]
+
+
+@contextmanager
+def _changing(store: Path) -> Iterator[Db]:
+    with reading(store):  # which refuses a store that is not there, where a writer would make one
+        pass
+    with writing(store) as db, db.transaction():
+        yield db
+
+
+def _checked(text: str, what: str, most_chars: int) -> str:
+    if not 0 < len(text.strip()) <= most_chars:
+        raise BadInput(f"{what} must have 1 to {most_chars} characters.")
+    return text.strip()
+
+
+def rename_run(store: Path, reference: str, name: str) -> Run:
+    with _changing(store) as db:
+        run = find_run(db, reference)
+        run.name = _checked(name, "NAME", _MOST_NAME_CHARS)
+        labels.save_labels(db, run)
+    say_if_name_is_taken(store, run.name, run.run_id)
+    return run
+
+
+def tag_run(store: Path, reference: str, added: list[str], removed: Sequence[str]) -> Run:
+    if not added and not removed:
+        raise BadInput("Give a tag as KEY=VALUE, or --remove KEY.")
+    with _changing(store) as db:
+        run = find_run(db, reference)
+        if absent := [key for key in removed if key not in (run.tags or {})]:
+            raise BadInput(f"--remove: {run.title} has no tag '{absent[0]}'.")
+        run.tags = {key: value for key, value in (run.tags or {}).items() if key not in removed} | parse_tags(added)
+        labels.save_labels(db, run)
+    return run
+
+
+def note_run(store: Path, reference: str, text: str, at: str | None) -> tuple[Run, float]:
+    """Left unsaid, the time is now for a run that is going, and else the run's start."""
+    with _changing(store) as db:
+        run = find_run(db, reference)
+        start_s, now_s = run.started_at or run.created_at, time.time()
+        first_s, last_s = extent(db, Scope((run.run_id,))) or (start_s, start_s)
+        is_live = run.status is RunStatus.RUNNING
+        first_s, last_s = min(first_s, start_s), now_s if is_live else max(last_s, run.ended_at or 0)
+        at_s = parse_moment(at, "--at", start_s) or (now_s if is_live else first_s)
+        if not first_s - 1 <= at_s <= last_s + 1:
+            raise BadInput(f"--at is outside the run, which lasts from {iso(round(first_s))} to {iso(round(last_s))}.")
+        labels.add_note(db, run, at_s, _checked(text, "TEXT", _MOST_NOTE_CHARS))
+    return run, at_s
+
+
+def delete_runs(store: Path, references: Sequence[str], confirm: Callable[[list[ListedRun]], None]) -> list[Run]:
+    """The store is not held while `confirm` waits for a person."""
+    with reading(store) as db:
+        ids = {find_run(db, reference).run_id for reference in references}
+        chosen = [listed for listed in run_listing(db) if listed.run.run_id in ids]
+    if live := [listed.run for listed in chosen if listed.run.status is RunStatus.RUNNING]:
+        raise BadInput(f"{live[0].title} is still going. Stop it first.")
+    confirm(chosen)
+    with _changing(store) as db:
+        for run_id in ids:
+            drop_run(db, run_id)
+    return [listed.run for listed in chosen]
+
+
+def clients_of(store: Path, reference: str | None, since: str | None, namings: Sequence[str]) -> dict[str, Usage]:
+    """Of one run, or of all."""
+    if names := dict(_naming(store, text) for text in namings):
+        with _changing(store) as db:
+            # A client that has a name is listed by that, so that is what people will give.
+            known = {name: client for client, name in labels.client_names(db).items()}
+            labels.name_clients(db, {known.get(client, client): name for client, name in names.items()})
+    with reading(store) as db:
+        runs = [find_run(db, reference)] if reference else list_runs(db)
+        scope = Scope(tuple(run.run_id for run in runs), parse_span(since, None, None)[0])
+        return usage_by_client(db, scope) if runs else {}
+
+
+def _naming(store: Path, text: str) -> tuple[str, str]:
+    client, _, name = (part.strip() for part in text.rpartition("="))
+    if not client or len(name) > _MOST_NAME_CHARS:
+        raise BadInput("--name: write it as CLIENT=NAME, or as '${VARIABLE}=NAME' for the key in a variable.")
+    if variable := re.fullmatch(r"\$\{(\w+)\}", client):
+        if not (key := os.environ.get(variable[1], "").strip()):
+            raise BadInput(f"--name: the environment variable {variable[1]} is not set.")
+        return client_of(None, key, None, recorder_salt(store)) or "", name
+    if client.startswith("sk-"):
+        raise BadInput("--name: that looks like a key, and a key is never stored. Write '${VARIABLE}=NAME' instead.")
+    return client, name
