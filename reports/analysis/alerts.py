@@ -17,7 +17,7 @@ _NEAR_S = 10  # sightings this close are one
 _LAST_WAIT_S = 3
 _NEWS_FOR_S = 90  # an incident that is found only after its end is still told
 # For each harm: how long it must be seen before it is told, and how long it must be gone.
-_CONFIRMED_AFTER_S = {HarmKind.SLOW: 4, HarmKind.RISK: 6}
+_CONFIRMED_AFTER_S = {HarmKind.ERRORS: 1, HarmKind.SLOW: 4, HarmKind.RISK: 6}
 _GONE_AFTER_S = {HarmKind.OUTAGE: 8, HarmKind.STALL: 10, HarmKind.ERRORS: 15, HarmKind.SLOW: 30, HarmKind.RISK: 10}
 _SLO_CONFIRMED_AFTER_S, _SLO_GONE_AFTER_S = 2, 10
 _RELAPSE_S, _MOST_DOUBLINGS = 600, 4  # each relapse doubles the wait
@@ -92,8 +92,12 @@ class Alerts:
     def update(
         self, sightings: Sequence[Sighting], now_s: float, is_well: Callable[[Alert], bool], is_last: bool = False
     ) -> Iterator[Announcement]:
-        """`is_well` says if there is evidence that an alert's trouble has ended. The last look waits for nothing."""
-        seen = [alert for sighting in sightings if (alert := self._take(sighting, now_s))]
+        """`sightings` are worst first. `is_well` says if there is evidence that an alert's trouble has ended.
+
+        The last look waits for nothing.
+        """
+        mildest_first = reversed(sightings)  # so that the worst speaks for an alert that has several
+        seen = [alert for sighting in mildest_first if (alert := self._take(sighting, now_s))]
         self._alerts = [
             alert
             for alert in self._alerts
@@ -119,7 +123,7 @@ class Alerts:
         covering = [alert for alert in self._alerts if alert.covers(sighting) or _is_held_by(alert, sighting)]
         if alert := next((alert for alert in covering if alert.resolved_s is None), None):
             is_part = sighting.harm is HarmKind.RISK and alert.latest.harm is not HarmKind.RISK
-            if sighting.end_s >= alert.end_s - _NEAR_S and not is_part:
+            if sighting.end_s >= alert.end_s - _LAST_WAIT_S and not is_part:
                 alert.latest = sighting
             alert.end_s = max(alert.end_s, min(sighting.end_s, now_s))
             return alert
@@ -130,17 +134,18 @@ class Alerts:
         return self._alerts[-1]
 
     def _is_news(self, alert: Alert, now_s: float) -> bool:
-        """One that was told is news again only when it begins to deny service."""
+        """One that was told is news again when it begins to deny service, or when an outage begins within it."""
         harm = alert.latest.harm
-        if alert.told:
-            return harm in _DENIES_SERVICE and alert.told.harm not in _DENIES_SERVICE
+        if told := alert.told:
+            is_new_outage = harm is HarmKind.OUTAGE and told.harm is not harm
+            is_new_outage &= alert.latest.start_s > told.end_s + _NEAR_S
+            return is_new_outage or (harm in _DENIES_SERVICE and told.harm not in _DENIES_SERVICE)
         return now_s - alert.seen_from_s >= (_CONFIRMED_AFTER_S.get(harm, 0) if harm else _SLO_CONFIRMED_AFTER_S)
 
 
 def _is_held_by(alert: Alert, sighting: Sighting) -> bool:
-    """Trouble of the same sort that comes back before an alert is over, however long the pause, is that alert's."""
+    """Harm that comes while users are already known to suffer is part of that alert, however long the pause."""
     own = alert.latest
-    is_same_sort = own.harm is sighting.harm and (
-        own.harm not in (None, HarmKind.RISK) or (own.cause, own.subject) == (sighting.cause, sighting.subject)
-    )
+    is_same_fault = (own.harm, own.cause, own.subject) == (sighting.harm, sighting.cause, sighting.subject)
+    is_same_sort = is_same_fault or {own.harm, sighting.harm}.isdisjoint((None, HarmKind.RISK))
     return alert.resolved_s is None and bool(alert.told) and is_same_sort and sighting.end_s >= alert.start_s

@@ -70,6 +70,7 @@ class _Stretch:
     last_end_s: float  # when the last of its denied requests ended
     denied: int
     refused: int  # failed outright, as opposed to hanging
+    hanging: int  # they were still waiting when the run ended, which chance does not bring about
     thawed_s: float | None  # when its late replies all ended together, if that is its only sign
     stray_successes: int = 0
 
@@ -124,7 +125,7 @@ def _search(db: Db, scope: Scope, denied: str, served_us: str, known: Sequence[O
         def is_unlikely_at(failed_share: float) -> bool:
             return failed_share**stretch.denied * traffic.served <= _BY_CHANCE
 
-        if stretch.denied >= _FEWEST_BEYOND_DOUBT or not traffic.served:
+        if stretch.denied >= _FEWEST_BEYOND_DOUBT or stretch.hanging >= FEWEST_FAILURES or not traffic.served:
             return True
         return is_unlikely_at(usual_share) and is_unlikely_at(_failed_share_around(db, scope, stretch))
 
@@ -188,8 +189,11 @@ def _failed_share_around(db: Db, scope: Scope, stretch: _Stretch) -> float:
 
 def _moments(scope: Scope, denied: str, served_us: str) -> str:
     """A reply that came very late gives two moments: a denial when it was sent, and a success at `served_us`."""
-    served = f"SELECT {served_us} AS at_us, 'served', at_us FROM {scope.requests} WHERE outcome = 'ok'"
-    return f"{_denials(scope, denied)} UNION ALL {served}"
+    served = f"SELECT {served_us} AS at_us, 'served', at_us, false FROM {scope.requests} WHERE outcome = 'ok'"
+    # Users who all hang at once do so in the second of the last success, and are still waiting in the next.
+    own = _denials(scope, denied)
+    denials = f"SELECT at_us + 1000000 * is_hanging::INT AS at_us, what, end_us, is_hanging FROM ({own})"
+    return f"{denials} UNION ALL {served}"
 
 
 def _denials(scope: Scope, denied: str) -> str:
@@ -207,7 +211,7 @@ def _denials(scope: Scope, denied: str) -> str:
             CASE WHEN outcome = 'cancelled' AND latency_ms IS NULL THEN 'left'
                 WHEN outcome = 'ok' AND ttft_ms IS NULL THEN 'long'
                 WHEN outcome IN ('ok', 'timeout', 'cancelled') OR http_status = 504 THEN 'late'
-                ELSE 'denied' END AS what, end_us
+                ELSE 'denied' END AS what, end_us, coalesce({STALLED}, false) AS is_hanging
         FROM (SELECT *, {LAST_SEEN_US} AS end_us FROM {scope.requests} WHERE {denied})"""
 
 
@@ -217,7 +221,7 @@ def _unserved_stretches(db: Db, scope: Scope, moments: str) -> tuple[list[_Stret
             SELECT *, sum(served) OVER w AS successes_before, second - lag(second) OVER w AS gap_s FROM (
                 SELECT at_us // 1000000 AS second, count_if(what = 'served') AS served, count(*) - served AS denied,
                     count_if(what IN ('denied', 'late')) AS certain, count_if(what = 'left') AS untimed,
-                    count_if(what = 'denied') AS refused,
+                    count_if(what = 'denied') AS refused, count_if(is_hanging) AS hanging,
                     min(at_us) / 1e6 AS first_s, max(at_us) / 1e6 AS last_s,
                     min(end_us) / 1e6 AS first_end_s, max(end_us) / 1e6 AS until_s
                 FROM ({moments}) GROUP BY ALL) WINDOW w AS (ORDER BY second)"""
@@ -237,6 +241,7 @@ def _unserved_stretches(db: Db, scope: Scope, moments: str) -> tuple[list[_Stret
         _Stretch,
         f"""SELECT successes_before, min(first_s) AS first_denial_s, max(last_s) AS last_denial_s,
                 max(until_s) AS last_end_s, sum(denied) AS denied, sum(refused) AS refused,
+                sum(hanging) AS hanging,
                 if(sum(certain + untimed) = 0, min(first_end_s), NULL) AS thawed_s
             FROM (SELECT *, sum(resumed::INT) OVER (ORDER BY second) AS part FROM (
                 SELECT *, coalesce(first_s - max(until_s) {earlier} > {traffic.quiet_s}, false) AS resumed
@@ -263,6 +268,7 @@ def _joined_across_strays(stretches: list[_Stretch], gap_s: float) -> list[_Stre
             first_denial_s=first.first_denial_s,
             denied=first.denied + second.denied,
             refused=first.refused + second.refused,
+            hanging=first.hanging + second.hanging,
             stray_successes=first.stray_successes + strays_between(first, second),
         )
 
@@ -289,7 +295,7 @@ def _with_edges(db: Db, scope: Scope, denied: str, stretch: _Stretch, longest_s:
     since_us = max(first_us - 10**6, round((served_before_s or 0) * 1e6))
     just_before = scope.within(since_us / 1e6 - longest_s - 1, stretch.first_denial_s)
     earliest_denial_s, earlier_denials = db.values(
-        f"""SELECT min(at_us) / 1e6, count(*) FROM ({_denials(just_before, denied)})
+        f"""SELECT min(at_us) / 1e6, count(*) FILTER (NOT is_hanging) FROM ({_denials(just_before, denied)})
             WHERE at_us BETWEEN {since_us} AND {first_us - 1}"""
     )
     start_s = earliest_denial_s or stretch.first_denial_s

@@ -88,7 +88,7 @@ class Cli:
         return checked(process, status)
 
     def __call__(self, *arguments, status=0, **options):
-        if words(arguments)[0] in NEED_NO_LOCUST and not options:
+        if not options and words(arguments)[0] in NEED_NO_LOCUST:
             return self.here(*arguments, status=status)
         return self.finish(self.start(*arguments, **options), status)
 

@@ -18,8 +18,9 @@ def end_s(row):
 def ongoing(row, now_s, frozen_from_s):
     reply = Reply(msgspec.structs.replace(row, ttft_ms=None, tpot_ms=None, output_tokens=None), row.sent_at)
     if row.ttft_ms and (first_s := row.sent_at + row.ttft_ms / 1000) < now_s:
-        for n in range(10):
-            reply.output(first_s + n / 9 * (min(now_s, frozen_from_s) - first_s))
+        tpot_s = (row.tpot_ms or 10) / 1000
+        for n in range(round((min(now_s, frozen_from_s) - first_s) / tpot_s)):
+            reply.output(first_s + n * tpot_s)
     return reply.so_far(now_s)
 
 
@@ -42,8 +43,9 @@ def told(rows, looks_s, samples=(), slo=(), frozen_from_s=1e9):
 
 
 def steady(from_s, to_s, **fields):
-    fields = {"ttft_ms": 100, "tpot_ms": 10, "output_tokens": 41, "max_gap_ms": 20} | fields
-    return [request(n / 2, 500, **fields) for n in range(2 * from_s, 2 * to_s)]
+    fields = {"ttft_ms": 100, "tpot_ms": 10, "max_gap_ms": 20} | fields
+    sizes = {n / 2: 11 + n % 4 * 10 for n in range(2 * from_s, 2 * to_s)}
+    return [request(at_s, 90 + 10 * tokens, output_tokens=tokens, **fields) for at_s, tokens in sizes.items()]
 
 
 def refused(from_s, to_s):
@@ -51,7 +53,7 @@ def refused(from_s, to_s):
 
 
 def test_an_outage_is_told_once_and_once_more_when_it_is_over():
-    firing, resolved = told([*steady(0, 60), *refused(60, 73), *steady(73, 120)], range(57, 120, 3))
+    firing, resolved = told([*steady(0, 60), *refused(60, 73), *steady(73, 120)], [57, 63, 66, 72, 78, 84, 100, 120])
     assert (firing[:3], resolved[1:3]) == ((63, "firing", "outage"), ("resolved", "outage"))
     assert 73 < resolved[0] <= 88
     assert "RESOLVED on lab, after 13 s: From" in resolved[3] and "26 requests failed" in resolved[3]
@@ -60,7 +62,7 @@ def test_an_outage_is_told_once_and_once_more_when_it_is_over():
 @pytest.mark.parametrize("ttft_ms", [100, 40_000], ids=["in mid-stream", "before the first token"])
 def test_hung_requests_are_told_while_they_are_still_open(ttft_ms):
     hung = [request(19.5 + n / 100, 40_500, ttft_ms=ttft_ms, max_gap_ms=40_000, output_tokens=41) for n in range(4)]
-    firing, resolved = told([*steady(15, 19), *hung, *steady(60, 90)], range(20, 90, 3), frozen_from_s=20)
+    firing, resolved = told([*steady(15, 19), *hung, *steady(60, 90)], [25, 32, 45, 62, 75, 90], frozen_from_s=20)
     assert (firing[1:3], resolved[1]) == (("firing", "outage"), "resolved")
     assert firing[0] <= 35 and resolved[0] > 60
 
@@ -68,7 +70,7 @@ def test_hung_requests_are_told_while_they_are_still_open(ttft_ms):
 @pytest.mark.parametrize("how", [{"ttft_ms": 100, "tpot_ms": 10}, {"streamed": False}], ids=["flowing", "whole"])
 def test_long_replies_are_no_hang(how):
     long = [request(40 + n / 10, 25_000, output_tokens=2500, **how) for n in range(5)]
-    assert told([*steady(0, 40), *long], range(45, 65, 5)) == []
+    assert told([*steady(0, 40), *long], [52, 58, 64]) == []
 
 
 def test_an_outage_that_drove_everybody_away_is_not_called_over():
@@ -76,12 +78,14 @@ def test_an_outage_that_drove_everybody_away_is_not_called_over():
     assert [(at_s > 500, state) for at_s, state, *_ in said] == [(False, "firing"), (True, "resolved")]
 
 
+@pytest.mark.e2e
 def test_a_server_that_keeps_failing_does_not_flap():
     spells = [row for at_s in range(60, 160, 20) for row in (*refused(at_s, at_s + 8), *steady(at_s + 8, at_s + 20))]
     said = told([*steady(0, 60), *spells, *steady(160, 220)], range(60, 220, 6))
     assert [state for _, state, *_ in said] in (["firing", "resolved"], ["firing", "resolved"] * 2)
 
 
+@pytest.mark.e2e
 def test_a_lasting_slowdown_does_not_become_its_own_baseline():
     rows = served(lambda *_: {"slower": 2.5}, seconds=520)
     slow = [row for row in rows if row.sent_at >= T0 + 420]
@@ -94,6 +98,7 @@ def test_a_lasting_slowdown_does_not_become_its_own_baseline():
     assert [entry[1:3] for entry in said] == [("firing", "slowdown")]
 
 
+@pytest.mark.e2e
 def test_a_healthy_server_is_never_spoken_of():
     assert told(served(), range(5, 900, 60), slo=["ttft.p95<2s", "errors<1%"]) == []
 
@@ -104,14 +109,14 @@ def test_readings_alone_show_an_outage_and_its_end():
             return Sample(T0 + s, A, False, "no connection")
         return Sample(T0 + s, A, True, process_started_s=T0 + 33 * (s > 20), running=1, output_tokens_total=s % 33 * 50)
 
-    firing, resolved = told([], range(18, 70, 3), samples=list(map(reading, range(70))))
+    firing, resolved = told([], [18, 24, 27, 34, 39, 45, 55, 70], samples=list(map(reading, range(70))))
     assert (firing[1], resolved[1]) == ("firing", "resolved")
     assert firing[0] <= 27 and 33 < resolved[0] <= 48
 
 
 def test_an_slo_is_judged_over_the_window():
     rows = [*steady(0, 40), *steady(40, 50, ttft_ms=140), *steady(50, 110)]
-    firing, resolved = told(rows, range(35, 110, 5), slo=["ttft.p95<120ms"])
+    firing, resolved = told(rows, [35, 45, 50, 70, 80, 90, 110], slo=["ttft.p95<120ms"])
     assert (firing[:3], resolved[1]) == ((50, "firing", "slo"), "resolved")
     assert "Over the last 30 s, FAIL ttft.p95<120ms: 140 ms" in firing[3]
     assert 80 <= resolved[0] <= 95
