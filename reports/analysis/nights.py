@@ -36,6 +36,7 @@ from telemetry.metrics import (
     REQUEST_SHARES,
     STALLED_SHARE,
     VALID_TOOL_CALLS,
+    metric_of,
 )
 from telemetry.records import OBSERVED, LoadModel
 from telemetry.results import SloResult, Usage, Verdict
@@ -161,7 +162,8 @@ def _followed_values(report: Report) -> dict[str, int | float]:
         values[STALLED_SHARE.key] = totals.stalled_share
     if report.run.known_settings.load_model is LoadModel.USERS:  # elsewhere, throughput follows the demand
         values[OUTPUT_RATE.key] = totals.output_tokens_per_s
-    return {key: value for key, value in values.items() if value is not None}
+    in_order = sorted(values, key=lambda key: metric_of(key).is_detail)  # scripts may read the others by their place
+    return {key: value for key in in_order if (value := values[key]) is not None}
 
 
 def judge_ceiling_job(ceiling: Ceiling) -> JobVerdict:

@@ -38,6 +38,7 @@ CHANGED_ON_PURPOSE = {
     "reading/compare before watched/json/metrics/0/*": "a run with no requests has no known downtime",
     "nights/slower/json/results/0/incidents": "that day is slower than the one before, which is now a `slowdown`",
     "nights/slower/json/results/0/postmortem": "the same",
+    "nights/slower/json/results/5/changes/[23]/limit": "a change of under 10 ms in a time no longer counts",
 }
 
 
@@ -58,7 +59,7 @@ def differences(then, now, path=""):
         return
     if path.endswith(("/ruled_out", "/not_checked")):  # later releases look for more
         then, now = ({item["code"]: item for item in items} for items in (then, now))
-    elif path.endswith("/metrics") and isinstance(then, list):  # and compare more, after those that they did
+    elif path.endswith(("/metrics", "/changes")) and isinstance(then, list):  # and compare more, after those that they did
         now = now[: len(then)]
     elif path.endswith("/findings"):
         then, now = by_code_and_time(then), by_code_and_time(now)
