@@ -15,10 +15,11 @@ from telemetry.results import SloResult, Verdict
 SLO_CAUSE = "slo"
 _NEAR_S = 10  # sightings this close are one
 _LAST_WAIT_S = 3
-_NEWS_FOR_S = 90  # an incident that is found only after its end is still told
+# An incident that is found only after its end is still told. Slowness that takes that long to show was slight.
+_NEWS_FOR_S, _SLOW_NEWS_FOR_S = 90, 15
 # For each harm: how long it must be seen before it is told, and how long it must be gone.
 _CONFIRMED_AFTER_S = {HarmKind.ERRORS: 1, HarmKind.SLOW: 4, HarmKind.RISK: 6}
-_GONE_AFTER_S = {HarmKind.OUTAGE: 8, HarmKind.STALL: 10, HarmKind.ERRORS: 15, HarmKind.SLOW: 30, HarmKind.RISK: 10}
+_GONE_AFTER_S = {HarmKind.OUTAGE: 8, HarmKind.STALL: 10, HarmKind.ERRORS: 15, HarmKind.SLOW: 30, HarmKind.RISK: 15}
 _SLO_CONFIRMED_AFTER_S, _SLO_GONE_AFTER_S = 2, 10
 _RELAPSE_S, _MOST_DOUBLINGS = 600, 4  # each relapse doubles the wait
 _FEWEST_MISSES = 3  # of an SLO whose window is too small for its percentile
@@ -86,6 +87,13 @@ class Alerts:
         return [alert for alert in self._alerts if alert.told and alert.resolved_s is None]
 
     @property
+    def is_changing(self) -> bool:
+        """Whether any awaits its confirmation or its end. A risk that has been told may stand for days."""
+        return any(
+            a.resolved_s is None and not (a.told and a.latest.harm in (None, HarmKind.RISK)) for a in self._alerts
+        )
+
+    @property
     def harm_since_s(self) -> float | None:
         return min((a.start_s for a in self.open if a.latest.harm not in (None, HarmKind.RISK)), default=None)
 
@@ -129,6 +137,8 @@ class Alerts:
             return alert
         if any(sighting.end_s <= (alert.resolved_s or 0) for alert in covering):
             return None  # it has been told
+        if sighting.harm is HarmKind.SLOW and now_s - sighting.end_s > _SLOW_NEWS_FOR_S:
+            return None
         relapses = sum(bool(a.resolved_s) and (a.latest.harm is None) == (sighting.harm is None) for a in self._alerts)
         self._alerts.append(Alert(sighting, now_s, sighting.start_s, min(sighting.end_s, now_s), relapses=relapses))
         return self._alerts[-1]

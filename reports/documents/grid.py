@@ -1,5 +1,6 @@
 """A grid, as a document."""
 
+import math
 from collections.abc import Callable, Iterator
 
 from reports.analysis.grid import GRID_CONFIDENCE, Cache, Cell, Grid, Repeated
@@ -27,7 +28,11 @@ def grid_blocks(grid: Grid) -> Iterator[Block]:
     yield Text(f"{grid_headline(grid)} Speeds are tokens a second, with {percent(GRID_CONFIDENCE)} intervals.")
     yield _cells_table(grid)
     yield from grid_charts({"": grid})
-    yield from (Heading("As llama-benchy's rows"), _benchy_table(grid), Text("There, ± is the standard deviation."))
+    yield from (
+        Heading("As llama-benchy's rows"),
+        _benchy_table(grid),
+        Text("In this table, as in llama-benchy's, ± is the standard deviation."),
+    )
 
 
 def grid_warnings(grid: Grid) -> Iterator[str]:
@@ -72,7 +77,7 @@ def grid_warnings(grid: Grid) -> Iterator[str]:
 def _with_interval(figure: Repeated) -> str:
     if figure.mean is None or figure.interval is None:
         return number(figure.mean)
-    return f"{number(figure.mean)} ({number(figure.interval[0])} to {number(figure.interval[1])})"
+    return f"{number(figure.mean)} ±{math.ceil(100 * (figure.interval[1] / figure.mean - 1))}%"
 
 
 def _cells_table(grid: Grid) -> Table:

@@ -84,7 +84,10 @@ class Diagnosis:
         return Series(self.context.db, self.context.during(start_s - margin_s, end_s + margin_s), start_s, end_s)
 
 
-def diagnose(db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | None = None) -> Diagnosis:
+def diagnose(
+    db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | None = None, with_peaks: bool = True
+) -> Diagnosis:
+    """The incidents do not depend on the report's peaks, which are costly."""
     whole = Scope.of(runs[0]) if len(runs) == 1 else Scope(scope.run_ids)
     searched = whole.within(scope.since_s and scope.since_s - DAY_S, scope.until_s and scope.until_s + DAY_S)
     if (span_s := _span_s(db, scope, searched)) is None:
@@ -94,7 +97,7 @@ def diagnose(db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | Non
     is_fpga = {run.protocol for run in runs if run.protocol} == {ServerProtocol.FPGA}
     is_closed_load = any(run.known_settings.load_model in (LoadModel.USERS, LoadModel.LOCUST) for run in runs)
     with ThreadPoolExecutor(1) as helper:  # much of the search runs on one core
-        report = helper.submit(db.beside, run_report, runs[0], scope)
+        report = helper.submit(db.beside, run_report, runs[0], scope, (), with_peaks)
         context = CheckContext(db, searched, report, is_fpga, is_closed_load, limits or Thresholds())
         search = _Search(context)
         everywhere = search.incidents()

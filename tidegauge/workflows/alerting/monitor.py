@@ -13,10 +13,12 @@ from telemetry.figures.generator import generator_figures
 from telemetry.figures.replicas import as_scraped
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
-from telemetry.records import Batch, Run
+from telemetry.records import FAILURES, Batch, Outcome, Run
 from telemetry.results import SloResult, Verdict
 from telemetry.sql import LAST_SEEN_US
 from telemetry.store.recent import RecentRows
+
+_CALM_SEARCH_EVERY_S = 6
 
 
 class Monitor:
@@ -26,6 +28,7 @@ class Monitor:
         self.has_crashed_check = False
         self._run, self._window_s, self._scope = run, slo_window_s, Scope((run.run_id,))
         self._incidents: list[Sighting] = []
+        self._has_news, self._search_due_s = False, 0.0
 
     def look(self, batches: list[Batch], now_s: float, is_last: bool = False) -> list[Announcement]:
         for batch in batches:
@@ -34,6 +37,9 @@ class Monitor:
         if batches:
             self.rows.add(batches)
             self.rows.trim(now_s, self.alerts.harm_since_s)
+            self._has_news = True
+        if self._has_news and (is_last or now_s >= self._search_due_s or self._is_uneasy(batches)):
+            self._has_news, self._search_due_s = False, now_s + _CALM_SEARCH_EVERY_S
             self._incidents = list(self._find_incidents())
         self.slos = self._judge_slos(now_s)
         missed = [
@@ -43,10 +49,20 @@ class Monitor:
         ]
         return list(self.alerts.update([*self._incidents, *missed], now_s, self._is_well, is_last))
 
+    def _is_uneasy(self, batches: list[Batch]) -> bool:
+        """The search is costly, so while nothing looks amiss it is run less often."""
+        requests = [request for batch in batches for request in batch.requests]
+        return (
+            self.alerts.is_changing
+            or any(request.outcome in FAILURES for request in requests)
+            or any(sample.healthy is False for batch in batches for sample in batch.samples)
+            or any(request.outcome != Outcome.OK and request.streamed is not False for request in self.rows.ongoing)
+        )
+
     def _find_incidents(self) -> Iterator[Sighting]:
         if not extent(self.rows.db, self._scope):
             return
-        diagnosis = diagnose(self.rows.db, [self._run], self._scope)
+        diagnosis = diagnose(self.rows.db, [self._run], self._scope, with_peaks=False)
         self.has_crashed_check = Doubt.CHECK_CRASHED in diagnosis.doubts
         for found in diagnosis.incidents:
             sentence = incident_sentence(diagnosis, found)

@@ -113,7 +113,7 @@ def unserved(context: CheckContext, start_s: float, end_s: float, denied: int, s
     )
     has_waited = ~traffic.is_failed[sent] & (traffic.latency_ms[sent] > context.limits.outage_s * 1000)
     delayed = sent[has_waited & (traffic.end_s[sent] >= end_s)]
-    is_hanging = traffic.is_silent & ~traffic.is_failed & (traffic.sent_s < start_s) & (traffic.end_s > start_s)
+    is_hanging = traffic.is_silent & ~traffic.is_failed & (traffic.sent_s < end_s) & (traffic.end_s > start_s)
     return replace(
         harm, failed=np.concatenate((caught, failed)), delayed=np.union1d(np.flatnonzero(is_hanging), delayed)
     )
