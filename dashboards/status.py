@@ -12,7 +12,7 @@ from reports.analysis.alerts import Alert
 from reports.render.terminal import make_console, plain
 from reports.words import count, ms, number, span
 from telemetry.metrics import LATENCY
-from telemetry.records import Outcome, Request, RunSource
+from telemetry.records import Outcome, RunSource
 from telemetry.results import SloResult
 
 # Away from a terminal it goes to a log, perhaps for months.
@@ -20,13 +20,12 @@ _EARLY_S, _EARLY_EVERY_S, _LATER_EVERY_S = 120, 4.0, 60.0
 
 
 def status_words(
-    stats: LiveStats, ongoing: Sequence[Request], slos: Sequence[SloResult], alerts: Sequence[Alert], is_partial: bool
+    stats: LiveStats, silent: int, slos: Sequence[SloResult], alerts: Sequence[Alert], is_partial: bool
 ) -> str:
     recent, whole = stats.tallies()
     parts = [span(round(stats.elapsed_s))]
     if stats.run and stats.run.source is RunSource.RECORD:
         parts += [f"{number(whole.outcomes.total())} done", f"{number(whole.failed)} errors"]
-        silent = sum(request.outcome != Outcome.OK and request.streamed is not False for request in ongoing)
         parts.append(f"{number(stats.in_flight)} in flight" + f" ({number(silent)} silent)" * bool(silent))
         if recent.outcomes[Outcome.OK]:
             parts.append(f"latency p95 (30 s) {ms(recent.percentiles_ms(LATENCY)[PERCENTS.index(95)])}")

@@ -6,7 +6,7 @@ is kept and its middle is dropped, or a long one would become its own baseline a
 
 from collections.abc import Sequence
 
-from telemetry.records import Batch, EventCode, Request
+from telemetry.records import Batch, EventCode, Outcome, Request
 from telemetry.sql import STALLED, is_one_of, quote
 from telemetry.store.db import in_memory
 from telemetry.store.loader import insert_batches
@@ -29,19 +29,24 @@ class RecentRows:
     def __init__(self, run_id: str, least_s: float = 0) -> None:
         self.db, self._run_id, self._least_s = in_memory(), run_id, least_s
         self.db.execute("SET threads = 1")
-        self.ongoing: list[Request] = []
+        self._ongoing: list[Request] = []
         self._trimmed_s = 0.0
+
+    @property
+    def silent(self) -> int:
+        """How many open streams are giving no output."""
+        return sum(request.outcome != Outcome.OK and request.streamed is not False for request in self._ongoing)
 
     def add(self, batches: list[Batch]) -> None:
         self.db.execute("DELETE FROM requests WHERE worker = ?", _ONGOING)
         insert_batches(self.db, self._run_id, batches)
         for batch in batches:
             ended = {request.request_id for request in batch.requests}
-            self.ongoing = (
-                [r for r in self.ongoing if r.request_id not in ended] if batch.ongoing is None else batch.ongoing
+            self._ongoing = (
+                [r for r in self._ongoing if r.request_id not in ended] if batch.ongoing is None else batch.ongoing
             )
         self.db.execute(mark_unanswered_sql("true"))
-        self._insert_ongoing(self.ongoing)
+        self._insert_ongoing(self._ongoing)
 
     def _insert_ongoing(self, requests: Sequence[Request]) -> None:
         """A reply that is not streamed is silent until it ends, so it has hung only if it far outlasts the others."""

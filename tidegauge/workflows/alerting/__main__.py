@@ -105,8 +105,8 @@ def main() -> None:
                 continue
             for announcement in announcements:
                 announcer.announce(monitor.stats.run or run, announcement, now_s)
-            open_alerts, ongoing = monitor.alerts.open, monitor.rows.ongoing
-            status.show(status_words(monitor.stats, ongoing, monitor.slos, open_alerts, monitor.has_crashed_check))
+            open_alerts, silent = monitor.alerts.open, monitor.rows.silent
+            status.show(status_words(monitor.stats, silent, monitor.slos, open_alerts, monitor.has_crashed_check))
     announcer.finish()
 
 

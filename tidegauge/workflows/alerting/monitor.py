@@ -13,12 +13,12 @@ from telemetry.figures.generator import generator_figures
 from telemetry.figures.replicas import as_scraped
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
-from telemetry.records import FAILURES, Batch, Outcome, Run
+from telemetry.records import FAILURES, Batch, Run
 from telemetry.results import SloResult, Verdict
 from telemetry.sql import LAST_SEEN_US
 from telemetry.store.recent import RecentRows
 
-_CALM_SEARCH_EVERY_S = 6
+_CALM_SEARCH_EVERY_S, _LONGEST_DRAIN_S = 6, 60
 
 
 class Monitor:
@@ -56,7 +56,7 @@ class Monitor:
             self.alerts.is_changing
             or any(request.outcome in FAILURES for request in requests)
             or any(sample.healthy is False for batch in batches for sample in batch.samples)
-            or any(request.outcome != Outcome.OK and request.streamed is not False for request in self.rows.ongoing)
+            or bool(self.rows.silent)
         )
 
     def _find_incidents(self) -> Iterator[Sighting]:
@@ -90,6 +90,8 @@ class Monitor:
         if not db.exists("FROM requests"):
             readings = "SELECT ts FROM samples WHERE healthy UNION ALL SELECT ts FROM fpga_samples"
             return db.exists(f"FROM ({readings}) WHERE epoch(ts) > ?", alert.end_s)
+        if harm is HarmKind.OUTAGE and self.rows.silent and self.stats.now_s - alert.end_s < _LONGEST_DRAIN_S:
+            return False  # the queue that an outage leaves behind may yet prove to be more of it
         replica = as_scraped(db, self._scope, "backend")
         on_replica = subject if db.exists(f"FROM requests WHERE {replica} = ?", subject) else None
         return db.exists(
