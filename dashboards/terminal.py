@@ -6,8 +6,10 @@ from contextlib import contextmanager, nullcontext
 from types import TracebackType
 
 from rich.console import Group
+from rich.control import Control
 from rich.live import Live
 from rich.progress_bar import ProgressBar
+from rich.segment import ControlType
 
 from dashboards.live import LIVE_TIMINGS, PERCENTS, LiveStats
 from reports.blocks import Table
@@ -23,7 +25,14 @@ def say(text: str, style: str = "") -> None:
     make_console(stderr=True).print(plain(text, style), soft_wrap=True)
 
 
+def clear_line() -> None:
+    """Of a status that another process keeps there."""
+    if (console := make_console(stderr=True)).is_terminal:
+        console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
+
+
 def warn(text: str) -> None:
+    clear_line()
     say(f"Warning: {text}", "yellow")
 
 

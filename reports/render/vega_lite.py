@@ -13,7 +13,7 @@ _RED = "#d9342b"
 _FIXED_COLOURS = {"ok": "#2f7ed8", "failed": _RED, "never answered": _RED, "all": "#7f8c8d"}
 _DASHED_RULE = {"type": "rule", "color": "#888", "strokeDash": [3, 3]}
 _MOST_LINES, _MOST_MARKS, _MOST_NAME_CHARS = 9, 60, 40
-_LABEL_SHARE_OF_WIDTH = 0.025
+_LABEL_SHARE_OF_WIDTH, _CHARS_IN_THAT_SHARE = 0.025, 3
 _SECONDS_SHOWN_UNDER_S, _HOURS_SHOWN_UNDER_S = 900, 4 * DAY_S
 
 
@@ -74,7 +74,7 @@ def _mark_layers(data: OverTime, x: Spec) -> Iterator[Spec]:
         {
             "x": max(mark.start_s, start_s) * 1000,
             "x2": mark.end_s and min(mark.end_s, end_s) * 1000,
-            "label": mark.label,
+            "label": printable(mark.label),
         }
         for mark in visible[:_MOST_MARKS]
     ]
@@ -103,9 +103,13 @@ def _stepped(line: Line, step_s: float, end_s: float) -> Iterator[tuple[float, f
 
 def _spaced(marks: list[Spec], least_apart_ms: float) -> list[Spec]:
     """The labels that do not run into an earlier one."""
+
+    def is_clear(left: Spec, right: Spec) -> bool:
+        return bool(right["x"] - left["x"] > least_apart_ms * max(1, len(left["label"]) / _CHARS_IN_THAT_SHARE))
+
     kept: list[Spec] = []
     for mark in sorted(marks, key=lambda mark: (not mark["x2"], mark["x"])):
-        if mark["label"] and all(abs(mark["x"] - other["x"]) > least_apart_ms for other in kept):
+        if mark["label"] and all(is_clear(*sorted((mark, other), key=lambda one: one["x"])) for other in kept):
             kept.append(mark)
     return kept
 

@@ -54,7 +54,8 @@ async def _of_one(session: aiohttp.ClientSession, root: str, headers: Mapping[st
 
     pages = dict(zip(_PLACES, await asyncio.gather(*map(get, _PLACES)), strict=True))
     # In a proxy's log, a request for /metrics looks like a monitor that mixes the replicas' counters.
-    return facts_in(pages, await get("/metrics") if pages["/version"] and not is_proxy else "", model)
+    # llama.cpp, which has /props, puts no settings there.
+    return facts_in(pages, "" if is_proxy or "total_slots" in pages["/props"] else await get("/metrics"), model)
 
 
 def facts_in(pages: Mapping[str, str], metrics: str, model: str | None) -> Facts:

@@ -76,7 +76,9 @@ def test_a_pages_examples(cli, gb10, fpga, page):
     (cli.folder / "tidegauge.toml").write_text(localised("".join(blocks(page, "toml")), gb10, fpga))
     with writing(cli.store) as db:
         plant(db, "day", requests=[request(time.time() - T0 - n / 2) for n in range(1, 40)])
-        db.insert("requests", "day", [request(time.time() - T0 - 9, 5, "timeout", visitor="v")])
+        db.insert(
+            "requests", "day", [request(time.time() - T0 - 9, 5, "timeout", visitor="v", client="python-requests/2.32")]
+        )
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         program, *arguments = shlex.split(shortened(localised(line, gb10, fpga)), comments=True)
         if PARSED_ONLY.match(line):

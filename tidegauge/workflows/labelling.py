@@ -115,18 +115,16 @@ def delete_runs(store: Path, references: Sequence[str], confirm: Callable[[list[
 
 def clients_of(store: Path, reference: str | None, since: str | None, namings: Sequence[str]) -> dict[str, Usage]:
     """Of one run, or of all."""
-    if names := dict(_naming(store, text) for text in namings):
+    if namings:
         with _changing(store) as db:
-            # A client that has a name is listed by that, so that is what people will give.
-            known = {name: client for client, name in labels.client_names(db).items()}
-            labels.name_clients(db, {known.get(client, client): name for client, name in names.items()})
+            labels.name_clients(db, dict(_naming(db, store, text) for text in namings))
     with reading(store) as db:
         runs = [find_run(db, reference)] if reference else list_runs(db)
         scope = Scope(tuple(run.run_id for run in runs), parse_span(since, None, None)[0])
         return usage_by_client(db, scope) if runs else {}
 
 
-def _naming(store: Path, text: str) -> tuple[str, str]:
+def _naming(db: Db, store: Path, text: str) -> tuple[str, str]:
     client, _, name = (part.strip() for part in text.rpartition("="))
     if not client or len(name) > _MOST_NAME_CHARS:
         raise BadInput("--name: write it as CLIENT=NAME, or as '${VARIABLE}=NAME' for the key in a variable.")
@@ -134,6 +132,11 @@ def _naming(store: Path, text: str) -> tuple[str, str]:
         if not (key := os.environ.get(variable[1], "").strip()):
             raise BadInput(f"--name: the environment variable {variable[1]} is not set.")
         return client_of(None, key, None, recorder_salt(store)) or "", name
-    if client.startswith("sk-"):
-        raise BadInput("--name: that looks like a key, and a key is never stored. Write '${VARIABLE}=NAME' instead.")
-    return client, name
+    # A client that has a name is listed by that, so that is what people will give.
+    known = {given: own for own, given in labels.client_names(db).items()}
+    if client not in (*known, *known.values()) and not db.exists("FROM requests WHERE ? IN (client, visitor)", client):
+        raise BadInput(
+            "--name: the store has no such client; 'tidegauge clients' lists them. A key is never stored: to name one, "
+            "write '${VARIABLE}=NAME'."
+        )
+    return known.get(client, client), name

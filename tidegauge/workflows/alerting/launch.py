@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from dashboards.terminal import warn
+from dashboards.terminal import clear_line, warn
 from loadgen.children import send_line, spawn
 
 _LAST_WORDS_S = 20
@@ -42,3 +42,4 @@ def monitored(settings: MonitorSettings) -> Iterator[None]:
             child.wait(_LAST_WORDS_S if settings.webhook_env else 0)
         child.kill()
         child.wait()
+        clear_line()

@@ -18,7 +18,7 @@ from telemetry.results import SloResult, Verdict
 from telemetry.sql import LAST_SEEN_US
 from telemetry.store.recent import RecentRows
 
-_CALM_SEARCH_EVERY_S, _LONGEST_DRAIN_S = 6, 60
+_CALM_SEARCH_EVERY_S = 6
 
 
 class Monitor:
@@ -90,8 +90,6 @@ class Monitor:
         if not db.exists("FROM requests"):
             readings = "SELECT ts FROM samples WHERE healthy UNION ALL SELECT ts FROM fpga_samples"
             return db.exists(f"FROM ({readings}) WHERE epoch(ts) > ?", alert.end_s)
-        if harm is HarmKind.OUTAGE and self.rows.silent and self.stats.now_s - alert.end_s < _LONGEST_DRAIN_S:
-            return False  # the queue that an outage leaves behind may yet prove to be more of it
         replica = as_scraped(db, self._scope, "backend")
         on_replica = subject if db.exists(f"FROM requests WHERE {replica} = ?", subject) else None
         return db.exists(

@@ -5,7 +5,7 @@ import pytest
 
 from reports.documents.alerts import alert_text
 from support.rows import T0, request
-from support.served import A, served
+from support.served import A, B, served
 from telemetry.records import Batch, Run, Sample
 from telemetry.wire.reply import Reply
 from tidegauge.workflows.alerting.monitor import Monitor
@@ -112,6 +112,20 @@ def test_readings_alone_show_an_outage_and_its_end():
     firing, resolved = told([], [18, 24, 27, 34, 39, 45, 55, 70], samples=list(map(reading, range(70))))
     assert (firing[1], resolved[1]) == ("firing", "resolved")
     assert firing[0] <= 27 and 33 < resolved[0] <= 48
+
+
+def test_one_replica_of_two_going_down_is_told():
+    def reading(s, replica):
+        if replica == A and 20 <= s < 50:
+            return Sample(T0 + s, A, False, "no connection")
+        started_s = 50 * (replica == A and s >= 50)
+        counts = {"process_started_s": T0 + started_s, "running": 1, "output_tokens_total": (s - started_s) * 50}
+        return Sample(T0 + s, replica, True, **counts)
+
+    samples = [reading(s, replica) for s in range(80) for replica in (A, B)]
+    firing, resolved = told([], [*range(22, 38, 3), 48, 54, 66, 78], samples=samples)
+    assert (firing[1:3], resolved[1]) == (("firing", "restart"), "resolved")
+    assert firing[0] <= 35 and resolved[0] > 50
 
 
 def test_an_slo_is_judged_over_the_window():
