@@ -108,7 +108,7 @@ def ceilings_page(db: Db) -> Document:
 def nights_page(db: Db) -> Document:
     nights = stored_nights(db)
     blocks: list[Block] = []
-    for name, key in {night.name: night.key for night in nights}.items():
+    for name, key in sorted({night.name: night.key for night in nights}.items()):
         own = [night for night in nights if night.name == name and night.key in (key, None)][-TREND_NIGHTS:]
         latest = [[moment(night.ts), night.verdict, night.problem or ""] for night in reversed(own[-_SHOWN_NIGHTS:])]
         blocks += [Heading(name), *simulated_label(own[-1].simulated), *trend_charts(own)]

@@ -59,10 +59,8 @@ def differences(then, now, path=""):
         return
     if path.endswith(("/ruled_out", "/not_checked")):  # later releases look for more
         then, now = ({item["code"]: item for item in items} for items in (then, now))
-    elif path.endswith(("/metrics", "/changes")) and isinstance(
-        then, list
-    ):  # and compare more, after those that they did
-        now = now[: len(then)]
+    elif path.endswith(("/metrics", "/changes")) and isinstance(then, list):  # and compare more
+        now = [item for item in now if item["metric"] in [earlier["metric"] for earlier in then]]
     elif path.endswith("/findings"):
         then, now = by_code_and_time(then), by_code_and_time(now)
     if isinstance(then, dict) and isinstance(now, dict):

@@ -115,7 +115,8 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comp
         else:
             found.append(Change(DOWNTIME, None, None))
         limited = (bool(generator_figures(db, in_a).limited), bool(generator_figures(db, in_b).limited))
-    found.sort(key=lambda change: change.metric.is_detail)  # scripts may read the others by their place
+    # Scripts may read the first ones by their place, and downtime as the last.
+    found.sort(key=lambda change: (change.metric is DOWNTIME, change.metric.is_detail))
     has_data = any(change.metric is ERROR_SHARE or (change.metric is CEILING and change.change) for change in found)
     measured = has_data and not any(limited)
     return Comparison(

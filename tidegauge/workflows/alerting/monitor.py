@@ -18,7 +18,7 @@ from telemetry.results import SloResult, Verdict
 from telemetry.sql import LAST_SEEN_US
 from telemetry.store.recent import RecentRows
 
-_CALM_SEARCH_EVERY_S = 6
+_CALM_SEARCH_EVERY_S, _OUT_OF_POOL_S = 6, 120
 
 
 class Monitor:
@@ -91,7 +91,9 @@ class Monitor:
             readings = "SELECT ts FROM samples WHERE healthy UNION ALL SELECT ts FROM fpga_samples"
             return db.exists(f"FROM ({readings}) WHERE epoch(ts) > ?", alert.end_s)
         replica = as_scraped(db, self._scope, "backend")
-        on_replica = subject if db.exists(f"FROM requests WHERE {replica} = ?", subject) else None
+        # A replica that has had no request for long is out of the pool, and the others' service is what counts.
+        may_be_pooled = self.stats.now_s - alert.end_s < _OUT_OF_POOL_S
+        on_replica = subject if may_be_pooled and db.exists(f"FROM requests WHERE {replica} = ?", subject) else None
         return db.exists(
             f"FROM requests WHERE outcome = 'ok' AND {LAST_SEEN_US} >= ? AND coalesce({replica} = ?, {not on_replica})",
             round(alert.end_s * 1e6) - 1000,

@@ -128,6 +128,13 @@ def test_one_replica_of_two_going_down_is_told():
     assert firing[0] <= 35 and resolved[0] > 50
 
 
+def test_a_failing_replica_that_was_taken_out_of_the_pool_holds_no_alert_open():
+    failing = [request(n / 2 + 0.1, 2, "http_error", http_status=500, backend=A) for n in range(120, 140)]
+    rows = [*steady(0, 60, backend=A), *failing, *steady(0, 220, backend=B)]
+    said = told(rows, [66, 72, 120, 200])
+    assert [(at_s, state) for at_s, state, *_ in said] == [(72, "firing"), (200, "resolved")]
+
+
 def test_an_slo_is_judged_over_the_window():
     rows = [*steady(0, 40), *steady(40, 50, ttft_ms=140), *steady(50, 110)]
     firing, resolved = told(rows, [35, 45, 50, 70, 80, 90, 110], slo=["ttft.p95<120ms"])
