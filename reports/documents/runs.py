@@ -17,7 +17,7 @@ def _row(listed: ListedRun) -> list[str]:
         run.run_id,
         run.name or "",
         moment(run.started_at or run.created_at),
-        " ".join(filter(None, (run.source, run.scenario, "(simulated)" if run.simulated else None))),
+        " ".join(filter(None, (*dict.fromkeys((run.source, run.scenario)), "(simulated)" if run.simulated else None))),
         run.target or "",
         f"{number(listed.requests)} left after pruning" if listed.pruned else number(listed.requests),
         run.status,
