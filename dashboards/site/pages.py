@@ -111,6 +111,6 @@ def nights_page(db: Db) -> Document:
     for name, key in sorted({night.name: night.key for night in nights}.items()):
         own = [night for night in nights if night.name == name and night.key in (key, None)][-TREND_NIGHTS:]
         latest = [[moment(night.ts), night.verdict, night.problem or ""] for night in reversed(own[-_SHOWN_NIGHTS:])]
-        blocks += [Heading(name), *simulated_label(own[-1].simulated), *trend_charts(own)]
+        blocks += [Heading(name), *simulated_label(any(night.simulated for night in own)), *trend_charts(own)]
         blocks.append(Table(["night", "verdict", "why"], latest))
     return Document("Nightly trends", "", blocks or [Text("No night yet. Run: tidegauge nightly CONFIG.toml")])
