@@ -24,6 +24,7 @@ from telemetry.records import Batch, Trimmed
 FORMAT = 1
 TRIMMED_FORMAT = 2
 MAIN = "main"  # the writer whose death ends the run
+SCRAPER = "scraper"
 ALERTS = "alerts"  # the writer that follows the others, and announces incidents
 SYNC_EVERY_S = 1.0
 _decode = msgspec.json.Decoder(Batch).decode

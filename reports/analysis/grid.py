@@ -109,20 +109,18 @@ class Grid(Struct, kw_only=True):
     def verdict(self) -> Verdict:
         return Verdict.PASS if self.is_whole and not self.generator_limited else Verdict.UNKNOWN
 
-    def row_name(self, test: str, cell: Cell) -> str:
-        """As llama-benchy has it: `test` is pp or tg, and the users are left out where no cell has several."""
+    def row_name(self, test: str, cell: Cell, with_users: bool = True) -> str:
+        """As llama-benchy has it. `test` is pp, tg or ttft."""
         size = {"pp": self.prompt_tokens, "tg": self.output_tokens}.get(test, "")
-        users = f" (c{cell.users})" if any(other.users > 1 for other in self.cells) else ""
-        return f"{test}{size}{f' @ d{cell.depth}' if cell.depth else ''}{users}"
+        depth, users = f" @ d{cell.depth}" if cell.depth else "", f" (c{cell.users})" if with_users else ""
+        return f"{test}{size}{depth}{users}"
 
     def repeats_by_row(self) -> dict[str, list[float]]:
         """What comparisons and nights follow. A lost cache shows only in the first token's time."""
-        found = {}
+        found: dict[str, list[float]] = {}
         for cell in self.cells:
-            where = f"{f' @ d{cell.depth}' if cell.depth else ''} (c{cell.users})"
-            found[f"pp{self.prompt_tokens}{where}"] = cell.prefill_tokens_per_s.values
-            found[f"tg{self.output_tokens}{where}"] = cell.decode_tokens_per_s.values
-            found[f"ttft{where}"] = cell.ttft_ms.values
+            figures = {"pp": cell.prefill_tokens_per_s, "tg": cell.decode_tokens_per_s, "ttft": cell.ttft_ms}
+            found |= {self.row_name(test, cell): figure.values for test, figure in figures.items()}
         return found
 
 
@@ -230,21 +228,17 @@ def _measured(plan: GridPlan, depth: int, sessions: Sequence[list[Request]]) -> 
     if len(requests) < len(sessions):
         return None
     prompts = [request.prompt_tokens or depth + plan.prompt_tokens for request in requests]
+    # The context's own count is the server's, and may be a little off what was asked.
+    contexts = [depth and (session[0].prompt_tokens or depth) for session in sessions]
     if not depth or all(request.cached_tokens is not None for request in requests):
         cached = [request.cached_tokens or 0 for request in requests]
-        # The context's own count is the server's, and may be a little off what was asked.
-        enough = (min(_CACHED_SHARE * n, n - _LARGEST_BLOCK_TOKENS) for n in _context_tokens(sessions, depth))
+        enough = (min(_CACHED_SHARE * n, n - _LARGEST_BLOCK_TOKENS) for n in contexts)
         is_cached = all(got >= max(1, least) for got, least in zip(cached, enough, strict=True))
         cache = (Cache.CONFIRMED if is_cached else Cache.MISSED) if depth else None
     else:
-        contexts = _context_tokens(sessions, depth)
         cache = _cache_by_timing(sessions, requests, sum(contexts), sum(prompts))
         cached = [0] * len(requests) if cache is Cache.MISSED else contexts
     return _Measured(requests, cache, [max(1, n - skipped) for n, skipped in zip(prompts, cached, strict=True)])
-
-
-def _context_tokens(sessions: Sequence[list[Request]], depth: int) -> list[int]:
-    return [depth and (session[0].prompt_tokens or depth) for session in sessions]
 
 
 def _cache_by_timing(sessions: Sequence[list[Request]], requests: list[Request], context: int, whole: int) -> Cache:

@@ -105,14 +105,15 @@ def _benchy_table(grid: Grid) -> Table:
         return f"{figure.mean:.2f}" + ("" if figure.deviation is None else f" ± {figure.deviation:.2f}")
 
     rows, model = [], (grid.run.model or "") + " (simulated)" * bool(grid.run.simulated)
+    with_users = any(cell.users > 1 for cell in grid.cells)
     for cell in grid.cells:
         # A pasted table loses the warnings above it.
         note = "context not cached" if cell.cache is Cache.MISSED else ""
         prefill = map(spread, (cell.prefill_tokens_per_s, cell.prefill_tokens_per_s_per_user, cell.ttft_ms))
         decode = map(spread, (cell.decode_tokens_per_s, cell.decode_tokens_per_s_per_user))
         rows += [
-            [model, grid.row_name("pp", cell), *prefill, note],
-            [model, grid.row_name("tg", cell), *decode, "", ""],
+            [model, grid.row_name("pp", cell, with_users), *prefill, note],
+            [model, grid.row_name("tg", cell, with_users), *decode, "", ""],
         ]
     width = 6 if any(row[-1] for row in rows) else 5
     header = ["model", "test", "t/s (total)", "t/s (req)", "e2e_ttft (ms)", "note"]

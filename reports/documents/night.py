@@ -49,18 +49,18 @@ def about_report(report: Report) -> str:
     return f"Last 24 hours: {about}" if report.run.source in OBSERVED else about
 
 
+def problem_words(problem: RunProblem | JobProblem | None) -> str | None:
+    return _PROBLEMS[problem] if problem else None
+
+
 def report_problem(problem: RunProblem | JobProblem | None, report: Report) -> str | None:
     if problem is RunProblem.GENERATOR_LIMITED:
         return f"The generator was the limit: {generator_reasons(report.figures.generator.health)[0]}."
-    return _PROBLEMS[problem] if problem else None
+    return problem_words(problem)
 
 
 def ceiling_problem(problem: RunProblem | JobProblem | None, ceiling: Ceiling) -> str | None:
-    return ceiling_headline(ceiling) if problem is JobProblem.NO_CEILING else _PROBLEMS[problem] if problem else None
-
-
-def grid_problem(problem: RunProblem | JobProblem | None) -> str | None:
-    return _PROBLEMS[problem] if problem else None
+    return ceiling_headline(ceiling) if problem is JobProblem.NO_CEILING else problem_words(problem)
 
 
 def what_changed(night: Night) -> list[str]:

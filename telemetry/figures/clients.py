@@ -22,7 +22,7 @@ def sender_sql(db: Db, scope: Scope) -> str:
     A proxy's log has only a user agent for a client, and one shared key makes everybody the same client.
     """
     own_client = "if(log_role IS NULL, client, NULL)"
-    tells_apart = db.value(f"SELECT min({own_client}) != max({own_client}) FROM {scope.requests}")
+    [(tells_apart,)] = db.remembered(f"SELECT min({own_client}) != max({own_client}) FROM {scope.requests}")
     return _named(db, f"coalesce({own_client}, visitor)" if tells_apart else "visitor")
 
 

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from telemetry.records import RunSource
 from tidegauge.cli.options import (
     STORE,
     CaCert,
@@ -55,6 +54,7 @@ def watch(
     as_json: Json = False,
 ) -> None:
     """Scrape replicas, hosts and GPUs once a second, and announce incidents."""
+    from telemetry.records import RunSource
     from tidegauge.workflows import observing
 
     load = Load(
@@ -87,6 +87,7 @@ def record(
     as_json: Json = False,
 ) -> None:
     """Pass real traffic through to the server, store a row for each request, and announce incidents."""
+    from telemetry.records import RunSource
     from tidegauge.workflows import observing
 
     load = Load(

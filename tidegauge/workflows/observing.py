@@ -14,7 +14,7 @@ from loadgen.children import raise_file_limit
 from loadgen.target import Target, parse_url, protocol_of, replica_key, shown_url
 from telemetry.errors import BadInput, TidegaugeError
 from telemetry.files.text import read_small
-from telemetry.journal import JournalWriter, journal_path
+from telemetry.journal import SCRAPER, JournalWriter, journal_path
 from telemetry.privacy import recorder_salt
 from telemetry.recorder.buffer import RecordBuffer
 from telemetry.recorder.proxy import Recorder
@@ -75,7 +75,7 @@ async def _journalled(run: Run, options: ObserverOptions) -> AsyncIterator[Journ
     facts = asyncio.create_task(replicas_facts(watched.replicas, options.tls, options.key))
     with (
         contextlib.closing(JournalWriter(journal_path(options.store, run.run_id), Batch(run=run))) as journal,
-        contextlib.closing(JournalWriter(journal_path(options.store, run.run_id, "scraper"), Batch())) as scrapes,
+        contextlib.closing(JournalWriter(journal_path(options.store, run.run_id, SCRAPER), Batch())) as scrapes,
     ):
         scraper = Scraper(watched.replicas, watched.nodes, scrapes.append, warn, options.tls, options.key, watched.gpus)
         facts.add_done_callback(lambda _: _keep_facts(run, facts, journal))

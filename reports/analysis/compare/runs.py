@@ -84,7 +84,7 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comp
     if a.source is RunSource.GRID:
         return _compare_grids(stored_grid(db, a), stored_grid(db, b), min_change)
     differing, scopes, found = _differing_settings(a, b), [Scope.of(a), Scope.of(b)], list[Change]()
-    workload = [key for key in (*WORKLOAD, *ADDED_WORKLOAD, "source") if key in differing]
+    workload = _workload_among(differing)
     ceilings, steps, slos_differ = None, None, False
     if a.source is RunSource.CEILING:
         ceilings = stored_ceiling(db, a), stored_ceiling(db, b)
@@ -137,6 +137,10 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comp
     )
 
 
+def _workload_among(differing: Mapping[str, object]) -> list[str]:
+    return [key for key in (*WORKLOAD, *ADDED_WORKLOAD, "source") if key in differing]
+
+
 def _by_kind(db: Db, a: Scope, b: Scope, min_change: float) -> dict[str, list[Change]]:
     """Medians and failures only: every figure of every kind would raise too many false alarms."""
     in_a, in_b = kinds(db, a), kinds(db, b)
@@ -168,7 +172,7 @@ def _compare_grids(a: Grid, b: Grid, min_change: float) -> Comparison:
         changes=found,
         min_change=min_change,
         settings_that_differ=differing,
-        workload_differences=[key for key in (*WORKLOAD, *ADDED_WORKLOAD) if key in differing],
+        workload_differences=_workload_among(differing),
         limited=limited,
         pruned=(False, False),
         ceilings=None,

@@ -15,7 +15,7 @@ from dashboards.terminal import say, warn
 from reports.analysis.alerts import AlertState, Announcement
 from reports.documents.alerts import alert_text
 from telemetry.errors import CannotMeasure, TidegaugeError
-from telemetry.journal import ALERTS, JournalReader, JournalWriter, journal_path
+from telemetry.journal import ALERTS, MAIN, SCRAPER, JournalReader, JournalWriter, journal_path
 from telemetry.records import Batch, Event, EventCode, Run
 from telemetry.store.db import connect
 from telemetry.store.labels import client_names, name_clients
@@ -85,7 +85,7 @@ def _learn_names(monitor: Monitor, store: Path) -> None:
 def main() -> None:
     settings, timeline = msgspec.json.decode(sys.stdin.buffer.readline(), type=MonitorSettings), Timeline()
     store = Path(settings.store)
-    readers = [JournalReader(journal_path(store, settings.run_id, writer)) for writer in ("main", "scraper")]
+    readers = [JournalReader(journal_path(store, settings.run_id, writer)) for writer in (MAIN, SCRAPER)]
     if not (run := next((batch.run for batch in JournalReader(readers[0].path).batches()), None)):
         return
     os.nice(_NICENESS)

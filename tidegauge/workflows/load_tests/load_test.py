@@ -19,7 +19,7 @@ from loadgen.plan import Ended, Start, Stop
 from loadgen.processes import LocustProcesses, error_of
 from loadgen.target import replica_key
 from telemetry.errors import TidegaugeError
-from telemetry.journal import JournalReader, JournalWriter, journal_path
+from telemetry.journal import SCRAPER, JournalReader, JournalWriter, journal_path
 from telemetry.records import Batch, RunSource
 from tidegauge.workflows.load_tests.planning import GRACE_S, Planned
 from tidegauge.workflows.load_tests.refusals import Refusals, unlisted_model
@@ -135,7 +135,7 @@ class LoadTest:
         from telemetry.scrape.scraper import Scraper
 
         load, tls = self.planned.load, self.planned.plan.target.tls_context() or True
-        with self.side_journal("scraper") as journal:
+        with self.side_journal(SCRAPER) as journal:
             key = replica_key(load.replica_key_env)
             scraper = Scraper(load.replica, load.node, journal.append, warn, tls, key, load.gpu)
             with scraper.in_background():

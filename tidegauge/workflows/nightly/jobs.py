@@ -27,7 +27,7 @@ from reports.analysis.nights import (
 from reports.analysis.report import Report, run_report
 from reports.documents.ceiling import ceiling_headline
 from reports.documents.grid import grid_headline, grid_warnings
-from reports.documents.night import about_report, ceiling_problem, grid_problem, report_problem
+from reports.documents.night import about_report, ceiling_problem, problem_words, report_problem
 from reports.documents.postmortem.document import postmortem_document
 from reports.documents.postmortem.sentences import incident_sentence
 from reports.render.files import write_document
@@ -176,7 +176,7 @@ def _judged_grid(result: JobResult, grid: Grid, workload: object) -> JobResult:
     return msgspec.structs.replace(
         _with_verdict(result, grid.run, judged, workload),
         about=" ".join((grid_headline(grid), *grid_warnings(grid))),
-        problem=grid_problem(judged.problem),
+        problem=problem_words(judged.problem),
     )
 
 
