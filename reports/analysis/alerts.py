@@ -42,6 +42,12 @@ class Sighting:
     cause: str
     subject: str | None
     sentence: str
+    denied_until_s: float | None = None  # what follows is only slow
+
+    def is_told_by(self, resolved_s: float) -> bool:
+        """The backlog of an outage is worked off slowly, which is no news unless it goes on."""
+        is_aftermath = self.denied_until_s is not None and self.denied_until_s <= resolved_s
+        return self.end_s <= resolved_s + _GONE_AFTER_S[HarmKind.SLOW] * is_aftermath
 
 
 @dataclass
@@ -135,8 +141,8 @@ class Alerts:
                 alert.latest = sighting
             alert.end_s = max(alert.end_s, min(sighting.end_s, now_s))
             return alert
-        if any(sighting.end_s <= (alert.resolved_s or 0) for alert in covering):
-            return None  # it has been told
+        if any(sighting.is_told_by(alert.resolved_s or 0) for alert in covering):
+            return None
         if sighting.harm is HarmKind.SLOW and now_s - sighting.end_s > _SLOW_NEWS_FOR_S:
             return None
         relapses = sum(bool(a.resolved_s) and (a.latest.harm is None) == (sighting.harm is None) for a in self._alerts)

@@ -59,7 +59,7 @@ def differences(then, now, path=""):
         return
     if path.endswith(("/ruled_out", "/not_checked")):  # later releases look for more
         then, now = ({item["code"]: item for item in items} for items in (then, now))
-    elif path.endswith(("/metrics", "/changes")) and isinstance(then, list):  # and compare more
+    elif fnmatchcase(path, "*/json*/changes") or fnmatchcase(path, "*compare*/metrics"):  # and compare more
         now = [item for item in now if item["metric"] in [earlier["metric"] for earlier in then]]
     elif path.endswith("/findings"):
         then, now = by_code_and_time(then), by_code_and_time(now)

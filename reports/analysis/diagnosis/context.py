@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
+import numpy as np
 from msgspec import Struct
 
 from reports.analysis.diagnosis.expectation import Expectation, Measure, learn
+from reports.analysis.diagnosis.scan import threshold_for
 from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.diagnosis.traffic import SERVER_FAILED, Tally, Traffic, read_tally, read_traffic
 from reports.analysis.report import Report
@@ -23,6 +25,7 @@ from telemetry.signals import OUTPUT_TOKENS, PREEMPTIONS, PROMPT_TOKENS
 from telemetry.spans import join_neighbours
 from telemetry.sql import FAILED, is_one_of
 from telemetry.store.db import Db
+from telemetry.units import DAY_S
 
 
 class Served(Struct):
@@ -51,6 +54,7 @@ class CheckContext:
     is_fpga: bool
     is_closed_load: bool  # our own users, who send less when the server is slow
     limits: Thresholds
+    is_live: bool = False
 
     @property
     def figures(self) -> Figures:
@@ -110,6 +114,10 @@ class CheckContext:
     def follows_fpga_counters(self) -> bool:
         """It takes two readings to see a counter start again."""
         return bool(self.db.value(f"SELECT count(*) > 1 FROM {self.scope.table('fpga_samples')}"))
+
+    def threshold(self, chances: float) -> float:
+        """A live search is repeated all day, so it asks for the evidence that the whole day's post-mortem would."""
+        return threshold_for(chances * (max(1, DAY_S / max(np.ptp(self.tally.second), 1)) if self.is_live else 1))
 
     def events_of(self, *codes: EventCode) -> list[Event]:
         """In time order, however many other events there are."""

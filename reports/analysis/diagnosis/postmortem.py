@@ -21,6 +21,7 @@ from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.contrast import Calm
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, Spanning, overlaps
 from reports.analysis.diagnosis.harms.errors import find_errors
+from reports.analysis.diagnosis.harms.frozen import find_frozen
 from reports.analysis.diagnosis.harms.harm import Harm
 from reports.analysis.diagnosis.harms.outage import as_outage_if_total, find_outages, without_outage
 from reports.analysis.diagnosis.harms.slow import find_slow
@@ -85,9 +86,9 @@ class Diagnosis:
 
 
 def diagnose(
-    db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | None = None, with_peaks: bool = True
+    db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | None = None, is_live: bool = False
 ) -> Diagnosis:
-    """The incidents do not depend on the report's peaks, which are costly."""
+    """A live search is one of many in a day. It goes without the report's peaks, which are costly."""
     whole = Scope.of(runs[0]) if len(runs) == 1 else Scope(scope.run_ids)
     searched = whole.within(scope.since_s and scope.since_s - DAY_S, scope.until_s and scope.until_s + DAY_S)
     if (span_s := _span_s(db, scope, searched)) is None:
@@ -97,8 +98,8 @@ def diagnose(
     is_fpga = {run.protocol for run in runs if run.protocol} == {ServerProtocol.FPGA}
     is_closed_load = any(run.known_settings.load_model in (LoadModel.USERS, LoadModel.LOCUST) for run in runs)
     with ThreadPoolExecutor(1) as helper:  # much of the search runs on one core
-        report = helper.submit(db.beside, run_report, runs[0], scope, (), with_peaks)
-        context = CheckContext(db, searched, report, is_fpga, is_closed_load, limits or Thresholds())
+        report = helper.submit(db.beside, run_report, runs[0], scope, (), not is_live)
+        context = CheckContext(db, searched, report, is_fpga, is_closed_load, limits or Thresholds(), is_live)
         search = _Search(context)
         everywhere = search.incidents()
     since_s, until_s = scope.since_s or -math.inf, scope.until_s or math.inf
@@ -154,6 +155,8 @@ class _Search:
         harms = [as_outage_if_total(context, harm) for harm in harms]
         outages = [harm for harm in harms if harm.kind is HarmKind.OUTAGE]
         harms += self._guarded([FindingCode.STALL], lambda: find_stalls(context, outages)) or []
+        silences = [harm for harm in harms if harm.kind is not HarmKind.ERRORS]
+        harms += self._guarded([FindingCode.STALL], lambda: find_frozen(context, silences)) or []
         if slow := self._guarded(_SLOW_CAUSES, lambda: find_slow(context, harms)):
             harms += slow.harms
             self.one_client, self.unproven = slow.one_client, slow.unproven

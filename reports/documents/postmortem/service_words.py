@@ -3,6 +3,7 @@
 from reports.analysis.diagnosis.checks.proxy_lag import HealthSign, ProxyLag
 from reports.analysis.diagnosis.checks.rotation import Rotation, RotationFailure, RotationSign
 from reports.analysis.diagnosis.harms.errors import Errors, Maker, Pattern
+from reports.analysis.diagnosis.harms.frozen import AllFrozen
 from reports.analysis.diagnosis.harms.outage import AllUnhealthy, LogGap, ProxyRefusals, SilentBoard, Unserved
 from reports.analysis.diagnosis.harms.stall import Stall
 from reports.analysis.diagnosis.traffic import UNANSWERED_KIND
@@ -82,6 +83,15 @@ def _log_gap(_: LogGap, setting: Setting) -> Wording:
 def _all_unhealthy(_: AllUnhealthy, setting: Setting) -> Wording:
     observed, inferred = "Every watched replica failed its health check.", "Any request then would have failed."
     return _outage(setting, "no replica passed its health check", observed, inferred, _IN_TURN, Panel.LOAD)
+
+
+@words_for.register
+def _all_frozen(facts: AllFrozen, setting: Setting) -> Wording:
+    names = facts.frozen_replicas
+    who = listed(names) if len(names) <= _MOST_NAMED else f"all {len(names)} watched replicas"
+    observed = f"On {who}, {count(facts.running, 'running request')} got no token, and the KV cache stood still."
+    reason = f"{who} froze while /health still passed"
+    return _outage(setting, reason, observed, "A replica that is not watched may have served.", _PROBE, Panel.LOAD)
 
 
 @words_for.register

@@ -62,11 +62,13 @@ class Monitor:
     def _find_incidents(self) -> Iterator[Sighting]:
         if not extent(self.rows.db, self._scope):
             return
-        diagnosis = diagnose(self.rows.db, [self._run], self._scope, with_peaks=False)
+        diagnosis = diagnose(self.rows.db, [self._run], self._scope, is_live=True)
         self.has_crashed_check = Doubt.CHECK_CRASHED in diagnosis.doubts
         for found in diagnosis.incidents:
             sentence = incident_sentence(diagnosis, found)
-            yield Sighting(found.start_s, found.end_s, found.harm, found.cause.code.value, found.subject, sentence)
+            denied_until_s = max((harm.end_s for harm in found.harms if harm.kind is not HarmKind.SLOW), default=None)
+            cause = found.cause.code.value
+            yield Sighting(found.start_s, found.end_s, found.harm, cause, found.subject, sentence, denied_until_s)
 
     def _judge_slos(self, now_s: float) -> list[SloResult]:
         """On the requests that ended in the window or are still open. A rate waits for one whole window."""

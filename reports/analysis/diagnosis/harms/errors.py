@@ -22,7 +22,6 @@ from reports.analysis.diagnosis.scan import (
     bursts,
     deviation,
     median,
-    threshold_for,
 )
 from reports.analysis.diagnosis.traffic import UNANSWERED_KIND, UNNAMED, Traffic
 from telemetry.figures.outages import FEWEST_FAILURES
@@ -93,7 +92,7 @@ def find_errors(context: CheckContext, outages: list[Harm]) -> list[Harm]:
     """With the outages that stand: in a spell of frequent errors, some come in a row by chance."""
     if context.tally.failed.sum() < FEWEST_FAILURES:
         return outages
-    threshold = threshold_for(_CHANCES_A_REQUEST * context.tally.ended.sum())
+    threshold = context.threshold(_CHANCES_A_REQUEST * context.tally.ended.sum())
     usual_share = _usual_share(context, _spans(context, _usual_share(context, []), threshold / 2))
     failures, found, standing = context.failures, [], list(outages)
     for start_s, end_s in _spans(context, usual_share, threshold):

@@ -108,7 +108,7 @@ def unserved(context: CheckContext, start_s: float, end_s: float, denied: int, s
     kinds = failure_kinds(failures, failed)
     facts = Unserved(denied, kinds, strays, came_back, len(caught) * failures.stride, had_no_replica)
     columns = "sent_at, outcome, http_status, latency_ms, error"
-    harm = _harm(
+    harm = outage_harm(
         start_s, end_s, facts, f"SELECT {columns} {context.where('requests', start_s, end_s)} ORDER BY sent_at"
     )
     has_waited = ~traffic.is_failed[sent] & (traffic.latency_ms[sent] > context.limits.outage_s * 1000)
@@ -119,7 +119,7 @@ def unserved(context: CheckContext, start_s: float, end_s: float, denied: int, s
     )
 
 
-def _harm(start_s: float, end_s: float, facts: Struct, query: str, counted: int | None = None) -> Harm:
+def outage_harm(start_s: float, end_s: float, facts: Struct, query: str, counted: int | None = None) -> Harm:
     finding = Finding(code=FindingCode.OUTAGE, start_s=start_s, end_s=end_s, facts=facts, query=query)
     return Harm(kind=HarmKind.OUTAGE, start_s=start_s, end_s=end_s, evident_s=start_s, counted=counted, finding=finding)
 
@@ -137,14 +137,14 @@ def _from_fpga_counters(context: CheckContext) -> Iterator[Harm]:
         if jobs >= FEWEST_FAILURES:
             columns = "ts, inferences_total, answered_total, tokens_total, busy_share"
             query = f"SELECT {columns} {context.where('fpga_samples', start_s, end_s)} ORDER BY ts"
-            yield _harm(start_s, end_s, SilentBoard(jobs), query, jobs)
+            yield outage_harm(start_s, end_s, SilentBoard(jobs), query, jobs)
 
 
 def _from_fpga_silence(context: CheckContext) -> Iterator[Harm]:
     gaps = f"FROM {fpga_seconds(context.scope)} WHERE restarted AND source = 'log' AND span_s > 5"
     for start_s, end_s in context.db.tuples(f"SELECT epoch(ts) - span_s, epoch(ts) {gaps} ORDER BY ts"):
         query = f"SELECT ts, inferences_total, connections {context.where('fpga_samples', start_s, end_s)} ORDER BY ts"
-        yield _harm(start_s, end_s, LogGap(round(end_s - start_s, 1)), query)
+        yield outage_harm(start_s, end_s, LogGap(round(end_s - start_s, 1)), query)
 
 
 def _from_health(context: CheckContext) -> Iterator[Harm]:
@@ -160,7 +160,7 @@ def _from_health(context: CheckContext) -> Iterator[Harm]:
     for stretch in context.stretches(down, 3 * step_s, "floor(min(read_s))", "floor(max(read_s))"):
         start_s, end_s = stretch.aggregates[0], stretch.aggregates[1] + 1
         query = f"SELECT ts, replica, healthy, error {context.where('samples', start_s, end_s)} ORDER BY ts, replica"
-        yield _harm(start_s, end_s, AllUnhealthy(stretch.moments), query)
+        yield outage_harm(start_s, end_s, AllUnhealthy(stretch.moments), query)
 
 
 def _from_error_log(context: CheckContext) -> Iterator[Harm]:
@@ -170,4 +170,4 @@ def _from_error_log(context: CheckContext) -> Iterator[Harm]:
         if stretch.moments >= FEWEST_FAILURES:
             start_s, end_s = stretch.start_s, stretch.end_s + 1
             query = f"SELECT ts, subject, text {context.where('events', start_s, end_s)} ORDER BY ts"
-            yield _harm(start_s, end_s, ProxyRefusals(stretch.moments), query, stretch.moments)
+            yield outage_harm(start_s, end_s, ProxyRefusals(stretch.moments), query, stretch.moments)

@@ -76,7 +76,7 @@ def _climbs(context: CheckContext, expectation: Expectation, excess: Excess) -> 
     traffic, limits, measure = context.traffic, context.limits, expectation.measure
     rows = excess.known(np.arange(len(traffic)))
     lanes = [rows[traffic.replica[rows] == replica] for replica in range(len(traffic.replicas))]
-    threshold = threshold_for(len(rows))
+    threshold = context.threshold(len(rows))
     for lane in [rows] * (excess is not expectation.against_peers) + lanes * (len(lanes) > 1):
         scores = excess.scores(lane)
         found = climbs(scores, threshold * math.sqrt(excess.clumping))
@@ -136,7 +136,7 @@ def _patches(context: CheckContext, expectation: Expectation) -> Iterator[SlowSp
     rows = excess.known(np.arange(len(context.traffic)))
     is_outlier = excess.logs[rows] > max(_OUTLIER_LOG, _OUTLIER_DEVIATIONS * excess.deviation)
     usual_share = float(np.clip(is_outlier.mean(), _LEAST_OUTLIER_SHARE, _MOST_OUTLIER_SHARE))
-    threshold = threshold_for(len(rows)) * math.sqrt(excess.clumping)
+    threshold = context.threshold(len(rows)) * math.sqrt(excess.clumping)
     for burst in bursts(is_outlier.astype(float), np.ones(len(rows)), usual_share, threshold):
         own = rows[slice(*burst)][is_outlier[slice(*burst)]]
         span = _span(context.traffic, own, Measure.REPLY, expectation.usual)

@@ -34,7 +34,7 @@ _LARGEST_PERCENT = 98  # and it is not overdue while the largest would still be 
 _SLACK_IN_PATIENCE = 2
 _FEWEST_BARELY_OVERDUE, _FAR_OVERDUE = 3, 2
 _ALIKE_SHARE = 0.9
-_STILL_GAUGES_S = 30
+_STREAMED_SHARE = 0.9
 _MOST_GAPS_TRIED = 2000
 
 
@@ -69,9 +69,7 @@ def find_stalls(context: CheckContext, outages: Sequence[Harm]) -> list[Harm]:
             harm = stalled(context, traffic.replicas[gap.replica], gap.start_s, gap.end_s, gap.held)
             if harm.finding and isinstance(facts := harm.finding.facts, Stall):
                 found += [harm] * (facts.held >= _FEWEST_HELD or facts.failed_scrapes > 1)
-    return found + [
-        harm for harm in _from_gauges(context) if not overlaps(harm.start_s, harm.end_s, [*outages, *found])
-    ]
+    return found
 
 
 def without_stall(context: CheckContext) -> RuledOut | NotChecked:
@@ -99,10 +97,7 @@ def stalled(context: CheckContext, replica: str, start_s: float, end_s: float, h
         f"latency_ms {context.where('requests', start_s, end_s)} ORDER BY sent_at"
     )
     if not len(held):
-        query = (
-            "SELECT ts, replica, running, "
-            f"output_tokens_total {context.where('samples', start_s, end_s)} ORDER BY replica, ts"
-        )
+        query = gauges_query(context, start_s, end_s)
     return Harm(
         kind=HarmKind.STALL,
         start_s=start_s,
@@ -115,6 +110,11 @@ def stalled(context: CheckContext, replica: str, start_s: float, end_s: float, h
             code=FindingCode.STALL, start_s=start_s, end_s=end_s, subject=replica, facts=facts, query=query
         ),
     )
+
+
+def gauges_query(context: CheckContext, start_s: float, end_s: float) -> str:
+    columns = "ts, replica, running, output_tokens_total"
+    return f"SELECT {columns} {context.where('samples', start_s, end_s)} ORDER BY replica, ts"
 
 
 def _patience_s(context: CheckContext, measure: Measure, least_times: float) -> Floats:
@@ -134,6 +134,10 @@ def _gaps(context: CheckContext) -> Iterator[_Gap]:
     for_first_s = _patience_s(context, Measure.FIRST_TOKEN, context.limits.slow_factor)
     # A proxy sees no tokens, so the headers of a logged stream say nothing of how it went on.
     patience_s = np.where(np.isnan(traffic.ttft_ms + for_first_s), for_reply_s, for_first_s)
+    if np.isfinite(traffic.ttft_ms[traffic.is_ok]).sum() > _STREAMED_SHARE * traffic.is_ok.sum():
+        # Where replies are streams, one that never began was waiting for its first token too.
+        is_unbegun = traffic.is_silent & np.isnan(traffic.ttft_ms)
+        patience_s[is_unbegun] = np.fmin(for_reply_s, np.maximum(for_first_s, least_s))[is_unbegun]
     first_s = traffic.sent_s + traffic.ttft_ms / 1000
     is_flowing = traffic.max_gap_ms < least_s * 1000
     is_flowing |= np.isnan(traffic.max_gap_ms) & (traffic.end_s - first_s < np.fmax(least_s, for_reply_s))
@@ -202,16 +206,3 @@ def _took_alike(traffic: Traffic, held: Indexes, gap_s: float) -> bool:
         return False
     earliest, _, latest = (median(traffic.latency_ms[part]) for part in np.array_split(held, 3))
     return latest > _ALIKE_SHARE * earliest
-
-
-def _from_gauges(context: CheckContext) -> Iterator[Harm]:
-    """A long prompt gives no output either, but it fills the KV cache as it goes."""
-    if not context.readings.has_counters:
-        return
-    still = f"""SELECT replica AS subject, at_s, kv_used_share FROM {context.growth}
-        WHERE running >= 1 AND output_tokens = 0 AND coalesce(prompt_tokens, 0) = 0"""
-    for stretch in context.stretches(still, 1.5 * context.step_s, "max(kv_used_share) - min(kv_used_share)"):
-        if stretch.end_s - stretch.start_s >= _STILL_GAUGES_S and stretch.aggregates[0] == 0:
-            yield stalled(
-                context, stretch.subject, stretch.start_s - context.step_s, stretch.end_s, np.empty(0, np.intp)
-            )

@@ -3,6 +3,8 @@
 import msgspec
 import pytest
 
+from reports.analysis.alerts import Alerts, Sighting
+from reports.analysis.diagnosis.codes import HarmKind
 from reports.documents.alerts import alert_text
 from support.rows import T0, request
 from support.served import A, B, served
@@ -126,6 +128,65 @@ def test_one_replica_of_two_going_down_is_told():
     firing, resolved = told([], [*range(22, 38, 3), 48, 54, 66, 78], samples=samples)
     assert (firing[1:3], resolved[1]) == (("firing", "restart"), "resolved")
     assert firing[0] <= 35 and resolved[0] > 50
+
+
+def readings(replica, frozen_s=(), counted_every_s=1, kv_share=lambda s: 0.2 + s % 5 / 100):
+    """Of an engine that does no work in the seconds `frozen_s`."""
+    worked_s = 0
+    for s in range(90):
+        worked_s += s not in frozen_s
+        tokens = worked_s // counted_every_s * counted_every_s * 50
+        yield Sample(T0 + s, replica, True, running=2, output_tokens_total=tokens, kv_used_share=kv_share(worked_s))
+
+
+@pytest.mark.parametrize(
+    ("also_frozen_s", "cause", "words"),
+    [((), "stall", f"{A} stalled"), (range(20, 60), "outage", f"{A} and {B} froze while /health still passed")],
+)
+def test_an_engine_that_freezes_behind_a_passing_health_check_is_told_in_time(also_frozen_s, cause, words):
+    samples = [*readings(A, range(20, 60)), *readings(B, also_frozen_s)]
+    firing, resolved = told([], [26, 32, 45, 58, 64, 75], samples=samples)
+    assert (firing[:3], resolved[:2]) == ((32, "firing", cause), (75, "resolved"))
+    assert words in firing[3]
+
+
+def test_an_engine_that_counts_tokens_only_when_a_reply_ends_is_not_frozen():
+    assert told([], [30, 45, 59, 79], samples=list(readings(A, counted_every_s=20, kv_share=lambda _: 0.2))) == []
+
+
+def test_nor_is_one_that_works_through_a_long_prompt_in_slow_chunks():
+    samples = list(readings(A, range(20, 70)))
+    for s, sample in enumerate(samples[20:70]):
+        sample.kv_used_share = 0.3 + s // 15 / 10
+    assert told([], [34, 49, 64, 80], samples=samples) == []
+
+
+def test_two_streams_that_never_begin_on_one_replica_are_told_though_replies_are_long():
+    def reply(at_s, replica):
+        tokens = 200 + round(at_s) % 7 * 100
+        fields = {"ttft_ms": 100, "tpot_ms": 10, "max_gap_ms": 20, "output_tokens": tokens}
+        return request(at_s, 90 + 10 * tokens, backend=replica, **fields)
+
+    rows = [*(reply(s, A) for s in range(0, 52)), *(reply(s + 0.5, B) for s in range(110))]
+    held = [request(60 + n, 45_000, ttft_ms=44_000, tpot_ms=10, output_tokens=101, backend=A) for n in range(2)]
+    (firing,) = told([*rows, *held], [59, 66, 72, 75])
+    assert firing[1:3] == ("firing", "stall") and firing[0] <= 75
+
+
+def test_three_failures_that_a_day_would_hold_by_chance_are_no_alert():
+    failed = [request(at_s, 50, "http_error", http_status=500) for at_s in (4.1, 6.1, 8.1)]
+    assert told([*steady(0, 30), *failed], [9, 12, 15, 18]) == []
+
+
+def test_the_slow_spell_after_an_outage_is_news_only_if_it_goes_on():
+    alerts = Alerts()
+
+    def states(now_s, end_s):
+        seen = Sighting(0, end_s, HarmKind.OUTAGE, "outage", None, "", denied_until_s=min(end_s, 36))
+        return [told.state for told in alerts.update([seen], now_s, lambda _: True)]
+
+    looks = [(8, 8), (36, 36), (46, 36), (58, 57), (90, 90)]
+    assert [states(*look) for look in looks] == [["firing"], [], ["resolved"], [], ["firing"]]
 
 
 def test_a_failing_replica_that_was_taken_out_of_the_pool_holds_no_alert_open():

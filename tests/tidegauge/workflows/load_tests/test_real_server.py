@@ -86,13 +86,14 @@ def test_the_real_clients_get_one_right_row_for_each_call(cli, program, model_fi
     assert not any(word in cli("export").out for word in ("secret", "opensesame"))
 
 
+@pytest.mark.alone  # beside other tests, a model on one core takes minutes over it
 def test_a_replay_finds_as_much_cached_as_the_recording_did(cli, program, model_file):
     mix = '[[mix]]\nkind = "chat"\nturns = 3\nthink_s = 0\ncancel_share = 0\nsystem_tokens = 60\nprompt_tokens = 40\n'
-    (cli.folder / "m.toml").write_text(f"{mix}output_tokens = 30\n")
+    (cli.folder / "m.toml").write_text(f"{mix}output_tokens = 12\n")
     with llama_server(program("llama-server"), model_file) as server:
         process, port = recorder(cli, server, "--name day")
-        cli(f"run m.toml --target http://127.0.0.1:{port} --users 1 --requests 9 --store other.duckdb")
+        cli(f"run m.toml --target http://127.0.0.1:{port} --users 1 --requests 6 --store other.duckdb")
         recorded = stop(cli, process)
         replayed = cli.json(f"run replay --from-run day --target {server} --users 1")
-    assert (recorded["cached_share"] > 0.5, replayed["outcomes"]) == (True, {"ok": 9})
+    assert (recorded["cached_share"] > 0.5, replayed["outcomes"]) == (True, {"ok": 6})
     assert replayed["cached_share"] == pytest.approx(recorded["cached_share"], abs=0.05)
