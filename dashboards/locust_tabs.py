@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from dashboards.live import LIVE_TIMINGS, PERCENTS, LiveStats, Tally
-from reports.documents.generator import generator_reasons
-from reports.words import ms, number, percent
+from dashboards.live import LiveStats
+from dashboards.tally import LIVE_TIMINGS, PERCENTS, Tally
+from reports.analysis.slo_verdict import worst_of
+from reports.documents.phrases import TONES, slo_measure
+from reports.words import ms, number, percent, span
 from telemetry.records import Outcome
+from telemetry.results import SloResult
 from telemetry.units import ratio
 
 _TABS = {
@@ -30,9 +33,11 @@ def template_arguments() -> dict[str, Any]:
 
 
 def extended_stats(stats: LiveStats) -> list[dict[str, Any]]:
-    recent, whole = stats.tallies()
-    columns = _column(stats, recent, True), _column(stats, whole, False)
-    slos = [{"label": s.text, "recent": recent.slo_verdict(s), "whole": whole.slo_verdict(s)} for s in stats.slos]
+    columns = _column(stats, stats.tallies()[0], True), _column(stats, stats.measured(), False)
+    slos = [
+        {"label": whole.slo.text, "recent": _slo_cell(recent), "whole": _slo_cell(whole)}
+        for recent, whole in zip(stats.slo_results(recent=True), stats.slo_results(recent=False), strict=True)
+    ]
     rows = {
         "llm": [{"label": name, "recent": columns[0][name], "whole": columns[1][name]} for name in columns[0]],
         "replicas": _replicas(stats) or [{"label": "None. Name them under Replicas in the start form."}],
@@ -41,9 +46,20 @@ def extended_stats(stats: LiveStats) -> list[dict[str, Any]]:
     return [{"key": key, "data": data} for key, data in rows.items()]
 
 
-def warning(stats: LiveStats) -> str:
-    reasons = "; ".join(generator_reasons(stats.tallies()[0].health))
-    return reasons and f"The load generator is the limit, not the server: {reasons}."
+def status(stats: LiveStats) -> list[dict[str, str]]:
+    """What our bar says of the run, each part with its tone."""
+    if not stats.run:
+        return []
+    parts = [(f"{stats.run.title}: {stats.run.status}, {span(round(stats.elapsed_s))}", "plain")]
+    parts += [(f"{number(stats.in_flight)} in flight", "plain")] * stats.is_running
+    if verdict := worst_of(result.verdict for result in stats.slo_results(recent=False)):
+        parts.append((f"SLOs: {verdict}", TONES[verdict]))
+    return [{"text": text, "tone": tone} for text, tone in parts]
+
+
+def _slo_cell(result: SloResult) -> str:
+    """Our script colours a cell by its first word."""
+    return f"{result.verdict.upper()}: {slo_measure(result, is_live=True)}"
 
 
 def _column(stats: LiveStats, tally: Tally, recent: bool) -> dict[str, str]:
@@ -68,7 +84,7 @@ def _replicas(stats: LiveStats) -> list[dict[str, str]]:
     return [
         {
             "label": name,
-            "running": "down" if replica.latest.healthy is False else number(replica.latest.running),
+            "running": "down" if replica.is_up is False else number(replica.latest.running),
             "waiting": number(replica.latest.waiting),
             "kv": percent(replica.latest.kv_used_share),
             "tokens": number(replica.recent_tokens_per_s),

@@ -6,7 +6,8 @@ from types import TracebackType
 
 from rich.live import Live
 
-from dashboards.live import PERCENTS, LiveStats
+from dashboards.live import LiveStats
+from dashboards.tally import PERCENTS
 from dashboards.terminal import say
 from reports.analysis.alerts import Alert
 from reports.render.terminal import make_console, plain

@@ -11,7 +11,9 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.segment import ControlType
 
-from dashboards.live import LIVE_TIMINGS, PERCENTS, LiveStats
+from dashboards.alarms import silence_words
+from dashboards.live import LiveStats
+from dashboards.tally import LIVE_TIMINGS, PERCENTS
 from reports.blocks import Table
 from reports.render.terminal import make_console, plain, table
 from reports.words import ms, number, span
@@ -82,6 +84,7 @@ class TerminalView:
             f"{number(stats.in_flight)} in flight  {number(whole.failed)} errors"
         )
         warning = "The generator is the limit." if recent.health.limits() else ""
+        warning = silence_words(silence) if (silence := stats.silence) else warning
         if self._panel is None:
             latency = "/".join(map(ms, recent.percentiles_ms(LATENCY))) if recent.outcomes[Outcome.OK] else "none yet"
             say(f"{status}  latency p50/p95/p99 (30 s): {latency}  {warning}".rstrip())

@@ -50,11 +50,13 @@ class Start(msgspec.Struct, tag=True):
 
 class SetLevel(msgspec.Struct, tag=True):
     stages: list[Stage]
+    by_hand: str | None = None  # the new load in words, if a person changed it
 
 
 class Stop(msgspec.Struct, tag=True):
     grace_s: float
     status: RunStatus = RunStatus.STOPPED
+    reason: str | None = None  # why it cannot go on
 
 
 class WorkerDied(msgspec.Struct, tag=True):
@@ -65,6 +67,8 @@ class Answer(msgspec.Struct, tag=True):
     """To the web UI's `Asked`: what is wrong with the form, if anything."""
 
     error: str | None = None
+    target: str = ""  # where the load goes, without any secret
+    run_time_s: float | None = None
 
 
 Command = Start | SetLevel | Stop | WorkerDied | Answer
@@ -88,7 +92,7 @@ class Serving(msgspec.Struct, tag=True):
 
 
 class Asked(msgspec.Struct, tag=True):
-    """Someone pressed Start in the web UI."""
+    """Someone pressed Start or Update in the web UI."""
 
     form: dict[str, str]
 

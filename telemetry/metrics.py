@@ -57,13 +57,14 @@ class Timing(Metric):
     counts_from_send: bool = False
     # For a request that was cut off unfinished: the least that the time would have come to. By default, `sql`.
     at_least_sql: str | None = None
+    at_least_of: Callable[[Request], float | None] | None = None
 
     def felt_sql(self, unfinished: bool = False) -> str:
         own = self.at_least_sql if unfinished and self.at_least_sql else self.sql
         return f"(coalesce(wait_ms, 0) + ({own}))" if self.counts_from_send else f"({own})"
 
-    def felt_ms(self, request: Request) -> float | None:
-        own_ms = self.of_request(request)
+    def felt_ms(self, request: Request, unfinished: bool = False) -> float | None:
+        own_ms = (self.at_least_of if unfinished and self.at_least_of else self.of_request)(request)
         return (request.wait_ms or 0) + own_ms if self.counts_from_send and own_ms is not None else own_ms
 
     def percentile(self, percent: int) -> "Percentile":
@@ -113,6 +114,12 @@ def _has_failed(request: Request) -> bool | None:
     return False if request.outcome == Outcome.OK else True if request.outcome in FAILURES else None
 
 
+def _least_per_token_ms(request: Request) -> float | None:
+    if request.latency_ms is None or request.ttft_ms is None:
+        return None
+    return (request.latency_ms - request.ttft_ms) / max(request.output_tokens or 1, 1)
+
+
 TTFT = Timing(
     key="ttft_ms",
     label="First token",
@@ -120,6 +127,7 @@ TTFT = Timing(
     slo_name="ttft",
     sql="ttft_ms",
     at_least_sql=WAITED_MS,
+    at_least_of=lambda request: request.latency_ms if request.ttft_ms is None else request.ttft_ms,
     of_request=operator.attrgetter("ttft_ms"),
     counts_from_send=True,
     compared_percents=(50, 95),
@@ -141,6 +149,7 @@ TPOT = Timing(
     slo_name="tpot",
     sql="tpot_ms",
     at_least_sql="(latency_ms - ttft_ms) / greatest(output_tokens, 1)",
+    at_least_of=_least_per_token_ms,
     of_request=operator.attrgetter("tpot_ms"),
     compared_percents=(50,),
     is_detail=True,

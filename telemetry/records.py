@@ -66,7 +66,7 @@ class RunStatus(StrEnum):
     RUNNING = "running"
     FINISHED = "finished"
     STOPPED = "stopped"  # by the user
-    INTERRUPTED = "interrupted"  # by a crash
+    INTERRUPTED = "interrupted"  # by a crash, or because it could not go on
 
 
 class ServerProtocol(StrEnum):
@@ -89,6 +89,7 @@ class EventCode(StrEnum):
     NOTE = "note"
     # Our own
     WORKER_LOST = "worker_lost"
+    LOAD_CHANGED = "load_changed"  # in the web UI
     JOURNAL_DAMAGE = "journal_damage"
     RECORDS_DROPPED = "records_dropped"
     PROXIED_SCRAPE = "proxied_scrape"
@@ -135,6 +136,7 @@ class EventCode(StrEnum):
     TEST_END = "test_end"
 
 
+GAP_CODES = (EventCode.WORKER_LOST, EventCode.JOURNAL_DAMAGE, EventCode.RECORDS_DROPPED)  # records are missing
 ALERT_CODES = (EventCode.INCIDENT_FIRING, EventCode.SLO_FIRING, EventCode.ALERT_RESOLVED)
 
 
@@ -169,6 +171,8 @@ class RunSettings(msgspec.Struct):
     warmup_s: float = 0
     replica: list[str] = []
     notes: list[str] = []
+    duration_s: float | None = None
+    requests: int | None = None
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -493,3 +497,5 @@ class Batch(Record):
     trimmed: Trimmed | None = None  # only in a journal's first line
     # Every request that has been open for a while, as if it were cut off now. It is for live alerts, and never stored.
     ongoing: list[Request] | None = None
+    # The same from a worker, which tells only of those that have begun to flow or fallen silent since it last did.
+    progress: list[Request] = []

@@ -14,6 +14,7 @@ from telemetry.generator_health import GeneratorHealth
 from telemetry.metrics import ERROR_SHARE, LATENCY, STALLED_SHARE, TTFT
 from telemetry.records import Outcome, Run
 from telemetry.slo import Slo
+from telemetry.units import ratio
 
 
 class Spread(Struct):
@@ -357,6 +358,34 @@ class SloReason(StrEnum):
     FILLED_BY_FAILURES = "failed or unfinished requests fill the percentile"
     HANGING = "requests were hanging at the stop"
     RECORDS_MISSING = "records are missing"
+    UNANSWERED_NOW = "nothing is being answered now"  # only in a live view
+
+
+class SloCounts(Struct, kw_only=True):
+    value: float | None  # infinite where the percentile falls on a failure
+    value_if_stalled_failed: float | None
+    samples: int
+    missed: int
+    measured: int  # samples with a value of their own, as opposed to failures
+    judged: int  # the samples, and the ok requests that lack this timing
+    unmeasured: int  # ok requests that lack this timing, though their reply was long enough to have it
+    open_past_limit: int
+    oldest_open_ms: float | None
+
+    @classmethod
+    def of_the_whole(cls, value: float | None, samples: int, unmeasured: int) -> "SloCounts":
+        return cls(
+            value=value, value_if_stalled_failed=value, samples=samples, missed=0, measured=max(samples, 1),
+            judged=samples + unmeasured, unmeasured=unmeasured, open_past_limit=0, oldest_open_ms=None,
+        )  # fmt: skip
+
+    @classmethod
+    def of_a_share(cls, part: int, whole: int, stalled: int, oldest_stalled_ms: float | None) -> "SloCounts":
+        return cls(
+            value=ratio(part, whole), value_if_stalled_failed=ratio(part + stalled, whole + stalled), samples=whole,
+            missed=part, measured=whole, judged=whole, unmeasured=0, open_past_limit=stalled,
+            oldest_open_ms=oldest_stalled_ms,
+        )  # fmt: skip
 
 
 class SloResult(Struct, kw_only=True):

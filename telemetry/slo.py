@@ -15,7 +15,6 @@ from telemetry.metrics import (
     Share,
     Timing,
 )
-from telemetry.records import FAILURES, Outcome, Request
 from telemetry.units import parse_duration_s
 
 _BY_NAME = {metric.slo_name: metric for metric in METRICS if metric.slo_name and isinstance(metric, Timing | Share)}
@@ -71,25 +70,6 @@ class Slo:
 
     def allows_sql(self, value: str) -> str:
         return f"{value} {'<=' if self.inclusive else '<'} {self.limit}"
-
-    # The live views judge by these two. A property test holds them to the store's verdict, on requests that have ended.
-
-    def is_missed_by(self, request: Request) -> bool | None:
-        """None where the request says nothing of this SLO."""
-        if self.kind not in (None, request.kind) or not self.is_of_each_request:
-            return None
-        if isinstance(self.metric, Share):
-            return self.metric.of_request(request)
-        if request.outcome != Outcome.OK:
-            return True if request.outcome in FAILURES else None
-        assert isinstance(self.metric, Timing)
-        felt_ms = self.metric.felt_ms(request)
-        return None if felt_ms is None else not self.allows(felt_ms)
-
-    def is_met_with(self, missed: int, samples: int) -> bool:
-        if isinstance(self.metric, Share):
-            return self.allows(missed / samples)
-        return missed * 100 <= round(samples * (100 - self.percent), 6)
 
 
 def parse_slo(text: str) -> Slo:

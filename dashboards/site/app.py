@@ -16,6 +16,7 @@ from aiohttp import web
 
 from dashboards import guard
 from dashboards.site import pages
+from dashboards.site.live_runs import LiveRuns
 from dashboards.site.metrics import LiveMetrics
 from reports import words
 from reports.analysis.compare.runs import compare_runs
@@ -54,7 +55,7 @@ async def _guarded(request: web.Request, handler: Handler) -> web.StreamResponse
 
 class Site:
     def __init__(self, store: Path) -> None:
-        self._store, self._metrics = store, LiveMetrics(store)
+        self._store, self._metrics = store, LiveMetrics(LiveRuns(store))
         self._thread = ThreadPoolExecutor(1)  # one, since a process cannot open the store in two modes at once
         self._verdicts: dict[tuple[str, str], str] = {}
         loaders = [jinja2.PackageLoader(package) for package in ("dashboards", "reports")]

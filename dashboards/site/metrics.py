@@ -1,16 +1,15 @@
 """Live runs in Prometheus's format, read from their journals without touching the store."""
 
-import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.core import Metric as MetricFamily
 from prometheus_client.registry import Collector
 
-from dashboards.live import LIVE_TIMINGS, PERCENTS, LiveStats
-from telemetry.journal import ALERTS, JournalReader, is_live, journal_path, journals_by_run
+from dashboards.live import LiveStats
+from dashboards.site.live_runs import LiveRuns
+from dashboards.tally import LIVE_TIMINGS, PERCENTS
 from telemetry.records import EventCode, Outcome
 from telemetry.signals import SIGNALS, Signal, SignalKind
 
@@ -18,18 +17,17 @@ _RUN = ["run_id", "name"]  # the labels of every series
 
 
 class LiveMetrics(Collector):
-    def __init__(self, store: Path) -> None:
-        self._store = store
+    def __init__(self, runs: LiveRuns) -> None:
+        self._runs = runs
         self._stats: dict[str, LiveStats] = {}
-        self._readers: dict[Path, JournalReader] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
     def page(self) -> bytes:
-        return generate_latest(self._registry)
+        with self._runs.now() as self._stats:
+            return generate_latest(self._registry)
 
     def collect(self) -> Iterator[MetricFamily]:
-        self._follow()
         yield GaugeMetricFamily("tidegauge_live_runs", "Runs going on now.", len(self._stats))
         yield from self._of_requests()
         yield from self._of_health()
@@ -74,8 +72,8 @@ class LiveMetrics(Collector):
             for name, replica in sorted(stats.replicas.items()):
                 if replica.is_up is not None:
                     up.add_metric([*labels, name], replica.is_up)
-            for code, family in alerts.items() if is_live(journal_path(self._store, labels[0], ALERTS)) else ():
-                family.add_metric(labels, list(stats.alerts.values()).count(code))
+            for code, family in alerts.items() if self._runs.is_judged(labels[0]) else ():
+                family.add_metric(labels, sum(event.code == code for event in stats.alerts.values()))
         yield from (up, *alerts.values())
 
     def _of_replicas(self, signal: Signal) -> MetricFamily:
@@ -86,16 +84,3 @@ class LiveMetrics(Collector):
                 if (value := signal.read(replica.latest)) is not None:
                     family.add_metric([*labels, name], value)
         return family
-
-    def _follow(self) -> None:
-        live = {
-            run: paths for run, paths in journals_by_run(self._store).items() if is_live(journal_path(self._store, run))
-        }
-        self._stats = {run: self._stats.get(run) or LiveStats() for run in live}
-        self._readers = {
-            path: self._readers.get(path) or JournalReader(path) for paths in live.values() for path in paths
-        }
-        for run, paths in live.items():
-            for batch in (batch for path in paths for batch in self._readers[path].batches()):
-                self._stats[run].add(batch)
-            self._stats[run].now_s = time.time()  # a quiet recorder writes nothing, yet its last 30 s move on

@@ -1,44 +1,63 @@
-// A bar above Locust's page: links to the run's pages, and the generator's warning.
-const bar = document.createElement("div");
-bar.id = "tidegauge";
-bar.style.cssText =
-  "display:flex;flex-wrap:wrap;gap:4px 20px;padding:8px 24px;background:#0f2b3d;color:#fff;font:14px system-ui";
-document.body.prepend(bar);
+// A bar above Locust's page, with the run's state, its links and its alarms, and colour for the SLO tab.
+import { replaceForms } from "./locust-form.js";
 
-function part(text, href, colour = "#8fd3ff") {
-  const element = document.createElement(href ? "a" : "span");
-  element.textContent = text;
-  element.style.color = colour;
-  if (href) Object.assign(element, { href, target: "_blank" });
-  return element;
+const bar = Object.assign(document.createElement("div"), { id: "tidegauge" });
+const [line, alarms] = ["div", "div"].map((tag) => bar.appendChild(document.createElement(tag)));
+alarms.setAttribute("role", "alert");
+document.body.prepend(bar);
+history.scrollRestoration = "manual";
+
+function part(tag, text, more = {}) {
+  return Object.assign(document.createElement(tag), { textContent: text, ...more });
 }
 
-let shown = "";
-async function refresh() {
-  const answer = await fetch("tidegauge/state").catch(() => null);
-  const text = answer?.ok ? await answer.text() : shown;
-  if (text === shown) return;
-  shown = text;
-  const state = JSON.parse(text);
+// Only what has changed is replaced, so that a link is not taken from under the pointer.
+function show(holder, parts) {
+  parts.forEach((fresh, place) => {
+    const old = holder.children[place];
+    if (!old) holder.append(fresh);
+    else if (!old.isEqualNode(fresh)) old.replaceWith(fresh);
+  });
+  while (holder.children.length > parts.length) holder.lastChild.remove();
+}
+
+function showState(state) {
   const site = `${location.protocol}//${location.hostname}:${state.dashboard_port}`;
-  const run = `${site}/runs/${state.run_id}`;
-  const parts = [part("tidegauge", null, "#fff"), part("All runs", site)];
-  if (state.run_id && state.running) parts.push(part("Live charts", run));
-  if (state.run_id && !state.running) parts.push(part("Report", run), part("Post-mortem", `${run}/postmortem`));
-  if (state.hint) parts.push(part(state.hint, null, "#fff"));
-  if (state.warning) parts.push(part(state.warning, null, "#ffcf5c"));
-  bar.replaceChildren(...parts);
+  const link = (text, path) => part("a", text, { href: site + path, target: "_blank" });
+  const run = `/runs/${state.run_id}`;
+  const links = state.running ? [link("Live charts", run)] : [link("Report", run), link("Post-mortem", `${run}/postmortem`)];
+  show(line, [
+    part("strong", "tidegauge"),
+    link("All runs", "/runs"),
+    ...(state.run_id ? links : []),
+    ...state.status.map(({ text, tone }) => part("span", text, { className: tone })),
+    ...(state.hint ? [part("span", state.hint)] : []),
+  ]);
+  show(alarms, state.alarms.map(({ text, tone }) => part("p", text, { className: tone })));
+}
+
+async function refresh() {
+  const answer = await fetch("tidegauge/state", { signal: AbortSignal.timeout(5000) }).catch(() => null);
+  const state = answer?.ok && (await answer.json().catch(() => null));
+  document.body.classList.toggle("stale", !state);
+  if (!state) {
+    const gone = "The tidegauge command is not answering, so these figures are old. See its terminal.";
+    show(alarms, [part("p", gone, { className: "bad" })]);
+  } else if (state.run_id !== window.templateArgs.tidegauge.run_id && !document.querySelector("form")) {
+    location.reload(); // another tab or a script has started a run
+  } else {
+    showState(state);
+  }
+  setTimeout(refresh, 1000);
 }
 refresh();
-setInterval(refresh, 1000);
 
-// Locust folds our fields away, but they are most of the form.
-const opened = new WeakSet();
-new MutationObserver(() => {
-  for (const button of document.querySelectorAll("button[aria-expanded=false]")) {
-    if (button.textContent === "Custom parameters" && !opened.has(button)) {
-      opened.add(button);
-      button.click();
-    }
+function adapt() {
+  replaceForms();
+  for (const cell of document.querySelectorAll("td")) {
+    const verdict = /^(PASS|FAIL|UNKNOWN): /.exec(cell.textContent)?.[1] ?? (cell.textContent === "down" ? "FAIL" : "");
+    if ((cell.dataset.verdict ?? "") !== verdict) cell.dataset.verdict = verdict;
   }
-}).observe(document.getElementById("root"), { childList: true, subtree: true });
+}
+new MutationObserver(adapt).observe(document.body, { childList: true, characterData: true, subtree: true });
+adapt();

@@ -39,6 +39,7 @@ class WorkerState:
     acknowledged: int = 0
     done: bool = False
     dead: bool = False
+    is_told_lost: bool = False
 
 
 @dataclass
@@ -50,6 +51,8 @@ class ActiveRun:
     workers: dict[str, WorkerState]
     status: RunStatus = RunStatus.FINISHED
     outcome: Ended = field(default_factory=Ended)
+    stop_reason: str | None = None
+    load_changes: list[str] = field(default_factory=list)
 
 
 class Collector:
@@ -75,7 +78,7 @@ class Collector:
         start.run.started_at = start_s + timeline.offset_s
         journal = JournalWriter(Path(start.journal), Batch(run=start.run))
         for worker in workers.values():
-            worker.acknowledged, worker.done = 0, False
+            worker.acknowledged, worker.done, worker.is_told_lost = 0, False, False
         assignment = Assignment(
             run_id=start.run.run_id,
             plan=plan,
@@ -88,8 +91,10 @@ class Collector:
         self.run = ActiveRun(start, journal, timeline, assignment, workers)
         self._announce()
 
-    def set_level(self, stages: list[Stage]) -> None:
+    def set_level(self, stages: list[Stage], by_hand: str | None = None) -> None:
         if self.run:
+            if by_hand:
+                self._note_change(self.run, by_hand)
             assignment = self.run.assignment
             assignment.plan.stages, assignment.level_s, assignment.level_number = (
                 stages,
@@ -98,8 +103,9 @@ class Collector:
             )
             self._announce()
 
-    def stop(self, grace_s: float, status: RunStatus) -> None:
+    def stop(self, grace_s: float, status: RunStatus, reason: str | None = None) -> None:
         if self.run:
+            self.run.stop_reason = self.run.stop_reason or reason
             self.run.assignment.stop_grace_s = grace_s
             self.run.status = status if self.run.status == RunStatus.FINISHED else self.run.status
             self._announce()
@@ -107,6 +113,8 @@ class Collector:
     def worker_died(self, name: str) -> None:
         if name in self._workers:
             self._workers[name].dead = True
+            if self.run and name in self.run.workers:
+                self._append(self.run, msgspec.json.encode(Batch(events=self._newly_lost(self.run, [name]))))
 
     def is_over(self) -> bool:
         assert self.run
@@ -123,23 +131,34 @@ class Collector:
         """Close the journal, saying whose records are missing."""
         assert self.run
         run, self.run = self.run, None
-        lost = [
-            Event(
-                worker.heard_s + run.timeline.offset_s,
-                "tidegauge",
-                EventCode.WORKER_LOST,
-                f"worker {name} was last heard at {iso(round(worker.heard_s + run.timeline.offset_s))}: "
-                f"its 1/{len(run.workers)} of the load and of the records is missing from then on",
-                name,
-            )
-            for name, worker in run.workers.items()
-            if not worker.done
-        ]
+        lost, started = [name for name, worker in run.workers.items() if not worker.done], run.start.run
         status = RunStatus.INTERRUPTED if lost or run.outcome.error else run.status
-        record = msgspec.structs.replace(run.start.run, status=status, ended_at=run.timeline.now())
-        self._append(run, msgspec.json.encode(Batch(run=record, events=lost)))
+        record = msgspec.structs.replace(started, status=status, ended_at=run.timeline.now())
+        notes = [f"The load was changed by hand: {'; '.join(run.load_changes)}."] * bool(run.load_changes)
+        notes += filter(None, [run.stop_reason or run.outcome.error])
+        if notes:
+            changes = {"load_changes": run.load_changes} if run.load_changes else {}
+            record.settings = (started.settings or {}) | changes | {"notes": [*started.known_settings.notes, *notes]}
+        self._append(run, msgspec.json.encode(Batch(run=record, events=self._newly_lost(run, lost))))
         run.journal.close()
         return run.outcome
+
+    def _newly_lost(self, run: ActiveRun, names: list[str]) -> list[Event]:
+        events = []
+        for name in names:
+            if not (worker := run.workers[name]).is_told_lost and not worker.done:
+                worker.is_told_lost, heard_s = True, worker.heard_s + run.timeline.offset_s
+                text = (
+                    f"worker {name} was last heard at {iso(round(heard_s))}: "
+                    f"its 1/{len(run.workers)} of the load and of the records is missing from then on"
+                )
+                events.append(Event(heard_s, "tidegauge", EventCode.WORKER_LOST, text, name))
+        return events
+
+    def _note_change(self, run: ActiveRun, load: str) -> None:
+        run.load_changes.append(f"to {load} after {monotonic() - run.assignment.start_s:.0f} s")
+        event = Event(run.timeline.now(), "tidegauge", EventCode.LOAD_CHANGED, f"load changed to {load}")
+        self._append(run, msgspec.json.encode(Batch(events=[event])))
 
     def _announce(self) -> None:
         assert self.run
@@ -171,8 +190,6 @@ class Collector:
             # Anything else is a repeat, or follows a lost batch and will come again.
             if number == worker.acknowledged + 1 and self._append(run, batch):
                 worker.acknowledged = number
-                if self.on_batch:
-                    self.on_batch(batch)
         worker.done = poll.done and worker.acknowledged == poll.newest
         if poll.error and not run.outcome.error:
             run.outcome = Ended(poll.error, exit_code=BadInput.exit_code)
@@ -186,6 +203,8 @@ class Collector:
                 run.outcome = Ended(str(error), error.exit_code)
                 self.stop(0, RunStatus.INTERRUPTED)
             return False
+        if self.on_batch:
+            self.on_batch(batch)
         return True
 
     def _respond(self, worker: WorkerState, response: Response, assignment_for: str | None) -> None:

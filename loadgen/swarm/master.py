@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import gevent
 import msgspec
@@ -16,9 +15,8 @@ from locust.env import Environment
 
 from loadgen import plan
 from loadgen.swarm.collector import ABANDONED_S, Collector
-from loadgen.traffic.arrivals import Stage
 from telemetry.errors import BadInput, TidegaugeError
-from telemetry.records import LoadModel, RunStatus
+from telemetry.records import RunStatus
 
 # Locust gives a worker up after 3 s and then stops the test. A cut link must outlast that.
 runners.HEARTBEAT_LIVENESS = int(ABANDONED_S)
@@ -71,22 +69,16 @@ class Master(runners.MasterRunner):
         self.server.close(linger=_QUIT_LINGER_MS)
         self.server.socket.context.term()
 
-    # Locust's web UI calls these two.
-
-    def start(self, user_count: int, spawn_rate: float, *_: Any, **__: Any) -> None:
-        """The run itself was started, or its rate changed, when the form was checked."""
-        run = self.collector.run
-        if run and run.assignment.plan.model == LoadModel.USERS:
-            now, self.target_user_count = self.target_user_count, user_count
-            start = now + min(spawn_rate, user_count - now)  # as in Locust, the first users start at once
-            ramp = [Stage(start, user_count, (user_count - start) / spawn_rate)] if start < user_count else []
-            self.collector.set_level([*ramp, Stage(user_count, user_count)])
-
     def stop(self, send_stop_to_client: bool = True) -> None:
-        """The state stays `running` through the grace: a page that sees `stopping` never asks again."""
+        """Locust's Stop. The state stays `running` through the grace: a page that sees `stopping` never asks again."""
         if self.collector.run and self._watcher:
-            self.collector.stop(self.collector.run.assignment.plan.grace_s, RunStatus.FINISHED)
+            self.collector.stop(self.collector.run.assignment.plan.grace_s, RunStatus.STOPPED)
             self._watcher.join()
+
+    def finish(self) -> None:
+        """The run has come to its planned end."""
+        if self.collector.run:
+            self.collector.stop(self.collector.run.assignment.plan.grace_s, RunStatus.FINISHED)
 
     def check_stopped(self) -> None:
         """Locust would stop a run that has no users just now. The collector decides that instead."""
@@ -101,9 +93,9 @@ class Master(runners.MasterRunner):
             case plan.Start():
                 self._begin(command)
             case plan.SetLevel():
-                self.collector.set_level(command.stages)
+                self.collector.set_level(command.stages, command.by_hand)
             case plan.Stop():
-                self.collector.stop(command.grace_s, command.status)
+                self.collector.stop(command.grace_s, command.status, command.reason)
             case plan.WorkerDied():
                 self.collector.worker_died(command.worker)
             case plan.Answer():
@@ -113,10 +105,11 @@ class Master(runners.MasterRunner):
         try:
             self.collector.begin(start)
         except TidegaugeError as error:
+            self.last_error = str(error)
             tell(plan.Ended(str(error), error.exit_code))
             return
         self.stats.clear_all()
-        self.target_user_count, self.last_error = 0, None
+        self.last_error = None
         self.update_state(runners.STATE_RUNNING)
         self.environment.events.test_start.fire(environment=self.environment)
         self._watcher = gevent.spawn(self._await_end)
@@ -125,8 +118,8 @@ class Master(runners.MasterRunner):
         while self.collector.run and not self.collector.is_over():
             gevent.sleep(_END_POLL_S)
         if self.collector.run:
-            ended = self.collector.end()
-            self.last_error = ended.error
+            reason, ended = self.collector.run.stop_reason, self.collector.end()
+            self.last_error = reason or ended.error
             self.update_state(runners.STATE_STOPPED)
             self.environment.events.test_stop.fire(environment=self.environment)
             tell(ended)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic, process_time
 from typing import Protocol
 
@@ -20,6 +20,7 @@ from telemetry.wire.fpga import StatsFilter
 from telemetry.wire.reply import Reply
 
 STALLED_AFTER_S = 1.0
+_MOST_TOLD_AT_ONCE = 200  # so that a freeze of thousands of streams does not stall this loop
 
 
 class Socket(Protocol):
@@ -55,6 +56,7 @@ class WorkerRun:
         self._skew_s = skew_s
         self._numbers = itertools.count(1)
         self._unannounced: dict[str, Reply] = {}
+        self._was_flowing: dict[str, bool] = {}  # as each open request was last told
         self._ended_tokens = self._reported_tokens = self._counted_tokens = self._counted_chunks = 0
         self._ticked_s, self._cpu_s = monotonic(), process_time()
 
@@ -104,6 +106,7 @@ class WorkerRun:
             record.reply = self.target.scrub(record.reply)
         del self.open[record.request_id]
         self._unannounced.pop(record.request_id, None)
+        self._was_flowing.pop(record.request_id, None)
         self._ended_tokens += record.output_tokens or 0
         if record.chunks and not record.tokens_estimated:
             self._counted_tokens += reply.tokens
@@ -139,6 +142,7 @@ class WorkerRun:
             reply.record.sent_at = self.unix_s(reply.sent_s)
             batch.opened.append(reply.record)
         self._unannounced = {}
+        batch.progress = list(itertools.islice(self._progress(now_s), _MOST_TOLD_AT_ONCE))
         # Until a server gives its count, a chunk is taken to hold as many tokens as its chunks have so far.
         per_chunk = self._counted_tokens / self._counted_chunks if self._counted_chunks else 1
         tokens = self._ended_tokens + round(sum(reply.likely_tokens(per_chunk) for reply in self.open.values()))
@@ -157,3 +161,14 @@ class WorkerRun:
         self._ticked_s, self._cpu_s, self._reported_tokens = now_s, cpu_s, tokens
         batcher.worst_lag_s = batcher.stamp_votes = 0
         return batch
+
+    def _progress(self, now_s: float) -> Iterator[Request]:
+        for request_id, reply in self.open.items():
+            is_flowing = reply.is_flowing(now_s)
+            if now_s - reply.sent_s < STALLED_AFTER_S or is_flowing is self._was_flowing.get(request_id):
+                continue
+            if not is_flowing or now_s - reply.first_s > STALLED_AFTER_S / 2:  # so that it has a pace to tell
+                self._was_flowing[request_id] = is_flowing
+                told = reply.so_far(now_s)
+                told.sent_at, told.reply = self.unix_s(reply.sent_s), None
+                yield told

@@ -11,8 +11,8 @@ from statistics import fmean
 import msgspec
 
 from reports.analysis.capacity.results import Ceiling
-from reports.analysis.compare.changes import ChangeVerdict
 from reports.analysis.compare.runs import changed_facts
+from reports.analysis.compare.verdict import ChangeVerdict
 from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.grid import Grid

@@ -7,7 +7,8 @@ import msgspec
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.capacity.stored import stored_ceiling
 from reports.analysis.grid import Grid, stored_grid
-from reports.analysis.verdicts import RunVerdict, judge_run, judge_slos, own_slos, worst_of
+from reports.analysis.slo_verdict import worst_of
+from reports.analysis.verdicts import RunVerdict, judge_run, judge_slos, own_slos
 from telemetry.errors import CannotMeasure
 from telemetry.figures.generator import generator_figures
 from telemetry.figures.scope import Scope

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from reports.analysis.compare.changes import ChangeVerdict
+from reports.analysis.compare.verdict import ChangeVerdict
 from reports.analysis.statistics import t_quantile
 from telemetry.metrics import TPOT, Metric, Unit, metric_of
 from telemetry.records import LoadModel, ResultKind

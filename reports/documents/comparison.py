@@ -4,8 +4,9 @@ import itertools
 import json
 from collections.abc import Iterator
 
-from reports.analysis.compare.changes import CONFIDENCE, Change, ChangeVerdict
+from reports.analysis.compare.changes import CONFIDENCE, Change
 from reports.analysis.compare.runs import Comparison
+from reports.analysis.compare.verdict import ChangeVerdict
 from reports.blocks import Block, Document, Heading, Table, Text
 from reports.charts.results import ceiling_charts, change_charts, grid_charts
 from reports.documents.ceiling import ceiling_headline, load_words

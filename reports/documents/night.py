@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from reports.analysis.capacity.results import Ceiling
-from reports.analysis.compare.changes import ChangeVerdict
+from reports.analysis.compare.verdict import ChangeVerdict
 from reports.analysis.nights import BaselineState, JobProblem, JobResult, Night
 from reports.analysis.report import Report
 from reports.analysis.trends import NightChange

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from reports.analysis.compare.changes import ChangeVerdict
+from reports.analysis.compare.verdict import ChangeVerdict
 from reports.blocks import Text, Tone
 from reports.words import count, moment, ms, number, percent, span
 from telemetry.metrics import VALID_TOOL_CALLS, Metric, Unit
@@ -50,17 +50,23 @@ def slo_reason(result: SloResult) -> str | None:
     return result.reason.format(metric=result.slo.figure) if result.reason else None
 
 
-def slo_sentence(result: SloResult) -> str:
+def slo_sentence(result: SloResult, is_live: bool = False) -> str:
+    return f"{result.verdict.upper()} {result.slo.text}: {slo_measure(result, is_live)}"
+
+
+def slo_measure(result: SloResult, is_live: bool = False) -> str:
+    """What was measured, from how much, and why that does not simply decide it."""
     value = [] if result.value is None else [value_words(result.slo.metric, result.value)]
     value += [result.slo.metric.unit] * (bool(value) and result.slo.metric.unit.endswith("/s"))
     counted = "call" if result.slo.metric is VALID_TOOL_CALLS else "request"
     samples = f"from {'only ' if result.few_samples and result.samples else ''}{count(result.samples, counted)}"
     if result.value is not None and not result.samples:
         samples = "by the replicas' own counters"
-    text = f"{result.verdict.upper()} {result.slo.text}: {' '.join([*value, samples])}"
+    text = " ".join([*value, samples])
     if result.open_past_limit:
         text += f"; {number(result.open_past_limit)} overdue at the stop, the oldest for {ms(result.oldest_open_ms)}"
-    return f"{text} ({slo_reason(result)})" if result.reason else text
+    text += f" ({slo_reason(result)})" * bool(result.reason)
+    return text.replace("were hanging at the stop", "are hanging").replace("at the stop", "now") if is_live else text
 
 
 def hidden_failure_words(hidden: HiddenFailures) -> Iterator[str]:

@@ -23,7 +23,7 @@ from reports.documents.server import server_blocks
 from reports.documents.usage import usage_tables
 from reports.words import UNKNOWN, capitalised, count, ms, number, percent, span
 from telemetry.metrics import EXPECTED_TOOL, REQUEST_SHARES, STALLED_SHARE, TIMINGS, VALID_TOOL_CALLS
-from telemetry.records import OBSERVED, RunStatus
+from telemetry.records import OBSERVED, LoadModel, Run, RunSource, RunStatus
 from telemetry.results import Agents, Figures, KindFigures, ReplicaFigures, Replicas, Spread, Totals, Typing
 from telemetry.units import iso
 
@@ -54,7 +54,7 @@ def caveats(report: Report) -> Iterator[Text]:
         yield Text("Most requests failed or hung, so this run cannot pass.", "bad")
     if run.status is RunStatus.RUNNING:
         yield Text(f"This run is still going, with {count(report.figures.still_open, 'request')} open.", "warn")
-    elif run.status is not RunStatus.FINISHED:
+    elif run.status is RunStatus.INTERRUPTED or (run.status is RunStatus.STOPPED and _had_an_end(run)):
         yield Text(f"This run was {run.status} before its planned end.", "warn")
     if totals.unanswered:
         left = count(totals.unanswered, "request")
@@ -66,6 +66,13 @@ def caveats(report: Report) -> Iterator[Text]:
         )
     yield from missing_records(generator.gaps)
     yield from (Text(note, "warn") for note in report_notes(report))
+
+
+def _had_an_end(run: Run) -> bool:
+    """A run from the web UI may be meant to go on until it is stopped."""
+    settings = run.known_settings
+    is_level = run.source is RunSource.RUN and settings.load_model in (LoadModel.USERS, LoadModel.RATE)
+    return not is_level or bool(settings.duration_s or settings.requests)
 
 
 def report_notes(report: Report) -> Iterator[str]:

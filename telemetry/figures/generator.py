@@ -6,12 +6,10 @@ import msgspec
 
 from telemetry.figures.scope import Scope
 from telemetry.generator_health import BUSY_CPU_SHARE, SYMPTOMS_SQL, GeneratorHealth
-from telemetry.records import EventCode
+from telemetry.records import GAP_CODES
 from telemetry.results import GeneratorFigures, Timestamps
 from telemetry.sql import is_one_of, percentile
 from telemetry.store.db import Db
-
-_GAP_CODES = (EventCode.WORKER_LOST, EventCode.JOURNAL_DAMAGE, EventCode.RECORDS_DROPPED)
 
 
 class _WorkerTicks(msgspec.Struct):
@@ -24,7 +22,7 @@ class _WorkerTicks(msgspec.Struct):
 
 def generator_figures(db: Db, scope: Scope) -> GeneratorFigures:
     scope = replace(scope, kind=None)
-    gap_events = f"SELECT text FROM events WHERE {scope.runs} AND {is_one_of('code', _GAP_CODES)} ORDER BY ts"
+    gap_events = f"SELECT text FROM events WHERE {scope.runs} AND {is_one_of('code', GAP_CODES)} ORDER BY ts"
     gaps = [text for (text,) in db.tuples(gap_events)]
     workers = db.structs(
         _WorkerTicks,

@@ -7,15 +7,13 @@ off unfinished when it was already past the limit.
 from collections.abc import Sequence
 from dataclasses import replace
 
-import msgspec
-
 from telemetry.figures.readings import readings_in
 from telemetry.figures.replicas import replica_figures
 from telemetry.figures.scope import Scope
 from telemetry.figures.totals import duration_s
 from telemetry.metrics import CACHED, GOODPUT_SHARE, OUTPUT_RATE, VALID_TOOL_CALLS, Share, Timing
 from telemetry.records import Cancellation
-from telemetry.results import Goodput
+from telemetry.results import Goodput, SloCounts
 from telemetry.slo import Slo
 from telemetry.sql import ANSWERED_OR_FAILED, CACHED_SHARE, FAILED, STALLED, UNANSWERED, percentile, quote
 from telemetry.store.db import Db
@@ -23,18 +21,6 @@ from telemetry.units import ratio
 
 _CUT_OFF = f"outcome = 'cancelled' AND NOT {UNANSWERED} AND error IS DISTINCT FROM {quote(Cancellation.ON_PURPOSE)}"
 _INFINITE = "'inf'::DOUBLE"
-
-
-class SloCounts(msgspec.Struct, kw_only=True):
-    value: float | None  # infinite where the percentile falls on a failure
-    value_if_stalled_failed: float | None
-    samples: int
-    missed: int
-    measured: int  # samples with a value of their own, as opposed to failures
-    judged: int  # the samples, and the ok requests that lack this timing
-    unmeasured: int  # ok requests that lack this timing, though their reply was long enough to have it
-    open_past_limit: int
-    oldest_open_ms: float | None
 
 
 def count_for_slo(db: Db, requests: str, slo: Slo) -> SloCounts:
@@ -60,7 +46,7 @@ def count_for_whole(db: Db, scope: Scope, slo: Slo, slos: Sequence[Slo]) -> SloC
         valid, samples = db.values(f"SELECT {VALID_TOOL_CALLS.counts_sql} FROM {calls}")
         value = ratio(valid, samples)
     elif not requests and slo.is_in_counters:
-        return _counts(_by_replicas(db, scope, slo), 0, 0)
+        return SloCounts.of_the_whole(_by_replicas(db, scope, slo), 0, 0)
     elif slo.metric in (OUTPUT_RATE, CACHED):
         figure, column = (
             (CACHED_SHARE, "cached_tokens") if slo.metric is CACHED else ("sum(output_tokens)", "output_tokens")
@@ -74,11 +60,11 @@ def count_for_whole(db: Db, scope: Scope, slo: Slo, slos: Sequence[Slo]) -> SloC
     else:
         good = goodput(db, part, slos, duration_s(db, scope))
         if slo.metric is GOODPUT_SHARE:
-            counts = _counts(good.share, ended, 0 if good.share is not None else ended)
+            counts = SloCounts.of_the_whole(good.share, ended, 0 if good.share is not None else ended)
             counts.value_if_stalled_failed = ratio(good.requests, ended + stalled)
             return counts
         value = good.requests_per_s
-    return _counts(value, samples, unmeasured)
+    return SloCounts.of_the_whole(value, samples, unmeasured)
 
 
 def _by_replicas(db: Db, scope: Scope, slo: Slo) -> float | None:
@@ -87,13 +73,6 @@ def _by_replicas(db: Db, scope: Scope, slo: Slo) -> float | None:
         return replicas.sum.output_tokens_per_s if (replicas := replica_figures(db, scope, None)) else None
     growth = readings_in(db, scope).growth_by_block()
     return ratio(*db.values(f"SELECT sum(prefix_hits), sum(prefix_queries) FROM {growth}"))
-
-
-def _counts(value: float | None, samples: int, unmeasured: int) -> SloCounts:
-    return SloCounts(
-        value=value, value_if_stalled_failed=value, samples=samples, missed=0, measured=max(samples, 1),
-        judged=samples + unmeasured, unmeasured=unmeasured, open_past_limit=0, oldest_open_ms=None,
-    )  # fmt: skip
 
 
 def _count_timing(db: Db, requests: str, slo: Slo, timing: Timing) -> SloCounts:
@@ -118,17 +97,7 @@ def _count_share(db: Db, requests: str, share: Share) -> SloCounts:
     part, whole, stalled, oldest_stalled_ms = db.values(
         f"SELECT {share.counts_sql}, count(*) FILTER ({STALLED}), max(latency_ms) FILTER ({STALLED}) FROM {requests}"
     )
-    return SloCounts(
-        value=ratio(part, whole),
-        value_if_stalled_failed=ratio(part + stalled, whole + stalled),
-        samples=whole,
-        missed=part,
-        measured=whole,
-        judged=whole,
-        unmeasured=0,
-        open_past_limit=stalled,
-        oldest_open_ms=oldest_stalled_ms,
-    )
+    return SloCounts.of_a_share(part, whole, stalled, oldest_stalled_ms)
 
 
 def goodput(db: Db, scope: Scope, slos: Sequence[Slo], length_s: float | None) -> Goodput:

@@ -49,12 +49,15 @@ class Reply:
             record.max_gap_ms = to_ms(self.max_gap_s)
             record.tpot_ms = self._time_per_token_ms()
 
+    def is_flowing(self, at_s: float) -> bool:
+        return bool(self.chunks) and at_s - self.last_s < _FLOWING_S
+
     def so_far(self, at_s: float) -> Request:
         """A copy of its record: ok if it is flowing, and else as one that was silent when its run stopped."""
         copy = Reply(msgspec.structs.replace(self.record), self.sent_s)
         for name in ("chunks", "first_chunk_tokens", "first_s", "last_s", "max_gap_s", "tokens"):
             setattr(copy, name, getattr(self, name))
-        if self.chunks and at_s - self.last_s < _FLOWING_S:
+        if self.is_flowing(at_s):
             copy.close(self.last_s, Outcome.OK)
         else:
             copy.max_gap_s = max(self.max_gap_s, at_s - self.last_s)

@@ -58,7 +58,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Set two runs, ceilings or grids side by side, with confidence intervals."""
-    from reports.analysis.compare.changes import ChangeVerdict
+    from reports.analysis.compare.verdict import ChangeVerdict
     from reports.documents.comparison import comparison_document
     from telemetry.results import Verdict
     from telemetry.units import parse_share

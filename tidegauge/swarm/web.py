@@ -3,6 +3,7 @@
 import importlib.resources
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,35 @@ import msgspec
 from flask import Response, current_app, jsonify, request
 from gevent.lock import Semaphore
 from gevent.pywsgi import WSGIServer
-from locust.stats import stats_history
+from locust.stats import RequestStats, stats_history
 from locust.web import WebUI
 
 from dashboards import guard, locust_tabs
+from dashboards.alarms import alarms
 from dashboards.live import LiveStats
 from loadgen import plan
 from loadgen.swarm.master import Master, tell
+from loadgen.target import shown_url
+from reports.blocks import Text
 from telemetry.errors import BadInput
 from telemetry.journal import JournalReader
 from telemetry.records import Batch
 from telemetry.slo import parse_slo
-from tidegauge.workflows.ui.form import UiSettings
+from tidegauge.workflows.ui.form import UiSettings, in_form_words
 
-_SCRIPT = importlib.resources.files("dashboards").joinpath("static/locust.js")
+_OUR_HEAD = (
+    b'<link rel="stylesheet" href="tidegauge/locust.css"><script type="module" src="tidegauge/locust.js"></script>'
+)
+
+
+class _StatsOnTheClock(RequestStats):
+    """Locust counts its current rates back from the last request that ended, so they stand still in a hang."""
+
+    is_running = False
+
+    @property
+    def last_request_timestamp(self) -> float | None:
+        return time.time() if self.is_running else self.total.last_request_timestamp
 
 
 class Ui(WebUI):
@@ -33,25 +49,31 @@ class Ui(WebUI):
         self._asking = Semaphore()
         self._stats = LiveStats()
         self._scrapes: JournalReader | None = None
+        self._timer: gevent.Greenlet | None = None
         environment = master.environment
         environment.host = settings.target
-        assert environment.parsed_options
-        environment.parsed_options.num_users = environment.parsed_options.spawn_rate = settings.users
+        environment.stats = self._locust_stats = _StatsOnTheClock()
         super().__init__(environment, settings.host, settings.port, delayed_start=True)
         assert self.app
         self.app.debug = False
-        self.app.jinja_env.policies["json.dumps_kwargs"] = {}  # keeps our fields in their order
         self.app.after_request_funcs.clear()  # Locust's CORS, which lets any site in
         self.app.before_request(self._before)
         self.app.after_request(self._after)
         self.app.add_url_rule("/tidegauge/state", view_func=self._state)
-        self.app.add_url_rule("/tidegauge/locust.js", view_func=self._script)
+        self.app.add_url_rule("/tidegauge/<any('locust.js', 'locust-form.js', 'locust.css'):name>", view_func=_static)
         environment.events.test_start.add_listener(self._follow_run)
+        environment.events.test_stop.add_listener(self._end_run)
 
     def update_template_args(self) -> None:
         WebUI.update_template_args(self)
+        run = self._master.collector.run
+        ours = {
+            "fields": msgspec.to_builtins(self._settings.fields),
+            "run_id": self._stats.run and self._stats.run.run_id,
+            "load_model": run and run.assignment.plan.model,
+        }
         self.template_args |= locust_tabs.template_arguments()
-        self.template_args |= {"extra_options": self._settings.fields, "missing_host_warning": False}
+        self.template_args |= {"extra_options": {}, "missing_host_warning": False, "tidegauge": ours}
 
     def open_when_ready(self, workers: int) -> None:
         while len(self._master.collector.ready_workers()) < workers:
@@ -76,54 +98,82 @@ class Ui(WebUI):
             return Response(refused[1], refused[0], guard.CHALLENGE, mimetype="text/plain")
         if request.path == "/stats/requests":  # a cached state from before the start would stop the page polling
             current_app.view_functions[str(request.endpoint)].clear_cache()  # type: ignore[union-attr]
-        if request.path != "/swarm" or request.method != "POST":
-            return None
+        return self._swarm() if request.path == "/swarm" and request.method == "POST" else None
+
+    def _swarm(self) -> Response:
+        """In place of Locust's own, which knows only users. The command has acted by the time that it answers."""
         with self._asking:
+            was_running = self._master.collector.run is not None
             tell(plan.Asked(request.form.to_dict()))
-            error = self._master.answers.get().error
-        if error:
-            return jsonify({"success": False, "message": error, "host": self.environment.host})
-        for name, field in self._settings.fields.items():
-            field["default_value"] = request.form.get(name, field["default_value"])
-        return None
+            answer = self._master.answers.get()
+        if error := answer.error or (not was_running and not self._master.collector.run and self._last_error):
+            return jsonify(success=False, message=error, host=self.environment.host)
+        self.environment.host = answer.target
+        for field in self._settings.fields:
+            value = request.form.get(field.name, field.value)
+            field.value = " ".join(map(shown_url, value.split())) if field.name in ("host", "replicas") else value
+        if was_running and answer.run_time_s:  # a script may give a live run a new end
+            self._cancel_timer()
+            self._timer = gevent.spawn_later(answer.run_time_s, self._master.finish)
+        run_time = {"run_time": round(answer.run_time_s)} if answer.run_time_s else {}
+        return jsonify(success=True, message="Swarming started", host=answer.target, **run_time)
+
+    @property
+    def _last_error(self) -> str:
+        return in_form_words(self._master.last_error or "")
 
     def _after(self, response: Response) -> Response:
         response.headers.update(guard.SAFETY_HEADERS)
         if response.status_code == 200 and request.path == "/":
-            script = b'<script type="module" src="tidegauge/locust.js"></script></body>'
-            response.set_data(response.get_data().replace(b"</body>", script))
+            response.set_data(response.get_data().replace(b"</head>", _OUR_HEAD + b"</head>"))
         elif response.status_code == 200 and request.path == "/stats/requests":
             extended = locust_tabs.extended_stats(self._current_stats())
             return jsonify(json.loads(response.get_data()) | {"extended_stats": extended})
         return response
 
-    def _script(self) -> Response:
-        return Response(_SCRIPT.read_text(), mimetype="text/javascript")
-
     def _state(self) -> Response:
-        stats, run = self._current_stats(), self._master.collector.run
+        stats = self._current_stats()
         hint = "No target yet: type one under Host, or choose a simulator." if not self.environment.host else ""
         simulated = "Simulated: these figures are not from real hardware." if stats.run and stats.run.simulated else ""
+        found = [Text(f"The run broke off. {self._last_error}", "bad")] * bool(self._last_error) + list(alarms(stats))
         return jsonify(
             dashboard_port=self._settings.dashboard_port,
             run_id=stats.run and stats.run.run_id,
-            running=run is not None,
+            running=self._master.collector.run is not None,
             hint=simulated if stats.run else hint,
-            warning=self._master.last_error or locust_tabs.warning(stats),
+            warning=" ".join(alarm.text for alarm in found),
+            alarms=[{"text": alarm.text, "tone": alarm.tone} for alarm in found],
+            status=locust_tabs.status(stats),
         )
 
     def _follow_run(self, **_: Any) -> None:
         assert self._master.collector.run
         start = self._master.collector.run.start
         self._stats = LiveStats(list(map(parse_slo, start.run.known_settings.slo)))
-        self._stats.run = start.run
+        self._stats.add(Batch(run=start.run))
         self._scrapes = JournalReader(Path(start.journal.replace(".main.jsonl", ".scraper.jsonl")))
         self._master.collector.on_batch = lambda batch: self._stats.add(msgspec.json.decode(batch, type=Batch))
+        self.environment.locustfile, self._locust_stats.is_running = start.run.scenario, True
+
+    def _end_run(self, **_: Any) -> None:
+        self._locust_stats.is_running = False
+        self._cancel_timer()
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.kill(block=False)
 
     def _current_stats(self) -> LiveStats:
-        for batch in self._scrapes.batches() if self._scrapes else ():
-            self._stats.add(batch)
+        if run := self._master.collector.run:
+            for batch in self._scrapes.batches() if self._scrapes else ():
+                self._stats.add(batch)
+            self._stats.now_s = run.timeline.now()  # even if no worker is heard
         return self._stats
+
+
+def _static(name: str) -> Response:
+    text = importlib.resources.files("dashboards").joinpath(f"static/{name}").read_text()
+    return Response(text, mimetype="text/css" if name.endswith(".css") else "text/javascript")
 
 
 def add_web_ui(master: Master, settings: str, workers: int) -> None:

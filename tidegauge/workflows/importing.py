@@ -21,13 +21,13 @@ from telemetry.importers.prometheus import Backfill
 from telemetry.importers.prometheus_api import TOKEN_VARIABLES, Prometheus
 from telemetry.importers.staging import ImportTally, Options
 from telemetry.importers.table_rows import parse_mapping
+from telemetry.moments import parse_span
 from telemetry.records import Run, RunSource, RunStatus, ServerProtocol
 from telemetry.results import Imported, ImportedFile
 from telemetry.store.access import find_run, writing
 from telemetry.store.archive import is_archive, load_archive
 from telemetry.store.db import Db, in_memory
 from telemetry.store.labels import save_labels
-from tidegauge.workflows.moments import parse_span
 from tidegauge.workflows.runs import new_run, parse_tags
 from tidegauge.workflows.targets import target_url
 

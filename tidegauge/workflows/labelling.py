@@ -13,6 +13,7 @@ from telemetry.figures.clients import usage_by_client
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
 from telemetry.figures.summary import run_listing
+from telemetry.moments import parse_moment, parse_span
 from telemetry.privacy import client_of, recorder_salt
 from telemetry.records import Run, RunStatus
 from telemetry.results import ListedRun, Usage
@@ -21,7 +22,6 @@ from telemetry.store.access import find_run, list_runs, peek_runs, reading, writ
 from telemetry.store.db import Db
 from telemetry.store.pruning import drop_run
 from telemetry.units import iso
-from tidegauge.workflows.moments import parse_moment, parse_span
 from tidegauge.workflows.runs import parse_tags
 
 _MOST_NAME_CHARS, _MOST_NOTE_CHARS = 100, 500

@@ -13,12 +13,12 @@ from reports.charts.panels import event_marks, run_charts
 from telemetry.errors import CannotMeasure
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import Series, extent, noted_events
+from telemetry.moments import parse_span
 from telemetry.records import Run
 from telemetry.slo import parse_slo
 from telemetry.store.access import find_run, list_runs, reading, reading_run
 from telemetry.store.db import Db, SqlRow
 from telemetry.store.query import read_only_query
-from tidegauge.workflows.moments import parse_span
 
 
 def read_report(

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reports.analysis.capacity.results import MOST_OPEN_SHARE, Level, Step, StepReason
-from reports.analysis.verdicts import judge_slo, worst_of
+from reports.analysis.slo_verdict import worst_of
+from reports.analysis.verdicts import judge_slo
 from telemetry.figures.generator import generator_figures
 from telemetry.figures.outages import HUNG_S
 from telemetry.figures.scope import Scope

@@ -9,10 +9,10 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from typing import TypeVar
 
 from reports.analysis.capacity.results import Ceiling
+from reports.analysis.compare.verdict import ChangeVerdict
 from reports.analysis.statistics import Estimate, block_bootstrap, margin, pooled_percentile
 from telemetry.figures.outages import Outage
 from telemetry.figures.time_blocks import Histograms, TimeBlocks
@@ -36,18 +36,6 @@ CONFIDENCE = 0.99  # each, so that the verdict over all of them raises under 5% 
 _FEWEST_BEYOND_PERCENTILE = 5
 _LEAST_MS = 1e-3  # so that a timing of zero has a logarithm
 _LARGEST_LOG = 100  # so that an interval's edge stays a finite number
-
-
-class ChangeVerdict(StrEnum):
-    WORSE = "worse"
-    BETTER = "better"
-    SAME = "same"
-    UNKNOWN = "unknown"
-    CREEPING = "creeping"  # only over many nights
-
-    @classmethod
-    def of_real_change(cls, metric: Metric, change: float) -> "ChangeVerdict":
-        return cls.BETTER if metric.is_improved_by(change) else cls.WORSE
 
 
 @dataclass

@@ -7,7 +7,6 @@ from reports.analysis.capacity.results import Ceiling, Step
 from reports.analysis.capacity.stored import stored_ceiling
 from reports.analysis.compare.changes import (
     Change,
-    ChangeVerdict,
     ceiling_change,
     changes,
     downtime_change,
@@ -15,6 +14,7 @@ from reports.analysis.compare.changes import (
     overall_of_all,
     repeated_change,
 )
+from reports.analysis.compare.verdict import ChangeVerdict
 from reports.analysis.grid import Grid, stored_grid
 from telemetry.errors import BadInput
 from telemetry.figures.generator import generator_figures
@@ -41,7 +41,12 @@ WORKLOAD = (
     "scenario", "load_model", "users", "rate", "arrivals", "prompt_tokens", "output_tokens", "mix", "stages",
     "extra_body", "trace_checksum", "speed", "copies", "steps",
 )  # fmt: skip
-ADDED_WORKLOAD = ("api", "no_stream", "locust_option")  # apart, since a night's history is keyed by the list above
+ADDED_WORKLOAD = (
+    "api",
+    "no_stream",
+    "locust_option",
+    "load_changes",
+)  # apart, since a night's history is keyed by the list above
 _COMPARED_BY_KIND = (*(timing.percentile(50) for timing in (LATENCY, TTFT, TPOT)), ERROR_SHARE)
 _MOST_KINDS, _SAME_CACHED_SHARE = 10, 0.05
 _UNREMARKABLE = {"name", "notes", "tag", "duration", "warmup", "timeout", "grace"}  # or shown under another key

@@ -20,7 +20,7 @@ from loadgen.processes import LocustProcesses, error_of
 from loadgen.target import replica_key
 from telemetry.errors import TidegaugeError
 from telemetry.journal import SCRAPER, JournalReader, JournalWriter, journal_path
-from telemetry.records import Batch, RunSource
+from telemetry.records import Batch, RunSource, RunStatus
 from tidegauge.workflows.load_tests.planning import GRACE_S, Planned
 from tidegauge.workflows.load_tests.refusals import Refusals, unlisted_model
 from tidegauge.workflows.load_tests.workers import start_locust
@@ -76,7 +76,7 @@ class LoadTest:
     ) -> None:
         self.planned, self.store, self.processes = planned, store, processes
         self.run = planned.new_run(source)
-        self.stats = LiveStats(planned.slos)
+        self.stats = LiveStats()
         self.view = TerminalView(self.stats, planned.plan.duration_s, planned.plan.requests)
         self.interrupts = interrupts or Interrupts()
         self.error: TidegaugeError | None = None
@@ -113,7 +113,7 @@ class LoadTest:
             self.stats.add(batch)
             if refused := self._refusals.error_after(batch.requests, is_ending=ended is not None):
                 self.error = refused
-                self.processes.send(Stop(0))
+                self.processes.send(Stop(0, RunStatus.INTERRUPTED, str(refused)))
         if ended:
             self.over = True
             self.error = self.error or (error_of(ended) if ended.error else None)

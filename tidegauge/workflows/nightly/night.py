@@ -8,8 +8,8 @@ from pathlib import Path
 
 from dashboards.terminal import warn
 from reports.analysis.nights import JobResult, Night, against_history
+from reports.analysis.slo_verdict import worst_of
 from reports.analysis.trends import NightRecord, stored_nights
-from reports.analysis.verdicts import worst_of
 from reports.to_json import to_json
 from telemetry.errors import BadInput, CannotMeasure, StoreUnavailable, TidegaugeError, suggestion
 from telemetry.journal import JournalWriter, journal_path

@@ -1,4 +1,7 @@
-"""The web UI's start form: its fields, and the Load that a filled-in one means."""
+"""The web UI's form: its fields, and the Load that a filled-in one means.
+
+Our page says with `intent` whether it means to start a run or to edit one. A script does not, and may leave fields out.
+"""
 
 import dataclasses
 import math
@@ -7,14 +10,49 @@ from typing import Any
 
 import msgspec
 
-from loadgen.scenario import BUILT_IN
+from loadgen.scenario import BUILT_IN, load_scenario
 from loadgen.target import shown_url
 from telemetry.errors import BadInput, suggestion
 from telemetry.units import parse_duration_s
 from tidegauge.load import Load
 
+Form = dict[str, str]
 SIMULATORS = ("none", "gb10", "fpga")
+LABELS = {
+    "scenario": "Scenario",
+    "host": "Host",
+    "simulator": "Simulator",
+    "user_count": "Number of users",
+    "rate": "Rate",
+    "spawn_rate": "Ramp up",
+    "run_time": "Run time",
+    "slo": "SLO",
+    "run_name": "Run name",
+    "replicas": "Replicas",
+}
+_FIELDS_OF_FLAGS = {
+    "--target": "host",
+    "--users": "user_count",
+    "--rate": "rate",
+    "--duration": "run_time",
+    "--slo": "slo",
+    "--name": "run_name",
+    "--replica": "replicas",
+}
+_FLAG = re.compile(r"(?<![\w'-])--[a-z-]+")
 _LARGEST = 1_000_000
+_NO_TRACE: dict[str, Any] = {
+    name: getattr(Load, name)
+    for name in ("trace", "from_run", "speed", "copies", "trace_from", "trace_to", "loop", "max_pause")
+}
+
+
+class Field(msgspec.Struct):
+    name: str
+    label: str
+    value: str
+    help: str
+    choices: list[str] | None = None
 
 
 class UiSettings(msgspec.Struct):
@@ -22,8 +60,7 @@ class UiSettings(msgspec.Struct):
     port: int
     dashboard_port: int
     target: str
-    users: int
-    fields: dict[str, dict[str, Any]]
+    fields: list[Field]
 
 
 def _scenarios(base: Load) -> list[str]:
@@ -31,59 +68,74 @@ def _scenarios(base: Load) -> list[str]:
     return list(dict.fromkeys([base.scenario, *(name for name in BUILT_IN if name != "replay")]))
 
 
-def form_fields(base: Load) -> dict[str, dict[str, Any]]:
-    def field(value: object, help_text: str, choices: list[str] | None = None) -> dict[str, Any]:
-        return {"default_value": str(value or ""), "help_text": help_text, "choices": choices}
-
-    return {
-        "scenario": field(base.scenario, "", _scenarios(base)),
-        **({} if base.target else {"simulator": field("none", "start one and use it as the host", list(SIMULATORS))}),
-        "rate": field(base.rate, "arrivals a second, instead of users"),
-        "replicas": field(" ".join(map(shown_url, base.replica)), "each one's own URL, to scrape"),
-        "slo": field(", ".join(base.slo), "such as ttft.p95<500ms, errors<1%"),
-        "run_name": field(base.name, ""),
-    }
+def sets_own_load(base: Load) -> bool:
+    return base.scenario == "replay" or bool(load_scenario(base.scenario)[0].stages)
 
 
-def load_from_form(base: Load, form: dict[str, str]) -> Load:
-    """A field that a script leaves out keeps its value from the command line."""
-    form = {name: field["default_value"] for name, field in form_fields(base).items()} | form
+def form_fields(base: Load) -> list[Field]:
+    """The most important first."""
+
+    def field(name: str, value: object, help_text: str = "", choices: list[str] | None = None) -> Field:
+        return Field(name, LABELS[name], str(value or ""), help_text, choices)
+
+    is_own = sets_own_load(base)
+    users = base.users or (None if base.rate or is_own else 1)
+    own = f" Leave this and Rate empty to follow the {'trace' if base.scenario == 'replay' else 'stages'} of the file."
+    return [
+        field("scenario", base.scenario, "", _scenarios(base)),
+        field("host", shown_url(base.target), "The server's URL, such as http://gb10:8000 or ws://fpga:8090."),
+        *[field("simulator", "none", "Starts one, and uses it as the host.", list(SIMULATORS))] * (not base.target),
+        field("user_count", users, f"Each waits for its reply.{own * is_own}"),
+        field("rate", base.rate, "Arrivals a second, instead of users."),
+        field("spawn_rate", "", "Users added a second. If empty, all start at once."),
+        field("run_time", base.duration, "Such as 20s, 3m or 1h20m. If empty, it has no time limit."),
+        field("slo", ", ".join(base.slo), "Such as ttft.p95<500ms, errors<1%"),
+        field("run_name", base.name),
+        field("replicas", " ".join(map(shown_url, base.replica)), "Each one's own URL, to read its metrics."),
+    ]
+
+
+def load_from_form(base: Load, form: Form) -> Load:
+    """`form` has every field."""
     if form["scenario"] not in _scenarios(base):
         raise BadInput(f"There is no scenario '{form['scenario']}'. {suggestion(form['scenario'], _scenarios(base))}")
-    users = _number(form.get("user_count", ""), "Number of users")
-    _number(form.get("spawn_rate", ""), "Ramp up")
-    if not form["user_count"].strip().isdecimal():
+    is_from_page, host, run_time = "intent" in form, form["host"].strip(), form["run_time"].strip()
+    rate = number_in(form, "rate")
+    # Locust's own API makes a script give some users, even where they mean nothing.
+    has_users = not rate and (is_from_page or form["scenario"] != "replay" or base.users)
+    users = number_in(form, "user_count") if has_users else None
+    if users and users != int(users):
         raise BadInput("Number of users must be a whole number.")
-    if (run_time := form.get("run_time")) and not re.fullmatch(r"\d+|(\d+h)?(\d+m)?(\d+s)?", run_time):
-        raise BadInput("Run time: write it like 20s, 3m or 1h20m.")
-    rate = _number(form["rate"], "Rate") if form["rate"].strip() else None
-    host = form.get("host", "").strip()
-    on_own_clock = form["scenario"] == "replay" and not rate and not base.users
+    if run_time:
+        parse_duration_s(run_time, LABELS["run_time"])
     return dataclasses.replace(
         base,
         scenario=form["scenario"],
         target=base.target if host in ("", shown_url(base.target)) else host,
-        users=None if rate or on_own_clock else int(users),
+        users=None if users is None else int(users),
         rate=rate,
-        duration=parse_duration_s(run_time, "Run time") if run_time else base.duration,
+        duration=run_time or (None if is_from_page else base.duration),
         replica=form["replicas"].replace(",", " ").split(),
-        slo=[rule for rule in re.split("[,;]", form["slo"]) if rule.strip()],
+        slo=[rule for part in re.split("[,;]", form["slo"]) if (rule := part.strip(" '\""))],
         name=form["run_name"].strip() or None,
         **({} if form["scenario"] == "replay" else _NO_TRACE),
     )
 
 
-_NO_TRACE: dict[str, Any] = {
-    name: getattr(Load, name)
-    for name in ("trace", "from_run", "speed", "copies", "trace_from", "trace_to", "loop", "max_pause")
-}
-
-
-def _number(text: str, label: str) -> float:
+def number_in(form: Form, name: str) -> float | None:
+    if not (text := form[name].strip()):
+        return None
     try:
         value = float(text)
     except ValueError:
         value = math.nan
     if not 0 < value <= _LARGEST:
-        raise BadInput(f"{label} must be a number above 0 and at most {_LARGEST:,}, not '{text[:20]}'.")
+        raise BadInput(f"{LABELS[name]} must be a number above 0 and at most {_LARGEST:,}, not '{text[:20]}'.")
     return value
+
+
+def in_form_words(message: str) -> str:
+    """A message that was written for the command line."""
+    message = re.sub(r"(?<=--users) N\b|(?<=--rate) R\b|, in quotes", "", message)
+    message = _FLAG.sub(lambda flag: LABELS.get(_FIELDS_OF_FLAGS.get(flag[0], ""), flag[0]), message)
+    return message + " Flags and variables are given to the 'tidegauge ui' command." * bool(_FLAG.search(message))

@@ -17,30 +17,43 @@ from loadgen.sim.addresses import Addresses
 from loadgen.sim.host import simulator
 from loadgen.target import shown_url
 from loadgen.traffic.arrivals import Stage
+from reports.documents.ceiling import load_words
 from telemetry.errors import BadInput, TidegaugeError
 from telemetry.records import LoadModel, RunSource
 from telemetry.store.access import check_store, writing
+from telemetry.units import parse_duration_s
 from tidegauge.load import Load
 from tidegauge.workflows.load_tests.load_test import POLL_S, Interrupts, LoadTest, get_ready
 from tidegauge.workflows.load_tests.planning import plan_load
 from tidegauge.workflows.load_tests.workers import start_locust
 from tidegauge.workflows.targets import with_named_target
-from tidegauge.workflows.ui.form import SIMULATORS, UiSettings, form_fields, load_from_form
+from tidegauge.workflows.ui.form import (
+    LABELS,
+    SIMULATORS,
+    Form,
+    UiSettings,
+    form_fields,
+    in_form_words,
+    load_from_form,
+    number_in,
+    sets_own_load,
+)
+
+_FIXED_FOR_A_RUN = ("scenario", "host", "simulator", "slo", "run_name", "replicas")
 
 
 def serve_ui(base: Load, store: Path, host: str, port: int, dashboard_port: int) -> None:
     check_listening(host)
     base = dataclasses.replace(with_named_target(base, RunSource.RUN), duration=base.duration)
-    trial = dataclasses.replace(
-        base, target=base.target or "http://127.0.0.1", users=base.users or (None if base.rate else 1)
-    )
+    users = base.users or (None if base.rate or sets_own_load(base) else 1)
+    trial = dataclasses.replace(base, target=base.target or "http://127.0.0.1", users=users)
     planned = plan_load(trial, open_ended=True)
     if base.target:
         preflight(planned.plan.target)
     check_store(store)
     with ExitStack() as stack:
         dashboard_port = stack.enter_context(_dashboard(store, host, dashboard_port))
-        settings = UiSettings(host, port, dashboard_port, shown_url(base.target), base.users or 1, form_fields(base))
+        settings = UiSettings(host, port, dashboard_port, shown_url(base.target), form_fields(base))
         processes = stack.enter_context(start_locust(base, None, msgspec.json.encode(settings).decode()))
         UiController(base, store, processes, stack).serve(settings)
 
@@ -59,6 +72,8 @@ class UiController:
         self._simulators: dict[str, Addresses] = {}
         self._interrupts = Interrupts()
         self._load_test: LoadTest | None = None
+        self._form: Form = {}  # as the live run has it
+        self._defaults = {"simulator": "none"} | {field.name: field.value for field in form_fields(base)}
         self._during_run = lifetime.enter_context(ExitStack())
 
     def serve(self, settings: UiSettings) -> None:
@@ -73,7 +88,7 @@ class UiController:
                     f"{site}:{settings.dashboard_port}\nCtrl-C ends both."
                 )
             elif isinstance(notice, plan.Asked):
-                self._processes.send(plan.Answer(self._answer(notice.form)))
+                self._processes.send(self._answer(notice.form))
             if ended and (self._processes.master_died or not self._load_test):
                 raise error_of(ended)
             if self._load_test:
@@ -81,42 +96,68 @@ class UiController:
                 if ended:
                     self._store_run(self._load_test)
 
-    def _answer(self, form: dict[str, str]) -> str | None:
+    def _answer(self, given: Form) -> plan.Answer:
         try:
-            load = self._with_target(load_from_form(self._base, form), form.get("simulator", "none"))
-            raise_file_limit((load.users or 0) // (load.workers + load.remote_workers) if load.workers else 0)
-            self._change(self._load_test, load) if self._load_test else self._start(load)
+            self._check_intent(given)
+            load_test = self._edit(self._load_test, given) if self._load_test else self._start(self._defaults | given)
         except TidegaugeError as error:
-            return str(error)
-        return None
+            return plan.Answer(in_form_words(str(error)))
+        run_time = given.get("run_time", "").strip()
+        return plan.Answer(None, load_test.run.target or "", parse_duration_s(run_time or 0, "") or None)
 
-    def _with_target(self, load: Load, kind: str) -> Load:
-        if kind in SIMULATORS[1:]:
-            if kind not in self._simulators:
-                self._simulators[kind] = self._lifetime.enter_context(simulator(kind))
-            addresses = self._simulators[kind]
-            return dataclasses.replace(load, target=addresses.target, replica=addresses.replicas)
-        if not load.target and self._load_test:
-            return dataclasses.replace(load, target=self._load_test.planned.load.target)
-        if not load.target:
-            raise BadInput("There is no default target. Type one under Host, or choose a simulator.")
-        return load
+    def _check_intent(self, given: Form) -> None:
+        """The page may be in a tab that has not seen what another did."""
+        run = self._load_test and self._load_test.run
+        if run and given.get("intent") == "start":
+            raise BadInput(f"The run {run.title} is already going. Reload this page to see it, or to stop it.")
+        if given.get("intent") == "edit" and given.get("run_id") != (run and run.run_id):
+            raise BadInput("That run has ended. Reload this page.")
 
-    def _start(self, load: Load) -> None:
-        planned = plan_load(load, open_ended=True)
+    def _load(self, form: Form) -> Load:
+        load, kind = load_from_form(self._base, form), form["simulator"]
+        raise_file_limit((load.users or 0) // (load.workers + load.remote_workers) if load.workers else 0)
+        if kind not in SIMULATORS:
+            raise BadInput(f"There is no simulator '{kind}'. Choose from {', '.join(SIMULATORS)}.")
+        if kind == SIMULATORS[0]:
+            if not load.target:
+                raise BadInput("There is no default target. Type one under Host, or choose a simulator.")
+            return load
+        if load.target not in (self._base.target, *(own.target for own in self._simulators.values())):
+            raise BadInput("Both a Host and a Simulator are given. Clear the Host, or choose no simulator.")
+        if kind not in self._simulators:
+            self._simulators[kind] = self._lifetime.enter_context(simulator(kind))
+        return dataclasses.replace(load, target=self._simulators[kind].target, replica=self._simulators[kind].replicas)
+
+    def _start(self, form: Form) -> LoadTest:
+        planned = plan_load(self._load(form), open_ended=True)
+        if users := planned.load.users:
+            planned.plan.stages = _ramp(0, users, form)
         get_ready(planned, self._store, self._processes)
         load_test = LoadTest(planned, self._store, self._processes, RunSource.RUN, self._interrupts)
-        if planned.plan.model == LoadModel.USERS:
-            planned.plan.stages = [Stage(0, 0)]  # Locust's own start gives the ramp
         self._during_run.enter_context(load_test.started(show=False))
-        self._load_test = load_test
+        self._load_test, self._form = load_test, form
         say(f"Run {load_test.run.run_id} started.")
+        return load_test
 
-    def _change(self, load_test: LoadTest, load: Load) -> None:
-        if bool(load.rate) != bool(load_test.planned.load.rate):
-            raise BadInput("A run keeps to users or to a rate. Stop it to switch.")
-        if load.rate:
-            self._processes.send(plan.SetLevel([Stage(load.rate, load.rate)]))
+    def _edit(self, load_test: LoadTest, given: Form) -> LoadTest:
+        model, allowed = load_test.planned.plan.model, {"host": ("", load_test.run.target)}
+        for name in (name for name in _FIXED_FOR_A_RUN if name in given):
+            if given[name] not in (self._form[name], *allowed.get(name, ())):
+                raise BadInput(f"{LABELS[name]} cannot change while a run goes on. Stop it, and start another.")
+        form = self._form | given | {"host": self._form["host"]}
+        load = self._load(form)
+        if model is LoadModel.TRACE:
+            raise BadInput("This run keeps to its trace's own times. Stop it to set a load.")
+        if not (level := load.rate if model is LoadModel.RATE else load.users):
+            if load.rate or load.users:
+                raise BadInput("A run keeps to users or to a rate. Stop it to switch.")
+            raise BadInput(f"Fill in {LABELS['rate' if model is LoadModel.RATE else 'user_count']}.")
+        earlier = number_in(self._form, "rate" if model is LoadModel.RATE else "user_count")
+        stages = [Stage(level, level)] if model is LoadModel.RATE else _ramp(earlier or level, level, form)
+        if level != earlier:
+            self._processes.send(plan.SetLevel(stages, load_words(level, model)))
+        self._form = form
+        return load_test
 
     def _store_run(self, load_test: LoadTest) -> None:
         self._during_run.close()
@@ -128,3 +169,10 @@ class UiController:
             warn(f"{error} The run is safe in its journal.")
         if load_test.error:
             warn(str(load_test.error))
+
+
+def _ramp(users_now: float, users: float, form: Form) -> list[Stage]:
+    """As in Locust, the first of the added users start at once."""
+    per_s = number_in(form, "spawn_rate") or users
+    start = min(users_now + per_s, users)
+    return [Stage(start, users, (users - start) / per_s)] * (start < users) + [Stage(users, users)]

@@ -73,8 +73,8 @@ def _counting_steadily(context: CheckContext, still: Sequence[_Freeze]) -> set[s
     """The replicas whose count of tokens otherwise rises from one reading to the next while they are at work."""
     rows = context.db.tuples(
         f"""SELECT replica, count(*) FILTER (is_moving), count(*) FROM (
-                SELECT replica, running, output_tokens * lag(output_tokens) OVER (PARTITION BY replica ORDER BY at_s) > 0
-                    AS is_moving FROM {context.growth})
+                SELECT replica, running, output_tokens * lag(output_tokens) OVER w > 0 AS is_moving
+                FROM {context.growth} WINDOW w AS (PARTITION BY replica ORDER BY at_s))
             WHERE running >= 1 GROUP BY replica"""
     )
     return {
