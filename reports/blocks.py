@@ -9,10 +9,34 @@ from reports.charts.data import ChartData
 Tone = Literal["good", "bad", "warn", "plain"]
 
 
+class SpanText(str):
+    """Text about a span of time. In HTML it is a link that zooms there."""
+
+    start_s: float
+    end_s: float
+
+    def __new__(cls, text: str, start_s: float, end_s: float) -> "SpanText":
+        made = super().__new__(cls, text)
+        made.start_s, made.end_s = start_s, end_s
+        return made
+
+
+class TonedText(str):
+    """A table's cell that HTML shows in colour."""
+
+    tone: Tone
+
+    def __new__(cls, text: str, tone: Tone) -> "TonedText":
+        made = super().__new__(cls, text)
+        made.tone = tone
+        return made
+
+
 @dataclass
 class Heading:
     text: str
     level: int = 2
+    is_for_charts: bool = False  # so it is left out where they are
 
 
 @dataclass
@@ -20,6 +44,7 @@ class Text:
     text: str
     tone: Tone = "plain"
     label: str | None = None  # a bold lead-in
+    href: str | None = None
 
 
 @dataclass
@@ -51,10 +76,25 @@ class Code:
 class Chart:
     title: str
     data: ChartData
-    svg: str | None = None  # if it was drawn ahead of its page
 
 
-Block = Heading | Text | Bullets | Table | Code | Chart | Link
+@dataclass
+class Tile:
+    label: str
+    value: str
+    tone: Tone = "plain"
+    note: str = ""
+    href: str | None = None
+
+
+@dataclass
+class Tiles:
+    """Headline figures. They repeat what follows, so only HTML shows them."""
+
+    tiles: list[Tile]
+
+
+Block = Heading | Text | Bullets | Table | Code | Chart | Link | Tiles
 
 
 @dataclass
@@ -62,3 +102,4 @@ class Document:
     title: str
     subtitle: str = ""
     blocks: list[Block] = field(default_factory=list)
+    back: list[Link] = field(default_factory=list)  # the pages that an HTML page belongs to

@@ -1,4 +1,4 @@
-"""`--since` and `--until`."""
+"""`--since` and `--until`, and the same times as they are typed in the dashboard."""
 
 import time
 from datetime import UTC, tzinfo
@@ -9,11 +9,15 @@ from telemetry.units import parse_duration_s
 
 
 def parse_span(
-    since: str | None, until: str | None, start_s: float | None, zone: tzinfo = UTC
+    since: str | None,
+    until: str | None,
+    start_s: float | None,
+    zone: tzinfo = UTC,
+    names: tuple[str, str] = ("--since", "--until"),
 ) -> tuple[float | None, float | None]:
-    since_s, until_s = parse_moment(since, "--since", start_s, zone), parse_moment(until, "--until", start_s, zone)
+    since_s, until_s = parse_moment(since, names[0], start_s, zone), parse_moment(until, names[1], start_s, zone)
     if since_s is not None and until_s is not None and until_s <= since_s:
-        raise BadInput("--until must be later than --since.")
+        raise BadInput(f"{names[1]} must be later than {names[0]}.")
     return since_s, until_s
 
 

@@ -206,6 +206,11 @@ class Run(Record):
     def title(self) -> str:
         return self.name or self.run_id
 
+    @property
+    def began_s(self) -> float:
+        """When its traffic did. A log is imported long after."""
+        return self.started_at or self.created_at
+
 
 def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"

@@ -406,6 +406,16 @@ class Goodput(Struct):
     requests_per_s: float | None
 
 
+class HeatCell(Struct):
+    """The requests that were sent in one step of time, and took from `low_ms` to `high_ms`."""
+
+    start_s: float
+    low_ms: float
+    high_ms: float
+    requests: int
+    is_answered: bool
+
+
 class ListedRun(Struct):
     run: Run
     requests: int

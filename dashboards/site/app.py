@@ -3,44 +3,48 @@
 import asyncio
 import contextlib
 import importlib.resources
-import math
 import os
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from urllib.parse import urlencode
 
 import jinja2
 from aiohttp import web
 
 from dashboards import guard
-from dashboards.site import pages
+from dashboards.alarms import alarms
+from dashboards.site.ceilings import ceilings_page
+from dashboards.site.findings import KeptFindings
 from dashboards.site.live_runs import LiveRuns
 from dashboards.site.metrics import LiveMetrics
-from reports import words
+from dashboards.site.nights import nights_page
+from dashboards.site.overview import now_tile, overview_blocks
+from dashboards.site.page import ALL_RUNS, Page, run_link, run_url
+from dashboards.site.recent import RecentDays
+from dashboards.site.run_list import RunList
+from dashboards.site.run_page import Now, Selection, run_page
 from reports.analysis.compare.runs import compare_runs
 from reports.analysis.diagnosis.postmortem import diagnose
-from reports.blocks import Chart, Document, Text
-from reports.charts.data import Intervals
+from reports.analysis.trends import stored_nights
+from reports.blocks import Document, Link, Text
 from reports.documents.comparison import comparison_document
 from reports.documents.postmortem.document import postmortem_document
-from reports.render.html import templates
-from reports.render.svg import WIDTH_PX, to_svg
+from reports.render.html import charts_script, templates, vega_script
 from telemetry.errors import BadInput, TidegaugeError
-from telemetry.figures.scope import Scope
-from telemetry.files.times import EARLIEST_S, LATEST_S
 from telemetry.journal import journals_by_run
-from telemetry.records import Run
+from telemetry.moments import parse_span
+from telemetry.records import Run, RunStatus
 from telemetry.serving import Listener, until_stopped
-from telemetry.store.access import find_run, reading, reading_run
+from telemetry.store.access import find_run, list_runs, reading, reading_run
 from telemetry.store.db import Db, in_memory
 from telemetry.store.turns import POLL_S
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'"
 _SCRIPT = importlib.resources.files("dashboards").joinpath("static/dashboard.js")
-_NARROWEST_CHART_PX, _MOST_WIDTH_DIGITS = 300, 5
+_OVERVIEW_REFRESH_S = 3
 _NICENESS = 5  # a live run on this machine comes first
 
 
@@ -49,42 +53,45 @@ async def _guarded(request: web.Request, handler: Handler) -> web.StreamResponse
     if refused := guard.refusal(request.headers.get):
         return web.Response(status=refused[0], text=refused[1], headers=guard.CHALLENGE)
     response = await handler(request)
-    response.headers.update(guard.SAFETY_HEADERS | {"Content-Security-Policy": _POLICY, "Cache-Control": "no-store"})
+    response.headers.update(guard.SAFETY_HEADERS | {"Content-Security-Policy": _POLICY})
+    response.headers.setdefault("Cache-Control", "no-store")
     return response
 
 
 class Site:
     def __init__(self, store: Path) -> None:
-        self._store, self._metrics = store, LiveMetrics(LiveRuns(store))
+        self._store, self._live, self._kept, self._list = store, LiveRuns(store), KeptFindings(), RunList()
+        self._metrics = LiveMetrics(self._live)
         self._thread = ThreadPoolExecutor(1)  # one, since a process cannot open the store in two modes at once
-        self._verdicts: dict[tuple[str, str], str] = {}
+        self._vega = ThreadPoolExecutor(1).submit(vega_script)
         loaders = [jinja2.PackageLoader(package) for package in ("dashboards", "reports")]
         self._templates = templates().overlay(loader=jinja2.ChoiceLoader(loaders))
-        self._thread.submit(to_svg, Chart("", Intervals([])))  # its first chart is slow
         self.app = web.Application(middlewares=[_guarded])
-        self.app.router.add_get("/dashboard.js", self._script)
+        self.app.router.add_get("/{name:dashboard|charts|vega}.js", self._script)
         self.app.router.add_get("/metrics", self._prometheus)
+        self.app.router.add_get("/alarms", self._alarms)
         for path, page in {
-            "/": self._runs,
+            "/": self._front,
+            "/runs": self._runs,
             "/runs/{run}": self._run,
             "/runs/{run}/postmortem": self._postmortem,
             "/compare": self._compare,
-            "/ceilings": lambda request: self._whole_store(request, pages.ceilings_page),
-            "/nights": lambda request: self._whole_store(request, pages.nights_page),
+            "/ceilings": self._ceilings,
+            "/nights": self._nights,
         }.items():
             self.app.router.add_get(path, self._handler(page))
 
-    def _handler(self, page: Callable[[web.Request], str]) -> Handler:
+    def _handler(self, make: Callable[[web.Request], Page]) -> Handler:
         def respond(request: web.Request) -> web.Response:
             try:
-                return web.Response(text=page(request), content_type="text/html")
+                page, status = make(request), 200
             except TidegaugeError as error:
-                text = self._render(
-                    request, "site.html", Document("This page cannot be shown", "", [Text(str(error), "warn")])
-                )
-                return web.Response(
-                    text=text, content_type="text/html", status=404 if isinstance(error, BadInput) else 503
-                )
+                page = Page(Document("This page cannot be shown", "", [Text(str(error), "warn")], [ALL_RUNS]))
+                status = 404 if isinstance(error, BadInput) else 503
+            text = self._templates.get_template(page.template).render(
+                page=page, document=page.document, span_base=page.span_base, is_saved=False, **page.values
+            )
+            return web.Response(text=text, content_type="text/html", status=status)
 
         async def handle(request: web.Request) -> web.StreamResponse:
             response = asyncio.get_running_loop().run_in_executor(self._thread, respond, request)
@@ -93,78 +100,94 @@ class Site:
 
         return handle
 
-    def _render(self, request: web.Request, template: str, document: Document, **values: Any) -> str:
-        return self._templates.get_template(template).render(document=document, width_px=_width_px(request), **values)
+    def _whole_store(self) -> contextlib.AbstractContextManager[Db]:
+        is_empty = not self._store.exists() and not journals_by_run(self._store)
+        return contextlib.nullcontext(in_memory()) if is_empty else reading(self._store)
 
-    def _is_empty(self) -> bool:
-        return not self._store.exists() and not journals_by_run(self._store)
+    def _front(self, request: web.Request) -> Page:
+        if "q" in request.query:
+            return self._runs(request)
+        with self._whole_store() as db:
+            runs, nights, recent = (
+                list_runs(db),
+                stored_nights(db),
+                RecentDays(db, self._kept, "findings" in request.query),
+            )
+            with self._live.now() as live:
+                now = {run_id: now_tile(stats) for run_id, stats in live.items()}
+            document = Document("Overview", "", list(overview_blocks(db, runs, nights, now, recent)))
+            rows, total = self._list.rows(db, runs, nights, "", ())
+        values = {"rows": rows, "total": total, "search": ""}
+        return Page(document, "runs.html", _OVERVIEW_REFRESH_S, recent.is_pending, values=values)
 
-    def _runs(self, request: web.Request) -> str:
-        search, runs = request.query.get("q", ""), list[Run]()
-        if not self._is_empty():
-            with reading(self._store) as db:
-                runs = pages.matching_runs(db, search)
-                for run in runs[: pages.LISTED_RUNS]:
-                    if (run.run_id, run.status) not in self._verdicts:
-                        self._verdicts[run.run_id, run.status] = pages.verdict_cell(db, run)
-        shown = [
-            (run, words.moment(run.started_at or run.created_at), self._verdicts[run.run_id, run.status])
-            for run in runs[: pages.LISTED_RUNS]
-        ]
-        return self._render(request, "runs.html", Document("Runs"), runs=shown, total=len(runs), search=search)
+    def _runs(self, request: web.Request) -> Page:
+        search, ticked = request.query.get("q", ""), request.query.getall("run", [])
+        with self._whole_store() as db:
+            rows, total = self._list.rows(db, list_runs(db), stored_nights(db), search, ticked)
+        return Page(Document("Runs"), "runs.html", values={"rows": rows, "total": total, "search": search})
 
-    def _run(self, request: web.Request) -> str:
+    def _run(self, request: web.Request) -> Page:
         with reading_run(self._store, request.match_info["run"]) as (db, run):
-            scope = _selection(request, run)
-            document = pages.run_page(db, run, scope, "findings" in request.query, _width_px(request))
-        zoomed = scope != Scope.of(run)
-        selection = f"?from={scope.since_s or ''}&to={scope.until_s or ''}" if zoomed else ""
-        return self._render(request, "run.html", document, run=run, selection=selection)
+            with self._live.now() as live:
+                now = Now.of(live[run.run_id]) if run.status is RunStatus.RUNNING and run.run_id in live else None
+            return run_page(db, run, _selection(request, run), self._kept, "findings" in request.query, now)
 
-    def _postmortem(self, request: web.Request) -> str:
+    def _postmortem(self, request: web.Request) -> Page:
         with reading_run(self._store, request.match_info["run"]) as (db, run):
-            document = postmortem_document(diagnose(db, [run], _selection(request, run)))
-        return self._render(request, "site.html", document)
+            selection, url = _selection(request, run), run_url(run.run_id)
+            document = postmortem_document(diagnose(db, [run], selection.of(run)))
+        document.back = [ALL_RUNS, Link(f"The run {run.title}", url + selection.query)]
+        return Page(document, span_base=f"{url}?")
 
-    def _compare(self, request: web.Request) -> str:
+    def _compare(self, request: web.Request) -> Page:
         if len(chosen := request.query.getall("run", [])) != 2:
             raise BadInput("Tick exactly two runs in the list to compare them.")
+        is_swapped, query = "swap" in request.query, urlencode({"run": chosen}, doseq=True)
         with reading(self._store) as db:
-            a, b = sorted((find_run(db, reference) for reference in chosen), key=lambda run: run.created_at)
-            return self._render(request, "site.html", comparison_document(compare_runs(db, a, b)))
+            runs = sorted((find_run(db, name) for name in chosen), key=lambda run: (run.began_s, run.created_at))
+            a, b = reversed(runs) if is_swapped else runs
+            document = comparison_document(compare_runs(db, a, b))
+        swap = Link("Swap A and B", f"/compare?{query}{'&swap=1' * (not is_swapped)}")
+        document.back = [Link(ALL_RUNS.text, f"/runs?{query}"), run_link(a, "A: "), run_link(b, "B: "), swap]
+        return Page(document)
 
-    def _whole_store(self, request: web.Request, page: Callable[[Db], Document]) -> str:
-        with contextlib.nullcontext(in_memory()) if self._is_empty() else reading(self._store) as db:
-            document = page(db)
-        return self._render(request, "site.html", document)
+    def _ceilings(self, request: web.Request) -> Page:
+        with self._whole_store() as db:
+            return ceilings_page(db, RecentDays(db, self._kept, "findings" in request.query))
 
-    async def _script(self, _: web.Request) -> web.Response:
-        return web.Response(text=_SCRIPT.read_text(), content_type="text/javascript")
+    def _nights(self, request: web.Request) -> Page:
+        with self._whole_store() as db:
+            return nights_page(db, request.query.get("job"))
+
+    async def _script(self, request: web.Request) -> web.Response:
+        if (name := request.match_info["name"]) != "vega":
+            text = charts_script() if name == "charts" else _SCRIPT.read_text()
+            return web.Response(text=text, content_type="text/javascript")
+        text = await asyncio.wrap_future(self._vega)
+        return web.Response(text=text, content_type="text/javascript", headers={"Cache-Control": "max-age=3600"})
+
+    # These two read only journals, so neither a slow page nor a held store delays them.
+
+    async def _alarms(self, _: web.Request) -> web.Response:
+        def read() -> list[dict[str, str]]:
+            with self._live.now() as live:
+                return [
+                    {"run": stats.run.title, "href": run_url(run_id), "text": alarm.text, "tone": alarm.tone}
+                    for run_id, stats in live.items()
+                    for alarm in alarms(stats)
+                    if stats.run
+                ]
+
+        return web.json_response(await asyncio.to_thread(read))
 
     async def _prometheus(self, _: web.Request) -> web.Response:
-        page = await asyncio.get_running_loop().run_in_executor(self._thread, self._metrics.page)
+        page = await asyncio.to_thread(self._metrics.page)
         return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
-def _width_px(request: web.Request) -> int:
-    width = request.query.get("width") or request.cookies.get("width", "")
-    return (
-        min(max(int(width), _NARROWEST_CHART_PX), WIDTH_PX)
-        if width.isdecimal() and len(width) <= _MOST_WIDTH_DIGITS
-        else WIDTH_PX
-    )
-
-
-def _selection(request: web.Request, run: Run) -> Scope:
-    try:
-        edges = [float(text) if (text := request.query.get(name)) else None for name in ("from", "to")]
-    except ValueError:
-        edges = [math.nan]
-    if not all(edge is None or EARLIEST_S <= edge < LATEST_S for edge in edges) or (edges[0] or 0) >= (
-        edges[1] or math.inf
-    ):
-        raise BadInput("The address's 'from' and 'to' must be Unix times, in that order.")
-    return Scope.of(run).within(*edges)
+def _selection(request: web.Request, run: Run) -> Selection:
+    since, until = (request.query.get(name, "").strip() or None for name in ("from", "to"))
+    return Selection(*(edge and round(edge, 3) for edge in parse_span(since, until, run.began_s, names=("From", "To"))))
 
 
 def serve_dashboard(store: Path, host: str, port: int, ready: Callable[[int], None], as_child: bool = False) -> None:

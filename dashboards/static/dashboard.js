@@ -1,60 +1,115 @@
-// Dragging over a chart zooms, and a live run's page keeps itself fresh. The server draws everything.
-const width = document.querySelector("main").clientWidth - 32;
-document.cookie = `width=${width}; path=/; SameSite=Strict`;
-let drag = null;
+// Keeps a page fresh without disturbing its reader, fetches the span that they zoom to, and shows live runs' alarms.
+import { drawCharts } from "/charts.js";
 
-function plotOf(figure) {
-  const svg = figure.querySelector("svg");
-  const box = svg.getBoundingClientRect();
-  const scale = box.width / svg.viewBox.baseVal.width;
-  return { left: box.left + figure.dataset.left * scale, right: box.right - figure.dataset.right * scale };
-}
+const GIVE_UP_MS = 60_000;
+const ALARMS_EVERY_MS = 1000;
+const RETRY_MS = 3000;
+const [main, state, alarms] = ["main", "#state", "#alarms"].map((selector) => document.querySelector(selector));
+let timer = null;
+let latest = 0;
+let trouble = "";
 
-function edges(event) {
-  const { left, right } = plotOf(drag.figure);
-  return [drag.x, event.clientX].map((x) => Math.min(Math.max(x, left), right)).sort((a, b) => a - b);
-}
+const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
 
-document.addEventListener("pointerdown", (event) => {
-  const figure = event.target.closest("#run figure[data-from]");
-  if (!figure || event.button) return;
-  drag = { figure, x: event.clientX, band: figure.appendChild(document.createElement("div")) };
-  drag.band.className = "band";
-});
-
-document.addEventListener("pointermove", (event) => {
-  if (!drag) return;
-  const [from, to] = edges(event);
-  drag.band.style.left = `${from - drag.figure.getBoundingClientRect().left}px`;
-  drag.band.style.width = `${to - from}px`;
-});
-
-for (const ending of ["pointerup", "pointercancel"]) {
-  document.addEventListener(ending, (event) => {
-    if (!drag) return;
-    const [from, to] = edges(event);
-    const { left, right } = plotOf(drag.figure);
-    const [start, end] = [Number(drag.figure.dataset.from), Number(drag.figure.dataset.to)];
-    const time = (x) => (start + ((x - left) / (right - left)) * (end - start)).toFixed(3);
-    drag.band.remove();
-    drag = null;
-    if (ending === "pointerup" && to - from > 6) location.search = `?from=${time(from)}&to=${time(to)}`;
+// Changes only what differs, so that focus, scroll, ticks, typed text and drawn charts all stay.
+function morph(old, fresh) {
+  if (old.nodeType === Node.TEXT_NODE) {
+    // A figure that the reader has selected waits, so that it can be copied.
+    const isHeld = !getSelection().isCollapsed && getSelection().containsNode(old, true) && old.parentElement.closest("td");
+    if (old.data !== fresh.data && !isHeld) old.data = fresh.data;
+    return;
+  }
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    if (name === "open" || old.getAttribute(name) === fresh.getAttribute(name)) continue;
+    if (fresh.hasAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
+    else old.removeAttribute(name);
+  }
+  if (old.matches("figure")) return morph(old.querySelector("figcaption"), fresh.querySelector("figcaption"));
+  if (old.matches("output")) return;
+  const unused = [...old.childNodes];
+  const pairs = [...fresh.childNodes].map((child) => {
+    const place = unused.findIndex((other) => keyOf(other) === keyOf(child));
+    return [child, place < 0 ? null : unused.splice(place, 1)[0]];
   });
+  unused.forEach((child) => child.remove());
+  pairs.filter(([, kept]) => kept).forEach(([child, kept]) => morph(kept, child));
+  // Only what is out of order is moved, since a move takes the focus away.
+  let next = null;
+  for (const [child, kept] of pairs.reverse()) {
+    const node = kept ?? child;
+    const isInOrder = kept && (!next || kept.compareDocumentPosition(next) & Node.DOCUMENT_POSITION_FOLLOWING);
+    if (!isInOrder) old.insertBefore(node, next);
+    next = node;
+  }
 }
 
-// Findings take longer than the rest, so they are fetched once the page is up and the run is over.
-async function refresh() {
-  const shown = document.getElementById("run");
-  const live = shown.dataset.status === "running";
-  const url = new URL(location);
-  url.searchParams.set("width", width);
-  if (!live) url.searchParams.set("findings", "1");
-  const answer = await fetch(url).catch(() => null);
-  const page = answer?.ok && new DOMParser().parseFromString(await answer.text(), "text/html");
-  const state = document.getElementById("state");
-  state.textContent = page ? `${live ? "Live. " : ""}Drag over a chart to zoom.` : "Cannot update just now; trying again.";
-  if (page && !drag) shown.replaceWith(page.getElementById("run"));
-  if (live || !page || drag) setTimeout(refresh, page ? 700 : 3000);
-  else state.dataset.settled = "";
+function withoutBlanks(root) {
+  for (const holder of [root, ...root.querySelectorAll("div, section, dl, table, tbody, tr, form, header")]) {
+    [...holder.childNodes].filter((node) => node.nodeType === Node.TEXT_NODE && !node.data.trim()).forEach((node) => node.remove());
+  }
+  return root;
 }
-if (document.getElementById("run")) refresh();
+
+function schedule() {
+  const { refreshS, pending } = main.dataset;
+  state.textContent = pending !== undefined ? "Looking closer…" : refreshS ? "Live" : "";
+  state.toggleAttribute("data-settled", pending === undefined);
+  if (pending !== undefined) timer = setTimeout(refresh, 0, location.search, true);
+  else if (refreshS) timer = setTimeout(() => refresh(location.search), refreshS * 1000);
+}
+
+// `isZoom` says that the reader has asked for this span, and that the address should keep it.
+async function refresh(search, withFindings = false, isZoom = false) {
+  clearTimeout(timer);
+  if (document.hidden) await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
+  const [turn, query] = [++latest, new URLSearchParams(search)];
+  if (withFindings) query.set("findings", "1");
+  const answer = await fetch(`${location.pathname}?${query}`, { signal: AbortSignal.timeout(GIVE_UP_MS) }).catch(() => null);
+  const text = await answer?.text().catch(() => null);
+  if (turn !== latest) return;
+  const fresh = text && new DOMParser().parseFromString(text, "text/html").querySelector("main");
+  const why = fresh?.querySelector("p.warn")?.textContent ?? "The dashboard is not answering.";
+  if (isZoom && answer?.status === 404) {
+    main.querySelector("form.span output").value = why;
+    drawCharts(null);
+    return schedule();
+  }
+  if (!answer?.ok || !fresh) {
+    trouble = `This page cannot be updated, so its figures are old. ${why}`;
+    main.classList.add("stale");
+    timer = setTimeout(refresh, RETRY_MS, search, withFindings, isZoom);
+    return;
+  }
+  trouble = "";
+  const hasMoved = isZoom || fresh.dataset.selection !== main.dataset.selection;
+  morph(main, withoutBlanks(fresh));
+  if (isZoom && location.search !== main.dataset.selection) history.pushState(null, "", location.pathname + main.dataset.selection);
+  if (hasMoved) main.querySelector("form.span")?.reset();
+  await drawCharts(null).finally(() => turn === latest && schedule());
+}
+
+async function showAlarms() {
+  const answer = await fetch("/alarms", { signal: AbortSignal.timeout(5000) }).catch(() => null);
+  const found = (answer?.ok && (await answer.json().catch(() => null))) || null;
+  const why = trouble || (!found && main.dataset.refreshS ? "The dashboard is not answering, so these figures may be old." : "");
+  const fresh = alarms.cloneNode();
+  for (const { run, href, text, tone } of [...(why ? [{ text: why, tone: "bad" }] : []), ...(found ?? [])]) {
+    const line = fresh.appendChild(Object.assign(document.createElement("p"), { className: tone }));
+    if (run) line.append(Object.assign(document.createElement("a"), { href, textContent: run }), ": ");
+    line.append(text);
+  }
+  morph(alarms, fresh);
+  setTimeout(showAlarms, ALARMS_EVERY_MS);
+}
+
+if (main.dataset.selection !== undefined) {
+  document.addEventListener("zoom", (event) => {
+    event.preventDefault();
+    state.removeAttribute("data-settled");
+    refresh(new URLSearchParams({ from: event.detail[0], to: event.detail[1] }), false, true);
+  });
+  window.addEventListener("popstate", () => refresh(location.search));
+}
+withoutBlanks(main);
+schedule();
+showAlarms();

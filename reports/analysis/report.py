@@ -75,8 +75,12 @@ def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = (), with_pe
 
 
 def report_with_ceiling(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = ()) -> Report:
+    return with_results(db, run_report(db, run, scope, slos), scope)
+
+
+def with_results(db: Db, report: Report, scope: Scope) -> Report:
     """The report of a whole ceiling has its steps too, and that of a grid its cells."""
-    report = run_report(db, run, scope, slos)
+    run = report.run
     if run.source is RunSource.CEILING and scope == Scope.of(run):
         report.ceiling = stored_ceiling(db, run)
     if run.source is RunSource.GRID and scope == Scope.of(run):

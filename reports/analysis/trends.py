@@ -18,7 +18,6 @@ from telemetry.metrics import TPOT, Metric, Unit, metric_of
 from telemetry.records import LoadModel, ResultKind
 from telemetry.results import Verdict
 from telemetry.store.db import Db
-from telemetry.store.kept import results_of
 
 MIN_NIGHTLY_CHANGE, MIN_NIGHTLY_CHANGE_MS = 0.10, 10.0
 _TOKENS_IN_A_MOMENT = 20
@@ -47,6 +46,7 @@ class NightRecord(msgspec.Struct, kw_only=True):
     run_id: str | None = None
     problem: str | None = None  # why it could not pass
     server: dict[str, str] = {}  # what it said of itself, with the model and the run's tags
+    news: list[str] | None = None  # what its report said had changed. None in earlier releases
 
 
 class NightChange(msgspec.Struct, kw_only=True):
@@ -61,7 +61,21 @@ class NightChange(msgspec.Struct, kw_only=True):
 
 def stored_nights(db: Db) -> list[NightRecord]:
     """Every job's, oldest first."""
-    return [msgspec.convert(result.figures, NightRecord) for result in results_of(db, ResultKind.NIGHT)]
+    rows = db.tuples(
+        "SELECT figures, r.run_id FROM results LEFT JOIN runs r USING (run_id) WHERE kind = ? ORDER BY ts",
+        ResultKind.NIGHT,
+    )
+    # The store knows the run of a night from an earlier release too, and whether that run has been deleted.
+    return [
+        msgspec.structs.replace(msgspec.json.decode(figures, type=NightRecord), run_id=run_id)
+        for figures, run_id in rows
+    ]
+
+
+def settings_changes_s(nights: Sequence[NightRecord]) -> list[float]:
+    """The nights of one job that cannot be compared with those before them."""
+    keyed = [night for night in nights if night.key]
+    return [later.ts for earlier, later in itertools.pairwise(keyed) if later.key != earlier.key]
 
 
 def baseline_of(history: Sequence[NightRecord]) -> list[NightRecord]:

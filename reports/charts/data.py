@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from telemetry.results import HeatCell, Verdict
+
 Line = Sequence[tuple[float, float | None]]  # each point's x and y; None is a gap
 
 
@@ -21,6 +23,18 @@ class OverTime:
 
     unit: str
     lines: Mapping[str, Line]
+    start_s: float
+    end_s: float
+    step_s: float
+    marks: Sequence[Mark] = ()
+    replicas: Sequence[str] = ()  # all of the run's, so that each keeps its colour where others are missing
+
+
+@dataclass
+class HeatMap:
+    """Each cell holds for `step_s`."""
+
+    cells: Sequence[HeatCell]
     start_s: float
     end_s: float
     step_s: float
@@ -46,6 +60,8 @@ class OverNights:
     unit: str
     line: Line
     nights_s: Sequence[float]  # every night, including those with no value
+    verdicts: Sequence[Verdict]  # of each of those
+    changes_s: Sequence[float] = ()  # the nights on which the job's settings had changed
 
 
 @dataclass
@@ -61,4 +77,4 @@ class Intervals:
     rows: Sequence[Interval]
 
 
-ChartData = OverTime | OverLoad | OverDepth | OverNights | Intervals
+ChartData = OverTime | HeatMap | OverLoad | OverDepth | OverNights | Intervals

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
 
 from reports.blocks import Chart
-from reports.charts.data import Mark, OverTime
+from reports.charts.data import HeatMap, Mark, OverTime
 from telemetry.figures.series import Lines, Series
 from telemetry.metrics import LATENCY, TTFT
 from telemetry.records import BUSY_GPU_SHARE, Event, EventCode
@@ -36,7 +36,8 @@ _FPGA_ANSWERS = {
 
 
 def _label(event: Event) -> str:
-    return textwrap.shorten(event.text, _MOST_LABEL_CHARS, placeholder="…") if event.code == EventCode.NOTE else ""
+    is_by_hand = event.code in (EventCode.NOTE, EventCode.LOAD_CHANGED)
+    return textwrap.shorten(event.text, _MOST_LABEL_CHARS, placeholder="…") if is_by_hand else ""
 
 
 def event_marks(events: Sequence[Event]) -> list[Mark]:
@@ -48,13 +49,19 @@ def panel_chart(panel: Panel | Signal, series: Series, marks: Sequence[Mark] = (
     for title, unit, read in _sources(panel, series):
         if lines := read():
             end_s = max(series.end_s, series.first_s + 1)
-            return Chart(title, OverTime(unit, lines, series.first_s, end_s, series.step_s, marks))
+            return Chart(title, OverTime(unit, lines, series.first_s, end_s, series.step_s, marks, series.replicas))
     return None
 
 
 def run_charts(series: Series, marks: Sequence[Mark] = ()) -> Iterator[Chart]:
     panels: list[Panel | Signal] = [*_RUN_PANELS, *(signal for signal in SIGNALS if signal.chart), *_GPU_PANELS]
-    return (chart for panel in panels if (chart := panel_chart(panel, series, marks)))
+    for panel in panels:
+        if chart := panel_chart(panel, series, marks):
+            yield chart
+        if panel is Panel.LATENCY and (cells := series.latency_cells()):
+            end_s = max(series.end_s, series.first_s + 1)
+            heat = HeatMap(cells, series.first_s, end_s, series.heat_step_s, marks)
+            yield Chart("Latency of each request, by when it was sent", heat)
 
 
 def _sources(panel: Panel | Signal, series: Series) -> list[_Source]:

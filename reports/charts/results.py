@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from reports.analysis.capacity.results import Ceiling, Step
 from reports.analysis.compare.changes import Change
 from reports.analysis.grid import Cell, Grid, Repeated
-from reports.analysis.trends import NightRecord
+from reports.analysis.trends import NightRecord, settings_changes_s
 from reports.blocks import Chart
 from reports.charts.data import Interval, Intervals, OverDepth, OverLoad, OverNights
 from reports.words import count
@@ -19,6 +19,10 @@ _CHARTED_BY_NIGHT = (CEILING, LATENCY.percentile(95), OUTPUT_RATE, ERROR_SHARE)
 
 def ceiling_charts(ceilings: Mapping[str, Ceiling]) -> Iterator[Chart]:
     """One line for each named ceiling. Of a level that was run twice, the later is shown."""
+    if len({ceiling.unit for ceiling in ceilings.values()}) > 1:  # users and rates share no axis
+        for name, ceiling in ceilings.items():
+            yield from (Chart(f"{name}: {chart.title}", chart.data) for chart in ceiling_charts({name: ceiling}))
+        return
     load_unit = _LOAD_UNITS[next(iter(ceilings.values())).unit]
     steps = {name: {step.level: step for step in ceiling.steps}.values() for name, ceiling in ceilings.items()}
     curves: list[tuple[str, str, Callable[[Step], float | None]]] = [
@@ -65,13 +69,16 @@ def change_charts(changes: Sequence[Change]) -> Iterator[Chart]:
 
 
 def trend_charts(nights: Sequence[NightRecord]) -> Iterator[Chart]:
-    units = {Unit.SHARE: "%", Unit.LOAD: _LOAD_UNITS[nights[-1].unit or LoadModel.USERS]}
+    load_unit = next((night.unit for night in reversed(nights) if night.unit), LoadModel.USERS)
+    units, changes_s = {Unit.SHARE: "%", Unit.LOAD: _LOAD_UNITS[load_unit]}, settings_changes_s(nights)
     # Of a grid, the speeds of its first cell and its last.
     rows = list(dict.fromkeys(key for night in nights for key in night.values if key not in METRICS_BY_KEY))
     speeds = [row for row in rows if cell_metric(row).more_is_better]
     for metric in (*_CHARTED_BY_NIGHT, *map(cell_metric, dict.fromkeys(speeds[:2] + speeds[-2:]))):
         scale = 100 if metric.unit is Unit.SHARE else 1
-        line = [(night.ts, scale * night.values[metric.key]) for night in nights if metric.key in night.values]
+        alike = [night for night in nights if metric is not CEILING or night.unit in (load_unit, None)]
+        line = [(night.ts, scale * night.values[metric.key]) for night in alike if metric.key in night.values]
         if len(line) > 1 and any(value for _, value in line):
-            data = OverNights(units.get(metric.unit, metric.unit.value), line, [night.ts for night in nights])
+            nights_s, verdicts = [night.ts for night in nights], [night.verdict for night in nights]
+            data = OverNights(units.get(metric.unit, metric.unit.value), line, nights_s, verdicts, changes_s)
             yield Chart(f"{metric.label}, night by night", data)

@@ -12,7 +12,7 @@ from reports.charts.results import ceiling_charts, change_charts, grid_charts
 from reports.documents.ceiling import ceiling_headline, load_words
 from reports.documents.grid import grid_warnings
 from reports.documents.phrases import TONES, change_words, simulated_label, value_words
-from reports.words import listed, percent
+from reports.words import listed, moment, percent
 
 _SENTENCES = {
     ChangeVerdict.WORSE: "B is worse than A",
@@ -54,7 +54,7 @@ def comparison_document(comparison: Comparison) -> Document:
     if differing := comparison.settings_that_differ:
         settings = [row for key, pair in differing.items() for row in _setting_rows(key, *pair)]
         blocks += [Heading("Settings that differ"), Table(["", "A", "B"], settings)]
-    name_a, name_b = (" ".join(filter(None, (run.name, run.run_id))) for run in (a, b))
+    name_a, name_b = (f"{' '.join(filter(None, (run.name, run.run_id)))}, from {moment(run.began_s)}" for run in (a, b))
     return Document("Comparison", f"A: {name_a} | B: {name_b}", blocks)
 
 

@@ -1,7 +1,7 @@
 """A night's results: as a document, and in the index of all nights. A night or a run as JUnit XML."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.compare.verdict import ChangeVerdict
@@ -66,18 +66,14 @@ def ceiling_problem(problem: RunProblem | JobProblem | None, ceiling: Ceiling) -
 def what_changed(night: Night) -> list[str]:
     """Worst first."""
     jobs = [job for verdict in Verdict for job in night.results if job.verdict is verdict]
-    return [f"{job.name}: {line}" for job in jobs for line in _news(job)]
+    return [f"{job.name}: {line}" for job in jobs for line in job_news(job)]
 
 
-def _news(job: JobResult) -> Iterator[str]:
+def job_news(job: JobResult) -> Iterator[str]:
     if job.problem:
         yield job.problem
     yield from (slo_sentence(result) for result in job.slos if result.verdict is not Verdict.PASS)
-    for change in (change for change in job.changes if change.verdict is not ChangeVerdict.SAME):
-        metric = metric_of(change.metric)
-        how = "has crept" if change.verdict is ChangeVerdict.CREEPING else f"is {change.verdict}"
-        now, before = value_words(metric, change.value), value_words(metric, change.baseline)
-        yield f"{metric.label} {how}: {now} against {before} ({change_words(metric, change.change)})"
+    yield from change_sentences(job.changes)
     if job.server_changes:
         yield f"Changed since its baseline: {changes_words(job.server_changes)}."
     elif job.server_changes is not None and job.has_regressed:
@@ -85,6 +81,14 @@ def _news(job: JobResult) -> Iterator[str]:
     yield from job.summaries
     if job.incidents:
         yield f"{count(len(job.incidents), 'incident')} ({listed(job.incidents)}); see {job.postmortem}"
+
+
+def change_sentences(changes: Iterable[NightChange]) -> Iterator[str]:
+    for change in (change for change in changes if change.verdict is not ChangeVerdict.SAME):
+        metric = metric_of(change.metric)
+        how = "has crept" if change.verdict is ChangeVerdict.CREEPING else f"is {change.verdict}"
+        now, before = value_words(metric, change.value), value_words(metric, change.baseline)
+        yield f"{metric.label} {how}: {now} against {before} ({change_words(metric, change.change)})"
 
 
 def night_headline(night: Night) -> str:
@@ -104,7 +108,8 @@ def night_document(night: Night) -> Document:
     blocks.append(Bullets(what_changed(night) or [no_news]))
     for job in night.results:
         blocks += _job_blocks(job)
-    return Document("Nightly report", f"{moment(night.started)} | {night.config}", blocks)
+    back = [Link("All nights", "../index.html")]
+    return Document("Nightly report", f"{moment(night.started)} | {night.config}", blocks, back)
 
 
 def _job_blocks(job: JobResult) -> Iterator[Block]:
@@ -140,7 +145,7 @@ def index_document(nights: Mapping[str, Night]) -> Document:
 
 
 def night_junit(night: Night) -> str:
-    cases = [TestCase(job.kind, job.name, job.verdict, "; ".join(_news(job))) for job in night.results]
+    cases = [TestCase(job.kind, job.name, job.verdict, "; ".join(job_news(job))) for job in night.results]
     return to_junit("tidegauge nightly", cases)
 
 

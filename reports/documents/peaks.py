@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 
 from reports.analysis.report import Report
+from reports.blocks import SpanText
 from reports.words import UNKNOWN, clock_within, count, ms, number, percent, span
 from telemetry.figures.visitors import BURST_S, HALF_HOUR_S
 from telemetry.figures.windows import ENOUGH_FOR_P95, WINDOW_S
@@ -49,7 +50,7 @@ def _clock(report: Report) -> Callable[[float | datetime], str]:
     run, totals = report.run, report.figures.totals
     if totals.start and totals.end:
         return clock_within(totals.start.timestamp(), totals.end.timestamp())
-    return clock_within(run.started_at or run.created_at, run.ended_at or run.started_at or run.created_at)
+    return clock_within(run.began_s, run.ended_at or run.started_at or run.created_at)
 
 
 def _answer(text: str | None, advice: str, source: FigureSource | None = None) -> str:
@@ -69,6 +70,10 @@ def _not_before(start: datetime, report: Report) -> str:
     return _clock(report)(max(start.timestamp(), first.timestamp() if first else report.run.started_at or 0))
 
 
+def window_text(text: str, window: LatencyWindow | ErrorWindow) -> SpanText:
+    return SpanText(text, window.start.timestamp(), window.start.timestamp() + WINDOW_S)
+
+
 def _worst_windows(report: Report) -> Iterator[list[str]]:
     def during(window: LatencyWindow | ErrorWindow) -> str:
         return f"{_not_before(window.start, report)} to {_clock(report)(window.start.timestamp() + WINDOW_S)}"
@@ -76,7 +81,8 @@ def _worst_windows(report: Report) -> Iterator[list[str]]:
     peaks, totals, own = report.figures.peaks, report.figures.totals, report.figures.server_totals
     if worst := peaks.worst_window:
         few = "; so few that this is just the slowest" if worst.requests < ENOUGH_FOR_P95 else ""
-        yield ["Worst 30 s p95", f"{ms(worst.p95_ms)}, {during(worst)} ({count(worst.requests, 'request')}{few})"]
+        text = f"{ms(worst.p95_ms)}, {during(worst)} ({count(worst.requests, 'request')}{few})"
+        yield ["Worst 30 s p95", window_text(text, worst)]
     elif own and (rollup := own.worst_rollup):
         text = f"the server's own worst {span(rollup.window_s)} rollup had {ms(rollup.p95_ms)}"
         yield ["Worst 30 s p95", f"{UNKNOWN}; {text}, from {_clock(report)(rollup.start)}"]
@@ -84,6 +90,8 @@ def _worst_windows(report: Report) -> Iterator[list[str]]:
         advice = "no request succeeded" if totals.requests and not totals.ok else _TIMING_LOG
         yield ["Worst 30 s p95", _answer(None, _RECORD if own else advice)]
     if (sound := peaks.worst_window_min20) and sound != worst:
-        yield ["Worst with 20+ requests", f"{ms(sound.p95_ms)}, {during(sound)} ({count(sound.requests, 'request')})"]
+        text = f"{ms(sound.p95_ms)}, {during(sound)} ({count(sound.requests, 'request')})"
+        yield ["Worst with 20+ requests", window_text(text, sound)]
     if errors := peaks.worst_error_window:
-        yield ["Worst 30 s of failures", f"{number(errors.failed)} of {number(errors.requests)}, {during(errors)}"]
+        text = f"{number(errors.failed)} of {number(errors.requests)}, {during(errors)}"
+        yield ["Worst 30 s of failures", window_text(text, errors)]

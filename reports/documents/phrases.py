@@ -21,7 +21,7 @@ TONES: dict[Verdict | ChangeVerdict, Tone] = {
 
 
 def describe(run: Run) -> str:
-    parts = [run.run_id, run.scenario or run.source, run.target, run.model, moment(run.started_at or run.created_at)]
+    parts = [run.run_id, run.scenario or run.source, run.target, run.model, moment(run.began_s)]
     return " | ".join([*filter(None, parts), *(f"{key}={value}" for key, value in (run.tags or {}).items())])
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from reports.analysis.report import Report
 from reports.analysis.verdicts import RunProblem
-from reports.blocks import Block, Bullets, Chart, Document, Heading, Table, Text
+from reports.blocks import Block, Bullets, Chart, Document, Heading, Table, Text, Tiles
 from reports.documents.ceiling import ceiling_blocks
 from reports.documents.generator import generator_reasons
 from reports.documents.grid import grid_blocks
+from reports.documents.headlines import figure_tiles, verdict_tile
 from reports.documents.peaks import peak_rows
 from reports.documents.phrases import (
     LENGTH_TOLERANCE,
@@ -32,12 +33,16 @@ _IGNORE_EOS_ERRORS = re.compile(r"Unexpected token|ignore_eos")
 
 
 def report_document(report: Report, charts: Sequence[Chart] = ()) -> Document:
-    blocks = [*caveats(report), *report_blocks(report, charts)]
-    if report.ceiling:
-        blocks += [Heading("Ceiling"), *ceiling_blocks(report.ceiling)]
-    if report.grid:
-        blocks += [Heading("Grid"), *grid_blocks(report.grid)]
+    headlines = Tiles([verdict_tile(report), *figure_tiles(report)])
+    blocks = [headlines, *caveats(report), *report_blocks(report, charts), *result_blocks(report)]
     return Document(f"Report: {report.run.title}", describe(report.run), blocks)
+
+
+def result_blocks(report: Report) -> Iterator[Block]:
+    if report.ceiling:
+        yield from (Heading("Ceiling"), *ceiling_blocks(report.ceiling))
+    if report.grid:
+        yield from (Heading("Grid"), *grid_blocks(report.grid))
 
 
 def caveats(report: Report) -> Iterator[Text]:
@@ -124,7 +129,9 @@ def report_blocks(report: Report, charts: Sequence[Chart] = ()) -> Iterator[Bloc
     yield from _slos(report)
     yield from (Heading("Traffic"), Table(None, [*_traffic(figures)]))
     yield from _timings(figures.totals)
-    yield from charts
+    if charts:
+        yield Heading("Over time", is_for_charts=True)
+        yield from charts
     if len(figures.by_kind) > 1:
         yield from (Heading("By kind"), _kinds(figures.by_kind))
     if usage := list(usage_tables(figures.by_client, figures.by_model)):
@@ -144,7 +151,7 @@ def report_blocks(report: Report, charts: Sequence[Chart] = ()) -> Iterator[Bloc
     yield from server_blocks(report.run)
     yield Heading("Peaks and worst moments")
     if figures.peaks_deferred:
-        yield Text("With so many rows these take a moment. They appear once the run is over, or if you zoom in.")
+        yield Text("With so many rows these take a moment. They follow, or appear if you zoom in.")
     else:
         yield Table(None, [*peak_rows(report)])
 
@@ -153,7 +160,7 @@ def _slos(report: Report) -> Iterator[Block]:
     if report.slos:
         yield Heading("SLOs")
     for result in report.slos:
-        yield Text(slo_sentence(result), TONES[result.verdict])
+        yield Text(slo_sentence(result, report.run.status is RunStatus.RUNNING), TONES[result.verdict])
     if (good := report.goodput) and good.share is not None:
         yield Text(
             f"{number(good.requests_per_s)} requests/s ({percent(good.share)}) met every limit.", label="Goodput:"

@@ -16,7 +16,7 @@ def _row(listed: ListedRun) -> list[str]:
     return [
         run.run_id,
         run.name or "",
-        moment(run.started_at or run.created_at),
+        moment(run.began_s),
         " ".join(filter(None, (*dict.fromkeys((run.source, run.scenario)), "(simulated)" if run.simulated else None))),
         run.target or "",
         f"{number(listed.requests)} left after pruning" if listed.pruned else number(listed.requests),

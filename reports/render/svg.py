@@ -4,9 +4,9 @@ import vl_convert
 
 from reports.blocks import Chart
 from reports.charts.data import Intervals
-from reports.render.vega_lite import spec_of
+from reports.render.vega_lite import Spec, spec_of
 
-WIDTH_PX, HEIGHT_PX, RIGHT_PX = 880, 200, 24
+WIDTH_PX, HEIGHT_PX = 880, 200
 _GREY = "#6b7480"
 _CONFIG = {
     "font": "Liberation Sans, Helvetica, Arial, sans-serif",
@@ -24,19 +24,18 @@ _CONFIG = {
 }
 
 
-def left_px(chart: Chart) -> int:
-    """The room for the y axis. Intervals have names there, not numbers."""
-    return 110 if isinstance(chart.data, Intervals) else 64
-
-
-def to_svg(chart: Chart, width_px: int = WIDTH_PX, background: str = "transparent") -> str:
-    padding = {"left": left_px(chart), "right": RIGHT_PX, "top": 28, "bottom": 40}
-    frame = {
-        "width": width_px,
+def framed_spec(chart: Chart) -> Spec:
+    """Intervals have names on their y axis, which need more room than numbers."""
+    padding = {"left": 128 if isinstance(chart.data, Intervals) else 60, "right": 16, "top": 28, "bottom": 40}
+    return spec_of(chart.data) | {
+        "width": WIDTH_PX,
         "height": HEIGHT_PX,
         "padding": padding,
         "autosize": {"type": "none", "contains": "padding"},
+        "background": "transparent",
+        "config": _CONFIG,
     }
-    return vl_convert.vegalite_to_svg(
-        spec_of(chart.data) | frame | {"background": background}, config=_CONFIG, allowed_base_urls=[]
-    )
+
+
+def to_svg(chart: Chart, background: str = "transparent") -> str:
+    return vl_convert.vegalite_to_svg(framed_spec(chart) | {"background": background}, allowed_base_urls=[])

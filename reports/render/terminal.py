@@ -38,7 +38,7 @@ def show(document: Document) -> None:
         console.print(plain(document.subtitle, "dim"), soft_wrap=True)
     for block in document.blocks:
         match block:
-            case Heading():
+            case Heading(is_for_charts=False):
                 console.print()
                 console.print(plain(block.text, "bold cyan" if block.level == 2 else "bold"))
             case Text():

@@ -3,24 +3,43 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from reports.charts.data import ChartData, Intervals, Line, OverDepth, OverLoad, OverNights, OverTime
+from reports.charts.data import ChartData, HeatMap, Intervals, Line, OverDepth, OverLoad, OverNights, OverTime
 from reports.words import printable
+from telemetry.results import Verdict
 from telemetry.units import DAY_S
 
 Spec = dict[str, Any]
-PALETTE = ["#2f7ed8", "#e8890c", "#1a9e77", "#9467bd", "#b5651d", "#d65fa6", "#7f8c8d", "#17a2b8"]
-_RED = "#d9342b"
-_FIXED_COLOURS = {"ok": "#2f7ed8", "failed": _RED, "never answered": _RED, "all": "#7f8c8d"}
+PALETTE = ["#2f7ed8", "#e8890c", "#1a9e77", "#9467bd", "#b5651d", "#d65fa6", "#8a9a1b", "#17a2b8"]
+_RED, _AMBER, _GREY = "#d9342b", "#e8a50c", "#7f8c8d"
+_FIXED_COLOURS = {
+    "ok": "#2f7ed8",
+    "failed": _RED,
+    "never answered": _RED,
+    "no answer": _RED,
+    "all": _GREY,
+    "the others": _GREY,
+}
 _DASHED_RULE = {"type": "rule", "color": "#888", "strokeDash": [3, 3]}
-_MOST_LINES, _MOST_MARKS, _MOST_NAME_CHARS = 9, 60, 40
+_MOST_LINES, _MOST_MARKS, _MOST_NAME_CHARS = 17, 60, 60
 _LABEL_SHARE_OF_WIDTH, _CHARS_IN_THAT_SHARE = 0.025, 3
-_SECONDS_SHOWN_UNDER_S, _HOURS_SHOWN_UNDER_S = 900, 4 * DAY_S
+_HOURS_SHOWN_UNDER_S = 4 * DAY_S
+_TIME_LABEL = f"""utcFormat(datum.value, span[1] - span[0] < 5000 ? '%H:%M:%S.%L' : span[1] - span[0] < 900000
+    ? '%H:%M:%S' : span[1] - span[0] < {DAY_S * 1000} ? '%H:%M' : '%d %b %H:%M')"""
+_DASHES = [[1, 0], [7, 5], [2, 6], [1, 10]]
+_SHARED_TO_HIDE = 0.3
+_NIGHT_MARKS: list[tuple[str, Spec]] = [
+    (Verdict.FAIL, {"type": "rule", "color": _RED, "strokeWidth": 8, "opacity": 0.3}),
+    (Verdict.UNKNOWN, {"type": "rule", "color": _AMBER, "strokeWidth": 8, "opacity": 0.3}),
+    ("new settings", _DASHED_RULE),
+]
 
 
 def spec_of(data: ChartData) -> Spec:
     match data:
         case OverTime():
             return _over_time(data)
+        case HeatMap():
+            return _heat_map(data)
         case OverLoad():
             return _over_load(data)
         case OverDepth():
@@ -31,10 +50,25 @@ def spec_of(data: ChartData) -> Spec:
             return _intervals(data)
 
 
-def _colour(names: Sequence[str]) -> Spec:
-    colours = [_FIXED_COLOURS.get(name, PALETTE[n % len(PALETTE)]) for n, name in enumerate(names)]
-    legend = {"title": None} if any(names) else None
-    return {"field": "name", "type": "nominal", "scale": {"domain": list(names), "range": colours}, "legend": legend}
+def _styles(lines: Mapping[str, Line], replicas: Sequence[str] = ()) -> Spec:
+    """The channels that tell lines apart. One that lies on an earlier one is dashed, so that both show."""
+    has_replicas = not lines.keys().isdisjoint(replicas)
+    names = [*replicas, *(name for name in lines if name not in replicas)] if has_replicas else list(lines)
+    colours = [_FIXED_COLOURS.get(name, PALETTE[names.index(name) % len(PALETTE)]) for name in lines]
+    points = [{point for point in line if point[1] is not None} for line in lines.values()]
+    covered = [
+        sum(len(own & earlier) > _SHARED_TO_HIDE * len(own) for earlier in points[:n]) for n, own in enumerate(points)
+    ]
+    domain, legend = list(map(_shown, lines)), {"title": None} if any(lines) else None
+    field, dashes = {"field": "name", "type": "nominal"}, [_DASHES[n % len(_DASHES)] for n in covered]
+    return {
+        "color": field | {"scale": {"domain": domain, "range": colours}, "legend": legend},
+        "strokeDash": field | {"scale": {"domain": domain, "range": dashes}, "legend": None},
+    }
+
+
+def _shown(name: str) -> str:
+    return printable(name)[:_MOST_NAME_CHARS]
 
 
 def _y(unit: str, values: list[Spec]) -> Spec:
@@ -43,31 +77,49 @@ def _y(unit: str, values: list[Spec]) -> Spec:
     return {"field": "y", "type": "quantitative", "title": unit, "scale": scale, "axis": axis}
 
 
+def _on_time_axis(data: OverTime | HeatMap, layer: Spec) -> Spec:
+    """The span is a parameter, so that a page can move it without drawing the chart anew."""
+    axis = {"labelExpr": _TIME_LABEL, "tickCount": 6, "labelOverlap": True, "labelSeparation": 8}
+    scale = {"type": "utc", "domain": {"expr": "span"}}
+    x = {"field": "x", "type": "temporal", "title": "time (UTC)", "axis": axis, "scale": scale}
+    layer["encoding"]["x"] = x
+    span = {"name": "span", "value": [data.start_s * 1000, data.end_s * 1000]}
+    return {"params": [span], "layer": [*_mark_layers(data, x), layer]}
+
+
 def _over_time(data: OverTime) -> Spec:
-    span_s = data.end_s - data.start_s
-    form = "%H:%M:%S" if span_s < _SECONDS_SHOWN_UNDER_S else "%H:%M" if span_s < DAY_S else "%d %b %H:%M"
-    x = {
-        "field": "x",
-        "type": "temporal",
-        "title": "time (UTC)",
-        "axis": {"format": form, "tickCount": 6, "labelOverlap": True, "labelSeparation": 8},
-        "scale": {"type": "utc", "domain": [data.start_s * 1000, data.end_s * 1000]},
-    }
-    shown = {printable(name)[:_MOST_NAME_CHARS]: line for name, line in list(data.lines.items())[:_MOST_LINES]}
+    shown = dict(list(data.lines.items())[:_MOST_LINES])
     values = [
-        {"x": at_s * 1000, "y": y and round(y, 3), "name": name}
+        {"x": at_s * 1000, "y": y and round(y, 3), "name": _shown(name)}
         for name, line in shown.items()
         for at_s, y in _stepped(line, data.step_s, data.end_s)
     ]
-    lines = {
-        "data": {"values": values},
-        "mark": {"type": "line", "strokeWidth": 1.6, "invalid": "break-paths-filter-domains"},
-        "encoding": {"x": x, "y": _y(data.unit, values), "color": _colour(list(shown))},
+    mark = {"type": "line", "strokeWidth": 1.8, "invalid": "break-paths-filter-domains", "clip": True}
+    encoding = {"y": _y(data.unit, values), **_styles(shown, data.replicas)}
+    return _on_time_axis(data, {"data": {"values": values}, "mark": mark, "encoding": encoding})
+
+
+def _heat_map(data: HeatMap) -> Spec:
+    values = [
+        {"x": cell.start_s * 1000, "x2": (cell.start_s + data.step_s) * 1000, "requests": cell.requests}
+        | {"y": round(cell.low_ms, 3), "y2": round(cell.high_ms, 3), "name": "ok" if cell.is_answered else "no answer"}
+        for cell in data.cells
+    ]
+    y = _y("ms", values) | {"scale": {"type": "log", "nice": False}}
+    y["axis"] |= {"grid": False, "labelOverlap": True, "labelSeparation": 4}
+    opacity = {"field": "requests", "type": "quantitative", "legend": None}
+    encoding = {
+        "x2": {"field": "x2"},
+        "y": y,
+        "y2": {"field": "y2"},
+        "color": _styles({str(value["name"]): [] for value in values})["color"],
+        "opacity": opacity | {"scale": {"type": "sqrt", "zero": True, "range": [0.12, 1]}},
     }
-    return {"layer": [*_mark_layers(data, x), lines]}
+    mark = {"type": "rect", "clip": True, "aria": False}
+    return _on_time_axis(data, {"data": {"values": values}, "mark": mark, "encoding": encoding})
 
 
-def _mark_layers(data: OverTime, x: Spec) -> Iterator[Spec]:
+def _mark_layers(data: OverTime | HeatMap, x: Spec) -> Iterator[Spec]:
     start_s, end_s = data.start_s, data.end_s
     visible = [mark for mark in data.marks if mark.start_s <= end_s and (mark.end_s or mark.start_s) >= start_s]
     spans = [
@@ -89,7 +141,7 @@ def _mark_layers(data: OverTime, x: Spec) -> Iterator[Spec]:
         (_spaced(spans, (end_s - start_s) * 1000 * _LABEL_SHARE_OF_WIDTH), label, {"text": {"field": "label"}}),
     ):
         if rows:
-            yield {"data": {"values": rows}, "mark": mark, "encoding": {"x": x, **extra}}
+            yield {"data": {"values": rows}, "mark": mark | {"clip": True}, "encoding": {"x": x, **extra}}
 
 
 def _stepped(line: Line, step_s: float, end_s: float) -> Iterator[tuple[float, float | None]]:
@@ -116,9 +168,9 @@ def _spaced(marks: list[Spec], least_apart_ms: float) -> list[Spec]:
 
 def _points(unit: str, x: Spec, lines: Mapping[str, Line]) -> Spec:
     values = [
-        {"x": at, "y": y, "name": printable(name)} for name, line in lines.items() for at, y in line if y is not None
+        {"x": at, "y": y, "name": _shown(name)} for name, line in lines.items() for at, y in line if y is not None
     ]
-    encoding = {"x": {"field": "x"} | x, "y": _y(unit, values), "color": _colour(list(map(printable, lines)))}
+    encoding = {"x": {"field": "x"} | x, "y": _y(unit, values), **_styles(lines)}
     return {"data": {"values": values}, "mark": {"type": "line", "point": True}, "encoding": encoding}
 
 
@@ -135,7 +187,7 @@ def _over_depth(data: OverDepth) -> Spec:
     x = {"type": "quantitative", "title": "context depth (tokens)", "scale": {"nice": False}, "axis": axis}
     lines = _points(data.unit, x, data.lines)
     edges = [
-        {"x": at, "y": low, "y2": high, "name": printable(name)}
+        {"x": at, "y": low, "y2": high, "name": _shown(name)}
         for name, intervals in data.intervals.items()
         for at, low, high in intervals
     ]
@@ -150,8 +202,19 @@ def _over_nights(data: OverNights) -> Spec:
         "labelOverlap": "greedy",
         "labelSeparation": 12,
     }
-    x = {"type": "temporal", "title": "night (UTC)", "scale": {"type": "utc"}, "axis": axis}
-    return _points(data.unit, x, {"": [(at_s * 1000, value) for at_s, value in data.line]})
+    x = {"type": "temporal", "title": "night (UTC)", "scale": {"type": "utc", "padding": 12}, "axis": axis}
+    points = _points(data.unit, x, {"": [(at_s * 1000, value) for at_s, value in data.line]})
+    for value in points["data"]["values"]:  # the line is broken where the settings changed
+        value["part"] = sum(at_s * 1000 <= value["x"] for at_s in data.changes_s)
+    points["encoding"]["detail"] = {"field": "part", "type": "nominal"}
+    marked = [(at_s, str(verdict)) for at_s, verdict in zip(data.nights_s, data.verdicts, strict=True)]
+    marked += [(at_s, "new settings") for at_s in data.changes_s]
+    layers = [
+        {"data": {"values": rows}, "mark": mark, "encoding": {"x": {"field": "x"} | x}}
+        for note, mark in _NIGHT_MARKS
+        if (rows := [{"x": at_s * 1000, "note": note} for at_s, own in marked if own == note])
+    ]
+    return {"layer": [*layers, points]}
 
 
 def _intervals(data: Intervals) -> Spec:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.overlap import open_sockets, sweep
@@ -11,11 +11,14 @@ from telemetry.figures.scope import Scope
 from telemetry.figures.windows import WINDOW_S
 from telemetry.metrics import Timing
 from telemetry.records import ALERT_CODES, PROXY_ROLES, Event, EventCode
+from telemetry.results import HeatCell
 from telemetry.signals import Signal, SignalKind
-from telemetry.sql import ANSWERED_OR_FAILED, END_US, FAILED, is_one_of, quote, second_of
+from telemetry.sql import ANSWERED_OR_FAILED, END_US, FAILED, STALLED, START_US, UNANSWERED, is_one_of, quote, second_of
 from telemetry.store.db import Db
 
 MOST_POINTS = 240
+_HEAT_COLUMNS, _HEAT_ROWS = 60, 16
+_LEAST_HEAT_MS, _LEAST_HEAT_RANGE = 0.1, 2
 _MOST_EVENTS = 5000
 _FEWEST_WINDOWS = 60
 _LONGEST_ROLLUP_S = 3600
@@ -70,6 +73,7 @@ class Series:
     scope: Scope
     start_s: float
     end_s: float
+    now_s: float | None = None  # of a live run, whose open requests have lasted until then
 
     def __post_init__(self) -> None:
         self.step_s = max(1, math.ceil((self.end_s - self.start_s) / MOST_POINTS))
@@ -101,6 +105,37 @@ class Series:
             held_s=self.window_s,
         )
 
+    @property
+    def heat_step_s(self) -> int:
+        return max(1, math.ceil((self.end_s - self.start_s) / _HEAT_COLUMNS))
+
+    def latency_cells(self) -> list[HeatCell]:
+        """Of ok requests, and of those that were waited for in vain. A quick refusal has no latency to speak of."""
+        in_vain, step_s = f"outcome = 'timeout' OR http_status = 504 OR {UNANSWERED} OR {STALLED}", self.heat_step_s
+        rows = f"(FROM {self.scope.requests} WHERE latency_ms NOT NULL AND (outcome = 'ok' OR {in_vain}))"
+        least_ms, most_ms = self.db.values(f"SELECT min(latency_ms), max(latency_ms) FROM {rows}")
+        if least_ms is None:
+            return []
+        least_ms = max(least_ms, _LEAST_HEAT_MS)
+        row_log = math.log(max(most_ms / least_ms, _LEAST_HEAT_RANGE)) / _HEAT_ROWS
+        return self.db.structs(
+            HeatCell,
+            f"""SELECT (column_ * {step_s} + {self.first_s})::DOUBLE AS start_s, count(*) AS requests, is_answered,
+                    {least_ms} * exp(row_ * {row_log}) AS low_ms, {least_ms} * exp((row_ + 1) * {row_log}) AS high_ms
+                FROM (SELECT ({second_of("sent_at")} - {self.first_s}) // {step_s} AS column_,
+                    least(floor(ln(greatest(latency_ms / {least_ms}, 1)) / {row_log}), {_HEAT_ROWS - 1}) AS row_,
+                    outcome = 'ok' AS is_answered FROM {rows})
+                GROUP BY column_, row_, is_answered ORDER BY column_, row_, is_answered DESC""",
+        )
+
+    @property
+    def replicas(self) -> list[str]:
+        """All that the runs have, whatever the span."""
+        whole = Scope(self.scope.run_ids)
+        scraped = self.db.remembered(f"SELECT DISTINCT replica FROM {whole.table('samples')} WHERE running NOT NULL")
+        named = f"SELECT DISTINCT backend FROM {whole.requests} WHERE backend NOT NULL"
+        return sorted(name for (name,) in scraped or self.db.remembered(named))
+
     def rollup_latency(self) -> Lines:
         held_s = self.db.value(f"SELECT round(median(window_s))::INT FROM {self.scope.table('fpga_rollups')}") or 1
         return self.lines(
@@ -117,7 +152,11 @@ class Series:
         )
 
     def concurrency(self) -> Lines:
-        lines = {"in flight": self._levels(self.scope.in_flight), "connections": self._levels(open_sockets(self.scope))}
+        in_flight = self.scope.in_flight
+        if self.now_s:
+            in_flight += f""" UNION ALL SELECT {START_US}, {round((self.now_s + self.step_s) * 1e6)}
+                FROM {replace(self.scope, since_s=None).table("open_requests")}"""
+        lines = {"in flight": self._levels(in_flight), "connections": self._levels(open_sockets(self.scope))}
         lines = {name: points for name, points in lines.items() if points}
         if "connections" not in lines:
             lines |= self.fpga({"connections": "connections", "typing": "active_users"})

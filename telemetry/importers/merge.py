@@ -91,7 +91,7 @@ def _with_unique_ids(db: Db, staged: str) -> str:
 def _keep_other_traffic(db: Db, run: Run, staged: str) -> int:
     """A run that has its own rows keeps its figures. What else the proxy sent meanwhile goes in a table of its own."""
     in_run, columns = f"run_id = {quote(run.run_id)}", ", ".join(COLUMNS)
-    during = f"epoch(sent_at) BETWEEN {run.started_at or run.created_at} AND {run.ended_at or LATEST_S}"
+    during = f"epoch(sent_at) BETWEEN {run.began_s} AND {run.ended_at or LATEST_S}"
     logged = f"(FROM {staged} ANTI JOIN (FROM requests WHERE {in_run}) USING (request_id) WHERE {during})"
     ours = f"(FROM (FROM requests WHERE {in_run}) ANTI JOIN {staged} USING (request_id))"
     db.execute(f"CREATE OR REPLACE TEMP TABLE _alike AS {_alike(ours, logged)}")

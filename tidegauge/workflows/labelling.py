@@ -88,7 +88,7 @@ def note_run(store: Path, reference: str, text: str, at: str | None) -> tuple[Ru
     """Left unsaid, the time is now for a run that is going, and else the run's start."""
     with _changing(store) as db:
         run = find_run(db, reference)
-        start_s, now_s = run.started_at or run.created_at, time.time()
+        start_s, now_s = run.began_s, time.time()
         first_s, last_s = extent(db, Scope((run.run_id,))) or (start_s, start_s)
         is_live = run.status is RunStatus.RUNNING
         first_s, last_s = min(first_s, start_s), now_s if is_live else max(last_s, run.ended_at or 0)

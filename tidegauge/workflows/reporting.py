@@ -56,7 +56,7 @@ def run_query(query: str, store: Path) -> tuple[list[str], list[SqlRow]]:
 
 
 def narrowed(run: Run, since: str | None, until: str | None) -> Scope:
-    return Scope.of(run).within(*parse_span(since, until, run.started_at or run.created_at))
+    return Scope.of(run).within(*parse_span(since, until, run.began_s))
 
 
 @contextmanager

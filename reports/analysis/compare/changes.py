@@ -167,6 +167,8 @@ def _change(metric: Metric, sides: list[_Measured], min_change: float) -> Change
         half = margin(a.estimate, b.estimate, CONFIDENCE)
         found.interval = (as_change(difference - half), as_change(min(difference + half, _LARGEST_LOG)))
         found.verdict = _verdict(metric, as_change(difference), found.interval, min_change)
+        if metric.unit is Unit.SHARE:  # A and either edge must add up to a share
+            found.interval = (max(found.interval[0], 0 - a.value), min(found.interval[1], 1 - a.value))
     return found
 
 

@@ -137,7 +137,7 @@ class Contrast:
         whole_s = max(self.end_s - self.start_s, 1)
         lengths_s = [whole_s * share for share in _ONSET_SHARES if share == 1 or whole_s * share >= _SHORTEST_ONSET_S]
         parts = [(self.traffic.sent_in(self.start_s, self.start_s + length_s), length_s) for length_s in lengths_s]
-        rates = [self._rate(*part) for part in parts]
+        rates = [self.rate(*part) for part in parts]
         parts = [(rows, length_s) for rows, length_s in parts if len(rows) >= _FEWEST_REQUESTS]
         sizes = {size: _best(self._size(size, [rows for rows, _ in parts])) for size in Size}
         clients = [change for part in parts if (change := self._client(*part))]
@@ -147,7 +147,7 @@ class Contrast:
         return WorkChange(
             rate=_best(rates),
             sizes={size: change for size, change in sizes.items() if change},
-            cached_share=max(filter(None, (self._cache(*part) for part in parts)), key=lambda c: c.score, default=None),
+            cached_share=max(filter(None, (self.cache(*part) for part in parts)), key=lambda c: c.score, default=None),
             client=max(clients, key=lambda change: change.score, default=None),
             rate_ratio=rates[0].ratio,
         )
@@ -168,12 +168,12 @@ class Contrast:
         sampling_error = math.sqrt(2 / (count - 1))
         return max(1.0, float(sums.var(ddof=1) / sums.mean()) / (1 + sampling_error / 2))
 
-    def _rate(self, rows: Indexes, length_s: float) -> Change:
+    def rate(self, rows: Indexes, length_s: float) -> Change:
         score = self._poisson_score(len(self.before), len(rows), length_s) / self._dispersion(length_s)
         stride = self.traffic.stride
         return Change(stride * len(self.before) / self.calm_s, stride * len(rows) / length_s, score)
 
-    def _sizes(self, size: Size, rows: Indexes) -> Floats:
+    def sizes(self, size: Size, rows: Indexes) -> Floats:
         """A reply that failed or was cut off has the size that it got to, and not the one that it was to have."""
         values: Floats = getattr(self.traffic, size)[rows]
         return (
@@ -183,16 +183,16 @@ class Contrast:
         )
 
     def _size(self, size: Size, parts: list[Indexes]) -> Iterator[Change]:
-        before = self._sizes(size, self.before)
+        before = self.sizes(size, self.before)
         if len(before := before[~np.isnan(before)]) < _FEWEST_REQUESTS:
             return
         for rows in parts:
-            during = self._sizes(size, rows)
+            during = self.sizes(size, rows)
             if len(during := during[~np.isnan(during)]) >= _FEWEST_REQUESTS:
-                score = _shift_score(np.log1p(before), np.log1p(during), _LEAST_SIZE_DEVIATION)
+                score = shift_score(np.log1p(before), np.log1p(during), _LEAST_SIZE_DEVIATION)
                 yield Change(float(before.mean()), float(during.mean()), score)
 
-    def _cache(self, rows: Indexes, length_s: float) -> Change | None:
+    def cache(self, rows: Indexes, length_s: float) -> Change | None:
         """Longer prompts, or new ones, lower the share too, but leave as many tokens cached as before."""
         traffic = self.traffic
         before, during = (
@@ -205,7 +205,7 @@ class Contrast:
         change = Change(
             float(cached_before / traffic.prompt_tokens[before].sum()),
             float(cached_during / traffic.prompt_tokens[during].sum()),
-            _shift_score(-shares[0], -shares[1], _LEAST_SIZE_DEVIATION),
+            shift_score(-shares[0], -shares[1], _LEAST_SIZE_DEVIATION),
         )
         kept = max(cached_during / length_s * self.calm_s, cached_during / len(during) * len(before))
         is_lost = has_cache_fallen(change.before, change.during) and kept <= _MOST_CACHE_KEPT * cached_before
@@ -214,11 +214,11 @@ class Contrast:
 
     @functools.cached_property
     def _mean_sizes(self) -> dict[Size, float]:
-        return {size: usual for size in Size if (usual := mean(self._sizes(size, self.before))) > 0}
+        return {size: usual for size in Size if (usual := mean(self.sizes(size, self.before))) > 0}
 
     def _work_of(self, rows: Indexes) -> Floats:
         """In usual requests: the mean of its known sizes, each over its usual value."""
-        ratios = np.array([self._sizes(size, rows) / usual for size, usual in self._mean_sizes.items()]).reshape(
+        ratios = np.array([self.sizes(size, rows) / usual for size, usual in self._mean_sizes.items()]).reshape(
             -1, len(rows)
         )
         known = (~np.isnan(ratios)).sum(axis=0)
@@ -281,7 +281,7 @@ def _best(changes: Iterable[Change]) -> Change | None:
     return max((change for change in changes if change.ratio >= LEAST_RISE), key=lambda c: c.score, default=None)
 
 
-def _shift_score(before: Floats, during: Floats, least_deviation: float) -> float:
+def shift_score(before: Floats, during: Floats, least_deviation: float) -> float:
     """For a rise in the mean."""
     spread = max(float(before.std()), least_deviation)
     variance = spread**2 * clumping(before, spread) * (1 / len(before) + 1 / len(during))

@@ -51,6 +51,7 @@ _FLAGS = {
     "is_other": "is_other",
 }
 _LABELS = {
+    "kind": "kind",
     "outcome": f"if({UNANSWERED}, '{UNANSWERED_KIND}', outcome)",
     "workload": "concat_ws(' ', workload, kind, api, streamed, is_other, prompt_tokens IS NULL)",
 }
@@ -81,6 +82,7 @@ class Traffic:
     # Each of these holds places in `names`.
     replica: Indexes
     client: Indexes
+    kind: Indexes
     outcome: Indexes
     workload: Indexes  # requests of one workload can be expected to cost alike
     names: dict[str, list[str]]

@@ -1,12 +1,13 @@
 """The post-mortem as a person reads it: what happened first, the evidence after."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.findings import Finding, overlaps
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.postmortem import Diagnosis
-from reports.blocks import Block, Bullets, Code, Document, Heading, Table, Text
+from reports.blocks import Block, Bullets, Code, Document, Heading, SpanText, Table, Text
 from reports.charts.data import Mark
 from reports.charts.panels import Panel, event_marks, panel_chart
 from reports.documents.ceiling import headroom_rows
@@ -20,6 +21,7 @@ from reports.words import capitalised, count, moment, ms, number, percent, span
 
 _TOLD_INCIDENTS, _TOLD_SYMPTOMS, _LISTED_EVENTS = 12, 8, 15
 _EVENT_NEAR_S = 60
+_LEAST_MARGIN_S, _MARGIN_SHARE = 1, 0.1
 _NO_CEILING = "unknown: run 'tidegauge ceiling' on this target (for logs, name the target with 'import --target')"
 
 
@@ -59,12 +61,18 @@ def _headroom(diagnosis: Diagnosis) -> list[list[str]]:
     return [*headroom_rows(diagnosis.ceiling, diagnosis.headroom), ["From the ceiling", source]]
 
 
+def incident_texts(diagnosis: Diagnosis, most: int) -> Iterator[Text]:
+    """Each links to its span, with a margin that shows how things were around it."""
+    for index, incident in enumerate(diagnosis.incidents[:most], 1):
+        margin_s = max(_LEAST_MARGIN_S, _MARGIN_SHARE * (incident.end_s - incident.start_s))
+        start_s, end_s = math.floor(incident.start_s - margin_s), math.ceil(incident.end_s + margin_s)
+        text = SpanText(incident_sentence(diagnosis, incident), start_s, end_s)
+        yield Text(text, "warn" if incident.harm is HarmKind.RISK else "bad", f"{index}.")
+
+
 def _opening(diagnosis: Diagnosis) -> Iterator[Text]:
     incidents, doubts = diagnosis.incidents, "; ".join(doubt_words(diagnosis))
-    for index, incident in enumerate(incidents[:_TOLD_INCIDENTS], 1):
-        yield Text(
-            incident_sentence(diagnosis, incident), "warn" if incident.harm is HarmKind.RISK else "bad", f"{index}."
-        )
+    yield from incident_texts(diagnosis, _TOLD_INCIDENTS)
     if rest := incidents[_TOLD_INCIDENTS:]:
         yield Text(f"{count(len(rest), 'smaller incident')} more can be had with --json.")
     if diagnosis.is_quiet:

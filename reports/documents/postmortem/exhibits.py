@@ -72,7 +72,8 @@ def incident_chart(diagnosis: Diagnosis, incident: Incident) -> Chart | None:
         return panel_chart(Panel.GPU_CLOCK, diagnosis.series(start_s, end_s), harm_marks(incident))
     if shown := _from_requests(diagnosis, incident, Steps(diagnosis.context.traffic, start_s, end_s)):
         title, unit, drawn = shown
-        return Chart(title, OverTime(unit, drawn.lines, math.floor(start_s), end_s, drawn.step_s, harm_marks(incident)))
+        marks, replicas = harm_marks(incident), diagnosis.series(start_s, end_s).replicas
+        return Chart(title, OverTime(unit, drawn.lines, math.floor(start_s), end_s, drawn.step_s, marks, replicas))
     has_failures = incident.harm in (HarmKind.OUTAGE, HarmKind.ERRORS) and incident.requests_failed
     panels = [Panel.OUTCOMES] * bool(has_failures) + [wording(diagnosis, incident.cause).panel, Panel.OUTCOMES]
     series = diagnosis.series(start_s, end_s)

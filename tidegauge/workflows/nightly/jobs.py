@@ -25,6 +25,7 @@ from reports.analysis.nights import (
     judge_report_job,
 )
 from reports.analysis.report import Report, run_report
+from reports.blocks import Link
 from reports.documents.ceiling import ceiling_headline
 from reports.documents.grid import grid_headline, grid_warnings
 from reports.documents.night import about_report, ceiling_problem, problem_words, report_problem
@@ -157,7 +158,9 @@ class Jobs:
 
     def _write_postmortem(self, diagnosis: Diagnosis, name: str) -> str:
         page = self.folder / f"postmortem-{''.join(c if c.isalnum() else '-' for c in name)}.html"
-        write_document(postmortem_document(diagnosis), page, page.with_suffix(".md"))
+        document = postmortem_document(diagnosis)
+        document.back = [Link("Nightly report", "nightly.html")]
+        write_document(document, page, page.with_suffix(".md"))
         return page.name
 
 

@@ -6,10 +6,13 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import msgspec
+
 from dashboards.terminal import warn
 from reports.analysis.nights import JobResult, Night, against_history
 from reports.analysis.slo_verdict import worst_of
 from reports.analysis.trends import NightRecord, stored_nights
+from reports.documents.night import job_news
 from reports.to_json import to_json
 from telemetry.errors import BadInput, CannotMeasure, StoreUnavailable, TidegaugeError, suggestion
 from telemetry.journal import JournalWriter, journal_path
@@ -88,7 +91,8 @@ def _keep(results: list[JobResult], store: Path, started_s: float) -> None:
     """Through journals, so that a held store loses no night. One that made no run is kept under an id of its own."""
     for number, result in enumerate(results):
         path = journal_path(store, result.run_id or new_run_id(), f"night{round(started_s * 1000)}-{number}")
-        JournalWriter(path, Batch(results=[Result(started_s, ResultKind.NIGHT, to_json(result.trend[-1]))])).close()
+        tonight = msgspec.structs.replace(result.trend[-1], news=list(job_news(result)))
+        JournalWriter(path, Batch(results=[Result(started_s, ResultKind.NIGHT, to_json(tonight))])).close()
 
 
 def _load_and_prune(store: Path, config: NightConfig) -> None:

@@ -1,0 +1,39 @@
+"""Every ceiling, with its headroom."""
+
+from dashboards.site.page import Page, run_link
+from dashboards.site.recent import RecentDays, real_traffic
+from reports.analysis.capacity.stored import stored_ceiling
+from reports.blocks import Block, Document, Heading, Link, Table, Text, TonedText
+from reports.charts.results import ceiling_charts
+from reports.documents.ceiling import ceiling_headline
+from reports.documents.phrases import TONES, simulated_label
+from reports.words import moment
+from telemetry.records import RunSource
+from telemetry.store.access import list_runs
+from telemetry.store.db import Db
+
+_CHARTED_TARGETS = 4
+
+
+def ceilings_page(db: Db, recent: RecentDays) -> Page:
+    runs = list_runs(db)
+    ceilings = [stored_ceiling(db, run) for run in runs if run.source is RunSource.CEILING]
+    if not ceilings:
+        return Page(
+            Document("Ceilings", "", [Text("No ceiling yet. Find one with: tidegauge ceiling SCENARIO --target URL")])
+        )
+    rows: list[list[str | Link]] = []
+    for ceiling in ceilings:
+        run = ceiling.run
+        room = recent.headroom_tile(ceiling, real_traffic(runs, run.target))
+        what = f"{run.scenario}{' (simulated)' * bool(run.simulated)}"
+        verdict = TonedText(ceiling.verdict, TONES[ceiling.verdict])
+        found = [verdict, ceiling_headline(ceiling), f"{room.value}: {room.note}"]
+        rows.append([run_link(run), moment(run.began_s, "%Y-%m-%d %H:%M"), run.target or "", what, *found])
+    blocks: list[Block] = [Table(["run", "when (UTC)", "target", "traffic", "verdict", "ceiling", "headroom"], rows)]
+    latest = {ceiling.run.target: ceiling for ceiling in reversed(ceilings)}
+    for ceiling in sorted(latest.values(), key=lambda ceiling: -ceiling.run.began_s)[:_CHARTED_TARGETS]:
+        blocks += [Heading(f"The latest on {ceiling.run.target}"), *simulated_label(ceiling.run.simulated)]
+        blocks += [run_link(ceiling.run, "Its steps: "), *ceiling_charts({"": ceiling})]
+    note = "Headroom is over the busiest 30 s of the target's last day of recorded or imported traffic."
+    return Page(Document("Ceilings", note, blocks), is_pending=recent.is_pending)

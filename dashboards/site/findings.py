@@ -1,0 +1,75 @@
+"""Diagnoses take seconds, so the dashboard keeps what it shows of them, and works them out after a page is up."""
+
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from reports.analysis.diagnosis.apart import set_apart
+from reports.analysis.diagnosis.codes import HarmKind
+from reports.analysis.diagnosis.postmortem import diagnose
+from reports.analysis.report import Report
+from reports.blocks import Block, Text, Tile
+from reports.charts.data import Mark
+from reports.documents.apart import apart_blocks
+from reports.documents.postmortem.accounts import doubt_words
+from reports.documents.postmortem.document import incident_texts, marks_of
+from reports.words import number
+from telemetry.figures.scope import Scope
+from telemetry.records import Run, RunStatus
+from telemetry.store.db import Db
+
+_MOST_KEPT, _MOST_TOLD = 200, 5
+_LEAST_LIFE_S, _LIFE_IN_COSTS = 15, 10  # of a live run's, so that they take a tenth of the time at most
+
+
+@dataclass
+class Findings:
+    report: Report
+    incidents: int
+    has_harm: bool
+    texts: list[Text]
+    doubts: list[str]
+    marks: list[Mark]
+    apart: list[Block]
+    fresh_until_s: float | None  # None once the run is over
+
+    @property
+    def is_stale(self) -> bool:
+        return self.fresh_until_s is not None and time.monotonic() > self.fresh_until_s
+
+
+def incidents_tile(found: list[Findings], href: str | None = None) -> Tile:
+    if incidents := sum(one.incidents for one in found):
+        return Tile("Incidents", number(incidents), "bad" if any(one.has_harm for one in found) else "warn", "", href)
+    if any(one.doubts for one in found):
+        return Tile("Incidents", "none found", "plain", "but not all could be checked", href)
+    if any(one.fresh_until_s for one in found):
+        return Tile("Incidents", "none found", "plain", "among requests that have ended", href)
+    return Tile("Incidents", "none", "good", "", href)
+
+
+class KeptFindings:
+    def __init__(self) -> None:
+        self._kept: OrderedDict[object, Findings] = OrderedDict()
+
+    def get(self, run: Run, key: object) -> Findings | None:
+        return self._kept.get((run.run_id, run.status, run.ended_at, key))
+
+    def find(self, db: Db, run: Run, scope: Scope, key: object, with_apart: bool = False) -> Findings:
+        began_s, diagnosis = time.monotonic(), diagnose(db, [run], scope)
+        since_s, until_s = scope.since_s or diagnosis.span_s[0], scope.until_s or diagnosis.span_s[1] + 1
+        apart = list(apart_blocks(set_apart(diagnosis.context.traffic, since_s, until_s))) if with_apart else []
+        life_s = max(_LEAST_LIFE_S, _LIFE_IN_COSTS * (time.monotonic() - began_s))
+        found = self._kept[run.run_id, run.status, run.ended_at, key] = Findings(
+            report=diagnosis.report,
+            incidents=len(diagnosis.incidents),
+            has_harm=any(incident.harm is not HarmKind.RISK for incident in diagnosis.incidents),
+            texts=list(incident_texts(diagnosis, _MOST_TOLD)),
+            doubts=doubt_words(diagnosis),
+            marks=marks_of(diagnosis),
+            apart=apart,
+            fresh_until_s=time.monotonic() + life_s if run.status is RunStatus.RUNNING else None,
+        )
+        if len(self._kept) > _MOST_KEPT:
+            self._kept.popitem(last=False)
+        return found

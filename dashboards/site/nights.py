@@ -1,0 +1,66 @@
+"""The nightly's history."""
+
+from collections.abc import Iterator, Sequence
+
+from dashboards.site.page import Page, job_url, run_url
+from reports.analysis.trends import TREND_NIGHTS, NightRecord, night_changes, settings_changes_s, stored_nights
+from reports.blocks import Block, Document, Heading, Link, Table, Text, TonedText
+from reports.charts.results import trend_charts
+from reports.documents.night import change_sentences
+from reports.documents.phrases import TONES, simulated_label
+from reports.words import count, moment
+from telemetry.errors import BadInput
+from telemetry.results import Verdict
+from telemetry.store.db import Db
+
+_DAY = "%Y-%m-%d %H:%M"
+_NEW_SETTINGS = "The job's settings changed, so it is not compared with earlier nights"
+
+
+def night_reason(night: NightRecord, nights: Sequence[NightRecord]) -> str:
+    """Earlier releases kept no reasons, so their changes are worked out again, by the default limits."""
+    if (news := night.news) is None and night.verdict is not Verdict.PASS:
+        earlier = [one for one in nights if one.name == night.name and one.key == night.key and one.ts < night.ts]
+        news = [*filter(None, [night.problem]), *change_sentences(night_changes(night.values, earlier))]
+        news = news or ["The reason was not kept. See its run"]
+    return " ".join(f"{line.removesuffix('.')}." for line in news or ())
+
+
+def night_text(night: NightRecord, nights: Sequence[NightRecord]) -> Text:
+    text = f"{night.verdict.upper()} on {moment(night.ts, _DAY)}. {night_reason(night, nights)}"
+    return Text(text.strip(), TONES[night.verdict], f"Nightly {night.name}:", job_url(night.name))
+
+
+def nights_page(db: Db, job: str | None) -> Page:
+    """Of all jobs, the worst first; or every night of one."""
+    nights = stored_nights(db)
+    latest = {night.name: night for night in nights if job in (None, night.name)}
+    if job and not latest:
+        raise BadInput(f"No nightly job is called '{job}'.")
+    blocks: list[Block] = []
+    for name in sorted(latest, key=lambda name: (list(Verdict).index(latest[name].verdict), name)):
+        blocks += _job_blocks([night for night in nights if night.name == name], None if job else TREND_NIGHTS)
+    none_yet = Text("No night yet. Run: tidegauge nightly CONFIG.toml")
+    key = "Red marks a night that failed, amber one that is unknown, and a dashed line new settings." * bool(blocks)
+    return Page(Document("Nightly trends", key, blocks or [none_yet], [Link("All jobs", "/nights")] * bool(job)))
+
+
+def _job_blocks(nights: Sequence[NightRecord], most: int | None) -> Iterator[Block]:
+    shown, name, changes_s = nights[-(most or len(nights)) :], nights[-1].name, settings_changes_s(nights)
+    yield Heading(name)
+    yield from simulated_label(any(night.simulated for night in shown))
+    yield night_text(nights[-1], nights)
+    yield from trend_charts(shown)
+    rows: list[list[str | Link]] = [
+        [
+            Link(moment(night.ts, _DAY), run_url(night.run_id)) if night.run_id else moment(night.ts, _DAY),
+            TonedText(night.verdict, TONES[night.verdict]),
+            f"{_NEW_SETTINGS}. " * (night.ts in changes_s)
+            + "Accepted as the new baseline. " * night.reset
+            + night_reason(night, nights),
+        ]
+        for night in reversed(shown)
+    ]
+    yield Table(["night (UTC)", "verdict", "why"], rows)
+    if len(shown) < len(nights):
+        yield Link(f"All {count(len(nights), 'night')}", job_url(name))

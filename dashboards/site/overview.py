@@ -1,0 +1,151 @@
+"""The front page: how each target is now, and how its last day and night went."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from urllib.parse import quote
+
+from dashboards.alarms import alarms
+from dashboards.live import LiveStats
+from dashboards.site.findings import Findings, incidents_tile
+from dashboards.site.nights import night_text
+from dashboards.site.page import job_url, run_url
+from dashboards.site.recent import RecentDays, last_seen_s, real_traffic
+from reports.analysis.capacity.stored import latest_ceiling
+from reports.analysis.trends import NightRecord
+from reports.blocks import Block, Heading, Link, SpanText, Table, Text, Tile, Tiles
+from reports.documents.phrases import TONES
+from reports.words import UNKNOWN, count, moment, ms, number, percent, span
+from telemetry.records import Outcome, Run, RunSource
+from telemetry.results import Verdict
+from telemetry.store.db import Db
+from telemetry.units import DAY_S
+
+_MOST_TARGETS, _MOST_RUNS, _MOST_INCIDENTS, _MOST_CLIENTS = 12, 4, 5, 3
+_NIGHT_IS_OLD_S = 1.5 * DAY_S
+_OVERLOADED_ON_PURPOSE = (RunSource.CEILING, RunSource.GRID)
+_NO_TARGET, _MINUTE = "No target named", "%Y-%m-%d %H:%M UTC"
+
+
+def now_tile(stats: LiveStats) -> Tile:
+    """Of one live run."""
+    recent, problems = stats.tallies()[0], [alarm.tone for alarm in alarms(stats)]
+    checked = [replica.is_up for replica in stats.replicas.values() if replica.is_up is not None]
+    notes = [f"{sum(checked)} of {count(len(checked), 'replica')} up"] * bool(checked)
+    if stats.run and stats.run.source is not RunSource.WATCH:
+        notes += [f"{number(stats.in_flight)} in flight"]
+        notes += [f"{number(recent.outcomes[Outcome.OK])} ok and {number(recent.failed)} failed in 30 s"]
+    tile = Tile("Now", "idle", "plain", ", ".join(notes), run_url(stats.run.run_id) if stats.run else None)
+    if stats.silence:
+        return replace(tile, value="not answering", tone="bad")
+    if problems or recent.failed:
+        return replace(tile, value="trouble", tone="bad" if "bad" in problems else "warn")
+    if (
+        recent.outcomes[Outcome.OK]
+        or recent.output_tokens
+        or any(r.recent_tokens_per_s for r in stats.replicas.values())
+    ):
+        return replace(tile, value="answering", tone="good")
+    return replace(tile, value="busy") if stats.in_flight else tile
+
+
+def _target_of(run: Run, runs: Sequence[Run]) -> str:
+    """A watch has only replicas, which another run may have shown to be a target's."""
+    if run.target or not (own := run.known_settings.replica):
+        return run.target or _NO_TARGET
+    alike = (other.target for other in runs if other.target and {*own} & {other.target, *other.known_settings.replica})
+    return next(alike, None) or ", ".join(own)
+
+
+def overview_blocks(
+    db: Db, runs: Sequence[Run], nights: Sequence[NightRecord], now: Mapping[str, Tile], recent: RecentDays
+) -> Iterator[Block]:
+    by_target: dict[str, list[Run]] = {}
+    targets = {run.run_id: _target_of(run, runs) for run in runs}
+    for run in sorted(runs, key=last_seen_s, reverse=True):
+        by_target.setdefault(targets[run.run_id], []).append(run)
+    # A night on which the server was down made no run, so a job belongs where its last run went.
+    job_targets = {night.name: targets[night.run_id] for night in nights if night.run_id}
+    last_nights: dict[str, list[NightRecord]] = {}
+    for night in {night.name: night for night in nights}.values():
+        last_nights.setdefault(job_targets.get(night.name, _NO_TARGET), []).append(night)
+    newest = list(by_target)[:_MOST_TARGETS]
+    for target in (shown := list(dict.fromkeys([*newest, *last_nights]))):
+        own = by_target.get(target, [])
+        yield Heading(target + " (simulated)" * any(run.simulated for run in own[:1]))
+        yield from _target_blocks(db, own, last_nights.get(target, []), nights, now, recent)
+    if left := len(by_target.keys() - shown):
+        yield from (Heading("Other targets"), Link(f"{count(left, 'older target')}: search all runs", "/runs"))
+
+
+def _target_blocks(
+    db: Db,
+    runs: Sequence[Run],
+    last_nights: Sequence[NightRecord],
+    nights: Sequence[NightRecord],
+    now: Mapping[str, Tile],
+    recent: RecentDays,
+) -> Iterator[Block]:
+    target = next((run.target for run in runs if run.target), None)
+    searched = [run for run in runs if run.source not in _OVERLOADED_ON_PURPOSE]
+    searched = [run for run in searched if last_seen_s(run) > last_seen_s(searched[0]) - DAY_S]
+    days = [(run, day) for run in searched[:_MOST_RUNS] if (day := recent.of(run))]
+    real = real_traffic(runs, target)
+    room = recent.headroom_tile(latest_ceiling(db, target), real)
+    yield Tiles([_now(runs, now), _incidents(days, len(searched), recent.is_pending), _last_night(last_nights), room])
+    yield from (night_text(night, nights) for night in last_nights if night.verdict is not Verdict.PASS)
+    told = [(run, text) for run, day in days for text in day.texts]
+    for run, text in sorted(told, key=lambda pair: pair[1].tone != "bad")[:_MOST_INCIDENTS]:
+        assert isinstance(text.text, SpanText)
+        href = f"{run_url(run.run_id)}?from={text.text.start_s}&to={text.text.end_s}"
+        yield Text(str(text.text), text.tone, f"{run.title}, {moment(text.text.start_s, '%b %d')}:", href)
+    if real and (day := recent.of(real)) and (clients := day.report.figures.by_client):
+        heaviest = sorted(
+            clients.items(), key=lambda pair: -((pair[1].prompt_tokens or 0) + (pair[1].output_tokens or 0))
+        )
+        rows = [
+            [
+                name,
+                *map(number, (use.requests, use.prompt_tokens, use.output_tokens)),
+                percent(use.error_share),
+                ms(use.latency_p95_ms),
+            ]
+            for name, use in heaviest[:_MOST_CLIENTS]
+        ]
+        yield Table(["heaviest clients", "requests", "tokens in", "tokens out", "failed", "p95"], rows)
+    if target:
+        yield Link(f"Its {count(len(runs), 'run')}", f"/runs?q={quote(target, safe='')}")
+
+
+def _now(runs: Sequence[Run], now: Mapping[str, Tile]) -> Tile:
+    live = [now[run.run_id] for run in runs if run.run_id in now]
+    seen = f"; last seen {moment(last_seen_s(runs[0]), _MINUTE)}" if runs else ""
+    unwatched = Tile("Now", UNKNOWN, note=f"nothing is watching it{seen}")
+    return min(live, key=lambda tile: ("bad", "warn", "good", "plain").index(tile.tone), default=unwatched)
+
+
+def _incidents(days: Sequence[tuple[Run, Findings]], runs: int, is_pending: bool) -> Tile:
+    if not days:
+        return Tile(
+            "Incidents", "…" if is_pending else UNKNOWN, note="being looked for" if is_pending else "no traffic"
+        )
+    worst, _ = max(days, key=lambda pair: pair[1].incidents)
+    tile = incidents_tile([day for _, day in days], f"{run_url(worst.run_id)}/postmortem")
+    covered = f"in the day to {moment(last_seen_s(days[0][0]), _MINUTE)}"
+    if len(days) < runs:
+        covered += f", in {len(days)} of its {runs} runs"
+        tile = replace(tile, value="none found", tone="plain") if tile.tone == "good" else tile
+    return replace(tile, note=", ".join(filter(None, (covered, tile.note))))
+
+
+def _last_night(nights: Sequence[NightRecord]) -> Tile:
+    if not nights:
+        return Tile("Last night", "none", note="no nightly has run")
+    worst = min(nights, key=lambda night: (list(Verdict).index(night.verdict), -night.ts))
+    passed = f"{sum(night.verdict is Verdict.PASS for night in nights)} of {count(len(nights), 'job')} passed"
+    if (age_s := time.time() - max(night.ts for night in nights)) > _NIGHT_IS_OLD_S:
+        note = f"the last was {count(round(age_s / DAY_S), 'day')} ago, when {passed}"
+        return Tile("Last night", "did not run", "warn", note, job_url(worst.name))
+    return Tile(
+        "Last night", worst.verdict.upper(), TONES[worst.verdict], f"{passed}, {span(age_s)} ago", job_url(worst.name)
+    )

@@ -1,0 +1,77 @@
+"""Each target's last day of traffic, for the front page and for headroom."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dashboards.site.findings import Findings, KeptFindings
+from dashboards.site.page import SMALL_ROWS, run_url
+from reports.analysis.capacity.ceiling import headroom
+from reports.analysis.capacity.results import Ceiling
+from reports.blocks import Tile
+from reports.words import UNKNOWN, number
+from telemetry.errors import CannotMeasure
+from telemetry.figures.scope import Scope
+from telemetry.records import Run, RunSource, RunStatus
+from telemetry.store.db import Db
+from telemetry.units import DAY_S
+
+_LAST_DAY = "last day"
+_BUDGET_S = 0.7
+
+
+def last_seen_s(run: Run) -> float:
+    return time.time() if run.status is RunStatus.RUNNING else run.ended_at or run.began_s
+
+
+def real_traffic(runs: Sequence[Run], target: str | None) -> Run | None:
+    """The latest run that saw users' own requests."""
+    real = [run for run in runs if run.target == target and run.source in (RunSource.RECORD, RunSource.IMPORT)]
+    return max(real, key=last_seen_s, default=None)
+
+
+@dataclass
+class RecentDays:
+    """For one request. It does a moment's work, and says whether it left any, so that no page waits for all."""
+
+    db: Db
+    kept: KeptFindings
+    wants_findings: bool
+    is_pending: bool = False
+    _spent_s: float = 0
+
+    def of(self, run: Run) -> Findings | None:
+        """None while it is pending, and for a run with no rows."""
+        found = self.kept.get(run, _LAST_DAY)
+        if found and not found.is_stale:
+            return found
+        scope = Scope.of(run).within(last_seen_s(run) - DAY_S, None)
+        tables = ("requests", "samples", "fpga_samples")
+        if not (rows := sum(self.db.value(f"SELECT count(*) FROM {scope.table(table)}") for table in tables)):
+            return None
+        if self._spent_s > _BUDGET_S or (rows > SMALL_ROWS / 10 and not self.wants_findings):
+            self.is_pending = True
+            return found
+        began_s = time.monotonic()
+        try:
+            return self.kept.find(self.db, run, scope, _LAST_DAY)
+        except CannotMeasure:
+            return None
+        finally:
+            self._spent_s += time.monotonic() - began_s
+
+    def headroom_tile(self, ceiling: Ceiling | None, real: Run | None) -> Tile:
+        if not (ceiling and ceiling.level):
+            return Tile("Headroom", UNKNOWN, note="no ceiling has been found")
+        href = run_url(ceiling.run.run_id)
+        if not (real and (found := self.of(real))):
+            note = "being worked out" if real and self.is_pending else "no real traffic is stored for this target"
+            return Tile("Headroom", UNKNOWN, note=note, href=href)
+        at_slo = headroom(ceiling, found.report.figures.peaks).at_slo
+        if not at_slo.times:
+            note = f"{real.title} has no request rate" if at_slo.requests_per_s else "the ceiling met no SLO"
+            return Tile("Headroom", UNKNOWN, note=note, href=href)
+        times = f"{'at least ' * (not ceiling.is_exact)}{number(at_slo.times)} times"
+        rates = f"{number(at_slo.requests_per_s)} requests/s at the SLO, over {number(at_slo.peak_requests_per_s)}"
+        note = f"{rates} at the peak of {real.title}; found with {ceiling.run.scenario} traffic"
+        return Tile("Headroom", times, "plain" if at_slo.times >= 1 else "bad", note, href)
