@@ -78,3 +78,11 @@ def pytest_runtest_setup(item):
     """A starved generator rightly refuses to give a verdict, so such a test must have the machine to itself."""
     if item.get_closest_marker("alone") and int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)) > 1:
         pytest.fail("this test must run alone: leave out -n, or add -m 'not alone'")
+
+
+@pytest.fixture
+def browser(program):
+    from support.browser import chromium  # Playwright is slow to import
+
+    with chromium(program("chromium")) as context:
+        yield context

@@ -28,7 +28,7 @@ def ceilings_page(db: Db, recent: RecentDays) -> Page:
         room = recent.headroom_tile(ceiling, real_traffic(runs, run.target))
         what = f"{run.scenario}{' (simulated)' * bool(run.simulated)}"
         verdict = TonedText(ceiling.verdict, TONES[ceiling.verdict])
-        found = [verdict, ceiling_headline(ceiling), f"{room.value}: {room.note}"]
+        found = [verdict, ceiling_headline(ceiling), f"{room.value} ({room.note})"]
         rows.append([run_link(run), moment(run.began_s, "%Y-%m-%d %H:%M"), run.target or "", what, *found])
     blocks: list[Block] = [Table(["run", "when (UTC)", "target", "traffic", "verdict", "ceiling", "headroom"], rows)]
     latest = {ceiling.run.target: ceiling for ceiling in reversed(ceilings)}

@@ -69,10 +69,11 @@ def overview_blocks(
     last_nights: dict[str, list[NightRecord]] = {}
     for night in {night.name: night for night in nights}.values():
         last_nights.setdefault(job_targets.get(night.name, _NO_TARGET), []).append(night)
-    newest = list(by_target)[:_MOST_TARGETS]
-    for target in (shown := list(dict.fromkeys([*newest, *last_nights]))):
+    live = [targets[run_id] for run_id in now if run_id in targets]
+    troubled = [target for target, own in last_nights.items() if any(one.verdict is not Verdict.PASS for one in own)]
+    for target in (shown := list(dict.fromkeys([*live, *troubled, *list(by_target)[:_MOST_TARGETS], *last_nights]))):
         own = by_target.get(target, [])
-        yield Heading(target + " (simulated)" * any(run.simulated for run in own[:1]))
+        yield Heading(target + " (simulated)" * any(run.simulated for run in own))
         yield from _target_blocks(db, own, last_nights.get(target, []), nights, now, recent)
     if left := len(by_target.keys() - shown):
         yield from (Heading("Other targets"), Link(f"{count(left, 'older target')}: search all runs", "/runs"))
@@ -114,7 +115,7 @@ def _target_blocks(
         ]
         yield Table(["heaviest clients", "requests", "tokens in", "tokens out", "failed", "p95"], rows)
     if target:
-        yield Link(f"Its {count(len(runs), 'run')}", f"/runs?q={quote(target, safe='')}")
+        yield Link(count(len(runs), "run"), f"/runs?q={quote(target, safe='')}")
 
 
 def _now(runs: Sequence[Run], now: Mapping[str, Tile]) -> Tile:
@@ -145,7 +146,7 @@ def _last_night(nights: Sequence[NightRecord]) -> Tile:
     passed = f"{sum(night.verdict is Verdict.PASS for night in nights)} of {count(len(nights), 'job')} passed"
     if (age_s := time.time() - max(night.ts for night in nights)) > _NIGHT_IS_OLD_S:
         note = f"the last was {count(round(age_s / DAY_S), 'day')} ago, when {passed}"
-        return Tile("Last night", "did not run", "warn", note, job_url(worst.name))
+        return Tile("Last night", "missed", "warn", note, job_url(worst.name))
     return Tile(
         "Last night", worst.verdict.upper(), TONES[worst.verdict], f"{passed}, {span(age_s)} ago", job_url(worst.name)
     )

@@ -76,7 +76,7 @@ class RunList:
 
 def _searched_text(run: Run) -> str:
     tags = (f"{key}={value}" for key, value in (run.tags or {}).items())
-    dates = moment(run.began_s, "%Y-%m-%d %H:%M:%S %B %A")
+    dates = moment(run.began_s, "%Y-%m-%d %H:%M:%S %B")
     own = (run.run_id, run.name, run.target, run.scenario, run.source, run.status, run.model, dates)
     return " ".join(filter(None, (*own, *tags, *run.known_settings.replica, "simulated" * bool(run.simulated)))).lower()
 

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 import gevent
 import msgspec
@@ -12,6 +13,7 @@ from gevent.fileobject import FileObjectPosix
 from gevent.queue import Queue
 from locust import runners
 from locust.env import Environment
+from locust.stats import RequestStats
 
 from loadgen import plan
 from loadgen.swarm.collector import ABANDONED_S, Collector
@@ -36,8 +38,21 @@ def tell(notice: plan.Notice) -> None:
         os.write(1, msgspec.json.encode(notice) + b"\n")
 
 
+class _StatsOnTheClock(RequestStats):
+    """Locust counts its current rates back from the last request that ended, so they stand still in a hang."""
+
+    def __init__(self, is_running: Callable[[], bool]) -> None:
+        self._is_running = is_running
+        super().__init__()
+
+    @property
+    def last_request_timestamp(self) -> float | None:
+        return time.time() if self._is_running() else self.total.last_request_timestamp
+
+
 class Master(runners.MasterRunner):
     def __init__(self, environment: Environment, host: str, port: int, trace_fd: int) -> None:
+        environment.stats = _StatsOnTheClock(lambda: self.state == runners.STATE_RUNNING)
         try:
             super().__init__(environment, host, port)
         except (SystemExit, Exception):

@@ -1,5 +1,6 @@
 """A chart's data as a Vega-Lite spec. Time charts share one geometry, so that stacked ones line up."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -52,9 +53,10 @@ def spec_of(data: ChartData) -> Spec:
 
 def _styles(lines: Mapping[str, Line], replicas: Sequence[str] = ()) -> Spec:
     """The channels that tell lines apart. One that lies on an earlier one is dashed, so that both show."""
-    has_replicas = not lines.keys().isdisjoint(replicas)
-    names = [*replicas, *(name for name in lines if name not in replicas)] if has_replicas else list(lines)
-    colours = [_FIXED_COLOURS.get(name, PALETTE[names.index(name) % len(PALETTE)]) for name in lines]
+    owners = [_replica_of(name, replicas) or name for name in lines]
+    owners = owners if len(set(owners)) == len(owners) else list(lines)  # several GPUs of one host
+    names = owners if set(owners).isdisjoint(replicas) else list(dict.fromkeys([*replicas, *owners]))
+    colours = [_FIXED_COLOURS.get(name, PALETTE[names.index(name) % len(PALETTE)]) for name in owners]
     points = [{point for point in line if point[1] is not None} for line in lines.values()]
     covered = [
         sum(len(own & earlier) > _SHARED_TO_HIDE * len(own) for earlier in points[:n]) for n, own in enumerate(points)
@@ -65,6 +67,15 @@ def _styles(lines: Mapping[str, Line], replicas: Sequence[str] = ()) -> Spec:
         "color": field | {"scale": {"domain": domain, "range": colours}, "legend": legend},
         "strokeDash": field | {"scale": {"domain": domain, "range": dashes}, "legend": None},
     }
+
+
+def _replica_of(name: str, replicas: Sequence[str]) -> str | None:
+    """A host's line, or its GPU's, has the colour of the one replica there."""
+    for end in ("[/ ]", "[/ :]"):
+        there = [replica for replica in replicas if re.split(end, replica)[0] == re.split(end, name)[0]]
+        if name in there or len(there) == 1:
+            return name if name in there else there[0]
+    return None
 
 
 def _shown(name: str) -> str:

@@ -57,7 +57,7 @@ class Chart {
     layers.forEach((layer, place) => (layer.data = { name: `rows${place}` }));
     Object.assign(spec, { width: this.plot.clientWidth, height: spec.height - spec.padding.top + TOP_PX });
     spec.padding.top = TOP_PX;
-    spec.config.legend = { disable: true };
+    for (const layer of layers) if (layer.encoding?.color) layer.encoding.color.legend = null;
     // A live refresh mostly brings new rows only, which is far cheaper than a new spec.
     const shape = JSON.stringify(spec);
     if (shape !== this.shape) {

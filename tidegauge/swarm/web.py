@@ -3,7 +3,6 @@
 import importlib.resources
 import json
 import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import msgspec
 from flask import Response, current_app, jsonify, request
 from gevent.lock import Semaphore
 from gevent.pywsgi import WSGIServer
-from locust.stats import RequestStats, stats_history
+from locust.stats import stats_history
 from locust.web import WebUI
 
 from dashboards import guard, locust_tabs
@@ -33,16 +32,6 @@ _OUR_HEAD = (
 )
 
 
-class _StatsOnTheClock(RequestStats):
-    """Locust counts its current rates back from the last request that ended, so they stand still in a hang."""
-
-    is_running = False
-
-    @property
-    def last_request_timestamp(self) -> float | None:
-        return time.time() if self.is_running else self.total.last_request_timestamp
-
-
 class Ui(WebUI):
     def __init__(self, master: Master, settings: UiSettings) -> None:
         self._master, self._settings = master, settings
@@ -52,7 +41,6 @@ class Ui(WebUI):
         self._timer: gevent.Greenlet | None = None
         environment = master.environment
         environment.host = settings.target
-        environment.stats = self._locust_stats = _StatsOnTheClock()
         super().__init__(environment, settings.host, settings.port, delayed_start=True)
         assert self.app
         self.app.debug = False
@@ -62,7 +50,7 @@ class Ui(WebUI):
         self.app.add_url_rule("/tidegauge/state", view_func=self._state)
         self.app.add_url_rule("/tidegauge/<any('locust.js', 'locust-form.js', 'locust.css'):name>", view_func=_static)
         environment.events.test_start.add_listener(self._follow_run)
-        environment.events.test_stop.add_listener(self._end_run)
+        environment.events.test_stop.add_listener(self._cancel_timer)
 
     def update_template_args(self) -> None:
         WebUI.update_template_args(self)
@@ -153,13 +141,9 @@ class Ui(WebUI):
         self._stats.add(Batch(run=start.run))
         self._scrapes = JournalReader(Path(start.journal.replace(".main.jsonl", ".scraper.jsonl")))
         self._master.collector.on_batch = lambda batch: self._stats.add(msgspec.json.decode(batch, type=Batch))
-        self.environment.locustfile, self._locust_stats.is_running = start.run.scenario, True
+        self.environment.locustfile = start.run.scenario
 
-    def _end_run(self, **_: Any) -> None:
-        self._locust_stats.is_running = False
-        self._cancel_timer()
-
-    def _cancel_timer(self) -> None:
+    def _cancel_timer(self, **_: Any) -> None:
         if self._timer:
             self._timer.kill(block=False)
 

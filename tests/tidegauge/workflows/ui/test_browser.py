@@ -1,39 +1,17 @@
-"""Locust's web UI and the dashboard, in a real browser."""
+"""Locust's web UI in a real browser, and as scripts drive it."""
 
 import json
-import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from support.browser import settle, shoot
 from support.processes import all_gone, children, wait_for
 from support.servers import HELLO, free_port, scripted
 from support.web import fetch, serve
-
-expect.set_options(timeout=30_000)
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
-
-
-@pytest.fixture
-def browser(program):
-    problems = []
-    with sync_playwright() as playwright:
-        context = playwright.chromium.launch(executable_path=program("chromium"), args=QUIET).new_context(
-            viewport={"width": 1100, "height": 800}
-        )
-        context.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        context.on("weberror", lambda error: problems.append(error.error))
-        context.on("request", lambda r: re.match(r"http://127\.0\.0\.1:|data:", r.url) or problems.append(r.url))
-        yield context
-    assert problems == []
-
-
-def shoot(page, name, **options):
-    if folder := os.environ.get("TIDEGAUGE_SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{name}.png", **options)
 
 
 def locust_stats(url):
@@ -64,7 +42,7 @@ def test_from_the_start_form_to_a_comparison(cli, browser):
     page.get_by_role("tab", name="Replicas").click()
     expect(page.get_by_role("row", name=re.compile(r"127\.0\.0\.1.*%"))).to_have_count(2)
     page.get_by_role("tab", name="SLO").click()
-    expect(page.get_by_role("row", name="errors<1% pass pass")).to_be_visible()
+    expect(page.get_by_role("row", name=re.compile(r"errors<1% PASS: 0% from .* PASS: 0% from"))).to_be_visible()
     page.get_by_role("tab", name="LLM").click()
     expect(page.get_by_role("row", name=re.compile(r"Outcomes \d+ ok"))).to_be_visible()
     with browser.expect_page() as opened:
@@ -81,17 +59,17 @@ def test_from_the_start_form_to_a_comparison(cli, browser):
     with browser.expect_page() as opened:
         page.get_by_role("link", name="Report", exact=True).click()
     report = opened.value
-    report.wait_for_selector("#state[data-settled]")
+    settle(report)
     expect(report.get_by_role("heading", level=1)).to_have_text("<b>first</b>")
     shoot(report, "run", full_page=True)
     total = locust_stats(url)["stats"][-1]["num_requests"]
     assert total == cli.runs()[0]["requests"]
-    box = report.locator("figure svg").first.bounding_box()
-    report.mouse.move(box["x"] + 300, box["y"] + 90)
+    box = report.locator(".plot.drawn").first.bounding_box()
+    report.mouse.move(box["x"] + 200, box["y"] + 90)
     report.mouse.down()
-    report.mouse.move(box["x"] + 600, box["y"] + 90)
+    report.mouse.move(box["x"] + 400, box["y"] + 90)
     report.mouse.up()
-    expect(report).to_have_url(re.compile(r"\?from=\d+.*&to="))
+    expect(report).to_have_url(re.compile(r"\?from=\d+.*Z&to="))
     expect(report.get_by_text("Selected:")).to_be_visible()
     report.get_by_role("link", name="Post-mortem of this span").click()
     expect(report.get_by_role("heading", name="Not checked")).to_be_visible()
@@ -103,7 +81,7 @@ def test_from_the_start_form_to_a_comparison(cli, browser):
     cli.journalled('"requests":[', 3)
     report.emulate_media(color_scheme="dark")
     report.set_viewport_size({"width": 400, "height": 800})
-    report.goto(dashboard)
+    report.goto(f"{dashboard}/runs")
     for box in report.get_by_role("checkbox").all():
         box.check()
     shoot(report, "runs-narrow")
@@ -116,7 +94,7 @@ def test_from_the_start_form_to_a_comparison(cli, browser):
     cli.finish(process)
     assert [(run["name"], run["status"]) for run in cli.runs()] == [
         ("second", "stopped"),
-        ("<b>first</b>", "finished"),
+        ("<b>first</b>", "stopped"),
     ]
     assert all_gone(family)
 
@@ -141,7 +119,7 @@ def test_scripts_can_drive_locust_with_a_remote_worker_and_other_sites_cannot(cl
         assert (report["peak_connections"], report["generator"]["workers"], report["run"]["status"]) == (
             6,
             2,
-            "finished",
+            "stopped",
         )
     assert len(cli.runs()) == 2
 
@@ -157,3 +135,101 @@ def test_locusts_page_is_never_told_a_state_that_would_end_its_polling(cli):
         stop = pool.submit(fetch, f"{url}/stop", b"")
         wait_for(lambda: states.append(locust_stats(url)["state"]) or stop.done())
         assert list(dict.fromkeys([*states, locust_stats(url)["state"]])) == ["running", "stopped"]
+
+
+def form_of(page, **values):
+    for name, value in values.items():
+        field = page.locator(f"[name={name}]")
+        (field.select_option if name in ("scenario", "simulator") else field.fill)(value)
+    return page.locator("form button")
+
+
+def started(page, **values):
+    form_of(page, **values).click()
+    expect(page.locator("#tidegauge")).to_contain_text("running")
+
+
+@pytest.mark.e2e
+def test_edit_offers_only_what_it_changes_stays_open_on_a_refusal_and_is_recorded(cli, browser):
+    with scripted(lambda handler: handler.stream([HELLO], gap_s=0.3)) as server:
+        _, url = serve(cli, "ui synthetic")
+        page, other = browser.new_page(), browser.new_page()
+        for tab in (page, other):
+            tab.goto(url)
+        expect(page.locator("form label").first).to_have_text("Scenario")
+        assert page.locator("form label").all_inner_texts()[1:5] == ["Host", "Simulator", "Number of users", "Rate"]
+        page.set_viewport_size({"width": 390, "height": 500})
+        started(page, simulator="gb10", host=server.url, userCount="2", runTime="9m", slo="'errors<1%'")
+        expect(page.locator("#tidegauge")).to_be_in_viewport()
+        page.set_viewport_size({"width": 1100, "height": 800})
+        expect(page.locator("header")).to_contain_text(server.url)
+        wait_for(lambda: server.seen)
+        assert f'"host": "{server.url}"' in fetch(f"{url}/stats/report")[1]
+
+        form_of(other, host=server.url, userCount="50").click()
+        expect(other.get_by_text("is already going")).to_be_visible()
+        assert not json.loads(fetch(f"{url}/swarm", b"user_count=2&spawn_rate=1&slo=errors<9%25")[1])["success"]
+
+        page.get_by_role("button", name="Edit").click()
+        expect(page.locator("form label")).to_have_text(["Number of users", "Ramp up"])
+        form_of(page, userCount="2000000").click()
+        expect(page.get_by_text("Number of users must be a number above 0")).to_be_visible()
+        shoot(page, "edit")
+        form_of(page, userCount="3").click()
+        expect(page.locator("form")).to_have_count(0)
+        wait_for(lambda: locust_stats(url)["user_count"] == 3)
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator("#tidegauge")).to_contain_text("stopped")
+        report = cli.report()
+        assert (report["run"]["status"], report["run"]["settings"]["slo"]) == ("stopped", ["errors<1%"])
+        assert "The load was changed by hand: to 3 users after" in report["notes"][0]
+        assert cli.sql("SELECT text FROM events WHERE code = 'load_changed'") == [{"text": "load changed to 3 users"}]
+
+        page.get_by_role("button", name="New").click()
+        expect(page.locator("[name=runTime]")).to_have_value("9m")
+        started(page, userCount="0", rate="2", runTime="")
+        page.get_by_role("button", name="Stop").click()
+        page.get_by_role("button", name="New").wait_for()
+        page.reload()
+        page.get_by_role("button", name="New").click()
+        expect(page.locator("[name=runTime]")).to_have_value("")
+        assert [cli.report()["run"]["settings"][key] for key in ("rate", "users", "duration_s")] == [2, None, None]
+
+
+@pytest.mark.e2e
+def test_a_files_stages_are_followed_and_every_reason_for_a_stop_is_shown(cli, browser):
+    stages = "".join(f'[[stages]]\nduration = "2s"\nusers = {users}\n' for users in (1, 3))
+    (cli.folder / "s.toml").write_text(f'[[mix]]\nkind = "synthetic"\n{stages}')
+    with scripted(lambda handler: handler.stream([HELLO], gap_s=0.3)) as server:
+        answering = server.script
+        process, url = serve(cli, f"ui s.toml --target {server.url} --workers 2")
+        page = browser.new_page()
+        page.goto(url)
+        bar, new = page.locator("#tidegauge"), page.get_by_role("button", name="New")
+        form_of(page, slo="ttft<1s").click()
+        expect(page.locator(".refusal")).to_contain_text("SLO 'ttft<1s': name a percentile")
+        form_of(page, slo="", scenario="chat").click()
+        expect(page.locator(".refusal")).to_contain_text("give Number of users (closed load) or Rate (arrivals")
+        form_of(page, scenario="s.toml").click()
+        expect(bar).to_contain_text("finished")
+        assert [stage["end"] for stage in cli.report()["run"]["settings"]["stages"]] == [1, 3]
+
+        server.script = lambda handler: handler.answer(401, b'{"error": "bad key"}')
+        new.click()
+        form_of(page, userCount="2").click()
+        expect(bar).to_contain_text("refused every request (HTTP 401")
+        assert (cli.report()["run"]["status"], "HTTP 401" in cli.report()["notes"][0]) == ("interrupted", True)
+
+        server.script = answering
+        new.click()
+        started(page, slo="errors<1%")
+        page.get_by_role("tab", name="SLO").click()
+        expect(page.locator("td[data-verdict=PASS]")).to_have_count(2)
+        children(process)["tidegauge.swarm worker w1"].kill()
+        expect(bar).to_contain_text("Records are missing: worker w1")
+        expect(page.locator("td[data-verdict=UNKNOWN]")).to_have_count(2)
+        shoot(page, "lost-worker")
+
+        browser.expected_errors.append("ERR_")
+        process.kill()
+        expect(bar).to_contain_text("The tidegauge command is not answering")
