@@ -139,6 +139,10 @@ class LiveStats:
         return self.open.silence(self.now_s) if self.is_running else None
 
     @property
+    def has_incident(self) -> bool:
+        return bool(self.silence) or any(event.code == EventCode.INCIDENT_FIRING for event in self.alerts.values())
+
+    @property
     def unheard_workers(self) -> dict[str, float]:
         return self.open.unheard_workers(self.now_s)
 

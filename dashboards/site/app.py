@@ -20,7 +20,7 @@ from dashboards.site.findings import KeptFindings
 from dashboards.site.live_runs import LiveRuns
 from dashboards.site.metrics import LiveMetrics
 from dashboards.site.nights import nights_page
-from dashboards.site.overview import now_tile, overview_blocks
+from dashboards.site.overview import Live, overview_blocks
 from dashboards.site.page import ALL_RUNS, Page, run_link, run_url
 from dashboards.site.recent import RecentDays
 from dashboards.site.run_list import RunList
@@ -114,7 +114,7 @@ class Site:
                 RecentDays(db, self._kept, "findings" in request.query),
             )
             with self._live.now() as live:
-                now = {run_id: now_tile(stats) for run_id, stats in live.items()}
+                now = {run_id: Live.of(stats) for run_id, stats in live.items()}
             document = Document("Overview", "", list(overview_blocks(db, runs, nights, now, recent)))
             rows, total = self._list.rows(db, runs, nights, "", ())
         values = {"rows": rows, "total": total, "search": ""}

@@ -5,7 +5,7 @@ from dashboards.site.recent import RecentDays, real_traffic
 from reports.analysis.capacity.stored import stored_ceiling
 from reports.blocks import Block, Document, Heading, Link, Table, Text, TonedText
 from reports.charts.results import ceiling_charts
-from reports.documents.ceiling import ceiling_headline
+from reports.documents.ceiling import ceiling_level
 from reports.documents.phrases import TONES, simulated_label
 from reports.words import moment
 from telemetry.records import RunSource
@@ -27,10 +27,15 @@ def ceilings_page(db: Db, recent: RecentDays) -> Page:
         run = ceiling.run
         room = recent.headroom_tile(ceiling, real_traffic(runs, run.target))
         what = f"{run.scenario}{' (simulated)' * bool(run.simulated)}"
-        verdict = TonedText(ceiling.verdict, TONES[ceiling.verdict])
-        found = [verdict, ceiling_headline(ceiling), f"{room.value} ({room.note})"]
-        rows.append([run_link(run), moment(run.began_s, "%Y-%m-%d %H:%M"), run.target or "", what, *found])
-    blocks: list[Block] = [Table(["run", "when (UTC)", "target", "traffic", "verdict", "ceiling", "headroom"], rows)]
+        level = TonedText(ceiling_level(ceiling), TONES[ceiling.verdict])
+        facts = [
+            ", ".join(run.known_settings.slo) or "none",
+            what,
+            run.target or "",
+            moment(run.began_s, "%Y-%m-%d %H:%M"),
+        ]
+        rows.append([run_link(run), level, TonedText(room.value, room.tone), *facts, room.note])
+    blocks: list[Block] = [Table(["run", "ceiling", "headroom", "SLO", "traffic", "target", "when (UTC)", ""], rows)]
     latest = {ceiling.run.target: ceiling for ceiling in reversed(ceilings)}
     for ceiling in sorted(latest.values(), key=lambda ceiling: -ceiling.run.began_s)[:_CHARTED_TARGETS]:
         blocks += [Heading(f"The latest on {ceiling.run.target}"), *simulated_label(ceiling.run.simulated)]

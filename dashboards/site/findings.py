@@ -20,6 +20,7 @@ from telemetry.store.db import Db
 
 _MOST_KEPT, _MOST_TOLD = 200, 5
 _LEAST_LIFE_S, _LIFE_IN_COSTS = 15, 10  # of a live run's, so that they take a tenth of the time at most
+OPEN_INCIDENT = Tile("Incidents", "open now", "bad")
 
 
 @dataclass

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from dashboards.alarms import alarms
 from dashboards.live import LiveStats
-from dashboards.site.findings import Findings, incidents_tile
+from dashboards.site.findings import OPEN_INCIDENT, Findings, incidents_tile
 from dashboards.site.nights import night_text
 from dashboards.site.page import job_url, run_url
 from dashboards.site.recent import RecentDays, last_seen_s, real_traffic
@@ -27,8 +27,19 @@ _OVERLOADED_ON_PURPOSE = (RunSource.CEILING, RunSource.GRID)
 _NO_TARGET, _MINUTE = "No target named", "%Y-%m-%d %H:%M UTC"
 
 
-def now_tile(stats: LiveStats) -> Tile:
-    """Of one live run."""
+@dataclass
+class Live:
+    """Of one run that is going on."""
+
+    tile: Tile
+    has_incident: bool
+
+    @classmethod
+    def of(cls, stats: LiveStats) -> "Live":
+        return cls(_now_tile(stats), stats.has_incident)
+
+
+def _now_tile(stats: LiveStats) -> Tile:
     recent, problems = stats.tallies()[0], [alarm.tone for alarm in alarms(stats)]
     checked = [replica.is_up for replica in stats.replicas.values() if replica.is_up is not None]
     notes = [f"{sum(checked)} of {count(len(checked), 'replica')} up"] * bool(checked)
@@ -58,7 +69,7 @@ def _target_of(run: Run, runs: Sequence[Run]) -> str:
 
 
 def overview_blocks(
-    db: Db, runs: Sequence[Run], nights: Sequence[NightRecord], now: Mapping[str, Tile], recent: RecentDays
+    db: Db, runs: Sequence[Run], nights: Sequence[NightRecord], now: Mapping[str, Live], recent: RecentDays
 ) -> Iterator[Block]:
     by_target: dict[str, list[Run]] = {}
     targets = {run.run_id: _target_of(run, runs) for run in runs}
@@ -84,7 +95,7 @@ def _target_blocks(
     runs: Sequence[Run],
     last_nights: Sequence[NightRecord],
     nights: Sequence[NightRecord],
-    now: Mapping[str, Tile],
+    now: Mapping[str, Live],
     recent: RecentDays,
 ) -> Iterator[Block]:
     target = next((run.target for run in runs if run.target), None)
@@ -93,7 +104,9 @@ def _target_blocks(
     days = [(run, day) for run in searched[:_MOST_RUNS] if (day := recent.of(run))]
     real = real_traffic(runs, target)
     room = recent.headroom_tile(latest_ceiling(db, target), real)
-    yield Tiles([_now(runs, now), _incidents(days, len(searched), recent.is_pending), _last_night(last_nights), room])
+    is_open = any(now[run.run_id].has_incident for run in runs if run.run_id in now)
+    incidents = OPEN_INCIDENT if is_open else _incidents(days, len(searched), recent.is_pending)
+    yield Tiles([_now(runs, now), incidents, _last_night(last_nights), room])
     yield from (night_text(night, nights) for night in last_nights if night.verdict is not Verdict.PASS)
     told = [(run, text) for run, day in days for text in day.texts]
     for run, text in sorted(told, key=lambda pair: pair[1].tone != "bad")[:_MOST_INCIDENTS]:
@@ -118,8 +131,8 @@ def _target_blocks(
         yield Link(count(len(runs), "run"), f"/runs?q={quote(target, safe='')}")
 
 
-def _now(runs: Sequence[Run], now: Mapping[str, Tile]) -> Tile:
-    live = [now[run.run_id] for run in runs if run.run_id in now]
+def _now(runs: Sequence[Run], now: Mapping[str, Live]) -> Tile:
+    live = [now[run.run_id].tile for run in runs if run.run_id in now]
     seen = f"; last seen {moment(last_seen_s(runs[0]), _MINUTE)}" if runs else ""
     unwatched = Tile("Now", UNKNOWN, note=f"nothing is watching it{seen}")
     return min(live, key=lambda tile: ("bad", "warn", "good", "plain").index(tile.tone), default=unwatched)

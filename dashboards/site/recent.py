@@ -72,7 +72,8 @@ class RecentDays:
             note = f"{real.title} has no request rate" if at_slo.requests_per_s else "the ceiling met no SLO"
             return Tile("Headroom", UNKNOWN, note=note, href=href)
         times = f"{number(at_slo.times)} times"
-        rates = f"{number(at_slo.requests_per_s)} requests/s at the SLO, over {number(at_slo.peak_requests_per_s)}"
-        at_least, traffic = "or more: " * (not ceiling.is_exact), f"found with {ceiling.run.scenario} traffic"
-        note = f"{at_least}{rates} at the peak of {real.title}; {traffic}"
+        held = (
+            f"{'at least ' * (not ceiling.is_exact)}{number(at_slo.requests_per_s)} {ceiling.run.scenario} requests/s"
+        )
+        note = f"{held}, over a peak of {number(at_slo.peak_requests_per_s)} in the run {real.title}"
         return Tile("Headroom", times, "plain" if at_slo.times >= 1 else "bad", note, href)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from dashboards.live import LiveStats
-from dashboards.site.findings import Findings, KeptFindings, incidents_tile
+from dashboards.site.findings import OPEN_INCIDENT, Findings, KeptFindings, incidents_tile
 from dashboards.site.nights import night_text
 from dashboards.site.page import ALL_RUNS, SMALL_ROWS, Page, job_url, run_url
 from reports.analysis.report import Report, run_report, with_results
@@ -67,6 +67,7 @@ class Now:
     at_s: float
     still_open: list[Request]
     is_unanswered: bool
+    has_incident: bool
     unheard: list[str]
     tiles: list[Tile]
 
@@ -80,7 +81,12 @@ class Now:
             per_s = stats.per_s(stats.tallies()[0].output_tokens, recent=True)
             tiles.append(Tile("Tokens/s, last 30 s", number(per_s)))
         return cls(
-            stats.now_s, list(stats.open.as_if_cut(stats.now_s)), bool(silence), list(stats.unheard_workers), tiles
+            stats.now_s,
+            list(stats.open.as_if_cut(stats.now_s)),
+            bool(silence),
+            stats.has_incident,
+            list(stats.unheard_workers),
+            tiles,
         )
 
 
@@ -115,11 +121,13 @@ def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_f
     blocks.append(Tiles(list(_tiles(report, found, now, None if selection else night, f"{url}/postmortem"))))
     blocks += [night_text(night, nights)] if night and night.verdict is not Verdict.PASS else []
     blocks += [*caveats(report), *(found.texts if found else ())]
+    blocks += found.apart if found else []
+    if results := list(result_blocks(report)):
+        blocks += [*results, Heading("Over time")]
     blocks += run_charts(series, [*marks, *event_marks(noted_events(db, scope))])
     if selection:
-        blocks += found.apart if found else []
         blocks += [Heading("This span"), *_span_blocks(run, selection)]
-    blocks += [*result_blocks(report), *report_blocks(report)]
+    blocks += report_blocks(report)
     if rows := list(map(_request_row, slowest_requests(db, scope))):
         header = ["sent", "latency", "TTFT", "kind", "outcome", "replica", "id"]
         blocks += [Heading("Slowest requests"), Table(header, rows)]
@@ -166,8 +174,14 @@ def _tiles(
     else:
         yield replace(verdict, label="Verdict so far") if now and verdict.label == "Verdict" else verdict
     yield from now.tiles if now else ()
-    yield incidents_tile([found], href) if found else Tile("Incidents", "…", note="not yet looked for")
-    yield from figure_tiles(report)
+    if now and now.has_incident:
+        yield OPEN_INCIDENT
+    else:
+        yield incidents_tile([found], href) if found else Tile("Incidents", "…", note="not yet looked for")
+    for tile in figure_tiles(report):
+        # These stand still while requests hang, so they say what they count.
+        is_of_ended = now and tile.label in ("Requests", "Output tokens/s") and report.figures.totals.requests
+        yield replace(tile, note="of those that have ended") if is_of_ended else tile
 
 
 def _span_blocks(run: Run, selection: Selection) -> Iterator[Block]:

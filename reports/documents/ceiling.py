@@ -20,6 +20,13 @@ def load_words(level: Level | None, unit: LoadModel) -> str:
     return count(level, "user") if unit is LoadModel.USERS else f"{number(level)} arrivals/s"
 
 
+def ceiling_level(ceiling: Ceiling) -> str:
+    """In a few words. The true ceiling is no lower than the level that was held."""
+    if not ceiling.level:
+        return "none met the SLO" if ceiling.verdict is Verdict.FAIL else UNKNOWN
+    return "at least " * (not ceiling.is_exact) + load_words(ceiling.level, ceiling.unit)
+
+
 def ceiling_headline(ceiling: Ceiling) -> str:
     if hung := next((step for step in ceiling.steps if step.reason is StepReason.HUNG), None):
         held = f" It had held {load_words(ceiling.level, ceiling.unit)}." if ceiling.level else ""

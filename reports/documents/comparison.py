@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from reports.analysis.compare.changes import CONFIDENCE, Change
 from reports.analysis.compare.runs import Comparison
 from reports.analysis.compare.verdict import ChangeVerdict
-from reports.blocks import Block, Document, Heading, Table, Text
+from reports.blocks import Block, Document, Heading, Table, Text, TonedText
 from reports.charts.results import ceiling_charts, change_charts, grid_charts
 from reports.documents.ceiling import ceiling_headline, load_words
 from reports.documents.grid import grid_warnings
@@ -95,7 +95,7 @@ def _change_row(change: Change) -> list[str]:
         metric.label,
         value_words(metric, change.a),
         value_words(metric, change.b),
-        change_words(metric, change.change),
+        TonedText(change_words(metric, change.change), TONES.get(change.verdict or ChangeVerdict.SAME, "plain")),
         " to ".join(change_words(metric, edge) for edge in change.interval or ()) or "too little data",
         change.verdict or "not judged",
     ]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from reports.analysis.report import Report
 from reports.blocks import Tile, Tone
-from reports.documents.ceiling import load_words
+from reports.documents.ceiling import ceiling_level
 from reports.documents.peaks import window_text
 from reports.documents.phrases import TONES
 from reports.words import count, ms, number, percent, span
@@ -13,8 +13,7 @@ from telemetry.results import Verdict
 
 def verdict_tile(report: Report) -> Tile:
     if ceiling := report.ceiling:
-        level = "at least " * ceiling.at_least + load_words(ceiling.level, ceiling.unit) if ceiling.level else "none"
-        return Tile("Ceiling", level, TONES[ceiling.verdict], ceiling.verdict)
+        return Tile("Ceiling", ceiling_level(ceiling), TONES[ceiling.verdict], ceiling.verdict)
     verdict = report.grid.verdict if report.grid else report.run_verdict.verdict
     if verdict is None:
         return Tile("Verdict", "none", note="no SLO was set")

@@ -83,7 +83,8 @@ def _shown(name: str) -> str:
 
 
 def _y(unit: str, values: list[Spec]) -> Spec:
-    scale = {"nice": 4} if any(value["y"] for value in values) else {"domain": [0, 1]}
+    scale: Spec = {"nice": 4} if any(value["y"] for value in values) else {"domain": [0, 1]}
+    scale["range"] = [{"expr": "height - 1"}, 2]  # so that a line along either edge is not cut in half
     axis = {"tickCount": 4, "format": ",~f"}
     return {"field": "y", "type": "quantitative", "title": unit, "scale": scale, "axis": axis}
 
@@ -208,7 +209,7 @@ def _over_depth(data: OverDepth) -> Spec:
 
 def _over_nights(data: OverNights) -> Spec:
     axis = {
-        "values": [at_s * 1000 for at_s in data.nights_s],
+        "tickCount": min(len(data.nights_s), 8),
         "format": "%d %b" if data.nights_s[-1] - data.nights_s[0] > _HOURS_SHOWN_UNDER_S else "%d %b %H:%M",
         "labelOverlap": "greedy",
         "labelSeparation": 12,

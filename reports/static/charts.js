@@ -132,7 +132,7 @@ class Chart {
     }
     const value = own.findLast((row) => (this.isOverTime ? row.x <= x : row.x === x))?.y;
     const unit = this.encoding.y.title;
-    return value == null ? "no data" : number(value) + (this.names.length === 1 || unit === "ms" ? ` ${unit}` : "");
+    return value == null ? "no data" : number(value) + (unit !== "count" && (this.names.length === 1 || unit === "ms") ? ` ${unit}` : "");
   }
 
   label(x) {

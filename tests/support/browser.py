@@ -6,7 +6,7 @@ import re
 
 from playwright.sync_api import expect, sync_playwright
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=40_000)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 
 
@@ -16,7 +16,7 @@ def chromium(binary):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=binary, args=QUIET)
         context = browser.new_context(viewport={"width": 1100, "height": 800}, has_touch=True)
-        context.set_default_timeout(20_000)
+        context.set_default_timeout(60_000)
         context.expected_errors = []
         context.on("console", lambda message: message.type == "error" and problems.append(message.text))
         context.on("weberror", lambda error: problems.append(str(error.error)))

@@ -118,6 +118,7 @@ class Doubt(StrEnum):
     ONE_CLIENT_SLOW = "one_client_slow"
     SLOW_SPELLS = "slow_spells"
     SCATTERED_FAILURES = "scattered_failures"
+    REQUESTS_STILL_OPEN = "requests_still_open"
     REQUESTS_LEFT_HANGING = "requests_left_hanging"
     GENERATOR_LIMITED = "generator_limited"
     RECORDS_MISSING = "records_missing"

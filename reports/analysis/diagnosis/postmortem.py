@@ -200,6 +200,9 @@ class _Search:
             Doubt.SCATTERED_FAILURES: totals.failed - explained * context.failures.stride
             > _QUIET_FAILED_SHARE * totals.requests,
             Doubt.REQUESTS_LEFT_HANGING: totals.stalled,
+            Doubt.REQUESTS_STILL_OPEN: context.db.exists(
+                f"FROM {asked.table('open_requests')} WHERE epoch(now()) - epoch(sent_at) > ?", context.limits.hung_s
+            ),
             Doubt.GENERATOR_LIMITED: generator.limited,
             Doubt.RECORDS_MISSING: generator.gaps,
             Doubt.ROWS_PRUNED: is_pruned(context.db, asked),

@@ -116,6 +116,7 @@ def doubt_words(diagnosis: Diagnosis) -> list[str]:
             f"{count(totals.failed, 'request')} ({percent(totals.error_share)}) "
             f"failed{', not all of them in an incident' * bool(diagnosis.incidents)}"
         ),
+        Doubt.REQUESTS_STILL_OPEN: "the run is still going, and requests that have long been open are not counted yet",
         Doubt.REQUESTS_LEFT_HANGING: f"{count(totals.stalled, 'request')} had gone silent when the run ended",
         Doubt.GENERATOR_LIMITED: "the load generator was the limit, so the timings include its own delay",
         Doubt.RECORDS_MISSING: "some records are missing",

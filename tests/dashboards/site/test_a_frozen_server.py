@@ -68,8 +68,12 @@ def test_neither_page_looks_healthy_and_the_reader_keeps_their_place(cli, browse
         assert (run.url, run.evaluate("getSelection().toString()")) == (address, "Traffic")
         assert heading.bounding_box()["y"] == pytest.approx(200, abs=60)
 
+        run.get_by_role("link", name="Whole run").click()
+        run.get_by_role("link", name="Post-mortem").click()
+        expect(run.get_by_text("requests that have long been open are not counted yet")).to_be_visible()
         run.get_by_role("link", name="Overview").click()
         expect(tile(run, "Now")).to_have_text("not answering")
+        expect(tile(run, "Incidents")).to_have_text("open now")
         llama.send_signal(signal.SIGCONT)
         expect(run.locator("#alarms")).not_to_contain_text("Nothing is being answered")
 

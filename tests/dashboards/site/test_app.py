@@ -1,8 +1,10 @@
 from dashboards.site import run_page
 from dashboards.site.findings import KeptFindings
+from dashboards.site.nights import nights_page
 from reports.render.markdown import to_markdown
-from support.rows import plant, request
+from support.rows import T0, plant, request
 from support.web import fetch, serve
+from telemetry.records import Result, ResultKind
 from telemetry.store.access import writing
 
 
@@ -42,3 +44,12 @@ def test_a_large_runs_peaks_come_with_its_findings(db, monkeypatch):
     assert (first.is_pending, then.is_pending) == (True, False)
     first, then = (to_markdown(page.document, "")[0] for page in (first, then))
     assert ("Whole reply" in first, "Worst 30 s p95" in first, "Worst 30 s p95" in then) == (True, False, True)
+
+
+def test_a_night_from_an_earlier_release_still_gives_its_reason_and_its_run(db):
+    for n, p95_ms in enumerate((100, 101, 300)):
+        kept = {"name": "chat", "key": "k", "values": {"latency_ms.p95": p95_ms}, "unit": None, "simulated": None}
+        kept |= {"verdict": "fail" if n == 2 else "pass", "ts": T0 + n, "baseline": n < 2, "reset": False}
+        plant(db, f"run{n}", results=[Result(T0 + n, ResultKind.NIGHT, kept)])
+    text = to_markdown(nights_page(db, None).document, "")[0]
+    assert "(/runs/run2) | fail | Latency p95 is worse: 300 ms against 100 ms" in text

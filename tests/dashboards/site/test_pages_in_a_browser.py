@@ -168,6 +168,7 @@ def test_the_front_page_and_the_lists_show_bad_news(visit):
     expect(trend.locator(".mark-rule.role-mark line")).to_have_count(3)
     page.mouse.move(*spot(trend, 1))
     expect(trend).to_contain_text(re.compile("2,000 ms.*fail"))
+    expect(trend.locator("svg")).to_contain_text(re.compile(r"\d\d [A-Z][a-z]{2}"))
     nights.first.get_by_role("link").click()
     expect(tile(page, "Verdict")).to_have_text("FAIL")
     page.get_by_role("link", name="Nights of chat").click()

@@ -82,15 +82,15 @@ def form_fields(base: Load) -> list[Field]:
     users = base.users or (None if base.rate or is_own else 1)
     own = f" Leave this and Rate empty to follow the {'trace' if base.scenario == 'replay' else 'stages'} of the file."
     return [
-        field("scenario", base.scenario, "", _scenarios(base)),
         field("host", shown_url(base.target), "The server's URL, such as http://gb10:8000 or ws://fpga:8090."),
         *[field("simulator", "none", "Starts one, and uses it as the host.", list(SIMULATORS))] * (not base.target),
         field("user_count", users, f"Each waits for its reply.{own * is_own}"),
         field("rate", base.rate, "Arrivals a second, instead of users."),
-        field("spawn_rate", "", "Users added a second. If empty, all start at once."),
+        field("scenario", base.scenario, "", _scenarios(base)),
         field("run_time", base.duration, "Such as 20s, 3m or 1h20m. If empty, it has no time limit."),
         field("slo", ", ".join(base.slo), "Such as ttft.p95<500ms, errors<1%"),
         field("run_name", base.name),
+        field("spawn_rate", "", "Users added a second. If empty, all start at once."),
         field("replicas", " ".join(map(shown_url, base.replica)), "Each one's own URL, to read its metrics."),
     ]
 

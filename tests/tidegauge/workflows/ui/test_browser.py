@@ -156,8 +156,8 @@ def test_edit_offers_only_what_it_changes_stays_open_on_a_refusal_and_is_recorde
         page, other = browser.new_page(), browser.new_page()
         for tab in (page, other):
             tab.goto(url)
-        expect(page.locator("form label").first).to_have_text("Scenario")
-        assert page.locator("form label").all_inner_texts()[1:5] == ["Host", "Simulator", "Number of users", "Rate"]
+        expect(page.locator("form label").first).to_have_text("Host")
+        assert page.locator("form label").all_inner_texts()[1:5] == ["Simulator", "Number of users", "Rate", "Scenario"]
         page.set_viewport_size({"width": 390, "height": 500})
         started(page, simulator="gb10", host=server.url, userCount="2", runTime="9m", slo="'errors<1%'")
         expect(page.locator("#tidegauge")).to_be_in_viewport()
