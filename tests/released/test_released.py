@@ -35,6 +35,8 @@ CHANGED_ON_PURPOSE = {
     "*/peak_requests_per_s": "it is never below the mean",
     "reading/compare [ab]*/json/metrics/4/*": "tokens a second are now the report's",
     "reading/compare ceiling-short ceiling-long/json/metrics/5/*": "and the step's",
+    "reading/compare [ab]*/json/metrics/[567]/interval/*": "an interval for a share stays within what a share can be",
+    "reading/compare ceiling-short ceiling-long/json/metrics/6/interval/0": "the same",
     "reading/compare before watched/json/metrics/0/*": "a run with no requests has no known downtime",
     "nights/slower/json/results/0/incidents": "that day is slower than the one before, which is now a `slowdown`",
     "nights/slower/json/results/0/postmortem": "the same",

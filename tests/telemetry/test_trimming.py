@@ -9,6 +9,7 @@ import duckdb
 import pytest
 
 import tidegauge
+from dashboards.site.live_runs import LiveRuns
 from dashboards.site.metrics import LiveMetrics
 from support.rows import T0, request
 from telemetry import journal as journals
@@ -59,7 +60,7 @@ def test_only_loaded_lines_go_and_only_after_the_live_window(cli, journal):
 @pytest.mark.parametrize("seed", range(3))
 def test_any_order_of_writing_loading_and_trimming_keeps_each_row_once(cli, journal, seed):
     chance, trimmer, written = random.Random(seed), Trimmer(journal), []
-    follower = LiveMetrics(cli.store)
+    follower = LiveMetrics(LiveRuns(cli.store))
     for _ in range(25):
         written.append(request(len(written), output_tokens=3))
         journal.append(Batch(requests=written[-1:]))
@@ -73,7 +74,7 @@ def test_any_order_of_writing_loading_and_trimming_keeps_each_row_once(cli, jour
     assert stored_ids(cli.store) == [row.request_id for row in written]
     trim(trimmer)
     assert journal.path.read_bytes().count(b"\n") < 10
-    for page in (follower.page().decode(), LiveMetrics(cli.store).page().decode()):
+    for page in (follower.page().decode(), LiveMetrics(LiveRuns(cli.store)).page().decode()):
         assert 'tidegauge_requests_total{name="",outcome="ok",run_id="r1"} 25.0' in page
         assert 'tidegauge_output_tokens_total{name="",run_id="r1"} 75.0' in page
         assert 'tidegauge_in_flight{name="",run_id="r1"} 1.0' in page

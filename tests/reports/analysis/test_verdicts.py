@@ -2,13 +2,18 @@
 
 import pytest
 
-from dashboards.site.pages import verdict_cell
+from dashboards.site.run_list import RunList
 from reports.analysis.nights import judge_report_job
 from reports.analysis.report import run_report
 from reports.analysis.verdicts import RunVerdict
 from support.rows import T0, plant, request
 from telemetry.figures.scope import Scope
 from telemetry.records import Cancellation, Tick
+
+
+def listed(db, run):
+    (row,), _ = RunList().rows(db, [run], [], "", [])
+    return row
 
 
 def judged(db, rules, **tables):
@@ -87,11 +92,11 @@ def test_the_command_the_night_and_the_dashboard_give_a_run_one_verdict(db, rule
     report = judged(db, rules, **tables)
     assert report.run_verdict == RunVerdict(verdict, problems)
     assert judge_report_job(report, []).verdict == (verdict or "pass")
-    assert verdict_cell(db, report.run) == (verdict or "no SLO")
+    assert listed(db, report.run).verdict == (verdict or "no SLO")
 
 
 def test_a_run_that_broke_off_is_no_pass_though_its_slo_was_met(db):
     run = plant(db, run={"source": "run", "status": "interrupted", "settings": {"slo": ["errors<1%"]}}, requests=OK)
     report = run_report(db, run, Scope.of(run))
     assert (report.slo_verdict, report.run_verdict.verdict) == ("pass", "unknown")
-    assert verdict_cell(db, run) == "unknown, interrupted"
+    assert (listed(db, run).verdict, listed(db, run).note) == ("unknown", "interrupted")

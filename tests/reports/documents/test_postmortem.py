@@ -6,6 +6,7 @@ from reports.analysis.diagnosis.postmortem import diagnose
 from reports.blocks import Chart, Heading
 from reports.documents.postmortem.document import postmortem_document
 from reports.render.files import write_document
+from reports.render.html import vega_script
 from reports.render.markdown import to_markdown
 from reports.render.vega_lite import spec_of
 from support.rows import T0, plant, request
@@ -20,7 +21,9 @@ def test_outside_text_stays_text_and_a_long_run_stays_small_with_its_spike(db, t
     run = plant(db, run={"name": nasty}, requests=rows, samples=samples, events=[Event(T0, "events", "note", nasty)])
     document = postmortem_document(diagnose(db, [run], Scope(("run",))))
     html, markdown = (path.read_text() for path in write_document(document, tmp_path / "p.html", tmp_path / "p.md"))
-    assert "<script" not in html + markdown + "".join(path.read_text() for path in tmp_path.glob("*.svg"))
+    html = html.replace(vega_script(), "")
+    assert (html.count("<script"), "<script>alert" in html) == (2, False)  # Vega, and ours
+    assert "<script" not in markdown + "".join(path.read_text() for path in tmp_path.glob("*.svg"))
     assert not re.search(r"(?<!\\)\[[xi]\]|\*\*b|^# h", markdown, re.MULTILINE)
     assert len(html) < 300_000
     latency = next(block for block in document.blocks if "Latency of" in getattr(block, "title", ""))

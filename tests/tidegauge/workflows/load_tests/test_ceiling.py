@@ -6,7 +6,9 @@ import time
 
 import pytest
 
-from dashboards.site.pages import ceilings_page
+from dashboards.site.ceilings import ceilings_page
+from dashboards.site.findings import KeptFindings
+from dashboards.site.recent import RecentDays
 from loadgen.sim.host import simulator
 from reports.render.markdown import to_markdown
 from support.rows import plant, request
@@ -54,7 +56,8 @@ def test_steps_on_the_simulator_with_headroom_pages_and_a_comparison(cli):
     assert (compared["metrics"][0]["change"], compared["metrics"][0]["verdict"]) == (1, None)
     assert "SLOs differ" in compared["warnings"][1]
     with reading(cli.store) as db:
-        assert "meets the SLO up to at least 16 users" in to_markdown(ceilings_page(db), "")[0]
+        page = ceilings_page(db, RecentDays(db, KeptFindings(), wants_findings=True))
+    assert "at least 16 users" in to_markdown(page.document, "")[0]
 
 
 @pytest.mark.parametrize(("steps", "verdicts", "ceiling"), [("2,6,8", ["pass", "fail"], 2), ("6,8", ["fail"], None)])

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dashboards.site.pages import nights_page
+from dashboards.site.nights import nights_page
 from support.paths import ROOT
 from support.processes import hold
 from support.servers import HELLO, free_port, scripted
@@ -57,7 +57,7 @@ def test_nights_against_a_server_that_slows_beside_a_dead_one(cli):
     oldest = cli.runs()[-1]
     assert (oldest["requests"], cli.json("report", oldest["run_id"])["requests"]) == (0, 20)
     with reading(cli.store) as db:
-        assert [verdict for _, verdict, _ in nights_page(db).blocks[-1].rows] == ["pass", "fail", "pass"]
+        assert [verdict for _, verdict, _ in nights_page(db, None).document.blocks[-1].rows] == ["pass", "fail", "pass"]
 
 
 @pytest.mark.e2e
