@@ -150,8 +150,10 @@ class RecordedReader:
         if key[0] == blocks == block.first.blocks and tokens == block.first.tokens:  # the same prompt again
             return block.first.parts
         shared = block.first.tokens_in(key[0])
-        if cached := max(block.most_cached_tokens, request.cached_tokens or 0):
-            block.most_cached_tokens = cached
+        own = request.cached_tokens or 0
+        block.most_cached_tokens = max(block.most_cached_tokens, own)
+        # Far fewer than the others found is a cold cache. One block fewer is a prompt that parted just before its end.
+        if cached := own if own and own + step >= block.most_cached_tokens else block.most_cached_tokens:
             margin = min(int(step * _MARGIN_BLOCKS), _MOST_MARGIN_TOKENS)
             shared = min(max(shared, cached + margin), cached + step - margin)
         return opening_of(block.first.parts, shared)

@@ -102,7 +102,7 @@ def test_the_example_workflow_passes_then_compares_and_fails_when_it_should(cli,
 
     assert status() == 0
     assert not any(cases(cli.folder / "results/junit.xml").values())
-    assert "<svg" in (cli.folder / "results/report.html").read_text()
+    assert "<svg xmlns" in (cli.folder / "results/report.html").read_text()
     assert status() in (0, 1, 3)
     assert "# Comparison" in (cli.folder / "summary.md").read_text()
     assert status(LEAST_THROUGHPUT="1000000") == 1

@@ -8,6 +8,7 @@ from datetime import datetime
 
 import pytest
 
+from dashboards.site.live_runs import LiveRuns
 from dashboards.site.metrics import LiveMetrics
 from loadgen.sim.host import simulator
 from support.processes import wait_for
@@ -42,7 +43,7 @@ def asking(port, users=4):
 
 def test_watch_announces_an_outage_and_the_metrics_page_shows_it(cli):
     with webhook() as hook, simulator("gb10", faults=["death@15s+13s"]) as sim:
-        replicas, metrics = " ".join(f"--replica {url}" for url in sim.replicas), LiveMetrics(cli.store)
+        replicas, metrics = " ".join(f"--replica {url}" for url in sim.replicas), LiveMetrics(LiveRuns(cli.store))
         watch = cli.start(f"watch --json {replicas} --webhook-env HOOK", env={"HOOK": f"{hook.url}/secret"})
         wait_for(lambda: hook.heard, 60)
         wait_for(

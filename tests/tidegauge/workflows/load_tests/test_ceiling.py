@@ -12,11 +12,16 @@ from dashboards.site.recent import RecentDays
 from loadgen.sim.host import simulator
 from reports.render.markdown import to_markdown
 from support.rows import plant, request
-from support.servers import HELLO, scripted
+from support.servers import HELLO, event, scripted
 from telemetry.records import Connection
 from telemetry.store.access import reading, writing
 
 pytestmark = pytest.mark.e2e
+
+
+def answer_unhurried(handler):
+    """The first token comes by itself, so that a hiccup of this machine cannot put its time in doubt."""
+    handler.stream([event({"content": "Well,"}), HELLO], gap_s=0.05)
 
 
 @pytest.mark.alone
@@ -28,7 +33,7 @@ def test_a_queue_of_known_capacity(cli):
         with lock:
             free_at[0] = done_at = max(free_at[0], time.monotonic()) + 0.04
         time.sleep(max(0, done_at - time.monotonic()))
-        handler.stream([HELLO])
+        answer_unhurried(handler)
 
     with scripted(queue) as server:
         flags = "--rate 18 --arrivals constant --slo latency.p95<300ms --step-duration 3s"
@@ -50,7 +55,7 @@ def test_steps_on_the_simulator_with_headroom_pages_and_a_comparison(cli):
     assert (long["falls_after"], short["ceiling"], short["at_least"]) == (8, 16, True)
     assert short["headroom"]["at_slo"]["times"] == pytest.approx(short["requests_per_s"] / (60 / 59.1))
     assert long["headroom"]["error_free"]["times"] == 8
-    assert (cli.folder / "c.html").read_text().count("<svg") == len(list(cli.folder.glob("c-*.svg"))) == 4
+    assert (cli.folder / "c.html").read_text().count("<svg xmlns") == len(list(cli.folder.glob("c-*.svg"))) == 4
     compared = cli.json("compare long short")
     assert "workloads differ" in compared["warnings"][0]
     assert (compared["metrics"][0]["change"], compared["metrics"][0]["verdict"]) == (1, None)
@@ -84,10 +89,10 @@ def test_sustained_errors_stop_it(cli):
 
 
 @pytest.mark.alone
-def test_an_interrupt_keeps_the_finished_steps(cli, gb10):
-    flags = "--steps 2,3,4,5,6,7 --step-duration 2s --output-tokens 20"
-    process = cli.start(f"ceiling synthetic --target {gb10.target} {flags}")
-    cli.journalled('"kind":"step"')
-    process.send_signal(signal.SIGINT)
-    assert "an interrupt" in cli.finish(process).out
+def test_an_interrupt_keeps_the_finished_steps(cli):
+    with scripted(answer_unhurried) as server:
+        process = cli.start(f"ceiling synthetic --target {server.url} --steps 2,3,4,5,6,7 --step-duration 2s")
+        cli.journalled('"kind":"step"')
+        process.send_signal(signal.SIGINT)
+        assert "an interrupt" in cli.finish(process).out
     assert cli.report()["ceiling"]["steps"][0]["users"] == 2

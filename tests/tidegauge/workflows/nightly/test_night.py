@@ -52,7 +52,7 @@ def test_nights_against_a_server_that_slows_beside_a_dead_one(cli):
     assert second["results"][0]["changes"][0]["verdict"] == "worse"
     folder = cli.folder / second["folder"]
     assert ElementTree.parse(folder / "junit.xml").getroot().attrib["failures"] == "1"
-    assert "<svg" in (folder / "nightly.html").read_text()
+    assert "<svg xmlns" in (folder / "nightly.html").read_text()
     assert (folder.parent / "index.html").read_text().count("nightly.html") == 3
     oldest = cli.runs()[-1]
     assert (oldest["requests"], cli.json("report", oldest["run_id"])["requests"]) == (0, 20)
