@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import ssl
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ from tidegauge.workflows.watched import Watched
 from tidegauge.workflows.webhook import Webhook
 
 _LONGEST_WINDOW_S = 3600
+_LABEL_POLL_S = 1.0
 _SETTLE_S = 0.05  # for the handlers of the dropped connections to close their requests
 
 
@@ -70,7 +71,9 @@ class ObserverOptions:
 
 
 @contextlib.asynccontextmanager
-async def _journalled(run: Run, options: ObserverOptions) -> AsyncIterator[JournalWriter]:
+async def _journalled(
+    run: Run, options: ObserverOptions, buffer: RecordBuffer | None = None
+) -> AsyncIterator[JournalWriter]:
     run.started_at, watched = time.time(), options.watched
     facts = asyncio.create_task(replicas_facts(watched.replicas, options.tls, options.key))
     with (
@@ -79,6 +82,11 @@ async def _journalled(run: Run, options: ObserverOptions) -> AsyncIterator[Journ
     ):
         scraper = Scraper(watched.replicas, watched.nodes, scrapes.append, warn, options.tls, options.key, watched.gpus)
         facts.add_done_callback(lambda _: _keep_facts(run, facts, journal))
+
+        def is_simulated() -> bool | None:
+            return (buffer and buffer.simulated) or scraper.simulated
+
+        labelling = asyncio.create_task(_label_once_simulated(run, is_simulated, journal))
         alerts = MonitorSettings(
             store=str(options.store),
             run_id=run.run_id,
@@ -88,8 +96,18 @@ async def _journalled(run: Run, options: ObserverOptions) -> AsyncIterator[Journ
         with monitored(alerts), scraper.in_background(), kept_small([journal, scrapes], options.store):
             yield journal
         facts.cancel()
+        labelling.cancel()
         run.status = RunStatus.FINISHED if run.status == RunStatus.RUNNING else run.status
-        run.ended_at, run.simulated = time.time(), run.simulated or scraper.simulated
+        run.ended_at, run.simulated = time.time(), is_simulated()
+        journal.append(Batch(run=run))
+
+
+async def _label_once_simulated(run: Run, is_simulated: Callable[[], bool | None], journal: JournalWriter) -> None:
+    """So that a live page does not show a simulator's figures as real."""
+    while not is_simulated():
+        await asyncio.sleep(_LABEL_POLL_S)
+    run.simulated = True
+    with contextlib.suppress(TidegaugeError):  # the run's last line has it too
         journal.append(Batch(run=run))
 
 
@@ -136,7 +154,7 @@ def record(options: ObserverOptions, host: str, port: int, keep_addresses: bool)
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(listener.close)
             await listener.open()
-            journal = await stack.enter_async_context(_journalled(run, options))
+            journal = await stack.enter_async_context(_journalled(run, options, buffer))
             writing = asyncio.create_task(buffer.keep_writing(journal, stopping))
             scheme = "ws" if run.protocol == ServerProtocol.FPGA else "http"
             say(f"Recording, as run {run.run_id}. Send visitors to {scheme}://{listener.address}")
@@ -146,7 +164,6 @@ def record(options: ObserverOptions, host: str, port: int, keep_addresses: bool)
             await asyncio.sleep(_SETTLE_S)
             stopping.set()
             run.status = RunStatus.FINISHED if await writing else RunStatus.INTERRUPTED
-            run.simulated = buffer.simulated
 
     raise_file_limit()
     asyncio.run(main())

@@ -93,3 +93,9 @@ def test_an_slo_gives_the_recorder_a_verdict(cli):
         process, port = recorder(cli, server.url, "--slo errors<1%")
         post(port).close()
         assert stop(cli, process, status=1)["slos"][0]["verdict"] == "fail"
+
+
+def test_a_watched_simulator_is_labelled_while_the_run_is_live(cli, gb10):
+    process = cli.start(f"watch --replica {gb10.replicas[0]} --duration 60s")
+    cli.journalled('"simulated":true')
+    assert process.poll() is None
