@@ -260,6 +260,7 @@ class Request(Record):
     prefix_hashes: str | None = None  # see `wire/prefixes.py`
     client: str | None = None  # see `privacy.py`
     client_request_id: str | None = None
+    gap_doubt_ms: float | None = None  # how far out `max_gap_ms` may be, if some tokens were read together
 
     @property
     def has_read_prompt(self) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from random import Random
 from time import monotonic
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from loadgen import scenario
 from loadgen.swarm.users import Answer, FpgaUser, OpenAIUser, RecordedUser
 from loadgen.traffic import prose, tools, typist
 from loadgen.traffic.arrivals import deal
-from loadgen.traffic.lengths import Distribution, draw, draw_count
+from loadgen.traffic.lengths import Distribution, Varying, draw, draw_count
 from telemetry.records import Outcome, ServerProtocol, Task, ToolCall
 from telemetry.units import CHARS_PER_TOKEN, to_ms
 from telemetry.wire.api import Message
@@ -26,6 +27,7 @@ _CONTEXT_SHARE = 0.95  # a conversation ends before it fills more of the model's
 _CANCEL_BETWEEN_SHARES = (0.05, 0.5)  # of the reply's length
 _MOST_SCHEMA_SHARE = 1 / 8  # of a prompt that can still be learnt from
 _RECONNECT_CHECK_S = 0.5
+_UNUSED_RANDOM = Random(0)
 _ROUND = 60  # sessions
 
 
@@ -49,21 +51,24 @@ class SizedUser(OpenAIUser):
 
 class SyntheticUser(SizedUser):
     traffic: ClassVar[scenario.Synthetic]
+    asks_once = True
 
     @task
     def ask(self) -> None:
         self.new_session()
         traffic, options = self.traffic, _as_sent(self.traffic, "synthetic")
-        output_tokens = draw_count(traffic.output_tokens, self.random)
+        output_tokens = self._count(traffic.output_tokens)
         if traffic.prompts:
             prompt = f"[{self.worker_run.salt}] {self.random.choice(traffic.prompts)}"
             self.chat(prompt, max_tokens=output_tokens, ignore_eos=True, **options)
             return
-        prompt_tokens = draw_count(
-            traffic.prompt_tokens or scenario.SYNTHETIC_PROMPT_TOKENS[ServerProtocol.OPENAI], self.random
-        )
+        prompt_tokens = self._count(traffic.prompt_tokens or scenario.SYNTHETIC_PROMPT_TOKENS[ServerProtocol.OPENAI])
         pieces = self.worker_run.target.calibration.prompt_pieces(prompt_tokens)
         self.ask_sized(prose.prose(self.session_id, pieces), pieces, prompt_tokens, output_tokens, **options)
+
+    def _count(self, size: Varying) -> int:
+        """Seeding `self.random` is slow, and a fixed size does not need it."""
+        return draw_count(size, self.random if isinstance(size, Distribution) else _UNUSED_RANDOM)
 
 
 class ChatUser(OpenAIUser):

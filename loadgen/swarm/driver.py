@@ -15,9 +15,11 @@ from locust.exception import RescheduleTask, RescheduleTaskImmediately, StopUser
 from locust.runners import Runner
 from locust.user.task import LOCUST_STATE_RUNNING, DefaultTaskSet
 
+from loadgen.read_pacing import ROUND_S, TURN_S
 from loadgen.swarm.behaviours import mix_class, user_class
 from loadgen.swarm.grid import GridUser
 from loadgen.swarm.locustfile import locustfile_classes
+from loadgen.swarm.read_batcher import read_batcher
 from loadgen.swarm.replay import Replaying, TraceFeed, replay_class
 from loadgen.swarm.users import YIELD_S, RecordedUser
 from loadgen.swarm.worker_run import WorkerRun
@@ -25,7 +27,7 @@ from loadgen.traffic.arrivals import Stage, arrival_times, deal, level_at, share
 from loadgen.traffic.prose import prose
 from telemetry.records import LoadModel
 
-_SPAWNS_PER_TURN = 8
+_SPAWNS_PER_TURN, _ARRIVALS_PER_ROUND = 8, 16
 _STEADY_POLL_S, _RAMP_POLL_S = 0.05, 0.002
 _LAST_ARRIVAL_S = 0.05  # for a trace's last request to be sent before the run stops
 
@@ -41,6 +43,7 @@ class Driver:
         self._dealt: list[int] = []
         self._dealer = self._deal()
         self._pacer: gevent.Greenlet | None = None
+        self._left_in_round, self._round_ends_s = 0, 0.0
         prose("warm", 1)  # builds the corpus now, and not during the first request
 
     def _user_classes(self) -> list[type[RecordedUser]]:
@@ -119,7 +122,10 @@ class Driver:
 
     def _arrive(self, cls: type[RecordedUser], place: str, due_s: float) -> RecordedUser | None:
         """Start a user who does one task and leaves. Arrivals never wait for earlier replies."""
-        gevent.sleep(max(YIELD_S, due_s - cls.lead_s - monotonic()))
+        if cls.asks_once and read_batcher().is_busy:
+            self._await_round(due_s)
+        else:
+            gevent.sleep(max(YIELD_S, due_s - cls.lead_s - monotonic()))
         if due_s >= self._worker_run.stop_s or self._worker_run.out_of_work:
             return None
         user = cls(self._runner.environment)
@@ -127,6 +133,13 @@ class Driver:
         user.arrives_s = due_s
         self._runner.user_greenlets.spawn(_one_task, user)
         return user
+
+    def _await_round(self, due_s: float) -> None:
+        """Users who arrive close together get ready together, which is cheaper. Each then waits for its own time."""
+        self._left_in_round -= 1
+        if self._left_in_round <= 0 or due_s > self._round_ends_s:
+            gevent.sleep(max(YIELD_S, due_s - TURN_S - monotonic()))
+            self._left_in_round, self._round_ends_s = _ARRIVALS_PER_ROUND, due_s + ROUND_S
 
 
 def _one_task(user: RecordedUser) -> None:

@@ -9,6 +9,7 @@ import math
 import re
 import sys
 import weakref
+from collections import defaultdict
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -16,7 +17,9 @@ import httptools
 import msgspec
 from gevent.event import Event
 
+from loadgen.read_pacing import ReadPacer, RecentReplies
 from loadgen.swarm.endpoint import describe_failure
+from loadgen.swarm.read_batcher import read_batcher
 from loadgen.swarm.transport import TimedSocket
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.target import parse_url, shown_url
@@ -38,6 +41,7 @@ class Patience(NamedTuple):
 
     tokens: float = math.inf
     seconds: float = math.inf
+    awaits_end: bool = True  # false if the user does nothing more, and so need not hear of the end at once
 
 
 class Encoded(NamedTuple):
@@ -50,6 +54,7 @@ class Encoded(NamedTuple):
 class HttpConnection:
     __slots__ = (
         "_at_s",
+        "_batcher",
         "_cancel_at",
         "_check_at_bytes",
         "_check_at_chunks",
@@ -58,18 +63,25 @@ class HttpConnection:
         "_ended",
         "_framed",
         "_idle_since_s",
+        "_is_chunked",
         "_loss",
+        "_pacer",
         "_parser",
+        "_pieces",
         "_received",
         "_reply",
         "_worker_run",
         "never_arrived",
+        "on_body",
         "socket",
         "used",
     )  # fmt: skip
 
     def __init__(self, client: "HttpClient") -> None:
-        self._client, self._worker_run = client, client.worker_run
+        self._client, self._worker_run, self._batcher = client, client.worker_run, read_batcher()
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append  # so that httptools runs no Python for each token
+        self._pacer: ReadPacer | None = None
         self._parser = httptools.HttpResponseParser(self)
         self._ended = Event()
         self._reply: HttpReply | None = None
@@ -77,17 +89,21 @@ class HttpConnection:
         self._received = self._check_at_chunks = self._check_at_bytes = 0
         self._loss: tuple[str | None, float] | None = None
         self._cancel_at: float = math.inf
-        self._framed = self.used = self.never_arrived = False
+        self._framed = self._is_chunked = self.used = self.never_arrived = False
         self.socket = TimedSocket(
             self._worker_run.endpoint, self._worker_run.target.timeout_s, self._on_data, self._on_close
         )
         self._connection = self._worker_run.connected(self, None)
 
-    def exchange(self, message: bytes, reply: HttpReply, planned_s: float, patience: Patience) -> None:
+    def exchange(
+        self, message: bytes, reply: HttpReply, planned_s: float, patience: Patience, pacer: ReadPacer
+    ) -> None:
         """Returns once the reply is closed, or has `never_arrived`."""
         target = self._worker_run.target
         self._reply, self._cancel_at, self._received, self._framed = reply, patience.tokens, 0, False
         self._check_at_chunks, self._check_at_bytes = 1, MAX_HEAD_BYTES
+        self._pacer, self._is_chunked = pacer, False
+        self.socket.read_after(pacer.before_first_token(self._batcher.is_busy and self.socket.stamped))
         self._ended.clear()
         self._worker_run.sending(reply, planned_s)
         self.socket.heard_s = reply.sent_s
@@ -128,16 +144,18 @@ class HttpConnection:
             self._close("left open after [DONE]")
 
     def cut(self) -> None:
+        if self._reply and self.socket.is_batched:
+            self.socket.read()
         if self._reply:
             self._reply.close(monotonic(), Outcome.CANCELLED, Cancellation.OPEN_AT_STOP)
         self._close("run ended")
 
-    # httptools calls these four.
+    # httptools calls these three, and `on_body`.
 
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
         if name in (b"content-length", b"transfer-encoding"):
-            self._framed = True
+            self._framed, self._is_chunked = True, name == b"transfer-encoding"
         elif self._reply and name in self._client.backend_headers:
             upstreams = value.decode(errors="replace")[:200]
             named = self._worker_run.target.backend_header or name == b"x-backend"
@@ -154,16 +172,12 @@ class HttpConnection:
         if self._reply and (status := self._parser.get_status_code()) >= 200:
             self._reply.record.http_status = status
 
-    def on_body(self, body: bytes) -> None:
-        if self._reply:
-            self._reply.feed(body, self._at_s)
-
     def on_message_complete(self) -> None:
+        self._feed_reply()
         if self._reply and self._reply.record.http_status:
             self._reply.end(self._at_s)
             if self._parser.should_keep_alive() and self._reply.record.http_status == 200:
                 self.used = True
-                self.socket.read_immediately()
                 self.park()
                 self._release()
             else:
@@ -178,12 +192,34 @@ class HttpConnection:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._feed_reply()
             if self._reply is reply:
                 reply.end(at_s, f"not valid HTTP: {error}")
             self._close("not HTTP")
+        arrivals = self._feed_reply()
         if reply.chunks >= self._check_at_chunks or reply.overflow or self._received > self._check_at_bytes:
             self._check(reply, at_s)
+        if self._pacer and reply.chunks and self._reply is reply and self.socket.may_read_late:
+            is_busy = self._batcher.is_busy and self._is_chunked  # else its bytes do not come apart into pieces
+            self.socket.read_after(self._pacer.after_read(monotonic(), arrivals, self._received, is_busy))
         return None
+
+    def _feed_reply(self) -> int:
+        """Returns the number of turns over which the bytes came."""
+        reply, pieces = self._reply, self._pieces
+        if not (reply and pieces):
+            pieces.clear()
+            return 1
+        arrivals_s = [*self.socket.earlier_arrivals_s(), self._at_s]
+        if len(pieces) == 1:
+            reply.feed(pieces.pop(), self._at_s)
+            return 1
+        chunks = reply.chunks
+        reply.feed_all(pieces, arrivals_s)
+        pieces.clear()
+        if len(arrivals_s) > 1 or (self.socket.is_batched and reply.chunks > chunks + 1):
+            reply.record.gap_doubt_ms = max(reply.record.gap_doubt_ms or 0, to_ms(self._batcher.coarseness_s))
+        return len(arrivals_s)
 
     def _check(self, reply: HttpReply, at_s: float) -> None:
         """The checks that most reads can skip: at the first token, at a limit, and while waiting to cancel."""
@@ -191,8 +227,6 @@ class HttpConnection:
             piled_up = reply.chunks > 1 or reply.record.finish_reason is not None
             reply.record.doubt_ms = to_ms(min(self.socket.doubt_s(piled_up), at_s - reply.sent_s))
             self._check_at_chunks = 1 if self._cancel_at < math.inf else sys.maxsize
-            if self._reply is reply:
-                self.socket.batch_reads()
         if reply.record.http_status:
             self._check_at_bytes = 2 * MAX_REPLY_BYTES
         if self._reply is not reply:
@@ -245,6 +279,10 @@ class HttpClient:
         self.backend_headers = {name.lower().encode() for name in (*BACKEND_HEADERS, target.backend_header or "")}
         self._heads: dict[tuple[str, bool], bytes] = {}
         self._refuses_usual_limit: set[str] = set()  # by API
+        self._recent: defaultdict[object, RecentReplies] = defaultdict(RecentReplies)
+
+    def _recent_like(self, record: Request) -> RecentReplies:
+        return self._recent[record.kind, record.api, record.forced_length, record.asked_output_tokens is None]
 
     def _head(self, api: Api, is_stream: bool) -> bytes:
         if (api.name, is_stream) not in self._heads:
@@ -299,7 +337,7 @@ class HttpClient:
         reply = api.reply(record, monotonic(), keep_text)
         self.worker_run.opened(reply)
         try:
-            self._exchange(api, request.body, reply, planned_s, patience, reserved)
+            self._exchange(request, reply, planned_s, patience, reserved)
             if record.http_status == 400 and _asks_for_other_limit(request, record.error or ""):
                 self._refuses_usual_limit.add(api.name)
                 record.outcome, record.http_status, record.error, record.latency_ms = (
@@ -310,32 +348,36 @@ class HttpClient:
                 )
                 reply = self.worker_run.open[record.request_id] = api.reply(record, monotonic(), keep_text)
                 body = msgspec.json.encode(self._with_accepted_limit(api, fields))
-                self._exchange(api, body, reply, planned_s, patience, None)
+                self._exchange(request._replace(body=body), reply, planned_s, patience, None)
         finally:
+            self._recent_like(record).observe_end(record)
             self.worker_run.finished(reply)
         return reply
 
     def _exchange(
         self,
-        api: Api,
-        body: bytes,
+        request: Encoded,
         reply: HttpReply,
         planned_s: float,
         patience: Patience,
         reserved: HttpConnection | None,
     ) -> None:
+        api, body = request.api, request.body
+        # A tool call's pieces, and the token at which a user cancels, need their own times.
+        may_wait = patience.tokens == math.inf and "tools" not in request.fields
+        pacer = ReadPacer(reply, self._recent_like(reply.record), patience.awaits_end, may_wait)
         ids = f"X-Request-Id: {reply.record.request_id}\r\nContent-Length: {len(body)}\r\n\r\n"
         message = b"".join((self._head(api, bool(reply.record.streamed)), ids.encode(), body))
         connection = reserved if reserved and not reserved.socket.closed else None
         connection = connection or (self.idle.popitem()[0] if self.idle else None)
         try:
             if connection:
-                connection.exchange(message, reply, planned_s, patience)
+                connection.exchange(message, reply, planned_s, patience, pacer)
             if not connection or connection.never_arrived:
                 began_s = monotonic()
                 connection = HttpConnection(self)
                 reply.record.connect_ms = to_ms(monotonic() - began_s)
-                connection.exchange(message, reply, planned_s, patience)
+                connection.exchange(message, reply, planned_s, patience, pacer)
         except OSError as error:
             reply.close(monotonic(), Outcome.CONNECT_ERROR, describe_failure(error))
         finally:

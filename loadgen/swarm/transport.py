@@ -1,32 +1,26 @@
 """One TCP or TLS connection, read from the event loop and timed by the kernel.
 
 Bytes are stamped when they arrive, not when Python gets to them, so our own backlog is not blamed on the
-server. That also makes it safe to read late: a stream that is past its first token is read every few
-milliseconds, many at a time, which spares a wake-up for every token.
+server. That also makes it safe to read late, which `read_batcher.py` does for streams that are past their first token.
 """
 
-import _socket
 import fcntl
-import functools
-import math
 import mmap
-import select
 import socket
 import ssl
 import struct
 import sys
 import termios
 from collections.abc import Callable
-from time import monotonic, time
+from time import monotonic
 
 import gevent
-from gevent import monkey
 from gevent.socket import wait_read
 
-from loadgen.swarm.endpoint import KERNEL_STAMPS, SO_TIMESTAMPNS, Endpoint, describe_failure
+from loadgen.read_pacing import AT_ONCE, ONE_TURN, Wait
+from loadgen.swarm.endpoint import Endpoint, describe_failure
+from loadgen.swarm.read_batcher import read_batcher
 
-BATCH_INTERVAL_S = 0.006
-BATCH_ABOVE_SOCKETS = 64  # with fewer, reading at once costs little
 _READ_BYTES = 1 << 16
 _MAX_UNSENT_BYTES = 256 << 20
 _unpack_stamp = struct.Struct("ll").unpack
@@ -34,52 +28,7 @@ _BUFFER = mmap.mmap(-1, _READ_BYTES)  # shared by all sockets; a slice of it is 
 _BUFFERS = (_BUFFER,)
 _STAMP_BYTES = 32  # room for one timestamp's control message
 _STAMP_SLACK_S = 1e-3
-_UNINTERRUPTED_S = 2e-5
 _RESET_PAUSES_S = (0.001, 0.004, 0.015, 0.03, 0)  # a reset takes a round trip to come
-
-
-class ReadBatcher:
-    """One timer for the process. It reads the batched sockets, and measures how late the event loop runs."""
-
-    def __init__(self) -> None:
-        self.sockets = 0
-        self.worst_lag_s = 0.0
-        self.stamp_votes = 0  # above zero if most first tokens were timed by the kernel
-        self.wall_offset_s = time() - monotonic()
-        self.batched: dict[int, TimedSocket] = {}
-        self.epoll = monkey.get_original("select", "epoll")() if KERNEL_STAMPS else None
-        self._lag_s, self._due_s = 0.0, math.inf
-        self._timer = gevent.get_hub().loop.timer(BATCH_INTERVAL_S, BATCH_INTERVAL_S)
-        if KERNEL_STAMPS:  # the kernel takes a moment to start stamping, and stops when no socket asks
-            self._keeps_stamps_on = _socket.socket()
-            self._keeps_stamps_on.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
-
-    def start(self) -> None:
-        self._lag_s, self._due_s = 0.0, math.inf
-        self._timer.again(self._on_timer)
-
-    def stop(self) -> None:
-        self._timer.stop()
-
-    def lag_s(self) -> float:
-        """About how long the loop has just been kept from its sockets."""
-        return max(self._lag_s, monotonic() - self._due_s)
-
-    def _on_timer(self) -> None:
-        before_s, wall_s, now_s = monotonic(), time(), monotonic()
-        if now_s - before_s < _UNINTERRUPTED_S:  # else the two clocks were read at different moments
-            self.wall_offset_s = wall_s - now_s
-        self._lag_s = max(0.0, now_s - self._due_s)
-        self.worst_lag_s = max(self.worst_lag_s, self._lag_s)
-        self._due_s = now_s + BATCH_INTERVAL_S
-        if self.epoll and self.batched:
-            for fd, _ in self.epoll.poll(0):
-                self.batched[fd].read()
-
-
-@functools.cache
-def read_batcher() -> ReadBatcher:
-    return ReadBatcher()
 
 
 class TimedSocket:
@@ -92,6 +41,7 @@ class TimedSocket:
         "_on_close",
         "_on_data",
         "_outgoing",
+        "_read_arrivals_s",
         "_reader",
         "_reset",
         "_sock",
@@ -100,6 +50,7 @@ class TimedSocket:
         "_writer",
         "closed",
         "heard_s",
+        "is_batched",
         "stamped",
     )  # fmt: skip
 
@@ -118,7 +69,8 @@ class TimedSocket:
         self._unsent = bytearray()
         self._tls: ssl.SSLObject | None = None
         self.heard_s = monotonic()
-        self.stamped = self.closed = False
+        self.stamped = self.closed = self.is_batched = False
+        self._read_arrivals_s: list[float] = []
         self._reset = False
         loop = gevent.get_hub().loop
         self._reader, self._writer = loop.io(self._fd, 1), loop.io(self._fd, 2)
@@ -139,22 +91,34 @@ class TimedSocket:
             data = self._outgoing.read()
         self._send(data)
 
-    def batch_reads(self) -> None:
-        """Leave the reading to the batcher's timer from now on."""
-        if self._batcher.epoll and self.stamped and self._batcher.sockets > BATCH_ABOVE_SOCKETS and not self.closed:
+    @property
+    def may_read_late(self) -> bool:
+        return self.stamped and self._batcher.is_worth_using
+
+    def read_after(self, wait: Wait) -> None:
+        if wait is AT_ONCE or self.closed:
+            return self.read_immediately()
+        if not self.is_batched:
             self._reader.stop()
-            self._batcher.epoll.register(self._fd, select.POLLIN)
-            self._batcher.batched[self._fd] = self
+            self._batcher.add(self._fd, self)
+            self.is_batched = True
+        return None if wait is ONE_TURN else self._batcher.put_off(self._fd, wait)
 
     def read_immediately(self) -> None:
-        """Read at once again."""
-        if not self.closed and self._batcher.epoll and self._batcher.batched.pop(self._fd, None):
-            self._batcher.epoll.unregister(self._fd)
+        if self.is_batched:
+            self._batcher.remove(self._fd)
+            self.is_batched = False
             self._reader.start(self.read)
+
+    def earlier_arrivals_s(self) -> list[float]:
+        """During `on_data`: about when the bytes came that are older than the read's stamp."""
+        return self._read_arrivals_s if self.heard_s > self._batcher.polled_s else self._read_arrivals_s[:-1]
 
     def doubt_s(self, piled_up: bool) -> float:
         """How late the last read's time may be. One read has one stamp, its newest bytes', so older bytes seem late."""
         self._batcher.stamp_votes += 1 if self.stamped else -1
+        if self.is_batched and (piled_up or not self.stamped):
+            return max(0.0, self.heard_s - self._batcher.polled_before_s)
         return self._batcher.lag_s() if piled_up or not self.stamped else 0.0
 
     def close(self) -> None:
@@ -168,6 +132,7 @@ class TimedSocket:
             self._sock.close()
 
     def read(self) -> None:
+        self._read_arrivals_s = self._batcher.take_arrivals_s(self._fd) if self.is_batched else []
         try:
             size, stamps, _, _ = self._sock.recvmsg_into(_BUFFERS, _STAMP_BYTES)
         except BlockingIOError:
@@ -186,8 +151,12 @@ class TimedSocket:
                 at_s, self.stamped = stamp_s, True
         self.heard_s = at_s
         if self._tls is None:
-            return self._on_data(data, at_s)
-        return self._decrypt(self._tls, data, at_s)
+            self._on_data(data, at_s)
+        else:
+            self._decrypt(self._tls, data, at_s)
+        if size == _READ_BYTES:  # the batcher would not hear of the rest
+            self.read_immediately()
+        return None
 
     def _decrypt(self, tls: ssl.SSLObject, data: bytes, at_s: float) -> None:
         self._incoming.write(data)

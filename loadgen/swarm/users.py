@@ -19,7 +19,7 @@ from loadgen.swarm.http import HttpClient, Patience
 from loadgen.swarm.websocket import FpgaSocket, Refused
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.traffic.prose import prose
-from telemetry.records import FAILURES, REFUSED_SOCKET, Cancellation, LoadModel, Outcome, Request, ServerProtocol
+from telemetry.records import FAILURES, REFUSED_SOCKET, Cancellation, Outcome, Request, ServerProtocol
 from telemetry.wire.api import Prompt
 from telemetry.wire.apis import api_named
 from telemetry.wire.fpga import ECHO_CHARS, Job
@@ -61,6 +61,7 @@ class RecordedUser(User):
     abstract = True
     protocol: ClassVar[ServerProtocol]
     lead_s = 0.0  # how long before its arrival an open-load user is made, to get ready
+    asks_once = False  # its task is one request, which it may get ready early without any difference to the load
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
@@ -114,7 +115,7 @@ class RecordedUser(User):
     def _answer(self, record: Request, text: str, calls: list[StreamedCall], retry_after: str | None = None) -> Answer:
         if record.outcome in FAILURES:
             asked_s = None
-            if self.worker_run.plan.model in (LoadModel.USERS, LoadModel.LOCUST):  # open load does not wait
+            if self.worker_run.is_closed_loop:  # open load does not wait
                 asked_s = retry_after_s(retry_after, time())
                 asked_s = RATE_LIMITED_PAUSE_S if asked_s is None and record.http_status == 429 else asked_s
             until_s = monotonic() + max(FAILURE_PAUSE_S, asked_s or 0)
@@ -170,7 +171,7 @@ class OpenAIUser(RecordedUser):
         if request.api.generates:
             record.asked_output_tokens, record.forced_length = prompt.max_tokens, bool(prompt.ignore_eos)
         patience, keep_text = (
-            Patience(cancel_after_tokens, cancel_after_s),
+            Patience(cancel_after_tokens, cancel_after_s, worker_run.is_closed_loop or not self.asks_once),
             self.keeps_replies or worker_run.plan.keep_text,
         )
         reply = client.send(request, record, planned_s, patience, reserved, keep_text)

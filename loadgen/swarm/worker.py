@@ -19,7 +19,7 @@ from loadgen.clock import SAMPLES_TO_SYNC, Skew
 from loadgen.plan import Assignment, Poll, Response
 from loadgen.swarm.driver import Driver
 from loadgen.swarm.locustfile import explain
-from loadgen.swarm.transport import read_batcher
+from loadgen.swarm.read_batcher import read_batcher
 from loadgen.swarm.worker_run import WorkerRun
 from telemetry.errors import TidegaugeError
 from telemetry.records import LoadModel

@@ -12,9 +12,9 @@ from locust.exception import CatchResponseError, StopUser
 
 from loadgen.plan import Assignment
 from loadgen.swarm.endpoint import KERNEL_STAMPS, Endpoint
-from loadgen.swarm.transport import read_batcher
+from loadgen.swarm.read_batcher import read_batcher
 from loadgen.traffic.arrivals import share_of
-from telemetry.records import FAILURES, Batch, Cancellation, Connection, Outcome, Request, Tick
+from telemetry.records import FAILURES, Batch, Cancellation, Connection, LoadModel, Outcome, Request, Tick
 from telemetry.units import to_ms
 from telemetry.wire.fpga import StatsFilter
 from telemetry.wire.reply import Reply
@@ -39,6 +39,8 @@ class WorkerRun:
         self.target = self.plan.target
         self.endpoint = Endpoint(self.target)
         self.headers = self.target.sent_headers()
+        self.is_closed_loop = self.plan.model in (LoadModel.USERS, LoadModel.LOCUST)
+        self._protocol_name = self.target.protocol.value
         self.salt = assignment.run_id[-6:]
         self.batch = Batch()
         self.out_of_work = False
@@ -114,7 +116,7 @@ class WorkerRun:
         self.batch.requests.append(record)
         failed = record.outcome in FAILURES
         self.environment.events.request.fire(
-            request_type=self.target.protocol.value,
+            request_type=self._protocol_name,
             name=record.kind,
             response_time=record.latency_ms if failed or record.outcome == Outcome.OK else None,
             response_length=record.output_tokens or 0,
@@ -158,6 +160,7 @@ class WorkerRun:
             kernel_stamps=KERNEL_STAMPS and batcher.stamp_votes >= 0,
         )
         batch.ticks.append(tick)
+        batcher.observe(tick.output_tokens / span_s)
         self._ticked_s, self._cpu_s, self._reported_tokens = now_s, cpu_s, tokens
         batcher.worst_lag_s = batcher.stamp_votes = 0
         return batch

@@ -124,7 +124,12 @@ _VERSION_6 = (
     + "ALTER TABLE runs ADD COLUMN server JSON; CREATE TABLE client_names (client VARCHAR, name VARCHAR);"
 )
 
-MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5, _VERSION_6]
+# How coarsely a busy worker timed a reply's gaps.
+_VERSION_7 = "".join(
+    f"ALTER TABLE {table} ADD COLUMN gap_doubt_ms DOUBLE;" for table in ("requests", "open_requests", "other_requests")
+)
+
+MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5, _VERSION_6, _VERSION_7]
 
 # The column that places each table's rows on the timeline.
 TIME_COLUMNS = {

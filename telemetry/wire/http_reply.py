@@ -6,7 +6,9 @@ stream of events, since it may turn out to be an error page or a reply that was 
 """
 
 import abc
+import itertools
 import json
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,6 +35,7 @@ _MOST_CHUNKS_PER_TOKEN = 4 / 3
 _MAX_ERROR_BYTES = 1 << 16
 _OPENS_AN_OBJECT = re.compile(rb"\s{0,4096}\{")
 _CARRIAGE_RETURN = ord("\r")
+_FEWEST_TAKEN_AT_ONCE = 3
 
 
 @dataclass
@@ -102,14 +105,43 @@ class HttpReply(Reply, abc.ABC):
 
     def feed(self, body: bytes, at_s: float) -> None:
         self._size += len(body)
-        # Nearly every read is one whole event on one line. This path is most of a worker's time.
-        if self._streaming and self._size < MAX_REPLY_BYTES:
+        # Nearly every piece is one whole event, with its data on one line.
+        if self._streaming and self._size < MAX_REPLY_BYTES and _CARRIAGE_RETURN not in body:
             data, _, rest = body.partition(b"\n")
-            if rest == b"\n" and data[:6] == b"data: " and _CARRIAGE_RETURN not in data:
+            if data[:7] == b"event: " and b"error" not in data:
+                data, _, rest = rest.partition(b"\n")
+            if rest == b"\n" and data[:6] == b"data: ":
                 return self.take_event(data[6:], at_s)
         self._feed_any(body, at_s)
         self._streaming = self._plain is None and self._events.idle
         return None
+
+    def feed_all(self, pieces: list[bytes], arrivals_s: list[float]) -> None:
+        """Pieces that were read together, and the times at which they came. Any beyond those came at the last."""
+        arrivals_s = _most_distinct(arrivals_s, len(pieces))
+        if len(pieces) < _FEWEST_TAKEN_AT_ONCE or not self._take_at_once(pieces, arrivals_s):
+            for piece, at_s in itertools.zip_longest(pieces, arrivals_s):
+                self.feed(piece, arrivals_s[-1] if at_s is None else at_s)
+
+    def _take_at_once(self, pieces: list[bytes], arrivals_s: list[float]) -> bool:
+        """The same as feeding each in turn, for events that only carry the text on. Most tokens come this way."""
+        if not (self._streaming and self.chunks and arrivals_s[0] - self.first_s >= SAME_MOMENT_S):
+            return False
+        events = [piece[6:] for piece in pieces if piece[:6] == b"data: " and piece[-2:] == b"\n\n"]
+        size = self._size + sum(map(len, pieces))
+        if len(events) < len(pieces) or size >= MAX_REPLY_BYTES:
+            return False
+        if not self.take_text_events(b"[%b]" % b",".join(events), len(events), arrivals_s):
+            return False
+        self._size = size
+        return True
+
+    def take_text_events(self, array: bytes, count: int, arrivals_s: list[float]) -> bool:
+        """Decode so many events' data at once, from a JSON array, and call `take_outputs`.
+
+        An API need not do this. It returns False, having changed nothing, if any event holds more than plain text.
+        """
+        return False
 
     def _feed_any(self, body: bytes, at_s: float) -> None:
         if self._size > MAX_REPLY_BYTES:
@@ -201,6 +233,19 @@ class HttpReply(Reply, abc.ABC):
         if at_s - self.first_s < SAME_MOMENT_S:
             self._first_chunks, self._first_bytes = self.chunks, self._text_bytes
 
+    def take_outputs(self, arrivals_s: list[float], texts: list[str]) -> None:
+        """Chunks that all came after the first moment."""
+        if (text := "".join(texts)).isascii():
+            self._text_bytes += len(text)
+        else:
+            self._text_bytes += sum(len(t) if t.isascii() else _BYTES_PER_WIDE_CHAR * len(t) for t in texts)
+        self.max_gap_s = max(self.max_gap_s, *map(operator.sub, arrivals_s, [self.last_s, *arrivals_s]))
+        if self.chunks == 1:
+            self.second_s = arrivals_s[0]
+        self.last_s = arrivals_s[-1]
+        self.chunks += len(texts)
+        self.tokens += len(texts)
+
     def take_no_tokens(self, at_s: float) -> None:
         """An answer that is not made of tokens."""
         self.output(at_s, tokens=0)
@@ -265,6 +310,14 @@ class HttpReply(Reply, abc.ABC):
     def _may_keep(self, piece: str) -> bool:
         self._kept_chars += len(piece)
         return self._kept_chars <= MAX_KEPT_CHARS
+
+
+def _most_distinct(times_s: list[float], most: int) -> list[float]:
+    """A piece that was split between packets can seem to come twice, at nearly the same time."""
+    while len(times_s) > most:
+        earlier = min(range(len(times_s) - 1), key=lambda n: times_s[n + 1] - times_s[n])
+        times_s = times_s[:earlier] + times_s[earlier + 1 :]
+    return times_s
 
 
 def error_message(body: bytes) -> str:

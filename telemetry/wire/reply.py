@@ -12,12 +12,22 @@ _FLOWING_S = 2.0
 class Reply:
     """Times are seconds on any one monotonic clock."""
 
-    __slots__ = ("chunks", "first_chunk_tokens", "first_s", "last_s", "max_gap_s", "record", "sent_s", "tokens")
+    __slots__ = (
+        "chunks",
+        "first_chunk_tokens",
+        "first_s",
+        "last_s",
+        "max_gap_s",
+        "record",
+        "second_s",
+        "sent_s",
+        "tokens",
+    )
 
     def __init__(self, record: Request, sent_s: float) -> None:
         self.record = record
         self.sent_s = sent_s
-        self.first_s = self.last_s = self.max_gap_s = 0.0
+        self.first_s = self.second_s = self.last_s = self.max_gap_s = 0.0
         self.chunks = 0
         self.tokens = 0  # so far: the server's count, plus one for each chunk since
         self.first_chunk_tokens = 1
@@ -28,6 +38,8 @@ class Reply:
             self.first_chunk_tokens = tokens
         elif at_s - self.last_s > self.max_gap_s:
             self.max_gap_s = at_s - self.last_s
+        if self.chunks == 1:
+            self.second_s = at_s
         self.last_s = at_s
         self.chunks += 1
         self.tokens += tokens

@@ -72,7 +72,32 @@ class _Chunk(msgspec.Struct, gc=False):
     message: Any = None  # vLLM 0.9 puts its errors at the top level
 
 
+# These three decode only a chunk that does no more than carry the text on.
+
+
+class _TextDelta(msgspec.Struct, gc=False, frozen=True):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    refusal: None = None
+    tool_calls: tuple[()] | None = None
+
+
+class _TextChoice(msgspec.Struct, gc=False):
+    delta: _TextDelta = _TextDelta()
+    text: str | None = None
+    finish_reason: None = None
+
+
+class _TextChunk(msgspec.Struct, gc=False):
+    choices: tuple[_TextChoice]
+    usage: _Usage | None = None
+    timings: None = None
+    error: None = None
+
+
 _decode = msgspec.json.Decoder(_Chunk).decode
+_decode_text_chunks = msgspec.json.Decoder(list[_TextChunk]).decode
 
 
 def _text_in(parts: str | list[_Part] | None) -> str:
@@ -114,6 +139,28 @@ class ChatReply(HttpReply):
         elif (timings := chunk.timings) and not self.is_counted:
             self.count_prompt((timings.prompt_n or 0) + (timings.cache_n or 0), timings.cache_n)
             self.count_tokens(timings.predicted_n, at_s)
+
+    def take_text_events(self, array: bytes, count: int, arrivals_s: list[float]) -> bool:
+        try:
+            chunks = _decode_text_chunks(array)
+        except (ValueError, RecursionError):
+            return False
+        if len(chunks) != count or self._may_be_banner:
+            return False
+        choices = [chunk.choices[0] for chunk in chunks]
+        texts = [text for choice in choices if (text := choice.delta.content or choice.text)]
+        if is_reasoning := not texts:
+            texts = [text for choice in choices if (text := choice.delta.reasoning or choice.delta.reasoning_content)]
+        if len(texts) < count:
+            return False
+        self.take_outputs(arrivals_s, texts)
+        if is_reasoning:
+            self.shows_reasoning = True
+        elif self.text is not None:
+            self.keep_text("".join(texts))
+        if usage := chunks[-1].usage:
+            self._take_usage(usage, arrivals_s[-1])
+        return True
 
     def _pass_banner(self, chunk: _Chunk, choice: _Choice, delta: _Delta) -> None:
         """A proxy may report a model's loading as reasoning. Unlike the model's own chunks, those have no id."""

@@ -1,0 +1,139 @@
+"""One timer for the process, which looks after the streams that need not be read at once.
+
+At each turn it asks epoll which of them have new bytes. That is far cheaper than reading them, and tells when each
+token came, to within a turn. A stream is then read once for many tokens. The timer also measures how late the event
+loop runs.
+"""
+
+import _socket
+import functools
+import heapq
+import itertools
+import math
+import select
+import socket
+from array import array
+from collections import deque
+from time import monotonic, time
+from typing import TYPE_CHECKING
+
+import gevent
+from gevent import monkey
+
+from loadgen.read_pacing import BUSY_TOKENS_PER_S, LONGEST_WAIT_S, MOST_ARRIVALS, ROUND_S, TURN_S, Wait
+from loadgen.swarm.endpoint import KERNEL_STAMPS, SO_TIMESTAMPNS
+
+if TYPE_CHECKING:
+    from loadgen.swarm.transport import TimedSocket
+
+_BATCH_ABOVE_SOCKETS = 64  # with fewer, reading at once costs little
+_MOST_DUE_READS_PER_TURN = 32  # more would hold up sends and first tokens
+_UNINTERRUPTED_S = 2e-5
+
+
+class ReadBatcher:
+    def __init__(self) -> None:
+        self.sockets = 0
+        self.is_busy = False
+        self.worst_lag_s = 0.0
+        self.stamp_votes = 0  # above zero if most first tokens were timed by the kernel
+        self.wall_offset_s = time() - monotonic()
+        self.polled_s = self.polled_before_s = monotonic()
+        self.coarseness_s = TURN_S  # the longest of the turns over which a stream may now be waiting
+        self._turns_s: deque[float] = deque(maxlen=math.ceil(LONGEST_WAIT_S / TURN_S) + 1)
+        self._batched: dict[int, TimedSocket] = {}
+        # Each descriptor has MOST_ARRIVALS slots. Flat arrays spare the loop several cache misses for each token.
+        self._arrivals_s, self._next, self._last = array("d"), array("i"), array("i")
+        self._read_due_s: dict[int, float] = {}
+        self._reads_due: list[tuple[float, int]] = []  # a heap of times and descriptors
+        self._lag_s, self._due_s = 0.0, math.inf
+        self._timer = gevent.get_hub().loop.timer(TURN_S, TURN_S)
+        if KERNEL_STAMPS:
+            self._epoll = monkey.get_original("select", "epoll")()
+            # The kernel takes a moment to start stamping, and stops when no socket asks.
+            self._keeps_stamps_on = _socket.socket()
+            self._keeps_stamps_on.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+
+    def start(self) -> None:
+        self._lag_s, self._due_s, self.polled_s, self.is_busy = 0.0, math.inf, monotonic(), False
+        self._timer.again(self._on_timer)
+
+    def stop(self) -> None:
+        self._timer.stop()
+
+    def observe(self, tokens_per_s: float) -> None:
+        self.is_busy = tokens_per_s > (BUSY_TOKENS_PER_S / 2 if self.is_busy else BUSY_TOKENS_PER_S)
+
+    @property
+    def is_worth_using(self) -> bool:
+        return self.is_busy or self.sockets > _BATCH_ABOVE_SOCKETS
+
+    def lag_s(self) -> float:
+        """About how long the loop has just been kept from its sockets."""
+        return max(self._lag_s, monotonic() - self._due_s)
+
+    def add(self, fd: int, stream: "TimedSocket") -> None:
+        if (missing := fd + 1 - len(self._next)) > 0:
+            self._arrivals_s.extend(itertools.repeat(0, missing * MOST_ARRIVALS))
+            for slots in (self._next, self._last):
+                slots.extend(itertools.repeat(0, missing))
+        self._epoll.register(fd, select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET)
+        self._batched[fd] = stream
+        self._next[fd] = self._last[fd] = fd * MOST_ARRIVALS
+
+    def remove(self, fd: int) -> None:
+        self._epoll.unregister(fd)
+        del self._batched[fd]
+        self._read_due_s.pop(fd, None)
+
+    def put_off(self, fd: int, wait: Wait) -> None:
+        """Without this, a stream is read at the turn after any bytes come."""
+        self._last[fd] = self._next[fd] + min(wait.arrivals, MOST_ARRIVALS) - 1
+        due_s = self.polled_s + wait.seconds
+        self._read_due_s[fd] = due_s = due_s - due_s % ROUND_S if wait.seconds > ROUND_S else due_s
+        heapq.heappush(self._reads_due, (due_s, fd))
+
+    def take_arrivals_s(self, fd: int) -> list[float]:
+        """About when its unread bytes came. The stream is about to be read."""
+        first, end = fd * MOST_ARRIVALS, self._next[fd]
+        self._next[fd] = self._last[fd] = first
+        self._read_due_s.pop(fd, None)
+        return self._arrivals_s[first:end].tolist()
+
+    def _on_timer(self) -> None:
+        before_s, wall_s, now_s = monotonic(), time(), monotonic()
+        if now_s - before_s < _UNINTERRUPTED_S:  # else the two clocks were read at different moments
+            self.wall_offset_s = wall_s - now_s
+        self._lag_s = max(0.0, now_s - self._due_s)
+        self.worst_lag_s = max(self.worst_lag_s, self._lag_s)
+        self._due_s = now_s + TURN_S
+        self.polled_before_s, self.polled_s = self.polled_s, now_s
+        turn_s = now_s - self.polled_before_s
+        if self._batched:
+            self._turns_s.append(turn_s)
+            self.coarseness_s = max(self._turns_s)
+            self._note_arrivals(now_s - turn_s / 2)
+        reads_left = _MOST_DUE_READS_PER_TURN
+        while reads_left and self._reads_due and self._reads_due[0][0] <= now_s:
+            due_s, fd = heapq.heappop(self._reads_due)
+            if self._read_due_s.get(fd) == due_s:
+                self._batched[fd].read()
+                reads_left -= 1
+
+    def _note_arrivals(self, at_s: float) -> None:
+        """This loop runs once for every token."""
+        arrivals_s, next_slot, last_slot, only_data = self._arrivals_s, self._next, self._last, select.EPOLLIN
+        for fd, events in self._epoll.poll(0, len(self._batched)):
+            slot = next_slot[fd]
+            arrivals_s[slot] = at_s
+            next_slot[fd] = slot + 1
+            if slot == last_slot[fd] or events != only_data:
+                stream = self._batched[fd]
+                stream.read()
+                if events != only_data:  # a close or an error, of which epoll tells only once
+                    stream.read_immediately()
+
+
+@functools.cache
+def read_batcher() -> ReadBatcher:
+    return ReadBatcher()
