@@ -10,6 +10,10 @@
  *
  * With a stall, nothing is written for STALL_S seconds from STALL_AT_S after the
  * first request, which exposes coordinated omission.
+ *
+ * Two variables make it less obliging. With METRONOME_STOPS, a reply has between a
+ * third of TOKENS and all of them, and its finish comes ITL ms after its last token.
+ * With METRONOME_NAGLE, it leaves Nagle's algorithm on.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -30,16 +34,17 @@ enum { MAX_FDS = 65536, MAX_REQUEST = 8 << 20 };
 typedef struct {
     char *in;
     size_t used, size;
-    int streaming, sent;
+    int streaming, sent, tokens;
+    char id[80];
     unsigned generation; /* tells a live timer from one left by a closed connection */
-    double arrived, first;
+    double received, arrived, first, last, longest_gap; /* received is by the kernel's stamp */
 } Conn;
 
 typedef struct { double due; int fd; unsigned generation; } Timer;
 
 static Conn conns[MAX_FDS];
 static Timer heap[4 * MAX_FDS];
-static int timers, tokens;
+static int timers, tokens, stops;
 static double ttft, itl, stall_at = -1, stall_for, epoch = -1;
 static FILE *truth;
 static volatile sig_atomic_t stopping;
@@ -97,26 +102,31 @@ static void tick(Timer t) {
         return;
     }
     char out[2048], usage[512];
-    int n = 0, last = ++c->sent == tokens;
+    int n = 0, last = ++c->sent == c->tokens + stops, has_token = c->sent <= c->tokens;
     if (c->sent == 1) n += chunk(out, DELTA("{\"role\":\"assistant\",\"content\":\"\"}", "null"));
-    n += chunk(out + n, last ? DELTA("{\"content\":\" word\"}", "\"length\"")
-                             : DELTA("{\"content\":\" word\"}", "null"));
+    n += chunk(out + n, !has_token ? DELTA("{}", "\"stop\"")
+                        : last     ? DELTA("{\"content\":\" word\"}", "\"length\"")
+                                   : DELTA("{\"content\":\" word\"}", "null"));
     if (last) {
         sprintf(usage, HEAD "],\"usage\":{\"prompt_tokens\":32,\"completion_tokens\":%d,"
-                       "\"total_tokens\":%d}}\n\n", tokens, tokens + 32);
+                       "\"total_tokens\":%d}}\n\n", c->tokens, c->tokens + 32);
         n += chunk(out + n, usage);
         n += chunk(out + n, "data: [DONE]\n\n");
         n += sprintf(out + n, "0\r\n\r\n");
     }
     double at = now();
-    if (c->sent == 1) c->first = at;
+    if (c->sent == 1) c->first = c->last = at, c->longest_gap = 0;
+    if (has_token && at - c->last > c->longest_gap) c->longest_gap = at - c->last;
+    if (has_token) c->last = at;
     if (!put(t.fd, out, n)) return;
     if (!last) {
         push((Timer){t.due + itl, t.fd, t.generation});
         return;
     }
-    fprintf(truth, "%.6f,%.3f,%.3f\n", c->arrived - epoch, (c->first - c->arrived) * 1e3,
-            (at - c->arrived) * 1e3);
+    fprintf(truth, "%.6f,%.3f,%.3f,%.3f,%.4f,%.3f,%d,%s\n", c->arrived - epoch,
+            (c->first - c->arrived) * 1e3, (at - c->arrived) * 1e3, (c->arrived - c->received) * 1e3,
+            (c->last - c->first) * 1e3 / (c->tokens > 1 ? c->tokens - 1 : 1), c->longest_gap * 1e3,
+            c->tokens, c->id);
     c->streaming = 0;
 }
 
@@ -136,16 +146,29 @@ static void answer(int fd) {
     c->arrived = now();
     if (epoch < 0) epoch = c->arrived, puts("first request"), fflush(stdout);
     c->streaming = 1;
-    c->sent = 0;
+    c->sent = c->id[0] = 0;
+    c->tokens = stops ? tokens - rand() % (2 * tokens / 3) : tokens;
+    char *id = strcasestr(c->in, "x-request-id: ");
+    if (id) sscanf(id + 14, "%79[^\r,]", c->id);
     if (put(fd, head, sizeof head - 1)) push((Timer){c->arrived + ttft, fd, c->generation});
 }
 
 static void readable(int fd) {
     Conn *c = &conns[fd];
     if (c->size - c->used < 4097) c->in = realloc(c->in, c->size = 2 * c->size + 8192);
-    ssize_t n = read(fd, c->in + c->used, c->size - c->used - 1);
+    char stamp[64];
+    struct iovec room = {c->in + c->used, c->size - c->used - 1};
+    struct msghdr message = {.msg_iov = &room, .msg_iovlen = 1, .msg_control = stamp, .msg_controllen = sizeof stamp};
+    ssize_t n = recvmsg(fd, &message, 0);
     if (n < 0 && errno == EAGAIN) return;
     if (n <= 0 || c->streaming || c->size > MAX_REQUEST) return drop(fd);
+    c->received = now();
+    if (CMSG_FIRSTHDR(&message)) {
+        struct timespec then, wall;
+        memcpy(&then, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof then);
+        clock_gettime(CLOCK_REALTIME, &wall);
+        c->received -= wall.tv_sec - then.tv_sec + (wall.tv_nsec - then.tv_nsec) / 1e9;
+    }
     c->in[c->used += n] = 0;
     char *body = strstr(c->in, "\r\n\r\n"), *length = strcasestr(c->in, "content-length:");
     if (!body) return;
@@ -166,10 +189,11 @@ int main(int argc, char **argv) {
         return fputs("usage: metronome PORT TTFT_MS ITL_MS TOKENS SECONDS TRUTH.csv "
                      "[STALL_AT_S STALL_S]\n", stderr), 2;
     ttft = atof(argv[2]) / 1e3, itl = atof(argv[3]) / 1e3, tokens = atoi(argv[4]);
+    stops = getenv("METRONOME_STOPS") != NULL;
     double end = now() + atof(argv[5]);
     if (argc == 9) stall_at = atof(argv[7]), stall_for = atof(argv[8]);
     if (!(truth = fopen(argv[6], "w"))) return perror(argv[6]), 1;
-    fputs("arrived_s,ttft_ms,latency_ms\n", truth);
+    fputs("arrived_s,ttft_ms,latency_ms,unread_ms,tpot_ms,max_gap_ms,tokens,request_id\n", truth);
     signal(SIGINT, stop), signal(SIGTERM, stop);
 
     struct rlimit files;
@@ -180,7 +204,8 @@ int main(int argc, char **argv) {
     int on = 1, listener = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
     struct sockaddr_in address = {AF_INET, htons(atoi(argv[1])), {htonl(INADDR_LOOPBACK)}, {0}};
     setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    setsockopt(listener, SOL_SOCKET, SO_TIMESTAMPNS, &on, sizeof on);
+    if (!getenv("METRONOME_NAGLE")) setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     if (bind(listener, (void *)&address, sizeof address) || listen(listener, 65535))
         return perror("listen"), 1;
     int poller = epoll_create1(0), alarm = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK);

@@ -105,11 +105,14 @@ def direct(port: int, folder: Path) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def metronome(folder: Path, seconds: int, timing=(TTFT_MS, GAP_MS, TOKENS)) -> Iterator[tuple[int, subprocess.Popen]]:
+def metronome(
+    folder: Path, seconds: int, timing=(TTFT_MS, GAP_MS, TOKENS), stall=(), modes=()
+) -> Iterator[tuple[int, subprocess.Popen]]:
     subprocess.run(["cc", "-O2", "-o", folder / "metronome", Path(__file__).with_name("metronome.c")], check=True)
     port = free_port()
-    arguments = map(str, (port, *timing, seconds, "truth.csv"))
-    with subprocess.Popen(["./metronome", *arguments], cwd=folder, stdout=subprocess.PIPE) as server:
+    arguments = map(str, (port, *timing, seconds, "truth.csv", *stall))
+    env = os.environ | {f"METRONOME_{mode}": "1" for mode in modes}
+    with subprocess.Popen(["./metronome", *arguments], cwd=folder, env=env, stdout=subprocess.PIPE) as server:
         try:
             await_port(port)
             yield port, server

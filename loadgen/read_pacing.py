@@ -24,6 +24,8 @@ _BRIEF_REPLY_S = 0.5  # in a shorter one, even half a turn's delay shows in a cl
 _WAIT_OVER_AGE = 4  # a young stream's pace is not yet known
 # Unread bytes must stay well within a socket's buffer, or the server would have to wait for us.
 _MOST_UNREAD_BYTES, _PACKET_OVERHEAD_BYTES = 40 << 10, 1 << 10
+# An acknowledgement that no read prompts is sent after 40 ms.
+_LUMP_CHUNKS, _LUMP_GAP_S, _FEWEST_LUMPY_READS, _MOST_LUMPY_SHARE = 1.4, 0.025, 5, 0.3
 _REMEMBERED_REPLIES, _FEWEST_REPLIES = 400, 100
 _HURRIED_S, _MOST_HURRIED_SHARE = 2 * TURN_S, 0.005
 
@@ -48,13 +50,24 @@ class RecentReplies:
         self._chunks_per_asked: deque[float] = deque(maxlen=_REMEMBERED_REPLIES)
         self._fewest_per_asked = 1.0
         self._were_hurried: deque[bool] = deque(maxlen=_REMEMBERED_REPLIES)
-        self._hurried = 0
+        self._hurried = self._late_reads = self._lumpy_reads = 0
+        # Whether a first token can wait a turn, with no second one coming to take its stamp.
+        self.are_unhurried = False
+        # A server that uses Nagle's algorithm holds its tokens until we acknowledge the last, which we do by reading.
+        self.may_wait_for_us = False
 
     def observe_second_chunk(self, after_first_s: float) -> None:
-        if len(self._were_hurried) == _REMEMBERED_REPLIES:
-            self._hurried -= self._were_hurried[0]
-        self._were_hurried.append(after_first_s < _HURRIED_S)
-        self._hurried += self._were_hurried[-1]
+        seen = self._were_hurried
+        if len(seen) == _REMEMBERED_REPLIES:
+            self._hurried -= seen[0]
+        seen.append(after_first_s < _HURRIED_S)
+        self._hurried += seen[-1]
+        self.are_unhurried = len(seen) >= _FEWEST_REPLIES and self._hurried <= len(seen) * _MOST_HURRIED_SHARE
+
+    def observe_late_read(self, is_lumpy: bool) -> None:
+        self._late_reads += 1
+        self._lumpy_reads += is_lumpy
+        self.may_wait_for_us |= self._lumpy_reads >= max(_FEWEST_LUMPY_READS, self._late_reads * _MOST_LUMPY_SHARE)
 
     def observe_end(self, record: Request) -> None:
         if record.outcome is Outcome.OK and record.chunks:
@@ -64,14 +77,9 @@ class RecentReplies:
             if may_have_changed:
                 self._fewest_per_asked = min(seen)
 
-    @property
-    def are_unhurried(self) -> bool:
-        """Whether a first token can wait a turn, with no second one coming to take its stamp."""
-        seen = len(self._were_hurried)
-        return seen >= _FEWEST_REPLIES and self._hurried <= seen * _MOST_HURRIED_SHARE
-
-    def fewest_chunks(self, record: Request) -> int:
-        if not record.forced_length and len(self._chunks_per_asked) < _FEWEST_REPLIES:
+    def fewest_chunks(self, record: Request, is_awaited: bool) -> int:
+        """A forced length is taken on trust at first, unless a mistake would hold up a user."""
+        if len(self._chunks_per_asked) < (int(is_awaited) if record.forced_length else _FEWEST_REPLIES):
             return 0
         return round(self._fewest_per_asked * (record.asked_output_tokens or 1))
 
@@ -79,41 +87,57 @@ class RecentReplies:
 class ReadPacer:
     """For one reply."""
 
-    __slots__ = ("_chunks", "_fewest_chunks", "_is_awaited", "_may_wait", "_recent", "_reply")
+    __slots__ = ("_chunks", "_is_awaited", "_last_s", "_may_wait", "_recent", "_reply")
 
     def __init__(self, reply: HttpReply, recent: RecentReplies, is_awaited: bool, may_wait: bool) -> None:
         """`is_awaited` means that its user has more to do when it ends."""
         self._reply, self._recent, self._is_awaited, self._may_wait = reply, recent, is_awaited, may_wait
-        self._chunks, self._fewest_chunks = 0, recent.fewest_chunks(reply.record)
+        self._chunks, self._last_s = 0, 0.0
 
     def before_first_token(self, is_busy: bool) -> Wait:
-        is_long = self._reply.record.streamed and (self._fewest_chunks > 2 or not self._is_awaited)
-        return ONE_TURN if is_busy and self._may_wait and is_long and self._recent.are_unhurried else AT_ONCE
+        record, recent = self._reply.record, self._recent
+        may_wait = is_busy and self._may_wait and record.streamed and recent.are_unhurried
+        return ONE_TURN if may_wait and not recent.may_wait_for_us else AT_ONCE
 
     def after_read(self, now_s: float, arrivals: int, received_bytes: int, is_busy: bool) -> Wait:
         """For a reply that has begun. That read's bytes came in so many `arrivals`."""
-        reply = self._reply
+        reply, recent = self._reply, self._recent
+        chunks_per_arrival = self._learn_from_read(arrivals)
         chunks, age_s = reply.chunks, reply.last_s - reply.first_s
-        if self._chunks < 2 <= chunks:
-            self._recent.observe_second_chunk(reply.second_s - reply.first_s)
-        chunks_per_arrival, self._chunks = math.ceil((chunks - self._chunks) / arrivals) or 1, chunks
-        chunks_left = self._fewest_chunks - chunks
-        safe_arrivals = (chunks_left - 1) // chunks_per_arrival
-        if safe_arrivals < 1 and self._is_awaited and now_s - reply.sent_s < _BRIEF_REPLY_S:
+        chunks_left = recent.fewest_chunks(reply.record, self._is_awaited) - chunks
+        arrivals_before_last = (chunks_left - 1) // chunks_per_arrival
+        if arrivals_before_last < 2 and self._is_awaited and now_s - reply.sent_s < _BRIEF_REPLY_S:
             return AT_ONCE
-        if not (is_busy and self._may_wait) or reply.record.finish_reason or now_s - reply.last_s > _SILENT_S:
+        is_flowing = now_s - reply.last_s < _SILENT_S and not reply.record.finish_reason
+        if not (is_busy and is_flowing and self._may_wait) or recent.may_wait_for_us:
             return ONE_TURN
+
         room_chunks = _MOST_UNREAD_BYTES / (received_bytes / chunks + _PACKET_OVERHEAD_BYTES)
+        gap_s = age_s / (chunks - 1) if chunks > 1 else _HURRIED_S * recent.are_unhurried
+        longest_s = min(LONGEST_WAIT_S, room_chunks * gap_s)
         if not self._is_awaited and chunks_per_arrival == 1 and age_s * _LATE_SHARE > TURN_S:
             # Its last token is timed well enough by the turn in which it comes.
-            until_end_s = chunks_left * age_s / (chunks - 1) + ROUND_S + TURN_S if chunks_left > 0 else math.inf
-            seconds, safe_arrivals = min(until_end_s, age_s * room_chunks / chunks), MOST_ARRIVALS
-        elif safe_arrivals > 1 and chunks == 1 and self._recent.are_unhurried:
-            seconds = room_chunks * _HURRIED_S
-        elif safe_arrivals > 1:
-            seconds = age_s * min(_WAIT_OVER_AGE, room_chunks / chunks)
+            wait = Wait(min(longest_s, chunks_left * gap_s + ROUND_S + TURN_S) if chunks_left > 0 else longest_s)
+        elif arrivals_before_last > 1:
+            wait = Wait(
+                longest_s if recent.are_unhurried else min(longest_s, age_s * _WAIT_OVER_AGE), arrivals_before_last
+            )
         elif chunks_left < 0:  # it could end at any token
-            seconds, safe_arrivals = age_s * min(_LATE_SHARE, room_chunks / chunks) - TURN_S, MOST_ARRIVALS
+            wait = Wait(min(longest_s, age_s * _LATE_SHARE - TURN_S))
         else:
             return ONE_TURN
-        return Wait(min(seconds, LONGEST_WAIT_S), safe_arrivals) if seconds > TURN_S else ONE_TURN
+        return wait if wait.seconds > TURN_S else ONE_TURN
+
+    def _learn_from_read(self, arrivals: int) -> int:
+        """Returns the chunks in each arrival, rounded up."""
+        reply = self._reply
+        chunks, span_s = reply.chunks - self._chunks, reply.last_s - self._last_s
+        if self._chunks < 2 <= reply.chunks:
+            self._recent.observe_second_chunk(reply.second_s - reply.first_s)
+        if arrivals > 1:
+            is_lumpy = chunks >= _LUMP_CHUNKS * arrivals and span_s > _LUMP_GAP_S * arrivals
+            self._recent.observe_late_read(is_lumpy)
+            if is_lumpy:  # our own wait may have made its gaps
+                reply.doubt_gaps(reply.max_gap_s)
+        self._chunks, self._last_s = reply.chunks, reply.last_s
+        return max(1, math.ceil(chunks / arrivals))

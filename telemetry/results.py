@@ -152,6 +152,14 @@ class Timestamps(StrEnum):
     READ = "read"
 
 
+class CoarseGaps(Struct):
+    """The replies in which some tokens were read together, and how far out their longest gaps may be."""
+
+    replies: int
+    p99_ms: float
+    max_ms: float
+
+
 class GeneratorFigures(Struct, kw_only=True):
     """Of traffic that we did not generate, only `gaps` is known."""
 
@@ -163,6 +171,7 @@ class GeneratorFigures(Struct, kw_only=True):
     loop_lag_max_ms: float | None = None
     workers: int | None = None
     timestamps: Timestamps | None = None
+    coarse_gaps: CoarseGaps | None = None  # None if every token kept its own time
 
 
 class ErrorCount(Struct):

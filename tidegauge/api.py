@@ -88,7 +88,7 @@ def postmortem(
     threshold: Sequence[str] = (),
 ) -> dict[str, Any]:
     """What happened in a run, or (with `since` and no run) in a span of time across runs."""
-    from tidegauge.workflows.reporting import open_diagnosis
+    from tidegauge.workflows.judging import open_diagnosis
 
     with open_diagnosis(run, Path(store), since, until, threshold) as diagnosis:
         return _as_json(diagnosis)
@@ -96,7 +96,7 @@ def postmortem(
 
 def compare(a: str, b: str, store: str | Path = DEFAULT_STORE, *, min_change: float = MIN_CHANGE) -> dict[str, Any]:
     """The verdict is of `b` against `a`."""
-    from tidegauge.workflows.reporting import read_comparison
+    from tidegauge.workflows.judging import read_comparison
 
     return _as_json(read_comparison(a, b, Path(store), min_change))
 

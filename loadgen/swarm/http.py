@@ -217,8 +217,8 @@ class HttpConnection:
         chunks = reply.chunks
         reply.feed_all(pieces, arrivals_s)
         pieces.clear()
-        if len(arrivals_s) > 1 or (self.socket.is_batched and reply.chunks > chunks + 1):
-            reply.record.gap_doubt_ms = max(reply.record.gap_doubt_ms or 0, to_ms(self._batcher.coarseness_s))
+        if (len(arrivals_s) > 1 or reply.chunks > chunks + 1) and (coarseness_s := self.socket.coarseness_s()):
+            reply.doubt_gaps(coarseness_s)
         return len(arrivals_s)
 
     def _check(self, reply: HttpReply, at_s: float) -> None:

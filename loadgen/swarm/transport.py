@@ -17,7 +17,7 @@ from time import monotonic
 import gevent
 from gevent.socket import wait_read
 
-from loadgen.read_pacing import AT_ONCE, ONE_TURN, Wait
+from loadgen.read_pacing import AT_ONCE, ONE_TURN, TURN_S, Wait
 from loadgen.swarm.endpoint import Endpoint, describe_failure
 from loadgen.swarm.read_batcher import read_batcher
 
@@ -114,12 +114,18 @@ class TimedSocket:
         """During `on_data`: about when the bytes came that are older than the read's stamp."""
         return self._read_arrivals_s if self.heard_s > self._batcher.polled_s else self._read_arrivals_s[:-1]
 
+    def coarseness_s(self) -> float:
+        """How far out the times of the last read's older bytes may be. Zero if it was prompt."""
+        if self._read_arrivals_s:
+            return self._batcher.coarseness_s
+        return lag_s + TURN_S if (lag_s := self._batcher.lag_s()) > TURN_S else 0.0
+
     def doubt_s(self, piled_up: bool) -> float:
         """How late the last read's time may be. One read has one stamp, its newest bytes', so older bytes seem late."""
         self._batcher.stamp_votes += 1 if self.stamped else -1
-        if self.is_batched and (piled_up or not self.stamped):
-            return max(0.0, self.heard_s - self._batcher.polled_before_s)
-        return self._batcher.lag_s() if piled_up or not self.stamped else 0.0
+        if self.stamped and not piled_up:
+            return 0.0
+        return max(0.0, self.heard_s - self._batcher.polled_before_s) if self.is_batched else self._batcher.lag_s()
 
     def close(self) -> None:
         if not self.closed:
@@ -142,13 +148,17 @@ class TimedSocket:
         if not size:
             return self._lost(None)
         data, at_s = _BUFFER[:size], monotonic()
-        self.stamped = False
+        self.stamped, earliest_s = False, self.heard_s
+        if self._read_arrivals_s:
+            earliest_s = max(earliest_s, self._read_arrivals_s[-1] - self._batcher.coarseness_s)
         if stamps:
             seconds, nanoseconds = _unpack_stamp(stamps[0][2])
             stamp_s = seconds - self._batcher.wall_offset_s + nanoseconds * 1e-9
-            # A stamp from before the last one, or from the future, means that the wall clock has stepped.
-            if self.heard_s - _STAMP_SLACK_S <= stamp_s <= at_s + _STAMP_SLACK_S:
+            # A stamp from before the bytes could have come, or from the future, means that the wall clock has stepped.
+            if earliest_s - _STAMP_SLACK_S <= stamp_s <= at_s + _STAMP_SLACK_S:
                 at_s, self.stamped = stamp_s, True
+        if self._read_arrivals_s and not self.stamped:
+            at_s = max(self.heard_s, self._read_arrivals_s[-1])
         self.heard_s = at_s
         if self._tls is None:
             self._on_data(data, at_s)

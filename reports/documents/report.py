@@ -207,6 +207,9 @@ def _traffic(figures: Figures) -> Iterator[list[str]]:
     if generator.limited is False:
         cpu, lateness = f"{percent(generator.cpu_share)} of a core", f"sends {ms(generator.late_p99_ms)} late at p99"
         yield ["Generator", f"kept up: {cpu}, {lateness}, {generator.timestamps} timestamps"]
+    if coarse := generator.coarse_gaps:
+        within = f"timed to within {ms(coarse.p99_ms)} (at worst {ms(coarse.max_ms)})"
+        yield ["Gaps between tokens", f"{within} in {number(coarse.replies)} of the replies, whose reads were batched"]
 
 
 def _kinds(by_kind: dict[str, KindFigures]) -> Table:

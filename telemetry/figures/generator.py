@@ -7,7 +7,7 @@ import msgspec
 from telemetry.figures.scope import Scope
 from telemetry.generator_health import BUSY_CPU_SHARE, SYMPTOMS_SQL, GeneratorHealth
 from telemetry.records import GAP_CODES
-from telemetry.results import GeneratorFigures, Timestamps
+from telemetry.results import CoarseGaps, GeneratorFigures, Timestamps
 from telemetry.sql import is_one_of, percentile
 from telemetry.store.db import Db
 
@@ -35,8 +35,14 @@ def generator_figures(db: Db, scope: Scope) -> GeneratorFigures:
     busiest, ours = workers[0], f"{scope.requests} WHERE late_ms IS NOT NULL"
     health = db.struct(GeneratorHealth, f"SELECT {SYMPTOMS_SQL} FROM {ours}")
     health.ticks, health.busy_ticks = busiest.ticks, busiest.busy_ticks
+    coarse_gaps = db.structs(
+        CoarseGaps,
+        f"""SELECT count(*) AS replies, {percentile("gap_doubt_ms", 99)} AS p99_ms, max(gap_doubt_ms) AS max_ms
+            FROM {ours} AND gap_doubt_ms IS NOT NULL HAVING count(*) > 0""",
+    )
     return GeneratorFigures(
         gaps=gaps,
+        coarse_gaps=next(iter(coarse_gaps), None),
         limited=bool(health.limits()),
         health=health,
         late_p99_ms=db.value(f"SELECT {percentile('late_ms', 99)} FROM {ours}"),

@@ -44,6 +44,9 @@ class Reply:
         self.chunks += 1
         self.tokens += tokens
 
+    def doubt_gaps(self, seconds: float) -> None:
+        self.record.gap_doubt_ms = max(self.record.gap_doubt_ms or 0, to_ms(seconds))
+
     def likely_tokens(self, per_chunk: float) -> float:
         return self.tokens
 

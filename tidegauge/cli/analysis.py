@@ -62,7 +62,7 @@ def compare(
     from reports.documents.comparison import comparison_document
     from telemetry.results import Verdict
     from telemetry.units import parse_share
-    from tidegauge.workflows.reporting import read_comparison
+    from tidegauge.workflows.judging import read_comparison
 
     comparison = read_comparison(a, b, store, parse_share(min_change, "--min-change"))
     is_worse = comparison.verdict is ChangeVerdict.WORSE
@@ -84,7 +84,7 @@ def postmortem(
 ) -> None:
     """Explain what happened in a run, or (with --since and no RUN) in a span of time across runs."""
     from reports.documents.postmortem.document import postmortem_document
-    from tidegauge.workflows.reporting import open_diagnosis
+    from tidegauge.workflows.judging import open_diagnosis
 
     with open_diagnosis(run, store, since, until, threshold or ()) as diagnosis:
         document = postmortem_document(diagnosis, charts=bool(html or markdown))

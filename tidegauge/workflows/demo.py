@@ -16,9 +16,9 @@ from reports.render.terminal import show
 from telemetry.records import RunStatus
 from tidegauge.load import Load
 from tidegauge.workflows.importing import ImportFlags, import_into_store
+from tidegauge.workflows.judging import open_diagnosis
 from tidegauge.workflows.load_tests.ceiling import plan_ceiling, run_ceiling
 from tidegauge.workflows.load_tests.run import run_load
-from tidegauge.workflows.reporting import open_diagnosis
 
 # One copy is slow for a while. Later it dies, and then so does the other, which is soon back, though the proxy goes on
 # refusing to use it.

@@ -1,22 +1,17 @@
-"""Reading the store: reports, comparisons, post-mortems and SQL."""
+"""Reading the store: reports and SQL."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from reports.analysis.compare.runs import Comparison, compare_runs
-from reports.analysis.diagnosis.postmortem import Diagnosis, diagnose
-from reports.analysis.diagnosis.thresholds import parse_thresholds
 from reports.analysis.report import Report, report_with_ceiling
 from reports.blocks import Chart
 from reports.charts.panels import event_marks, run_charts
-from telemetry.errors import CannotMeasure
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import Series, extent, noted_events
 from telemetry.moments import parse_span
 from telemetry.records import Run
 from telemetry.slo import parse_slo
-from telemetry.store.access import find_run, list_runs, reading, reading_run
+from telemetry.store.access import reading, reading_run
 from telemetry.store.db import Db, SqlRow
 from telemetry.store.query import read_only_query
 
@@ -45,11 +40,6 @@ def _charts(db: Db, scope: Scope) -> list[Chart]:
     return list(run_charts(Series(db, scope, *span_s), event_marks(noted_events(db, scope)))) if span_s else []
 
 
-def read_comparison(a: str, b: str, store: Path, min_change: float) -> Comparison:
-    with reading(store) as db:
-        return compare_runs(db, find_run(db, a), find_run(db, b), min_change)
-
-
 def run_query(query: str, store: Path) -> tuple[list[str], list[SqlRow]]:
     with reading(store) as db:
         return read_only_query(db, query)
@@ -57,20 +47,3 @@ def run_query(query: str, store: Path) -> tuple[list[str], list[SqlRow]]:
 
 def narrowed(run: Run, since: str | None, until: str | None) -> Scope:
     return Scope.of(run).within(*parse_span(since, until, run.began_s))
-
-
-@contextmanager
-def open_diagnosis(
-    run: str | None, store: Path, since: str | None, until: str | None, threshold: Sequence[str]
-) -> Iterator[Diagnosis]:
-    thresholds = parse_thresholds(threshold)
-    if run is not None or not (since or until) or "+" in ((since or " ")[0], (until or " ")[0]):
-        with reading_run(store, run) as (db, found):
-            yield diagnose(db, [found], narrowed(found, since, until), thresholds)
-        return
-    since_s, until_s = parse_span(since, until, None)
-    with reading(store) as db:
-        runs = [found for found in list_runs(db) if extent(db, Scope((found.run_id,), since_s, until_s))]
-        if not runs:
-            raise CannotMeasure("The store holds nothing from that span of time. 'tidegauge runs' lists what it has.")
-        yield diagnose(db, runs, Scope(tuple(found.run_id for found in runs), since_s, until_s), thresholds)
