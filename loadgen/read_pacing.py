@@ -12,18 +12,17 @@ from telemetry.records import Outcome, Request
 from telemetry.wire.http_reply import HttpReply
 
 TURN_S = 0.006
-MOST_ARRIVALS = 32
+MOST_ARRIVALS = 36
 # Work that can wait is done in rounds. After a sleep the CPU's caches are cold, so the first job costs the most.
 ROUND_S = 0.048
 BUSY_TOKENS_PER_S = 5000
-LONGEST_WAIT_S = 0.4  # so that a stall of half a second always has a read in it, which times it exactly
+LONGEST_WAIT_S = 0.7
 
-_SILENT_S = 0.05
+_LEAST_SILENCE_S, _SILENT_GAPS = 0.05, 2.5
 _LATE_SHARE = 0.01  # of its time so far, by which a reply that might end at any token may be read late
 _BRIEF_REPLY_S = 0.5  # in a shorter one, even half a turn's delay shows in a closed loop's throughput
-_WAIT_OVER_AGE = 4  # a young stream's pace is not yet known
 # Unread bytes must stay well within a socket's buffer, or the server would have to wait for us.
-_MOST_UNREAD_BYTES, _PACKET_OVERHEAD_BYTES = 40 << 10, 1 << 10
+_MOST_UNREAD_BYTES, _PACKET_OVERHEAD_BYTES = 48 << 10, 1 << 10
 # An acknowledgement that no read prompts is sent after 40 ms.
 _LUMP_CHUNKS, _LUMP_GAP_S, _FEWEST_LUMPY_READS, _MOST_LUMPY_SHARE = 1.4, 0.025, 5, 0.3
 _REMEMBERED_REPLIES, _FEWEST_REPLIES = 400, 100
@@ -34,7 +33,8 @@ class Wait(NamedTuple):
     """The stream is read at whichever comes first. An arrival is a turn in which it got bytes."""
 
     seconds: float
-    arrivals: int = MOST_ARRIVALS
+    arrivals: int
+    silent_s: float = math.inf  # a read during a silence gives the exact time at which that began
 
 
 AT_ONCE, ONE_TURN = Wait(0, 0), Wait(math.inf, 1)
@@ -70,7 +70,7 @@ class RecentReplies:
         self.may_wait_for_us |= self._lumpy_reads >= max(_FEWEST_LUMPY_READS, self._late_reads * _MOST_LUMPY_SHARE)
 
     def observe_end(self, record: Request) -> None:
-        if record.outcome is Outcome.OK and record.chunks:
+        if record.outcome == Outcome.OK and record.chunks:
             seen, per_asked = self._chunks_per_asked, record.chunks / (record.asked_output_tokens or 1)
             may_have_changed = not seen or per_asked < self._fewest_per_asked or seen[0] < per_asked
             seen.append(per_asked)
@@ -108,25 +108,23 @@ class ReadPacer:
         arrivals_before_last = (chunks_left - 1) // chunks_per_arrival
         if arrivals_before_last < 2 and self._is_awaited and now_s - reply.sent_s < _BRIEF_REPLY_S:
             return AT_ONCE
-        is_flowing = now_s - reply.last_s < _SILENT_S and not reply.record.finish_reason
+        gap_s = age_s / (chunks - 1) if chunks > 1 else _HURRIED_S * recent.are_unhurried
+        silent_s = max(_LEAST_SILENCE_S, _SILENT_GAPS * gap_s)
+        is_flowing = now_s - reply.last_s < silent_s and not reply.record.finish_reason
         if not (is_busy and is_flowing and self._may_wait) or recent.may_wait_for_us:
             return ONE_TURN
 
         room_chunks = _MOST_UNREAD_BYTES / (received_bytes / chunks + _PACKET_OVERHEAD_BYTES)
-        gap_s = age_s / (chunks - 1) if chunks > 1 else _HURRIED_S * recent.are_unhurried
-        longest_s = min(LONGEST_WAIT_S, room_chunks * gap_s)
-        if not self._is_awaited and chunks_per_arrival == 1 and age_s * _LATE_SHARE > TURN_S:
-            # Its last token is timed well enough by the turn in which it comes.
-            wait = Wait(min(longest_s, chunks_left * gap_s + ROUND_S + TURN_S) if chunks_left > 0 else longest_s)
+        seconds, most_arrivals = min(LONGEST_WAIT_S, room_chunks * gap_s), MOST_ARRIVALS
+        if not self._is_awaited and chunks_per_arrival == 1 and age_s * _LATE_SHARE > TURN_S / 2:
+            pass  # its last token is timed well enough by the turn in which it comes
         elif arrivals_before_last > 1:
-            wait = Wait(
-                longest_s if recent.are_unhurried else min(longest_s, age_s * _WAIT_OVER_AGE), arrivals_before_last
-            )
+            most_arrivals = min(arrivals_before_last, MOST_ARRIVALS)
         elif chunks_left < 0:  # it could end at any token
-            wait = Wait(min(longest_s, age_s * _LATE_SHARE - TURN_S))
+            seconds = min(seconds, age_s * _LATE_SHARE)
         else:
             return ONE_TURN
-        return wait if wait.seconds > TURN_S else ONE_TURN
+        return Wait(seconds, most_arrivals, silent_s) if seconds > ROUND_S else ONE_TURN
 
     def _learn_from_read(self, arrivals: int) -> int:
         """Returns the chunks in each arrival, rounded up."""

@@ -17,7 +17,7 @@ import httptools
 import msgspec
 from gevent.event import Event
 
-from loadgen.read_pacing import ReadPacer, RecentReplies
+from loadgen.read_pacing import TURN_S, ReadPacer, RecentReplies
 from loadgen.swarm.endpoint import describe_failure
 from loadgen.swarm.read_batcher import read_batcher
 from loadgen.swarm.transport import TimedSocket
@@ -32,6 +32,8 @@ from telemetry.wire.upstreams import BACKEND_HEADERS, backend_of
 
 IDLE_LIFE_S = 4.0  # vLLM and llama.cpp close idle connections at 5 s
 AFTER_DONE_S = 1.0
+# A reply's last few writes may straddle a turn. They then all take the exact stamp, and not the middle of that turn.
+_SAME_BURST_S = TURN_S / 2 + 0.001
 MAX_HEAD_BYTES = 256 << 10
 _NOT_ABOUT_THE_FIELD = re.compile("context|too large|exceed|must be", re.IGNORECASE)
 
@@ -173,7 +175,7 @@ class HttpConnection:
             self._reply.record.http_status = status
 
     def on_message_complete(self) -> None:
-        self._feed_reply()
+        self._feed_reply(is_last=True)
         if self._reply and self._reply.record.http_status:
             self._reply.end(self._at_s)
             if self._parser.should_keep_alive() and self._reply.record.http_status == 200:
@@ -204,18 +206,22 @@ class HttpConnection:
             self.socket.read_after(self._pacer.after_read(monotonic(), arrivals, self._received, is_busy))
         return None
 
-    def _feed_reply(self) -> int:
+    def _feed_reply(self, is_last: bool = False) -> int:
         """Returns the number of turns over which the bytes came."""
         reply, pieces = self._reply, self._pieces
         if not (reply and pieces):
             pieces.clear()
             return 1
         arrivals_s = [*self.socket.earlier_arrivals_s(), self._at_s]
+        if is_last and len(arrivals_s) > 1:
+            pieces.append(b"")  # the body's end mark, which may have come by itself
+            if arrivals_s[-1] - arrivals_s[-2] < _SAME_BURST_S:
+                del arrivals_s[-2]
         if len(pieces) == 1:
             reply.feed(pieces.pop(), self._at_s)
             return 1
         chunks = reply.chunks
-        reply.feed_all(pieces, arrivals_s)
+        reply.feed_all(pieces, arrivals_s, is_last)
         pieces.clear()
         if (len(arrivals_s) > 1 or reply.chunks > chunks + 1) and (coarseness_s := self.socket.coarseness_s()):
             reply.doubt_gaps(coarseness_s)

@@ -7,7 +7,6 @@ loop runs.
 
 import _socket
 import functools
-import heapq
 import itertools
 import math
 import select
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
     from loadgen.swarm.transport import TimedSocket
 
 _BATCH_ABOVE_SOCKETS = 64  # with fewer, reading at once costs little
-_MOST_DUE_READS_PER_TURN = 32  # more would hold up sends and first tokens
+_MOST_READY_READS_PER_TURN = 32  # more would hold up sends and first tokens
 _UNINTERRUPTED_S = 2e-5
 
 
@@ -40,12 +39,13 @@ class ReadBatcher:
         self.wall_offset_s = time() - monotonic()
         self.polled_s = self.polled_before_s = monotonic()
         self.coarseness_s = TURN_S  # the longest of the turns over which a stream may now be waiting
-        self._turns_s: deque[float] = deque(maxlen=math.ceil(LONGEST_WAIT_S / TURN_S) + 1)
+        self._longest_turns_s = deque([TURN_S], maxlen=math.ceil(LONGEST_WAIT_S / ROUND_S) + 1)  # in each round
         self._batched: dict[int, TimedSocket] = {}
         # Each descriptor has MOST_ARRIVALS slots. Flat arrays spare the loop several cache misses for each token.
         self._arrivals_s, self._next, self._last = array("d"), array("i"), array("i")
-        self._read_due_s: dict[int, float] = {}
-        self._reads_due: list[tuple[float, int]] = []  # a heap of times and descriptors
+        self._put_off: dict[int, tuple[float, float, float]] = {}  # since when, until when, and what is a silence
+        self._ready: deque[int] = deque()
+        self._round_due_s = 0.0
         self._lag_s, self._due_s = 0.0, math.inf
         self._timer = gevent.get_hub().loop.timer(TURN_S, TURN_S)
         if KERNEL_STAMPS:
@@ -84,20 +84,18 @@ class ReadBatcher:
     def remove(self, fd: int) -> None:
         self._epoll.unregister(fd)
         del self._batched[fd]
-        self._read_due_s.pop(fd, None)
+        self._put_off.pop(fd, None)
 
     def put_off(self, fd: int, wait: Wait) -> None:
         """Without this, a stream is read at the turn after any bytes come."""
-        self._last[fd] = self._next[fd] + min(wait.arrivals, MOST_ARRIVALS) - 1
-        due_s = self.polled_s + wait.seconds
-        self._read_due_s[fd] = due_s = due_s - due_s % ROUND_S if wait.seconds > ROUND_S else due_s
-        heapq.heappush(self._reads_due, (due_s, fd))
+        self._last[fd] = self._next[fd] + wait.arrivals - 1
+        self._put_off[fd] = self.polled_s, self.polled_s + wait.seconds - ROUND_S, wait.silent_s
 
     def take_arrivals_s(self, fd: int) -> list[float]:
         """About when its unread bytes came. The stream is about to be read."""
         first, end = fd * MOST_ARRIVALS, self._next[fd]
         self._next[fd] = self._last[fd] = first
-        self._read_due_s.pop(fd, None)
+        self._put_off.pop(fd, None)
         return self._arrivals_s[first:end].tolist()
 
     def _on_timer(self) -> None:
@@ -109,16 +107,28 @@ class ReadBatcher:
         self._due_s = now_s + TURN_S
         self.polled_before_s, self.polled_s = self.polled_s, now_s
         turn_s = now_s - self.polled_before_s
+        self.coarseness_s = max(self.coarseness_s, turn_s)
+        self._longest_turns_s[-1] = max(self._longest_turns_s[-1], turn_s)
         if self._batched:
-            self._turns_s.append(turn_s)
-            self.coarseness_s = max(self._turns_s)
             self._note_arrivals(now_s - turn_s / 2)
-        reads_left = _MOST_DUE_READS_PER_TURN
-        while reads_left and self._reads_due and self._reads_due[0][0] <= now_s:
-            due_s, fd = heapq.heappop(self._reads_due)
-            if self._read_due_s.get(fd) == due_s:
+        if now_s >= self._round_due_s:
+            self._begin_round(now_s)
+        for _ in range(min(len(self._ready), _MOST_READY_READS_PER_TURN)):
+            if (fd := self._ready.popleft()) in self._put_off:
                 self._batched[fd].read()
-                reads_left -= 1
+
+    def _begin_round(self, now_s: float) -> None:
+        """Finds the streams that would have waited too long by the next round, or have fallen silent."""
+        self._round_due_s = now_s + ROUND_S - TURN_S / 2
+        self.coarseness_s = max(self._longest_turns_s)
+        self._longest_turns_s.append(TURN_S)
+        arrivals_s, next_slot = self._arrivals_s, self._next
+        self._ready = deque(
+            fd
+            for fd, (since_s, due_s, silent_s) in self._put_off.items()
+            if due_s <= now_s
+            or now_s - silent_s > (arrivals_s[slot - 1] if (slot := next_slot[fd]) > fd * MOST_ARRIVALS else since_s)
+        )
 
     def _note_arrivals(self, at_s: float) -> None:
         """This loop runs once for every token."""

@@ -15,6 +15,7 @@ from telemetry.store.schema import TIME_COLUMNS
 from telemetry.store.unanswered import mark_unanswered_sql
 
 CHUNK_BYTES = 1 << 20  # bounds the loader's memory, however long the run
+_ENDED_CHUNKS = 4  # larger steps are cheaper, and can hold up no traffic once the run is over
 _APPENDED = (
     "requests", "ticks", "blits", "tool_calls", "tasks", "events", "samples", "gpu_samples", "gpu_processes",
     "fpga_samples", "results",
@@ -50,7 +51,7 @@ def _loaded_bytes(db: Db, path: Path) -> int:
 
 def _load_file(db: Db, run_id: str, path: Path, ended: bool) -> None:
     reader = JournalReader(path, _loaded_bytes(db, path))
-    for batches, last in _chunks(reader):
+    for batches, last in _chunks(reader, CHUNK_BYTES * (_ENDED_CHUNKS if ended else 1)):
         skipped, reader.damaged_lines = reader.damaged_lines, 0
         if last and ended and reader.torn_bytes:
             skipped += 1
@@ -77,12 +78,12 @@ def _note_damage(db: Db, run_id: str, text: str) -> None:
     )
 
 
-def _chunks(reader: JournalReader) -> Iterator[tuple[list[Batch], bool]]:
+def _chunks(reader: JournalReader, chunk_bytes: int) -> Iterator[tuple[list[Batch], bool]]:
     chunk: list[Batch] = []
     start = reader.offset
     for batch in reader.batches():
         chunk.append(batch)
-        if reader.offset - start > CHUNK_BYTES:
+        if reader.offset - start > chunk_bytes:
             yield chunk, False
             chunk, start = [], reader.offset
     yield chunk, True

@@ -36,6 +36,7 @@ _MAX_ERROR_BYTES = 1 << 16
 _OPENS_AN_OBJECT = re.compile(rb"\s{0,4096}\{")
 _CARRIAGE_RETURN = ord("\r")
 _FEWEST_TAKEN_AT_ONCE = 3
+_LAST_ARRIVALS = 3  # these may hold a finish or a count, which would spoil a try at taking all at once
 
 
 @dataclass
@@ -116,12 +117,14 @@ class HttpReply(Reply, abc.ABC):
         self._streaming = self._plain is None and self._events.idle
         return None
 
-    def feed_all(self, pieces: list[bytes], arrivals_s: list[float]) -> None:
+    def feed_all(self, pieces: list[bytes], arrivals_s: list[float], is_last: bool = False) -> None:
         """Pieces that were read together, and the times at which they came. Any beyond those came at the last."""
         arrivals_s = _most_distinct(arrivals_s, len(pieces))
-        if len(pieces) < _FEWEST_TAKEN_AT_ONCE or not self._take_at_once(pieces, arrivals_s):
-            for piece, at_s in itertools.zip_longest(pieces, arrivals_s):
-                self.feed(piece, arrivals_s[-1] if at_s is None else at_s)
+        taken = len(arrivals_s) - _LAST_ARRIVALS if is_last else len(pieces)
+        if taken < _FEWEST_TAKEN_AT_ONCE or not self._take_at_once(pieces[:taken], arrivals_s[:taken]):
+            taken = 0
+        for piece, at_s in itertools.zip_longest(pieces[taken:], arrivals_s[taken:]):
+            self.feed(piece, arrivals_s[-1] if at_s is None else at_s)
 
     def _take_at_once(self, pieces: list[bytes], arrivals_s: list[float]) -> bool:
         """The same as feeding each in turn, for events that only carry the text on. Most tokens come this way."""

@@ -1,0 +1,98 @@
+"""When a stream is read, on a fake clock."""
+
+import pytest
+
+from loadgen.read_pacing import AT_ONCE, LONGEST_WAIT_S, ONE_TURN, ReadPacer, RecentReplies
+from support.rows import request
+from support.servers import event
+from telemetry.wire.apis.chat import ChatReply
+
+GAP_S = 0.02
+TOKEN = event({"content": " word"}, id="1")
+
+
+class Stream:
+    def __init__(self, recent, asked=100, forced=True, is_awaited=True, may_wait=True):
+        record = request(0, None, "cancelled", asked_output_tokens=asked, forced_length=forced, http_status=200)
+        record.streamed = True
+        self.reply, self.now_s = ChatReply(record, 0), 1
+        self.pacer = ReadPacer(self.reply, recent, is_awaited, may_wait)
+
+    def read(self, arrivals, per_arrival=1, gap_s=GAP_S, after_s=0.003, is_busy=True):
+        times_s = [self.now_s + gap_s * (n + 1) for n in range(arrivals)]
+        self.now_s = times_s[-1]
+        self.reply.feed_all([TOKEN] * arrivals * per_arrival, times_s)
+        return self.pacer.after_read(self.now_s + after_s, arrivals, self.reply.chunks * len(TOKEN), is_busy)
+
+
+def after_replies(chunks, forced=True, second_after_s=GAP_S, count=100):
+    recent = RecentReplies()
+    for _ in range(count):
+        recent.observe_second_chunk(second_after_s)
+        recent.observe_end(request(0, chunks=chunks, asked_output_tokens=100, forced_length=forced))
+    return recent
+
+
+def chunks_at_each_read(stream, length):
+    seen, wait = [1], stream.read(1)
+    while seen[-1] < length:
+        arrivals = max(1, min(wait.arrivals, int(min(wait.seconds, 9) / GAP_S), length - seen[-1]))
+        wait = stream.read(arrivals)
+        seen.append(stream.reply.chunks)
+    return seen
+
+
+def test_a_reply_of_known_length_takes_a_few_reads_and_its_last_token_has_its_own():
+    seen = chunks_at_each_read(Stream(after_replies(100)), 100)
+    assert (len(seen) <= 7, seen[-2:]) == (True, [99, 100])
+
+
+def test_the_length_is_learnt_from_replies_and_not_from_what_was_asked():
+    assert chunks_at_each_read(Stream(after_replies(40)), 100)[-62:] == list(range(39, 101))
+
+
+@pytest.mark.parametrize(("forced", "count"), [(True, 0), (False, 99)])
+def test_a_user_is_not_kept_waiting_on_too_little_evidence(forced, count):
+    stream = Stream(after_replies(100, forced, count=count), forced=forced)
+    assert chunks_at_each_read(stream, 100) == list(range(1, 101))
+
+
+def test_a_long_reply_of_unknown_length_is_found_within_a_hundredth_of_its_time():
+    stream = Stream(RecentReplies(), asked=None, forced=None)
+    assert stream.read(1000).seconds == pytest.approx(0.2, abs=0.001)
+    assert stream.read(9000).seconds == LONGEST_WAIT_S
+
+
+def test_every_token_is_read_when_the_worker_is_idle_or_its_time_matters():
+    assert Stream(after_replies(100)).read(5, is_busy=False) is ONE_TURN
+    assert Stream(after_replies(100), may_wait=False).read(5) is ONE_TURN
+    assert Stream(after_replies(100)).read(5, after_s=0.06) is ONE_TURN  # the end of a stall
+
+
+def test_the_end_of_a_brief_reply_is_read_at_once_if_a_user_waits_for_it():
+    for is_awaited, expected in ((True, AT_ONCE), (False, ONE_TURN)):
+        stream = Stream(after_replies(10), is_awaited=is_awaited)
+        stream.now_s = 0.05
+        assert stream.read(8) is expected
+
+
+def test_a_first_token_waits_for_a_turn_only_where_no_second_follows_closely():
+    assert Stream(after_replies(100)).pacer.before_first_token(is_busy=True) is ONE_TURN
+    assert Stream(after_replies(100)).pacer.before_first_token(is_busy=False) is AT_ONCE
+    assert Stream(after_replies(100, second_after_s=0.005)).pacer.before_first_token(is_busy=True) is AT_ONCE
+    assert Stream(RecentReplies()).pacer.before_first_token(is_busy=True) is AT_ONCE
+
+
+def test_a_fast_stream_is_read_before_it_fills_the_sockets_buffer():
+    wait = Stream(after_replies(100_000)).read(10, per_arrival=3, gap_s=0.006)
+    assert 0.05 < wait.seconds < 0.1
+
+
+def test_tokens_that_bunch_up_while_we_wait_end_the_waiting_and_put_their_gaps_in_doubt():
+    recent = after_replies(100)
+    for _ in range(5):
+        stream = Stream(recent)
+        assert stream.read(1) is not ONE_TURN
+        stream.read(6, per_arrival=2, gap_s=0.04)
+    assert stream.reply.record.gap_doubt_ms == pytest.approx(40)
+    assert Stream(recent).read(1) is ONE_TURN
