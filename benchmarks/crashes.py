@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import functools
+import gzip
 import http.server
 import json
 import os
@@ -14,11 +16,30 @@ import urllib.request
 from pathlib import Path
 from random import Random
 
+import duckdb
 import psutil
 from rig import TIDEGAUGE, await_port, free_port
 
-VICTIMS = ("worker", "master", "command", "loader", "recorder", "group")
+VICTIMS = ("worker", "master", "command", "loader", "recorder", "group", "trimmer", "migrator")
 REPLY = b'data: {"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}\n\n'
+RELEASED_STORE = Path(__file__).parent.parent / "tests/released/1acadf3/store.duckdb.gz"
+# A recorder that trims its journal as often as it can. It lingers on both sides of the swap, so that kills land there.
+TRIMMING_RECORDER = """
+import os, pathlib, time
+from telemetry import trimming
+from tidegauge.cli import main
+from tidegauge.workflows import upkeep
+
+def lingering(old, new, replace=os.replace):
+    pathlib.Path("trimming").touch()
+    time.sleep(0.05)
+    replace(old, new)
+    time.sleep(0.05)
+
+trimming.KEPT_S, upkeep.CHECK_EVERY_S, upkeep.LOAD_ABOVE_BYTES, upkeep.LOAD_AGAIN_AFTER_S = 0, 0.02, 0, 0
+os.replace = lingering
+main()
+"""
 
 
 class Witness(http.server.BaseHTTPRequestHandler):
@@ -74,30 +95,56 @@ def has_open(process, name):
         return any(file.path.endswith(name) for file in psutil.Process(process.pid).open_files())
 
 
+def migrated(kill_after_s=None):
+    """Each table's size and checksum, once the first released store has been brought up to date."""
+    with tempfile.TemporaryDirectory() as name:
+        store = Path(name, "tidegauge.duckdb")
+        store.write_bytes(gzip.decompress(RELEASED_STORE.read_bytes()))
+        if kill_after_s is not None:
+            with subprocess.Popen([TIDEGAUGE, "runs"], cwd=name, stdout=subprocess.DEVNULL) as process:
+                wait_until(lambda: has_open(process, ".wal") or process.poll() is not None)
+                time.sleep(kill_after_s)
+                process.kill()
+        subprocess.run([TIDEGAUGE, "runs"], cwd=name, stdout=subprocess.DEVNULL, check=True)
+        with duckdb.connect(store, read_only=True) as db:
+            tables = [table for (table,) in db.sql("SHOW TABLES").fetchall()]
+            return {table: db.sql(f"SELECT count(*), sum(hash(t)) FROM {table} t").fetchall() for table in tables}
+
+
+migrated_whole = functools.cache(migrated)
+
+
 def crash(victim, random):
     """Returns how long before the kill the oldest lost request came, in seconds."""
+    if victim == "migrator":
+        assert migrated(random.uniform(0, 0.1)) == migrated_whole(), "a migration that was cut off changed the store"
+        return 0
+    is_recorder = victim in ("recorder", "trimmer")
     with tempfile.TemporaryDirectory() as name, Server(("127.0.0.1", 0), Witness) as server:
         folder, server.seen, port, stop = Path(name), {}, free_port(), threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
 
-        def start(text, *more, stdout=subprocess.DEVNULL):
+        def start(text, *more, stdout=subprocess.DEVNULL, program=(TIDEGAUGE,)):
             return subprocess.Popen(
-                [TIDEGAUGE, *text.split(), *more], cwd=folder, stdout=stdout, stderr=subprocess.DEVNULL
+                [*program, *text.split(), *more], cwd=folder, stdout=stdout, stderr=subprocess.DEVNULL
             )
 
         def ask(text, *more):
             process = start(text, *more, "--json", stdout=subprocess.PIPE)
             return json.loads(process.communicate()[0])
 
-        load = (
-            f"record --port {port} --duration 60s" if victim == "recorder" else "run synthetic --users 8 --duration 60s"
-        )
-        process = start(f"{load} --target http://127.0.0.1:{server.server_port}")
-        if victim == "recorder":
+        load = f"record --port {port} --duration 60s" if is_recorder else "run synthetic --users 8 --duration 60s"
+        program = (sys.executable, "-c", TRIMMING_RECORDER) if victim == "trimmer" else (TIDEGAUGE,)
+        process = start(f"{load} --target http://127.0.0.1:{server.server_port}", program=program)
+        if is_recorder:
             await_port(port)
             threading.Thread(target=visit, args=(port, stop), daemon=True).start()
         wait_until(lambda: server.seen)
         time.sleep(random.uniform(0, 1.6))
+        for _ in range(2 * (victim == "trimmer")):  # the second trim cuts into what the first left
+            (folder / "trimming").unlink(missing_ok=True)
+            wait_until((folder / "trimming").exists)
+            time.sleep(random.uniform(0, 0.1))
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
         chosen = [member for member in family if victim in member.cmdline()[4:5]]
         journalled = b"".join(path.read_bytes() for path in folder.glob("*.journal/*.jsonl"))
@@ -113,7 +160,8 @@ def crash(victim, random):
             time.sleep(random.uniform(0, 0.2))
             loader.kill()
             loader.wait()
-        report, stored = ask("report"), [row["request_id"] for row in ask("sql", "SELECT request_id FROM requests")]
+        report, rows = ask("report"), ask("sql", "SELECT request_id, client_request_id FROM requests")
+        stored = [row["request_id"] for row in rows]
         server.shutdown()
 
     batches = map(json.loads, journalled.split(b"\n")[:-1])
@@ -121,12 +169,9 @@ def crash(victim, random):
     assert len(stored) == len(set(stored)) == report["requests"], "a row is doubled"
     assert acknowledged <= set(stored), "an acknowledged row is missing"
     assert report["run"]["status"] == "interrupted"
-    # The recorder makes its own ids, but its one visitor asks in order.
-    lost = (
-        sorted(server.seen.values())[len(stored) :]
-        if victim == "recorder"
-        else [at for key, at in server.seen.items() if key not in stored]
-    )
+    assert not any("another copy" in gap for gap in report["generator"]["gaps"]), "trimmed lines were never loaded"
+    sent_as = {row["client_request_id"] or row["request_id"] for row in rows}
+    lost = [at_s for key, at_s in server.seen.items() if key not in sent_as]
     lost_s = killed_at - min(lost, default=killed_at)
     assert lost_s <= 1, f"{lost_s:.2f} s were lost"
     return lost_s

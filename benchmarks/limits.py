@@ -23,11 +23,11 @@ def command(folder, text, *more):
 
 
 def sweep(folder):
-    """Every run that is over 5 ms wrong must be flagged, and no run up to 30,000 tokens/s."""
-    for rate in (25, 300, 400, 500, 1000):
+    """Every run that is over 5 ms wrong must be flagged, and no run up to 60,000 tokens/s."""
+    for rate in (25, 300, 600, 800, 1000, 2000):
         run = measure(tidegauge(), rate, 10, own_core=True)
         print(f"{rate}/s: sent {run.sent_per_s:.0f}/s, p99 error {run.error_p99_ms:.2f} ms, limited: {run.limited}")
-        yield run.limited if abs(run.error_p99_ms) > 5 else rate > 300 or not run.limited
+        yield run.limited if abs(run.error_p99_ms) > 5 else rate > 600 or not run.limited
 
 
 def tls(folder):

@@ -4,6 +4,7 @@ Locust's own dispatcher sends each change once and cannot start users on a sched
 works out its share from the plan, so that a lost message changes nothing.
 """
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from loadgen.swarm.grid import GridUser
 from loadgen.swarm.locustfile import locustfile_classes
 from loadgen.swarm.read_batcher import read_batcher
 from loadgen.swarm.replay import Replaying, TraceFeed, replay_class
+from loadgen.swarm.spare_greenlets import SpareGreenlets
 from loadgen.swarm.users import YIELD_S, RecordedUser
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.traffic.arrivals import Stage, arrival_times, deal, level_at, share_of
@@ -44,6 +46,7 @@ class Driver:
         self._dealer = self._deal()
         self._pacer: gevent.Greenlet | None = None
         self._left_in_round, self._round_ends_s = 0, 0.0
+        self._spare_greenlets = SpareGreenlets(runner.user_greenlets)
         prose("warm", 1)  # builds the corpus now, and not during the first request
 
     def _user_classes(self) -> list[type[RecordedUser]]:
@@ -69,6 +72,7 @@ class Driver:
     def halt(self) -> None:
         if self._pacer:
             self._pacer.kill(block=False)
+        self._spare_greenlets.dismiss()
 
     def _deal(self) -> Iterator[int]:
         """As in Locust, the classes with a `fixed_count` come first, and the others by weight."""
@@ -131,7 +135,10 @@ class Driver:
         user = cls(self._runner.environment)
         user.take_place(place)
         user.arrives_s = due_s
-        self._runner.user_greenlets.spawn(_one_task, user)
+        if cls.asks_once:
+            self._spare_greenlets.start(functools.partial(_one_task, user))
+        else:  # a locustfile may keep state in its greenlet
+            self._runner.user_greenlets.spawn(_one_task, user)
         return user
 
     def _await_round(self, due_s: float) -> None:

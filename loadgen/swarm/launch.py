@@ -57,6 +57,7 @@ def run_worker(name: str) -> int:
     host, _, port = next(lines, b":").decode().strip().rpartition(":")
     if not port:
         return 0
+    gevent.config.track_greenlet_tree = False  # or each new user would copy the stack that started it
     gevent.spawn(list, lines).link(lambda _: os._exit(0))
     runners.WORKER_REPORT_INTERVAL, runners.CONNECT_RETRY_COUNT = _STATS_EVERY_S, _CONNECT_TRIES
     try:

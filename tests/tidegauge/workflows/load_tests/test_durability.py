@@ -19,7 +19,7 @@ time.time = lambda: real() + 3600 * os.path.exists("stepped")
 
 
 def test_a_kill_of_each_process():
-    done = subprocess.run([sys.executable, ROOT / "benchmarks/crashes.py", "6"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, ROOT / "benchmarks/crashes.py", "8"], capture_output=True, text=True)
     assert "nothing doubled or missing" in done.stdout, done.stderr
 
 
