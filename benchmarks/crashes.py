@@ -30,14 +30,14 @@ from telemetry import trimming
 from tidegauge.cli import main
 from tidegauge.workflows import upkeep
 
-def lingering(old, new, replace=os.replace):
+def lingering(old, new, rename=os.rename):
     pathlib.Path("trimming").touch()
     time.sleep(0.05)
-    replace(old, new)
+    rename(old, new)
     time.sleep(0.05)
 
 trimming.KEPT_S, upkeep.CHECK_EVERY_S, upkeep.LOAD_ABOVE_BYTES, upkeep.LOAD_AGAIN_AFTER_S = 0, 0.02, 0, 0
-os.replace = lingering
+os.rename = lingering
 main()
 """
 

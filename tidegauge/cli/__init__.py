@@ -11,9 +11,12 @@ import typer
 from telemetry.errors import TidegaugeError
 from tidegauge import __version__
 from tidegauge.cli import analysis, labelling, loading, observing, serving, storing
+from tidegauge.cli.overview import CommandsByJob
 
 app = typer.Typer(
     help="Load testing, telemetry and post-mortems for self-hosted LLM servers.",
+    cls=CommandsByJob,
+    epilog="'tidegauge COMMAND --help' lists a command's flags.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
