@@ -5,6 +5,7 @@ import dataclasses
 import typer
 
 from tidegauge.cli import app
+from tidegauge.cli.overview import EXAMPLES
 from tidegauge.load import Load
 
 OPENING = """# Commands
@@ -16,7 +17,7 @@ Made from `--help` by `docs/make_commands.py`.
 | 0 | Done, and any SLO met |
 | 1 | An SLO missed, or a regression |
 | 2 | Bad usage or input, including a wrong key or model and a damaged or newer store |
-| 3 | Could not measure: no target or samples, a held store, a full disk, an [unsound run](metrics.md#a-runs-verdict) |
+| 3 | Could not measure: no target or samples, a held store, a full disk, an [unsound run](slos.md#a-runs-verdict) |
 
 `report` shows a run's own SLOs, but its exit status judges only those given with `--slo`. `compare` exits 0 when
 the data is too noisy to tell, unless it is `--strict`. `TIDEGAUGE_STORE` sets the default for `--store`.
@@ -49,5 +50,7 @@ for name, command in found.items():
         lacking = ", ".join(f"`{option.opts[0]}`" for option in shared if option.name not in names)
         print(f"It takes the load flags{f' except {lacking}' if lacking else ''}.")
         options = [option for option in options if option.name not in LOAD_FLAGS]
+    if name in EXAMPLES:
+        print(f"\n    {EXAMPLES[name]}")
     if options:
         print(f"\n{table(options)}")

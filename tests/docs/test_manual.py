@@ -19,8 +19,9 @@ from support.rows import T0, plant, request
 from support.servers import free_port
 from telemetry.store.access import writing
 from tidegauge.cli import app
+from tidegauge.cli.overview import EXAMPLES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # These wait for a person or another machine, or take a minute. Their flags are checked here; other tests run them.
 PARSED_ONLY = re.compile(r"tidegauge (ui|dashboard|worker|sim|demo)\b|.*--(remote-workers|prometheus)")
 FILES = {
@@ -41,9 +42,17 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def parse(arguments):
+    command = typer.main.get_command(app)
+    while hasattr(command, "commands"):
+        command = command.commands[arguments.pop(0)]
+    command.make_context("tidegauge", arguments)
+
+
 def localised(text, gb10, fpga):
     hosts = {"ws://fpga:8090": fpga, "http://proxy:8000": gb10.target, "http://gb10-a:9100": gb10.nodes[0]}
     hosts["http://gb10-a:9400"] = gb10.gpus[0]
+    hosts |= {f"http://127.0.0.1:{8000 + n}": url for n, url in enumerate([gb10.target, *gb10.replicas])}
     hosts |= dict(zip(("http://gb10-a:8000", "http://gb10-b:8000"), gb10.replicas, strict=True))
     for name, url in (hosts | {"--port 8070": f"--port {free_port()}"}).items():
         text = text.replace(name, url)
@@ -51,17 +60,28 @@ def localised(text, gb10, fpga):
 
 
 def shortened(line):
-    line = re.sub(r"(--duration|-t) \w+", r"\1 2s", re.sub(r"--steps \S+", "--steps 4 --step-duration 1s", line))
+    line = re.sub(r"--steps \S+( --step-duration \S+)?", "--steps 4 --step-duration 1s", line)
+    line = re.sub(r"(--duration|-t) \w+", r"\1 2s", line)
+    if "--from-run" in line and "ws://" not in line:
+        return f"{line} --trace-to 5s"
     if "ws://" in line and "--slo" in line:  # a visitor reads for a while before typing
         return f"{line} --duration 5s --seed 1"
     return f"{line} --duration 2s" if "mixed.toml" in line or "--target lab" in line else line
+
+
+def allowed_statuses(line, output):
+    """A line whose comment says that it fails may pass here, where runs are short and the simulator is faster."""
+    if line.startswith("tidegauge record") and "--replica" not in line:
+        return {3}  # nobody visits it here
+    told = set(map(int, re.findall(r"\d", line.partition("# exits")[2])))
+    return {0, *told, *[3] * bool(re.search("generator was the limit|generator-limited", output, re.IGNORECASE))}
 
 
 def with_marks(page):
     """Only a generator that keeps up can meet an SLO, or measure a grid."""
     examples = "".join(block for language in ("sh", "python", "toml") for block in blocks(page, language))
     has_slo = bool(re.search(r"--slo|slo ?=|tidegauge grid", examples))
-    return pytest.param(page, id=page.name, marks=[pytest.mark.alone] * has_slo)
+    return pytest.param(page, id=str(page.relative_to(ROOT)), marks=[pytest.mark.alone] * has_slo)
 
 
 @pytest.mark.e2e
@@ -73,7 +93,10 @@ def test_a_pages_examples(cli, gb10, fpga, page):
     for name, capture in FILES.items():
         shutil.copy(CAPTURES / capture, cli.folder / name)
     (cli.folder / "trace.csv").write_text("Timestamp,Request tokens,Response tokens\n1,50,5\n2,60,6\n")
-    (cli.folder / "tidegauge.toml").write_text(localised("".join(blocks(page, "toml")), gb10, fpga))
+    (cli.folder / "bench.csv").write_text("Time,Seconds\n2026-12-25T04:00:00Z,1.5\n")
+    for toml in blocks(page, "toml"):
+        name, text = toml.removeprefix("# ").split("\n", 1)
+        (cli.folder / name).write_text(re.sub(r'duration = "\w+"', 'duration = "2s"', localised(text, gb10, fpga)))
     with writing(cli.store) as db:
         plant(db, "day", requests=[request(time.time() - T0 - n / 2) for n in range(1, 40)])
         db.insert(
@@ -82,16 +105,13 @@ def test_a_pages_examples(cli, gb10, fpga, page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         program, *arguments = shlex.split(shortened(localised(line, gb10, fpga)), comments=True)
         if PARSED_ONLY.match(line):
-            command = typer.main.get_command(app)
-            while hasattr(command, "commands"):
-                command = command.commands[arguments.pop(0)]
-            command.make_context("tidegauge", arguments)
+            parse(arguments)
         elif program in PIPED:
             with (CAPTURES / PIPED[program]).open() as piped:
                 cli("", *arguments[arguments.index("tidegauge") + 1 :], stdin=piped)
         elif program in ("tidegauge", "locust"):
-            nothing_to_see = arguments[0] == "record" and "--replica" not in line  # nobody visits it here
-            cli("", *arguments, program=program, status=3 if nothing_to_see else 0)
+            done = cli("", *arguments, program=program, status=(0, 1, 3))
+            assert done.returncode in allowed_statuses(line, done.out), done.out + done.err
     for query in blocks(page, "sql"):
         assert tidegauge.sql(query, cli.store)
     for code in blocks(page, "python"):
@@ -103,9 +123,25 @@ def test_the_command_reference_is_current():
     assert made.stdout == (ROOT / "docs/commands.md").read_text()
 
 
+def test_help_lists_every_command_under_a_job_with_an_example_that_parses(cli):
+    listed = cli("--help").out
+    assert set(EXAMPLES) == set(typer.main.get_command(app).commands)
+    for example in EXAMPLES.values():
+        assert example in listed
+        parse(shlex.split(example)[1:])
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
 def test_links_findings_thresholds_the_api_and_the_log_format_are_documented():
     for page in PAGES:
-        assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#]+)", page.read_text()))
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (linked := page.parent / path if path else page).exists(), page
+            assert not anchor or anchor in anchors(linked), page
+    assert all(f"({page.relative_to(ROOT)})" in PAGES[0].read_text() for page in PAGES[1:])
     findings, api = ((ROOT / f"docs/{name}.md").read_text() for name in ("postmortems", "api"))
     assert all(f"| `{code}` |" in findings for code in (*FindingCode, *Doubt))
     assert all(f"`{field.name}` {field.default:g}" in findings for field in dataclasses.fields(Thresholds))
