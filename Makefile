@@ -17,11 +17,10 @@ demo: install
 compiled: install
 	$(BIN)/python -m compileall -q telemetry loadgen reports dashboards tidegauge
 
-# Each runs most of its tests side by side, and then those that time things, one at a time.
 test: compiled
-	$(BIN)/pytest -q -m 'not e2e and not alone' -n 3 --maxschedchunk 1
-	$(BIN)/pytest -q -m 'not e2e and alone'
+	$(BIN)/pytest -q -m 'not e2e' -n 3 --maxschedchunk 1
 
+# Most run side by side. Those that time things follow, one at a time.
 test-e2e: compiled
 	$(BIN)/pytest -q -m 'e2e and not alone' -n 4 --maxschedchunk 1
 	$(BIN)/pytest -q -m 'e2e and alone'

@@ -139,6 +139,7 @@ def test_scenarios(tmp_path):
         assert scenario.mix
 
 
+@pytest.mark.e2e
 def test_logs_and_tables(tmp_path):
     store = tmp_path / "s.duckdb"
     paths = saved(tmp_path, mangled(LOGS, 25))

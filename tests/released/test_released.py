@@ -101,9 +101,9 @@ def test_config_keys_and_thresholds(tmp_path):
 @pytest.mark.parametrize(
     "observer",
     [
-        pin.reading,
+        pytest.param(pin.reading, marks=pytest.mark.e2e),
         pin.importing,
-        pin.nights,
+        pytest.param(pin.nights, marks=pytest.mark.e2e),
         pin.exports,
         pin.tables,
         pytest.param(pin.routes, marks=pytest.mark.e2e),

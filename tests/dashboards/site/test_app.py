@@ -1,3 +1,5 @@
+import pytest
+
 from dashboards.site import run_page
 from dashboards.site.findings import KeptFindings
 from dashboards.site.nights import nights_page
@@ -8,6 +10,7 @@ from telemetry.records import Result, ResultKind
 from telemetry.store.access import writing
 
 
+@pytest.mark.e2e
 def test_the_dashboards_empty_and_error_states_search_and_guard(cli):
     _, url = serve(cli, "dashboard")
     assert [
@@ -24,6 +27,7 @@ def test_the_dashboards_empty_and_error_states_search_and_guard(cli):
     assert fetch(url, Host="rebound.example")[0] == fetch(url, Origin="null")[0] == 403
 
 
+@pytest.mark.e2e
 def test_another_address_needs_a_password(cli):
     for command in ("dashboard", "ui"):
         assert "TIDEGAUGE_TOKEN" in cli.error(f"{command} --host 0.0.0.0")

@@ -18,6 +18,7 @@ SENT_S = st.floats(0, 0.05) | st.floats(0, 100) | st.sampled_from([0, 45])
 
 @settings(max_examples=25)
 @given(st.lists(st.tuples(SENT_S, st.floats(1, 30_000), st.sampled_from("ab")), min_size=1, max_size=30))
+@pytest.mark.e2e
 def test_no_peak_is_below_its_mean_and_no_rate_above_what_the_rows_allow(rows):
     db = in_memory()
     run = plant(db, requests=[request(at_s, took_ms, kind=kind, output_tokens=10) for at_s, took_ms, kind in rows])

@@ -32,6 +32,7 @@ def test_sql_reads_the_store_and_nothing_else(cli):
         ("IMPORT DATABASE 'absent'", "read-only"),
     ],
 )
+@pytest.mark.e2e
 def test_a_query_that_cannot_be_answered_is_blamed_and_not_the_store(cli, query, said):
     with writing(cli.store) as db:
         plant(db)

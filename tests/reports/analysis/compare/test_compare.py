@@ -37,6 +37,7 @@ def blocks_of(random, factor):
 
 
 @pytest.mark.parametrize(("factor", "least", "most"), [(1.0, 0, 0.05), (1.2, 0.9, 1)])
+@pytest.mark.e2e
 def test_false_alarms_and_detection_on_correlated_data(factor, least, most):
     random, trials = Random(7), 60
     pairs = ((blocks_of(random, 1), blocks_of(random, factor)) for _ in range(trials))

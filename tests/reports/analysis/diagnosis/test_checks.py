@@ -54,6 +54,7 @@ def test_the_fpga_servers_own_logs(cli):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.e2e
 def test_a_healthy_run_has_no_incident(db, seed):
     random, at_s, rows = Random(seed), 0.0, []
     gap_s = [

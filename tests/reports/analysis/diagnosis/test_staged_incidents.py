@@ -41,6 +41,7 @@ def assert_tells(report, truth):
 
 
 @pytest.mark.parametrize("name", sorted(folder.name for folder in INCIDENTS.iterdir()))
+@pytest.mark.e2e
 def test_all_the_evidence_gives_the_cause_and_zooming_in_hides_nothing(cli, name):
     truth = load(cli, name)
     report = tidegauge.postmortem(store=cli.store)

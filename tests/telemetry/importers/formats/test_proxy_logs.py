@@ -142,6 +142,7 @@ def as_haproxy(client, method, path, status, size, ended_s, taken_s, upstream):
     "incident",
     ["llama-frozen-replica", "llama-healthy", "llama-noisy-client", "llama-rate-limit", "llama-slow-replica"],
 )
+@pytest.mark.e2e
 def test_a_staged_incident_has_the_same_cause_whichever_proxy_tells_it(cli, incident):
     folder = CAPTURES / "incidents" / incident
     truth = json.loads((folder / "truth.json").read_text())

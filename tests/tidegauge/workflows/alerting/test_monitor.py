@@ -62,6 +62,7 @@ def test_an_outage_is_told_once_and_once_more_when_it_is_over():
 
 
 @pytest.mark.parametrize("ttft_ms", [100, 40_000], ids=["in mid-stream", "before the first token"])
+@pytest.mark.e2e
 def test_hung_requests_are_told_while_they_are_still_open(ttft_ms):
     hung = [request(19.5 + n / 100, 40_500, ttft_ms=ttft_ms, max_gap_ms=40_000, output_tokens=41) for n in range(4)]
     firing, resolved = told([*steady(15, 19), *hung, *steady(60, 90)], [25, 32, 45, 62, 75, 90], frozen_from_s=20)
@@ -143,6 +144,7 @@ def readings(replica, frozen_s=(), counted_every_s=1, kv_share=lambda s: 0.2 + s
     ("also_frozen_s", "cause", "words"),
     [((), "stall", f"{A} stalled"), (range(20, 60), "outage", f"{A} and {B} froze while /health still passed")],
 )
+@pytest.mark.e2e
 def test_an_engine_that_freezes_behind_a_passing_health_check_is_told_in_time(also_frozen_s, cause, words):
     samples = [*readings(A, range(20, 60)), *readings(B, also_frozen_s)]
     firing, resolved = told([], [26, 32, 45, 58, 64, 75], samples=samples)

@@ -31,6 +31,7 @@ def authority(tmp_path):
     made.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
 
 
+@pytest.mark.e2e
 def test_https_keep_alive_key_headers_and_body_from_a_folder_with_clashing_names(cli, authority):
     for name in ("telemetry", "loadgen"):
         (cli.folder / f"{name}.py").write_text("raise SystemExit('the wrong module')")
@@ -177,6 +178,7 @@ def test_open_load_keeps_arriving_while_the_server_freezes(cli):
 
 
 @pytest.mark.alone
+@pytest.mark.e2e
 def test_a_hung_server_is_cut_after_the_grace_and_fails_its_slo(cli):
     with scripted(lambda handler: handler.stream([b": hi\n\n"], gap_s=60)) as server:
         report = cli.json(run(server.url, "--users 2 --duration 1s --grace 1s --slo ttft.p95<1s"), status=1)
@@ -184,6 +186,7 @@ def test_a_hung_server_is_cut_after_the_grace_and_fails_its_slo(cli):
 
 
 @pytest.mark.alone
+@pytest.mark.e2e
 def test_slo_exit_codes_and_warm_up(cli, gb10):
     report = cli.json(run(gb10.target, "--users 1 --duration 2s --warmup 1s --output-tokens 20 --name first"))
     assert 0 < report["requests"] < cli.runs()[0]["requests"]
