@@ -16,6 +16,24 @@ from rig import TIDEGAUGE, await_port, check, free_port, measure, metronome, tid
 
 from loadgen.sim.host import simulator
 
+CROWD = """
+from locust import task
+from tidegauge import FpgaUser
+
+class Requester(FpgaUser):
+    @task
+    def ask(self):
+        self.enter(f"tell me about {self.random.randrange(10**9)}")
+
+class Lurker(FpgaUser):
+    weight = 4
+
+    @task
+    def lurk(self):
+        self.connect()
+        self.think(600)
+"""
+
 
 def command(folder, text, *more):
     done = subprocess.run([TIDEGAUGE, *text.split(), *more, "--json"], cwd=folder, capture_output=True, check=False)
@@ -65,8 +83,7 @@ def memory(folder):
 
 
 def fpga(folder):
-    lurkers = 'kind = "chat"\nweight = 4\nlurker_share = 1\nenthusiast_share = 0\nlurk_s = 600'
-    (folder / "crowd.toml").write_text(f'[[mix]]\nkind = "synthetic"\n[[mix]]\n{lurkers}')
+    (folder / "crowd.py").write_text(CROWD)
     with simulator("fpga") as sim:
         command(folder, f"run chat --target {sim.target} --users 46 --duration 10s --name day")
         ceiling = command(folder, f"ceiling synthetic --target {sim.target} --steps 2000 --against day")
@@ -74,9 +91,10 @@ def fpga(folder):
         yield check("simulated headroom over 46 visitors", headroom["times"], "times", at_least=35, at_most=45)
         yield check("simulated p95 at 2,000 requesters", step["latency_ms"]["p95"], "ms", at_least=7990, at_most=10_810)
         yield check("failures and limits there", step["failed"] + step["generator"]["limited"], "", at_most=0)
-        crowd = command(folder, f"run crowd.toml --target {sim.target} --users 10000 --duration 40s --warmup 15s")
+        crowd = command(folder, f"run crowd.py --target {sim.target} --users 10000 --duration 40s --warmup 15s")
     print(crowd["outcomes"], crowd["generator"])
     yield check("connections from one worker", crowd["peak_connections"], "", at_least=10_000)
+    yield check("requests served meanwhile", crowd["outcomes"].get("ok", 0), "", at_least=2000)
     yield check("failures and limits there", crowd["failed"] + crowd["generator"]["limited"], "", at_most=0)
 
 

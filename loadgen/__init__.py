@@ -1,1 +1,1 @@
-"""Scenarios, Locust users, arrivals, the ceiling search and the simulators. Internal."""
+"""Scenarios, Locust users, their arrivals and transport, and the simulators. Internal."""

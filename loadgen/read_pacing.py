@@ -116,8 +116,8 @@ class ReadPacer:
 
         room_chunks = _MOST_UNREAD_BYTES / (received_bytes / chunks + _PACKET_OVERHEAD_BYTES)
         seconds, most_arrivals = min(LONGEST_WAIT_S, room_chunks * gap_s), MOST_ARRIVALS
-        if not self._is_awaited and chunks_per_arrival == 1 and age_s * _LATE_SHARE > TURN_S / 2:
-            pass  # its last token is timed well enough by the turn in which it comes
+        if not self._is_awaited and chunks_per_arrival == 1 and (chunks + max(0, chunks_left)) * _LATE_SHARE >= 1:
+            pass  # it is so long that its pace is right even if its last token is timed one gap out
         elif arrivals_before_last > 1:
             most_arrivals = min(arrivals_before_last, MOST_ARRIVALS)
         elif chunks_left < 0:  # it could end at any token

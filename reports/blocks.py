@@ -45,6 +45,7 @@ class Text:
     tone: Tone = "plain"
     label: str | None = None  # a bold lead-in
     href: str | None = None
+    is_for_charts: bool = False
 
 
 @dataclass

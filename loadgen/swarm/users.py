@@ -15,7 +15,8 @@ from locust.exception import StopUser
 from locust.user.task import LOCUST_STATE_STOPPING
 
 from loadgen.swarm.endpoint import describe_failure
-from loadgen.swarm.http import HttpClient, Patience
+from loadgen.swarm.http import HttpClient
+from loadgen.swarm.http_connection import Patience
 from loadgen.swarm.websocket import FpgaSocket, Refused
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.traffic.prose import prose

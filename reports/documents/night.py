@@ -1,4 +1,4 @@
-"""A night's results: as a document, and in the index of all nights. A night or a run as JUnit XML."""
+"""A night's results: as a document, and in the index of all nights."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +16,6 @@ from reports.documents.generator import generator_reasons
 from reports.documents.phrases import TONES, change_words, slo_sentence, value_words
 from reports.documents.server import changes_words
 from reports.documents.usage import usage_tables
-from reports.render.junit import TestCase, to_junit
 from reports.words import count, listed, moment, number, span
 from telemetry.metrics import Metric, metric_of
 from telemetry.records import OBSERVED
@@ -142,17 +141,3 @@ def index_document(nights: Mapping[str, Night]) -> Document:
         for name, night in sorted(nights.items(), key=lambda item: item[1].started, reverse=True)
     ]
     return Document("All nights", "", [Table(["night", "verdict", "what changed"], rows)])
-
-
-def night_junit(night: Night) -> str:
-    cases = [TestCase(job.kind, job.name, job.verdict, "; ".join(job_news(job))) for job in night.results]
-    return to_junit("tidegauge nightly", cases)
-
-
-def report_junit(report: Report) -> str:
-    """One case for each SLO, and one for whether the run measured the server at all."""
-    cases = [TestCase("slo", result.slo.text, result.verdict, slo_sentence(result)) for result in report.slos]
-    problems = [report_problem(problem, report) or "" for problem in report.run_verdict.problems]
-    problems += ["Nothing was recorded."] * (not problems and not report.figures.has_data)
-    cases.append(TestCase("run", "is sound", Verdict.UNKNOWN if problems else Verdict.PASS, " ".join(problems)))
-    return to_junit(f"tidegauge {report.run.title}", cases)

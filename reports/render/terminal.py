@@ -41,7 +41,7 @@ def show(document: Document) -> None:
             case Heading(is_for_charts=False):
                 console.print()
                 console.print(plain(block.text, "bold cyan" if block.level == 2 else "bold"))
-            case Text():
+            case Text(is_for_charts=False):
                 label = plain(f"{block.label} " if block.label else "", "bold")
                 console.print(RichText.assemble(label, plain(block.text, _STYLES[block.tone])), soft_wrap=True)
             case Bullets():

@@ -96,3 +96,8 @@ def test_tokens_that_bunch_up_while_we_wait_end_the_waiting_and_put_their_gaps_i
         stream.read(6, per_arrival=2, gap_s=0.04)
     assert stream.reply.record.gap_doubt_ms == pytest.approx(40)
     assert Stream(recent).read(1) is ONE_TURN
+
+
+def test_with_nobody_waiting_only_a_long_reply_may_end_unread():
+    assert chunks_at_each_read(Stream(after_replies(100), is_awaited=False), 100)[-2] < 99
+    assert chunks_at_each_read(Stream(after_replies(40), is_awaited=False), 60)[-22:] == list(range(39, 61))

@@ -92,6 +92,7 @@ def ceiling(
         levels = [float(level) for level in steps.split(",")] if steps is not None else []
     except ValueError:
         raise BadInput(f"--steps: '{steps}' is not a list of numbers, such as 1,4,8,16.") from None
+    check_outputs(html, markdown)
     plan = plan_ceiling(load, levels, step_duration, max_step_duration, max_load)
     found = run_ceiling(plan, store, against=against, progress=True)
     finish(found, ceiling_document(found), as_json, found.verdict, html, markdown)

@@ -31,7 +31,7 @@ def check_outputs(*paths: Path | None) -> None:
 
 def write_junit(report: "Report", path: Path | None) -> None:
     if path:
-        from reports.documents.night import report_junit
+        from reports.documents.junit import report_junit
         from reports.render.files import write_text
 
         write_text(path, report_junit(report))

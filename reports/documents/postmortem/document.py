@@ -169,12 +169,12 @@ def _timeline(diagnosis: Diagnosis, charts: bool) -> Iterator[Block]:
     )
     drawn = [chart for panel in panels if charts and (chart := panel_chart(panel, series, marks_of(diagnosis)))]
     if drawn or events:
-        yield Heading("Timeline")
+        yield Heading("Timeline", is_for_charts=not events)
     yield from drawn
     key = ["Shading marks harm, by the incident's number."] * bool(diagnosis.incidents)
     key += ["Dashed lines mark these events:"] * bool(events)
     if drawn and key:
-        yield Text(" ".join(key))
+        yield Text(" ".join(key), is_for_charts=True)
     if events:
         near = [
             e

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from dashboards.terminal import warn
 from reports.analysis.nights import Night, news_from_json
-from reports.documents.night import index_document, night_document, night_headline, night_junit, what_changed
+from reports.documents.junit import night_junit
+from reports.documents.night import index_document, night_document, night_headline, what_changed
 from reports.render.files import write_document, write_text
 from reports.to_json import to_json
 from reports.words import moment

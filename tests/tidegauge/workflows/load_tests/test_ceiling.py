@@ -19,6 +19,12 @@ from telemetry.store.access import reading, writing
 pytestmark = pytest.mark.e2e
 
 
+def test_an_output_that_cannot_be_written_is_refused_before_any_load(cli):
+    with scripted() as server:
+        assert "Cannot write" in cli.error(f"ceiling synthetic --target {server.url} --steps 1 --html .")
+    assert not server.seen
+
+
 def answer_unhurried(handler):
     """The first token comes by itself, so that a hiccup of this machine cannot put its time in doubt."""
     handler.stream([event({"content": "Well,"}), HELLO], gap_s=0.05)

@@ -1,0 +1,23 @@
+"""A night or a run as JUnit XML."""
+
+
+from reports.analysis.nights import Night
+from reports.analysis.report import Report
+from reports.documents.night import job_news, report_problem
+from reports.documents.phrases import slo_sentence
+from reports.render.junit import TestCase, to_junit
+from telemetry.results import Verdict
+
+
+def night_junit(night: Night) -> str:
+    cases = [TestCase(job.kind, job.name, job.verdict, "; ".join(job_news(job))) for job in night.results]
+    return to_junit("tidegauge nightly", cases)
+
+
+def report_junit(report: Report) -> str:
+    """One case for each SLO, and one for whether the run measured the server at all."""
+    cases = [TestCase("slo", result.slo.text, result.verdict, slo_sentence(result)) for result in report.slos]
+    problems = [report_problem(problem, report) or "" for problem in report.run_verdict.problems]
+    problems += ["Nothing was recorded."] * (not problems and not report.figures.has_data)
+    cases.append(TestCase("run", "is sound", Verdict.UNKNOWN if problems else Verdict.PASS, " ".join(problems)))
+    return to_junit(f"tidegauge {report.run.title}", cases)
