@@ -1,6 +1,5 @@
 """A night or a run as JUnit XML."""
 
-
 from reports.analysis.nights import Night
 from reports.analysis.report import Report
 from reports.documents.night import job_news, report_problem

@@ -4,12 +4,13 @@ import functools
 import hashlib
 import re
 from collections.abc import Callable
+from datetime import datetime
 
 import msgspec
 
 from telemetry.importers.lines import Line
 from telemetry.importers.log_format import LogFile
-from telemetry.importers.table_rows import LARGEST_STATUS
+from telemetry.importers.staging import CLIENT_CLOSED, LARGEST_STATUS
 from telemetry.privacy import MOST_CLIENT_CHARS, visitor_key
 from telemetry.records import NO_LIVE_UPSTREAMS, Event, EventCode, Outcome, Request
 from telemetry.wire.apis import api_at
@@ -19,7 +20,7 @@ from telemetry.wire.upstreams import backend_of
 _INFERENCE = re.compile(
     r"/(completions?|responses|messages|embeddings|generate|chat|infill|rerank|invocations)/?(\?|$)"
 )
-CLIENT_CLOSED, BAD_GATEWAY, UNAVAILABLE = 499, 502, 503
+BAD_GATEWAY, UNAVAILABLE = 502, 503
 _LONGEST_REQUEST_S = 1e7
 _MOST_DIGITS = 16
 _FORGET_EVERY_S = 60  # of the log's time: the counts of repeated lines are dropped, but for the current ten seconds
@@ -111,6 +112,12 @@ class AccessLogParser:
         fields = f"{entry.client_address} {entry.method} {entry.status} {entry.body_bytes} {entry.path}"
         nth = self._repeats[second, fields] = self._repeats.get((second, fields), 0) + 1
         return hashlib.blake2b(f"{second} {fields} {nth}".encode(), digest_size=8).hexdigest()
+
+
+@functools.lru_cache(maxsize=256)
+def common_log_time_s(text: str) -> float:
+    """As in 25/Dec/2026:04:16:48 +0000."""
+    return datetime.strptime(text, "%d/%b/%Y:%H:%M:%S %z").timestamp()
 
 
 def whole_number(text: str | None) -> int | None:

@@ -19,7 +19,8 @@ from telemetry.importers.lines import Line, json_object
 from telemetry.importers.log_format import LogFile, LogFormat
 from telemetry.importers.log_reader import LogReader
 from telemetry.importers.staging import ImportTally, Options, stage
-from telemetry.importers.table import Table, TableForm, literal_path, stage_table
+from telemetry.importers.table import stage_table
+from telemetry.importers.table_cells import Table, TableForm, literal_path
 from telemetry.importers.table_rows import match_columns
 from telemetry.records import LogRole
 from telemetry.store.db import Db

@@ -10,7 +10,7 @@ from telemetry.importers import history, merge, settling
 from telemetry.importers.detect import Source
 from telemetry.importers.log_format import LogFile
 from telemetry.importers.staging import ImportTally, Options, open_staging
-from telemetry.importers.table import TableForm
+from telemetry.importers.table_cells import TableForm
 from telemetry.records import LogRole, Run
 from telemetry.store.access import find_run
 from telemetry.store.db import Db

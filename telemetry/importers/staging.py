@@ -22,6 +22,9 @@ TABLES: dict[type, str] = {
     FpgaRollup: "fpga_rollups",
 }
 MAX_EVENT_CHARS = 500
+MAX_PROXY_MESSAGE_CHARS = 300
+CLIENT_CLOSED = 499  # nginx's status for a client that left first
+LARGEST_STATUS, LARGEST_VALUE = 999, 1e10
 SHOWN_BAD_ROWS = 5
 BATCH_ROWS = 10_000
 _HOPELESS_AFTER_ROWS = 10_000

@@ -1,18 +1,10 @@
-"""Request tables in CSV, JSON Lines or Parquet.
+"""Request tables in CSV, JSON Lines or Parquet, made into requests.
 
-DuckDB reads and types a clean file in bulk. A file that it cannot split, or that has bad rows to point
-at, is first rewritten by Python as clean CSV with line numbers. Cells in unusual spellings are typed by Python.
+DuckDB types the cells in bulk. Those in unusual spellings are typed by Python.
 """
 
-import contextlib
-import csv
 import re
-import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import UTC
-from enum import StrEnum
-from pathlib import Path
 
 import duckdb
 import msgspec
@@ -20,16 +12,21 @@ import msgspec
 from telemetry.errors import BadInput
 from telemetry.export import FORMULA_START
 from telemetry.files import tables
-from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_bytes
 from telemetry.files.times import EARLIEST_S, LATEST_S
-from telemetry.importers.staging import BATCH_ROWS, ImportTally, Options
+from telemetry.importers.staging import BATCH_ROWS, LARGEST_STATUS, LARGEST_VALUE, ImportTally, Options
+from telemetry.importers.table_cells import (
+    Irregular,
+    Table,
+    TableForm,
+    cells_as_written,
+    cells_rewritten,
+    check_row_count,
+)
 from telemetry.importers.table_outcomes import outcome_sql
 from telemetry.importers.table_rows import (
     COLUMNS,
     FRACTIONAL,
     IN_SECONDS,
-    LARGEST_STATUS,
-    LARGEST_VALUE,
     TIMES,
     WHOLE,
     RowReader,
@@ -44,48 +41,16 @@ _TELLS_OF_FAILURE = re.compile(
 )
 
 
-class TableForm(StrEnum):
-    CSV = "csv"
-    JSONL = "jsonl"
-    PARQUET = "parquet"
-
-
-@dataclass
-class Table:
-    path: Path
-    form: TableForm
-    names: list[str]
-    positions: dict[str, int]
-    header: tables.Header | None = None
-
-    @property
-    def written_names(self) -> list[str]:
-        return self.header.written if self.header else self.names
-
-    @property
-    def decimal_comma(self) -> bool:
-        return self.header is not None and self.header.delimiter == ";"
-
-
-class _Irregular(Exception):
-    pass
-
-
-def literal_path(path: Path) -> str:
-    """DuckDB takes a path as a glob."""
-    return quote(re.sub(r"([*?\[])", r"[\1]", str(path.absolute())))
-
-
 def stage_table(db: Db, table: Table, tally: ImportTally, options: Options, last_line_open: bool) -> None:
     """Call it outside a transaction, since its first attempt may fail."""
     try:
-        _type_cells(db, table, _direct(table), options, tally, numbered=table.form == TableForm.PARQUET)
-        _check_row_count(db, table, tally)
-    except (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.IOException, _Irregular) as error:
+        _type_cells(db, table, cells_as_written(table), options, tally, numbered=table.form == TableForm.PARQUET)
+        check_row_count(db, table, tally)
+    except (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.IOException, Irregular) as error:
         if table.form == TableForm.PARQUET:
             raise BadInput(f"{table.path} is not a readable Parquet file: {str(error).splitlines()[0]}") from None
         options.progress(f"{table.path.name}: checking each row")
-        with _rewritten(table, tally, last_line_open) as (source, torn_line):
+        with cells_rewritten(table, tally, last_line_open) as (source, torn_line):
             _type_cells(db, table, source, options, tally, numbered=True, torn_line=torn_line)
     staged, cells = tally.staged("requests"), tally.staged("cells")
     written = table.written_names
@@ -106,23 +71,6 @@ def stage_table(db: Db, table: Table, tally: ImportTally, options: Options, last
         tally.last_request_id = db.value(f"SELECT request_id FROM {staged} WHERE n = (SELECT max(rowid) FROM {cells})")
 
 
-def _check_row_count(db: Db, table: Table, tally: ImportTally) -> None:
-    """DuckDB lets an unclosed quote take in the rows after it, so where rows are missing, Python counts them too."""
-    if not table.header:
-        return
-    lines, has_quotes = 0, False
-    with open_bytes(table.path) as file:
-        while block := file.read(1 << 20):
-            lines, has_quotes = lines + max(block.count(b"\n"), block.count(b"\r")), has_quotes or b'"' in block
-    rows = db.value(f"SELECT count(*) FROM {tally.staged('cells')}")
-    if (
-        has_quotes
-        and rows != lines - table.header.line
-        and rows != sum(1 for _ in tables.cells(table.path, table.header))
-    ):
-        raise _Irregular
-
-
 def _refuse_unclear_points(db: Db, table: Table, source: str) -> None:
     """Where commas do not part the cells, a comma may be the decimal mark, and 1.251 may be a thousand and more."""
     columns = [name for name in table.positions if name in FRACTIONAL]
@@ -141,80 +89,6 @@ def _refuse_unclear_points(db: Db, table: Table, source: str) -> None:
             f"{table.path}: '{unclear}' could be a fraction or thousands. Save it without thousands marks, "
             "and with commas between the cells if its points are decimal."
         )
-
-
-def _direct(table: Table) -> str:
-    """The file's cells as text, under our names."""
-    path = literal_path(table.path)
-    quoted = ['"' + name.replace('"', '""') + '"' for name in table.names]
-    with table.path.open("rb") as file:
-        zipped = f"compression = '{'gzip' if file.read(2) == bytes([31, 139]) else 'none'}'"
-    if table.header:
-        with open_bytes(table.path) as file:
-            head = file.read(1 << 16)
-        if b"\0" in head or (table.header.line > 1 and b'"' in head) or re.search(rb'[,;\t|] +"', head):
-            raise _Irregular
-        quoted = [f"c{position}" for position in range(len(table.names))]
-        source = _read_csv(
-            path, quoted, f"delim = {quote(table.header.delimiter)}, skip = {table.header.line}, {zipped}"
-        )
-    elif table.form == TableForm.JSONL:
-        if len(set(map(tables.plain_name, table.names))) < len(table.names):
-            raise _Irregular  # one key in two spellings
-        shape = ", ".join(f"{quote(table.names[position])}: 'VARCHAR'" for position in table.positions.values())
-        source = f"read_ndjson({path}, columns = {{{shape}}}, {zipped}, hive_partitioning = false)"
-    else:
-        source = f"read_parquet({path}, hive_partitioning = false)"
-    cells = ", ".join(f"{quoted[position]}::VARCHAR AS {name}" for name, position in table.positions.items())
-    return f"SELECT NULL::BIGINT AS line, {cells} FROM {source}"
-
-
-def _read_csv(path: str, names: list[str], settings: str) -> str:
-    shape = ", ".join(f"{name}: 'VARCHAR'" for name in names)
-    return (
-        f"read_csv({path}, auto_detect = false, header = false, columns = {{{shape}}}, quote = '\"', escape = '\"', "
-        f"max_line_size = {MAX_LINE_CHARS}, buffer_size = {4 * MAX_LINE_CHARS}, hive_partitioning = false, {settings})"
-    )
-
-
-@contextlib.contextmanager
-def _rewritten(table: Table, tally: ImportTally, last_line_open: bool) -> Iterator[tuple[str, int | None]]:
-    with tempfile.NamedTemporaryFile("w", newline="", encoding="utf-8", errors="replace", suffix=".csv") as file:
-        writer, line = csv.writer(file), 0
-        unsplit: tuple[int, ValueError] | None = None  # rejected only once a row follows: the last may be torn
-        for line, cells in _split(table):
-            if unsplit:
-                tally.reject(*unsplit)
-            unsplit = (line, cells) if isinstance(cells, ValueError) else None
-            if isinstance(cells, list):
-                writer.writerow([line, *cells])
-                tally.rows += 1
-        tally.torn_last_line = bool(unsplit and last_line_open)
-        if unsplit and not last_line_open:
-            tally.reject(*unsplit)
-        file.flush()
-        source = _read_csv(literal_path(Path(file.name)), ["line", *table.positions], "delim = ','")
-        yield f"SELECT * REPLACE (line::BIGINT AS line) FROM {source}", line if last_line_open else None
-
-
-def _split(table: Table) -> Iterator[tuple[int, list[str] | ValueError]]:
-    positions = list(table.positions.values())
-    if header := table.header:
-        width, needed = len(header.names), max(positions[0], *(table.positions.get(n, 0) for n in FRACTIONAL)) + 1
-        for line, cells in tables.cells(table.path, header):
-            if any(cells[width:]) or len(cells) < needed:
-                yield line, ValueError(f"{len(cells)} cells under {width} columns")
-            else:
-                yield line, [cells[position] if position < len(cells) else "" for position in positions]
-        return
-    wanted = [tables.plain_name(table.names[position]) for position in positions]
-    for line, text in numbered_lines(table.path):
-        try:
-            entry = {tables.plain_name(key): value for key, value in msgspec.json.decode(text, type=dict).items()}
-        except (ValueError, RecursionError) as error:
-            yield line, ValueError(error)
-        else:
-            yield line, ["" if entry.get(name) is None else str(entry[name]) for name in wanted]
 
 
 def _typed(name: str, table: Table, options: Options) -> str | None:
@@ -292,7 +166,7 @@ def _type_cells(
                 mended.append(reader.read(dict(zip(typed, cells, strict=True))) | {"n": (after := row["n"])})
             except ValueError as error:
                 if not numbered:
-                    raise _Irregular from None
+                    raise Irregular from None
                 after, line = row["n"], int(line or row["n"] + 1)
                 tally.torn_last_line |= line == torn_line
                 if line != torn_line:

@@ -7,13 +7,12 @@ import re
 from typing import NamedTuple
 
 from telemetry.files import tables
-from telemetry.importers.staging import ImportTally
+from telemetry.importers.staging import CLIENT_CLOSED, ImportTally
 from telemetry.records import Outcome
 from telemetry.sql import is_one_of, quote
 from telemetry.store.db import Db
 
 STATUS_COLUMNS = ("status", "status_code", "succeeded", "failed")  # --map can name them, though none is stored
-CLIENT_CLOSED = 499
 _MOST_STATUSES = 1000  # a column with more kinds of value is no status
 _CODE = re.compile(r"(?:http[ /]?(?:\d\.\d )?)?([1-9]\d\d)(?:[.,]0+)?(?:[ :].*)?")
 _NO_REPLY = re.compile(r"-1|0+(\.0+)?")  # what clients write where no status came

@@ -7,6 +7,7 @@ import msgspec
 from telemetry.errors import BadInput, suggestion
 from telemetry.files import tables
 from telemetry.files.times import TimeReader
+from telemetry.importers.staging import LARGEST_STATUS, LARGEST_VALUE
 from telemetry.importers.table_outcomes import STATUS_COLUMNS, outcome_of_word
 from telemetry.records import Outcome, Request
 
@@ -31,7 +32,6 @@ _USUAL_NAMES = {
 # A client's own log of when each request started and ended.
 _CLIENT_LOG = {"sent_at": "start", "ended_at": "end", "request_id": "rid"}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-LARGEST_STATUS, LARGEST_VALUE = 999, 1e10
 
 
 def parse_mapping(pairs: list[str]) -> dict[str, str]:

@@ -199,13 +199,10 @@ class Scraper:
             async with session.get(
                 f"{root}/health", headers=headers, timeout=_TIMEOUT, allow_redirects=False
             ) as response:
-                sample.healthy = (
-                    True
-                    if response.status == 200
-                    else False
-                    if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR
-                    else None
-                )
+                if response.status == HTTPStatus.OK:
+                    sample.healthy = True
+                elif response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:  # a 404 or a 401 says nothing of its health
+                    sample.healthy = False
         except (aiohttp.ClientError, OSError):
             sample.healthy = False
 

@@ -18,7 +18,7 @@ from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.contrast import Calm, Contrast
 from reports.analysis.diagnosis.findings import Finding, overlaps
-from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
+from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, widest_slow_harm
 from reports.analysis.diagnosis.queueing import queue_in
 from telemetry.spans import join_neighbours
 
@@ -64,7 +64,7 @@ class Incident:
 
     @property
     def slow(self) -> SlowHarm | None:
-        return max((h for h in self.harms if isinstance(h, SlowHarm)), key=lambda harm: len(harm.delayed), default=None)
+        return widest_slow_harm(self.harms)
 
 
 def find_incidents(
@@ -181,6 +181,9 @@ def _risk(context: CheckContext, group: list[Finding]) -> Incident:
     cause = min(group, key=lambda finding: (*order, finding.code).index(finding.code))
     has_queued = cause.code is FindingCode.SATURATION
     is_felt = cause.code is FindingCode.BUFFERING or (has_queued and not context.expectations)
+    affected = 0 if len(context.traffic) and not is_felt else None
+    if isinstance(cause.facts, Lumps):
+        affected = cause.facts.lumps
     return Incident(
         start_s=cause.start_s,
         end_s=cause.end_s,
@@ -188,11 +191,7 @@ def _risk(context: CheckContext, group: list[Finding]) -> Incident:
         cause=cause,
         subject=subject_of(context, cause),
         confidence=Confidence.CERTAIN,
-        requests_affected=cause.facts.lumps
-        if isinstance(cause.facts, Lumps)
-        else 0
-        if len(context.traffic) and not is_felt
-        else None,
+        requests_affected=affected,
         harms=[],
         symptoms=[finding for finding in group if finding is not cause],
     )

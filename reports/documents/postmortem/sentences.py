@@ -12,6 +12,7 @@ from reports.analysis.diagnosis.impact import longest_wait_s
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.postmortem import Diagnosis
 from reports.documents.postmortem import (  # noqa: F401  (they register their words)
+    error_words,
     gpu_words,
     load_words,
     restart_words,

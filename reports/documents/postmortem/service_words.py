@@ -1,13 +1,13 @@
-"""Findings about service that stopped or failed."""
+"""Findings about service that stopped."""
 
 from reports.analysis.diagnosis.checks.proxy_lag import HealthSign, ProxyLag
 from reports.analysis.diagnosis.checks.rotation import Rotation, RotationFailure, RotationSign
-from reports.analysis.diagnosis.harms.errors import Errors, Maker, Pattern
 from reports.analysis.diagnosis.harms.frozen import AllFrozen
 from reports.analysis.diagnosis.harms.outage import AllUnhealthy, LogGap, ProxyRefusals, SilentBoard, Unserved
 from reports.analysis.diagnosis.harms.stall import Stall
 from reports.analysis.diagnosis.traffic import UNANSWERED_KIND
 from reports.charts.panels import Panel
+from reports.documents.postmortem.error_words import MOST_NAMED, how_they_failed
 from reports.documents.postmortem.wording import Setting, Wording, words_for
 from reports.words import capitalised, count, listed, number, span
 from telemetry.records import Outcome
@@ -18,7 +18,6 @@ _IN_TURN = "Restart replicas one at a time, waiting for /health, and plan for a 
 _PROBE = (
     "Probe each replica with a real one-token request, and restart it when that hangs: /health passes on a hung engine."
 )
-_MOST_NAMED = 3
 _HUNG = "the server took requests and did not answer"
 
 
@@ -29,19 +28,11 @@ def _outage(
     return Wording(title=title, reason=reason, observed=observed, inferred=inferred, remedy=remedy, panel=panel)
 
 
-def _how_they_failed(failures: dict[str, int]) -> str:
-    def way(kind: str) -> str:
-        return "given up by their clients" if kind == UNANSWERED_KIND else f"with {kind}"
-
-    ways = [f"{number(amount)} {way(kind)}" for kind, amount in list(failures.items())[:3]]
-    return listed(ways) if ways[1:] else f"all {way(next(iter(failures)))}"
-
-
 @words_for.register
 def _unserved(facts: Unserved, setting: Setting) -> Wording:
     observed = f"{count(facts.denied, 'request')} hung without an answer."
     if facts.failures:
-        observed = f"{count(sum(facts.failures.values()), 'request')} failed, {_how_they_failed(facts.failures)}."
+        observed = f"{count(sum(facts.failures.values()), 'request')} failed, {how_they_failed(facts.failures)}."
     if facts.caught_in_flight:
         observed += f" Of those that were already open, {number(facts.caught_in_flight)} failed too."
     if facts.stray_successes:
@@ -88,7 +79,7 @@ def _all_unhealthy(_: AllUnhealthy, setting: Setting) -> Wording:
 @words_for.register
 def _all_frozen(facts: AllFrozen, setting: Setting) -> Wording:
     names = facts.frozen_replicas
-    who = listed(names) if len(names) <= _MOST_NAMED else f"all {len(names)} watched replicas"
+    who = listed(names) if len(names) <= MOST_NAMED else f"all {len(names)} watched replicas"
     observed = f"On {who}, {count(facts.running, 'running request')} got no token, and the KV cache stood still."
     reason = f"{who} froze while /health still passed"
     return _outage(setting, reason, observed, "A replica that is not watched may have served.", _PROBE, Panel.LOAD)
@@ -99,83 +90,6 @@ def _proxy_refusals(facts: ProxyRefusals, setting: Setting) -> Wording:
     observed = f"The proxy refused {count(facts.denied, 'request')} for want of a live replica."
     inferred = "Without the access log, requests that got through meanwhile cannot be seen."
     return _outage(setting, "the proxy had no replica that it could use", observed, inferred, _IN_TURN)
-
-
-def _error_reason_and_remedy(facts: Errors) -> tuple[str, str]:
-    kind = next(iter(facts.failures))
-    who = {Maker.PROXY: "the proxy", Maker.SERVER: "the server"}.get(facts.made_by, "the server or its proxy")
-    after = f" after {span(facts.limit_s)}" if facts.limit_s else ""
-    return {
-        Pattern.RATE_LIMIT: (
-            f"{who} refused them at once with {kind}, as a limit on rate or connections does",
-            (
-                "Raise the limit or give it a burst (in nginx, limit_req and limit_conn), "
-                "or have clients wait and try again."
-            ),
-        ),
-        Pattern.SIZE_LIMIT: (
-            f"{who} refused them as too large, with {kind}",
-            (
-                "Raise client_max_body_size in the proxy or --max-model-len in the server, "
-                "whichever refused them, or send less."
-            ),
-        ),
-        Pattern.TIME_LIMIT: (
-            f"{who} timed them out{after}",
-            (
-                "Raise the proxy's timeout (in nginx, "
-                "proxy_read_timeout) above your longest reply, or have clients stream."
-            ),
-        ),
-        Pattern.LOST_BATCHES: (
-            "the board lost some batches, which the server answers with silence",
-            "Read the chat server's own output for failed batches, and check its link to the board.",
-        ),
-        Pattern.NO_ANSWER: (
-            f"no answer came, and their clients gave up{after}",
-            (
-                "Find them in the server's own log by their request ids. "
-                "Scrape each replica with --replica to see which held them."
-            ),
-        ),
-        Pattern.BAD_REQUEST: (
-            f"{who} rejected them with {kind}",
-            (
-                "Read the rejection's text in the client's log: its key, "
-                "model name or request is not what the server expects."
-            ),
-        ),
-        Pattern.UNREACHABLE: (
-            f"a replica could not be reached or broke off ({kind})",
-            "Import the proxy's error log, and read the journal of the replica that it names.",
-        ),
-        Pattern.SERVER_ERROR: (
-            f"{who} failed them with {kind}",
-            "Read the server's own log from that time for the error, and for what was changed just before.",
-        ),
-    }[facts.pattern]
-
-
-@words_for.register
-def _errors(facts: Errors, setting: Setting) -> Wording:
-    reason, remedy = _error_reason_and_remedy(facts)
-    shared = [f"nearly all came from {facts.client}"] if facts.client else []
-    if facts.replica:
-        shared.append(f"nearly all were on {facts.replica}")
-    elif len(facts.replicas) > 1:
-        are_few = len(facts.replicas) <= _MOST_NAMED
-        shared.append(f"they were on {listed(facts.replicas) if are_few else count(len(facts.replicas), 'replica')}")
-    failed = f"{number(facts.failed)} of {count(facts.requests, 'request')} failed"
-    return Wording(
-        title=f"{failed} in {setting.lasting}",
-        reason="; ".join([reason, *shared]),
-        observed=" ".join(
-            [f"{failed}, {_how_they_failed(facts.failures)}.", *(f"{capitalised(clause)}." for clause in shared)]
-        ),
-        inferred=f"{capitalised(reason)}.",
-        remedy=remedy,
-        panel=Panel.OUTCOMES,
-    )
 
 
 @words_for.register
@@ -242,13 +156,9 @@ def _proxy_lag(facts: ProxyLag, setting: Setting) -> Wording:
 
 @words_for.register
 def _rotation(facts: Rotation, setting: Setting) -> Wording:
-    ending = (
-        "had not ended after"
-        if facts.seen_by is RotationSign.LOGGED_START_ONLY
-        else "failed after"
-        if facts.failure
-        else "took"
-    )
+    ending = "failed after" if facts.failure else "took"
+    if facts.seen_by is RotationSign.LOGGED_START_ONLY:
+        ending = "had not ended after"
     observed = {
         RotationSign.LOGGED: "The rotation log shows its start and its end, by another machine's clock.",
         RotationSign.LOGGED_START_ONLY: "The rotation log shows its start, and no end.",

@@ -8,7 +8,7 @@ import msgspec
 from telemetry.files.times import TimeReader
 from telemetry.importers.lines import Line
 from telemetry.importers.log_format import LineParser, LogFile, LogFormat
-from telemetry.importers.table_rows import LARGEST_VALUE
+from telemetry.importers.staging import LARGEST_VALUE
 from telemetry.records import Cancellation, LogRole, Outcome, Request, ServerProtocol
 
 _MS_IN = {"ns": 1e-6, "us": 1e-3, "ms": 1, "s": 1e3, "sec": 1e3}

@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 
 from telemetry.files.times import TimeReader
-from telemetry.importers.access_log import CLIENT_CLOSED, UNAVAILABLE, AccessEntry, AccessLogParser
+from telemetry.importers.access_log import UNAVAILABLE, AccessEntry, AccessLogParser
 from telemetry.importers.lines import Line, json_object
 from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.importers.staging import CLIENT_CLOSED, MAX_PROXY_MESSAGE_CHARS
 from telemetry.records import (
     NO_LIVE_UPSTREAMS,
     Cancellation,
@@ -28,7 +29,6 @@ _CODES = {
     "no upstreams available": EventCode.NO_LIVE_UPSTREAMS,
     "dial ": EventCode.UPSTREAM_REFUSED,
 }
-_MOST_TEXT_CHARS = 300
 _Headers = dict[str, list[str] | str | None]
 
 
@@ -108,7 +108,7 @@ def _event(fields: dict[str, Any], times: TimeReader) -> Event | None:
         return None
     dialled = re.match(r"dial tcp (\S+): ", message)
     upstream = dialled[1] if dialled else str(fields.get("upstream", "")) or None
-    return Event(_time_s(fields["ts"], times), _PROGRAM, code, message[:_MOST_TEXT_CHARS], upstream)
+    return Event(_time_s(fields["ts"], times), _PROGRAM, code, message[:MAX_PROXY_MESSAGE_CHARS], upstream)
 
 
 def _is_access(fields: dict[str, Any]) -> bool:

@@ -5,9 +5,10 @@ import re
 from datetime import datetime, timedelta
 
 from telemetry.files.times import TimeReader
-from telemetry.importers.access_log import CLIENT_CLOSED, UNAVAILABLE, AccessEntry, AccessLogParser
+from telemetry.importers.access_log import UNAVAILABLE, AccessEntry, AccessLogParser
 from telemetry.importers.lines import Line
 from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.importers.staging import CLIENT_CLOSED
 from telemetry.records import NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE, LogRole, Outcome, ServerProtocol
 
 _PROGRAM = "HAProxy"

@@ -9,9 +9,10 @@ import msgspec
 
 from telemetry.files.tables import NULLS, plain_name
 from telemetry.files.times import TimeReader
-from telemetry.importers.access_log import CLIENT_CLOSED, whole_number
+from telemetry.importers.access_log import whole_number
 from telemetry.importers.lines import Line, json_object
 from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.importers.staging import CLIENT_CLOSED
 from telemetry.privacy import client_of, visitor_key
 from telemetry.records import LogRole, Outcome, Request, ServerProtocol
 from telemetry.wire.upstreams import address_in

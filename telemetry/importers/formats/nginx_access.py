@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
-from telemetry.importers.access_log import AccessEntry, AccessLogParser, whole_number
+from telemetry.importers.access_log import AccessEntry, AccessLogParser, common_log_time_s, whole_number
 from telemetry.importers.formats.nginx_fields import UNNAMED, Fields, reader_for, variables_of
 from telemetry.importers.lines import Line
 from telemetry.importers.log_format import LineParser, LogFile, LogFormat
@@ -20,11 +20,6 @@ _OFFSET = re.compile(r"[+-]\d\d:?\d\d")
 _ONLY_NGINX_HAS = re.compile(r"remote_addr|request_time|body_bytes_sent|upstream_|http_")
 
 
-@functools.lru_cache(maxsize=64)
-def _local_time(text: str) -> datetime:
-    return datetime.strptime(text, "%d/%b/%Y:%H:%M:%S %z")
-
-
 def _last_time_s(times: str) -> float | None:
     """Of a list with one for each replica that was tried."""
     last = times.rpartition(" ")[2]
@@ -33,7 +28,7 @@ def _last_time_s(times: str) -> float | None:
 
 def _ended_s(fields: Fields, options: Options) -> float:
     msec, local, iso = fields.get("msec"), fields.get("time_local"), fields.get("time_iso8601", "")
-    ended_s = _local_time(local).timestamp() if local and not msec else options.times.read(msec or iso)
+    ended_s = common_log_time_s(local) if local and not msec else options.times.read(msec or iso)
     if not options.zone_given and _OFFSET.fullmatch(offset := (local or iso)[-6:].strip()):
         # The error log has no zone, and nginx writes both in the same.
         options.times.learn_zone(ended_s, _offset(offset))

@@ -7,6 +7,7 @@ from datetime import datetime
 from telemetry.files.times import TimeReader
 from telemetry.importers.lines import Line
 from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.importers.staging import MAX_PROXY_MESSAGE_CHARS
 from telemetry.records import Event, EventCode, LogRole
 
 _LINE = re.compile(r"(\d{4}/\d\d/\d\d \d\d:\d\d:\d\d) \[(\w+)\] \d+#\d+: (.*?)(?:, client: .*)?$")
@@ -14,7 +15,7 @@ _LINE = re.compile(r"(\d{4}/\d\d/\d\d \d\d:\d\d:\d\d) \[(\w+)\] \d+#\d+: (.*?)(?
 _DIED_WHILE_SENDING = re.compile(
     r"(upstream (prematurely|timed out)|(recv|readv)\(\) failed).* while sending to client"
 )
-_MOST_LINE_CHARS, _MOST_TEXT_CHARS = 4096, 300
+_MOST_LINE_CHARS = 4096
 _CODES = {
     "no live upstreams": EventCode.NO_LIVE_UPSTREAMS,
     "limiting requests": EventCode.RATE_LIMITED,
@@ -40,7 +41,7 @@ def _parse(line: Line, times: TimeReader) -> Event | None:
         code = EventCode.STREAM_DIED
     upstream = re.search(r'upstream: "\w+://([^/"]+)', line.text)
     at_s = line.local_s(datetime.fromisoformat(when.replace("/", "-")), times)
-    return Event(at_s, "nginx", code, text[:_MOST_TEXT_CHARS], upstream and upstream[1])
+    return Event(at_s, "nginx", code, text[:MAX_PROXY_MESSAGE_CHARS], upstream and upstream[1])
 
 
 def _parser_for(line: Line, file: LogFile) -> LineParser | None:

@@ -2,14 +2,14 @@
 
 import functools
 import re
-from datetime import datetime
 
 import msgspec
 
 from telemetry.files.times import TimeReader
-from telemetry.importers.access_log import CLIENT_CLOSED, UNAVAILABLE, AccessEntry, AccessLogParser
+from telemetry.importers.access_log import UNAVAILABLE, AccessEntry, AccessLogParser, common_log_time_s
 from telemetry.importers.lines import Line
 from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.importers.staging import CLIENT_CLOSED
 from telemetry.records import NO_LIVE_UPSTREAMS, Cancellation, LogRole, Outcome, ServerProtocol
 from telemetry.wire.upstreams import address_in
 
@@ -33,11 +33,6 @@ class _Logged(msgspec.Struct, rename="pascal", gc=False):
     request_count: int = 0
     request_id: str = msgspec.field(default="", name="request_X-Request-Id")
     user_agent: str = msgspec.field(default="", name="request_User-Agent")
-
-
-@functools.lru_cache(maxsize=256)
-def _common_time_s(text: str) -> float:
-    return datetime.strptime(text, "%d/%b/%Y:%H:%M:%S %z").timestamp()
 
 
 def _entry(logged: _Logged, started_s: float) -> AccessEntry:
@@ -81,7 +76,7 @@ def _read_entry(times: TimeReader, line: Line) -> AccessEntry:
         service_addr=address_in(url) or "",
         request_count=int(count),
     )
-    return _entry(logged, _common_time_s(started))
+    return _entry(logged, common_log_time_s(started))
 
 
 def _parser_for(line: Line, file: LogFile) -> LineParser | None:

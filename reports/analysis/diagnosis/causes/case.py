@@ -15,7 +15,7 @@ from reports.analysis.diagnosis.contrast import LEAST_RISE, Calm, Contrast, Work
 from reports.analysis.diagnosis.expectation import Measure
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.harms.errors import Errors, Pattern
-from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, Slowness
+from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, Slowness, widest_slow_harm
 
 REAL_SCORE = 5.0  # a change in the work, once the harm itself is beyond chance: about three standard errors
 _SURE_SCORE = 10.0
@@ -46,7 +46,7 @@ class Case:
 
     @functools.cached_property
     def slow(self) -> SlowHarm | None:
-        return max((h for h in self.harms if isinstance(h, SlowHarm)), key=lambda harm: len(harm.delayed), default=None)
+        return widest_slow_harm(self.harms)
 
     @functools.cached_property
     def first(self) -> Harm:

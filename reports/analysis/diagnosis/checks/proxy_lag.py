@@ -10,6 +10,7 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext, Stretch, joined
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.harms.outage import logged_refusals
 from telemetry.records import NO_LIVE_UPSTREAMS, Event, EventCode
 from telemetry.scrape.counters import gap_s
 from telemetry.sql import LAST_SEEN_US, START_US, is_one_of, quote
@@ -50,10 +51,10 @@ class _Recovery(NamedTuple):
 def check(context: CheckContext) -> Iterator[CheckResult]:
     if context.is_fpga:
         return
-    events, requests = context.scope.table("events"), context.scope.requests
+    requests = context.scope.requests
     refusals = f"SELECT 0 AS subject, epoch(sent_at) AS at_s FROM {requests} WHERE {_NO_LIVE}"
     if not context.has("requests", _NO_LIVE):
-        refusals = f"SELECT 0 AS subject, epoch(ts) AS at_s FROM {events} WHERE code = 'no_live_upstreams'"
+        refusals = logged_refusals(context)
     if not context.db.first(refusals):
         # Where nothing names the upstream, a 502 that comes at once is taken for the same.
         refusals = f"""SELECT 0 AS subject, epoch(sent_at) AS at_s FROM {requests}
@@ -135,4 +136,4 @@ def _refused_later(context: CheckContext, note: Event, until_s: float) -> bool:
     """Whether nginx found the replica that the note names by its port to be down again."""
     events = context.during(note.ts, until_s).table("events")
     named = "contains(?, string_split(subject, ':')[-1])"
-    return context.db.first(f"FROM {events} WHERE code = 'upstream_refused' AND {named}", note.text) is not None
+    return context.db.exists(f"FROM {events} WHERE {named} AND code = ?", note.text, EventCode.UPSTREAM_REFUSED)

@@ -1,5 +1,6 @@
 """A span in which users suffered."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,3 +44,9 @@ class SlowHarm(Harm):
     final_factor: float  # by the same measure, at its end
     normal_replicas: list[str]
     is_patchy: bool  # a few requests were very slow, and the rest were not
+
+
+def widest_slow_harm(harms: Iterable[Harm]) -> SlowHarm | None:
+    """The one that delayed the most requests."""
+    slow = (harm for harm in harms if isinstance(harm, SlowHarm))
+    return max(slow, key=lambda harm: len(harm.delayed), default=None)

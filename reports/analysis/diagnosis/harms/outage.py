@@ -163,10 +163,14 @@ def _from_health(context: CheckContext) -> Iterator[Harm]:
         yield outage_harm(start_s, end_s, AllUnhealthy(stretch.moments), query)
 
 
-def _from_error_log(context: CheckContext) -> Iterator[Harm]:
+def logged_refusals(context: CheckContext) -> str:
+    """SQL for the moments at which the proxy's error log says that it had no replica."""
     events = context.scope.table("events")
-    refusals = f"SELECT 0 AS subject, epoch(ts) AS at_s FROM {events} WHERE code = {quote(EventCode.NO_LIVE_UPSTREAMS)}"
-    for stretch in context.stretches(refusals, 30) if not len(context.traffic) else ():
+    return f"SELECT 0 AS subject, epoch(ts) AS at_s FROM {events} WHERE code = {quote(EventCode.NO_LIVE_UPSTREAMS)}"
+
+
+def _from_error_log(context: CheckContext) -> Iterator[Harm]:
+    for stretch in context.stretches(logged_refusals(context), 30) if not len(context.traffic) else ():
         if stretch.moments >= FEWEST_FAILURES:
             start_s, end_s = stretch.start_s, stretch.end_s + 1
             query = f"SELECT ts, subject, text {context.where('events', start_s, end_s)} ORDER BY ts"
