@@ -23,7 +23,7 @@ from telemetry.importers.table import stage_table
 from telemetry.importers.table_cells import Table, TableForm, literal_path
 from telemetry.importers.table_rows import match_columns
 from telemetry.records import LogRole
-from telemetry.store.db import Db
+from telemetry.store.db import Db, in_memory
 
 _SNIFFED_LINES, _SNIFFED_CHARS = 2000, 8 << 20  # a container may say much before its first request
 _SNIFFED_TABLE_LINES, _SNIFFED_EVENT_LINES = 30, 5
@@ -56,12 +56,12 @@ class _Page(msgspec.Struct):
     data: list[dict[str, object]]
 
 
-def detect(path: Path, options: Options, db: Db) -> Source:
+def detect(path: Path, options: Options) -> Source:
     with open_bytes(path) as file:
         if not path.is_file():
             raise BadInput(f"{path} is not a plain file. Save the data to a file first.")
         if file.read(4) == b"PAR1":
-            return _parquet(path, options, db)
+            return _parquet(path, options)
     with open_text(path) as text:
         if _ARRAY.match(text.read(100)):
             return _array(path, options)
@@ -180,9 +180,9 @@ def _all_keys(path: Path) -> list[str]:
     return list(seen)
 
 
-def _parquet(path: Path, options: Options, db: Db) -> Source:
+def _parquet(path: Path, options: Options) -> Source:
     try:
-        names = list(db.columns(f"FROM read_parquet({literal_path(path)}, hive_partitioning = false)"))
+        names = list(in_memory().columns(f"FROM read_parquet({literal_path(path)}, hive_partitioning = false)"))
     except duckdb.Error as error:
         raise BadInput(f"{path} is not a readable Parquet file: {str(error).splitlines()[0]}") from None
     if not (positions := match_columns(names, options.columns)):

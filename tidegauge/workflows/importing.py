@@ -26,7 +26,7 @@ from telemetry.records import Run, RunSource, RunStatus, ServerProtocol
 from telemetry.results import Imported, ImportedFile
 from telemetry.store.access import find_run, writing
 from telemetry.store.archive import is_archive, load_archive
-from telemetry.store.db import Db, in_memory
+from telemetry.store.db import Db
 from telemetry.store.labels import save_labels
 from tidegauge.workflows.runs import new_run, parse_tags
 from tidegauge.workflows.targets import target_url
@@ -81,8 +81,7 @@ def _import(paths: list[Path], store: Path, flags: ImportFlags, progress: Callab
         compile_format(flags.log_format)
     server = open_prometheus(flags.prometheus) if flags.prometheus else None
     asked_span_s = parse_span(flags.since, flags.until, None, times.zone)
-    scratch = in_memory()
-    sources = [detect(path, options, scratch) for path in paths]
+    sources = [detect(path, options) for path in paths]
     with writing(store) as db:
         db.execute(f"SET memory_limit = '{_MEMORY_LIMIT}'")
         options.visitor_salt = None if flags.keep_addresses else db.value("SELECT visitor_salt FROM meta")
