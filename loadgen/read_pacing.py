@@ -38,6 +38,7 @@ class Wait(NamedTuple):
 
 
 AT_ONCE, ONE_TURN = Wait(0, 0), Wait(math.inf, 1)
+FIRST_IN_TURN = Wait(TURN_S, 1)  # ahead of any backlog, since the next token would take this one's stamp
 
 
 class RecentReplies:
@@ -97,7 +98,7 @@ class ReadPacer:
     def before_first_token(self, is_busy: bool) -> Wait:
         record, recent = self._reply.record, self._recent
         may_wait = is_busy and self._may_wait and record.streamed and recent.are_unhurried
-        return ONE_TURN if may_wait and not recent.may_wait_for_us else AT_ONCE
+        return FIRST_IN_TURN if may_wait and not recent.may_wait_for_us else AT_ONCE
 
     def after_read(self, now_s: float, arrivals: int, received_bytes: int, is_busy: bool) -> Wait:
         """For a reply that has begun. That read's bytes came in so many `arrivals`."""

@@ -3,6 +3,9 @@
 At each turn it asks epoll which of them have new bytes. That is far cheaper than reading them, and tells when each
 token came, to within a turn. A stream is then read once for many tokens. The timer also measures how late the event
 loop runs.
+
+After a server's stall, or in a wave of users, hundreds of streams fall due together. They are read a few at a time,
+with an extra turn after each few, so that sends and first tokens do not wait behind them all.
 """
 
 import _socket
@@ -26,7 +29,8 @@ if TYPE_CHECKING:
     from loadgen.swarm.transport import TimedSocket
 
 _BATCH_ABOVE_SOCKETS = 64  # with fewer, reading at once costs little
-_MOST_READY_READS_PER_TURN = 32  # more would hold up sends and first tokens
+_MOST_READS_IN_A_ROW = 12  # each may end a reply, whose user then sends again before the next turn
+_SLOTS = MOST_ARRIVALS + 1  # one more may come while a stream waits in the backlog
 _UNINTERRUPTED_S = 2e-5
 
 
@@ -41,13 +45,15 @@ class ReadBatcher:
         self.coarseness_s = TURN_S  # the longest of the turns over which a stream may now be waiting
         self._longest_turns_s = deque([TURN_S], maxlen=math.ceil(LONGEST_WAIT_S / ROUND_S) + 1)  # in each round
         self._batched: dict[int, TimedSocket] = {}
-        # Each descriptor has MOST_ARRIVALS slots. Flat arrays spare the loop several cache misses for each token.
+        # Each descriptor has its own slots. Flat arrays spare the loop several cache misses for each token.
         self._arrivals_s, self._next, self._last = array("d"), array("i"), array("i")
         self._put_off: dict[int, tuple[float, float, float]] = {}  # since when, until when, and what is a silence
-        self._ready: deque[int] = deque()
+        self._backlog: deque[int] = deque()  # they have had all the arrivals that they may
+        self._waited_out: deque[int] = deque()
         self._round_due_s = 0.0
         self._lag_s, self._due_s = 0.0, math.inf
         self._timer = gevent.get_hub().loop.timer(TURN_S, TURN_S)
+        self._extra_turn = gevent.get_hub().loop.timer(0)
         if KERNEL_STAMPS:
             self._epoll = monkey.get_original("select", "epoll")()
             # The kernel takes a moment to start stamping, and stops when no socket asks.
@@ -60,6 +66,7 @@ class ReadBatcher:
 
     def stop(self) -> None:
         self._timer.stop()
+        self._extra_turn.stop()
 
     def observe(self, tokens_per_s: float) -> None:
         self.is_busy = tokens_per_s > (BUSY_TOKENS_PER_S / 2 if self.is_busy else BUSY_TOKENS_PER_S)
@@ -74,12 +81,12 @@ class ReadBatcher:
 
     def add(self, fd: int, stream: "TimedSocket") -> None:
         if (missing := fd + 1 - len(self._next)) > 0:
-            self._arrivals_s.extend(itertools.repeat(0, missing * MOST_ARRIVALS))
+            self._arrivals_s.extend(itertools.repeat(0, missing * _SLOTS))
             for slots in (self._next, self._last):
                 slots.extend(itertools.repeat(0, missing))
         self._epoll.register(fd, select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET)
         self._batched[fd] = stream
-        self._next[fd] = self._last[fd] = fd * MOST_ARRIVALS
+        self._next[fd] = self._last[fd] = fd * _SLOTS
 
     def remove(self, fd: int) -> None:
         self._epoll.unregister(fd)
@@ -93,7 +100,7 @@ class ReadBatcher:
 
     def take_arrivals_s(self, fd: int) -> list[float]:
         """About when its unread bytes came. The stream is about to be read."""
-        first, end = fd * MOST_ARRIVALS, self._next[fd]
+        first, end = fd * _SLOTS, self._next[fd]
         self._next[fd] = self._last[fd] = first
         self._put_off.pop(fd, None)
         return self._arrivals_s[first:end].tolist()
@@ -113,9 +120,21 @@ class ReadBatcher:
             self._note_arrivals(now_s - turn_s / 2)
         if now_s >= self._round_due_s:
             self._begin_round(now_s)
-        for _ in range(min(len(self._ready), _MOST_READY_READS_PER_TURN)):
-            if (fd := self._ready.popleft()) in self._put_off:
+        self._read_some()
+
+    def _read_some(self) -> None:
+        backlog, waited_out = self._backlog, self._waited_out
+        for _ in range(min(len(backlog) + len(waited_out), _MOST_READS_IN_A_ROW)):
+            if backlog:
+                fd = backlog.popleft()
+                is_unread = fd in self._batched and self._next[fd] > self._last[fd]
+            else:
+                is_unread = (fd := waited_out.popleft()) in self._put_off
+            if is_unread:
                 self._batched[fd].read()
+        if backlog or waited_out:
+            self._extra_turn.stop()
+            self._extra_turn.start(self._on_timer)
 
     def _begin_round(self, now_s: float) -> None:
         """Finds the streams that would have waited too long by the next round, or have fallen silent."""
@@ -123,11 +142,11 @@ class ReadBatcher:
         self.coarseness_s = max(self._longest_turns_s)
         self._longest_turns_s.append(TURN_S)
         arrivals_s, next_slot = self._arrivals_s, self._next
-        self._ready = deque(
+        self._waited_out = deque(
             fd
             for fd, (since_s, due_s, silent_s) in self._put_off.items()
             if due_s <= now_s
-            or now_s - silent_s > (arrivals_s[slot - 1] if (slot := next_slot[fd]) > fd * MOST_ARRIVALS else since_s)
+            or now_s - silent_s > (arrivals_s[slot - 1] if (slot := next_slot[fd]) > fd * _SLOTS else since_s)
         )
 
     def _note_arrivals(self, at_s: float) -> None:
@@ -137,11 +156,15 @@ class ReadBatcher:
             slot = next_slot[fd]
             arrivals_s[slot] = at_s
             next_slot[fd] = slot + 1
-            if slot == last_slot[fd] or events != only_data:
+            if slot >= last_slot[fd] or events != only_data:
                 stream = self._batched[fd]
-                stream.read()
                 if events != only_data:  # a close or an error, of which epoll tells only once
+                    stream.read()
                     stream.read_immediately()
+                elif stream.is_urgent or slot > last_slot[fd]:
+                    stream.read()
+                else:
+                    self._backlog.append(fd)
 
 
 @functools.cache

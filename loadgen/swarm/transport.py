@@ -17,7 +17,7 @@ from time import monotonic
 import gevent
 from gevent.socket import wait_read
 
-from loadgen.read_pacing import AT_ONCE, ONE_TURN, TURN_S, Wait
+from loadgen.read_pacing import AT_ONCE, FIRST_IN_TURN, ONE_TURN, TURN_S, Wait
 from loadgen.swarm.endpoint import Endpoint, describe_failure
 from loadgen.swarm.read_batcher import read_batcher
 
@@ -51,6 +51,7 @@ class TimedSocket:
         "closed",
         "heard_s",
         "is_batched",
+        "is_urgent",
         "stamped",
     )  # fmt: skip
 
@@ -69,7 +70,7 @@ class TimedSocket:
         self._unsent = bytearray()
         self._tls: ssl.SSLObject | None = None
         self.heard_s = monotonic()
-        self.stamped = self.closed = self.is_batched = False
+        self.stamped = self.closed = self.is_batched = self.is_urgent = False
         self._read_arrivals_s: list[float] = []
         self._reset = False
         loop = gevent.get_hub().loop
@@ -102,7 +103,8 @@ class TimedSocket:
             self._reader.stop()
             self._batcher.add(self._fd, self)
             self.is_batched = True
-        return None if wait is ONE_TURN else self._batcher.put_off(self._fd, wait)
+        self.is_urgent = wait is FIRST_IN_TURN
+        return None if self.is_urgent or wait is ONE_TURN else self._batcher.put_off(self._fd, wait)
 
     def read_immediately(self) -> None:
         if self.is_batched:

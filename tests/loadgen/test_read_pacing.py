@@ -2,7 +2,7 @@
 
 import pytest
 
-from loadgen.read_pacing import AT_ONCE, LONGEST_WAIT_S, ONE_TURN, ReadPacer, RecentReplies
+from loadgen.read_pacing import AT_ONCE, FIRST_IN_TURN, LONGEST_WAIT_S, ONE_TURN, ReadPacer, RecentReplies
 from support.rows import request
 from support.servers import event
 from telemetry.wire.apis.chat import ChatReply
@@ -77,7 +77,7 @@ def test_the_end_of_a_brief_reply_is_read_at_once_if_a_user_waits_for_it():
 
 
 def test_a_first_token_waits_for_a_turn_only_where_no_second_follows_closely():
-    assert Stream(after_replies(100)).pacer.before_first_token(is_busy=True) is ONE_TURN
+    assert Stream(after_replies(100)).pacer.before_first_token(is_busy=True) is FIRST_IN_TURN
     assert Stream(after_replies(100)).pacer.before_first_token(is_busy=False) is AT_ONCE
     assert Stream(after_replies(100, second_after_s=0.005)).pacer.before_first_token(is_busy=True) is AT_ONCE
     assert Stream(RecentReplies()).pacer.before_first_token(is_busy=True) is AT_ONCE
