@@ -106,10 +106,12 @@ class ReadPacer:
         chunks_per_arrival = self._learn_from_read(arrivals)
         chunks, age_s = reply.chunks, reply.last_s - reply.first_s
         chunks_left = recent.fewest_chunks(reply.record, self._is_awaited) - chunks
-        arrivals_before_last = (chunks_left - 1) // chunks_per_arrival
+        gap_s = age_s / (chunks - 1) if chunks > 1 else _HURRIED_S * recent.are_unhurried
+        # The last read may have been of a short turn, and those to come may run late.
+        most_per_arrival = max(chunks_per_arrival, math.ceil(_HURRIED_S / gap_s) if gap_s else 1)
+        arrivals_before_last = (chunks_left - 1) // most_per_arrival
         if arrivals_before_last < 2 and self._is_awaited and now_s - reply.sent_s < _BRIEF_REPLY_S:
             return AT_ONCE
-        gap_s = age_s / (chunks - 1) if chunks > 1 else _HURRIED_S * recent.are_unhurried
         silent_s = max(_LEAST_SILENCE_S, _SILENT_GAPS * gap_s)
         is_flowing = now_s - reply.last_s < silent_s and not reply.record.finish_reason
         if not (is_busy and is_flowing and self._may_wait) or recent.may_wait_for_us:

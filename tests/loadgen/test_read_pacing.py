@@ -2,7 +2,7 @@
 
 import pytest
 
-from loadgen.read_pacing import AT_ONCE, FIRST_IN_TURN, LONGEST_WAIT_S, ONE_TURN, ReadPacer, RecentReplies
+from loadgen.read_pacing import AT_ONCE, FIRST_IN_TURN, LONGEST_WAIT_S, ONE_TURN, TURN_S, ReadPacer, RecentReplies
 from support.rows import request
 from support.servers import event
 from telemetry.wire.apis.chat import ChatReply
@@ -45,6 +45,12 @@ def chunks_at_each_read(stream, length):
 def test_a_reply_of_known_length_takes_a_few_reads_and_its_last_token_has_its_own():
     seen = chunks_at_each_read(Stream(after_replies(100)), 100)
     assert (len(seen) <= 7, seen[-2:]) == (True, [99, 100])
+
+
+def test_tokens_that_come_faster_than_turns_do_not_carry_a_wait_past_the_end():
+    stream = Stream(after_replies(100))
+    wait = stream.read(60, gap_s=TURN_S / 2)  # each had a turn of its own, as extra turns allow
+    assert 1 < wait.arrivals < (100 - 60) / 2
 
 
 def test_the_length_is_learnt_from_replies_and_not_from_what_was_asked():
