@@ -105,12 +105,15 @@ class ReadPacer:
         reply, recent = self._reply, self._recent
         chunks_per_arrival = self._learn_from_read(arrivals)
         chunks, age_s = reply.chunks, reply.last_s - reply.first_s
-        chunks_left = recent.fewest_chunks(reply.record, self._is_awaited) - chunks
+        fewest_chunks = recent.fewest_chunks(reply.record, self._is_awaited)
+        chunks_left = fewest_chunks - chunks
         gap_s = age_s / (chunks - 1) if chunks > 1 else _HURRIED_S * recent.are_unhurried
         # The last read may have been of a short turn, and those to come may run late.
         most_per_arrival = max(chunks_per_arrival, math.ceil(_HURRIED_S / gap_s) if gap_s else 1)
         arrivals_before_last = (chunks_left - 1) // most_per_arrival
-        if arrivals_before_last < 2 and self._is_awaited and now_s - reply.sent_s < _BRIEF_REPLY_S:
+        # With nothing known yet, a whole first wave of users would be read token by token, ahead of first tokens.
+        may_be_ending = fewest_chunks and arrivals_before_last < 2
+        if may_be_ending and self._is_awaited and now_s - reply.sent_s < _BRIEF_REPLY_S:
             return AT_ONCE
         silent_s = max(_LEAST_SILENCE_S, _SILENT_GAPS * gap_s)
         is_flowing = now_s - reply.last_s < silent_s and not reply.record.finish_reason

@@ -112,6 +112,11 @@ class ReadBatcher:
         self._lag_s = max(0.0, now_s - self._due_s)
         self.worst_lag_s = max(self.worst_lag_s, self._lag_s)
         self._due_s = now_s + TURN_S
+        self._take_turn()
+
+    def _take_turn(self) -> None:
+        """An extra turn is never late, so it must not replace the lag that the timer has just measured."""
+        now_s = monotonic()
         self.polled_before_s, self.polled_s = self.polled_s, now_s
         turn_s = now_s - self.polled_before_s
         self.coarseness_s = max(self.coarseness_s, turn_s)
@@ -134,7 +139,7 @@ class ReadBatcher:
                 self._batched[fd].read()
         if backlog or waited_out:
             self._extra_turn.stop()
-            self._extra_turn.start(self._on_timer)
+            self._extra_turn.start(self._take_turn)
 
     def _begin_round(self, now_s: float) -> None:
         """Finds the streams that would have waited too long by the next round, or have fallen silent."""

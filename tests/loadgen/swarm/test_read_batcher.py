@@ -5,11 +5,12 @@ import subprocess
 import sys
 
 WAVE = """
-import json, socket
+import json, socket, time
+block = time.sleep
 from loadgen.swarm.read_batcher import read_batcher
 import gevent
 
-batcher, reads = read_batcher(), []
+batcher, reads, lags_s = read_batcher(), [], []
 
 class Stream:
     def __init__(self, name, is_urgent=False):
@@ -22,6 +23,9 @@ class Stream:
         if len(reads) == 1:
             first.theirs.send(b"a")
             wave[-1].theirs.send(b"b")
+        if len(reads) == 100:
+            block(0.05)
+        lags_s.append(batcher.lag_s())
 
 wave, first = [Stream(number) for number in range(200)], Stream("first token", is_urgent=True)
 for stream in wave:
@@ -31,12 +35,13 @@ with gevent.Timeout(20):
     while len(reads) <= len(wave):
         gevent.sleep(0.01)
 gevent.sleep(0.05)
-print(json.dumps(reads))
+print(json.dumps([reads, lags_s]))
 """
 
 
 def test_a_first_token_and_a_stream_with_no_room_left_go_ahead_of_a_wave():
-    reads = json.loads(subprocess.run([sys.executable, "-c", WAVE], capture_output=True, check=True).stdout)
+    reads, lags_s = json.loads(subprocess.run([sys.executable, "-c", WAVE], capture_output=True, check=True).stdout)
     ahead = [["first token", 1, "a"], [199, 2, "ab"]]
     assert [read for read in reads[:20] if read in ahead] == ahead
     assert [read for read in reads if read not in ahead] == [[number, 1, "a"] for number in range(199)]
+    assert min(lags_s[99:125]) > 0.04  # the reads just after a hold-up know of it, in extra turns too
