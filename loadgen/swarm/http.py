@@ -6,7 +6,6 @@ never read, is it sent again on a new one.
 
 import math
 import re
-import weakref
 from collections import defaultdict
 from time import monotonic
 from typing import Any, NamedTuple
@@ -38,11 +37,10 @@ class Encoded(NamedTuple):
 class HttpClient:
     """One for each worker and run, shared by its users."""
 
-    _by_worker_run: "weakref.WeakValueDictionary[WorkerRun, HttpClient]" = weakref.WeakValueDictionary()
-
     @classmethod
     def of(cls, worker_run: WorkerRun) -> "HttpClient":
-        return cls._by_worker_run.get(worker_run) or cls._by_worker_run.setdefault(worker_run, cls(worker_run))
+        worker_run.http_client = worker_run.http_client or cls(worker_run)
+        return worker_run.http_client
 
     def __init__(self, worker_run: WorkerRun) -> None:
         self.worker_run, target = worker_run, worker_run.target
