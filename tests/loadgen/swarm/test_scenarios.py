@@ -34,6 +34,7 @@ def test_typists_blit_miss_and_overtake(cli, fpga):
     assert again["typing"]["ready_at_enter"] is None
 
 
+@pytest.mark.e2e
 def test_conversations_carry_the_real_replies_and_some_users_cancel(cli):
     def numbered(handler):
         name = handler.headers["X-Request-Id"]
@@ -51,6 +52,7 @@ def test_conversations_carry_the_real_replies_and_some_users_cancel(cli):
     assert max(map(len, histories)) == 6
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     "accuracy", [*(pytest.param(share, marks=[pytest.mark.alone, pytest.mark.e2e]) for share in (1, 0.4)), 0]
 )

@@ -85,6 +85,7 @@ def test_a_night_with_the_server_down_joins_the_trend():
     assert [night.verdict for night in result.trend] == ["pass", "unknown", "fail"]
 
 
+@pytest.mark.e2e
 def test_it_is_kept_in_the_store(cli):
     job = (
         f'[[run]]\nname = "a"\nscenario = "chat"\ntarget = "http://127.0.0.1:{free_port()}"\nusers = 1\nrequests = 1\n'

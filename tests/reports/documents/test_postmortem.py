@@ -14,6 +14,7 @@ from telemetry.figures.scope import Scope
 from telemetry.records import Event, Sample
 
 
+@pytest.mark.e2e
 def test_outside_text_stays_text_and_a_long_run_stays_small_with_its_spike(db, tmp_path):
     nasty = "<script>alert(1)</script> [x](http://e) ![i](u) **b** | `c`\n# h"
     rows = [request(n * 20, 91_234 if n == 2000 else 100, ttft_ms=9, visitor=nasty, kind=nasty) for n in range(4320)]

@@ -13,6 +13,7 @@ from telemetry.figures.scope import Scope
 from telemetry.store.labels import name_clients
 
 
+@pytest.mark.e2e
 def test_clients_are_told_apart_keep_their_hashes_and_take_names(cli, monkeypatch):
     def body(**fields):
         return json.dumps({"messages": [], "model": "m", **fields}).encode()

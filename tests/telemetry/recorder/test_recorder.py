@@ -15,6 +15,7 @@ from support.processes import wait_for
 from support.servers import HELLO, event, listening, post, recorder, scripted, stop
 
 
+@pytest.mark.e2e
 def test_record_passes_http_through_unchanged_and_keeps_no_text_or_address(cli):
     scripts = iter(
         [
@@ -64,6 +65,7 @@ def test_record_sees_what_the_visitors_saw_and_passes_on_a_close(cli, fpga):
     assert cli.sql("SELECT count(prompt) AS n FROM requests") == [{"n": seen["requests"]}]
 
 
+@pytest.mark.e2e
 def test_record_keeps_the_connections_that_a_dead_server_refuses(cli):
     async def refusal(port):
         async with aiohttp.ClientSession() as session:
@@ -78,6 +80,7 @@ def test_record_keeps_the_connections_that_a_dead_server_refuses(cli):
     assert stop(cli, process)["by_kind"]["connect"]["outcomes"] == {"http_error": 1, "connect_error": 1}
 
 
+@pytest.mark.e2e
 def test_traffic_flows_when_the_recorders_disk_is_full(cli):
     with scripted() as server:
         process, port = recorder(cli, server.url)
@@ -114,6 +117,7 @@ def test_a_client_that_gives_up_on_silence_is_a_failure_and_one_that_stops_a_rep
     assert [row["unanswered"] for row in cli.sql("FROM requests ORDER BY sent_at")] == [None, True, True, False]
 
 
+@pytest.mark.e2e
 def test_odd_and_long_headers_pass_and_recording_goes_on(cli):
     def answer(handler):
         whole = b'{"choices": [{"message": {"content": "Hello"}, "finish_reason": "stop"}]}'
@@ -128,6 +132,7 @@ def test_odd_and_long_headers_pass_and_recording_goes_on(cli):
     assert len(server.seen[1]["headers"]["Authorization"]) == 20_000
 
 
+@pytest.mark.e2e
 def test_a_long_prompt_is_hashed_and_an_unknown_post_is_told(cli):
     with scripted() as server:
         process, port = recorder(cli, server.url)
@@ -143,6 +148,7 @@ def test_a_long_prompt_is_hashed_and_an_unknown_post_is_told(cli):
     assert ("/api/generate" in process.err, "unread_failures" in cli.json("postmortem")["doubts"]) == (True, True)
 
 
+@pytest.mark.e2e
 def test_an_empty_chat_reply_is_a_failure_on_a_path_without_v1(cli):
     path = "/api/v3/chat/completions"
     with scripted(lambda handler: handler.stream([event({"role": "assistant"})]), path=path) as server:

@@ -64,6 +64,7 @@ def test_energy_is_from_the_counter_else_from_power_and_unknown_across_a_gap():
     assert energies_j == [None, 70, 80, 100, None]
 
 
+@pytest.mark.e2e
 def test_watch_reads_an_exporter_and_says_when_a_url_is_none(cli, gb10):
     with scripted(**{"/metrics": (200, dcgm(SM_CLOCK=1755, POWER_USAGE=300, GPU_UTIL=50).encode())}) as exporter:
         result = cli(f"watch --gpu {exporter.url}/metrics --gpu {gb10.nodes[0]} --duration 1.5s")

@@ -1,8 +1,11 @@
 import json
 
+import pytest
+
 from support.servers import free_port
 
 
+@pytest.mark.e2e
 def test_watch_reads_replicas_hosts_and_stats_and_warns_of_a_proxy(cli, gb10, fpga):
     urls = f"--replica {gb10.replicas[0]}/metrics --replica {gb10.target} --node {gb10.nodes[0]} --target {fpga}"
     result = cli(f"watch {urls} --replica http://127.0.0.1:{free_port()} --duration 2.5s --json")

@@ -1,5 +1,7 @@
 import itertools
 
+import pytest
+
 import tidegauge
 from support.rows import T0, request
 from telemetry.journal import JournalWriter, journal_folder, journal_path
@@ -44,6 +46,7 @@ def test_a_long_journal_loads_in_parts(cli, monkeypatch):
     assert "interrupted" in cli("runs").out
 
 
+@pytest.mark.e2e
 def test_a_journal_cut_at_every_byte_loads_its_whole_lines(tmp_path, db):
     journal = open_journal(tmp_path / "s")
     journal.append(Batch(requests=[request(0)]))

@@ -64,6 +64,7 @@ def test_a_nightly_finds_the_names_beside_its_own_file(named, tmp_path):
     assert (load.target, load.replica) == ("http://proxy:8000", ["http://a:8000"])
 
 
+@pytest.mark.e2e
 def test_a_run_by_name_and_the_notice_that_its_name_is_taken(cli, gb10):
     (cli.folder / "tidegauge.toml").write_text(f'[targets.lab]\nurl = "{gb10.target}"\nduration = "1s"\n')
     with writing(cli.store) as db:
@@ -73,6 +74,7 @@ def test_a_run_by_name_and_the_notice_that_its_name_is_taken(cli, gb10):
     assert cli.json("report try")["run"]["target"] == gb10.target
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(("typed", "offered"), [("run chat --target l", "lab"), ("report fi", "first"), ("gr", "grid")])
 def test_the_shell_completes(cli, named, typed, offered):
     with writing(cli.store) as db:

@@ -138,6 +138,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.e2e
 @given(st.sampled_from(APIS), st.lists(st.dictionaries(KEYS, JSON), min_size=1, max_size=4))
 def test_any_events_end_in_an_outcome(api, events):
     record = read(api.name, sse(*events)).record
