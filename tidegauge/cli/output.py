@@ -63,20 +63,22 @@ def finish(
     """`verdict` decides the exit status. Without one, the command has done what it was asked."""
     from telemetry.results import Verdict
 
-    if as_json:
-        from reports.to_json import to_json
+    try:
+        if as_json:
+            from reports.to_json import to_json
 
-        print_json(to_json(result))
-    else:
-        from reports.render.terminal import show
+            print_json(to_json(result))
+        else:
+            from reports.render.terminal import show
 
-        show(document)
-    if html or markdown:
-        from dashboards.terminal import say
-        from reports.render.files import write_document
+            show(document)
+    finally:  # `| head` closes standard output early, which must not cost the files
+        if html or markdown:
+            from dashboards.terminal import say
+            from reports.render.files import write_document
 
-        for path in write_document(document, html, markdown):
-            say(f"Wrote {path}")
+            for path in write_document(document, html, markdown):
+                say(f"Wrote {path}")
     raise typer.Exit(
         {Verdict.PASS: 0, Verdict.FAIL: 1, Verdict.UNKNOWN: CannotMeasure.exit_code}[verdict or Verdict.PASS]
     )
