@@ -35,12 +35,11 @@ def journal_folder(store: Path) -> Path:
 
 
 def journal_path(store: Path, run_id: str, writer: str = MAIN) -> Path:
-    return journal_folder(store) / f"{run_id}.{writer}.jsonl"
+    return journal_folder(store) / journal_name(run_id, writer)
 
 
-def journal_beside(journal: Path, writer: str) -> Path:
-    """Another writer's journal of the same run."""
-    return journal.with_name(f"{journal.name.split('.')[0]}.{writer}.jsonl")
+def journal_name(run_id: str, writer: str) -> str:
+    return f"{run_id}.{writer}.jsonl"
 
 
 def journals_by_run(store: Path) -> dict[str, list[Path]]:

@@ -23,7 +23,7 @@ from telemetry.importers.table import stage_table
 from telemetry.importers.table_cells import Table, TableForm, literal_path
 from telemetry.importers.table_rows import match_columns
 from telemetry.records import LogRole
-from telemetry.store.db import Db, in_memory
+from telemetry.store.db import CONFIG, Db
 
 _SNIFFED_LINES, _SNIFFED_CHARS = 2000, 8 << 20  # a container may say much before its first request
 _SNIFFED_TABLE_LINES, _SNIFFED_EVENT_LINES = 30, 5
@@ -182,7 +182,8 @@ def _all_keys(path: Path) -> list[str]:
 
 def _parquet(path: Path, options: Options) -> Source:
     try:
-        names = list(in_memory().columns(f"FROM read_parquet({literal_path(path)}, hive_partitioning = false)"))
+        with duckdb.connect(config=CONFIG) as connection:
+            names = list(Db(connection).columns(f"FROM read_parquet({literal_path(path)}, hive_partitioning = false)"))
     except duckdb.Error as error:
         raise BadInput(f"{path} is not a readable Parquet file: {str(error).splitlines()[0]}") from None
     if not (positions := match_columns(names, options.columns)):

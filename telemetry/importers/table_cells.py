@@ -18,9 +18,7 @@ import msgspec
 from telemetry.files import tables
 from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_bytes
 from telemetry.importers.staging import ImportTally
-from telemetry.importers.table_rows import (
-    FRACTIONAL,
-)
+from telemetry.importers.table_rows import FRACTIONAL
 from telemetry.sql import quote
 from telemetry.store.db import Db
 

@@ -22,7 +22,7 @@ from loadgen.swarm.master import Master, tell
 from loadgen.target import shown_url
 from reports.blocks import Text
 from telemetry.errors import BadInput
-from telemetry.journal import SCRAPER, JournalReader, journal_beside
+from telemetry.journal import SCRAPER, JournalReader, journal_name
 from telemetry.records import Batch
 from telemetry.slo import parse_slo
 from tidegauge.workflows.ui.form import UiSettings, in_form_words
@@ -139,7 +139,7 @@ class Ui(WebUI):
         start = self._master.collector.run.start
         self._stats = LiveStats(list(map(parse_slo, start.run.known_settings.slo)))
         self._stats.add(Batch(run=start.run))
-        self._scrapes = JournalReader(journal_beside(Path(start.journal), SCRAPER))
+        self._scrapes = JournalReader(Path(start.journal).with_name(journal_name(start.run.run_id, SCRAPER)))
         self._master.collector.on_batch = lambda batch: self._stats.add(msgspec.json.decode(batch, type=Batch))
         self.environment.locustfile = start.run.scenario
 

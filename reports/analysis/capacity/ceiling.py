@@ -39,7 +39,7 @@ def conclude(run: Run, steps: list[Step], ended_by: SearchEnd) -> Ceiling:
     top = passed if settings.slo or (knee and knee.level >= failing) else knee
     falls = peak and any(step.level > peak.level and has_fallen(step.throughput, peak.throughput) for step in usable)
     lowest_failed = settings.slo and steps and failing == min(step.level for step in steps)
-    has_failed = any(step.reason is StepReason.HUNG for step in steps) or (lowest_failed and not top)
+    has_failed = lowest_failed or any(step.reason is StepReason.HUNG for step in steps)
     replicas = len(settings.replica) or max(map(_replicas_seen, steps), default=0)
     in_flight = min(top, knee or top, key=lambda step: step.level).mean_in_flight if top else None
     return Ceiling(
