@@ -35,6 +35,10 @@ CASES = {
     "stall": Case(OPEN, stall=(8, STALL_MS / 1000)),
     "unknown-length": Case(OPEN, modes=("STOPS",)),
     "nagle": Case(OPEN, modes=("NAGLE",)),
+    "nagle-busy": Case("--rate 170 --arrivals constant", modes=("NAGLE",)),
+    "nagle-closed": Case("--users 300 --warmup 3s", modes=("NAGLE",)),
+    "nagle-slow": Case("--rate 150", timing=(100, 35, 60), modes=("NAGLE",)),
+    "nagle-brief": Case("--users 10", timing=(20, 4, 30), modes=("NAGLE",)),
     "closed": Case(CLOSED),
     "closed-unknown-length": Case(CLOSED, modes=("STOPS",)),
     "closed-brief": Case("--users 40 --warmup 3s", timing=(50, 4, 50)),
@@ -54,10 +58,19 @@ def run(case: Case, folder: Path) -> tuple[dict, list[tuple[dict, dict]]]:
     return report, [(row, truths[row["request_id"]]) for row in rows]
 
 
+def _late_ms(row: dict, true: dict) -> float:
+    return row["latency_ms"] - true["latency_ms"] - true["unread_ms"]
+
+
 def judge(case: Case, report: dict, pairs: list[tuple[dict, dict]]):
     def p99(error) -> float:
         return nearest_rank([abs(error(*pair)) for pair in pairs], 99)
 
+    if flagged := [(row, true) for row, true in pairs if row["end_doubt_ms"]]:
+        worst_ms = max(_late_ms(*pair) for pair in flagged)
+        others_ms = nearest_rank([abs(_late_ms(*pair)) for pair in pairs if not pair[0]["end_doubt_ms"]] or [0], 99)
+        print(f"       {len(flagged):,} of {len(pairs):,} ends are flagged, the worst {worst_ms:.0f} ms late")
+        print(f"       latency_ms of the others, error p99: {others_ms:.2f} ms")
     for name, most_ms in (("ttft_ms", 0.5), ("latency_ms", 1)):
         error_ms = p99(lambda row, true, name=name: row[name] - true[name] - true["unread_ms"])
         yield check(f"{name}, error p99", error_ms, "ms", at_most=most_ms)

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from rig import check
 from virtual_days import FAULTS, NOISY, T0, Day
+from virtual_readings import harmless_events, readings
 
 from reports.analysis.diagnosis.postmortem import diagnose
 from telemetry.figures.scope import Scope
@@ -24,6 +25,8 @@ from telemetry.store.unanswered import mark_unanswered_sql
 
 FACTOR_BANDS = (1.2, 1.5, 1.75, 2, 3, math.inf)
 SHORT_DAYS, BY_CHANCE = 4, 0.05
+# The target is not met yet, so CI guards against a fall from a looser level.
+FALSE_INCIDENT_PERCENT, CI_FALSE_INCIDENT_PERCENT = 1, 2
 SHARE_BANDS = (0.01, 0.03, 0.05, 0.1, 0.3, 1.01)
 
 
@@ -44,12 +47,22 @@ class Trial:
         return self.factor >= 2 or self.failed_share >= 0.05
 
 
-def diagnosed(day, jobs):
+def stored(day, jobs):
     db, run = in_memory(), Run("day", RunSource.IMPORT, T0, RunStatus.FINISHED)
     db.execute("SET threads = 1")
     db.insert("runs", "day", [run])
-    db.insert("requests", "day", [day.record(job, place) for place, job in enumerate(jobs)])
+    for own, own_jobs in [(day, jobs), *([(day.other, day.other.simulate(None))] if day.other else [])]:
+        db.insert("requests", "day", [own.record(job, place) for place, job in enumerate(own_jobs)])
+        if day.is_watched:
+            db.insert("samples", "day", list(readings(own, own_jobs)))
+    if day.is_watched:
+        db.insert("events", "day", list(harmless_events(day)))
     db.execute(mark_unanswered_sql("true"))
+    return db, run
+
+
+def diagnosed(day, jobs):
+    db, run = stored(day, jobs)
     diagnosis = diagnose(db, [run], Scope(("day",)))
     assert not [item.error for item in diagnosis.not_checked if item.error], (day.seed, diagnosis.not_checked)
     return diagnosis
@@ -60,10 +73,10 @@ def strength(day, jobs):
     fault = day.fault
     healthy = {job.number: job for job in day.simulate(None, until_s=fault.end_s + 10 * day.reply_s)}
     since_s = fault.end_s - (fault.end_s - fault.start_s) / (4 if fault.name == "creep" else 1)
-    during = [job for job in jobs if since_s <= job.sent_s < fault.end_s]
+    during = [job for job in jobs if since_s <= job.sent_s and fault.is_on(job.sent_s)]
     factors = []
     for job in during:
-        twin = healthy.get(job.number)
+        twin = job.number and healthy.get(job.number)
         if twin and twin.first_s and job.status == 200 and fault.replica in (None, job.replica):
             # A longer reply is not a slower one.
             usual_s = twin.first_s - twin.sent_s + (twin.end_s - twin.first_s) * job.output / twin.output
@@ -113,6 +126,8 @@ def print_sensitivity(trials, label, value, bands):
 
 def judged(name, count, days, is_short, **target):
     """A few days cannot measure a share to within 2%, so the short form fails only on a miss beyond chance."""
+    if not days:
+        return True
     is_met = check(name, 100 * count / days, "%", **target)
     if is_met or not is_short:
         return is_met
@@ -127,6 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--days", type=int, default=100, help="of each fault; there are six times as many healthy ones")
     parser.add_argument("--seed", default="held out", help="change it after tuning a rule on its days")
+    parser.add_argument("--only", action="append", choices=[*FAULTS, "healthy"], help="just these days. Repeatable")
     parser.add_argument("--misses", action="store_true", help="list each day that was judged wrongly")
     parser.add_argument("--short", action="store_true", help=f"{SHORT_DAYS} other days of each fault, for CI")
     flags = parser.parse_args()
@@ -134,6 +150,7 @@ def main():
         flags.days, flags.seed = SHORT_DAYS, "ci"
     plan = [(f"{flags.seed} {name} {n}", name) for name in FAULTS for n in range(flags.days)]
     plan += [(f"{flags.seed} healthy {n}", None) for n in range(6 * flags.days)]
+    plan = [(seed, name) for seed, name in plan if not flags.only or (name or "healthy") in flags.only]
     with concurrent.futures.ProcessPoolExecutor() as pool:
         trials = list(pool.map(trial, *zip(*plan, strict=True), chunksize=4))
     faulty, healthy = [one for one in trials if one.fault], [one for one in trials if not one.fault]
@@ -145,6 +162,10 @@ def main():
     print_sensitivity(failing, "Share failed", lambda one: one.failed_share, SHARE_BANDS)
     for view in sorted({one.view for one in strong}):
         print(f"{view}: {share([one for one in strong if one.view == view], lambda one: one.is_right):.1%} right")
+    found_share, right_share = (
+        share(faulty, holds) for holds in (lambda one: bool(one.cause), lambda one: one.is_right)
+    )
+    print(f"all {len(faulty)} planted faults, weak ones too: {found_share:.1%} found, {right_share:.1%} right")
     print(f"strong faults called quiet: {sum(one.is_quiet for one in strong)} of {len(strong)}")
     print(f"healthy days called quiet: {share(healthy, lambda one: one.is_quiet):.1%}")
     print(f"faulty days with an incident at another time: {share(faulty, lambda one: one.strays > 0):.1%}")
@@ -152,10 +173,11 @@ def main():
         print(*(one for one in strong + healthy if (not one.is_right if one.fault else one.strays)), sep="\n")
     right, found = (sum(map(holds, strong)) for holds in (lambda one: one.is_right, lambda one: one.cause is not None))
     alarms = sum(one.strays > 0 for one in healthy)
+    most_alarms = CI_FALSE_INCIDENT_PERCENT if flags.short else FALSE_INCIDENT_PERCENT
     results = [
         judged("cause and subject right", right, len(strong), flags.short, at_least=90),
         judged("harm found", found, len(strong), flags.short, at_least=98),
-        judged("healthy days with an incident", alarms, len(healthy), flags.short, at_most=2),
+        judged("healthy days with an incident", alarms, len(healthy), flags.short, at_most=most_alarms),
     ]
     sys.exit(not all(results))
 

@@ -2,7 +2,7 @@
 
 The servers here share no code with the simulators, and their costs have another form than the one that the diagnosis
 fits. Each replica has a number of slots and a queue. Its running requests slow each other, and a prompt that is being
-computed slows them most.
+computed slows them most. On some days a second model has servers of its own, and on some the clients try again.
 """
 
 import heapq
@@ -26,7 +26,9 @@ FAULTS = {
     "one replica's errors": ("errors", VIEWS[:3]),
     "size limit": ("errors", VIEWS),
     "proxy timeout": ("errors", VIEWS),
+    "freeze that thaws": ("outage", VIEWS),
     "frozen replica": ("stall", VIEWS[:3]),
+    "repeated pauses": ("stall", VIEWS[:2]),
     "all slower": ("slowdown", VIEWS),
     "one slower": ("slowdown", VIEWS[:3]),
     "creep": ("slowdown", VIEWS),
@@ -36,7 +38,9 @@ FAULTS = {
     "longer replies": ("heavier_requests", VIEWS),
     "lost cache": ("cache_loss", VIEWS[:2]),
 }
-ON_ONE_REPLICA = ("one replica's errors", "frozen replica", "one slower")
+ON_ONE_REPLICA = ("one replica's errors", "frozen replica", "repeated pauses", "one slower")
+FREEZES = ("hung", "freeze that thaws", "frozen replica", "repeated pauses")
+MODELS = ("main", "other")
 NOISY = "batch-job"
 FEWEST_IN_A_FAULT = 40  # requests, at the day's mean rate
 
@@ -61,7 +65,11 @@ class Job:
     end_s: float | None = None
     status: int = 200
     gave_up: bool = False
-    frozen_s: float = 0.0
+    frozen_s: float = 0.0  # after its first token
+    pause_s: float = 0.0  # the part of that which is going on now
+    longest_pause_s: float = 0.0
+    began_s: float | None = None  # when it left the queue
+    retries: int = 0
 
 
 @dataclass
@@ -71,9 +79,11 @@ class Fault:
     end_s: float
     strength: float
     replica: int | None
+    spells: list[tuple[float, float]]  # in which it acts
 
     def is_on(self, at_s, replica=None):
-        return self.start_s <= at_s < self.end_s and (replica is None or self.replica in (None, replica))
+        is_there = replica is None or self.replica in (None, replica)
+        return is_there and any(start_s <= at_s < end_s for start_s, end_s in self.spells)
 
 
 @dataclass
@@ -82,13 +92,17 @@ class Day:
 
     seed: object
     fault_name: str | None = None
+    beside: "Day | None" = None  # the day whose second model this is
     speeds: list[float] = field(init=False)
 
     def __post_init__(self):
         random, name = Random(f"day {self.seed}"), self.fault_name
         self.view = random.choice(FAULTS[name][1] if name else VIEWS)
         self.length_s = log_uniform(random, 90, DAY_S)
-        requests = log_uniform(random, max(150, self.length_s / 120), min(20_000, self.length_s * 20))
+        if self.beside:  # its users come for a part of the day, which changes the mix
+            self.view, self.length_s = self.beside.view, self.beside.length_s * random.uniform(0.2, 1)
+        self.start_s = random.uniform(0, self.beside.length_s - self.length_s) if self.beside else 0
+        requests = log_uniform(random, max(150, self.length_s / 120), min(20_000, max(150, self.length_s * 20)))
         self.per_s = requests / self.length_s
         self.speeds = [1.0] + [random.uniform(1, 1.6) for _ in range(random.randint(name in ON_ONE_REPLICA, 2))]
         self.slots, self.crowding = random.choice((4, 8, 12, 16)), random.uniform(0.04, 0.25)
@@ -110,6 +124,11 @@ class Day:
         self.reply_s = min(mean_s / math.exp(self.size_spread**2 / 2), 20, self.length_s / 60)
         self.patience_s = max(30, 40 * self.reply_s)
         self.fault = self._draw_fault(Random(f"fault {self.seed}")) if name else None
+        if name == "freeze that thaws":
+            self.patience_s = max(self.patience_s, 3 * (self.fault.end_s - self.fault.start_s))
+        extras = Random(f"extras {self.seed}")
+        self.most_retries, self.is_watched = extras.choice((0, 0, 2)), extras.random() < 0.4 and self.view in VIEWS[:2]
+        self.other = Day(f"{self.seed} other", beside=self) if extras.random() < 0.3 and not self.beside else None
 
     def slowing(self, running, prefilling):
         return (1 + self.crowding * max(running - 1, 0)) ** 0.85 + 0.5 * max(prefilling - 0.5, 0)
@@ -119,12 +138,19 @@ class Day:
         shortest_s = max(20, FEWEST_IN_A_FAULT / self.per_s, 8 * self.reply_s)
         lasting_s = log_uniform(random, min(shortest_s, longest_s), longest_s)
         start_s = random.uniform(0.2 * self.length_s, 0.95 * self.length_s - lasting_s)
+        if random.random() < 0.2:
+            start_s = random.uniform(0.02, 0.2) * self.length_s
         if name == "creep":
             start_s = random.uniform(0.2, 0.6) * self.length_s
             lasting_s = self.length_s - start_s
         strength = log_uniform(random, *((0.02, 0.7) if FAULTS[name][0] == "errors" else (1.3, 8)))
         replica = random.randrange(len(self.speeds)) if name in ON_ONE_REPLICA else None
-        return Fault(name, start_s, start_s + lasting_s, strength, replica)
+        spells = [(start_s, start_s + lasting_s)]
+        if name == "repeated pauses":
+            pause_s = min(max(4, 4 * self.reply_s, lasting_s / 100), lasting_s / 9)
+            starts_s = [start_s + 4 * pause_s * n for n in range(math.ceil(lasting_s / pause_s / 4))]
+            spells = [(at_s, at_s + pause_s) for at_s in starts_s]
+        return Fault(name, start_s, spells[-1][1], strength, replica, spells)
 
     def _sessions(self, random, per_s, start_s, end_s, client=None):
         """Each session has a prompt size of its own, and its turns follow each other closely."""
@@ -169,7 +195,7 @@ class Day:
         return _Servers(self, fault).serve([job for job in self.jobs(fault) if job.sent_s < until_s])
 
     def address(self, replica):
-        return None if replica is None else f"10.0.0.{replica + 1}:8000"
+        return None if replica is None else f"10.0.{int(bool(self.beside))}.{replica + 1}:8000"
 
     def record(self, job, place):
         """The job, as this day's view has it."""
@@ -178,9 +204,11 @@ class Day:
         is_stopped = is_ok and self.view != "run" and 1 - job.draw < self.stopping
         timed_out = Outcome.TIMEOUT if self.view in ("run", "table") else Outcome.CANCELLED
         outcome = Outcome.OK if is_ok else timed_out if job.gave_up else Outcome.HTTP_ERROR
-        row = Request(f"r{place}", T0 + job.sent_s, "chat", outcome, visitor=job.client, latency_ms=latency_ms)
-        row.http_status = job.status
+        sent_at, model = T0 + self.start_s + job.sent_s, MODELS[bool(self.beside)]
+        row = Request(f"{model}{place}", sent_at, "chat", outcome, visitor=job.client, latency_ms=latency_ms)
+        row.http_status, row.model = job.status, model
         if self.view == "log":
+            row.model, row.api = None, "embeddings" if self.beside else "chat"  # a log has only the path
             has_headers = job.status == 200 and (self.headers_at_once or ttft_ms is not None)
             row.header_ms = None if not has_headers else 5 * job.luck if self.headers_at_once else ttft_ms
             row.http_status = 499 if job.gave_up and not has_headers else job.status
@@ -200,7 +228,9 @@ class Day:
         row.ttft_ms, row.chunks = ttft_ms, None if ttft_ms is None else job.output if is_ok else 1
         if is_ok:
             row.cached_tokens, row.tpot_ms = job.cached, (latency_ms - ttft_ms) / (job.output - 1)
-            row.max_gap_ms = max(3 * (latency_ms - ttft_ms - job.frozen_s * 1000) / job.output, job.frozen_s * 1000)
+            row.max_gap_ms = max(
+                3 * (latency_ms - ttft_ms - job.frozen_s * 1000) / job.output, job.longest_pause_s * 1000
+            )
         if is_stopped:
             row.outcome = Outcome.CANCELLED
         row.error = Cancellation.ON_PURPOSE if row.outcome is Outcome.CANCELLED else None
@@ -215,7 +245,7 @@ class _Servers:
         self._advanced_s, self._turn, self._deadlines = [0.0] * count, itertools.count(), []
         self._due_s, self._factors = [math.inf] * count, [1.0] * count
         self._waves = [(log_uniform(random, 30, 3600), random.uniform(0, 7)) for _ in range(3)]
-        self._timeout_s = math.inf
+        self._timeout_s, self._retries, self._retried, self._luck = math.inf, [], [], Random(f"retries {day.seed}")
 
     def _cost_factor(self, replica, at_s):
         day, fault, running = self._day, self._fault, self._running[replica]
@@ -225,7 +255,7 @@ class _Servers:
             return factor
         if self._name == "creep":
             return factor * fault.strength ** ((at_s - fault.start_s) / (fault.end_s - fault.start_s))
-        if self._name in ("hung", "frozen replica"):
+        if self._name in FREEZES:
             return math.inf
         return factor * fault.strength if self._name in ("all slower", "one slower") else factor
 
@@ -235,7 +265,11 @@ class _Servers:
         factor = self._factors[replica]
         for job in list(running):
             job.left_s -= (to_s - from_s) / factor
-            job.frozen_s += (to_s - from_s) * (factor == math.inf and job.first_s is not None)
+            if factor < math.inf and to_s > from_s:
+                job.pause_s = 0.0
+            elif job.first_s is not None:
+                job.frozen_s, job.pause_s = job.frozen_s + to_s - from_s, job.pause_s + to_s - from_s
+                job.longest_pause_s = max(job.longest_pause_s, job.pause_s)
             if job.left_s <= 1e-7 and job.first_s is None:
                 job.first_s = to_s
                 job.left_s = job.luck * day.reply_s * (1 - day.prefill_share) * job.output / day.output
@@ -250,6 +284,7 @@ class _Servers:
             if (job := waiting.popleft()).end_s is None:
                 uncached = (job.prompt - job.cached) / (day.prompt * (1 - day.cached_share))
                 job.left_s = job.luck * day.reply_s * day.prefill_share * (0.15 + 0.85 * uncached)
+                job.began_s = now_s
                 running.append(job)
         least_s = min((job.left_s for job in running), default=math.inf)
         self._factors[replica] = self._cost_factor(replica, now_s) if running else 1.0
@@ -273,6 +308,7 @@ class _Servers:
         if status := self._refusal(job):
             job.status, job.end_s = status, job.sent_s + 0.004 * job.luck
             job.replica = job.replica if status == 500 else None
+            self._try_again(job)
             return
         self._advance(job.replica, job.sent_s)
         self._waiting[job.replica].append(job)
@@ -285,14 +321,24 @@ class _Servers:
         if job.end_s is not None:
             return
         self._advance(job.replica, at_s)
-        is_flowing = job.first_s is not None and job.frozen_s < self._day.patience_s * 0.99
+        is_flowing = job.first_s is not None and job.pause_s < self._day.patience_s * 0.99
         if job.end_s is None and is_flowing and not is_the_proxys:
-            heapq.heappush(self._deadlines, (at_s + self._day.patience_s - job.frozen_s, turn, job, False))
+            heapq.heappush(self._deadlines, (at_s + self._day.patience_s - job.pause_s, turn, job, False))
         elif job.end_s is None:
             job.end_s, job.gave_up, job.status = at_s, not is_the_proxys, 504 if is_the_proxys else 200
             if job in self._running[job.replica]:
                 self._running[job.replica].remove(job)
+            self._try_again(job)
         self._schedule(job.replica, at_s)
+
+    def _try_again(self, job):
+        """As OpenAI's own client does: twice, after a short wait, unless the request itself was at fault."""
+        if job.retries < self._day.most_retries and job.status != 413:
+            sent_s = job.end_s + 0.5 * 2**job.retries
+            again = Job(0, sent_s, job.client, job.prompt, job.cached, job.output, job.luck, self._luck.random())
+            again.retries = job.retries + 1
+            self._retried.append(again)
+            heapq.heappush(self._retries, (sent_s, len(self._retried), again))
 
     def serve(self, jobs):
         fault, arrivals = self._fault, deque(jobs)
@@ -300,17 +346,20 @@ class _Servers:
             place = int(len(jobs) * (1 - fault.strength))
             self._largest_prompt = sorted(job.prompt for job in jobs)[place]
             self._timeout_s = sorted(job.end_s - job.sent_s for job in self._day.simulate(None))[place]
-        edges = deque([fault.start_s, fault.end_s] if fault else [])
-        while arrivals or self._deadlines:
+        edges = deque(itertools.chain(*fault.spells) if fault else [])
+        while arrivals or self._deadlines or self._retries:
             times = (
                 min(self._due_s),
                 arrivals[0].sent_s if arrivals else math.inf,
                 self._deadlines[0][0] if self._deadlines else math.inf,
                 edges[0] if edges else math.inf,
+                self._retries[0][0] if self._retries else math.inf,
             )
             now_s = min(times)
             if now_s == times[1]:
                 self._arrive(arrivals.popleft())
+            elif now_s == times[4]:
+                self._arrive(heapq.heappop(self._retries)[-1])
             elif now_s == times[2]:
                 self._expire(*heapq.heappop(self._deadlines))
             else:
@@ -319,4 +368,4 @@ class _Servers:
                     self._schedule(replica, now_s)
                 if now_s == times[3]:
                     edges.popleft()
-        return jobs
+        return jobs + self._retried

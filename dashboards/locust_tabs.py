@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from dashboards.live import LiveStats
-from dashboards.tally import LIVE_TIMINGS, PERCENTS, Tally
+from reports.analysis.live import LiveStats
 from reports.analysis.slo_verdict import worst_of
 from reports.documents.phrases import TONES, slo_measure
 from reports.words import ms, number, percent, span
+from telemetry.live.tally import LIVE_TIMINGS, PERCENTS, Tally
 from telemetry.records import Outcome
 from telemetry.results import SloResult
 from telemetry.units import ratio

@@ -6,12 +6,12 @@ from types import TracebackType
 
 from rich.live import Live
 
-from dashboards.live import LiveStats
-from dashboards.tally import PERCENTS
-from dashboards.terminal import say
 from reports.analysis.alerts import Alert
+from reports.analysis.live import LiveStats
+from reports.render.console import say
 from reports.render.terminal import make_console, plain
 from reports.words import count, ms, number, span
+from telemetry.live.tally import PERCENTS
 from telemetry.metrics import LATENCY
 from telemetry.records import Outcome, RunSource
 from telemetry.results import SloResult
@@ -21,12 +21,13 @@ _EARLY_S, _EARLY_EVERY_S, _LATER_EVERY_S = 120, 4.0, 60.0
 
 
 def status_words(
-    stats: LiveStats, silent: int, slos: Sequence[SloResult], alerts: Sequence[Alert], is_partial: bool
+    stats: LiveStats, unanswered: int, slos: Sequence[SloResult], alerts: Sequence[Alert], is_partial: bool
 ) -> str:
     recent, whole = stats.tallies()
     parts = [span(round(stats.elapsed_s))]
     if stats.run and stats.run.source is RunSource.RECORD:
-        parts += [f"{number(whole.outcomes.total())} done", f"{number(whole.failed)} errors"]
+        parts += [f"{number(whole.outcomes.total())} done", f"{number(whole.failed + unanswered)} errors"]
+        silent = len(stats.present.hanging)
         parts.append(f"{number(stats.in_flight)} in flight" + f" ({number(silent)} silent)" * bool(silent))
         if recent.outcomes[Outcome.OK]:
             parts.append(f"latency p95 (30 s) {ms(recent.percentiles_ms(LATENCY)[PERCENTS.index(95)])}")

@@ -1,56 +1,23 @@
 """The live view: a panel on a terminal, plain lines anywhere else. Both go to standard error."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from types import TracebackType
 
 from rich.console import Group
-from rich.control import Control
 from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.segment import ControlType
 
-from dashboards.alarms import silence_words
-from dashboards.live import LiveStats
-from dashboards.tally import LIVE_TIMINGS, PERCENTS
+from reports.analysis.live import LiveStats
 from reports.blocks import Table
+from reports.documents.present import trouble_words
+from reports.render.console import say
 from reports.render.terminal import make_console, plain, table
 from reports.words import ms, number, span
+from telemetry.live.tally import LIVE_TIMINGS, PERCENTS
 from telemetry.metrics import LATENCY
 from telemetry.records import Outcome
 
 _PANEL_EVERY_S, _LINE_EVERY_S = 1.0, 5.0
-
-
-def say(text: str, style: str = "") -> None:
-    make_console(stderr=True).print(plain(text, style), soft_wrap=True)
-
-
-def clear_line() -> None:
-    """Of a status that another process keeps there."""
-    if (console := make_console(stderr=True)).is_terminal:
-        console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
-
-
-def warn(text: str) -> None:
-    clear_line()
-    say(f"Warning: {text}", "yellow")
-
-
-@contextmanager
-def progress_line() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal; elsewhere, a line every few seconds."""
-    console, due_s = make_console(stderr=True), time.monotonic() + _PANEL_EVERY_S
-
-    def now_and_then(text: str) -> None:
-        nonlocal due_s
-        if time.monotonic() > due_s:
-            due_s = time.monotonic() + _LINE_EVERY_S
-            say(text)
-
-    with console.status("") if console.is_terminal else nullcontext() as status:
-        yield (lambda text: status.update(plain(text))) if status else now_and_then
 
 
 class TerminalView:
@@ -84,7 +51,7 @@ class TerminalView:
             f"{number(stats.in_flight)} in flight  {number(whole.failed)} errors"
         )
         warning = "The generator is the limit." if recent.health.limits() else ""
-        warning = silence_words(silence) if (silence := stats.silence) else warning
+        warning = next(trouble_words(stats.present), warning)
         if self._panel is None:
             latency = "/".join(map(ms, recent.percentiles_ms(LATENCY))) if recent.outcomes[Outcome.OK] else "none yet"
             say(f"{status}  latency p50/p95/p99 (30 s): {latency}  {warning}".rstrip())

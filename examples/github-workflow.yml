@@ -1,7 +1,14 @@
 # Gates a change on the server's speed. Copy it to .github/workflows/, for a runner that can reach the server.
-# The run must meet its SLOs, and be no worse than the last one that passed. A result that cannot be told fails too.
+# The run must meet its SLOs, and be no worse than the baseline. A result that cannot be told fails too.
+# The baseline stays until somebody runs this with `accept`, so that small losses cannot add up unseen.
 name: LLM speed
-on: [push, workflow_dispatch]
+on:
+  push:
+  workflow_dispatch:
+    inputs:
+      accept:
+        description: Make this build the baseline
+        type: boolean
 concurrency: llm-speed # two at once would slow each other
 
 jobs:
@@ -10,6 +17,7 @@ jobs:
     env:
       TARGET: ${{ vars.LLM_URL }}
       TIDEGAUGE_API_KEY: ${{ secrets.LLM_API_KEY }}
+      ACCEPT: ${{ inputs.accept }}
       DURATION: 3m
       LEAST_THROUGHPUT: "50"
     steps:
@@ -34,12 +42,14 @@ jobs:
 
       - name: Be no worse than the baseline
         run: |
-          if [ -f baseline.tgrun ]; then
+          if [ -f baseline.tgrun ] && [ "$ACCEPT" != true ]; then
             tidegauge import baseline.tgrun --name baseline
             trap 'cat results/comparison.md >> "$GITHUB_STEP_SUMMARY"' EXIT
             tidegauge compare baseline candidate --strict --min-change 10% --markdown results/comparison.md
+          else
+            echo "::warning::Nothing was compared. This build is now the baseline."
+            tidegauge export candidate -o baseline.tgrun
           fi
-          tidegauge export candidate -o baseline.tgrun
 
       - uses: actions/upload-artifact@v4
         if: always()

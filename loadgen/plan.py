@@ -10,6 +10,7 @@ from loadgen.traffic.arrivals import Stage
 from telemetry.errors import CannotMeasure
 from telemetry.grid import GridPlan
 from telemetry.records import LoadModel, Run, RunStatus
+from telemetry.service.spells import Present
 
 
 class TraceSpan(msgspec.Struct):
@@ -71,7 +72,13 @@ class Answer(msgspec.Struct, tag=True):
     run_time_s: float | None = None
 
 
-Command = Start | SetLevel | Stop | WorkerDied | Answer
+class Judged(msgspec.Struct, tag=True):
+    """For the web UI, whose process has no store to make a timeline in."""
+
+    present: Present
+
+
+Command = Start | SetLevel | Stop | WorkerDied | Answer | Judged
 
 
 # The master to the command
@@ -122,8 +129,10 @@ class Assignment(msgspec.Struct, kw_only=True):
     stop_grace_s: float | None = None
 
 
-# The key's released name. A worker of another version must still read, and be read, to be told that it cannot join.
-_VERSION_KEY = "orders_version"
+class Sender(msgspec.Struct):
+    """What is read of a `Poll` first, since another version's may have any other fields."""
+
+    version: str
 
 
 class Poll(msgspec.Struct, kw_only=True):
@@ -131,7 +140,7 @@ class Poll(msgspec.Struct, kw_only=True):
     version: str
     sent_s: float
     synced: bool
-    assignment_version: int = msgspec.field(name=_VERSION_KEY)
+    assignment_version: int
     run_id: str | None = None
     batches: list[tuple[int, bytes]] = []
     newest: int = 0
@@ -143,7 +152,7 @@ class Poll(msgspec.Struct, kw_only=True):
 class Response(msgspec.Struct, kw_only=True):
     now_s: float
     poll_sent_s: float | None = None
-    assignment_version: int = msgspec.field(name=_VERSION_KEY)
+    assignment_version: int
     assignment: Assignment | None = None
     run_id: str | None = None
     acknowledged: int = 0

@@ -11,7 +11,7 @@ from urllib.parse import urljoin
 import aiohttp
 import msgspec
 
-from loadgen.target import KEY_ADVICE, Target, shown_url
+from loadgen.target import Target, shown_url
 from loadgen.traffic.calibration import Calibration
 from loadgen.traffic.prose import prose
 from telemetry.errors import BadInput, CannotMeasure, TidegaugeError
@@ -91,7 +91,9 @@ async def _try_to_calibrate(session: aiohttp.ClientSession, target: Target) -> N
     if target.api.has_chat_template:
         with contextlib.suppress(aiohttp.ClientError, OSError):
             async with asyncio.timeout(_CALIBRATION_TIMEOUT_S):
-                await _calibrate(session, target)
+                await asyncio.gather(
+                    *(_calibrate(session, target, model) for model in {target.model, *target.other_models})
+                )
 
 
 async def _check_fpga(session: aiohttp.ClientSession, target: Target, url: str) -> None:
@@ -121,7 +123,7 @@ async def _check_openai(session: aiohttp.ClientSession, target: Target, url: str
         raise CannotMeasure(f"{url} has moved (HTTP {status}), and load does not follow. Use --target {moved}")
     said = f"HTTP {status}: {target.scrub(error_message(body))[:120]}".rstrip(": .")
     if status in (401, 403):
-        raise BadInput(f"{url} refused the API key ({said}). {KEY_ADVICE}")
+        raise BadInput(f"{url} refused the API key ({said}). {target.key_advice()}")
     if status >= 500:
         raise CannotMeasure(f"{url} is not ready ({said}). Wait until a model is loaded.")
     if 400 <= status < 500 and target.model:
@@ -136,14 +138,20 @@ async def _check_openai(session: aiohttp.ClientSession, target: Target, url: str
     if not models and not target.model:
         raise CannotMeasure(f"{url} lists no models. Load one, or name it with --model.")
     target.model = target.model or next(iter(models))
-    model = models.get(target.model) or models.get(f"{target.model}:latest") or {}
-    model = model or next((listed for listed in models.values() if target.model in _aliases(listed)), {})
-    target.listed_models, target.is_unlisted = list(models)[:_MOST_LISTED_MODELS], bool(models and not model)
+    target.listed_models = list(models)[:_MOST_LISTED_MODELS]
     # Strict servers refuse an option that they do not know.
-    target.continuous_usage = model.get("owned_by") in ("vllm", "sglang")
-    meta = model.get("meta")
-    context = model.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
-    target.context_tokens = context if isinstance(context, int) and 0 < context < 2**31 else None
+    target.continuous_usage = _listed(models, target.model).get("owned_by") in ("vllm", "sglang")
+    for name in (target.model, *target.other_models):
+        model, learnt = _listed(models, name), target.about(name)
+        meta = model.get("meta")
+        context = model.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
+        learnt.context_tokens = context if isinstance(context, int) and 0 < context < 2**31 else None
+        learnt.is_unlisted = bool(models and not model)
+
+
+def _listed(models: dict[str, dict[str, Any]], name: str) -> dict[str, Any]:
+    model = models.get(name) or models.get(f"{name}:latest")
+    return model or next((listed for listed in models.values() if name in _aliases(listed)), {})
 
 
 def _aliases(model: dict[str, Any]) -> list[object]:
@@ -151,7 +159,7 @@ def _aliases(model: dict[str, Any]) -> list[object]:
     return aliases if isinstance(aliases, list) else []
 
 
-async def _calibrate(session: aiohttp.ClientSession, target: Target) -> None:
+async def _calibrate(session: aiohttp.ClientSession, target: Target, model: str | None) -> None:
     """vLLM counts messages with their template. llama.cpp counts text, and applies the template separately."""
 
     async def post(endpoint: str, **body: Any) -> dict[str, Any]:
@@ -160,7 +168,7 @@ async def _calibrate(session: aiohttp.ClientSession, target: Target) -> None:
 
     for pieces in _PROBE_PIECES:
         messages = [{"role": "user", "content": prose("probe", pieces)}]
-        counted = await post("/tokenize", model=target.model, messages=messages)
+        counted = await post("/tokenize", model=model, messages=messages)
         if counted.get("tokens") == []:
             prompt = (await post("/apply-template", messages=messages)).get("prompt")
             counted = await post("/tokenize", content=prompt, add_special=True) if prompt else {}
@@ -168,7 +176,7 @@ async def _calibrate(session: aiohttp.ClientSession, target: Target) -> None:
         count = counted.get("count") or (len(tokens) if isinstance(tokens, list) else None)
         if not isinstance(count, int):
             return
-        target.calibration.observe(pieces, count, "/tokenize")
+        target.about(model).calibration.observe(pieces, count, "/tokenize")
 
 
 def _json(body: bytes) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from collections import deque
 from typing import NamedTuple
 
 from telemetry.records import Outcome, Request
+from telemetry.units import to_ms
 from telemetry.wire.http_reply import HttpReply
 
 TURN_S = 0.006
@@ -23,8 +24,9 @@ _LATE_SHARE = 0.01  # of its time so far, by which a reply that might end at any
 _BRIEF_REPLY_S = 0.5  # in a shorter one, even half a turn's delay shows in a closed loop's throughput
 # Unread bytes must stay well within a socket's buffer, or the server would have to wait for us.
 _MOST_UNREAD_BYTES, _PACKET_OVERHEAD_BYTES = 48 << 10, 1 << 10
-# An acknowledgement that no read prompts is sent after 40 ms.
-_LUMP_CHUNKS, _LUMP_GAP_S, _FEWEST_LUMPY_READS, _MOST_LUMPY_SHARE = 1.4, 0.025, 5, 0.3
+# An acknowledgement that no read prompts is sent after 40 ms and the rest of a kernel's tick.
+_ACK_DELAY_S = 0.044
+_LUMP_CHUNKS, _LUMP_GAP_S, _FEWEST_LUMPY_READS, _MOST_LUMPY_SHARE = 1.4, 0.025, 5, 0.15
 _REMEMBERED_REPLIES, _FEWEST_REPLIES = 400, 100
 _HURRIED_S, _MOST_HURRIED_SHARE = 2 * TURN_S, 0.005
 
@@ -41,6 +43,10 @@ AT_ONCE, ONE_TURN = Wait(0, 0), Wait(math.inf, 1)
 FIRST_IN_TURN = Wait(TURN_S, 1)  # ahead of any backlog, since the next token would take this one's stamp
 
 
+def _is_like_an_ack(delay_s: float) -> bool:
+    return abs(delay_s - _ACK_DELAY_S) <= TURN_S
+
+
 class RecentReplies:
     """What the latest replies of one kind say of the next.
 
@@ -51,7 +57,7 @@ class RecentReplies:
         self._chunks_per_asked: deque[float] = deque(maxlen=_REMEMBERED_REPLIES)
         self._fewest_per_asked = 1.0
         self._were_hurried: deque[bool] = deque(maxlen=_REMEMBERED_REPLIES)
-        self._hurried = self._late_reads = self._lumpy_reads = 0
+        self._hurried = self._late_reads = self._lumpy_reads = self._held_ends = 0
         # Whether a first token can wait a turn, with no second one coming to take its stamp.
         self.are_unhurried = False
         # A server that uses Nagle's algorithm holds its tokens until we acknowledge the last, which we do by reading.
@@ -69,6 +75,10 @@ class RecentReplies:
         self._late_reads += 1
         self._lumpy_reads += is_lumpy
         self.may_wait_for_us |= self._lumpy_reads >= max(_FEWEST_LUMPY_READS, self._late_reads * _MOST_LUMPY_SHARE)
+
+    def observe_held_end(self) -> None:
+        self._held_ends += 1
+        self.may_wait_for_us |= self._held_ends >= _FEWEST_LUMPY_READS
 
     def observe_end(self, record: Request) -> None:
         if record.outcome == Outcome.OK and record.chunks:
@@ -88,12 +98,12 @@ class RecentReplies:
 class ReadPacer:
     """For one reply."""
 
-    __slots__ = ("_chunks", "_is_awaited", "_last_s", "_may_wait", "_recent", "_reply")
+    __slots__ = ("_chunks", "_is_awaited", "_is_put_off", "_last_s", "_may_wait", "_recent", "_reply")
 
     def __init__(self, reply: HttpReply, recent: RecentReplies, is_awaited: bool, may_wait: bool) -> None:
         """`is_awaited` means that its user has more to do when it ends."""
         self._reply, self._recent, self._is_awaited, self._may_wait = reply, recent, is_awaited, may_wait
-        self._chunks, self._last_s = 0, 0.0
+        self._chunks, self._last_s, self._is_put_off = 0, 0.0, False
 
     def before_first_token(self, is_busy: bool) -> Wait:
         record, recent = self._reply.record, self._recent
@@ -102,6 +112,25 @@ class ReadPacer:
 
     def after_read(self, now_s: float, arrivals: int, received_bytes: int, is_busy: bool) -> Wait:
         """For a reply that has begun. That read's bytes came in so many `arrivals`."""
+        wait = self._next_wait(now_s, arrivals, received_bytes, is_busy)
+        self._is_put_off = wait.arrivals > 1
+        return wait
+
+    def after_end(self, ended_s: float, arrivals: int) -> None:
+        """A reply that ended unread was held up by us, if its server waited for an acknowledgement."""
+        reply = self._reply
+        if not self._is_put_off or reply.chunks < 2:
+            return
+        gap_s = (reply.last_s - reply.first_s) / (reply.chunks - 1)
+        unread_chunks = reply.chunks - self._chunks
+        were_tokens_held = unread_chunks > arrivals and _is_like_an_ack(reply.max_gap_s)
+        # Where tokens come too slowly to bunch up, only the events that close a stream are held, and come together.
+        was_closing_held = arrivals <= unread_chunks + 1 and _is_like_an_ack(ended_s - reply.last_s)
+        if (were_tokens_held or was_closing_held) and not _is_like_an_ack(gap_s):
+            self._recent.observe_held_end()
+            reply.record.end_doubt_ms = to_ms(_ACK_DELAY_S)
+
+    def _next_wait(self, now_s: float, arrivals: int, received_bytes: int, is_busy: bool) -> Wait:
         reply, recent = self._reply, self._recent
         chunks_per_arrival = self._learn_from_read(arrivals)
         chunks, age_s = reply.chunks, reply.last_s - reply.first_s
@@ -114,6 +143,8 @@ class ReadPacer:
         # With nothing known yet, a whole first wave of users would be read token by token, ahead of first tokens.
         may_be_ending = fewest_chunks and arrivals_before_last < 2
         if may_be_ending and self._is_awaited and now_s - reply.sent_s < _BRIEF_REPLY_S:
+            return AT_ONCE
+        if recent.may_wait_for_us and (may_be_ending or reply.record.finish_reason):
             return AT_ONCE
         silent_s = max(_LEAST_SILENCE_S, _SILENT_GAPS * gap_s)
         is_flowing = now_s - reply.last_s < silent_s and not reply.record.finish_reason
@@ -140,6 +171,7 @@ class ReadPacer:
             self._recent.observe_second_chunk(reply.second_s - reply.first_s)
         if arrivals > 1:
             is_lumpy = chunks >= _LUMP_CHUNKS * arrivals and span_s > _LUMP_GAP_S * arrivals
+            is_lumpy |= chunks > arrivals and _is_like_an_ack(span_s / arrivals)
             self._recent.observe_late_read(is_lumpy)
             if is_lumpy:  # our own wait may have made its gaps
                 reply.doubt_gaps(reply.max_gap_s)

@@ -36,6 +36,7 @@ class Traffic(Strict, tag_field="kind", kw_only=True):
     name: Annotated[str, msgspec.Meta(pattern=r"^[\w-]{1,40}$")] | None = None  # stored as the requests' kind
     prompt_file: str | None = None
     prompts: list[str] = []
+    model: Annotated[str, msgspec.Meta(min_length=1, max_length=200)] | None = None
     api: str | None = None
     no_stream: bool = False
 

@@ -15,8 +15,8 @@ from telemetry.records import ServerProtocol
 from telemetry.wire.api import Api
 from telemetry.wire.apis import DEFAULT_API, api_ending, api_named
 
-API_KEY_VARIABLES = ("TIDEGAUGE_API_KEY", "OPENAI_API_KEY")
-KEY_ADVICE = f"Put the right key in the environment variable {API_KEY_VARIABLES[0]}."
+# No other variable is read unasked. A key that was set for some other service must never reach a target.
+API_KEY_VARIABLE = "TIDEGAUGE_API_KEY"
 DEFAULT_TIMEOUT_S = {ServerProtocol.OPENAI: 60.0, ServerProtocol.FPGA: 15.0}
 _PROTOCOLS = {
     "http": ServerProtocol.OPENAI,
@@ -29,7 +29,7 @@ _SECRET_NAME = re.compile(r"(key|token)$|secret|passw|auth|credential|cookie", r
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
-def parse_url(url: str, flag: str = "--target", key_variable: str = API_KEY_VARIABLES[0]) -> SplitResult:
+def parse_url(url: str, flag: str = "--target", key_variable: str = API_KEY_VARIABLE) -> SplitResult:
     if re.match(r"[^/]*//[^/]*@", url):
         raise BadInput(f"{flag} holds a password. Put the key in {key_variable} instead.")
     try:
@@ -64,6 +64,14 @@ def _secrets_in(value: Any, is_secret: bool = False) -> list[str]:
     return [str(value), *str(value).split()[-1:]] if is_secret else []  # the last word, as in "Bearer KEY"
 
 
+class OtherModel(msgspec.Struct):
+    """What is learnt of a model that some of the traffic asks for in place of the target's own."""
+
+    context_tokens: int | None = None
+    is_unlisted: bool = False
+    calibration: Calibration = msgspec.field(default_factory=Calibration)
+
+
 class Target(msgspec.Struct, kw_only=True):
     """Holds no secret: each process reads keys, and `${NAME}` in headers, from its own environment."""
 
@@ -86,6 +94,11 @@ class Target(msgspec.Struct, kw_only=True):
     listed_models: list[str] = []
     is_unlisted: bool = False  # a server may still know the model, by a name that it does not list
     calibration: Calibration = msgspec.field(default_factory=Calibration)
+    other_models: dict[str, OtherModel] = {}
+    replayed_as: dict[str, str] = {}  # for each model of a recording, the one to ask for
+
+    def about(self, model: str | None) -> "Target | OtherModel":
+        return self if model is None or model == self.model else self.other_models.setdefault(model, OtherModel())
 
     @property
     def protocol(self) -> ServerProtocol:
@@ -120,8 +133,21 @@ class Target(msgspec.Struct, kw_only=True):
     def api_key(self) -> str | None:
         if self.api_key_variable:
             return _environment(self.api_key_variable, "--api-key-env")
-        names = API_KEY_VARIABLES if self.protocol == ServerProtocol.OPENAI else ()
-        return next((_environment(name, "The API key") for name in names if os.environ.get(name)), None)
+        if self.protocol == ServerProtocol.OPENAI and os.environ.get(API_KEY_VARIABLE):
+            return _environment(API_KEY_VARIABLE, "The API key")
+        return None
+
+    def key_advice(self) -> str:
+        """For a server that has refused us."""
+        sent = (
+            f"The key in {self.api_key_variable or API_KEY_VARIABLE} was sent."
+            if self.api_key()
+            else "No key was sent."
+        )
+        return (
+            f"{sent} Put the right key in {API_KEY_VARIABLE}, or name the variable that holds it, "
+            "as in --api-key-env OPENAI_API_KEY."
+        )
 
     def sent_headers(self, api: Api | None = None) -> dict[str, str]:
         api = api or self.api

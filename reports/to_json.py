@@ -1,4 +1,4 @@
-"""Typed results as the JSON that is released: what `--json` prints, the Python API returns, and the store keeps.
+"""Typed results as the JSON that is released: what `--json` prints and the Python API returns.
 
 A struct becomes an object with its fields' names, an enum its value, and a moment ISO 8601. The functions below are the
 types whose released shape differs from that. Keys may be added here, but never renamed or dropped.
@@ -14,27 +14,30 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from reports.analysis.capacity.results import Ceiling, Step
+from reports.analysis.capacity.results import Ceiling, SearchEnd, Step
 from reports.analysis.compare.changes import CONFIDENCE, Change
 from reports.analysis.compare.runs import Comparison
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.postmortem import Diagnosis
+from reports.analysis.diagnosis.targets import TargetDiagnoses
 from reports.analysis.grid import CELL_FIGURES, GRID_CONFIDENCE, Cell, Grid, Repeated
 from reports.analysis.nights import JobResult
 from reports.analysis.report import Report
-from reports.documents.ceiling import step_gaps, step_reason
+from reports.analysis.trends import NightRecord
+from reports.documents.ceiling import SEARCH_ENDS, step_gaps, step_reason
 from reports.documents.comparison import compared_at, comparison_warnings
 from reports.documents.generator import generator_reasons
 from reports.documents.grid import grid_warnings
-from reports.documents.night import BASELINE_NOTES
-from reports.documents.phrases import slo_reason
+from reports.documents.night import BASELINE_NOTES, night_news
+from reports.documents.phrases import SOURCE_WORDS, slo_reason
 from reports.documents.postmortem.accounts import ground_words, need_words
 from reports.documents.postmortem.sentences import incident_sentence, wording
 from reports.documents.report import report_notes
 from telemetry.records import Run
 from telemetry.results import (
     Figures,
+    FigureSource,
     GeneratorFigures,
     KindFigures,
     ListedRun,
@@ -43,8 +46,11 @@ from telemetry.results import (
     SloResult,
     Totals,
 )
-from telemetry.store.kept import JsonObject
+from telemetry.service.spells import Spell
 from telemetry.units import iso
+
+JsonObject = dict[str, Any]
+_OF_ANY_TRAFFIC = ("limited", "gaps", "interrupted", "cut_replies", "unrecorded_s")
 
 
 def to_json(result: object) -> Any:
@@ -106,6 +112,11 @@ def _attributes(value: object, *names: str) -> JsonObject:
 
 
 @_encode.register
+def _figure_source(source: FigureSource) -> str:
+    return SOURCE_WORDS[source]
+
+
+@_encode.register
 def _run(run: Run) -> JsonObject:
     times = {"created_at": run.created_at, "started_at": run.started_at, "ended_at": run.ended_at}
     return _fields(run) | {name: at_s and iso(at_s) for name, at_s in times.items()}
@@ -138,7 +149,7 @@ def _replica(replica: ReplicaFigures) -> JsonObject:
 
 @_encode.register
 def _generator(generator: GeneratorFigures) -> JsonObject:
-    known = _fields(generator, inlined=["health"]) if generator.health else _attributes(generator, "limited", "gaps")
+    known = _fields(generator, inlined=["health"]) if generator.health else _attributes(generator, *_OF_ANY_TRAFFIC)
     return known | {"reasons": generator_reasons(generator.health)}
 
 
@@ -151,17 +162,29 @@ def _figures(figures: Figures) -> JsonObject:
 def _slo_result(result: SloResult) -> JsonObject:
     slo = result.slo
     rule = {"slo": slo.text, "limit": slo.limit, "unit": slo.metric.unit.value, "why": slo_reason(result)}
-    return rule | _fields(result, without=["slo", "reason"])
+    evidence = {"few_samples": bool(result.more_needed), "more_needed": result.more_needed}
+    return rule | _fields(result, without=["rule", "reason"]) | evidence
 
 
 @_encode.register
 def _report(report: Report) -> JsonObject:
-    judged = _attributes(report, "slos", "goodput", "run_verdict") | {"verdict": _encode(report.slo_verdict)}
+    judged = _attributes(report, "slos", "goodput", "run_verdict", "verdict")
     own = _attributes(report, *(name for name in ("ceiling", "grid") if getattr(report, name)))
+    own |= {"now": list(map(_spell, report.present.told))} if report.present else {}
     return {"run": _run(report.run), **_figures(report.figures), **judged, "notes": [*report_notes(report)], **own}
 
 
+def _spell(spell: Spell) -> JsonObject:
+    where = {"model": spell.lane.model or None, "replica": spell.lane.replica}
+    return {**_attributes(spell, "state", "failed", "held"), **where, "start": iso(spell.start_s)}
+
+
 # Ceilings
+
+
+@_encode.register
+def _search_end(end: SearchEnd) -> str:
+    return SEARCH_ENDS[end]
 
 
 @_encode.register
@@ -170,7 +193,7 @@ def _step(step: Step) -> JsonObject:
     del figures["by_kind"]
     figures["generator"]["gaps"] = step_gaps(step)
     own = _fields(step, without=["unit", "level", "figures", "reason", "silent_workers", "workers"])
-    return {step.unit.value: step.level, **figures, **own, "why": _encode(step_reason(step)), "goodput": None}
+    return {step.unit.value: step.level, **figures, **own, "why": _encode(step_reason(step))}
 
 
 @_encode.register
@@ -228,12 +251,19 @@ def _comparison(comparison: Comparison) -> JsonObject:
         "ceilings",
         "server_changes",
         "by_kind",
+        "by_model",
     ) | {
         "metrics": _encode(comparison.changes),
         "confidence": CONFIDENCE,
         "compared_at": compared_at(comparison),
         "warnings": list(comparison_warnings(comparison)),
     }
+
+
+@_encode.register
+def _night_record(night: NightRecord) -> JsonObject:
+    told_as_news = ["unmet_slos", "changes", "server_changes", "incidents", "remarks"]
+    return _fields(night, without=told_as_news) | {"news": list(night_news(night))}
 
 
 @_encode.register
@@ -260,11 +290,41 @@ def _diagnosis(diagnosis: Diagnosis) -> JsonObject:
     }
 
 
+@_encode.register
+def _target_diagnoses(found: TargetDiagnoses) -> JsonObject:
+    """As one post-mortem. What cannot be added up, such as availability, is the worst target's."""
+    parts = list(map(_diagnosis, found.each))
+    incidents, findings = list[JsonObject](), list[JsonObject]()
+    for part in parts:
+        for item in (*part["incidents"], *part["findings"]):
+            item["incident"] = item["incident"] and item["incident"] + len(incidents)
+        incidents += part["incidents"]
+        findings += part["findings"]
+    unchecked = {item["code"]: item for part in parts for item in part["not_checked"]}
+    cleared = set.intersection(*({item["code"] for item in part["ruled_out"]} for part in parts))
+    counts = ("failed_requests", "slow_requests", "visitors", "visitors_affected")
+    known = {name: [part["impact"][name] for part in parts if part["impact"][name] is not None] for name in counts}
+    return parts[0] | {
+        "summary": _report(found.report),
+        "runs": [run for part in parts for run in part["runs"]],
+        "impact": parts[0]["impact"] | {name: sum(values) if values else None for name, values in known.items()},
+        "doubts": list(dict.fromkeys(doubt for part in parts for doubt in part["doubts"])),
+        "quiet": all(part["quiet"] for part in parts),
+        "incidents": incidents,
+        "findings": findings,
+        "ruled_out": [item for item in parts[0]["ruled_out"] if item["code"] in cleared],
+        "not_checked": list(unchecked.values()),
+        "targets": [{"target": one.target, **_attributes(one, "impact", "doubts")} for one in found.each],
+    }
+
+
 def _incident(diagnosis: Diagnosis, incident: Incident, number: int) -> JsonObject:
     return {
         "incident": number,
         "start": iso(incident.start_s),
         "end": iso(incident.end_s),
+        "target": diagnosis.target,
+        "model": incident.service.model or None,
         "cause": incident.cause.code.value,
         **_attributes(incident, "harm", "subject", "confidence", "requests_affected"),
         "summary": incident_sentence(diagnosis, incident),

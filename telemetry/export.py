@@ -39,7 +39,7 @@ def export(db: Db, scope: Scope, form: str, output: Path | None) -> None:
             if form == "hlog":
                 draft.write_text("".join(_hlog_lines(db, scope)))
             elif form == "run":
-                write_archive(db, scope.run_ids[0], draft)
+                write_archive(db, scope.run_ids, draft)
             else:
                 options = {"csv": "csv, HEADER", "jsonl": "json", "parquet": "parquet, COMPRESSION zstd"}[form]
                 columns = ", ".join(_column(name, kind, form) for name, kind in db.columns("requests").items())

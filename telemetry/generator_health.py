@@ -16,6 +16,8 @@ from telemetry.sql import GENERATOR_FAULT, WAITED_MS
 DOUBT_MS, DOUBT_SHARE_OF_TTFT = 5.0, 0.02
 # A send is late when our own loop held it for longer than both of these.
 LATE_MS, LATE_SHARE_OF_TTFT = 25.0, 0.05
+# A reply's end is in doubt when its server may have waited for us for more than this.
+END_DOUBT_SHARE_OF_LATENCY = 0.005
 BUSY_CPU_SHARE = 0.9
 
 _MOST_DOUBTFUL_SHARE, _MOST_LATE_SHARE, _MOST_BUSY_TICK_SHARE = 0.005, 0.02, 0.25
@@ -26,11 +28,13 @@ _GENERATOR_FAULTS = frozenset(GeneratorFault)
 SYMPTOMS_SQL = f"""count(*) AS requests,
     count(*) FILTER (doubt_ms > greatest({DOUBT_MS}, {DOUBT_SHARE_OF_TTFT} * {WAITED_MS})) AS doubtful_timings,
     count(*) FILTER (late_ms > greatest({LATE_MS}, {LATE_SHARE_OF_TTFT} * {WAITED_MS})) AS late_sends,
+    count(*) FILTER (end_doubt_ms > {END_DOUBT_SHARE_OF_LATENCY} * latency_ms) AS doubtful_ends,
     count(*) FILTER ({GENERATOR_FAULT}) AS own_failures"""
 
 
 class GeneratorLimit(Enum):
     READ_LATE = auto()
+    HELD_UP_SERVER = auto()
     SENT_LATE = auto()
     CPU = auto()
     FILES_OR_PORTS = auto()
@@ -45,25 +49,29 @@ class GeneratorHealth(msgspec.Struct):
     own_failures: int = 0
     ticks: int = 0
     busy_ticks: int = 0
+    doubtful_ends: int = 0
 
     def count(self, request: Request) -> None:
         waited_ms = (request.latency_ms or 0) if request.ttft_ms is None else request.ttft_ms
         self.requests += 1
         self.doubtful_timings += (request.doubt_ms or 0) > max(DOUBT_MS, DOUBT_SHARE_OF_TTFT * waited_ms)
         self.late_sends += (request.late_ms or 0) > max(LATE_MS, LATE_SHARE_OF_TTFT * waited_ms)
+        self.doubtful_ends += (request.end_doubt_ms or 0) > END_DOUBT_SHARE_OF_LATENCY * (request.latency_ms or 0)
         self.own_failures += request.error in _GENERATOR_FAULTS
 
     def add_requests_of(self, other: "GeneratorHealth") -> None:
         self.requests += other.requests
         self.doubtful_timings += other.doubtful_timings
+        self.doubtful_ends += other.doubtful_ends
         self.late_sends += other.late_sends
         self.own_failures += other.own_failures
 
     def limits(self) -> list[GeneratorLimit]:
         """Empty when the generator kept up."""
+        too_many_doubts = max(_FEWEST_REQUESTS, self.requests * _MOST_DOUBTFUL_SHARE)
         reached = {
-            GeneratorLimit.READ_LATE: self.doubtful_timings
-            >= max(_FEWEST_REQUESTS, self.requests * _MOST_DOUBTFUL_SHARE),
+            GeneratorLimit.READ_LATE: self.doubtful_timings >= too_many_doubts,
+            GeneratorLimit.HELD_UP_SERVER: self.doubtful_ends >= too_many_doubts,
             GeneratorLimit.SENT_LATE: self.late_sends >= max(_FEWEST_REQUESTS, self.requests * _MOST_LATE_SHARE),
             GeneratorLimit.CPU: self.busy_ticks >= max(_FEWEST_TICKS, self.ticks * _MOST_BUSY_TICK_SHARE),
             GeneratorLimit.FILES_OR_PORTS: self.own_failures > 0,

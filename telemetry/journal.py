@@ -21,8 +21,7 @@ import msgspec
 from telemetry.errors import BadInput, CannotMeasure
 from telemetry.records import Batch, Trimmed
 
-FORMAT = 1
-TRIMMED_FORMAT = 2
+FORMAT = 3
 MAIN = "main"  # the writer whose death ends the run
 SCRAPER = "scraper"
 ALERTS = "alerts"  # the writer that follows the others, and announces incidents
@@ -36,6 +35,10 @@ def journal_folder(store: Path) -> Path:
 
 def journal_path(store: Path, run_id: str, writer: str = MAIN) -> Path:
     return journal_folder(store) / journal_name(run_id, writer)
+
+
+def store_of(journal: Path) -> Path:
+    return journal.parent.with_suffix("")
 
 
 def journal_name(run_id: str, writer: str) -> str:
@@ -64,8 +67,13 @@ def loaded_offset(path: Path) -> int:
 
 
 def remove_journal(path: Path) -> None:
-    for suffix in (".loaded", ".new", ".jsonl"):
+    for suffix in (".loaded", ".new", ".behind", ".jsonl"):
         path.with_suffix(suffix).unlink(missing_ok=True)
+
+
+def is_behind(path: Path) -> bool:
+    """Whether its writer has rows that it cannot write. The mark is an empty file, which a full disk still takes."""
+    return path.with_suffix(".behind").exists()
 
 
 def is_live(path: Path) -> bool:
@@ -93,6 +101,7 @@ class JournalWriter:
         head = msgspec.json.encode(msgspec.structs.replace(first, format=FORMAT)) + b"\n"
         self._fd = self._publish(head)
         self.size = len(head)  # as an offset, so with what was trimmed
+        self.is_behind = False
         self._shift = 0  # an offset, less its place in the file
 
     def append(self, batch: Batch) -> None:
@@ -111,9 +120,15 @@ class JournalWriter:
                 raise self._failure(error) from None
             self.size += len(batch) + 1
 
+    def mark_behind(self, is_behind: bool) -> None:
+        if is_behind != self.is_behind:
+            self.is_behind, mark = is_behind, self.path.with_suffix(".behind")
+            with suppress(OSError):
+                mark.touch() if is_behind else mark.unlink()
+
     def replace_start(self, first: Batch, trimmed: Trimmed) -> None:
         """Put one line in place of the first `trimmed.size_bytes`, or raise and leave the file as it was."""
-        head = msgspec.json.encode(msgspec.structs.replace(first, format=TRIMMED_FORMAT, trimmed=trimmed)) + b"\n"
+        head = msgspec.json.encode(msgspec.structs.replace(first, format=FORMAT, trimmed=trimmed)) + b"\n"
         with self._lock:
             rest = os.pread(self._fd, self.size - trimmed.size_bytes, trimmed.size_bytes - self._shift)
             earlier_fd, self._fd = self._fd, self._publish(head + rest, sync=True)
@@ -162,6 +177,7 @@ class JournalReader:
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path
         self.offset = offset
+        self.format = FORMAT
         self.damaged_lines = 0
         self.torn_bytes = 0
 
@@ -193,9 +209,10 @@ class JournalReader:
 
     def _head(self, line: bytes) -> Batch | None:
         try:
-            version = msgspec.json.decode(line, type=_Head).format
-            if version <= TRIMMED_FORMAT:
-                return _decode(line) if version == TRIMMED_FORMAT else None
+            head = msgspec.json.decode(line, type=_Head)
+            self.format = head.format
+            if head.format <= FORMAT:
+                return _decode(line) if head.trimmed else None
         except (ValueError, RecursionError):
             return None
         raise BadInput(f"{self.path} was written by a newer tidegauge. Upgrade tidegauge to read it.")
@@ -203,3 +220,4 @@ class JournalReader:
 
 class _Head(msgspec.Struct):
     format: int = FORMAT
+    trimmed: Trimmed | None = None

@@ -5,6 +5,7 @@ needs no code in any of them. A metric that an SLO can name is defined twice ove
 function of one request for the live views, which have no store. A property test holds each pair equal.
 """
 
+import dataclasses
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -224,6 +225,7 @@ COMPARED_PERCENTILES = tuple(
     for timing in sorted(TIMINGS, key=lambda timing: timing is not LATENCY)
     for percent in timing.compared_percents
 )
+OF_MODEL = " of "  # between a metric's key and a model's name, in a night's values
 METRICS_BY_KEY: dict[str, Metric] = {metric.key: metric for metric in (*METRICS, *COMPARED_PERCENTILES)}
 
 
@@ -235,4 +237,7 @@ def cell_metric(key: str) -> Metric:
 
 
 def metric_of(key: str) -> Metric:
+    whole, _, model = key.partition(OF_MODEL)
+    if model and (metric := METRICS_BY_KEY.get(whole)):
+        return dataclasses.replace(metric, key=key, label=f"{metric.label} of {model}")
     return METRICS_BY_KEY.get(key) or cell_metric(key)

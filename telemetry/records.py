@@ -37,6 +37,9 @@ class Cancellation(StrEnum):
     BY_EITHER_SIDE = "broken off, by its client or by its replica"
 
 
+# A request that was cancelled for any other reason, or for none that is known, was its client's to end.
+CUT_OFF_REASONS = frozenset(Cancellation) - {Cancellation.ON_PURPOSE}
+
 NO_LIVE_UPSTREAMS = "no live upstreams"  # the `error` of a request that a proxy had no replica for
 REPLICA_UNREACHABLE = "the replica could not be reached"  # the same, for a proxy that does not say so with a 502
 
@@ -46,6 +49,11 @@ class GeneratorFault(StrEnum):
 
     NO_FILES = "the generator ran out of open files or buffers"
     NO_PORTS = "the generator ran out of local ports"
+    CUT_BY_RECORDER = "the recorder stopped before the reply had ended"
+
+
+# The `error` of a stream that the recorder cut when it had long been silent. That failure is the server's.
+HUNG_UNTIL_CUT = "the server was silent until the recorder stopped"
 
 
 class RunSource(StrEnum):
@@ -92,6 +100,7 @@ class EventCode(StrEnum):
     LOAD_CHANGED = "load_changed"  # in the web UI
     JOURNAL_DAMAGE = "journal_damage"
     RECORDS_DROPPED = "records_dropped"
+    RECORDS_HELD_BACK = "records_held_back"  # only for as long as a journal cannot be written
     PROXIED_SCRAPE = "proxied_scrape"
     REPLICA_ADDRESS = "replica_address"  # what a replica's host name resolved to
     UNREAD_POST = "unread_post"  # the recorder passed it on, and could not read it
@@ -100,7 +109,6 @@ class EventCode(StrEnum):
     SLO_FIRING = "slo_firing"
     ALERT_RESOLVED = "alert_resolved"
     # A proxy's
-    OTHER_REQUEST = "other_request"  # in older stores; the table `other_requests` has taken its place
     RATE_LIMITED = "rate_limited"
     METRICS_VIA_PROXY = "metrics_via_proxy"
     NO_LIVE_UPSTREAMS = "no_live_upstreams"
@@ -115,6 +123,7 @@ class EventCode(StrEnum):
     SERVER_STOPPING = "server_stopping"
     SERVER_DIED = "server_died"
     SERVER_ERROR = "server_error"  # it answered a request with a 5xx
+    ENGINE_SILENT = "engine_silent"  # it says that its engine does not answer, or it fails a health check
     # A host's
     HOST_SHUTDOWN = "host_shutdown"
     HOST_LAST_SEEN = "host_last_seen"  # the journal's last line before a boot
@@ -136,7 +145,8 @@ class EventCode(StrEnum):
     TEST_END = "test_end"
 
 
-GAP_CODES = (EventCode.WORKER_LOST, EventCode.JOURNAL_DAMAGE, EventCode.RECORDS_DROPPED)  # records are missing
+# Each says that records are missing.
+GAP_CODES = (EventCode.WORKER_LOST, EventCode.JOURNAL_DAMAGE, EventCode.RECORDS_DROPPED, EventCode.RECORDS_HELD_BACK)
 ALERT_CODES = (EventCode.INCIDENT_FIRING, EventCode.SLO_FIRING, EventCode.ALERT_RESOLVED)
 
 
@@ -173,6 +183,7 @@ class RunSettings(msgspec.Struct):
     notes: list[str] = []
     duration_s: float | None = None
     requests: int | None = None
+    keep_raw_s: float | None = None
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -197,10 +208,21 @@ class Run(Record):
     settings: dict[str, Any] | None = None
     tags: dict[str, str] | None = None
     server: dict[str, str] | None = None  # what it said of itself at the start
+    # Never stored. When a recording stands for its whole history, these are the ids of the runs before it.
+    continues: list[str] = []
 
     @property
     def known_settings(self) -> RunSettings:
         return msgspec.convert(self.settings or {}, RunSettings)
+
+    @property
+    def run_ids(self) -> tuple[str, ...]:
+        return self.run_id, *self.continues
+
+    @property
+    def reference(self) -> str:
+        """What finds it again."""
+        return self.title if self.continues else self.run_id
 
     @property
     def title(self) -> str:
@@ -261,6 +283,7 @@ class Request(Record):
     client: str | None = None  # see `privacy.py`
     client_request_id: str | None = None
     gap_doubt_ms: float | None = None  # how far out `max_gap_ms` may be, if some tokens were read together
+    end_doubt_ms: float | None = None  # how much too long `latency_ms` may be, if its server waited for us to read
 
     @property
     def has_read_prompt(self) -> bool:
@@ -462,12 +485,22 @@ class FpgaRollup(Record):
     connections: int | None = None
 
 
+# It rises when a struct that is stored as a result changes by more than a new field with a default. The migration that
+# goes with that rewrites the stored ones, as `store/unversioned_results.py` does.
+RESULT_VERSION = 1
+
+
 class Result(Record):
     """A verdict that cannot be worked out again from rows: a ceiling's step, or a night's figures."""
 
     ts: float
     kind: ResultKind
-    figures: dict[str, Any]
+    figures: dict[str, Any]  # a struct's fields
+    version: int | None = None
+
+    @classmethod
+    def of(cls, ts: float, kind: ResultKind, result: msgspec.Struct) -> "Result":
+        return cls(ts, kind, msgspec.to_builtins(result), RESULT_VERSION)
 
 
 class Trimmed(Record):
@@ -501,7 +534,12 @@ class Batch(Record):
     gpu_samples: list[GpuSample] = []
     gpu_processes: list[GpuProcess] = []
     trimmed: Trimmed | None = None  # only in a journal's first line
-    # Every request that has been open for a while, as if it were cut off now. It is for live alerts, and never stored.
+    # Every request that has been open for a while, as far as it has got. It is stored only for as long as it is open.
     ongoing: list[Request] | None = None
     # The same from a worker, which tells only of those that have begun to flow or fallen silent since it last did.
     progress: list[Request] = []
+
+    @property
+    def still_open(self) -> list[Request]:
+        """What it says of requests that have not ended. The last word on each counts."""
+        return [*self.opened, *self.progress, *(self.ongoing or ())]

@@ -1,11 +1,11 @@
 """What is reported of a run. None means unknown, and is never shown as zero. `docs/metrics.md` defines each figure.
 
-The store keeps some results as JSON, and `--json` prints them, so an enum's value is never changed, even where it reads
-as a phrase. Code compares the members, never their text.
+The store keeps some of these structs, so a field's name and an enum's value change only with a migration. The words for
+an enum are in `reports/documents/`.
 """
 
 from datetime import datetime
-from enum import StrEnum
+from enum import StrEnum, auto
 
 import msgspec
 from msgspec import Struct
@@ -13,7 +13,7 @@ from msgspec import Struct
 from telemetry.generator_health import GeneratorHealth
 from telemetry.metrics import ERROR_SHARE, LATENCY, STALLED_SHARE, TTFT
 from telemetry.records import Outcome, Run
-from telemetry.slo import Slo
+from telemetry.slo import Slo, parse_slo
 from telemetry.units import ratio
 
 
@@ -42,7 +42,7 @@ class Totals(Struct, kw_only=True):
     requests: int
     outcomes: dict[Outcome, int]  # the commonest first
     failed: int
-    unanswered: int | None = None  # among the failed; None in what an earlier release kept
+    unanswered: int | None = None  # among the failed
     stalled: int
     output_tokens: int | None
     prompt_tokens: int | None
@@ -102,19 +102,19 @@ class Burst(Struct):
 class FigureSource(StrEnum):
     """Where a figure comes from, when that is not simply the requests' own times."""
 
-    SERVICE_TIMES = "service times; debounce and network count as waiting"
-    REPLICA_GAUGES = "the replicas' own gauges, read once a second"
-    REPLICA_GAUGES_SELDOM = "the replicas' own gauges, read too seldom to show a brief peak"
-    SERVER_LOGS = "the servers' own logs, which have no counters"
-    REPLICA_COUNTERS = "each replica's own counters"
-    REQUEST_BACKENDS = "the requests' backend"
-    FPGA_QUEUE_DEPTH = "the server's own queue_depth, which stays 0 until more than 16 clients wait"
-    FPGA_GAUGE_BY_SECOND = "the server's own gauge, read once a second"
-    FPGA_GAUGE_BY_ROLLUP = "the server's own gauge, read once a rollup"
-    FPGA_VISITOR_COUNT = "the server's own count, which starts again at each restart"
-    FPGA_LOG = "its per-second log; tokens are summed from its rates"
-    FPGA_STATS = "between its first and last stats frames"
-    FPGA_ROLLUPS = "its rollups, which lose a window at a restart"
+    SERVICE_TIMES = auto()
+    REPLICA_GAUGES = auto()
+    REPLICA_GAUGES_SELDOM = auto()
+    SERVER_LOGS = auto()
+    REPLICA_COUNTERS = auto()
+    REQUEST_BACKENDS = auto()
+    FPGA_QUEUE_DEPTH = auto()
+    FPGA_GAUGE_BY_SECOND = auto()
+    FPGA_GAUGE_BY_ROLLUP = auto()
+    FPGA_VISITOR_COUNT = auto()
+    FPGA_LOG = auto()
+    FPGA_STATS = auto()
+    FPGA_ROLLUPS = auto()
 
 
 class PeakSources(Struct):
@@ -161,9 +161,12 @@ class CoarseGaps(Struct):
 
 
 class GeneratorFigures(Struct, kw_only=True):
-    """Of traffic that we did not generate, only `gaps` is known."""
+    """How well our own side did its work. Of traffic that we did not generate, only the first four are known."""
 
     gaps: list[str] = []  # the text of each event that says records are missing
+    interrupted: bool = False  # a run crashed, or could not go on
+    cut_replies: int = 0  # by a recorder that stopped
+    unrecorded_s: float = 0  # between one recording's end and the start of the next
     limited: bool | None = None
     health: GeneratorHealth | None = None
     late_p99_ms: float | None = None
@@ -214,8 +217,6 @@ class Prompts(Struct):
 
 
 class Replies(Struct):
-    """The defaults are for what an earlier release kept."""
-
     length_ratio_p50: float | None = None  # what came, over what was asked for
     length_was_forced: bool = False  # so a ratio other than 1 is the server's doing. Otherwise the length was a limit
     whole: int = 0  # not streamed
@@ -286,11 +287,22 @@ class Usage(Struct, kw_only=True):
     latency_p95_ms: float | None
 
 
+class ShortReplies(Struct):
+    """A spell in which replies were far shorter than their clients usually get."""
+
+    start: datetime
+    end: datetime
+    replica: str | None
+    requests: int  # the short ones
+
+
 class HiddenFailures(Struct):
     """Signs of failures that the count of failed requests lacks."""
 
     broken_off: int = 0  # streams whose proxy does not say which side ended them
     logged_by_servers: int = 0  # replies of 5xx in the servers' own logs, beyond the failures that were counted
+    unverified: int = 0  # ok only by a log that would show a dead stream as ok too
+    short_replies: list[ShortReplies] = []  # among those
 
 
 class Trend(StrEnum):
@@ -360,14 +372,17 @@ class Verdict(StrEnum):
 class SloReason(StrEnum):
     """Why an SLO's verdict is not simply its value against its limit."""
 
-    GENERATOR_LIMITED = "the generator was the limit"
-    NO_SAMPLES = "no samples"
-    NOT_MEASURED = "no request has a {metric}"
-    MOSTLY_UNMEASURED = "most requests have no {metric}"
-    FILLED_BY_FAILURES = "failed or unfinished requests fill the percentile"
-    HANGING = "requests were hanging at the stop"
-    RECORDS_MISSING = "records are missing"
-    UNANSWERED_NOW = "nothing is being answered now"  # only in a live view
+    GENERATOR_LIMITED = auto()
+    NO_SAMPLES = auto()
+    NOT_MEASURED = auto()
+    MOSTLY_UNMEASURED = auto()
+    FILLED_BY_FAILURES = auto()
+    HANGING = auto()
+    RECORDS_MISSING = auto()
+    TOO_FEW_SAMPLES = auto()
+    INTERRUPTED = auto()
+    FAILURES_HIDDEN = auto()
+    UNANSWERED_NOW = auto()  # only in a live view
 
 
 class SloCounts(Struct, kw_only=True):
@@ -398,15 +413,23 @@ class SloCounts(Struct, kw_only=True):
 
 
 class SloResult(Struct, kw_only=True):
-    slo: Slo
+    rule: str  # the SLO, as written
     verdict: Verdict
     reason: SloReason | None
     value: float | None  # None also where the percentile falls on a failure
     samples: int
     missed: int
-    few_samples: bool
     open_past_limit: int
     oldest_open_ms: float | None
+
+    @property
+    def slo(self) -> Slo:
+        return parse_slo(self.rule)
+
+    @property
+    def more_needed(self) -> int:
+        """How many more samples it would take to pass."""
+        return max(0, self.slo.fewest_samples - self.samples)
 
 
 class Goodput(Struct):

@@ -111,6 +111,7 @@ OUTPUT_TOKENS = _counter(
     "output_tokens_total",
     "vllm:generation_tokens_total",
     "llamacpp:tokens_predicted_total",
+    "sglang:realtime_tokens_total",  # its other count moves only when a request ends
     "sglang:generation_tokens_total",
 )
 PROMPT_TOKENS = _counter(
@@ -139,6 +140,7 @@ MEMORY_TOTAL = _of_host("memory_total_bytes", "node_memory_MemTotal_bytes")
 SWAP_FREE = _of_host("swap_free_bytes", "node_memory_SwapFree_bytes")
 SWAP_TOTAL = _of_host("swap_total_bytes", "node_memory_SwapTotal_bytes")
 HOST_BOOTED = _of_host("host_booted_s", "node_boot_time_seconds")
+LOGGED_TOKENS_PER_S = Signal(name="logged_tokens_per_s", kind=SignalKind.GAUGE, exporter_names=())  # in and out
 PHASES = ("queue", "prefill", "decode")  # where the time of a finished request went
 
 SIGNALS = (

@@ -1,5 +1,7 @@
 """Service-level objectives, as written on the command line."""
 
+import functools
+import math
 import re
 from dataclasses import dataclass
 
@@ -15,6 +17,8 @@ from telemetry.metrics import (
     Share,
     Timing,
 )
+from telemetry.records import Request
+from telemetry.sql import quote
 from telemetry.units import parse_duration_s
 
 _BY_NAME = {metric.slo_name: metric for metric in METRICS if metric.slo_name and isinstance(metric, Timing | Share)}
@@ -26,8 +30,10 @@ _OF_THE_WHOLE: dict[str, dict[str, Metric]] = {
     "valid_tool_calls": {"%": VALID_TOOL_CALLS},
 }
 _MAX_CHARS = 200
+FEWEST_SAMPLES = 20  # for a pass on any percentile or share
 _FORM = re.compile(
-    r"(?:(?P<kind>[\w-]+):)?(?P<metric>[a-z_]+)(?:\.(?P<stat>[\w.]+))?(?P<op>[<>]=?)(?P<number>\d*\.?\d+)(?P<unit>\D*)",
+    r"(?:model=(?P<model>[^<>]+):|(?P<kind>[\w-]+):)?"  # a model's name may hold colons, as Ollama's do
+    r"(?P<metric>[a-z_]+)(?:\.(?P<stat>[\w.]+))?(?P<op>[<>]=?)(?P<number>\d*\.?\d+)(?P<unit>\D*)",
     re.IGNORECASE | re.ASCII,
 )
 _EXAMPLES = "Write it like 'ttft.p95<500ms', 'tpot.p50<40ms', 'errors<1%' or 'throughput>100', in quotes."
@@ -42,6 +48,19 @@ class Slo:
     inclusive: bool
     kind: str | None = None
     is_floor: bool = False  # the value must be above the limit
+    model: str | None = None
+
+    @property
+    def is_narrowed(self) -> bool:
+        return bool(self.kind or self.model)
+
+    def is_about(self, request: Request) -> bool:
+        return self.kind in (None, request.kind) and self.model in (None, request.model)
+
+    @property
+    def is_about_sql(self) -> str:
+        parts = (("kind", self.kind), ("model", self.model))
+        return " AND ".join(f"{column} IS NOT DISTINCT FROM {quote(own)}" for column, own in parts if own) or "true"
 
     @property
     def is_of_each_request(self) -> bool:
@@ -51,7 +70,7 @@ class Slo:
     @property
     def is_in_counters(self) -> bool:
         """Whether the replicas' own counters can tell, where no request was seen."""
-        return self.metric in (OUTPUT_RATE, CACHED) and not self.kind
+        return self.metric in (OUTPUT_RATE, CACHED) and not self.is_narrowed
 
     @property
     def figure(self) -> str:
@@ -60,10 +79,24 @@ class Slo:
 
     @property
     def allowed_share(self) -> float:
-        """Of requests that may miss."""
-        if not self.is_of_each_request:
+        """Of the samples, the share that may miss."""
+        if isinstance(self.metric, Timing):
+            return 1 - self.percent / 100
+        if not self.counts_misses:
             return 0
-        return self.limit if isinstance(self.metric, Share) else 1 - self.percent / 100
+        return 1 - self.limit if self.is_floor else self.limit
+
+    @property
+    def counts_misses(self) -> bool:
+        """Whether each sample meets or misses it. Otherwise it is a sum, which one request measures as well as many."""
+        return self.metric not in (OUTPUT_RATE, GOODPUT_RATE, CACHED)
+
+    @property
+    def fewest_samples(self) -> int:
+        """What a pass needs: so many that a server which misses as often as is allowed would be expected to show it."""
+        if not self.counts_misses:
+            return 0
+        return max(FEWEST_SAMPLES, math.ceil(round(1 / self.allowed_share, 6)) if self.allowed_share else 0)
 
     def allows(self, value: float) -> bool:
         return self.inclusive if value == self.limit else (value > self.limit) == self.is_floor
@@ -72,6 +105,7 @@ class Slo:
         return f"{value} {'<=' if self.inclusive else '<'} {self.limit}"
 
 
+@functools.lru_cache(maxsize=256)
 def parse_slo(text: str) -> Slo:
     def wrong(why: str) -> BadInput:
         return BadInput(f"--slo '{text[:80]}': {why}")
@@ -85,7 +119,7 @@ def parse_slo(text: str) -> Slo:
         limit = float(form["number"]) / (100 if unit == "%" else 1)
         if stat or unit.lower() not in by_unit or (unit == "%" and limit > 1):
             raise wrong(f"write it like {' or '.join(repr(f'{metric}>90{unit}') for unit in list(by_unit)[:2])}.")
-        return Slo(form[0], by_unit[unit.lower()], 0, limit, inclusive, form["kind"], is_floor)
+        return Slo(form[0], by_unit[unit.lower()], 0, limit, inclusive, form["kind"], is_floor, form["model"])
     if metric not in _BY_NAME:
         raise wrong(f"there is no metric '{metric}'. {suggestion(metric, [*_BY_NAME, *_OF_THE_WHOLE])}")
     if is_floor:
@@ -103,4 +137,4 @@ def parse_slo(text: str) -> Slo:
         limit = round(parse_duration_s(form["number"] + unit, f"--slo '{text}'") * 1000, 6)
     if limit == 0 and not inclusive:
         raise wrong("nothing is below zero. Use <= instead of <.")
-    return Slo(form[0], _BY_NAME[metric], percent, limit, inclusive, form["kind"])
+    return Slo(form[0], _BY_NAME[metric], percent, limit, inclusive, form["kind"], model=form["model"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from telemetry.records import FAILURES, Cancellation, GeneratorFault, LogRole, Outcome
+from telemetry.records import CUT_OFF_REASONS, FAILURES, Cancellation, GeneratorFault, LogRole, Outcome
 
 
 def quote(text: object) -> str:
@@ -29,7 +29,13 @@ UNANSWERED = "(unanswered IS TRUE)"  # `store/unanswered.py` has the rule
 FAILED = f"({is_one_of('outcome', FAILURES)} OR {UNANSWERED})"
 ANSWERED_OR_FAILED = f"({is_one_of('outcome', (Outcome.OK, *FAILURES))} OR {UNANSWERED})"
 STALLED = f"outcome = 'cancelled' AND error = {quote(Cancellation.STALLED_AT_STOP)}"
+CUT_OFF = f"(outcome = 'cancelled' AND coalesce({is_one_of('error', sorted(CUT_OFF_REASONS))}, false))"
 GENERATOR_FAULT = f"coalesce({is_one_of('error', GeneratorFault)}, false)"
+SERVER_FAILED = f"({FAILED} AND NOT {GENERATOR_FAULT})"
+SERVICE = "concat((api IS NOT DISTINCT FROM 'embeddings')::INT, model)"  # a digit for the kind of API, then the model
+# A 502 has no backend, but its last attempt says which replica failed it, if any was left to try.
+_LAST_TRIED = "string_split(attempts, ', ')[-1]"
+REPLICA = f"coalesce(backend, if(contains({_LAST_TRIED}, ':'), {_LAST_TRIED}, NULL))"
 START_US = "epoch_us(sent_at)"
 END_US = "epoch_us(sent_at) + round(latency_ms * 1000)::BIGINT"
 LAST_SEEN_US = f"coalesce({END_US}, {START_US})"  # a combined log has no latency

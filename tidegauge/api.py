@@ -72,11 +72,12 @@ def report(
     slo: Sequence[str] = (),
     since: str | None = None,
     until: str | None = None,
+    model: str | None = None,
 ) -> dict[str, Any]:
     """A run's figures. Without `slo`, the run's own SLOs are judged."""
     from tidegauge.workflows.reporting import read_report
 
-    return _as_json(read_report(run, Path(store), slo, since, until)[0])
+    return _as_json(read_report(run, Path(store), slo, since, until, model=model)[0])
 
 
 def postmortem(
@@ -86,19 +87,22 @@ def postmortem(
     since: str | None = None,
     until: str | None = None,
     threshold: Sequence[str] = (),
+    model: str | None = None,
 ) -> dict[str, Any]:
     """What happened in a run, or (with `since` and no run) in a span of time across runs."""
     from tidegauge.workflows.judging import open_diagnosis
 
-    with open_diagnosis(run, Path(store), since, until, threshold) as diagnosis:
+    with open_diagnosis(run, Path(store), since, until, threshold, model) as diagnosis:
         return _as_json(diagnosis)
 
 
-def compare(a: str, b: str, store: str | Path = DEFAULT_STORE, *, min_change: float = MIN_CHANGE) -> dict[str, Any]:
+def compare(
+    a: str, b: str, store: str | Path = DEFAULT_STORE, *, min_change: float = MIN_CHANGE, model: str | None = None
+) -> dict[str, Any]:
     """The verdict is of `b` against `a`."""
     from tidegauge.workflows.judging import read_comparison
 
-    return _as_json(read_comparison(a, b, Path(store), min_change))
+    return _as_json(read_comparison(a, b, Path(store), min_change, model))
 
 
 def sql(query: str, store: str | Path = DEFAULT_STORE) -> list[dict[str, Any]]:

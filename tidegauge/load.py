@@ -54,3 +54,4 @@ class Load:
     max_pause: Duration | None = None
     locust_option: list[str] = field(default_factory=list)
     gpu: list[str] = field(default_factory=list)
+    model_map: list[str] = field(default_factory=list)

@@ -37,7 +37,7 @@ from telemetry.journal import journals_by_run
 from telemetry.moments import parse_span
 from telemetry.records import Run, RunStatus
 from telemetry.serving import Listener, until_stopped
-from telemetry.store.access import find_run, list_runs, reading, reading_run
+from telemetry.store.access import find_history, list_runs, reading, reading_run
 from telemetry.store.db import Db, in_memory
 from telemetry.store.turns import POLL_S
 
@@ -134,7 +134,7 @@ class Site:
 
     def _postmortem(self, request: web.Request) -> Page:
         with reading_run(self._store, request.match_info["run"]) as (db, run):
-            selection, url = _selection(request, run), run_url(run.run_id)
+            selection, url = _selection(request, run), run_url(run.reference)
             document = postmortem_document(diagnose(db, [run], selection.of(run)))
         document.back = [ALL_RUNS, Link(f"The run {run.title}", url + selection.query)]
         return Page(document, span_base=f"{url}?")
@@ -144,7 +144,7 @@ class Site:
             raise BadInput("Tick exactly two runs in the list to compare them.")
         is_swapped, query = "swap" in request.query, urlencode({"run": chosen}, doseq=True)
         with reading(self._store) as db:
-            runs = sorted((find_run(db, name) for name in chosen), key=lambda run: (run.began_s, run.created_at))
+            runs = sorted((find_history(db, name) for name in chosen), key=lambda run: (run.began_s, run.created_at))
             a, b = reversed(runs) if is_swapped else runs
             document = comparison_document(compare_runs(db, a, b))
         swap = Link("Swap A and B", f"/compare?{query}{'&swap=1' * (not is_swapped)}")

@@ -40,5 +40,5 @@ def ceilings_page(db: Db, recent: RecentDays) -> Page:
     for ceiling in sorted(latest.values(), key=lambda ceiling: -ceiling.run.began_s)[:_CHARTED_TARGETS]:
         blocks += [Heading(f"The latest on {ceiling.run.target}"), *simulated_label(ceiling.run.simulated)]
         blocks += [run_link(ceiling.run, "Its steps: "), *ceiling_charts({"": ceiling})]
-    note = "Headroom is over the busiest 30 s of the target's last day of recorded or imported traffic."
+    note = "Headroom is over the busiest 30 s in all of the target's recorded and imported traffic."
     return Page(Document("Ceilings", note, blocks), is_pending=recent.is_pending)

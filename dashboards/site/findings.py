@@ -14,9 +14,12 @@ from reports.documents.apart import apart_blocks
 from reports.documents.postmortem.accounts import doubt_words
 from reports.documents.postmortem.document import incident_texts, marks_of
 from reports.words import number
+from telemetry.figures.models import loaded_like
 from telemetry.figures.scope import Scope
+from telemetry.figures.windows import peak_requests_per_s
 from telemetry.records import Run, RunStatus
 from telemetry.store.db import Db
+from telemetry.store.kept import kept_report
 
 _MOST_KEPT, _MOST_TOLD = 200, 5
 _LEAST_LIFE_S, _LIFE_IN_COSTS = 15, 10  # of a live run's, so that they take a tenth of the time at most
@@ -52,16 +55,28 @@ def incidents_tile(found: list[Findings], href: str | None = None) -> Tile:
 class KeptFindings:
     def __init__(self) -> None:
         self._kept: OrderedDict[object, Findings] = OrderedDict()
+        self._peaks: dict[Scope, tuple[object, float]] = {}  # what it held then, and its peak
+
+    def peak_per_s(self, db: Db, run: Run, ceiling: Run) -> float:
+        """A run whose rows were all pruned still has the peak in its report."""
+        scope = loaded_like(db, Scope((run.run_id,)), ceiling)
+        is_live = run.status is RunStatus.RUNNING
+        state = time.monotonic() // _LEAST_LIFE_S if is_live else db.value(f"SELECT count(*) FROM {scope.requests}")
+        if scope not in self._peaks or self._peaks[scope][0] != state:
+            kept = kept_report(db, run.run_id)
+            peak_per_s = kept.figures.peaks.peak_requests_per_s if kept else peak_requests_per_s(db, scope)
+            self._peaks[scope] = state, peak_per_s or 0
+        return self._peaks[scope][1]
 
     def get(self, run: Run, key: object) -> Findings | None:
-        return self._kept.get((run.run_id, run.status, run.ended_at, key))
+        return self._kept.get((run.run_ids, run.status, run.ended_at, key))
 
     def find(self, db: Db, run: Run, scope: Scope, key: object, with_apart: bool = False) -> Findings:
         began_s, diagnosis = time.monotonic(), diagnose(db, [run], scope)
         since_s, until_s = scope.since_s or diagnosis.span_s[0], scope.until_s or diagnosis.span_s[1] + 1
         apart = list(apart_blocks(set_apart(diagnosis.context.traffic, since_s, until_s))) if with_apart else []
         life_s = max(_LEAST_LIFE_S, _LIFE_IN_COSTS * (time.monotonic() - began_s))
-        found = self._kept[run.run_id, run.status, run.ended_at, key] = Findings(
+        found = self._kept[run.run_ids, run.status, run.ended_at, key] = Findings(
             report=diagnosis.report,
             incidents=len(diagnosis.incidents),
             has_harm=any(incident.harm is not HarmKind.RISK for incident in diagnosis.incidents),

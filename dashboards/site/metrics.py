@@ -7,9 +7,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.core import Metric as MetricFamily
 from prometheus_client.registry import Collector
 
-from dashboards.live import LiveStats
 from dashboards.site.live_runs import LiveRuns
-from dashboards.tally import LIVE_TIMINGS, PERCENTS
+from reports.analysis.live import LiveStats
+from telemetry.live.tally import LIVE_TIMINGS, PERCENTS
 from telemetry.records import EventCode, Outcome
 from telemetry.signals import SIGNALS, Signal, SignalKind
 

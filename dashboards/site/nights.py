@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from dashboards.site.page import Page, job_url, run_url
-from reports.analysis.trends import TREND_NIGHTS, NightRecord, night_changes, settings_changes_s, stored_nights
+from reports.analysis.trends import TREND_NIGHTS, NightRecord, settings_changes_s, stored_nights
 from reports.blocks import Block, Document, Heading, Link, Table, Text, TonedText
 from reports.charts.results import trend_charts
-from reports.documents.night import change_sentences
+from reports.documents.night import night_news
 from reports.documents.phrases import TONES, simulated_label
 from reports.words import count, moment
 from telemetry.errors import BadInput
@@ -17,17 +17,12 @@ _DAY = "%Y-%m-%d %H:%M"
 _NEW_SETTINGS = "The job's settings changed, so it is not compared with earlier nights"
 
 
-def night_reason(night: NightRecord, nights: Sequence[NightRecord]) -> str:
-    """Earlier releases kept no reasons, so their changes are worked out again, by the default limits."""
-    if (news := night.news) is None and night.verdict is not Verdict.PASS:
-        earlier = [one for one in nights if one.name == night.name and one.key == night.key and one.ts < night.ts]
-        news = [*filter(None, [night.problem]), *change_sentences(night_changes(night.values, earlier))]
-        news = news or ["The reason was not kept. See its run"]
-    return " ".join(f"{line.removesuffix('.')}." for line in news or ())
+def night_reason(night: NightRecord) -> str:
+    return " ".join(f"{line.removesuffix('.')}." for line in night_news(night))
 
 
-def night_text(night: NightRecord, nights: Sequence[NightRecord]) -> Text:
-    text = f"{night.verdict.upper()} on {moment(night.ts, _DAY)}. {night_reason(night, nights)}"
+def night_text(night: NightRecord) -> Text:
+    text = f"{night.verdict.upper()} on {moment(night.ts, _DAY)}. {night_reason(night)}"
     return Text(text.strip(), TONES[night.verdict], f"Nightly {night.name}:", job_url(night.name))
 
 
@@ -49,7 +44,7 @@ def _job_blocks(nights: Sequence[NightRecord], most: int | None) -> Iterator[Blo
     shown, name, changes_s = nights[-(most or len(nights)) :], nights[-1].name, settings_changes_s(nights)
     yield Heading(name)
     yield from simulated_label(any(night.simulated for night in shown))
-    yield night_text(nights[-1], nights)
+    yield night_text(nights[-1])
     yield from trend_charts(shown)
     rows: list[list[str | Link]] = [
         [
@@ -57,7 +52,7 @@ def _job_blocks(nights: Sequence[NightRecord], most: int | None) -> Iterator[Blo
             TonedText(night.verdict, TONES[night.verdict]),
             f"{_NEW_SETTINGS}. " * (night.ts in changes_s)
             + "Accepted as the new baseline. " * night.reset
-            + night_reason(night, nights),
+            + night_reason(night),
         ]
         for night in reversed(shown)
     ]

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from dashboards.alarms import alarms
-from dashboards.live import LiveStats
 from dashboards.site.findings import OPEN_INCIDENT, Findings, incidents_tile
 from dashboards.site.nights import night_text
 from dashboards.site.page import job_url, run_url
 from dashboards.site.recent import RecentDays, last_seen_s, real_traffic
 from reports.analysis.capacity.stored import latest_ceiling
+from reports.analysis.live import LiveStats
 from reports.analysis.trends import NightRecord
 from reports.blocks import Block, Heading, Link, SpanText, Table, Text, Tile, Tiles
 from reports.documents.phrases import TONES
@@ -47,7 +47,7 @@ def _now_tile(stats: LiveStats) -> Tile:
         notes += [f"{number(stats.in_flight)} in flight"]
         notes += [f"{number(recent.outcomes[Outcome.OK])} ok and {number(recent.failed)} failed in 30 s"]
     tile = Tile("Now", "idle", "plain", ", ".join(notes), run_url(stats.run.run_id) if stats.run else None)
-    if stats.silence:
+    if stats.unserved:
         return replace(tile, value="not answering", tone="bad")
     if problems or recent.failed:
         return replace(tile, value="trouble", tone="bad" if "bad" in problems else "warn")
@@ -85,7 +85,7 @@ def overview_blocks(
     for target in (shown := list(dict.fromkeys([*live, *troubled, *list(by_target)[:_MOST_TARGETS], *last_nights]))):
         own = by_target.get(target, [])
         yield Heading(target + " (simulated)" * any(run.simulated for run in own))
-        yield from _target_blocks(db, own, last_nights.get(target, []), nights, now, recent)
+        yield from _target_blocks(db, own, last_nights.get(target, []), now, recent)
     if left := len(by_target.keys() - shown):
         yield from (Heading("Other targets"), Link(f"{count(left, 'older target')}: search all runs", "/runs"))
 
@@ -94,7 +94,6 @@ def _target_blocks(
     db: Db,
     runs: Sequence[Run],
     last_nights: Sequence[NightRecord],
-    nights: Sequence[NightRecord],
     now: Mapping[str, Live],
     recent: RecentDays,
 ) -> Iterator[Block]:
@@ -107,13 +106,13 @@ def _target_blocks(
     is_open = any(now[run.run_id].has_incident for run in runs if run.run_id in now)
     incidents = OPEN_INCIDENT if is_open else _incidents(days, len(searched), recent.is_pending)
     yield Tiles([_now(runs, now), incidents, _last_night(last_nights), room])
-    yield from (night_text(night, nights) for night in last_nights if night.verdict is not Verdict.PASS)
+    yield from (night_text(night) for night in last_nights if night.verdict is not Verdict.PASS)
     told = [(run, text) for run, day in days for text in day.texts]
     for run, text in sorted(told, key=lambda pair: pair[1].tone != "bad")[:_MOST_INCIDENTS]:
         assert isinstance(text.text, SpanText)
         href = f"{run_url(run.run_id)}?from={text.text.start_s}&to={text.text.end_s}"
         yield Text(str(text.text), text.tone, f"{run.title}, {moment(text.text.start_s, '%b %d')}:", href)
-    if real and (day := recent.of(real)) and (clients := day.report.figures.by_client):
+    if real and (day := recent.of(real[0])) and (clients := day.report.figures.by_client):
         heaviest = sorted(
             clients.items(), key=lambda pair: -((pair[1].prompt_tokens or 0) + (pair[1].output_tokens or 0))
         )

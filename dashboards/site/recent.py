@@ -1,4 +1,4 @@
-"""Each target's last day of traffic, for the front page and for headroom."""
+"""Each target's last day of traffic, for the front page, and its headroom."""
 
 import time
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from reports.words import UNKNOWN, number
 from telemetry.errors import CannotMeasure
 from telemetry.figures.scope import Scope
 from telemetry.records import Run, RunSource, RunStatus
+from telemetry.results import Peaks
 from telemetry.store.db import Db
 from telemetry.units import DAY_S
 
@@ -24,10 +25,10 @@ def last_seen_s(run: Run) -> float:
     return time.time() if run.status is RunStatus.RUNNING else run.ended_at or run.began_s
 
 
-def real_traffic(runs: Sequence[Run], target: str | None) -> Run | None:
-    """The latest run that saw users' own requests."""
+def real_traffic(runs: Sequence[Run], target: str | None) -> list[Run]:
+    """The runs that saw users' own requests, the latest first."""
     real = [run for run in runs if run.target == target and run.source in (RunSource.RECORD, RunSource.IMPORT)]
-    return max(real, key=last_seen_s, default=None)
+    return sorted(real, key=last_seen_s, reverse=True)
 
 
 @dataclass
@@ -60,20 +61,23 @@ class RecentDays:
         finally:
             self._spent_s += time.monotonic() - began_s
 
-    def headroom_tile(self, ceiling: Ceiling | None, real: Run | None) -> Tile:
+    def headroom_tile(self, ceiling: Ceiling | None, real: Sequence[Run]) -> Tile:
+        """Over the highest peak that the store knows of, so that a quiet hour does not raise it."""
         if not (ceiling and ceiling.level):
             return Tile("Headroom", UNKNOWN, note="no ceiling has been found")
         href = run_url(ceiling.run.run_id)
-        if not (real and (found := self.of(real))):
-            note = "being worked out" if real and self.is_pending else "no real traffic is stored for this target"
-            return Tile("Headroom", UNKNOWN, note=note, href=href)
-        at_slo = headroom(ceiling, found.report.figures.peaks).at_slo
+        if not real:
+            return Tile("Headroom", UNKNOWN, note="no real traffic is stored for this target", href=href)
+        peak_per_s, busiest = max(
+            ((self.kept.peak_per_s(self.db, run, ceiling.run), run) for run in real), key=lambda pair: pair[0]
+        )
+        at_slo = headroom(ceiling, Peaks(peak_requests_per_s=peak_per_s)).at_slo
         if not at_slo.times:
-            note = f"{real.title} has no request rate" if at_slo.requests_per_s else "the ceiling met no SLO"
+            note = f"{busiest.title} has no request rate" if at_slo.requests_per_s else "the ceiling met no SLO"
             return Tile("Headroom", UNKNOWN, note=note, href=href)
         times = f"{number(at_slo.times)} times"
         held = (
             f"{'at least ' * (not ceiling.is_exact)}{number(at_slo.requests_per_s)} {ceiling.run.scenario} requests/s"
         )
-        note = f"{held}, over a peak of {number(at_slo.peak_requests_per_s)} in the run {real.title}"
+        note = f"{held}, over a peak of {number(at_slo.peak_requests_per_s)} in the run {busiest.title}"
         return Tile("Headroom", times, "plain" if at_slo.times >= 1 else "bad", note, href)

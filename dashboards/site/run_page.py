@@ -1,18 +1,18 @@
 """A run's page, made of the reports' own queries, charts and blocks."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import msgspec
 
-from dashboards.live import LiveStats
 from dashboards.site.findings import OPEN_INCIDENT, Findings, KeptFindings, incidents_tile
 from dashboards.site.nights import night_text
 from dashboards.site.page import ALL_RUNS, SMALL_ROWS, Page, job_url, run_url
+from reports.analysis.live import LiveStats
 from reports.analysis.report import Report, run_report, with_results
-from reports.analysis.slo_verdict import while_unanswered, worst_of
+from reports.analysis.slo_verdict import without_pass, worst_of
 from reports.analysis.trends import NightRecord, stored_nights
-from reports.analysis.verdicts import judge_slos, own_slos
 from reports.blocks import Block, Document, Heading, Link, Table, Text, Tile, Tiles
 from reports.charts.panels import event_marks, run_charts
 from reports.documents.headlines import figure_tiles, verdict_tile
@@ -23,7 +23,8 @@ from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent, noted_events
 from telemetry.figures.totals import slowest_requests
 from telemetry.records import OBSERVED, Request, Run, RunSource, RunStatus
-from telemetry.results import Verdict
+from telemetry.results import SloReason, Verdict
+from telemetry.store.access import history_of
 from telemetry.store.db import Db
 from telemetry.units import utc
 
@@ -65,25 +66,21 @@ class Now:
     """What a live run's journal knows, and the store does not."""
 
     at_s: float
-    still_open: list[Request]
-    is_unanswered: bool
     has_incident: bool
     unheard: list[str]
     tiles: list[Tile]
 
     @classmethod
     def of(cls, stats: LiveStats) -> "Now":
-        silence, tiles = stats.silence, []
+        silence, tiles = stats.unserved, []
         if stats.run and stats.run.source is not RunSource.WATCH:
-            note = f"no output for {span(round(silence.lasting_s))}" if silence else ""
+            note = f"no output for {span(round(stats.now_s - silence.start_s))}" if silence else ""
             tiles.append(Tile("In flight now", number(stats.in_flight), "bad" if silence else "plain", note))
         if stats.run and stats.run.source not in OBSERVED:
             per_s = stats.per_s(stats.tallies()[0].output_tokens, recent=True)
             tiles.append(Tile("Tokens/s, last 30 s", number(per_s)))
         return cls(
             stats.now_s,
-            list(stats.open.as_if_cut(stats.now_s)),
-            bool(silence),
             stats.has_incident,
             list(stats.unheard_workers),
             tiles,
@@ -91,11 +88,12 @@ class Now:
 
 
 def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_findings: bool, now: Now | None) -> Page:
-    scope, url, is_live = selection.of(run), run_url(run.run_id), run.status is RunStatus.RUNNING
-    nights = stored_nights(db)
-    night = next((night for night in reversed(nights) if night.run_id == run.run_id), None)
+    scope, url, is_live = selection.of(run), run_url(run.reference), run.status is RunStatus.RUNNING
+    night = next((night for night in reversed(stored_nights(db)) if night.run_id == run.run_id), None)
     back = [ALL_RUNS, Link("Post-mortem" + " of this span" * bool(selection), f"{url}/postmortem{selection.query}")]
     back += [Link(f"Nights of {night.name}", job_url(night.name))] if night else []
+    if not run.continues and run.name and len(history_of(db, run)) > 1:
+        back.append(Link(f"All runs called {run.name}, as one", run_url(run.name)))
     back += [Link("Whole run", url)] * bool(selection)
     page = Page(Document(run.title, describe(run), [], back), span_base=f"{url}?", values={"selection": selection})
     page.refresh_s = _LIVE_REFRESH_S if is_live else None
@@ -113,13 +111,14 @@ def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_f
         found = kept.find(db, run, scope, selection, with_apart=bool(selection))
     page.is_pending = bool(recorded_s) and (not found or found.is_stale if is_live else not wants_findings)
     report = found.report if found and wants_findings and not is_live else _report(db, run, scope, found)
-    report = with_results(db, _with_open_requests(db, report, scope, now) if now else report, scope)
+    report = with_results(db, _without_passes(report) if now and now.unheard else report, scope)
     marks = [mark for mark in found.marks if mark.end_s] if found else []
     series = Series(db, scope, start_s, max(start_s, end_s), now.at_s if now else None)
 
     blocks = page.document.blocks
     blocks.append(Tiles(list(_tiles(report, found, now, None if selection else night, f"{url}/postmortem"))))
-    blocks += [night_text(night, nights)] if night and night.verdict is not Verdict.PASS else []
+    blocks += [night_text(night)] if night and night.verdict is not Verdict.PASS else []
+    report.present = None  # the banner above has it
     blocks += [*caveats(report), *(found.texts if found else ())]
     blocks += found.apart if found else []
     if results := list(result_blocks(report)):
@@ -151,16 +150,9 @@ def _report(db: Db, run: Run, scope: Scope, found: Findings | None) -> Report:
     return report
 
 
-def _with_open_requests(db: Db, report: Report, scope: Scope, now: Now) -> Report:
-    """Its SLOs as if the run ended now."""
-    db.execute("CREATE OR REPLACE TEMP TABLE open_now_requests AS FROM requests LIMIT 0")
-    db.insert("open_now_requests", report.run.run_id, now.still_open)
-    requests = f"""(FROM {scope.requests} UNION ALL FROM open_now_requests
-        WHERE {scope.where("requests")} AND request_id IN (SELECT request_id FROM open_requests))"""
-    generator = msgspec.structs.replace(report.figures.generator, gaps=[*report.figures.generator.gaps, *now.unheard])
-    slos = judge_slos(db, scope, own_slos(report.run), generator, requests)
-    is_unanswered = now.is_unanswered and (scope.until_s or now.at_s) >= now.at_s
-    return msgspec.structs.replace(report, slos=list(map(while_unanswered, slos)) if is_unanswered else slos)
+def _without_passes(report: Report) -> Report:
+    """A worker that is not heard has requests that nobody knows of."""
+    return msgspec.structs.replace(report, slos=[without_pass(slo, SloReason.RECORDS_MISSING) for slo in report.slos])
 
 
 def _tiles(
@@ -187,7 +179,9 @@ def _tiles(
 def _span_blocks(run: Run, selection: Selection) -> Iterator[Block]:
     yield Text(f"{selection.since or 'the start'} to {selection.until or 'the end'}.", label="Selected:")
     edges = (("--since", selection.since), ("--until", selection.until))
-    command = " ".join(["tidegauge report", run.run_id, *(f"{flag} {edge}" for flag, edge in edges if edge)])
+    command = " ".join(
+        ["tidegauge report", shlex.quote(run.reference), *(f"{flag} {edge}" for flag, edge in edges if edge)]
+    )
     yield Text(command, label="The same figures:")
 
 

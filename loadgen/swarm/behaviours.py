@@ -46,7 +46,7 @@ class SizedUser(OpenAIUser):
             text.lstrip(), asked_prompt_tokens=prompt_tokens, max_tokens=output_tokens, ignore_eos=True, **options
         )
         if answer.record.prompt_tokens:
-            self.worker_run.target.calibration.observe(pieces, answer.record.prompt_tokens, "usage")
+            self.about_model.calibration.observe(pieces, answer.record.prompt_tokens, "usage")
 
 
 class SyntheticUser(SizedUser):
@@ -63,7 +63,7 @@ class SyntheticUser(SizedUser):
             self.chat(prompt, max_tokens=output_tokens, ignore_eos=True, **options)
             return
         prompt_tokens = self._count(traffic.prompt_tokens or scenario.SYNTHETIC_PROMPT_TOKENS[ServerProtocol.OPENAI])
-        pieces = self.worker_run.target.calibration.prompt_pieces(prompt_tokens)
+        pieces = self.about_model.calibration.prompt_pieces(prompt_tokens)
         self.ask_sized(prose.prose(self.session_id, pieces), pieces, prompt_tokens, output_tokens, **options)
 
     def _count(self, size: Varying) -> int:
@@ -86,7 +86,7 @@ class ChatUser(OpenAIUser):
             tokens = draw_count(traffic.prompt_tokens or _TURN_TOKENS, random)
             limit = draw_count(traffic.output_tokens, random)
             if turn and history_tokens + tokens + limit > _CONTEXT_SHARE * (
-                self.worker_run.target.context_tokens or math.inf
+                self.about_model.context_tokens or math.inf
             ):
                 return  # as a chat page would start afresh
             said = random.choice(traffic.prompts) if traffic.prompts else self.text(tokens)
@@ -185,7 +185,7 @@ def _calibrate(user: OpenAIUser, messages: list[Message], answer: Answer, offers
     pieces = sum(prose.count_pieces(message["content"]) for message in messages)
     schema_tokens = len(msgspec.json.encode(offers)) // CHARS_PER_TOKEN
     if answer.record.prompt_tokens and schema_tokens < _MOST_SCHEMA_SHARE * pieces:
-        user.worker_run.target.calibration.observe(pieces, answer.record.prompt_tokens - schema_tokens, "usage")
+        user.about_model.calibration.observe(pieces, answer.record.prompt_tokens - schema_tokens, "usage")
 
 
 class RequesterUser(FpgaUser):
@@ -292,7 +292,11 @@ def user_class(traffic: scenario.Traffic, protocol: ServerProtocol, number: int)
     if isinstance(traffic, scenario.Agent):
         tools.prepare(traffic.tools)
     base = _USERS[type(traffic), protocol]
-    return type(f"{base.__name__}{number or ''}", (base,), {"traffic": traffic, "weight": traffic.weight})
+    return type(
+        f"{base.__name__}{number or ''}",
+        (base,),
+        {"traffic": traffic, "weight": traffic.weight, "model": traffic.model},
+    )
 
 
 def mix_class(kinds: list[type[RecordedUser]]) -> type[RecordedUser]:

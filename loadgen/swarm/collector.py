@@ -15,7 +15,7 @@ import msgspec
 from locust.rpc import Message
 from locust.runners import Runner
 
-from loadgen.plan import Assignment, Ended, Poll, Response, Start
+from loadgen.plan import Assignment, Ended, Poll, Response, Sender, Start
 from loadgen.swarm.worker import POLL, RESPONSE, VERSION
 from loadgen.traffic.arrivals import Stage
 from telemetry.errors import BadInput, CannotMeasure, TidegaugeError
@@ -167,11 +167,13 @@ class Collector:
             self._respond(worker, Response(now_s=monotonic(), assignment_version=self._assignment_version), name)
 
     def _on_poll(self, msg: Message, **_: Any) -> None:
-        poll, now_s, run = msgspec.msgpack.decode(msg.data, type=Poll), monotonic(), self.run
-        response = Response(now_s=now_s, poll_sent_s=poll.sent_s, assignment_version=self._assignment_version)
-        if poll.version != VERSION:
-            response.refusal = f"The master runs tidegauge {VERSION} and this worker {poll.version}. Install the same."
+        now_s, run = monotonic(), self.run
+        response = Response(now_s=now_s, assignment_version=self._assignment_version)
+        if (version := msgspec.msgpack.decode(msg.data, type=Sender).version) != VERSION:
+            response.refusal = f"The master runs tidegauge {VERSION} and this worker {version}. Install the same."
             return self._respond(WorkerState(msg.node_id, now_s), response, None)
+        poll = msgspec.msgpack.decode(msg.data, type=Poll)
+        response.poll_sent_s = poll.sent_s
         worker = self._workers.setdefault(poll.worker, WorkerState(msg.node_id, now_s))
         worker.heard_s, worker.synced = now_s, poll.synced
         if run and poll.worker in run.workers and poll.run_id == run.assignment.run_id:

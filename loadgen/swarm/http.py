@@ -8,7 +8,7 @@ import math
 import re
 from collections import defaultdict
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
@@ -37,10 +37,14 @@ class Encoded(NamedTuple):
 class HttpClient:
     """One for each worker and run, shared by its users."""
 
+    _latest: ClassVar["HttpClient | None"] = None
+
     @classmethod
     def of(cls, worker_run: WorkerRun) -> "HttpClient":
-        worker_run.http_client = worker_run.http_client or cls(worker_run)
-        return worker_run.http_client
+        """Its idle connections, and what it has learnt, outlast each request."""
+        if cls._latest is None or cls._latest.worker_run is not worker_run:
+            cls._latest = cls(worker_run)
+        return cls._latest
 
     def __init__(self, worker_run: WorkerRun) -> None:
         self.worker_run, target = worker_run, worker_run.target
@@ -52,7 +56,9 @@ class HttpClient:
         self._recent: defaultdict[object, RecentReplies] = defaultdict(RecentReplies)
 
     def _recent_like(self, record: Request) -> RecentReplies:
-        return self._recent[record.kind, record.api, record.forced_length, record.asked_output_tokens is None]
+        return self._recent[
+            record.kind, record.model, record.api, record.forced_length, record.asked_output_tokens is None
+        ]
 
     def _head(self, api: Api, is_stream: bool) -> bytes:
         if (api.name, is_stream) not in self._heads:

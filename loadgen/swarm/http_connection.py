@@ -162,8 +162,10 @@ class HttpConnection:
             self._reply.record.http_status = status
 
     def on_message_complete(self) -> None:
-        self._feed_reply(is_last=True)
+        arrivals = self._feed_reply(is_last=True)
         if self._reply and self._reply.record.http_status:
+            if self._pacer:
+                self._pacer.after_end(self._at_s, arrivals)
             self._reply.end(self._at_s)
             if self._parser.should_keep_alive() and self._reply.record.http_status == 200:
                 self.used = True

@@ -19,6 +19,7 @@ from loadgen import plan
 from loadgen.swarm.collector import ABANDONED_S, Collector
 from telemetry.errors import BadInput, TidegaugeError
 from telemetry.records import RunStatus
+from telemetry.service.spells import Present
 
 # Locust gives a worker up after 3 s and then stops the test. A cut link must outlast that.
 runners.HEARTBEAT_LIVENESS = int(ABANDONED_S)
@@ -65,6 +66,7 @@ class Master(runners.MasterRunner):
         self.server.socket.setsockopt(zmq.ROUTER_HANDOVER, 1)  # a worker may reconnect before we see it leave
         self.collector = Collector(self, trace_fd)
         self.answers: Queue[plan.Answer] = Queue()
+        self.present = Present()
         self.last_error: str | None = None
         self._watcher: gevent.Greenlet | None = None
 
@@ -115,6 +117,8 @@ class Master(runners.MasterRunner):
                 self.collector.worker_died(command.worker)
             case plan.Answer():
                 self.answers.put(command)
+            case plan.Judged():
+                self.present = command.present
 
     def _begin(self, start: plan.Start) -> None:
         try:
@@ -124,7 +128,7 @@ class Master(runners.MasterRunner):
             tell(plan.Ended(str(error), error.exit_code))
             return
         self.stats.clear_all()
-        self.last_error = None
+        self.last_error, self.present = None, Present()
         self.update_state(runners.STATE_RUNNING)
         self.environment.events.test_start.fire(environment=self.environment)
         self._watcher = gevent.spawn(self._await_end)

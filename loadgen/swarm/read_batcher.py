@@ -17,7 +17,7 @@ import socket
 from array import array
 from collections import deque
 from time import monotonic, time
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import gevent
 from gevent import monkey
@@ -25,13 +25,17 @@ from gevent import monkey
 from loadgen.read_pacing import BUSY_TOKENS_PER_S, LONGEST_WAIT_S, MOST_ARRIVALS, ROUND_S, TURN_S, Wait
 from loadgen.swarm.endpoint import KERNEL_STAMPS, SO_TIMESTAMPNS
 
-if TYPE_CHECKING:
-    from loadgen.swarm.transport import TimedSocket
-
 _BATCH_ABOVE_SOCKETS = 64  # with fewer, reading at once costs little
 _MOST_READS_IN_A_ROW = 12  # each may end a reply, whose user then sends again before the next turn
 _SLOTS = MOST_ARRIVALS + 1  # one more may come while a stream waits in the backlog
 _UNINTERRUPTED_S = 2e-5
+
+
+class Stream(Protocol):
+    is_urgent: bool
+
+    def read(self) -> None: ...
+    def read_immediately(self) -> None: ...
 
 
 class ReadBatcher:
@@ -44,7 +48,7 @@ class ReadBatcher:
         self.polled_s = self.polled_before_s = monotonic()
         self.coarseness_s = TURN_S  # the longest of the turns over which a stream may now be waiting
         self._longest_turns_s = deque([TURN_S], maxlen=math.ceil(LONGEST_WAIT_S / ROUND_S) + 1)  # in each round
-        self._batched: dict[int, TimedSocket] = {}
+        self._batched: dict[int, Stream] = {}
         # Each descriptor has its own slots. Flat arrays spare the loop several cache misses for each token.
         self._arrivals_s, self._next, self._last = array("d"), array("i"), array("i")
         self._put_off: dict[int, tuple[float, float, float]] = {}  # since when, until when, and what is a silence
@@ -79,7 +83,7 @@ class ReadBatcher:
         """About how long the loop has just been kept from its sockets."""
         return max(self._lag_s, monotonic() - self._due_s)
 
-    def add(self, fd: int, stream: "TimedSocket") -> None:
+    def add(self, fd: int, stream: Stream) -> None:
         if (missing := fd + 1 - len(self._next)) > 0:
             self._arrivals_s.extend(itertools.repeat(0, missing * _SLOTS))
             for slots in (self._next, self._last):

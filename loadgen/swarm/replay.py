@@ -100,7 +100,7 @@ class ReplayUser(SizedUser, Replaying):
             return self.take_turns(row.session, salt)
         if row.turns:
             return self._converse(row, salt)
-        calibration = self.worker_run.target.calibration
+        calibration = self.about_model.calibration
         pieces = calibration.prompt_pieces(row.prompt_tokens)
         parts = [] if row.block_ids else [prose.prose(self.session_id, pieces)]
         if row.block_ids:
@@ -132,6 +132,7 @@ class ReplayUser(SizedUser, Replaying):
                 self.think(due_s - self.lead_s - monotonic())
                 self.arrives_s = due_s
             self.keeps_replies = turn.number in echoed
+            self.model = self.worker_run.target.replayed_as.get(turn.model or "")
             answer = self._ask(turn, self._messages(turn, salt, replies))
             if self.keeps_replies and answer.ok:
                 replies[turn.number] = turn.output_tokens, answer.as_turn
@@ -140,7 +141,7 @@ class ReplayUser(SizedUser, Replaying):
         gevent.joinall(subagents)
 
     def _messages(self, turn: Turn, salt: str, replies: dict[int, tuple[int, Message]]) -> list[Message]:
-        calibration = self.worker_run.target.calibration
+        calibration = self.about_model.calibration
         messages: list[Message] = []
         texts: list[str] = []
         tokens = pieces = 0
@@ -172,10 +173,11 @@ class ReplayUser(SizedUser, Replaying):
             ignore_eos=True,
             cancel_after_tokens=turn.cancel_after_tokens or math.inf,
             cancel_after_s=turn.cancel_after_s or math.inf,
-            **{"model": turn.model} if turn.model else {},
         )
-        if len(messages) == 1 and answer.record.prompt_tokens and not turn.model:
-            target.calibration.observe(prose.count_pieces(messages[0]["content"]), answer.record.prompt_tokens, "usage")
+        if len(messages) == 1 and answer.record.prompt_tokens and (not turn.api or api_named(turn.api).generates):
+            self.about_model.calibration.observe(
+                prose.count_pieces(messages[0]["content"]), answer.record.prompt_tokens, "usage"
+            )
         return answer
 
     def _start_subagent(self, turns: list[Turn], salt: str, number: int) -> gevent.Greenlet:

@@ -4,6 +4,7 @@ Bytes are stamped when they arrive, not when Python gets to them, so our own bac
 server. That also makes it safe to read late, which `read_batcher.py` does for streams that are past their first token.
 """
 
+import contextlib
 import fcntl
 import mmap
 import socket
@@ -18,7 +19,7 @@ import gevent
 from gevent.socket import wait_read
 
 from loadgen.read_pacing import AT_ONCE, FIRST_IN_TURN, ONE_TURN, TURN_S, Wait
-from loadgen.swarm.endpoint import Endpoint, describe_failure
+from loadgen.swarm.endpoint import KERNEL_STAMPS, Endpoint, describe_failure
 from loadgen.swarm.read_batcher import read_batcher
 
 _READ_BYTES = 1 << 16
@@ -220,8 +221,18 @@ class TimedSocket:
             self._unsent.clear()  # the reader will find why, perhaps after an answer such as 413
         if not self._unsent:
             self._writer.stop()
+            self._acknowledge_promptly()
         elif not self._writer.active:
             self._writer.start(self._flush)
+
+    def _acknowledge_promptly(self) -> None:
+        """Linux takes a send that soon follows a read for a dialogue, and then delays acknowledgements by 40 ms.
+
+        A server with Nagle's algorithm on holds its next bytes for that long, and our delay would pass for its own.
+        """
+        if KERNEL_STAMPS:
+            with contextlib.suppress(OSError):  # the reader will find why
+                self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
     def peer_left_unread(self) -> bool:
         """Whether the peer closed without reading what we last wrote. TCP then resets, or does not acknowledge."""

@@ -19,6 +19,7 @@ from loadgen.swarm.http import HttpClient
 from loadgen.swarm.http_connection import Patience
 from loadgen.swarm.websocket import FpgaSocket, Refused
 from loadgen.swarm.worker_run import WorkerRun
+from loadgen.target import OtherModel, Target
 from loadgen.traffic.prose import prose
 from telemetry.records import FAILURES, REFUSED_SOCKET, Cancellation, Outcome, Request, ServerProtocol
 from telemetry.wire.api import Prompt
@@ -131,11 +132,16 @@ class OpenAIUser(RecordedUser):
     abstract = True
     protocol = ServerProtocol.OPENAI
     keeps_replies = True
+    model: str | None = None  # by default, the target's
+
+    @property
+    def about_model(self) -> Target | OtherModel:
+        return self.worker_run.target.about(self.model)
 
     def text(self, tokens: float, shared_as: str | None = None) -> str:
         """Filler of about this many tokens: new each time, or the same for all who share its name."""
         key = f"{self.worker_run.salt}/{shared_as}" if shared_as else self.worker_run.new_id("t")
-        return prose(key, self.worker_run.target.calibration.pieces(tokens)).lstrip()
+        return prose(key, self.about_model.calibration.pieces(tokens)).lstrip()
 
     def chat(
         self,
@@ -156,7 +162,7 @@ class OpenAIUser(RecordedUser):
         worker_run, client = self.worker_run, HttpClient.of(self.worker_run)
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         prompt = Prompt(
-            model=worker_run.target.model,
+            model=self.model or worker_run.target.model,
             messages=messages,
             max_tokens=fields.pop("max_tokens", None),
             tools=fields.pop("tools", None),

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from time import monotonic, process_time
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import msgspec
 from locust.env import Environment
@@ -18,9 +18,6 @@ from telemetry.records import FAILURES, Batch, Cancellation, Connection, LoadMod
 from telemetry.units import to_ms
 from telemetry.wire.fpga import StatsFilter
 from telemetry.wire.reply import Reply
-
-if TYPE_CHECKING:
-    from loadgen.swarm.http import HttpClient
 
 STALLED_AFTER_S = 1.0
 _MOST_TOLD_AT_ONCE = 200  # so that a freeze of thousands of streams does not stall this loop
@@ -49,7 +46,6 @@ class WorkerRun:
         self.out_of_work = False
         self.open: dict[str, Reply] = {}
         self.sockets: set[Socket] = set()
-        self.http_client: HttpClient | None = None  # its idle connections, and what it has learnt, outlast each request
         self.stats_filter = StatsFilter()
         self.start_s = assignment.start_s - skew_s()
         self.stop_s = self.start_s + (self.plan.duration_s or math.inf)

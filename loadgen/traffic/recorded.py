@@ -73,6 +73,7 @@ class RecordedReader:
         self._numbers = itertools.count()
         self._blocks: OrderedDict[tuple[int, str], _Block] = OrderedDict()
         self._last: tuple[_Prompt, list[str]] | None = None
+        self.models: dict[str, bool] = {}  # and whether each generates
         self.unsized = self.unhashed = self.unfinished = 0
 
     def rows(self, requests: Iterable[Stored]) -> Rows:
@@ -96,7 +97,9 @@ class RecordedReader:
         turn = Turn(number=number, parts=self._parts(request, number), output_tokens=max(1, got), kind=request.kind)
         turn.api, turn.stream = request.api, request.streamed is not False
         generates = not request.api or api_named(request.api).generates
-        turn.model = None if generates else request.model
+        turn.model = request.model
+        if request.model:
+            self.models[request.model] = generates
         is_guessed = request.is_ok and generates and not got and not request.asked_output_tokens
         self.unsized += (is_guessed and self._protocol is ServerProtocol.OPENAI) or not (
             request.prompt_tokens or request.prefix_hashes

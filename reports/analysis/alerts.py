@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from reports.analysis.diagnosis.codes import FindingCode, HarmKind
-from telemetry.results import SloResult, Verdict
+from reports.analysis.slo_verdict import ENOUGH_MISSES
+from telemetry.results import SloReason, SloResult, Verdict
+from telemetry.service.spells import WHOLE, Lane
 
 SLO_CAUSE = "slo"
 _NEAR_S = 10  # sightings this close are one
@@ -22,7 +24,6 @@ _CONFIRMED_AFTER_S = {HarmKind.ERRORS: 1, HarmKind.SLOW: 4, HarmKind.RISK: 6}
 _GONE_AFTER_S = {HarmKind.OUTAGE: 8, HarmKind.STALL: 10, HarmKind.ERRORS: 15, HarmKind.SLOW: 30, HarmKind.RISK: 15}
 _SLO_CONFIRMED_AFTER_S, _SLO_GONE_AFTER_S = 2, 10
 _RELAPSE_S, _MOST_DOUBLINGS = 600, 4  # each relapse doubles the wait
-_FEWEST_MISSES = 3  # of an SLO whose window is too small for its percentile
 _RESTARTS = {FindingCode.RESTART.value, FindingCode.RESTART_LOOP.value}
 _DENIES_SERVICE = (HarmKind.OUTAGE, HarmKind.STALL, HarmKind.ERRORS)
 
@@ -43,6 +44,7 @@ class Sighting:
     subject: str | None
     sentence: str
     denied_until_s: float | None = None  # what follows is only slow
+    service: Lane = WHOLE
 
     def is_told_by(self, resolved_s: float) -> bool:
         """The backlog of an outage is worked off slowly, which is no news unless it goes on."""
@@ -70,7 +72,12 @@ class Alert:
             )
         else:
             is_alike = HarmKind.RISK not in (own.harm, seen.harm) or abs(seen.start_s - self.start_s) <= 3 * _NEAR_S
-        return is_alike and seen.start_s <= self.end_s + _NEAR_S and self.start_s <= seen.end_s + _NEAR_S
+        return (
+            is_alike
+            and _are_of_one_model(own, seen)
+            and seen.start_s <= self.end_s + _NEAR_S
+            and self.start_s <= seen.end_s + _NEAR_S
+        )
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,13 @@ class Announcement:
 
 
 def is_missed(result: SloResult) -> bool:
-    return result.verdict is Verdict.FAIL and not (result.few_samples and result.missed < _FEWEST_MISSES)
+    """A window is judged all day long, so one or two misses in a small one wake nobody."""
+    return result.verdict is Verdict.FAIL and (not result.more_needed or result.missed >= ENOUGH_MISSES)
+
+
+def is_met_again(result: SloResult) -> bool:
+    """Light traffic never fills a window enough to pass, so there it is enough that requests came and none missed."""
+    return result.verdict is Verdict.PASS or (result.reason is SloReason.TOO_FEW_SAMPLES and not result.missed)
 
 
 @dataclass
@@ -91,6 +104,11 @@ class Alerts:
     @property
     def open(self) -> list[Alert]:
         return [alert for alert in self._alerts if alert.told and alert.resolved_s is None]
+
+    @property
+    def remembers_any(self) -> bool:
+        """Whether any that was told is still open, or so lately over that its incident could be found again."""
+        return any(alert.told for alert in self._alerts)
 
     @property
     def is_changing(self) -> bool:
@@ -155,8 +173,14 @@ class Alerts:
         if told := alert.told:
             is_new_outage = harm is HarmKind.OUTAGE and told.harm is not harm
             is_new_outage &= alert.latest.start_s > told.end_s + _NEAR_S
-            return is_new_outage or (harm in _DENIES_SERVICE and told.harm not in _DENIES_SERVICE)
+            has_spread = harm in _DENIES_SERVICE and not told.service.contains(alert.latest.service)
+            return is_new_outage or has_spread or (harm in _DENIES_SERVICE and told.harm not in _DENIES_SERVICE)
         return now_s - alert.seen_from_s >= (_CONFIRMED_AFTER_S.get(harm, 0) if harm else _SLO_CONFIRMED_AFTER_S)
+
+
+def _are_of_one_model(first: Sighting, second: Sighting) -> bool:
+    """One model's open alert must not keep another's outage from being told."""
+    return first.service.contains(second.service) or second.service.contains(first.service)
 
 
 def _is_held_by(alert: Alert, sighting: Sighting) -> bool:
@@ -164,4 +188,10 @@ def _is_held_by(alert: Alert, sighting: Sighting) -> bool:
     own = alert.latest
     is_same_fault = (own.harm, own.cause, own.subject) == (sighting.harm, sighting.cause, sighting.subject)
     is_same_sort = is_same_fault or {own.harm, sighting.harm}.isdisjoint((None, HarmKind.RISK))
-    return alert.resolved_s is None and bool(alert.told) and is_same_sort and sighting.end_s >= alert.start_s
+    return (
+        alert.resolved_s is None
+        and bool(alert.told)
+        and is_same_sort
+        and _are_of_one_model(own, sighting)
+        and sighting.end_s >= alert.start_s
+    )

@@ -18,7 +18,7 @@ from reports.analysis.statistics import t_quantile
 from telemetry.figures.generator import generator_figures
 from telemetry.figures.scope import Scope
 from telemetry.grid import CONTEXT, MEASURED, GridPlan, Trial
-from telemetry.records import FAILURES, Outcome, Request, ResultKind, Run
+from telemetry.records import FAILURES, Outcome, Request, ResultKind, Run, RunStatus
 from telemetry.results import Verdict
 from telemetry.store.db import Db
 from telemetry.store.kept import results_of
@@ -107,7 +107,8 @@ class Grid(Struct, kw_only=True):
 
     @property
     def verdict(self) -> Verdict:
-        return Verdict.PASS if self.is_whole and not self.generator_limited else Verdict.UNKNOWN
+        is_sound = not self.generator_limited and self.run.status is not RunStatus.INTERRUPTED
+        return Verdict.PASS if self.is_whole and is_sound else Verdict.UNKNOWN
 
     def row_name(self, test: str, cell: Cell, with_users: bool = True) -> str:
         """As llama-benchy has it. `test` is pp, tg or ttft."""
@@ -162,8 +163,8 @@ def _first_token_s(request: Request) -> float:
 
 
 def stored_grid(db: Db, run: Run) -> Grid:
-    if kept := results_of(db, ResultKind.GRID, run.run_id):
-        return msgspec.structs.replace(msgspec.convert(kept[-1].figures, Grid), run=run)
+    if kept := results_of(db, run.run_id, ResultKind.GRID, Grid):
+        return msgspec.structs.replace(kept[-1], run=run)
     settings, scope = run.settings or {}, Scope((run.run_id,))
     plan, sessions = msgspec.convert(settings["grid"], GridPlan), defaultdict(list)
     for request in db.structs(

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum, StrEnum, auto
 from statistics import fmean
@@ -23,24 +23,28 @@ from reports.analysis.trends import (
     NightChange,
     NightRecord,
     baseline_of,
+    has_regressed,
     night_changes,
 )
 from reports.analysis.verdicts import RunProblem
-from telemetry.errors import BadInput
+from telemetry.figures import totals as figure_totals
+from telemetry.figures.models import services
+from telemetry.figures.scope import Scope
 from telemetry.metrics import (
     CEILING,
     COMPARED_PERCENTILES,
     ERROR_SHARE,
     EXPECTED_TOOL,
+    OF_MODEL,
     OUTPUT_RATE,
     REQUEST_SHARES,
     STALLED_SHARE,
     VALID_TOOL_CALLS,
-    metric_of,
 )
 from telemetry.records import OBSERVED, LoadModel
 from telemetry.results import SloResult, Usage, Verdict
-from telemetry.store.kept import slo_result_from_json
+from telemetry.slo import FEWEST_SAMPLES
+from telemetry.store.db import Db
 
 # A run that met one of these measured a server that was not all there, so it must not become a baseline.
 _SPOILS_A_RUN = (FindingCode.OUTAGE, FindingCode.RESTART_LOOP)
@@ -92,7 +96,8 @@ class JobResult(msgspec.Struct, kw_only=True):
     unit: LoadModel | None = None
     values: dict[str, int | float] = {}
     slos: list[SloResult] = []
-    incidents: list[FindingCode] = []
+    incidents: list[FindingCode] = []  # each one's cause
+    harms: list[HarmKind] = []  # and what it did to users
     summaries: list[str] = []  # the post-mortem's sentence for each of the worst incidents
     postmortem: str | None = None  # the file's name
     changes: list[NightChange] = []
@@ -103,14 +108,6 @@ class JobResult(msgspec.Struct, kw_only=True):
     server: dict[str, str] = {}  # as in a NightRecord
     server_changes: dict[str, tuple[str, str]] | None = None  # since the baseline's last night. None: unknown
 
-    @property
-    def has_regressed(self) -> bool:
-        return _has_regressed(self.changes)
-
-
-def _has_regressed(changes: Sequence[NightChange]) -> bool:
-    return any(change.verdict in (ChangeVerdict.WORSE, ChangeVerdict.CREEPING) for change in changes)
-
 
 class Night(msgspec.Struct, kw_only=True):
     verdict: Verdict
@@ -118,6 +115,13 @@ class Night(msgspec.Struct, kw_only=True):
     config: str
     folder: str
     results: list[JobResult]
+
+
+class IndexedNight(msgspec.Struct):
+    """As much of a night's `nightly.json` as the index of all nights reads."""
+
+    verdict: Verdict
+    started: datetime
 
 
 def history_key(name: str, kind: JobKind, workload: object) -> str:
@@ -141,15 +145,6 @@ def judge_report_job(report: Report, incidents: Sequence[Incident]) -> JobVerdic
     return JobVerdict(verdict, next(iter(judged.problems), None), values)
 
 
-def incident_code(incident: Incident) -> FindingCode:
-    """Its cause. Scripts look for `outage` in a night's list, so a plain restart does not take that one's place."""
-    is_outage = incident.harm is HarmKind.OUTAGE and incident.cause.code not in (
-        FindingCode.ROTATION,
-        FindingCode.RESTART_LOOP,
-    )
-    return FindingCode.OUTAGE if is_outage else incident.cause.code
-
-
 def _followed_values(report: Report) -> dict[str, int | float]:
     totals, agents = report.figures.totals, report.figures.agents
     values: dict[str, float | None] = {
@@ -162,8 +157,19 @@ def _followed_values(report: Report) -> dict[str, int | float]:
         values[STALLED_SHARE.key] = totals.stalled_share
     if report.run.known_settings.load_model is LoadModel.USERS:  # elsewhere, throughput follows the demand
         values[OUTPUT_RATE.key] = totals.output_tokens_per_s
-    in_order = sorted(values, key=lambda key: metric_of(key).is_detail)  # scripts may read the others by their place
-    return {key: value for key in in_order if (value := values[key]) is not None}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def values_by_model(db: Db, scope: Scope) -> dict[str, float]:
+    """The times of each model that had enough requests, where there are several."""
+    values: dict[str, float] = {}
+    for name, service in (found if len(found := services(db, scope)) > 1 else {}).items():
+        timings = figure_totals.totals(db, replace(scope, service=service.key)).timings
+        for metric in COMPARED_PERCENTILES:
+            own = timings[metric.timing.key]
+            if own.count >= FEWEST_SAMPLES and (value := own.at(metric.percent)) is not None:
+                values[f"{metric.key}{OF_MODEL}{name}"] = value
+    return values
 
 
 def judge_ceiling_job(ceiling: Ceiling) -> JobVerdict:
@@ -204,7 +210,7 @@ def against_history(
     key = job.key or (own[-1].key if own else None)  # with the server down, it joins the nights before it
     earlier = [night for night in own if night.key in (key, None)]
     found = [] if accept else night_changes(job.values, earlier, min_change, min_change_ms)
-    verdict, baseline = Verdict.FAIL if _has_regressed(found) else job.verdict, baseline_of(earlier)
+    verdict, baseline = Verdict.FAIL if has_regressed(found) else job.verdict, baseline_of(earlier)
     # A creep is judged against the baseline's first nights.
     has_crept = any(change.verdict is ChangeVerdict.CREEPING for change in found)
     server_changes = changed_facts(baseline[0 if has_crept else -1].server, job.server) if baseline else None
@@ -226,6 +232,11 @@ def against_history(
         run_id=job.run_id,
         problem=job.problem,
         server=job.server,
+        unmet_slos=[result for result in job.slos if result.verdict is not Verdict.PASS],
+        changes=[change for change in found if change.verdict is not ChangeVerdict.SAME],
+        server_changes=server_changes,
+        incidents=job.incidents,
+        remarks=job.summaries,
     )
     return msgspec.structs.replace(
         job,
@@ -235,28 +246,3 @@ def against_history(
         baseline_state=state if job.key else None,
         trend=[*earlier[-TREND_NIGHTS:], tonight],
     )
-
-
-def news_from_json(text: bytes) -> Night:
-    """An earlier night's `nightly.json`, as far as it says what changed. Raises ValueError."""
-    kept = msgspec.json.decode(text)
-    try:
-        jobs = [
-            JobResult(
-                name=job["name"],
-                kind=JobKind(job["kind"]),
-                verdict=Verdict(job["verdict"]),
-                problem=job["problem"],
-                slos=list(map(slo_result_from_json, job["slos"])),
-                incidents=list(map(FindingCode, job["incidents"])),
-                summaries=msgspec.convert(job.get("summaries", []), list[str]),
-                postmortem=job["postmortem"],
-                changes=msgspec.convert(job["changes"], list[NightChange]),
-                server_changes=msgspec.convert(job.get("server_changes"), dict[str, tuple[str, str]] | None),
-            )
-            for job in kept["results"]
-        ]
-        verdict, started = Verdict(kept["verdict"]), datetime.fromisoformat(kept["started"])
-        return Night(verdict=verdict, started=started, config=kept["config"], folder=kept["folder"], results=jobs)
-    except (KeyError, TypeError, BadInput) as error:
-        raise ValueError(error) from None

@@ -1,5 +1,7 @@
 """A run's figures, with the verdicts on them."""
 
+import math
+import time
 from collections.abc import Sequence
 
 import msgspec
@@ -7,19 +9,23 @@ import msgspec
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.capacity.stored import stored_ceiling
 from reports.analysis.grid import Grid, stored_grid
-from reports.analysis.slo_verdict import worst_of
-from reports.analysis.verdicts import RunVerdict, judge_run, judge_slos, own_slos
+from reports.analysis.slo_verdict import while_unanswered
+from reports.analysis.verdicts import RunVerdict, judge_rows, judge_run, judge_slos, own_slos
 from telemetry.errors import CannotMeasure
-from telemetry.figures.generator import generator_figures
-from telemetry.figures.scope import Scope
+from telemetry.figures.scope import Scope, pruned_before_s
 from telemetry.figures.slos import goodput
 from telemetry.figures.summary import summarize
-from telemetry.figures.totals import outcome_counts
-from telemetry.records import Run, RunSource
+from telemetry.records import Run, RunSource, RunStatus
 from telemetry.results import Figures, Goodput, OutcomeCounts, SloReason, SloResult, Verdict
+from telemetry.service.open_requests import as_if_cut
+from telemetry.service.requests import with_open
+from telemetry.service.spells import Present
+from telemetry.service.timeline import timeline_of
 from telemetry.slo import Slo
 from telemetry.store.db import Db
-from telemetry.store.kept import pruning_of
+from telemetry.store.kept import kept_report
+
+_LATELY_S, _SEARCHED_S = 60, 3600  # a span that ends so lately is about the present, which is sought so far back
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -33,31 +39,38 @@ class Report(msgspec.Struct, kw_only=True):
     is_kept_copy: bool = False  # all of the rows are gone, and this was kept in their place
     store_error: str | None = None  # why it comes from the run's journal
     run_error: str | None = None  # why the run broke off, if it has only just done so
+    model: str | None = None  # if only its requests count
+    present: Present | None = None  # if it is still going
     ceiling: Ceiling | None = None
     grid: Grid | None = None
 
     @property
-    def slo_verdict(self) -> Verdict | None:
-        return worst_of(result.verdict for result in self.slos)
+    def verdict(self) -> Verdict | None:
+        """The run's, if any SLO was asked of it."""
+        return self.run_verdict.verdict if self.slos else None
 
     @property
     def run_verdict(self) -> RunVerdict:
         totals = self.figures.totals
         counts = OutcomeCounts(totals.requests, totals.ok, totals.failed, totals.stalled)
-        return judge_run(self.run, counts, self.figures.generator, self.slos)
+        return judge_run(
+            self.run, counts, self.figures.generator, self.figures.hidden_failures.short_replies, self.slos
+        )
 
 
-def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = (), with_peaks: bool = True) -> Report:
+def run_report(
+    db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = (), with_peaks: bool = True, with_present: bool = True
+) -> Report:
     """Without `slos`, the run's own are judged."""
-    pruning = pruning_of(db, run.run_id)
-    if pruning and (kept := pruning.report) and scope.run_ids == (run.run_id,):
+    if scope.run_ids == (run.run_id,) and (kept := kept_report(db, run.run_id)):
         if slos or scope != Scope.of(run):
             raise CannotMeasure(f"The rows of {run.run_id} were pruned. Only its plain report is left.")
-        return Report(
-            run=run, figures=kept.figures, slos=kept.slos, goodput=kept.goodput, notes=kept.notes, is_kept_copy=True
-        )
+        return Report(run=run, **msgspec.structs.asdict(kept), is_kept_copy=True)
     slos, figures = slos or own_slos(run), summarize(db, scope, with_peaks=with_peaks)
     warmup, results = Scope(scope.run_ids, None, Scope.of(run).since_s), judge_slos(db, scope, slos, figures.generator)
+    present = None
+    if run.status is RunStatus.RUNNING and with_present and (scope.until_s or math.inf) >= time.time() - _LATELY_S:
+        present, results = _as_if_it_ended_now(db, scope, slos, figures)
     good = goodput(db, scope, slos, figures.totals.duration_s) if slos else None
     unmeasured = (SloReason.NOT_MEASURED, SloReason.MOSTLY_UNMEASURED)
     if any(result.reason in unmeasured for result in results if result.slo.is_of_each_request):
@@ -69,9 +82,21 @@ def run_report(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = (), with_pe
         goodput=good,
         notes=run.known_settings.notes,
         warmup_requests=db.value(f"SELECT count(*) FROM {warmup.requests}") if run.known_settings.warmup_s else None,
-        pruned_before_s=pruning.before_s if pruning and (scope.since_s or 0) < pruning.before_s else None,
+        pruned_before_s=pruned_before_s(db, scope),
         store_error=db.unavailable,
+        model=scope.model,
+        present=present,
     )
+
+
+def _as_if_it_ended_now(db: Db, scope: Scope, slos: Sequence[Slo], figures: Figures) -> tuple[Present, list[SloResult]]:
+    """Figures of ended requests stand still when the server hangs, so the open ones count too."""
+    now_s = time.time()
+    timeline = timeline_of(db, scope.within(now_s - _SEARCHED_S, None), is_live=True)
+    present = timeline.present(now_s)
+    cut = [as_if_cut(request, 0, request.request_id in present.hanging) for request in timeline.requests.still_open]
+    results = judge_slos(db, scope, slos, figures.generator, with_open(db, scope.requests, cut))
+    return present, list(map(while_unanswered, results)) if present.unserved else results
 
 
 def report_with_ceiling(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = ()) -> Report:
@@ -90,8 +115,6 @@ def with_results(db: Db, report: Report, scope: Scope) -> Report:
 
 def stored_run_verdict(db: Db, run: Run) -> RunVerdict:
     """A whole run's `run_verdict`, without the cost of its report."""
-    if (pruning := pruning_of(db, run.run_id)) and pruning.report:
+    if kept_report(db, run.run_id):
         return run_report(db, run, Scope.of(run)).run_verdict
-    scope = Scope.of(run)
-    generator = generator_figures(db, scope)
-    return judge_run(run, outcome_counts(db, scope), generator, judge_slos(db, scope, own_slos(run), generator))
+    return judge_rows(db, run, Scope.of(run), own_slos(run))

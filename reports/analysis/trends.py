@@ -13,10 +13,11 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from reports.analysis.compare.verdict import ChangeVerdict
+from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.statistics import t_quantile
-from telemetry.metrics import TPOT, Metric, Unit, metric_of
+from telemetry.metrics import OF_MODEL, TPOT, Metric, Unit, metric_of
 from telemetry.records import LoadModel, ResultKind
-from telemetry.results import Verdict
+from telemetry.results import SloResult, Verdict
 from telemetry.store.db import Db
 
 MIN_NIGHTLY_CHANGE, MIN_NIGHTLY_CHANGE_MS = 0.10, 10.0
@@ -29,6 +30,16 @@ _CONFIDENCE = 0.998  # each of several metrics, every night
 _MEDIAN_VARIANCE = 1.57  # a median's, over a mean's, for normal noise
 _FREEDOM_A_STEP, _LEAST_FREEDOM = 0.7, 4  # neighbouring steps share a night, so they are not independent
 _LEAST_VALUE = 1e-3  # so that zero has a logarithm
+
+
+class NightChange(msgspec.Struct, kw_only=True):
+    metric: str  # its key
+    value: float
+    baseline: float
+    change: float
+    limit: float
+    nights: int
+    verdict: ChangeVerdict
 
 
 class NightRecord(msgspec.Struct, kw_only=True):
@@ -46,17 +57,20 @@ class NightRecord(msgspec.Struct, kw_only=True):
     run_id: str | None = None
     problem: str | None = None  # why it could not pass
     server: dict[str, str] = {}  # what it said of itself, with the model and the run's tags
-    news: list[str] | None = None  # what its report said had changed. None in earlier releases
+    # What was new that night
+    unmet_slos: list[SloResult] = []
+    changes: list[NightChange] = []  # those beyond the noise
+    server_changes: dict[str, tuple[str, str]] | None = None  # since the baseline's last night. None: unknown
+    incidents: list[FindingCode] = []
+    remarks: list[str] = []  # the post-mortem's sentences, which cannot be made again once the rows are pruned
+
+    @property
+    def has_regressed(self) -> bool:
+        return has_regressed(self.changes)
 
 
-class NightChange(msgspec.Struct, kw_only=True):
-    metric: str  # its key
-    value: float
-    baseline: float
-    change: float
-    limit: float
-    nights: int
-    verdict: ChangeVerdict
+def has_regressed(changes: Sequence[NightChange]) -> bool:
+    return any(change.verdict in (ChangeVerdict.WORSE, ChangeVerdict.CREEPING) for change in changes)
 
 
 def stored_nights(db: Db) -> list[NightRecord]:
@@ -65,7 +79,7 @@ def stored_nights(db: Db) -> list[NightRecord]:
         "SELECT figures, r.run_id FROM results LEFT JOIN runs r USING (run_id) WHERE kind = ? ORDER BY ts",
         ResultKind.NIGHT,
     )
-    # The store knows the run of a night from an earlier release too, and whether that run has been deleted.
+    # Only the store knows whether a night's run has been deleted since.
     return [
         msgspec.structs.replace(msgspec.json.decode(figures, type=NightRecord), run_id=run_id)
         for figures, run_id in rows
@@ -92,7 +106,9 @@ def night_changes(
 ) -> list[NightChange]:
     baseline = baseline_of(history)
     earlier = {key: [night.values[key] for night in baseline if key in night.values] for key in values}
-    metrics = [metric_of(key) for key in values if earlier[key]]
+    # A change in the mix of models is not a slower server, so each model's own figure stands in for the whole's.
+    by_model = {key.partition(OF_MODEL)[0] for key in values if OF_MODEL in key}
+    metrics = [metric_of(key) for key in values if earlier[key] and key not in by_model]
     return [_judge(m, values[m.key], earlier[m.key], min_change, _floor(m, min_change_ms)) for m in metrics]
 
 

@@ -5,11 +5,14 @@ from enum import StrEnum
 
 import msgspec
 
-from reports.analysis.slo_verdict import judge_counts, worst_of
+from reports.analysis.slo_verdict import judge_counts, without_pass, worst_of
+from telemetry.figures.generator import generator_figures
+from telemetry.figures.hidden import short_replies
 from telemetry.figures.scope import Scope
 from telemetry.figures.slos import count_for_slo, count_for_whole
+from telemetry.figures.totals import outcome_counts
 from telemetry.records import OBSERVED, Run, RunStatus
-from telemetry.results import GeneratorFigures, OutcomeCounts, SloCounts, SloResult, Verdict
+from telemetry.results import GeneratorFigures, OutcomeCounts, ShortReplies, SloCounts, SloReason, SloResult, Verdict
 from telemetry.slo import Slo, parse_slo
 from telemetry.store.db import Db
 
@@ -18,6 +21,8 @@ class RunProblem(StrEnum):
     """What keeps a run from passing, whatever its SLOs say."""
 
     INTERRUPTED = "interrupted"
+    RECORDS_MISSING = "records_missing"
+    FAILURES_HIDDEN = "failures_hidden"
     GENERATOR_LIMITED = "generator_limited"
     NONE_SUCCEEDED = "none_succeeded"
     MOSTLY_FAILED = "mostly_failed"
@@ -28,8 +33,10 @@ class RunVerdict(msgspec.Struct):
     problems: list[RunProblem]
 
     @property
-    def measured_nothing(self) -> bool:
-        return RunProblem.INTERRUPTED in self.problems or RunProblem.NONE_SUCCEEDED in self.problems
+    def is_broken(self) -> bool:
+        return not {RunProblem.INTERRUPTED, RunProblem.RECORDS_MISSING, RunProblem.NONE_SUCCEEDED}.isdisjoint(
+            self.problems
+        )
 
 
 def own_slos(run: Run) -> list[Slo]:
@@ -51,14 +58,27 @@ def judge_slos(
             return count_for_slo(db, requests or scope.requests, slo)
         return count_for_whole(db, scope, slo, slos)
 
-    return [judge_counts(slo, count(slo), generator.limited, bool(generator.gaps)) for slo in slos]
+    results = [judge_counts(slo, count(slo), generator.limited, bool(generator.gaps)) for slo in slos]
+    if generator.interrupted:
+        return [without_pass(result, SloReason.INTERRUPTED) for result in results]
+    if results and short_replies(db, scope):
+        return [without_pass(result, SloReason.FAILURES_HIDDEN) for result in results]
+    return results
 
 
-def judge_run(run: Run, counts: OutcomeCounts, generator: GeneratorFigures, slos: Sequence[SloResult]) -> RunVerdict:
+def judge_run(
+    run: Run,
+    counts: OutcomeCounts,
+    generator: GeneratorFigures,
+    short: Sequence[ShortReplies],
+    slos: Sequence[SloResult],
+) -> RunVerdict:
     """A missed SLO fails a run. Otherwise any problem makes it unknown, and it passes only by meeting SLOs."""
     is_our_load = run.source not in OBSERVED
     found = {
-        RunProblem.INTERRUPTED: is_our_load and run.status is RunStatus.INTERRUPTED,
+        RunProblem.INTERRUPTED: generator.interrupted or run.status is RunStatus.INTERRUPTED,
+        RunProblem.RECORDS_MISSING: generator.gaps,
+        RunProblem.FAILURES_HIDDEN: short,
         RunProblem.GENERATOR_LIMITED: generator.limited,
         RunProblem.NONE_SUCCEEDED: not counts.ok and (is_our_load or counts.requests),
         RunProblem.MOSTLY_FAILED: is_our_load and 0 < counts.ok < counts.failed + counts.stalled,
@@ -66,3 +86,10 @@ def judge_run(run: Run, counts: OutcomeCounts, generator: GeneratorFigures, slos
     problems = [problem for problem, is_found in found.items() if is_found]
     verdicts = [result.verdict for result in slos] + [Verdict.UNKNOWN for _ in problems]
     return RunVerdict(worst_of(verdicts), problems)
+
+
+def judge_rows(db: Db, run: Run, scope: Scope, slos: Sequence[Slo]) -> RunVerdict:
+    """The verdict that a report would give, without the cost of its figures."""
+    generator = generator_figures(db, scope)
+    results = judge_slos(db, scope, slos, generator)
+    return judge_run(run, outcome_counts(db, scope), generator, short_replies(db, scope), results)

@@ -16,4 +16,4 @@ def alert_text(run: Run, announcement: Announcement) -> str:
     if announcement.state is AlertState.FIRING:
         return f"FIRING on {where}: {alert.latest.sentence}"
     after = f"RESOLVED on {where}, after {span(round(alert.end_s - alert.start_s))}"
-    return f"{after}: {alert.latest.sentence if alert.latest.harm else f'{alert.latest.subject} is met again.'}"
+    return f"{after}: {alert.latest.sentence if alert.latest.harm else f'{alert.latest.subject} is no longer missed.'}"

@@ -2,13 +2,41 @@
 
 from collections.abc import Iterator
 
-from reports.analysis.capacity.results import Ceiling, Headroom, Level, Step, StepReason
+from reports.analysis.capacity.results import Ceiling, Headroom, Level, NoAdvice, SearchEnd, Step, StepReason
 from reports.blocks import Block, Document, Heading, Table, Text
 from reports.charts.results import ceiling_charts
 from reports.documents.phrases import describe, missing_records, simulated_label, slo_reason
 from reports.words import UNKNOWN, count, ms, number, percent
-from telemetry.records import LoadModel
+from telemetry.records import LoadModel, RunStatus
 from telemetry.results import Verdict
+
+_STEP_REASONS = {
+    StepReason.GENERATOR_LIMITED: "the generator was the limit",
+    StepReason.RECORDS_MISSING: "records are missing",
+    StepReason.SUSTAINED_ERRORS: "sustained errors",
+    StepReason.HUNG: "requests hung",
+    StepReason.GROWING_QUEUE: "the queue was still growing",
+    StepReason.TOO_SHORT: "too short",
+}
+SEARCH_ENDS = {
+    SearchEnd.LAST_STEP: "the last of the steps",
+    SearchEnd.CONFIRMED: "confirmed",
+    SearchEnd.CAP: "the cap",
+    SearchEnd.THROUGHPUT_LEVELLED: "throughput stopped growing",
+    SearchEnd.NO_LEVEL_PASSED: "no level met the SLO",
+    SearchEnd.SUSTAINED_ERRORS: "sustained errors",
+    SearchEnd.HUNG: "a step in which requests hung",
+    SearchEnd.NO_OUTPUT: "a step in which nothing came back",
+    SearchEnd.GENERATOR: "the generator",
+    SearchEnd.SLO_UNKNOWN: "an SLO that could not be judged",
+    SearchEnd.TOO_MANY_STEPS: "too many steps",
+    SearchEnd.INTERRUPT: "an interrupt",
+}
+_NO_ADVICE = {
+    NoAdvice.NONE_PASSED: "no step passed",
+    NoAdvice.STILL_RISING: "throughput was still rising at the highest level, so try higher ones",
+    NoAdvice.NEXT_UNJUDGED: "the level above the best that passed has no verdict, so it may be better still",
+}
 
 
 def ceiling_document(ceiling: Ceiling) -> Document:
@@ -33,6 +61,9 @@ def ceiling_headline(ceiling: Ceiling) -> str:
         return f"The server hung at {load_words(hung.level, ceiling.unit)}.{held}"
     if ceiling.verdict is Verdict.FAIL:
         return "No level met the SLO."
+    if ceiling.run.status is RunStatus.INTERRUPTED:
+        held = f" It had held {load_words(ceiling.level, ceiling.unit)}." if ceiling.level else ""
+        return f"The ceiling is unknown: the run was interrupted.{held}"
     if ceiling.verdict is Verdict.UNKNOWN:
         return "The ceiling is unknown: no step gave a sound verdict."
     if ceiling.slo_level and ceiling.first_failing and not ceiling.is_exact:
@@ -72,10 +103,10 @@ def _facts(ceiling: Ceiling) -> Iterator[list[str]]:
         f"past {load_words(ceiling.falls_after, unit)}" if ceiling.falls_after else "not seen",
     ]
     advice = f"{ceiling.concurrency_per_replica} per replica, counting {count(ceiling.replicas or 1, 'replica')}"
-    yield ["Recommended concurrency", advice if ceiling.concurrency_per_replica else UNKNOWN]
+    yield ["Recommended concurrency", f"{UNKNOWN}: {_NO_ADVICE[ceiling.no_advice]}" if ceiling.no_advice else advice]
     if ceiling.headroom:
         yield from headroom_rows(ceiling, ceiling.headroom)
-    yield ["Ended by", ceiling.ended_by]
+    yield ["Ended by", SEARCH_ENDS[ceiling.ended_by]]
 
 
 def headroom_rows(ceiling: Ceiling, headroom: Headroom) -> list[list[str]]:
@@ -101,7 +132,7 @@ def step_gaps(step: Step) -> list[str]:
 def step_reason(step: Step) -> str | None:
     """Why it did not pass."""
     if step.reason or step.verdict is Verdict.PASS:
-        return step.reason
+        return step.reason and _STEP_REASONS[step.reason]
     deciding = [result for result in step.slos if result.verdict is step.verdict]
     return (
         ", ".join(result.slo.text for result in deciding) if step.verdict is Verdict.FAIL else slo_reason(deciding[0])

@@ -7,18 +7,28 @@ from collections.abc import Iterator
 from reports.analysis.compare.changes import CONFIDENCE, Change
 from reports.analysis.compare.runs import Comparison
 from reports.analysis.compare.verdict import ChangeVerdict
+from reports.analysis.verdicts import RunProblem
 from reports.blocks import Block, Document, Heading, Table, Text, TonedText
 from reports.charts.results import ceiling_charts, change_charts, grid_charts
 from reports.documents.ceiling import ceiling_headline, load_words
 from reports.documents.grid import grid_warnings
 from reports.documents.phrases import TONES, change_words, simulated_label, value_words
 from reports.words import listed, moment, percent
+from telemetry.results import Verdict
 
 _SENTENCES = {
     ChangeVerdict.WORSE: "B is worse than A",
     ChangeVerdict.BETTER: "B is better than A",
     ChangeVerdict.SAME: "No difference that matters between A and B",
     ChangeVerdict.UNKNOWN: "Unknown: the data cannot tell whether B differs from A",
+}
+_PROBLEMS = {
+    RunProblem.INTERRUPTED: "was interrupted, so it did not measure what was planned",
+    RunProblem.RECORDS_MISSING: "has records missing, so its figures are of only part of its traffic",
+    RunProblem.FAILURES_HIDDEN: "had a spell of short replies, so it may have dead streams that count as ok",
+    RunProblem.GENERATOR_LIMITED: "was generator-limited, so its figures are not the server's",
+    RunProblem.NONE_SUCCEEDED: "had no request that succeeded",
+    RunProblem.MOSTLY_FAILED: "had more requests that failed or hung than succeeded",
 }
 _MOST_SETTING_CHARS, _MOST_NAMED = 200, 8
 
@@ -27,7 +37,7 @@ def comparison_document(comparison: Comparison) -> Document:
     a, b, verdict = comparison.a, comparison.b, comparison.verdict
     has_changed = verdict in (ChangeVerdict.WORSE, ChangeVerdict.BETTER)
     labels = [change.metric.label for change in comparison.changes if change.verdict is verdict]
-    for kind, found in comparison.by_kind.items():
+    for kind, found in (*comparison.by_kind.items(), *comparison.by_model.items()):
         labels += [f"{change.metric.label} of {kind}" for change in found if change.verdict is verdict]
     deciding = ", ".join(labels[:_MOST_NAMED]) + f" and {len(labels) - _MOST_NAMED} more" * (len(labels) > _MOST_NAMED)
     blocks: list[Block] = [
@@ -48,8 +58,9 @@ def comparison_document(comparison: Comparison) -> Document:
         blocks += grid_charts(dict(zip("AB", comparison.grids, strict=True)))
     else:
         blocks += change_charts(comparison.changes)
-    if by_kind := [[kind, *_change_row(change)] for kind, found in comparison.by_kind.items() for change in found]:
-        blocks += [Heading("By kind"), Table(["kind", *header], by_kind)]
+    for part, by_part in (("kind", comparison.by_kind), ("model", comparison.by_model)):
+        if part_rows := [[name, *_change_row(change)] for name, found in by_part.items() for change in found]:
+            blocks += [Heading(f"By {part}"), Table([part, *header], part_rows)]
     blocks += _server_blocks(comparison)
     if differing := comparison.settings_that_differ:
         settings = [row for key, pair in differing.items() for row in _setting_rows(key, *pair)]
@@ -69,6 +80,8 @@ def _server_blocks(comparison: Comparison) -> Iterator[Block]:
 
 
 def comparison_warnings(comparison: Comparison) -> Iterator[str]:
+    if comparison.has_mix_changed:
+        yield "The mix of models changed, so times are judged for each model, and not for the whole."
     if workload := comparison.workload_differences:
         yield f"The workloads differ ({listed(workload)}), so a change may come from the traffic, not the server."
     if comparison.slos_differ:
@@ -80,8 +93,10 @@ def comparison_warnings(comparison: Comparison) -> Iterator[str]:
         yield from (f"{name}: {warning}" for warning in grid_warnings(grid))
     for name in itertools.compress("AB", comparison.pruned):
         yield f"Rows of run {name} were pruned, so what happened in them is unknown."
-    for name in itertools.compress("AB", comparison.limited):
-        yield f"Run {name} was generator-limited, so its figures are not the server's."
+    for name, own in zip("AB", comparison.own_verdicts, strict=True):
+        yield from (f"Run {name} {_PROBLEMS[problem]}." for problem in own.problems)
+        if own.verdict is Verdict.FAIL:
+            yield f"Run {name} missed an SLO of its own, as its report shows."
 
 
 def compared_at(comparison: Comparison) -> str | None:

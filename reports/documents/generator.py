@@ -11,6 +11,11 @@ def _reason(limit: GeneratorLimit, health: GeneratorHealth) -> str:
     match limit:
         case GeneratorLimit.READ_LATE:
             return f"{health.doubtful_timings:,} of {health.requests:,} first tokens were read too late to time"
+        case GeneratorLimit.HELD_UP_SERVER:
+            return (
+                f"{health.doubtful_ends:,} of {health.requests:,} replies may have ended late, since the server holds "
+                "bytes until we read (Nagle's algorithm), which took a while to show (a --warmup leaves that out)"
+            )
         case GeneratorLimit.SENT_LATE:
             return f"{health.late_sends:,} of {health.requests:,} requests were sent over {LATE_MS:g} ms late"
         case GeneratorLimit.CPU:

@@ -1,13 +1,14 @@
 """A night's results: as a document, and in the index of all nights."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.compare.verdict import ChangeVerdict
-from reports.analysis.nights import BaselineState, JobProblem, JobResult, Night
+from reports.analysis.nights import BaselineState, IndexedNight, JobProblem, JobResult, Night
 from reports.analysis.report import Report
-from reports.analysis.trends import NightChange
+from reports.analysis.trends import NightChange, NightRecord
 from reports.analysis.verdicts import RunProblem
 from reports.blocks import Block, Bullets, Document, Heading, Link, Table, Text
 from reports.charts.results import trend_charts
@@ -20,6 +21,7 @@ from reports.words import count, listed, moment, number, span
 from telemetry.metrics import Metric, metric_of
 from telemetry.records import OBSERVED
 from telemetry.results import Verdict
+from telemetry.units import utc
 
 _MOST_INDEX_CHARS = 300
 BASELINE_NOTES = {
@@ -30,6 +32,8 @@ BASELINE_NOTES = {
 _HEADLINE_VERBS = {Verdict.FAIL: "failed", Verdict.UNKNOWN: "could not be measured", Verdict.PASS: "passed"}
 _PROBLEMS: dict[RunProblem | JobProblem, str] = {
     RunProblem.INTERRUPTED: "The run broke off before its end.",
+    RunProblem.RECORDS_MISSING: "Some of its records are missing.",
+    RunProblem.FAILURES_HIDDEN: "Replies were unusually short for a time, so streams may have died. Add the error log.",
     RunProblem.NONE_SUCCEEDED: "No request succeeded.",
     RunProblem.MOSTLY_FAILED: "Most requests failed or hung.",
     JobProblem.TARGET_STOPPED: "The target stopped serving during the run.",
@@ -68,22 +72,28 @@ def what_changed(night: Night) -> list[str]:
     return [f"{job.name}: {line}" for job in jobs for line in job_news(job)]
 
 
-def job_news(job: JobResult) -> Iterator[str]:
-    if job.problem:
-        yield job.problem
-    yield from (slo_sentence(result) for result in job.slos if result.verdict is not Verdict.PASS)
-    yield from change_sentences(job.changes)
-    if job.server_changes:
-        yield f"Changed since its baseline: {changes_words(job.server_changes)}."
-    elif job.server_changes is not None and job.has_regressed:
+def job_news(job: JobResult) -> list[str]:
+    return list(night_news(job.trend[-1], job.postmortem))
+
+
+def night_news(night: NightRecord, postmortem: str | None = None) -> Iterator[str]:
+    """`postmortem` is the name of a file that the reader has at hand."""
+    if night.problem:
+        yield night.problem
+    yield from map(slo_sentence, night.unmet_slos)
+    yield from _change_sentences(night.changes)
+    if night.server_changes:
+        yield f"Changed since its baseline: {changes_words(night.server_changes)}."
+    elif night.server_changes is not None and night.has_regressed:
         yield "Nothing that is known of the server has changed since its baseline."
-    yield from job.summaries
-    if job.incidents:
-        yield f"{count(len(job.incidents), 'incident')} ({listed(job.incidents)}); see {job.postmortem}"
+    yield from night.remarks
+    if night.incidents:
+        where = f"; see {postmortem}" if postmortem else ""
+        yield f"{count(len(night.incidents), 'incident')} ({listed(night.incidents)}){where}"
 
 
-def change_sentences(changes: Iterable[NightChange]) -> Iterator[str]:
-    for change in (change for change in changes if change.verdict is not ChangeVerdict.SAME):
+def _change_sentences(changes: Iterable[NightChange]) -> Iterator[str]:
+    for change in changes:
         metric = metric_of(change.metric)
         how = "has crept" if change.verdict is ChangeVerdict.CREEPING else f"is {change.verdict}"
         now, before = value_words(metric, change.value), value_words(metric, change.baseline)
@@ -134,10 +144,13 @@ def _value_row(metric: Metric, value: float, change: NightChange | None) -> list
     return [*tonight, value_words(metric, change.baseline), change_words(metric, change.change), limit, change.verdict]
 
 
-def index_document(nights: Mapping[str, Night]) -> Document:
-    """From each night's folder name and results."""
+def index_document(folders: Mapping[str, IndexedNight], history: Sequence[NightRecord]) -> Document:
+    """From each night's folder name, and the store's record of every job's nights."""
+    news: dict[datetime, list[str]] = {}
+    for job in sorted(history, key=lambda job: list(Verdict).index(job.verdict)):
+        news.setdefault(utc(job.ts), []).extend(f"{job.name}: {line}" for line in night_news(job))
     rows: list[list[str | Link]] = [
-        [Link(name, f"{name}/nightly.html"), night.verdict, "; ".join(what_changed(night))[:_MOST_INDEX_CHARS]]
-        for name, night in sorted(nights.items(), key=lambda item: item[1].started, reverse=True)
+        [Link(name, f"{name}/nightly.html"), night.verdict, "; ".join(news.get(night.started, ()))[:_MOST_INDEX_CHARS]]
+        for name, night in sorted(folders.items(), key=lambda item: item[1].started, reverse=True)
     ]
     return Document("All nights", "", [Table(["night", "verdict", "what changed"], rows)])

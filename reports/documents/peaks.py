@@ -6,6 +6,7 @@ from datetime import datetime
 
 from reports.analysis.report import Report
 from reports.blocks import SpanText
+from reports.documents.phrases import SOURCE_WORDS
 from reports.words import UNKNOWN, clock_within, count, ms, number, percent, span
 from telemetry.figures.visitors import BURST_S, HALF_HOUR_S
 from telemetry.figures.windows import ENOUGH_FOR_P95, WINDOW_S
@@ -54,7 +55,7 @@ def _clock(report: Report) -> Callable[[float | datetime], str]:
 
 
 def _answer(text: str | None, advice: str, source: FigureSource | None = None) -> str:
-    return f"{UNKNOWN}: {advice}" if text is None else f"{text} ({source})" if source else text
+    return f"{UNKNOWN}: {advice}" if text is None else f"{text} ({SOURCE_WORDS[source]})" if source else text
 
 
 def _burst(burst: Burst, report: Report) -> str:
@@ -86,6 +87,8 @@ def _worst_windows(report: Report) -> Iterator[list[str]]:
     elif own and (rollup := own.worst_rollup):
         text = f"the server's own worst {span(rollup.window_s)} rollup had {ms(rollup.p95_ms)}"
         yield ["Worst 30 s p95", f"{UNKNOWN}; {text}, from {_clock(report)(rollup.start)}"]
+    elif totals.latency_ms.count:
+        yield ["Worst 30 s p95", _answer(None, "the span holds no whole 30 s with a timed request")]
     else:
         advice = "no request succeeded" if totals.requests and not totals.ok else _TIMING_LOG
         yield ["Worst 30 s p95", _answer(None, _RECORD if own else advice)]

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from reports.analysis.compare.verdict import ChangeVerdict
 from reports.blocks import Text, Tone
-from reports.words import count, moment, ms, number, percent, span
+from reports.words import clock_within, count, moment, ms, number, percent, span
 from telemetry.metrics import VALID_TOOL_CALLS, Metric, Unit
 from telemetry.records import Run
-from telemetry.results import HiddenFailures, SloResult, Verdict
+from telemetry.results import FigureSource, HiddenFailures, SloReason, SloResult, Verdict
 
 LENGTH_TOLERANCE = 0.05  # a prompt or a reply this close to what was asked is not remarked on
 TONES: dict[Verdict | ChangeVerdict, Tone] = {
@@ -17,6 +17,34 @@ TONES: dict[Verdict | ChangeVerdict, Tone] = {
     ChangeVerdict.BETTER: "good",
     ChangeVerdict.WORSE: "bad",
     ChangeVerdict.SAME: "plain",
+}
+SOURCE_WORDS = {
+    FigureSource.SERVICE_TIMES: "service times; debounce and network count as waiting",
+    FigureSource.REPLICA_GAUGES: "the replicas' own gauges, read once a second",
+    FigureSource.REPLICA_GAUGES_SELDOM: "the replicas' own gauges, read too seldom to show a brief peak",
+    FigureSource.SERVER_LOGS: "the servers' own logs, which have no counters",
+    FigureSource.REPLICA_COUNTERS: "each replica's own counters",
+    FigureSource.REQUEST_BACKENDS: "the requests' backend",
+    FigureSource.FPGA_QUEUE_DEPTH: "the server's own queue_depth, which stays 0 until more than 16 clients wait",
+    FigureSource.FPGA_GAUGE_BY_SECOND: "the server's own gauge, read once a second",
+    FigureSource.FPGA_GAUGE_BY_ROLLUP: "the server's own gauge, read once a rollup",
+    FigureSource.FPGA_VISITOR_COUNT: "the server's own count, which starts again at each restart",
+    FigureSource.FPGA_LOG: "its per-second log; tokens are summed from its rates",
+    FigureSource.FPGA_STATS: "between its first and last stats frames",
+    FigureSource.FPGA_ROLLUPS: "its rollups, which lose a window at a restart",
+}
+_SLO_REASONS = {
+    SloReason.GENERATOR_LIMITED: "the generator was the limit",
+    SloReason.NO_SAMPLES: "no samples",
+    SloReason.NOT_MEASURED: "no request has a {metric}",
+    SloReason.MOSTLY_UNMEASURED: "most requests have no {metric}",
+    SloReason.FILLED_BY_FAILURES: "failed or unfinished requests fill the percentile",
+    SloReason.HANGING: "requests were hanging at the stop",
+    SloReason.RECORDS_MISSING: "records are missing",
+    SloReason.TOO_FEW_SAMPLES: "a pass needs {more} more",
+    SloReason.INTERRUPTED: "the run was interrupted",
+    SloReason.FAILURES_HIDDEN: "streams may have died unseen",
+    SloReason.UNANSWERED_NOW: "nothing is being answered now",
 }
 
 
@@ -47,7 +75,9 @@ def change_words(metric: Metric, change: float | None) -> str:
 
 
 def slo_reason(result: SloResult) -> str | None:
-    return result.reason.format(metric=result.slo.figure) if result.reason else None
+    return result.reason and _SLO_REASONS[result.reason].format(
+        metric=result.slo.figure, more=number(result.more_needed)
+    )
 
 
 def slo_sentence(result: SloResult, is_live: bool = False) -> str:
@@ -59,7 +89,7 @@ def slo_measure(result: SloResult, is_live: bool = False) -> str:
     value = [] if result.value is None else [value_words(result.slo.metric, result.value)]
     value += [result.slo.metric.unit] * (bool(value) and result.slo.metric.unit.endswith("/s"))
     counted = "call" if result.slo.metric is VALID_TOOL_CALLS else "request"
-    samples = f"from {'only ' if result.few_samples and result.samples else ''}{count(result.samples, counted)}"
+    samples = f"from {'only ' if result.more_needed and result.samples else ''}{count(result.samples, counted)}"
     if result.value is not None and not result.samples:
         samples = "by the replicas' own counters"
     text = " ".join([*value, samples])
@@ -78,3 +108,15 @@ def hidden_failure_words(hidden: HiddenFailures) -> Iterator[str]:
         )
     if hidden.logged_by_servers:
         yield f"the servers' own logs have {count(hidden.logged_by_servers, 'failed request')} that the figures lack"
+    for spell in hidden.short_replies:
+        clock = clock_within(spell.start.timestamp(), spell.end.timestamp())
+        source = f" from {spell.replica}" if spell.replica else ""
+        yield (
+            f"from {clock(spell.start)} to {clock(spell.end)}, {number(spell.requests)} replies{source} were "
+            "unusually short, as streams that die are"
+        )
+    if hidden.unverified:
+        yield (
+            "the access log shows a stream that died as answered, so dead streams cannot be counted without the "
+            "proxy's error log (or Traefik's JSON log)"
+        )

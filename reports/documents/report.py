@@ -13,6 +13,7 @@ from reports.documents.headlines import figure_tiles, verdict_tile
 from reports.documents.peaks import peak_rows
 from reports.documents.phrases import (
     LENGTH_TOLERANCE,
+    SOURCE_WORDS,
     TONES,
     describe,
     hidden_failure_words,
@@ -20,12 +21,14 @@ from reports.documents.phrases import (
     simulated_label,
     slo_sentence,
 )
+from reports.documents.present import trouble_words
 from reports.documents.server import server_blocks
 from reports.documents.usage import usage_tables
 from reports.words import UNKNOWN, capitalised, count, ms, number, percent, span
 from telemetry.metrics import EXPECTED_TOOL, REQUEST_SHARES, STALLED_SHARE, TIMINGS, VALID_TOOL_CALLS
 from telemetry.records import OBSERVED, LoadModel, Run, RunSource, RunStatus
 from telemetry.results import Agents, Figures, KindFigures, ReplicaFigures, Replicas, Spread, Totals, Typing
+from telemetry.service.spells import Present
 from telemetry.units import iso
 
 _ENOUGH_FOR_P99 = 100
@@ -49,6 +52,8 @@ def caveats(report: Report) -> Iterator[Text]:
     """What a reader must know before any figure."""
     run, totals, generator = report.run, report.figures.totals, report.figures.generator
     yield from simulated_label(run.simulated)
+    if report.model:
+        yield Text(f"Only the requests for {report.model} count here. The replicas' own figures are of every model.")
     if generator.limited:
         yield Text(
             f"Generator-limited: {'; '.join(generator_reasons(generator.health))}. These figures show the load "
@@ -59,8 +64,14 @@ def caveats(report: Report) -> Iterator[Text]:
         yield Text("Most requests failed or hung, so this run cannot pass.", "bad")
     if run.status is RunStatus.RUNNING:
         yield Text(f"This run is still going, with {count(report.figures.still_open, 'request')} open.", "warn")
-    elif run.status is RunStatus.INTERRUPTED or (run.status is RunStatus.STOPPED and _had_an_end(run)):
-        yield Text(f"This run was {run.status} before its planned end.", "warn")
+        yield from (Text(words, "bad") for words in trouble_words(report.present or Present()))
+    elif run.status is RunStatus.STOPPED and _had_an_end(run):
+        yield Text("This run was stopped before its planned end.", "warn")
+    if RunProblem.INTERRUPTED in report.run_verdict.problems:
+        yield Text("This run was interrupted before its planned end.", "warn")
+    if generator.cut_replies:
+        cut = f"The recorder stopped with {number(generator.cut_replies)} of the replies still open, and cut them."
+        yield Text(f"{cut} They count as failed. A longer --grace lets replies finish.", "bad")
     if totals.unanswered:
         left = count(totals.unanswered, "request")
         yield Text(f"Clients gave up on {left} after a long silence. Those are cancelled, and count as failed.", "bad")
@@ -81,7 +92,15 @@ def _had_an_end(run: Run) -> bool:
 
 
 def report_notes(report: Report) -> Iterator[str]:
-    yield from report.notes
+    """A kept report's own notes may say what its figures say again."""
+    yield from dict.fromkeys([*report.notes, *_worked_out_notes(report)])
+
+
+def _worked_out_notes(report: Report) -> Iterator[str]:
+    if restarts := len(report.run.continues):
+        unrecorded_s = report.figures.generator.unrecorded_s
+        between = f" For {span(unrecorded_s)} between them, none was running." if unrecorded_s else ""
+        yield f"The {restarts + 1:,} runs that are called {report.run.title} are read as one.{between}"
     yield from _reply_notes(report)
     for unread in report.figures.unread_posts:
         failed = f", and {number(unread.failed)} of them failed" if unread.failed else ""
@@ -182,7 +201,8 @@ def _timings(totals: Totals) -> Iterator[Block]:
 def _traffic(figures: Figures) -> Iterator[list[str]]:
     totals, prompts, generator = figures.totals, figures.prompts, figures.generator
     if own := figures.server_totals:
-        yield ["Server's own count", f"{count(own.requests, 'request')}, {count(own.tokens, 'token')} ({own.source})"]
+        counted = f"{count(own.requests, 'request')}, {count(own.tokens, 'token')}"
+        yield ["Server's own count", f"{counted} ({SOURCE_WORDS[own.source]})"]
     if not totals.requests:
         yield ["Requests", "no per-request rows"]
         return
@@ -274,7 +294,7 @@ def _replicas(replicas: Replicas) -> Iterator[Block]:
             "restarts",
         ]
         yield Table(header, [_replica_row(replica) for replica in (*replicas.each, replicas.sum)])
-        yield Text(f"From {replicas.source}.")
+        yield Text(f"From {SOURCE_WORDS[replicas.source]}.")
     if phases := [
         [replica.replica, *map(ms, (own.queue_ms_mean, own.prefill_ms_mean, own.decode_ms_mean))]
         for replica in replicas.each

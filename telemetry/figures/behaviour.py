@@ -3,8 +3,8 @@
 from telemetry.figures.scope import Scope
 from telemetry.figures.totals import spread
 from telemetry.metrics import EXPECTED_TOOL, VALID_TOOL_CALLS
-from telemetry.records import Cancellation, EventCode
-from telemetry.results import Agents, HiddenFailures, Prompts, Replies, TimeShare, Typing, UnreadPosts
+from telemetry.records import EventCode
+from telemetry.results import Agents, Prompts, Replies, TimeShare, Typing, UnreadPosts
 from telemetry.sql import FAILED, percentile, quote
 from telemetry.store.db import Db
 from telemetry.units import ratio
@@ -89,12 +89,4 @@ def unread_posts(db: Db, scope: Scope) -> list[UnreadPosts]:
             count(*) FILTER (coalesce(try_cast(text AS INT) >= 400, true)) AS failed FROM {scope.table("events")}
             WHERE code = {quote(EventCode.UNREAD_POST)}
             GROUP BY path ORDER BY requests DESC, path LIMIT {_MOST_PATHS}""",
-    )
-
-
-def hidden_failures(db: Db, scope: Scope, failed: int) -> HiddenFailures:
-    broken_off = f"SELECT count(*) FROM {scope.requests} WHERE error = ? AND NOT {FAILED}"
-    logged = f"SELECT count(*) FROM {scope.table('events')} WHERE code = ?"
-    return HiddenFailures(
-        db.value(broken_off, Cancellation.BY_EITHER_SIDE), max(0, db.value(logged, EventCode.SERVER_ERROR) - failed)
     )

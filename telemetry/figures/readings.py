@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from telemetry.figures.scope import Scope
 from telemetry.records import EventCode
 from telemetry.scrape.counters import IS_READING_SQL, MEAN_GAP_S, SAME_START_S, growth_sql, proxies_sql
-from telemetry.signals import COUNTERS, Signal
+from telemetry.signals import COUNTERS, OUTPUT_TOKENS, PREEMPTIONS, PROMPT_TOKENS, Signal
 from telemetry.sql import is_one_of, quote, second_of
 from telemetry.store.db import Db
 from telemetry.units import iso
@@ -86,6 +86,15 @@ class Readings:
     def growth(self, counters: Sequence[Signal] = COUNTERS) -> str:
         """As `growth_sql` gives it."""
         return f"({growth_sql(self.rows, counters=counters)})"
+
+    def growth_table(self, db: Db) -> str:
+        """The readings with the growth of the counters that are followed moment by moment."""
+        counters = (OUTPUT_TOKENS, PROMPT_TOKENS, PREEMPTIONS)
+        grown = ", ".join(counter.growth_column for counter in counters)
+        return db.remembered_table(
+            f"""SELECT replica, epoch_us(ts) / 1e6 AS at_s, span_s, running, kv_used_share, {grown}
+                FROM {self.growth(counters)}"""
+        )
 
     def growth_by_block(self, counters: Sequence[Signal] = COUNTERS) -> str:
         """For sums, maxima and restarts."""

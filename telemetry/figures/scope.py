@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from telemetry.records import ResultKind, Run
-from telemetry.sql import END_US, LAST_SEEN_US, LONGEST_REQUEST_S, START_US, is_one_of, quote
+from telemetry.sql import END_US, LAST_SEEN_US, LONGEST_REQUEST_S, SERVICE, START_US, is_one_of, quote
 from telemetry.store.db import Db
 from telemetry.store.schema import TIME_COLUMNS
 from telemetry.units import iso
@@ -17,12 +17,15 @@ class Scope:
     since_s: float | None = None
     until_s: float | None = None
     kind: str | None = None
+    model: str | None = None
+    service: str | None = None  # as `SERVICE` gives it
+    is_step: bool = False  # the span is a load of its own, and not a part of a longer one
 
     @classmethod
     def of(cls, run: Run) -> "Scope":
         """A run without its warm-up."""
         warmup_s = run.known_settings.warmup_s
-        return cls((run.run_id,), since_s=run.started_at + warmup_s if warmup_s and run.started_at else None)
+        return cls(run.run_ids, since_s=run.started_at + warmup_s if warmup_s and run.started_at else None)
 
     def within(self, since_s: float | None, until_s: float | None) -> "Scope":
         return replace(
@@ -43,6 +46,8 @@ class Scope:
             terms.append(f"{TIME_COLUMNS[table]} < TIMESTAMPTZ '{iso(self.until_s)}'")
         if self.kind is not None and table.endswith(("requests", "tasks")):
             terms.append(f"kind = {quote(self.kind)}")
+        if table.endswith("requests"):
+            terms += [f"{sql} = {quote(own)}" for sql, own in (("model", self.model), (SERVICE, self.service)) if own]
         return " AND ".join(terms)
 
     def table(self, name: str) -> str:
@@ -62,8 +67,12 @@ class Scope:
             WHERE {LAST_SEEN_US} >= {since_us}"""
 
 
+def pruned_before_s(db: Db, scope: Scope) -> float | None:
+    """If rows from that span have been dropped, the time from which they are whole."""
+    latest = f"SELECT max(epoch(ts)) FROM results WHERE {scope.runs} AND kind = ? AND epoch(ts) > {scope.since_s or 0}"
+    before_s: float | None = db.value(latest, ResultKind.PRUNED)
+    return before_s
+
+
 def is_pruned(db: Db, scope: Scope) -> bool:
-    """Whether rows from that span have been dropped."""
-    return db.exists(
-        f"FROM results WHERE {scope.runs} AND kind = ? AND epoch(ts) > {scope.since_s or 0}", ResultKind.PRUNED
-    )
+    return pruned_before_s(db, scope) is not None

@@ -31,6 +31,7 @@ Lines = dict[str, Points]
 def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
     """From the first thing known in the scope to the last."""
     parts = [f"SELECT min(from_us) AS a, max(coalesce(to_us, from_us)) AS b FROM ({scope.in_flight})"]
+    parts.append(f"SELECT min({START_US}), max({END_US}) FROM {scope.table('open_requests')} WHERE latency_ms NOT NULL")
     parts += [
         f"SELECT epoch_us(min(ts)), epoch_us(max(ts)) FROM {scope.table(t)}"
         for t in ("samples", "gpu_samples", "gpu_processes", "fpga_samples", "events")
@@ -49,6 +50,7 @@ _UNNOTED = (
     EventCode.REPLICA_ADDRESS,
     EventCode.UNREAD_POST,
     EventCode.SERVER_ERROR,
+    EventCode.ENGINE_SILENT,
     *ALERT_CODES,
 )
 

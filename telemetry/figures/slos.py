@@ -1,7 +1,7 @@
 """The counts that an SLO is judged on, and goodput.
 
 A timing is taken as a user would feel it. A failure counts as slower than any limit, and so does a request that was cut
-off unfinished when it was already past the limit.
+off unfinished when it was already past the limit. One that its client chose to leave counts for nothing.
 """
 
 from collections.abc import Sequence
@@ -12,21 +12,18 @@ from telemetry.figures.replicas import replica_figures
 from telemetry.figures.scope import Scope
 from telemetry.figures.totals import duration_s
 from telemetry.metrics import CACHED, GOODPUT_SHARE, OUTPUT_RATE, VALID_TOOL_CALLS, Share, Timing
-from telemetry.records import Cancellation
 from telemetry.results import Goodput, SloCounts
 from telemetry.slo import Slo
-from telemetry.sql import ANSWERED_OR_FAILED, CACHED_SHARE, FAILED, STALLED, UNANSWERED, percentile, quote
+from telemetry.sql import ANSWERED_OR_FAILED, CACHED_SHARE, CUT_OFF, FAILED, STALLED, percentile
 from telemetry.store.db import Db
 from telemetry.units import ratio
 
-_CUT_OFF = f"outcome = 'cancelled' AND NOT {UNANSWERED} AND error IS DISTINCT FROM {quote(Cancellation.ON_PURPOSE)}"
 _INFINITE = "'inf'::DOUBLE"
 
 
 def count_for_slo(db: Db, requests: str, slo: Slo) -> SloCounts:
     """`requests` is a subquery."""
-    if slo.kind:
-        requests = f"(FROM {requests} WHERE kind = {quote(slo.kind)})"
+    requests = f"(FROM {requests} WHERE {slo.is_about_sql})"
     if isinstance(slo.metric, Share):
         return _count_share(db, requests, slo.metric)
     assert isinstance(slo.metric, Timing)
@@ -35,7 +32,7 @@ def count_for_slo(db: Db, requests: str, slo: Slo) -> SloCounts:
 
 def count_for_whole(db: Db, scope: Scope, slo: Slo, slos: Sequence[Slo]) -> SloCounts:
     """For an SLO on the traffic as a whole. Goodput is by the timing limits among `slos`."""
-    part = replace(scope, kind=slo.kind)
+    part = replace(scope, kind=slo.kind, model=slo.model or scope.model)
     requests, ended, ok, stalled = db.values(
         f"""SELECT count(*), count(*) FILTER ({ANSWERED_OR_FAILED}), count(*) FILTER (outcome = 'ok'),
             count(*) FILTER ({STALLED}) FROM {part.requests}"""
@@ -76,7 +73,7 @@ def _by_replicas(db: Db, scope: Scope, slo: Slo) -> float | None:
 
 
 def _count_timing(db: Db, requests: str, slo: Slo, timing: Timing) -> SloCounts:
-    overdue = f"{_CUT_OFF} AND NOT ({slo.allows_sql(timing.felt_sql(unfinished=True))})"
+    overdue = f"{CUT_OFF} AND NOT ({slo.allows_sql(timing.felt_sql(unfinished=True))})"
     felt = f"CASE WHEN outcome = 'ok' THEN {timing.felt_sql()} WHEN {FAILED} OR {overdue} THEN {_INFINITE} END"
     # A time from the send grows while a request hangs. A time within the stream may show nothing of it.
     if_stalled_failed = "felt" if timing.counts_from_send else f"coalesce(felt, if({STALLED}, {_INFINITE}, NULL))"
@@ -84,7 +81,7 @@ def _count_timing(db: Db, requests: str, slo: Slo, timing: Timing) -> SloCounts:
         SloCounts,
         f"""SELECT {percentile("felt", slo.percent)} AS value,
             {percentile(if_stalled_failed, slo.percent)} AS value_if_stalled_failed,
-            count(felt) AS samples, count(*) FILTER (felt > {slo.limit}) AS missed,
+            count(felt) AS samples, count(*) FILTER (NOT {slo.allows_sql("felt")}) AS missed,
             count(felt) FILTER (outcome = 'ok') AS measured,
             count(*) FILTER (outcome = 'ok' OR felt IS NOT NULL) AS judged,
             count(*) FILTER (outcome = 'ok' AND felt IS NULL AND coalesce(output_tokens > 1, true)) AS unmeasured,
@@ -105,9 +102,8 @@ def goodput(db: Db, scope: Scope, slos: Sequence[Slo], length_s: float | None) -
     conditions = ["outcome = 'ok'"]
     for slo in slos:
         if isinstance(timing := slo.metric, Timing):
-            other_kind = f"kind != {quote(slo.kind)} OR " if slo.kind else ""
             one_chunk = "" if timing.counts_from_send else f"{timing.felt_sql()} IS NULL OR "
-            conditions.append(f"({other_kind}{one_chunk}{slo.allows_sql(timing.felt_sql())})")
+            conditions.append(f"(NOT ({slo.is_about_sql}) OR {one_chunk}{slo.allows_sql(timing.felt_sql())})")
     good, unknown, ended = db.values(
         f"""SELECT count(*) FILTER (good), count(*) FILTER (good IS NULL), count(*)
             FROM (SELECT {" AND ".join(conditions)} AS good FROM {scope.requests} WHERE {ANSWERED_OR_FAILED})"""

@@ -9,10 +9,11 @@ from telemetry.figures.drift import latency_drift
 from telemetry.figures.fpga_server import server_totals
 from telemetry.figures.generator import generator_figures
 from telemetry.figures.gpus import gpu_figures, joules_per_output_token
+from telemetry.figures.hidden import hidden_failures
 from telemetry.figures.replicas import replica_figures
 from telemetry.figures.scope import Scope
 from telemetry.records import ResultKind
-from telemetry.results import Figures, KindFigures, ListedRun, Peaks, PeakSources, Totals
+from telemetry.results import Figures, KindFigures, ListedRun, Peaks, PeakSources
 from telemetry.store.access import list_runs
 from telemetry.store.db import Db
 
@@ -24,14 +25,11 @@ def run_listing(db: Db) -> list[ListedRun]:
 
 
 def summarize(db: Db, scope: Scope, by_kind: bool = True, with_peaks: bool = True) -> Figures:
-    def measure(part: Scope, whole: Totals | None = None) -> KindFigures:
-        if with_peaks:
-            return _totals_and_peaks(db, part, whole)
-        own = totals.totals(db, part)
-        return KindFigures(totals.with_rates_over(own, whole) if whole else own, Peaks())
+    def measure(part: Scope) -> KindFigures:
+        return _totals_and_peaks(db, part) if with_peaks else KindFigures(totals.totals(db, part), Peaks())
 
     whole, kinds = measure(scope), totals.kinds(db, scope) if by_kind else []
-    parts = {kind: whole if len(kinds) == 1 else measure(replace(scope, kind=kind), whole.totals) for kind in kinds}
+    parts = {kind: whole if len(kinds) == 1 else measure(replace(scope, kind=kind)) for kind in kinds}
     replicas, gpus = replica_figures(db, scope, whole.totals.duration_s), gpu_figures(db, scope)
     return Figures(
         totals=whole.totals,
@@ -51,13 +49,13 @@ def summarize(db: Db, scope: Scope, by_kind: bool = True, with_peaks: bool = Tru
         replicas=replicas,
         gpus=gpus,
         joules_per_output_token=joules_per_output_token(db, scope, gpus, whole.totals, replicas),
-        hidden_failures=behaviour.hidden_failures(db, scope, whole.totals.failed),
+        hidden_failures=hidden_failures(db, scope, whole.totals.failed),
         drift=latency_drift(db, scope),
         server_totals=server_totals(db, scope),
     )
 
 
-def _totals_and_peaks(db: Db, scope: Scope, whole: Totals | None) -> KindFigures:
+def _totals_and_peaks(db: Db, scope: Scope) -> KindFigures:
     # Percentiles and running sums each end on one core, so the costliest figures are worked out side by side.
     with ThreadPoolExecutor(1) as helper:
         sums = helper.submit(db.beside, totals.totals, scope)
@@ -66,12 +64,12 @@ def _totals_and_peaks(db: Db, scope: Scope, whole: Totals | None) -> KindFigures
         callers = visitors.visitor_figures(db, scope, worst.worst_p95)
         service = overlap.service(db, scope)
         connections, connections_source = overlap.peak_connections(db, scope)
-    sent = totals.with_rates_over(sums.result(), whole) if whole else sums.result()
+    sent = sums.result()
     peaks = Peaks(
         worst_window=worst.worst_p95,
         worst_window_min20=worst.worst_p95_of_enough,
         worst_error_window=worst.most_failed,
-        peak_requests_per_s=worst.peak_requests_per_s(sent.sent_per_s),
+        peak_requests_per_s=worst.peak_requests_per_s,
         peak_in_flight=in_flight.result(),
         peak_inferences=service.peak_inferences,
         queue_empty_share=service.queue_empty_share,

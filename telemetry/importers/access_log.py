@@ -11,9 +11,9 @@ import msgspec
 from telemetry.importers.lines import Line
 from telemetry.importers.log_format import LogFile
 from telemetry.importers.staging import CLIENT_CLOSED, LARGEST_STATUS
-from telemetry.privacy import MOST_CLIENT_CHARS, visitor_key
+from telemetry.privacy import MOST_CLIENT_CHARS
 from telemetry.records import NO_LIVE_UPSTREAMS, Event, EventCode, Outcome, Request
-from telemetry.wire.apis import api_at
+from telemetry.wire.apis import api_at, api_ending
 from telemetry.wire.upstreams import backend_of
 
 # Paths that ask a model for something, besides those of the APIs that we speak.
@@ -55,11 +55,17 @@ def _is_inference(path: str) -> bool:
     return bool(_INFERENCE.search(path) or api_at(path.partition("?")[0]))
 
 
+@functools.lru_cache(maxsize=256)
+def _api_name(path: str) -> str | None:
+    return api.name if (api := api_ending(path.partition("?")[0])) else None
+
+
 class AccessLogParser:
     """A line parser for one file. Only POSTs to inference paths are requests."""
 
     def __init__(self, program: str, read_entry: Callable[[Line], AccessEntry], file: LogFile) -> None:
-        self._program, self._read_entry, self._options = program, read_entry, file.options
+        self._program, self._read_entry = program, read_entry
+        self._pseudonyms, self._keep_addresses = file.options.pseudonyms, file.options.keep_addresses
         self._repeats: dict[tuple[int, str], int] = {}
         self._forgotten_at_s = 0
 
@@ -69,7 +75,11 @@ class AccessLogParser:
         if not 0 <= status <= LARGEST_STATUS:
             raise ValueError(f"{status} is not an HTTP status")
         address = entry.forwarded_for.partition(",")[0] or entry.client_address
-        visitor = visitor_key(address, self._options.visitor_salt) if address else None
+        visitor = (
+            (address[:MOST_CLIENT_CHARS] if self._keep_addresses else self._pseudonyms.visitor(address))
+            if address
+            else None
+        )
         backend = entry.backend or backend_of(upstreams)
         if path.startswith("/metrics") and status == 200:
             code = EventCode.METRICS_VIA_PROXY
@@ -88,13 +98,16 @@ class AccessLogParser:
             kind="request",
             outcome=entry.outcome or outcome,
             visitor=visitor,
-            client=None if entry.user_agent == "-" else entry.user_agent[:MOST_CLIENT_CHARS] or None,
+            client=None
+            if entry.user_agent in ("", "-")
+            else self._pseudonyms.name(entry.user_agent[:MOST_CLIENT_CHARS]),
             latency_ms=None if duration_s is None else round(duration_s * 1000, 3),
             http_status=status,
             error=entry.error or (_error(status, upstreams) if status >= 300 or was_left else None),
             backend=backend if status != BAD_GATEWAY else None,
             attempts=upstreams if ", " in upstreams or (status == BAD_GATEWAY and upstreams) else None,
             log_key=key,
+            api=_api_name(path),
             header_ms=None if entry.header_s is None else round(entry.header_s * 1000, 3),
             request_bytes=entry.request_bytes,
             body_bytes=body_bytes,
@@ -111,7 +124,7 @@ class AccessLogParser:
             self._forgotten_at_s = second
         fields = f"{entry.client_address} {entry.method} {entry.status} {entry.body_bytes} {entry.path}"
         nth = self._repeats[second, fields] = self._repeats.get((second, fields), 0) + 1
-        return hashlib.blake2b(f"{second} {fields} {nth}".encode(), digest_size=8).hexdigest()
+        return self._pseudonyms.log_key(hashlib.blake2b(f"{second} {fields} {nth}".encode(), digest_size=8).hexdigest())
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,6 +14,7 @@ from telemetry.importers.table_cells import TableForm
 from telemetry.records import LogRole, Run
 from telemetry.store.access import find_run
 from telemetry.store.db import Db
+from telemetry.store.personal import hide_in_events
 
 
 @dataclass
@@ -40,12 +41,13 @@ class FileBatch:
     def stage(self, into: Run | None, name: str | None) -> Run | None:
         """Returns the run that the files belong to, if there is one yet. A new `name` asks for a new run."""
         run = into or self._named([row.run_id for file in self.files for row in file.identity.earlier], name)
+        salt_id = self._options.pseudonyms.salt_id
         for file in self.files:
             earlier = file.identity.read_with(run.run_id) if run else {}
             _refuse_another_reading(file.source, earlier, self._options)
             if run and file.identity.is_unchanged_in(run.run_id):
                 continue
-            file.tally.read_before_lines = file.identity.lines_read_otherwise(run.run_id) if run else 0
+            file.tally.known_lines = file.identity.lines_hashed_otherwise(run.run_id, salt_id) if run else 0
             given_host = self._options.host or earlier.get("--host")
             host = given_host or earlier.get("host") or _host_of(file.source.path, self._paths())
             log = LogFile(self._options, file.tally, host, bool(given_host))
@@ -59,10 +61,19 @@ class FileBatch:
 
     def store(self, run: Run) -> None:
         """Call within a transaction."""
+        pseudonyms, keep_addresses = self._options.pseudonyms, self._options.keep_addresses
+        if history.has_another_salt(self._db, run.run_id, pseudonyms.salt_id) and self.files:
+            self.files[0].tally.warnings.append(
+                "this run was imported under another salt, so its visitors will not match the new ones, and a line "
+                "that it has from another file is stored twice. Keep STORE.salt with the store."
+            )
         for file in self.files:
             if file.is_staged:
                 self._options.progress(f"{file.source.path.name}: storing")
-                replaced = history.remember(self._db, run.run_id, file.identity, file.tally, file.source.role)
+                replaced = history.remember(
+                    self._db, run.run_id, file.identity, file.tally, file.source.role, pseudonyms.salt_id
+                )
+                hide_in_events(self._db, pseudonyms, file.tally.staged("events"), run.run_id, keep_addresses)
                 settling.place_repeated_deaths(self._db, run.run_id, file.tally)
                 file.tally.added = merge.merge(self._db, run, file.tally, file.source.role) - replaced
         settling.settle_outcomes(self._db, run.run_id)

@@ -11,9 +11,6 @@ from telemetry.importers.staging import ImportTally
 from telemetry.records import LogRole
 from telemetry.store.db import Db
 
-# It rises when a release reads more of a line than before, and so would not know its requests again.
-_READER = 2
-
 
 class EarlierImport(msgspec.Struct):
     run_id: str
@@ -21,7 +18,7 @@ class EarlierImport(msgspec.Struct):
     sha256: str
     unfinished_id: str | None  # of a request read from a last line that had no newline
     read_with: str | None  # JSON
-    reader: int | None
+    salt_id: str | None  # None if its rows cannot be known again under any salt
     lines: int = 0
 
 
@@ -38,9 +35,9 @@ class Identity:
     def last_import_into(self, run_id: str) -> EarlierImport | None:
         return next((earlier for earlier in self.earlier if earlier.run_id == run_id), None)
 
-    def lines_read_otherwise(self, run_id: str) -> int:
-        """How many of its first lines an earlier release has put into that run."""
-        return max((row.lines for row in self.earlier if row.run_id == run_id and row.reader != _READER), default=0)
+    def lines_hashed_otherwise(self, run_id: str, salt_id: str) -> int:
+        """How many of its first lines are in that run under another salt, as when a store has lost its own."""
+        return max((row.lines for row in self.earlier if row.run_id == run_id and row.salt_id != salt_id), default=0)
 
     def read_with(self, run_id: str) -> dict[str, str]:
         """The flags that decided what its rows in that run are."""
@@ -68,6 +65,12 @@ def identify(db: Db, path: Path) -> Identity:
     return Identity(size, digest.hexdigest(), tail not in b"\r\n", earlier)
 
 
+def has_another_salt(db: Db, run_id: str, salt_id: str) -> bool:
+    """Whether the run's last access log was hashed with another."""
+    last = "SELECT arg_max(salt_id, imported_at) FROM imports WHERE run_id = ? AND log_role = ?"
+    return db.value(last, run_id, LogRole.PROXY_ACCESS) not in (None, salt_id)
+
+
 def rewritten_run(db: Db, tally: ImportTally) -> str | None:
     """A Parquet file grows by being written anew. It is known by its name, and by holding all of a run's rows."""
     candidates = db.tuples(
@@ -93,14 +96,15 @@ def remember_backfill(db: Db, run_id: str, tally: ImportTally) -> None:
     )
 
 
-def remember(db: Db, run_id: str, identity: Identity, tally: ImportTally, role: LogRole | None) -> int:
+def remember(db: Db, run_id: str, identity: Identity, tally: ImportTally, role: LogRole | None, salt_id: str) -> int:
     """Call before merging. A row read from a line with no newline may have been cut short, so it is read again."""
     db.execute(
-        "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?, now(), ?, ?, ?)",
+        "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?, now(), ?, ?, ?, ?)",
         *(run_id, Path(tally.file).name, tally.format, identity.bytes, identity.sha256, tally.last_request_id),
         msgspec.json.encode(tally.read_with).decode(),
         role,
-        _READER,
+        salt_id,
+        tally.hides_dead_streams,
     )
     if not (earlier := identity.last_import_into(run_id)) or earlier.unfinished_id is None:
         return 0

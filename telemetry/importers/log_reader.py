@@ -50,7 +50,7 @@ class LogReader:
                 failed, record = (number, line, error), None
             except UnreadableFile as error:
                 raise BadInput(f"{tally.file}, line {number}: {error}.") from None
-            if record and number > tally.read_before_lines:
+            if record and number > tally.known_lines:
                 yield record
             elif record:
                 tally.rows += 1

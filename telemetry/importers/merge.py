@@ -5,13 +5,13 @@ each have a row for one request. A staged row that matches a stored one only fil
 added, under a suffixed id where theirs is taken.
 """
 
+from telemetry.figures.scope import Scope, pruned_before_s
 from telemetry.files.times import LATEST_S
 from telemetry.importers.staging import TABLES, ImportTally
 from telemetry.importers.table_rows import COLUMNS
 from telemetry.records import LogRole, Run, RunSource
 from telemetry.sql import FROM_ACCESS_LOG, LAST_SEEN_US, quote, second_of
 from telemetry.store.db import Db
-from telemetry.store.kept import pruning_of
 from telemetry.store.pruning import forget_kept_report
 from telemetry.store.schema import TIME_COLUMNS
 
@@ -34,15 +34,15 @@ _SAME_REQUEST = f"""split_part(r.request_id, '~', 1) = split_part(n.request_id, 
 
 def merge(db: Db, run: Run, tally: ImportTally, role: LogRole | None) -> int:
     """Returns how many rows are new."""
-    pruned, from_access_log = pruning_of(db, run.run_id), role is LogRole.PROXY_ACCESS
+    pruned_s, from_access_log = pruned_before_s(db, Scope((run.run_id,))), role is LogRole.PROXY_ACCESS
 
     def unpruned(table: str) -> str:
         """A file that has grown still holds the rows that were pruned."""
-        since = f" WHERE epoch({TIME_COLUMNS[table]}) >= {pruned.before_s}" if pruned else ""
+        since = f" WHERE epoch({TIME_COLUMNS[table]}) >= {pruned_s}" if pruned_s else ""
         return f"(FROM {tally.staged(table)}{since})"
 
     added, staged = 0, unpruned("requests")
-    if pruned and any(db.first(f"FROM {unpruned(table)} LIMIT 1") for table in TABLES.values()):
+    if pruned_s and any(db.first(f"FROM {unpruned(table)} LIMIT 1") for table in TABLES.values()):
         forget_kept_report(db, run.run_id)
     for table in list(TABLES.values())[1:]:
         stored, key = f"(FROM {table} WHERE run_id = $1)", tally.keys.get(table)
@@ -99,6 +99,10 @@ def _keep_other_traffic(db: Db, run: Run, staged: str) -> int:
         f"""UPDATE requests SET backend = a.backend FROM _alike a
             WHERE {in_run} AND request_id = our_id AND requests.backend IS NULL"""
     )
+    db.execute(
+        f"""DELETE FROM other_requests WHERE {in_run} AND outcome IS NULL
+            AND request_id IN (SELECT request_id FROM {logged})"""
+    )
     # As in a run of logs, the timed row of a request takes the place of the combined log's.
     replaced = db.value(
         f"""DELETE FROM other_requests WHERE {in_run} AND latency_ms IS NULL
@@ -107,7 +111,7 @@ def _keep_other_traffic(db: Db, run: Run, staged: str) -> int:
     added = db.value(
         f"""INSERT INTO other_requests (run_id, {columns}) SELECT ?, {columns} FROM {logged}
             WHERE request_id NOT IN (SELECT logged_id FROM _alike)
-                AND log_key NOT IN (SELECT log_key FROM other_requests WHERE {in_run})""",
+                AND log_key NOT IN (SELECT log_key FROM other_requests WHERE {in_run} AND log_key NOT NULL)""",
         run.run_id,
     )
     db.execute("DROP TABLE _alike")

@@ -16,6 +16,7 @@ from telemetry.records import Event, EventCode, LogRole, Sample, ServerProtocol
 READING_EVERY_S = 10  # vLLM's pace. A server that is idle logs none
 _UVICORN = re.compile(r"(?:\([^)]*+\) )?(?:INFO|WARNING|ERROR): +")
 _SERVER_ERROR = re.compile(r'\S++ - "(POST /[\w/.-]*+)[^"]*+" (5\d\d)')
+_FAILED_HEALTH = re.compile(r'\S++ - "(GET /health\w*+) [^"]*+" (5\d\d)')
 _UVICORN_SIGNS = {
     EventCode.SERVER_READY: re.compile(r"Application startup complete"),
     EventCode.SERVER_STOPPING: re.compile(r"Shutting down$"),
@@ -91,9 +92,12 @@ class _ServerLogParser:
             return self._once_a_second(sample, message, replica)
         if failed := _SERVER_ERROR.match(message.text):
             return Event(message.at_s, self._server.program, EventCode.SERVER_ERROR, " ".join(failed.groups()), name)
+        if failed := _FAILED_HEALTH.match(message.text):
+            return Event(message.at_s, self._server.program, EventCode.ENGINE_SILENT, " ".join(failed.groups()), name)
         for code, sign in signs.items():
             if said := sign.match(message.text):
-                return self._change(replica, Event(message.at_s, self._server.program, code, said[0], name))
+                event = Event(message.at_s, self._server.program, code, said[0], name)
+                return event if code is EventCode.ENGINE_SILENT else self._change(replica, event)
         return None
 
     def _once_a_second(self, sample: Sample, message: Message, replica: Replica) -> Sample | None:

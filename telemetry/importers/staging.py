@@ -1,5 +1,6 @@
 """What every importer shares: its options, its tally of a file, and the staging tables."""
 
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from telemetry.errors import AmbiguousDate, BadInput
 from telemetry.files.times import RepeatedTime, TimeReader
+from telemetry.privacy import Pseudonyms
 from telemetry.records import Event, FpgaRollup, FpgaSample, GpuProcess, GpuSample, Request, Sample
 from telemetry.results import BadRow
 from telemetry.store.db import Db
@@ -37,7 +39,9 @@ class Options:
     columns: dict[str, str] = field(default_factory=dict)  # ours to the file's
     log_format: str | None = None
     host: str | None = None  # whose logs these are
-    visitor_salt: str | None = None  # None keeps addresses as they are
+    # A file's format is found before the store is opened. What is read for that is thrown away.
+    pseudonyms: Pseudonyms = field(default_factory=lambda: Pseudonyms([secrets.token_hex()]))
+    keep_addresses: bool = False
     progress: Callable[[str], None] = lambda _: None
 
 
@@ -61,7 +65,8 @@ class ImportTally:
     warnings: list[str] = field(default_factory=list)
     repeated_times: list[RepeatedTime] = field(default_factory=list)
     keys: dict[str, str] = field(default_factory=dict)  # by table: what its rows are known by, if not by all they hold
-    read_before_lines: int = 0  # by a release that told their requests apart in another way
+    known_lines: int = 0  # its first lines, if they are stored under hashes that cannot be made again
+    hides_dead_streams: bool = False  # without an error log beside it
 
     def staged(self, table: str) -> str:
         """The temporary table that holds this file's rows until every file has been read."""

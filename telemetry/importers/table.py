@@ -34,6 +34,7 @@ from telemetry.importers.table_rows import (
 from telemetry.records import Outcome
 from telemetry.sql import quote
 from telemetry.store.db import Db
+from telemetry.store.personal import hide_visitor, rewrite
 
 _ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
 _TELLS_OF_FAILURE = re.compile(
@@ -53,6 +54,7 @@ def stage_table(db: Db, table: Table, tally: ImportTally, options: Options, last
         with cells_rewritten(table, tally, last_line_open) as (source, torn_line):
             _type_cells(db, table, source, options, tally, numbered=True, torn_line=torn_line)
     staged, cells = tally.staged("requests"), tally.staged("cells")
+    _hide_people(db, table, cells, options)
     written = table.written_names
     tally.used_columns = {written[at]: ours for ours, at in sorted(table.positions.items(), key=lambda it: it[1])}
     used = set(map(tables.plain_name, tally.used_columns))
@@ -69,6 +71,15 @@ def stage_table(db: Db, table: Table, tally: ImportTally, options: Options, last
     tally.rows = db.value(f"SELECT count(*) FROM {staged}")
     if last_line_open and not tally.torn_last_line:
         tally.last_request_id = db.value(f"SELECT request_id FROM {staged} WHERE n = (SELECT max(rowid) FROM {cells})")
+
+
+def _hide_people(db: Db, table: Table, cells: str, options: Options) -> None:
+    if "client" in table.positions:
+        rewrite(db, cells, "client", "true", options.pseudonyms.name)
+    if "visitor" in table.positions:
+        rewrite(
+            db, cells, "visitor", "true", lambda name: hide_visitor(options.pseudonyms, name, options.keep_addresses)
+        )
 
 
 def _refuse_unclear_points(db: Db, table: Table, source: str) -> None:

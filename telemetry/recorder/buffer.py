@@ -10,14 +10,15 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
+from typing import Protocol
 
 import msgspec
 from aiohttp import web
 
 from telemetry.errors import TidegaugeError
 from telemetry.journal import JournalWriter
-from telemetry.privacy import visitor_key
-from telemetry.records import Batch, Cancellation, Event, EventCode, Outcome, Request
+from telemetry.privacy import MOST_CLIENT_CHARS, Pseudonyms
+from telemetry.records import Batch, Event, EventCode, Outcome, Request
 from telemetry.units import Timeline
 from telemetry.wire.fpga import StatsFilter
 from telemetry.wire.reply import Reply
@@ -40,19 +41,31 @@ def _can_encode(row: object) -> bool:
     return False
 
 
+class Trouble(Protocol):
+    """Where a spell of not being able to record is told."""
+
+    def began(self, text: str) -> None:
+        """Called again for as long as it lasts."""
+
+    def ended(self) -> None: ...
+
+
 class RecordBuffer:
     def __init__(
-        self, run_id: str, salt: str, keep_text: bool, warn: Callable[[str], None], keep_addresses: bool = False
+        self,
+        run_id: str,
+        pseudonyms: Pseudonyms,
+        keep_text: bool,
+        warn: Callable[[str], None],
+        losses: Trouble,
+        keep_addresses: bool = False,
     ) -> None:
-        self._warn, self._warned_paths = warn, set[str]()
+        self._warn, self._losses, self._warned_paths = warn, losses, set[str]()
         self.batch, self.keep_text = Batch(), keep_text
         self.sweeps: set[Callable[[float], None]] = set()
         self.simulated = False
-        self.why_cut: Cancellation | None = (
-            None  # set once we are stopping, so that what we cut is not put down to visitors
-        )
         self.stats_filter = StatsFilter()
-        self._run_id, self.salt, self._keep_addresses = run_id, salt, keep_addresses
+        self._run_id, self.pseudonyms, self._keep_addresses = run_id, pseudonyms, keep_addresses
         self._timeline, self._numbers = Timeline(), itertools.count(1)
         self._unannounced: dict[str, Request] = {}
         self._followed: dict[str, tuple[Reply, Callable[[], None]]] = {}
@@ -71,8 +84,8 @@ class RecordBuffer:
         forwarded = request.headers.get("X-Forwarded-For", "").partition(",")[0].strip()
         address = request.headers.get("CF-Connecting-IP") or forwarded or request.remote or ""
         if self._keep_addresses:
-            return visitor_key(as_text(address), None)
-        return visitor_key(f"{as_text(address)} {client or ''}", self.salt)
+            return as_text(address)[:MOST_CLIENT_CHARS]
+        return self.pseudonyms.visitor(f"{as_text(address)} {client or ''}")
 
     def open(self, kind: str, at_s: float, visitor: str, session_id: str | None = None) -> Request:
         record = Request(self.new_id(), self.unix_s(at_s), kind, Outcome.CANCELLED, session_id, visitor)
@@ -82,6 +95,12 @@ class RecordBuffer:
     def follow(self, reply: Reply, read_request: Callable[[], None] = lambda: None) -> None:
         """If it stays open, it is told as `ongoing`. `read_request` fills in what it asked for."""
         self._followed[reply.record.request_id] = reply, read_request
+
+    def complete_request(self, reply: Reply) -> bool:
+        """Fills in what it asked for. False if its row is finished already."""
+        if followed := self._followed.get(reply.record.request_id):
+            followed[1]()
+        return bool(followed)
 
     def finished(self, reply: Reply) -> None:
         self._followed.pop(reply.record.request_id, None)
@@ -102,7 +121,10 @@ class RecordBuffer:
         try:
             return await self._keep_writing(journal, stopping)
         except Exception as error:
-            self._warn(f"Recording has stopped ({type(error).__name__}: {error}). Traffic still flows. Restart it.")
+            journal.mark_behind(True)
+            self._losses.began(
+                f"Recording has stopped ({type(error).__name__}: {error}). Traffic still flows. Restart it."
+            )
             with contextlib.suppress(TidegaugeError):
                 journal.append(Batch(events=[self._loss("the recorder stopped writing, while traffic flowed on")]))
         while not stopping.is_set():  # so that memory stays flat
@@ -114,7 +136,7 @@ class RecordBuffer:
         return Event(self._timeline.now(), "tidegauge", EventCode.RECORDS_DROPPED, text)
 
     async def _keep_writing(self, journal: JournalWriter, stopping: asyncio.Event) -> bool:
-        warned = last = False
+        last = False
         while not last:
             await asyncio.sleep(FLUSH_S)
             last = stopping.is_set()
@@ -122,12 +144,20 @@ class RecordBuffer:
             try:
                 await asyncio.to_thread(self._write, journal)
             except TidegaugeError as error:
-                if not warned:
-                    self._warn(f"{error} Traffic still flows; rows wait in memory, and the oldest go past 32 MiB.")
-                warned = True
+                self._losses.began(f"{error} Traffic still flows; rows wait in memory, and the oldest go past 32 MiB.")
+                journal.mark_behind(True)
+            else:
+                self._losses.ended()
+                journal.mark_behind(False)
         if lost := self._dropped + sum(requests for _, requests in self._unwritten):
             self._warn(f"{lost:,} requests could not be recorded.")
+            with contextlib.suppress(TidegaugeError):  # then the journal's mark says that some are missing
+                journal.append(Batch(events=[self._disk_was_full(lost)]))
+                journal.mark_behind(False)
         return not lost
+
+    def _disk_was_full(self, requests: int) -> Event:
+        return self._loss(f"{requests:,} requests were not recorded while the disk was full")
 
     def _take_batch(self) -> None:
         for sweep in list(self.sweeps):
@@ -166,8 +196,7 @@ class RecordBuffer:
 
     def _write(self, journal: JournalWriter) -> None:
         if self._dropped:
-            text = f"{self._dropped:,} requests were not recorded while the disk was full"
-            journal.append(Batch(events=[self._loss(text)]))
+            journal.append(Batch(events=[self._disk_was_full(self._dropped)]))
             self._dropped = 0
         while self._unwritten:
             journal.append_encoded(self._unwritten[0][0])

@@ -15,9 +15,12 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from telemetry.recorder.buffer import RecordBuffer, as_text
+from telemetry.recorder.drain import Drain
 from telemetry.recorder.requests import RequestReader
+from telemetry.recorder.slow_readers import has_stopped_reading, make_room_for_a_slow_reader
 from telemetry.recorder.sockets import pass_socket
-from telemetry.records import Cancellation, Outcome
+from telemetry.records import HUNG_UNTIL_CUT, Cancellation, GeneratorFault, Outcome
+from telemetry.service.spells import Limits
 from telemetry.serving import HEAD_LIMITS, SIMULATED_HEADER
 from telemetry.wire.api import Api
 from telemetry.wire.apis import DEFAULT_API, api_at, api_ending
@@ -25,7 +28,7 @@ from telemetry.wire.http_reply import MAX_KEPT_CHARS, MAX_REPLY_BYTES, UNREADABL
 from telemetry.wire.upstreams import BACKEND_HEADERS, backend_of
 
 _ONE_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
-_READ_WHOLE_BYTES, _MOST_KEPT_BYTES = 1 << 20, 32 << 20
+_READ_WHOLE_BYTES = 32 << 20
 _COMMON_ENDINGS = ("/messages",)  # too common a word to be taken for the API without its /v1
 
 
@@ -45,21 +48,31 @@ def _may_be_foreign(path: str, reply: HttpReply) -> bool:
     return not (is_the_apis or is_understood)
 
 
-async def _passing(content: aiohttp.StreamReader, kept: bytearray) -> AsyncIterator[bytes]:
-    """A large body is sent on as it comes. Its opening is kept too."""
-    async for chunk in content.iter_any():
-        kept += chunk[: _MOST_KEPT_BYTES - len(kept)]
+async def _opening_of(content: aiohttp.StreamReader) -> bytes:
+    """A request is timed from when it is whole, so that a slow upload does not count as the server's time."""
+    opening = bytearray()
+    while len(opening) <= _READ_WHOLE_BYTES and (chunk := await content.readany()):
+        opening += chunk
+    return bytes(opening)
+
+
+async def _passing(opening: bytes, rest: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """A body that is not read whole is sent on as it comes."""
+    if opening:
+        yield opening
+    async for chunk in rest.iter_any():
         yield chunk
 
 
 class Recorder:
-    def __init__(self, target: str, tls: ssl.SSLContext | bool, buffer: RecordBuffer) -> None:
+    def __init__(self, target: str, tls: ssl.SSLContext | bool, buffer: RecordBuffer, drain: Drain) -> None:
         parts = urlsplit(target)
         self._origin = f"{parts.scheme.replace('ws', 'http')}://{parts.netloc}"
-        self._tls, self._buffer = tls, buffer
+        self._tls, self._buffer, self._drain = tls, buffer, drain
         self._requests = RequestReader(secrets.token_hex(16), buffer)
-        self.app = web.Application(client_max_size=2 * _READ_WHOLE_BYTES)
+        self.app = web.Application()
         self.app.router.add_route("*", "/{path:.*}", self._handle)
+        self.app.on_response_prepare.append(self._close_if_draining)
         self.app.cleanup_ctx.append(self._with_session)
 
     async def _with_session(self, _: web.Application) -> AsyncIterator[None]:
@@ -73,40 +86,49 @@ class Recorder:
         ) as self._session:
             yield
 
+    async def _close_if_draining(self, _: web.Request, response: web.StreamResponse) -> None:
+        if self._drain.has_begun.is_set() and not isinstance(response, web.WebSocketResponse):
+            response.force_close()
+            response.headers["Connection"] = "close"
+
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        with self._drain.passing(request):
+            return await self._pass_on(request)
+
+    async def _pass_on(self, request: web.Request) -> web.StreamResponse:
         url, headers = URL(self._origin + request.rel_url.raw_path_qs, encoded=True), _end_to_end(request.headers)
         headers.setdefault("X-Forwarded-For", request.remote or "unknown")  # or the server would see one visitor
         if request.headers.get("Upgrade", "").lower() == "websocket":
-            return await pass_socket(request, self._session, url, headers, self._buffer)
-        small = (request.content_length or _READ_WHOLE_BYTES + 1) <= _READ_WHOLE_BYTES
-        kept, api, reply, status = bytearray(await request.read() if small else b""), _api_of(request), None, None
-        body = bytes(kept) if small else _passing(request.content, kept) if request.body_exists else None
+            return await pass_socket(request, self._session, url, headers, self._buffer, self._drain)
+        api, reply, status = _api_of(request), None, None
+        kept = await _opening_of(request.content) if api else b""
+        body = (kept or None) if request.content.at_eof() else _passing(kept, request.content)
         if api:
             record = self._buffer.open(api.name, sent_s := monotonic(), self._buffer.visitor_of(request))
             record.api, reply = api.name, api.reply(record, sent_s, self._buffer.keep_text)
             self._requests.identify(request, record)
             # The body is read at the end, or once the request has been open a while, so that no reply waits for it.
-            read_request = functools.cache(lambda _size: self._requests.read(api, request, bytes(kept), record))
-            self._buffer.follow(reply, lambda: read_request(len(kept)))
+            read_request = functools.cache(lambda: self._requests.read(api, request, kept, record))
+            self._buffer.follow(reply, read_request)
+            make_room_for_a_slow_reader(request)
         try:
             async with self._session.request(
                 request.method, url, headers=headers, data=body, allow_redirects=False
             ) as answer:
                 status = answer.status
-                return await self._relay(request, answer, reply)
+                return await self._relay(request, answer, reply, kept)
         except (aiohttp.ClientError, TimeoutError) as error:
             if reply:
                 reply.end(monotonic(), f"the server could not be reached ({type(error).__name__})")
             return web.Response(status=502, text="The recorder could not reach the server.\n")
         finally:
-            if api and reply:
-                read_request(len(kept))
-                self._settle(reply, kept)
+            if reply:
+                self._settle(request, reply, kept)
             elif request.method == "POST":
                 self._buffer.passed_unread(request.path, status)
 
     async def _relay(
-        self, request: web.Request, answer: aiohttp.ClientResponse, reply: HttpReply | None
+        self, request: web.Request, answer: aiohttp.ClientResponse, reply: HttpReply | None, body: bytes
     ) -> web.StreamResponse:
         response = web.StreamResponse(status=answer.status, reason=answer.reason, headers=_end_to_end(answer.headers))
         self._buffer.simulated |= SIMULATED_HEADER in answer.headers
@@ -122,6 +144,10 @@ class Recorder:
                 if reply and not reply.overflow:
                     with contextlib.suppress(zlib.error):
                         reply.feed(inflater.decompress(chunk, MAX_REPLY_BYTES + 1) if inflater else chunk, at_s)
+                if reply and has_stopped_reading(request, len(chunk)):
+                    # The rest would be timed by the client's pace, so its row ends here, as if it had left.
+                    self._settle(request, reply, body)
+                    reply = None
                 await response.write(chunk)
         except aiohttp.ClientError as error:
             if not isinstance(error, ConnectionResetError):  # that one is the visitor's side
@@ -140,14 +166,20 @@ class Recorder:
                     self._buffer.passed_unread(request.path, answer.status)
         return response
 
-    def _settle(self, reply: HttpReply, body: bytearray) -> None:
+    def _settle(self, request: web.Request, reply: HttpReply, body: bytes) -> None:
+        if not self._buffer.complete_request(reply):
+            return
         record, now_s = reply.record, monotonic()
         reply.check_limit()
-        if record.latency_ms is None:  # the visitor left first
+        if record.latency_ms is None:  # the visitor left first, or we cut it
             if reply.done_s or record.finish_reason or reply.error or record.http_status not in (None, 200):
                 reply.end(now_s)
+            elif not self._drain.has_cut(request):
+                reply.close(now_s, Outcome.CANCELLED, Cancellation.ON_PURPOSE)
+            elif record.streamed and now_s - max(reply.last_s, reply.sent_s) >= Limits().hung_s:
+                reply.close(now_s, Outcome.TIMEOUT, HUNG_UNTIL_CUT)
             else:
-                reply.close(now_s, Outcome.CANCELLED, self._buffer.why_cut or Cancellation.ON_PURPOSE)
+                reply.close(now_s, Outcome.TRUNCATED, GeneratorFault.CUT_BY_RECORDER)
         if self._buffer.keep_text:
             record.prompt, record.reply = body[:MAX_KEPT_CHARS].decode(errors="replace"), "".join(reply.text or ())
         elif record.outcome in (

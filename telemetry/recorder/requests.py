@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from telemetry.privacy import client_of
 from telemetry.recorder.buffer import RecordBuffer, as_text
 from telemetry.records import Request
 from telemetry.wire.api import Api
@@ -29,8 +28,9 @@ class RequestReader:
         """Who sent it. Its `user` is known only once its body has been read."""
         headers = request.headers
         key = next(filter(None, map(headers.get, _KEY_HEADERS)), "").strip().rpartition(" ")[2]
-        record.client = client_of(user, as_text(key), as_text(headers.get("User-Agent", "")), self._buffer.salt)
-        record.visitor = self._buffer.visitor_of(request, record.client)
+        pseudonyms = self._buffer.pseudonyms
+        client = pseudonyms.unhidden_client(user, as_text(key), as_text(headers.get("User-Agent", "")))
+        record.client, record.visitor = client and pseudonyms.name(client), self._buffer.visitor_of(request, client)
         own_id = next(filter(None, map(headers.get, _ID_HEADERS)), "")
         record.client_request_id = as_text(own_id)[:_MOST_ID_CHARS] or None
 

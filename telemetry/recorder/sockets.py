@@ -7,17 +7,25 @@ from time import monotonic
 
 import aiohttp
 import msgspec
-from aiohttp import WSMsgType, web
+from aiohttp import WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
 from telemetry.recorder.buffer import RecordBuffer
-from telemetry.records import REFUSED_SOCKET, Blit, Cancellation, Connection, Outcome
+from telemetry.recorder.drain import Drain
+from telemetry.recorder.slow_readers import has_stopped_reading, make_room_for_a_slow_reader
+from telemetry.records import REFUSED_SOCKET, Blit, Cancellation, Connection, GeneratorFault, Outcome
 from telemetry.wire.fpga import MAX_FRAME_BYTES, FpgaExchange, Job, parse_frame, stats_sample
 from telemetry.wire.reply import Reply
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 _MAX_PENDING = 1000  # a visitor who floods unanswered frames must not fill our memory
+_DRAIN_POLL_S = 0.02
+_SERVER_CLOSED = "the server closed the connection"
+_CLOSE_REASONS: dict[str, str] = {
+    Cancellation.ON_PURPOSE: "left",
+    GeneratorFault.CUT_BY_RECORDER: Cancellation.OPEN_AT_STOP,
+}
 
 
 class Conversation:
@@ -49,12 +57,17 @@ class Conversation:
         if buffer.stats_filter.is_new(frame):
             buffer.batch.fpga_samples += filter(None, [stats_sample(text, buffer.unix_s(at_s))])
 
-    def end(self, by_visitor: bool) -> None:
+    async def until_drained(self, drain: Drain) -> None:
+        """Until the recorder is stopping, and no reply is awaited."""
+        await drain.has_begun.wait()
+        while self._exchange.pending:
+            await asyncio.sleep(_DRAIN_POLL_S)
+
+    def end(self, why: str) -> None:
         buffer, now_s = self._buffer, monotonic()
-        why = (buffer.why_cut or Cancellation.ON_PURPOSE) if by_visitor else "the server closed the connection"
-        self._exchange.closed(now_s, why, cancelled=by_visitor)
+        self._exchange.closed(now_s, why, cancelled=why == Cancellation.ON_PURPOSE)
         buffer.sweeps.discard(self._exchange.expire)
-        reason = "left" if why == Cancellation.ON_PURPOSE else why
+        reason = _CLOSE_REASONS.get(why, why)
         buffer.batch.connections.append(
             msgspec.structs.replace(self._connection, closed_at=buffer.unix_s(now_s), close_reason=reason)
         )
@@ -66,7 +79,12 @@ class Conversation:
 
 
 async def pass_socket(
-    request: web.Request, session: aiohttp.ClientSession, url: URL, headers: CIMultiDict[str], buffer: RecordBuffer
+    request: web.Request,
+    session: aiohttp.ClientSession,
+    url: URL,
+    headers: CIMultiDict[str],
+    buffer: RecordBuffer,
+    drain: Drain,
 ) -> web.StreamResponse:
     protocols = [name.strip() for name in headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
     passed = [(name, value) for name, value in headers.items() if not name.lower().startswith("sec-websocket")]
@@ -94,19 +112,32 @@ async def pass_socket(
     visitor = web.WebSocketResponse(autoping=False, compress=False, protocols=chosen, max_msg_size=MAX_FRAME_BYTES)
     async with server:
         await visitor.prepare(request)
-        conversation, by_visitor = Conversation(buffer, buffer.visitor_of(request)), True
+        make_room_for_a_slow_reader(request)
+        conversation = Conversation(buffer, buffer.visitor_of(request))
+
+        def from_server(text: str, at_s: float) -> None:
+            conversation.from_server(text, at_s)
+            if has_stopped_reading(request, len(text)) and request.transport:
+                request.transport.abort()  # its frames would go on being sent, and never be seen answered
+
         up = asyncio.create_task(_pump(visitor, server, conversation.from_visitor))
-        down = asyncio.create_task(_pump(server, visitor, conversation.from_server))
+        down = asyncio.create_task(_pump(server, visitor, from_server))
+        drained, why = asyncio.create_task(conversation.until_drained(drain)), str(Cancellation.ON_PURPOSE)
         try:
-            await asyncio.wait((up, down), return_when=asyncio.FIRST_COMPLETED)
-            by_visitor = up.done()
+            ended, _ = await asyncio.wait((up, down, drained), return_when=asyncio.FIRST_COMPLETED)
+            why = why if up in ended else _SERVER_CLOSED if down in ended else GeneratorFault.CUT_BY_RECORDER
         finally:
-            up.cancel()
-            down.cancel()
-            conversation.end(by_visitor)
-        last = (up if by_visitor else down).result()
+            for task in (up, down, drained):
+                task.cancel()
+            conversation.end(GeneratorFault.CUT_BY_RECORDER if drain.has_cut(request) else why)
+        if ended == {drained}:
+            await visitor.close(code=WSCloseCode.SERVICE_RESTART)
+            return visitor
+        last = (up if up in ended else down).result()
         if last.type == WSMsgType.CLOSE:
-            await (server if by_visitor else visitor).close(code=last.data or 1000, message=(last.extra or "").encode())
+            await (server if up in ended else visitor).close(
+                code=last.data or 1000, message=(last.extra or "").encode()
+            )
         elif request.transport:
             request.transport.close()  # no close frame came, so the visitor gets none either
     return visitor

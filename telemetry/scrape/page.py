@@ -13,6 +13,7 @@ from telemetry.signals import SIGNALS, Signal, SignalKind
 # SGLang repeats a figure for each rank of one engine.
 _REPEATED_BY = ("tp_rank", "pp_rank", "moe_ep_rank")
 _PARTS_BESIDE_THE_WHOLE = "priority"  # of a gauge
+_ONLY_WHERE = {"sglang_realtime_tokens_total": ("mode", "decode")}  # it counts prompts too
 
 
 class Point(NamedTuple):
@@ -49,11 +50,16 @@ def read_page(text: str, names: str) -> Page:
 
 
 def signals_in(page: Page) -> dict[Signal, float]:
-    values = {}
+    values, page = {}, {name: _counted(name, points) for name, points in page.items()}
     for signal, names in _NAMES.items():
         if points := next(filter(None, map(page.get, names)), None):
             values[signal] = points[0].value if len(points) == 1 else signal.combine(_each_once(signal, points))
     return {signal: value for signal, value in values.items() if math.isfinite(value)}
+
+
+def _counted(name: str, points: list[Point]) -> list[Point]:
+    label, wanted = _ONLY_WHERE.get(name, ("", None))
+    return [point for point in points if point.labels.get(label) == wanted]
 
 
 def _each_once(signal: Signal, points: list[Point]) -> list[float]:

@@ -6,9 +6,9 @@ import re
 import socket
 import ssl
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -19,6 +19,7 @@ from telemetry.records import LOCAL_GPUS, Batch, Event, EventCode, Sample
 from telemetry.scrape.counters import ProxyDetector
 from telemetry.scrape.gpu_meter import GpuMeter
 from telemetry.scrape.gpu_page import GPU_NAMES, gpus_in
+from telemetry.scrape.health import HealthProbe
 from telemetry.scrape.page import read_page, read_signals
 from telemetry.scrape.server_facts import Facts, read_facts
 from telemetry.serving import SIMULATED_HEADER, read_body
@@ -82,6 +83,7 @@ class Scraper:
     _stopping: asyncio.Event = field(default_factory=asyncio.Event)
     _timeline: Timeline = field(default_factory=Timeline)
     _warned: set[str] = field(default_factory=set)
+    _lost: int = 0  # batches that could not be written, and have not been noted
 
     async def run(self) -> None:
         # A new connection for every reading: through a proxy, a kept one could stick to one replica.
@@ -115,11 +117,12 @@ class Scraper:
         """It reads once more at the stop, since llama.cpp counts a reply's tokens only when the reply has ended."""
         detector, is_last, addresses = ProxyDetector(), False, list[str]()
         headers = bearer_token(self.key) if self.key and has_health else {}
+        health = HealthProbe(session, f"{_root(url)}/health", headers)
         while not is_last:
             sample, is_last = Sample(self._timeline.now(), replica_name(url)), self._stopping.is_set()
-            health = [self._read_health(session, _root(url), headers, sample)] if has_health else []
-            metrics = self._read_metrics(session, _root(url), headers, sample)
-            names_upstream, *_ = await asyncio.gather(metrics, *health)
+            page = await self._read_metrics(session, _root(url), headers, sample)
+            if has_health:
+                sample.healthy = await health.verdict(page.text, page.error)
             batch = Batch(samples=[sample])
             if has_health and not addresses and not sample.error:
                 addresses = await _addresses(url)
@@ -128,7 +131,7 @@ class Scraper:
                     Event(sample.ts, "tidegauge", EventCode.REPLICA_ADDRESS, a, sample.replica) for a in others
                 ]
             detector.observe(sample)
-            if has_health and (names_upstream or detector.is_proxy):
+            if has_health and (page.names_upstream or detector.is_proxy):
                 text = f"{sample.replica} is a proxy, not one replica. Give each replica's own address instead."
                 if self._warn_once(text):
                     batch.events.append(Event(sample.ts, "tidegauge", EventCode.PROXIED_SCRAPE, text, sample.replica))
@@ -141,6 +144,7 @@ class Scraper:
             self._keep(batch)
             is_last |= self._stopping.is_set() and sample.error is not None
             await self._next_second()
+        await health.close()
 
     async def _poll_gpus(self, session: aiohttp.ClientSession, url: str) -> None:
         from telemetry.scrape.local_gpu import LocalGpus  # NVML's bindings are slow to import
@@ -167,15 +171,15 @@ class Scraper:
 
     async def _read_metrics(
         self, session: aiohttp.ClientSession, root: str, headers: dict[str, str], sample: Sample
-    ) -> bool:
-        """Fills in the sample. True if a proxy's header names the upstream that answered."""
+    ) -> _Fetched:
+        """Fills in the sample."""
         page = await self._get_page(session, root, headers)
         values = read_signals(page.text)
         for signal, value in values.items():
             signal.write(sample, value)
         if not values.keys() - {PROCESS_STARTED}:
             sample.error = page.error or "no known metrics"
-        return page.names_upstream
+        return page
 
     async def _get_page(self, session: aiohttp.ClientSession, root: str, headers: dict[str, str]) -> _Fetched:
         try:
@@ -192,20 +196,6 @@ class Scraper:
             any(header in response.headers for header in UPSTREAM_HEADERS),
         )
 
-    async def _read_health(
-        self, session: aiohttp.ClientSession, root: str, headers: dict[str, str], sample: Sample
-    ) -> None:
-        try:
-            async with session.get(
-                f"{root}/health", headers=headers, timeout=_TIMEOUT, allow_redirects=False
-            ) as response:
-                if response.status == HTTPStatus.OK:
-                    sample.healthy = True
-                elif response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:  # a 404 or a 401 says nothing of its health
-                    sample.healthy = False
-        except (aiohttp.ClientError, OSError):
-            sample.healthy = False
-
     async def _listen(self, session: aiohttp.ClientSession, url: str) -> None:
         while True:
             try:
@@ -220,9 +210,14 @@ class Scraper:
             await asyncio.sleep(INTERVAL_S)
 
     def _keep(self, batch: Batch) -> None:
+        if self._lost:
+            text = f"{self._lost:,} readings were not recorded while the disk was full"
+            batch.events.append(Event(time.time(), "tidegauge", EventCode.RECORDS_DROPPED, text))
         try:
             self.write(batch)
+            self._lost = 0
         except TidegaugeError as error:
+            self._lost += 1
             self._warn_once(str(error))
 
     def _warn_once(self, text: str) -> bool:

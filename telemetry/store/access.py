@@ -8,8 +8,9 @@ import msgspec
 
 from telemetry.errors import BadInput, StoreUnavailable, TidegaugeError, suggestion
 from telemetry.journal import JournalReader, journal_path, journals_by_run
-from telemetry.records import Batch, Run
+from telemetry.records import Batch, Run, RunSource
 from telemetry.store.db import Db, connect, in_memory
+from telemetry.store.kept import kept_report
 from telemetry.store.loader import catch_up, load_run
 
 
@@ -31,7 +32,7 @@ def reading(store: Path) -> Iterator[Db]:
 
 @contextmanager
 def reading_run(store: Path, reference: str | None) -> Iterator[tuple[Db, Run]]:
-    """Open one run: from the store, or from its journal when the store cannot be had."""
+    """Open one run, or a recording's history: from the store, or from its journal when the store cannot be had."""
     with ExitStack() as stack:
         try:
             db = stack.enter_context(reading(store))
@@ -47,7 +48,7 @@ def reading_run(store: Path, reference: str | None) -> Iterator[tuple[Db, Run]]:
             if any((head := _first_batch(path)) and head.trimmed for path in paths):
                 raise  # the journal has only the run's end
             reference = run.run_id
-        yield db, find_run(db, reference)
+        yield db, find_history(db, reference)
 
 
 def check_store(store: Path) -> None:
@@ -104,3 +105,23 @@ def find_run(db: Db, reference: str | None) -> Run:
         known = dict.fromkeys(run.title for run in runs)
         raise BadInput(f"No run is called '{reference}'. {suggestion(reference, known)} 'tidegauge runs' lists them.")
     return matches[0]
+
+
+def history_of(db: Db, run: Run) -> list[Run]:
+    """Newest first. Starting `record` or `watch` again under the same name carries on what the name stood for."""
+    if run.name and run.source in (RunSource.RECORD, RunSource.WATCH):
+        return list_runs(db, "name = ? AND source = ?", run.name, run.source)
+    return [run]
+
+
+def find_history(db: Db, reference: str | None) -> Run:
+    """As `find_run`, but the newest run of a history stands for all of it, unless it is asked for by its id."""
+    run = find_run(db, reference)
+    if run.run_id == reference or len(runs := history_of(db, run)) == 1 or kept_report(db, run.run_id):
+        return run
+    return msgspec.structs.replace(
+        run,
+        continues=[earlier.run_id for earlier in runs[1:]],
+        started_at=min(own.began_s for own in runs),
+        simulated=run.simulated or any(own.simulated for own in runs),
+    )

@@ -15,10 +15,11 @@ import duckdb
 import msgspec
 
 from telemetry.errors import BadInput, StoreUnavailable, TidegaugeError
+from telemetry.privacy import salt_path
 from telemetry.sql import quote
+from telemetry.store.migration import make_tables, migrate_file
 from telemetry.store.schema import MIGRATIONS
 from telemetry.store.turns import LOCK_WAIT_S, in_turn
-from telemetry.store.unanswered import mark_unanswered_sql
 
 SqlRow = dict[str, Any]
 T = TypeVar("T")
@@ -140,7 +141,7 @@ class Db:
 
 def in_memory() -> Db:
     db = Db(duckdb.connect(config=CONFIG))
-    _migrate(db, 0)
+    make_tables(db)
     return db
 
 
@@ -154,12 +155,12 @@ def connect(path: Path, *, write: bool, wait_s: float = LOCK_WAIT_S) -> Iterator
         with _connect_when_free(path, write, wait_s) as connection:
             db = Db(connection)
             version = _schema_version(db, path)
-            if write:
-                _migrate(db, version)
-            if write or version == len(MIGRATIONS):
+            if version == len(MIGRATIONS):
                 yield db
                 return
-        with _migrated_for_reading(path, wait_s) as db:
+            if write:
+                migrate_file(db, version, path)
+        with connect(path, write=True, wait_s=wait_s) if write else _migrated_for_reading(path, wait_s) as db:
             yield db
     except (duckdb.IOException, duckdb.FatalException, duckdb.TransactionException) as error:
         raise _explain(path, error) from None
@@ -182,6 +183,8 @@ def _migrated_for_reading(path: Path, wait_s: float) -> Iterator[Db]:
             with _connect_when_free(path, False, wait_s):  # keeps writers out meanwhile
                 for file in filter(Path.exists, (Path(f"{path}.wal"), path)):
                     shutil.copyfile(file, folder / file.name)
+            with suppress(OSError):  # then names are hidden under other hashes, for this reading only
+                shutil.copyfile(salt_path(path), salt_path(folder / path.name))
             db = stack.enter_context(connect(folder / path.name, write=True))
         yield db
 
@@ -193,7 +196,7 @@ def _create(path: Path) -> None:
     draft = path.with_name(f"{path.name}.{os.getpid()}.new")
     try:
         with duckdb.connect(str(draft.absolute()), config=CONFIG) as connection:
-            _migrate(Db(connection), 0)
+            make_tables(Db(connection))
             connection.execute("CHECKPOINT")
         try:
             os.link(draft, path)  # unlike a rename, never replaces a store that another run just made
@@ -218,7 +221,16 @@ def _check_file(path: Path) -> None:
 
 
 def _connect_when_free(path: Path, write: bool, wait_s: float) -> AbstractContextManager[duckdb.DuckDBPyConnection]:
-    return in_turn(path, lambda: duckdb.connect(str(path.absolute()), read_only=not write, config=CONFIG), wait_s)
+    def open_store() -> duckdb.DuckDBPyConnection:
+        """A migration may replace the file between our opening it and our getting its lock."""
+        while True:
+            before = path.stat()
+            connection = duckdb.connect(str(path.absolute()), read_only=not write, config=CONFIG)
+            if os.path.samestat(before, path.stat()):
+                return connection
+            connection.close()
+
+    return in_turn(path, open_store, wait_s)
 
 
 def _schema_version(db: Db, path: Path) -> int:
@@ -232,15 +244,6 @@ def _schema_version(db: Db, path: Path) -> int:
             f"{len(MIGRATIONS)}). Upgrade tidegauge, or choose another --store."
         )
     return version
-
-
-def _migrate(db: Db, version: int) -> None:
-    for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        with db.transaction():
-            db.execute(script)
-            if number == len(MIGRATIONS):  # what is worked out from the rows follows today's rule
-                db.execute(mark_unanswered_sql("true"))
-            db.execute(f"UPDATE meta SET schema_version = {number}")
 
 
 def _explain(path: Path, error: duckdb.Error) -> TidegaugeError:

@@ -7,10 +7,22 @@ row. Once a run's main journal has no writer, the run is closed: what was still 
 from collections.abc import Iterator
 from pathlib import Path
 
-from telemetry.journal import MAIN, JournalReader, is_live, journals_by_run, note_loaded, remove_journal
+from telemetry.journal import (
+    FORMAT,
+    MAIN,
+    JournalReader,
+    is_behind,
+    is_live,
+    journals_by_run,
+    note_loaded,
+    remove_journal,
+    store_of,
+)
+from telemetry.privacy import Pseudonyms, salts_of
 from telemetry.records import Batch, Cancellation, EventCode, RunSource
 from telemetry.sql import quote
 from telemetry.store.db import Db
+from telemetry.store.migration import update_journalled_rows
 from telemetry.store.schema import TIME_COLUMNS
 from telemetry.store.unanswered import mark_unanswered_sql
 
@@ -37,6 +49,7 @@ def load_run(db: Db, run_id: str, paths: list[Path]) -> bool:
     live = [path for path in paths if is_live(path)]  # asked first: a writer may end while we read
     for path in paths:
         _load_file(db, run_id, path, ended=path not in live)
+    _note_if_behind(db, run_id, any(map(is_behind, paths)))
     # Our own clients time out, and cancel only a flowing reply.
     if db.exists("FROM runs WHERE run_id = ? AND source = ?", run_id, RunSource.RECORD):
         db.execute(mark_unanswered_sql(f"run_id = {quote(run_id)}"))
@@ -60,6 +73,8 @@ def _load_file(db: Db, run_id: str, path: Path, ended: bool) -> None:
             continue
         with db.transaction():
             insert_batches(db, run_id, batches)
+            if reader.format < FORMAT:
+                update_journalled_rows(db, Pseudonyms(salts_of(store_of(path))), f"run_id = {quote(run_id)}")
             if skipped:
                 _note_damage(db, run_id, f"{skipped} torn or damaged journal line(s) were skipped")
             if any(batch.trimmed for batch in batches):
@@ -68,12 +83,20 @@ def _load_file(db: Db, run_id: str, path: Path, ended: bool) -> None:
             db.execute("INSERT INTO journals VALUES (?, ?)", path.name, reader.offset)
 
 
-def _note_damage(db: Db, run_id: str, text: str) -> None:
+def _note_if_behind(db: Db, run_id: str, is_behind_now: bool) -> None:
+    noted = f"FROM events WHERE run_id = {quote(run_id)} AND code = {quote(EventCode.RECORDS_HELD_BACK)}"
+    if db.exists(noted):
+        db.execute(f"DELETE {noted}")
+    if is_behind_now:
+        _note_damage(db, run_id, "the journal could not be written from here on", EventCode.RECORDS_HELD_BACK)
+
+
+def _note_damage(db: Db, run_id: str, text: str, code: EventCode = EventCode.JOURNAL_DAMAGE) -> None:
     db.execute(
         f"INSERT INTO events (run_id, ts, source, code, text) "
         f"SELECT ?, coalesce({_last_heard(run_id)}, now()), 'tidegauge', ?, ?",
         run_id,
-        EventCode.JOURNAL_DAMAGE,
+        code,
         text,
     )
 
@@ -100,9 +123,9 @@ def insert_batches(db: Db, run_id: str, batches: list[Batch]) -> None:
         db.insert(table, run_id, [record for batch in batches for record in getattr(batch, table)])
 
     ended = {request.request_id for batch in batches for request in batch.requests}
-    opened = [request for batch in batches for request in batch.opened if request.request_id not in ended]
-    _delete(db, "open_requests", "request_id", run_id, ended)
-    db.insert("open_requests", run_id, opened)
+    told = {request.request_id: request for batch in batches for request in batch.still_open}
+    _delete(db, "open_requests", "request_id", run_id, ended | told.keys())
+    db.insert("open_requests", run_id, [request for key, request in told.items() if key not in ended])
 
     connections = {connection.connection_id: connection for batch in batches for connection in batch.connections}
     _delete(db, "connections", "connection_id", run_id, set(connections))

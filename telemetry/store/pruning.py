@@ -3,16 +3,16 @@
 from telemetry.records import Result, ResultKind
 from telemetry.sql import quote
 from telemetry.store.db import Db
-from telemetry.store.kept import JsonObject
+from telemetry.store.kept import KeptReport, Pruning
 from telemetry.store.schema import RUN_TABLES, TIME_COLUMNS
 from telemetry.units import iso
 
 
-def drop_rows(db: Db, run_id: str, before_s: float, report: JsonObject | None) -> None:
+def drop_rows(db: Db, run_id: str, before_s: float, report: KeptReport | None) -> None:
     """With a `report` to keep in their place, the run is over. Without one it goes on, and keeps its open sockets."""
     with db.transaction():
         db.execute("DELETE FROM results WHERE run_id = ? AND kind = ?", run_id, ResultKind.PRUNED)
-        db.insert("results", run_id, [Result(before_s, ResultKind.PRUNED, report or {})])
+        db.insert("results", run_id, [Result.of(before_s, ResultKind.PRUNED, Pruning(report))])
         for table, column in TIME_COLUMNS.items():
             if table != "open_requests":
                 is_closed = f" AND epoch(closed_at) < {before_s}" if table == "connections" and not report else ""

@@ -129,7 +129,29 @@ _VERSION_7 = "".join(
     f"ALTER TABLE {table} ADD COLUMN gap_doubt_ms DOUBLE;" for table in ("requests", "open_requests", "other_requests")
 )
 
-MIGRATIONS = [_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5, _VERSION_6, _VERSION_7]
+# The salt leaves the store, results get a version, and other clients' requests that were kept as events join the rest.
+# Those have no outcome. A reply's end may be in doubt. `migration.py` has the part of this step that SQL cannot do.
+_VERSION_8 = """
+ALTER TABLE requests ADD COLUMN end_doubt_ms DOUBLE;
+ALTER TABLE open_requests ADD COLUMN end_doubt_ms DOUBLE;
+ALTER TABLE other_requests ADD COLUMN end_doubt_ms DOUBLE;
+ALTER TABLE results ADD COLUMN version INTEGER;
+CREATE OR REPLACE TABLE meta AS SELECT schema_version FROM meta;
+CREATE OR REPLACE TABLE imports AS SELECT * EXCLUDE (reader), if(reader = 2, 'unsalted', NULL) AS salt_id,
+    regexp_matches(format, '(nginx|Caddy|Traefik) access log') AS hides_dead_streams FROM imports;
+INSERT INTO other_requests (run_id, request_id, kind, sent_at, backend, log_role, log_key)
+    SELECT run_id, text, 'request', ts, subject, 'proxy_access', nullif(regexp_extract(text, '^([0-9a-f]{16})-', 1), '')
+    FROM events e WHERE code = 'other_request'
+        AND NOT EXISTS (FROM other_requests o WHERE o.run_id = e.run_id AND o.request_id = e.text);
+DELETE FROM events WHERE code = 'other_request';
+"""
+
+# The tables stay as they are, and the file is written anew. DuckDB leaves what was deleted in its free blocks.
+_VERSION_9 = ""
+
+MIGRATIONS = [
+    _VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5, _VERSION_6, _VERSION_7, _VERSION_8, _VERSION_9,
+]  # fmt: skip
 
 # The column that places each table's rows on the timeline.
 TIME_COLUMNS = {

@@ -4,16 +4,14 @@ Someone who stops a flowing reply, or leaves at once, was not failed. What is un
 requests, so a run is marked afresh whenever it gains rows. Whole replies are silent for longer, and are judged apart.
 """
 
-from telemetry.records import Cancellation
-from telemetry.sql import is_one_of, percentile
+from telemetry.sql import CUT_OFF, percentile
 
 _LEAST_SILENCE_MS = 2000
 # So long a silence counts however slow the server usually is. A stream is expected to begin sooner than a whole reply.
 _ENOUGH_IN_A_STREAM_MS, _ENOUGH_MS = 10_000, 30_000
 _TIMES_THE_MEDIAN = 5  # this bounds the p95, which a long freeze would otherwise raise
 
-_ENDED_BY_US = is_one_of("error", (reason for reason in Cancellation if reason is not Cancellation.ON_PURPOSE))
-_LEFT_BY_CLIENT = f"outcome = 'cancelled' AND NOT coalesce({_ENDED_BY_US}, false)"
+_LEFT_BY_CLIENT = f"outcome = 'cancelled' AND NOT {CUT_OFF}"
 _NOTHING_CAME = "ttft_ms IS NULL AND coalesce(body_bytes, 0) = 0 AND coalesce(output_tokens, 0) = 0"
 _CAME_AT_ONCE = "output_tokens = 1 OR (chunks NOT NULL AND tpot_ms IS NULL)"
 _LAST_OUTPUT_MS = f"ttft_ms + if({_CAME_AT_ONCE}, 0, tpot_ms * (output_tokens - 1))"

@@ -8,13 +8,14 @@ import msgspec
 import pytest
 
 from dashboards.alarms import alarms
-from dashboards.live import LiveStats
+from reports.analysis.live import LiveStats
 from reports.analysis.verdicts import judge_slos
 from support.rows import T0, plant, request
 from telemetry.figures.generator import generator_figures
 from telemetry.figures.readings import readings_in
 from telemetry.figures.scope import Scope
 from telemetry.generator_health import BUSY_CPU_SHARE, GeneratorLimit
+from telemetry.live.recent import RecentRows
 from telemetry.metrics import LATENCY, SHARES, TIMINGS, Timing
 from telemetry.records import FAILURES, Batch, Cancellation, GeneratorFault, Run, RunSource, RunStatus, Sample, Tick
 from telemetry.results import GeneratorFigures, Verdict
@@ -41,6 +42,7 @@ def random_requests(random):
             max_gap_ms=some_ms(),
             wait_ms=some_ms(),
             late_ms=(some_ms() or 0.0) if random.random() < odd_share else 0.0,
+            end_doubt_ms=44 if random.random() < odd_share else None,
             doubt_ms=some_ms() if random.random() < odd_share else None,
             error=random.choice([*GeneratorFault, "HTTP 500"]) if random.random() < odd_share / 9 else None,
         )
@@ -82,7 +84,10 @@ def test_slo_verdicts_and_values_agree(db):
         slos = list(
             map(parse_slo, rules if random.random() < 0.6 else ["latency.p50<300ms", "goodput>30%", "goodput>0.2/s"])
         )
-        rows = [msgspec.structs.replace(r, late_ms=0, doubt_ms=0, error=None) for r in random_requests(random)]
+        rows = [
+            msgspec.structs.replace(r, late_ms=0, doubt_ms=0, end_doubt_ms=None, error=None)
+            for r in random_requests(random)
+        ]
         rows = [cut_off(random, row) if random.random() < 0.1 else row for row in rows]
         for row in rows:
             row.output_tokens, row.prompt_tokens = random.choice([None, 1, 20, 20]), 10
@@ -96,8 +101,21 @@ def test_slo_verdicts_and_values_agree(db):
     assert seen.keys() == set(Verdict)
 
 
+class Judged(LiveStats):
+    """With the present that a command gives it."""
+
+    def __init__(self, slos):
+        super().__init__(slos)
+        self.rows = RecentRows("run")
+
+    def add(self, batch):
+        super().add(batch)
+        self.rows.add(batch)
+        self.present = self.rows.present(self.now_s)
+
+
 def running(*rules, **settings):
-    live = LiveStats(list(map(parse_slo, rules)))
+    live = Judged(list(map(parse_slo, rules)))
     live.add(Batch(run=Run("run", RunSource.RUN, T0, RunStatus.RUNNING, started_at=T0, settings=settings)))
     return live
 
@@ -111,7 +129,7 @@ def test_the_p95_of_twelve_is_the_slowest_and_the_warm_up_is_left_out():
     times_ms = [*range(9_800, 20_000, 1000), 31_400]
     live.add(Batch(requests=[request(1, 90_000), *(request(6 + n, ms) for n, ms in enumerate(times_ms))]))
     (result,) = live.slo_results(recent=False)
-    assert (result.verdict, result.value, result.samples) == ("fail", 31_400, 12)
+    assert (result.verdict, result.value, result.samples) == ("unknown", 31_400, 12)
     assert live.measured().percentiles_ms(LATENCY)[1] == 31_400
 
 
@@ -132,25 +150,38 @@ def test_a_hang_is_said_within_seconds_and_nothing_passes_meanwhile():
 
 def test_long_replies_that_flow_are_no_hang_and_miss_only_the_limit_that_they_have_passed():
     live = running("ttft.p95<2s", "tpot.p95<30ms", "latency.p95<10s")
-    flowing = [request(1, 1100, ttft_ms=100, tpot_ms=20, output_tokens=51, worker="w0")]
-    live.add(Batch(requests=[request(0, 500, ttft_ms=100, tpot_ms=20)], opened=flowing, progress=flowing))
+    flowing = [request(1, 1100, ttft_ms=100, tpot_ms=20, output_tokens=51, worker="w0") for _ in range(2)]
+    served = [request(0, 500, ttft_ms=100, tpot_ms=20) for _ in range(20)]
+    live.add(Batch(requests=served, opened=flowing, progress=flowing))
     live.add(Batch(ticks=[tick(21, 12)]))
-    assert (live.silence, [result.verdict for result in live.slo_results(False)]) == (None, ["pass", "pass", "fail"])
+    assert (live.unserved, [result.verdict for result in live.slo_results(False)]) == (None, ["pass", "pass", "fail"])
 
 
 def test_refusals_are_no_answers_and_an_idle_server_is_no_alarm():
     live = running()
-    live.add(Batch(requests=[request(0), request(1, 2, "http_error")], ticks=[tick(60)]))
-    assert live.silence is None
+    live.add(Batch(requests=[request(0), request(-9, 2, "http_error")], ticks=[tick(60)]))
+    assert live.unserved is None
     live.add(Batch(requests=[request(60 + n, 2, "connect_error") for n in range(7)], ticks=[tick(67)]))
-    assert (live.silence.waiting, live.silence.failed) == (0, 7)
+    assert (live.unserved.held, live.unserved.failed) == (0, 7)
+
+
+def test_one_refused_connection_is_said_within_seconds():
+    live = running()
+    live.add(Batch(requests=[request(0), request(8, 2, "connect_error")], ticks=[tick(11)]))
+    assert [alarm.text for alarm in alarms(live)] == [
+        "Nothing is being answered: no output for 3 s, and 1 request failed."
+    ]
 
 
 def test_nothing_passes_once_a_worker_is_no_longer_heard():
     live = running("errors<1%")
-    live.add(Batch(requests=[request(0)], opened=[request(1, None, worker="w1")], ticks=[tick(1, 5, "w1")]))
+    live.add(
+        Batch(
+            requests=[request(0) for _ in range(100)], opened=[request(1, None, worker="w1")], ticks=[tick(1, 5, "w1")]
+        )
+    )
     live.add(Batch(ticks=[tick(9, 5)]))
-    assert live.slo_results(False)[0].reason == "records are missing"
+    assert live.slo_results(False)[0].reason == "records_missing"
     assert "Worker w1 has not been heard for 8 s" in next(alarms(live)).text
 
 

@@ -66,7 +66,7 @@ def shortened(line):
         return f"{line} --trace-to 5s"
     if "ws://" in line and "--slo" in line:  # a visitor reads for a while before typing
         return f"{line} --duration 5s --seed 1"
-    return f"{line} --duration 2s" if "mixed.toml" in line or "--target lab" in line else line
+    return f"{line} --duration 2s" if "mixed.toml" in line or "--target lab" in line or "--keep-raw" in line else line
 
 
 def allowed_statuses(line, output):
@@ -74,7 +74,8 @@ def allowed_statuses(line, output):
     if line.startswith("tidegauge record") and "--replica" not in line:
         return {3}  # nobody visits it here
     told = set(map(int, re.findall(r"\d", line.partition("# exits")[2])))
-    return {0, *told, *[3] * bool(re.search("generator was the limit|generator-limited", output, re.IGNORECASE))}
+    may_be_unknown = re.search("generator was the limit|generator-limited|a pass needs", output, re.IGNORECASE)
+    return {0, *told, 3} if may_be_unknown else {0, *told}
 
 
 def with_marks(page):

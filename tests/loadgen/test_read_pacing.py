@@ -107,3 +107,31 @@ def test_tokens_that_bunch_up_while_we_wait_end_the_waiting_and_put_their_gaps_i
 def test_with_nobody_waiting_only_a_long_reply_may_end_unread():
     assert chunks_at_each_read(Stream(after_replies(100), is_awaited=False), 100)[-2] < 99
     assert chunks_at_each_read(Stream(after_replies(40), is_awaited=False), 60)[-22:] == list(range(39, 61))
+
+
+@pytest.mark.parametrize(("per_arrival", "gap_s", "doubt_ms"), [(2, 0.044, 44), (1, GAP_S, None), (3, 0.06, None)])
+def test_an_end_that_came_unread_is_in_doubt_only_if_its_tokens_waited_for_an_acknowledgement(
+    per_arrival, gap_s, doubt_ms
+):
+    stream = Stream(after_replies(100))
+    stream.read(20)
+    times_s = [stream.now_s + gap_s * n for n in (1, 2, 3)]
+    stream.reply.feed_all([TOKEN] * 3 * per_arrival, times_s)
+    stream.pacer.after_end(times_s[-1], 3)
+    assert stream.reply.record.end_doubt_ms == doubt_ms
+
+
+def test_after_a_few_held_ends_the_last_tokens_of_every_reply_are_read_at_once():
+    recent = after_replies(100)
+    for _ in range(5):
+        stream = Stream(recent)
+        stream.read(20, gap_s=0.1)
+        stream.pacer.after_end(stream.now_s + 0.042, 1)
+    assert (Stream(recent).read(20), Stream(recent).read(99)) == (ONE_TURN, AT_ONCE)
+
+
+def test_a_server_that_takes_its_time_over_each_closing_event_was_not_held():
+    stream = Stream(after_replies(100))
+    stream.read(20, gap_s=0.02)
+    stream.pacer.after_end(stream.now_s + 0.042, arrivals=2)
+    assert stream.reply.record.end_doubt_ms is None

@@ -34,3 +34,13 @@ def test_an_import_keeps_no_password(cli):
     cli("import t.csv --target http://user:hunter2@host")
     assert [run["target"] for run in cli.runs()] == ["http://host"]
     assert b"hunter2" not in cli.store.read_bytes()
+
+
+def test_another_services_key_is_sent_only_when_it_is_named(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-openai")
+    unnamed = Target(url="http://lab:8000", timeout_s=1)
+    named = Target(url="http://lab:8000", timeout_s=1, api_key_variable="OPENAI_API_KEY")
+    assert "sk-for-openai" not in str(unnamed.sent_headers())
+    assert "No key was sent" in unnamed.key_advice() and "--api-key-env" in unnamed.key_advice()
+    assert named.sent_headers()["Authorization"] == "Bearer sk-for-openai"
+    assert "The key in OPENAI_API_KEY was sent" in named.key_advice()

@@ -1,13 +1,11 @@
 """A store as an operator would have it: the released one, with a day of traffic, ceilings and nights added."""
 
 import time
-from pathlib import Path
 
 import msgspec
 
-from released import pin
-from reports.analysis.trends import NightRecord
-from reports.to_json import to_json
+from released.kept import FIRST, unpack
+from reports.analysis.trends import NightChange, NightRecord
 from support.rows import T0, plant, request
 from support.served import A, B, served
 from telemetry.records import Result, ResultKind, Sample
@@ -15,12 +13,12 @@ from telemetry.store.access import find_run, writing
 from telemetry.units import DAY_S
 
 TARGET, NIGHTS = "http://lab:8000", 12
-RELEASED = Path(__file__).parents[1] / "released/1acadf3"
 REGRESSED = "Latency p95 is worse: 2 s against 1 s (+100.0%)"
+SLOWER = NightChange(metric="latency_ms.p95", value=2000, baseline=1000, change=1, limit=0.1, nights=5, verdict="worse")
 
 
 def make_lab(folder):
-    pin.unpack(RELEASED, folder)
+    unpack(FIRST, folder)
     with writing(folder / "tidegauge.duckdb") as db:
         _day(db)
         _ceilings(db)
@@ -67,9 +65,9 @@ def _nights(db):
         night = NightRecord(
             name="chat", key="new" if n >= 5 else "old", verdict=verdict, unit=None, simulated=False, ts=ts,
             values={} if is_down else {"latency_ms.p95": 2000 if is_last else 1000 + n}, baseline=verdict == "pass",
-            reset=False, news=[REGRESSED] * is_last + ["Cannot connect."] * is_down,
+            reset=False, changes=[SLOWER] if is_last else [], problem="Cannot connect." if is_down else None,
         )  # fmt: skip
         if not is_down:
             run = {"name": f"night{n}", "source": "run", "target": TARGET, "settings": {"slo": ["errors<1%"]}}
             plant(db, f"night{n}", run | {"started_at": T0 - (20 - n) * DAY_S}, requests=[request(-(20 - n) * DAY_S)])
-        db.insert("results", f"night{n}", [Result(ts, ResultKind.NIGHT, to_json(night))])
+        db.insert("results", f"night{n}", [Result.of(ts, ResultKind.NIGHT, night)])

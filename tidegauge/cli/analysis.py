@@ -21,6 +21,7 @@ from tidegauge.cli.options import (
 from tidegauge.cli.output import finish, write_junit
 
 app = typer.Typer()
+Model = Annotated[str | None, flag("Only the requests for this model.", "NAME")]
 
 
 @app.command()
@@ -29,6 +30,7 @@ def report(
     slo: Slos = None,
     since: Since = None,
     until: Until = None,
+    model: Model = None,
     html: Html = None,
     markdown: Markdown = None,
     junit: Junit = None,
@@ -40,8 +42,8 @@ def report(
     from telemetry.results import Verdict
     from tidegauge.workflows.reporting import read_report
 
-    found, charts = read_report(run, store, slo or (), since, until, with_charts=bool(html or markdown))
-    verdict = Verdict.UNKNOWN if not found.figures.has_data else found.slo_verdict if slo else None
+    found, charts = read_report(run, store, slo or (), since, until, with_charts=bool(html or markdown), model=model)
+    verdict = Verdict.UNKNOWN if not found.figures.has_data else found.verdict if slo else None
     write_junit(found, junit)
     finish(found, report_document(found, charts), as_json, verdict, html, markdown)
 
@@ -52,6 +54,7 @@ def compare(
     b: Annotated[str, run_argument("B: the one that is judged.")],
     min_change: Annotated[str, flag("Ignore changes smaller than this.", "PERCENT")] = "5%",
     strict: Annotated[bool, flag("Exit 3 when the data cannot tell.", None, "--strict")] = False,
+    model: Model = None,
     html: Html = None,
     markdown: Markdown = None,
     store: Store = STORE,
@@ -64,7 +67,7 @@ def compare(
     from telemetry.units import parse_share
     from tidegauge.workflows.judging import read_comparison
 
-    comparison = read_comparison(a, b, store, parse_share(min_change, "--min-change"))
+    comparison = read_comparison(a, b, store, parse_share(min_change, "--min-change"), model)
     is_worse = comparison.verdict is ChangeVerdict.WORSE
     cannot_tell = not comparison.measured or (strict and comparison.verdict is ChangeVerdict.UNKNOWN)
     verdict = Verdict.UNKNOWN if cannot_tell else Verdict.FAIL if is_worse else None
@@ -77,6 +80,7 @@ def postmortem(
     since: Since = None,
     until: Until = None,
     threshold: Annotated[list[str] | None, flag("Change a check's threshold. Repeatable.", "NAME=VALUE")] = None,
+    model: Model = None,
     html: Html = None,
     markdown: Markdown = None,
     store: Store = STORE,
@@ -86,6 +90,6 @@ def postmortem(
     from reports.documents.postmortem.document import postmortem_document
     from tidegauge.workflows.judging import open_diagnosis
 
-    with open_diagnosis(run, store, since, until, threshold or ()) as diagnosis:
+    with open_diagnosis(run, store, since, until, threshold or (), model) as diagnosis:
         document = postmortem_document(diagnosis, charts=bool(html or markdown))
     finish(diagnosis, document, as_json, None, html, markdown)

@@ -100,7 +100,7 @@ def delete(
     as_json: Json = False,
 ) -> None:
     """Delete runs and all their rows, for good."""
-    from dashboards.terminal import say
+    from reports.render.console import say
     from reports.words import count
     from tidegauge.workflows.labelling import delete_runs
 

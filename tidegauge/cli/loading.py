@@ -15,7 +15,7 @@ app = typer.Typer()
 _NOT_FOR_A_GRID = (
     "scenario", "users", "rate", "duration", "requests", "arrivals", "warmup", "grace", "seed", "slo", "trace",
     "from_run", "speed", "copies", "trace_from", "trace_to", "loop", "date_order", "workers", "remote_workers",
-    "listen", "no_stream", "max_pause", "locust_option",
+    "listen", "no_stream", "max_pause", "locust_option", "model_map",
 )  # fmt: skip
 
 
@@ -54,9 +54,7 @@ def run(
     write_junit(report, junit)
     # Without an SLO no verdict was asked for, so the status says only whether anything was measured.
     judged = report.run_verdict
-    finish(
-        report, document, as_json, judged.verdict if report.slos or judged.measured_nothing else None, html, markdown
-    )
+    finish(report, document, as_json, judged.verdict if report.slos or judged.is_broken else None, html, markdown)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Commands that follow real traffic, and send none."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 SloWindow = Annotated[str, flag("Alerts judge each SLO over this much of the latest traffic.", "TIME")]
 WebhookEnv = Annotated[str | None, flag("The variable that holds a URL to send alerts to.", "NAME")]
+KeepRaw = Annotated[str | None, flag("Drop its rows once they are this old, such as 30d.", "TIME")]
 
 
 @app.command()
@@ -46,6 +48,7 @@ def watch(
     slo: Slos = None,
     slo_window: SloWindow = "1m",
     webhook_env: WebhookEnv = None,
+    keep_raw: KeepRaw = None,
     name: Name = None,
     tag: Tags = None,
     ca_cert: CaCert = None,
@@ -61,8 +64,8 @@ def watch(
         "", target or "", replica=replica or [], node=node or [], gpu=gpu or [], slo=slo or [], duration=duration,
         name=name, tag=tag or [], ca_cert=ca_cert, replica_key_env=replica_key_env,
     )  # fmt: skip
-    options = observing.ObserverOptions(RunSource.WATCH, load, store, slo_window, webhook_env)
-    _report_on(observing.watch(options), options, as_json)
+    options = observing.ObserverOptions(RunSource.WATCH, load, store, slo_window, webhook_env, keep_raw)
+    _observe(lambda: observing.watch(options), options, as_json)
 
 
 @app.command()
@@ -77,10 +80,12 @@ def record(
     slo: Slos = None,
     slo_window: SloWindow = "1m",
     webhook_env: WebhookEnv = None,
+    keep_raw: KeepRaw = None,
     name: Name = None,
     tag: Tags = None,
     ca_cert: CaCert = None,
     replica_key_env: ReplicaKeyEnv = None,
+    grace: Annotated[str, flag("How long a reply that is open at the stop may go on.", "TIME")] = "60s",
     keep_text: KeepText = False,
     keep_addresses: KeepAddresses = False,
     store: Store = STORE,
@@ -88,20 +93,31 @@ def record(
 ) -> None:
     """Pass real traffic through to the server, store a row for each request, and announce incidents."""
     from telemetry.records import RunSource
-    from tidegauge.workflows import observing
+    from tidegauge.workflows import observing, recording
 
     load = Load(
         "", target, replica=replica or [], node=node or [], gpu=gpu or [], slo=slo or [], duration=duration,
         name=name, tag=tag or [], ca_cert=ca_cert, replica_key_env=replica_key_env, keep_text=keep_text,
     )  # fmt: skip
-    options = observing.ObserverOptions(RunSource.RECORD, load, store, slo_window, webhook_env)
-    _report_on(observing.record(options, host, port, keep_addresses), options, as_json)
+    options = observing.ObserverOptions(RunSource.RECORD, load, store, slo_window, webhook_env, keep_raw)
+    _observe(lambda: recording.record(options, host, port, keep_addresses, grace), options, as_json)
 
 
-def _report_on(run_id: str, options: "ObserverOptions", as_json: bool) -> None:
-    from reports.documents.report import report_document
-    from telemetry.results import Verdict
-    from tidegauge.workflows.reporting import read_report
+def _observe(until_stopped: Callable[[], str], options: "ObserverOptions", as_json: bool) -> None:
+    """`until_stopped` gives the run's id."""
+    from reports.render.console import outliving_the_terminal
 
-    report, _ = read_report(run_id, options.store)
-    finish(report, report_document(report), as_json, report.slo_verdict if report.figures.has_data else Verdict.UNKNOWN)
+    with outliving_the_terminal():
+        run_id = until_stopped()
+
+        from reports.analysis.slo_verdict import worst_of
+        from reports.documents.report import report_document
+        from telemetry.results import Verdict
+        from tidegauge.workflows.reporting import read_report
+
+        report, _ = read_report(run_id, options.store)
+        # With no SLO the status says only whether we did our own work, and not how the server did.
+        own = report.figures.generator
+        is_sound = report.figures.has_data and not (own.gaps or own.interrupted or own.cut_replies)
+        verdict = worst_of([report.verdict or Verdict.PASS, Verdict.PASS if is_sound else Verdict.UNKNOWN])
+        finish(report, report_document(report), as_json, verdict)

@@ -74,7 +74,7 @@ def finish(
             show(document)
     finally:  # `| head` closes standard output early, which must not cost the files
         if html or markdown:
-            from dashboards.terminal import say
+            from reports.render.console import say
             from reports.render.files import write_document
 
             for path in write_document(document, html, markdown):

@@ -70,7 +70,7 @@ def export(
     if output and output.resolve() == store.resolve():
         raise BadInput("--output is the store itself. Name another file.")
     with reading_run(store, run) as (db, found):
-        exporting.export(db, Scope((found.run_id,)), form, output)
+        exporting.export(db, Scope(found.run_ids), form, output)
 
 
 @app.command("import")
@@ -98,8 +98,8 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Make one run from logs, request tables, events and Prometheus."""
-    from dashboards.terminal import progress_line
     from reports.documents.imported import import_document
+    from reports.render.console import progress_line
     from tidegauge.workflows.importing import ImportFlags, import_into_store
     from tidegauge.workflows.labelling import say_if_name_is_taken
 

@@ -16,10 +16,10 @@ from locust.web import WebUI
 
 from dashboards import guard, locust_tabs
 from dashboards.alarms import alarms
-from dashboards.live import LiveStats
 from loadgen import plan
 from loadgen.swarm.master import Master, tell
 from loadgen.target import shown_url
+from reports.analysis.live import LiveStats
 from reports.blocks import Text
 from telemetry.errors import BadInput
 from telemetry.journal import SCRAPER, JournalReader, journal_name
@@ -152,6 +152,7 @@ class Ui(WebUI):
             for batch in self._scrapes.batches() if self._scrapes else ():
                 self._stats.add(batch)
             self._stats.now_s = run.timeline.now()  # even if no worker is heard
+            self._stats.present = self._master.present
         return self._stats
 
 

@@ -4,13 +4,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from dashboards.terminal import say
 from loadgen.sim.host import simulator
 from reports.analysis.report import Report
 from reports.blocks import Heading
 from reports.documents.ceiling import ceiling_document
 from reports.documents.postmortem.document import postmortem_document
 from reports.documents.report import report_document
+from reports.render.console import say
 from reports.render.files import write_document
 from reports.render.terminal import show
 from telemetry.records import RunStatus

@@ -28,6 +28,7 @@ from telemetry.store.access import find_run, writing
 from telemetry.store.archive import is_archive, load_archive
 from telemetry.store.db import Db
 from telemetry.store.labels import save_labels
+from telemetry.store.personal import pseudonyms_of
 from tidegauge.workflows.runs import new_run, parse_tags
 from tidegauge.workflows.targets import target_url
 
@@ -84,7 +85,7 @@ def _import(paths: list[Path], store: Path, flags: ImportFlags, progress: Callab
     sources = [detect(path, options) for path in paths]
     with writing(store) as db:
         db.execute(f"SET memory_limit = '{_MEMORY_LIMIT}'")
-        options.visitor_salt = None if flags.keep_addresses else db.value("SELECT visitor_salt FROM meta")
+        options.pseudonyms, options.keep_addresses = pseudonyms_of(db, store), flags.keep_addresses
         batch = FileBatch(db, sources, options)
         run = batch.stage(find_run(db, flags.into) if flags.into else None, flags.name)
         if paths and run is None and not any(file.tally.rows for file in batch.files):
@@ -112,11 +113,12 @@ def _import_archive(paths: list[Path], store: Path, flags: ImportFlags) -> Impor
         raise BadInput("A file of a whole run is imported by itself, with no other file, --into or --prometheus.")
     tags = parse_tags(list(flags.tags))
     with writing(store) as db, db.transaction():
-        run, added = load_archive(db, paths[0])
-        run.name, run.tags = flags.name or run.name, (run.tags or {}) | tags
-        save_labels(db, run)
+        runs, added = load_archive(db, paths[0], store)
+        for run in runs:
+            run.name, run.tags = flags.name or run.name, (run.tags or {}) | tags
+            save_labels(db, run)
     file = ImportedFile(file=str(paths[0]), format="whole run", rows=added, added=added, unchanged=not added)
-    return Imported(run_id=run.run_id, name=run.name, added=added, assumed_timezone=None, files=[file])
+    return Imported(run_id=runs[0].run_id, name=runs[0].name, added=added, assumed_timezone=None, files=[file])
 
 
 def _backfill_span_s(

@@ -6,32 +6,45 @@ from pathlib import Path
 
 from reports.analysis.compare.runs import Comparison, compare_runs
 from reports.analysis.diagnosis.postmortem import Diagnosis, diagnose
+from reports.analysis.diagnosis.targets import TargetDiagnoses, diagnose_targets
 from reports.analysis.diagnosis.thresholds import parse_thresholds
 from telemetry.errors import CannotMeasure
+from telemetry.figures.models import for_model
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
 from telemetry.moments import parse_span
-from telemetry.store.access import find_run, list_runs, reading, reading_run
+from telemetry.records import RunSource
+from telemetry.store.access import find_history, list_runs, reading, reading_run
 from tidegauge.workflows.reporting import narrowed
 
 
-def read_comparison(a: str, b: str, store: Path, min_change: float) -> Comparison:
+def read_comparison(a: str, b: str, store: Path, min_change: float, model: str | None = None) -> Comparison:
     with reading(store) as db:
-        return compare_runs(db, find_run(db, a), find_run(db, b), min_change)
+        return compare_runs(db, find_history(db, a), find_history(db, b), min_change, model)
 
 
 @contextmanager
 def open_diagnosis(
-    run: str | None, store: Path, since: str | None, until: str | None, threshold: Sequence[str]
-) -> Iterator[Diagnosis]:
+    run: str | None,
+    store: Path,
+    since: str | None,
+    until: str | None,
+    threshold: Sequence[str],
+    model: str | None = None,
+) -> Iterator[Diagnosis | TargetDiagnoses]:
     thresholds = parse_thresholds(threshold)
     if run is not None or not (since or until) or "+" in ((since or " ")[0], (until or " ")[0]):
         with reading_run(store, run) as (db, found):
-            yield diagnose(db, [found], narrowed(found, since, until), thresholds)
+            yield diagnose(db, [found], for_model(db, narrowed(found, since, until), model), thresholds)
         return
     since_s, until_s = parse_span(since, until, None)
     with reading(store) as db:
-        runs = [found for found in list_runs(db) if extent(db, Scope((found.run_id,), since_s, until_s))]
+        # These overload a server on purpose.
+        real = (found for found in list_runs(db) if found.source not in (RunSource.CEILING, RunSource.GRID))
+        runs = [found for found in real if extent(db, Scope((found.run_id,), since_s, until_s))]
         if not runs:
-            raise CannotMeasure("The store holds nothing from that span of time. 'tidegauge runs' lists what it has.")
-        yield diagnose(db, runs, Scope(tuple(found.run_id for found in runs), since_s, until_s), thresholds)
+            raise CannotMeasure(
+                "The store holds nothing from that span of time, ceilings and grids aside. 'tidegauge runs' lists them."
+            )
+        scope = Scope(tuple(found.run_id for found in runs), since_s, until_s)
+        yield diagnose_targets(db, runs, for_model(db, scope, model), thresholds)

@@ -1,5 +1,6 @@
 """Keeping a store in order by hand: names, tags, notes and deletions."""
 
+import hashlib
 import os
 import re
 import time
@@ -7,18 +8,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from dashboards.terminal import say
+from reports.render.console import say, warn
 from telemetry.errors import BadInput
 from telemetry.figures.clients import usage_by_client
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
 from telemetry.figures.summary import run_listing
 from telemetry.moments import parse_moment, parse_span
-from telemetry.privacy import client_of, recorder_salt
-from telemetry.records import Run, RunStatus
+from telemetry.privacy import Pseudonyms, salts_of
+from telemetry.records import Run, RunSource, RunStatus
 from telemetry.results import ListedRun, Usage
+from telemetry.sql import is_one_of
 from telemetry.store import labels
-from telemetry.store.access import find_run, list_runs, peek_runs, reading, writing
+from telemetry.store.access import find_history, find_run, list_runs, peek_runs, reading, writing
 from telemetry.store.db import Db
 from telemetry.store.pruning import drop_run
 from telemetry.units import iso
@@ -27,9 +29,13 @@ from tidegauge.workflows.runs import parse_tags
 _MOST_NAME_CHARS, _MOST_NOTE_CHARS = 100, 500
 
 
-def say_if_name_is_taken(store: Path, name: str | None, own_id: str | None = None) -> None:
+def say_if_name_is_taken(
+    store: Path, name: str | None, own_id: str | None = None, source: RunSource | None = None
+) -> None:
     """`own_id` is the run's own, if it is in the store already."""
-    named = [run.run_id for run in peek_runs(store) if run.name == name] if name else []
+    continued = source if source in (RunSource.RECORD, RunSource.WATCH) else None
+    runs = [run for run in peek_runs(store) if run.name == name] if name else []
+    named = [run.run_id for run in runs if run.run_id == own_id or run.source is not continued]
     if not (others := [run_id for run_id in named if run_id != own_id]):
         return
     if own_id and named[0] != own_id:
@@ -65,10 +71,12 @@ def _checked(text: str, what: str, most_chars: int) -> str:
 
 def rename_run(store: Path, reference: str, name: str) -> Run:
     with _changing(store) as db:
-        run = find_run(db, reference)
-        run.name = _checked(name, "NAME", _MOST_NAME_CHARS)
-        labels.save_labels(db, run)
-    say_if_name_is_taken(store, run.name, run.run_id)
+        runs = list_runs(db, is_one_of("run_id", find_history(db, reference).run_ids))
+        for run in runs:
+            run.name = _checked(name, "NAME", _MOST_NAME_CHARS)
+            labels.save_labels(db, run)
+    run = runs[0]
+    say_if_name_is_taken(store, run.name, run.run_id, run.source)
     return run
 
 
@@ -87,9 +95,9 @@ def tag_run(store: Path, reference: str, added: list[str], removed: Sequence[str
 def note_run(store: Path, reference: str, text: str, at: str | None) -> tuple[Run, float]:
     """Left unsaid, the time is now for a run that is going, and else the run's start."""
     with _changing(store) as db:
-        run = find_run(db, reference)
+        run = find_history(db, reference)
         start_s, now_s = run.began_s, time.time()
-        first_s, last_s = extent(db, Scope((run.run_id,))) or (start_s, start_s)
+        first_s, last_s = extent(db, Scope(run.run_ids)) or (start_s, start_s)
         is_live = run.status is RunStatus.RUNNING
         first_s, last_s = min(first_s, start_s), now_s if is_live else max(last_s, run.ended_at or 0)
         at_s = parse_moment(at, "--at", start_s) or (now_s if is_live else first_s)
@@ -117,26 +125,41 @@ def clients_of(store: Path, reference: str | None, since: str | None, namings: S
     """Of one run, or of all."""
     if namings:
         with _changing(store) as db:
-            labels.name_clients(db, dict(_naming(db, store, text) for text in namings))
+            for text in namings:
+                labels.name_clients(db, _naming(db, store, text))
     with reading(store) as db:
-        runs = [find_run(db, reference)] if reference else list_runs(db)
-        scope = Scope(tuple(run.run_id for run in runs), parse_span(since, None, None)[0])
-        return usage_by_client(db, scope) if runs else {}
+        run_ids = find_history(db, reference).run_ids if reference else tuple(run.run_id for run in list_runs(db))
+        return usage_by_client(db, Scope(run_ids, parse_span(since, None, None)[0])) if run_ids else {}
 
 
-def _naming(db: Db, store: Path, text: str) -> tuple[str, str]:
+def _naming(db: Db, store: Path, text: str) -> dict[str, str]:
+    """The name for each of the forms in which that client is stored."""
     client, _, name = (part.strip() for part in text.rpartition("="))
     if not client or len(name) > _MOST_NAME_CHARS:
         raise BadInput("--name: write it as CLIENT=NAME, or as '${VARIABLE}=NAME' for the key in a variable.")
+    pseudonyms = Pseudonyms(salts_of(store))
     if variable := re.fullmatch(r"\$\{(\w+)\}", client):
         if not (key := os.environ.get(variable[1], "").strip()):
             raise BadInput(f"--name: the environment variable {variable[1]} is not set.")
-        return client_of(None, key, None, recorder_salt(store)) or "", name
+        forms = _forms_of_key(pseudonyms, key)
+        if name and not _in_use(db, forms):
+            warn(f"The key in {variable[1]} matches no client in this store. It gets its name if it is seen later.")
+        return dict.fromkeys(forms, name)
     # A client that has a name is listed by that, so that is what people will give.
-    known = {given: own for own, given in labels.client_names(db).items()}
-    if client not in (*known, *known.values()) and not db.exists("FROM requests WHERE ? IN (client, visitor)", client):
+    named = [own for own, given in labels.client_names(db).items() if client in (own, given)]
+    if not (forms := named or _in_use(db, [client, pseudonyms.name(client), *pseudonyms.every_pseudonym("v", client)])):
         raise BadInput(
             "--name: the store has no such client; 'tidegauge clients' lists them. A key is never stored: to name one, "
             "write '${VARIABLE}=NAME'."
         )
-    return known.get(client, client), name
+    return dict.fromkeys(forms, name)
+
+
+def _forms_of_key(pseudonyms: Pseudonyms, key: str) -> list[str]:
+    """A gateway's log has the key or its SHA-256, and its rows have that as their client and as their visitor."""
+    logged = (key, hashlib.sha256(key.encode()).hexdigest())
+    return [form for text in logged for prefix in ("key", "v") for form in pseudonyms.every_pseudonym(prefix, text)]
+
+
+def _in_use(db: Db, forms: Sequence[str]) -> list[str]:
+    return [form for form in dict.fromkeys(forms) if db.exists("FROM requests WHERE ? IN (client, visitor)", form)]

@@ -6,6 +6,7 @@ from pathlib import Path
 from reports.analysis.report import Report, report_with_ceiling
 from reports.blocks import Chart
 from reports.charts.panels import event_marks, run_charts
+from telemetry.figures.models import for_model
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import Series, extent, noted_events
 from telemetry.moments import parse_span
@@ -23,10 +24,11 @@ def read_report(
     since: str | None = None,
     until: str | None = None,
     with_charts: bool = False,
+    model: str | None = None,
 ) -> tuple[Report, list[Chart]]:
     slos = list(map(parse_slo, slo))
     with reading_run(store, reference) as (db, run):
-        scope = narrowed(run, since, until)
+        scope = for_model(db, narrowed(run, since, until), model)
         return report_with_ceiling(db, run, scope, slos), _charts(db, scope) if with_charts else []
 
 

@@ -1,4 +1,7 @@
-"""Keeps a live run's journals small: has them loaded when they have grown, and trims what is loaded."""
+"""Keeps a live run small: has its journals loaded when they have grown, trims what is loaded, and prunes old rows.
+
+The store is touched only by a process of its own, which does not slow the traffic passing by.
+"""
 
 import contextlib
 import subprocess
@@ -8,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from reports.render.console import warn
 from telemetry.errors import TidegaugeError
 from telemetry.journal import JournalWriter
 from telemetry.trimming import Trimmer
@@ -15,12 +19,15 @@ from telemetry.trimming import Trimmer
 CHECK_EVERY_S = 1.0
 LOAD_ABOVE_BYTES = 8 << 20
 LOAD_AGAIN_AFTER_S = 60.0  # where the store was held or full
+_PRUNE_EVERY_S, _PRUNINGS_IN_KEPT_TIME = (5, 3600), 10  # at most and at least so often
 
 
 @contextlib.contextmanager
-def kept_small(journals: Sequence[JournalWriter], store: Path) -> Iterator[None]:
+def kept_small(journals: Sequence[JournalWriter], store: Path, keep_raw_s: float | None = None) -> Iterator[None]:
     stopping = threading.Event()
-    thread = threading.Thread(target=_keep_small, args=(list(map(Trimmer, journals)), store, stopping), daemon=True)
+    thread = threading.Thread(
+        target=_keep_small, args=(list(map(Trimmer, journals)), store.absolute(), keep_raw_s, stopping), daemon=True
+    )
     thread.start()
     try:
         yield
@@ -29,8 +36,8 @@ def kept_small(journals: Sequence[JournalWriter], store: Path) -> Iterator[None]
         thread.join()
 
 
-def _keep_small(trimmers: list[Trimmer], store: Path, stopping: threading.Event) -> None:
-    next_load_s = 0.0
+def _keep_small(trimmers: list[Trimmer], store: Path, keep_raw_s: float | None, stopping: threading.Event) -> None:
+    next_load_s = next_prune_s = 0.0
     while not stopping.wait(CHECK_EVERY_S):
         # On a full disk the journal stays as it is, and its writer says so.
         with contextlib.suppress(TidegaugeError, OSError):
@@ -38,15 +45,21 @@ def _keep_small(trimmers: list[Trimmer], store: Path, stopping: threading.Event)
                 trimmer.trim_if_due(time.monotonic())
             if time.monotonic() >= next_load_s and any(t.unloaded_bytes > LOAD_ABOVE_BYTES for t in trimmers):
                 next_load_s = time.monotonic() + LOAD_AGAIN_AFTER_S
-                _load(store, stopping)
+                _run(["tidegauge", "runs", "--store", str(store)], stopping)  # every command loads the journals first
+            if keep_raw_s and time.monotonic() >= next_prune_s:
+                shortest_s, longest_s = _PRUNE_EVERY_S
+                next_prune_s = time.monotonic() + min(longest_s, max(shortest_s, keep_raw_s / _PRUNINGS_IN_KEPT_TIME))
+                if problem := _run(["tidegauge.workflows.pruning", str(store)], stopping):
+                    warn(f"--keep-raw could not drop old rows this time. {problem}")
 
 
-def _load(store: Path, stopping: threading.Event) -> None:
-    """Every command loads the journals first. In a process of its own, that does not slow the traffic passing by."""
-    command = [sys.executable, "-P", "-m", "tidegauge", "runs", "--store", str(store.absolute())]
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, process_group=0) as child:
-        while child.poll() is None:
-            if stopping.wait(CHECK_EVERY_S):
-                child.terminate()
-                return
+def _run(module_and_arguments: list[str], stopping: threading.Event) -> str | None:
+    """Its last words, if it failed."""
+    command, quiet = [sys.executable, "-P", "-m", *module_and_arguments], subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=subprocess.PIPE, process_group=0) as child:
+        while not stopping.is_set():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                said = child.communicate(timeout=CHECK_EVERY_S)[1].decode(errors="replace").strip()
+                return said.rpartition("\n")[2] if child.returncode else None
+        child.terminate()
+    return None

@@ -1,14 +1,16 @@
 """Where news is sent: any URL that takes JSON, or a chat service by way of Apprise. A webhook's URL is a secret."""
 
+import html
 import json
 import logging
 import os
 import re
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http.client import HTTPException
 from typing import Any
 
+from reports.words import printable
 from telemetry.errors import BadInput, CannotMeasure
 
 TIMEOUT_S = 10
@@ -17,6 +19,9 @@ _NEEDS_OWN_FORM = re.compile(
     r"https://([\w.-]+\.)?(discord(app)?\.com|ntfy\.sh|webhook\.office\.com|logic\.azure\.com|powerplatform\.com)[:/]"
 )
 _MOST_CHAT_CHARS = 1900
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+# Within a word, as in the name of a systemd unit, an @ calls nobody. Discord makes an exception for these two.
+_MENTION = re.compile(r"(?<![^\W_])@|@(?=everyone|here)")
 
 
 class Webhook:
@@ -30,22 +35,33 @@ class Webhook:
                 "such as ntfy://HOST/TOPIC."
             )
 
-    def send(self, text: str, fields: Mapping[str, object]) -> None:
-        """A chat service gets only the text. Raises CannotMeasure, whose message never holds the URL."""
+    def send(self, lines: Sequence[str], fields: Mapping[str, object]) -> None:
+        """A chat service gets only the lines. Raises CannotMeasure, whose message never holds the URL."""
+        text = "\n".join(map(_inert, lines))
         if self._service:
-            # A client's own words must not call everybody, or become a link that hides its address.
-            inert = text.replace("@", "@\u200b").replace("](", "] (")
-            if not self._service.notify(inert[:_MOST_CHAT_CHARS], body_format="text"):
+            if not self._service.notify(text[:_MOST_CHAT_CHARS], body_format="text"):
                 raise CannotMeasure("The webhook failed (the service refused it, or could not be reached).")
             return
-        # Chat services read <...> as links and mentions.
-        safe = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+        # Slack reads <...> as a link or a mention. Apprise escapes those itself.
+        body = {"text": html.escape(text, quote=False)} | {name: _inert_field(value) for name, value in fields.items()}
         headers = {"Content-Type": "application/json", "User-Agent": "tidegauge"}
         try:
-            request = urllib.request.Request(self._url, json.dumps({"text": safe, **fields}).encode(), headers)
+            request = urllib.request.Request(self._url, json.dumps(body).encode(), headers)
             urllib.request.urlopen(request, timeout=TIMEOUT_S).close()
         except (OSError, ValueError, HTTPException) as error:
             raise CannotMeasure(f"The webhook failed ({getattr(error, 'code', type(error).__name__)}).") from None
+
+
+def _inert(text: str) -> str:
+    """Names and errors come from users and servers. They must not start a line, call anybody, or hide a link."""
+    one_line = " ".join(printable(_COLOUR_CODE.sub("", text)).split())
+    return _MENTION.sub("@\u200b", one_line).replace("](", "] (")
+
+
+def _inert_field(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_inert_field, value))
+    return _inert(value) if isinstance(value, str) else value
 
 
 def _chat_service(url: str) -> Any | None:

@@ -1,11 +1,11 @@
 """What a ceiling's steps amount to.
 
 With an SLO, the ceiling is the highest level that passed below any that failed. Without one it is the knee: the lowest
-level whose throughput is near the peak. Only steps that were really sent, and that had a reply, count for either.
+level whose throughput is near the peak. Only steps that got a verdict, and that had a reply, count for either.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from reports.analysis.capacity.results import (
     MOST_OPEN_SHARE,
@@ -13,11 +13,12 @@ from reports.analysis.capacity.results import (
     ErrorFreeHeadroom,
     Headroom,
     HeadroomAtSlo,
+    NoAdvice,
     SearchEnd,
     Step,
     StepReason,
 )
-from telemetry.records import LoadModel, Run
+from telemetry.records import LoadModel, Run, RunStatus
 from telemetry.results import Peaks, Verdict
 from telemetry.units import ratio
 
@@ -31,7 +32,8 @@ def has_fallen(throughput: float, peak: float, fall_share: float = FALL_SHARE) -
 
 def conclude(run: Run, steps: list[Step], ended_by: SearchEnd) -> Ceiling:
     settings = run.known_settings
-    usable = sorted((step for step in steps if step.is_trusted and step.figures.totals.ok), key=lambda step: step.level)
+    judged = sorted((step for step in steps if step.verdict is not Verdict.UNKNOWN), key=lambda step: step.level)
+    usable = [step for step in judged if step.figures.totals.ok]
     failing = min((step.level for step in steps if step.verdict is Verdict.FAIL), default=math.inf)
     passed = _highest(step for step in usable if step.verdict is Verdict.PASS and step.level < failing)
     peak = max(usable, key=lambda step: step.throughput, default=None)
@@ -41,13 +43,14 @@ def conclude(run: Run, steps: list[Step], ended_by: SearchEnd) -> Ceiling:
     lowest_failed = settings.slo and steps and failing == min(step.level for step in steps)
     has_failed = lowest_failed or any(step.reason is StepReason.HUNG for step in steps)
     replicas = len(settings.replica) or max(map(_replicas_seen, steps), default=0)
-    in_flight = min(top, knee or top, key=lambda step: step.level).mean_in_flight if top else None
+    advice = _best_step([step for step in usable if step.verdict is Verdict.PASS and step.level < failing], steps)
+    is_known = top and run.status is not RunStatus.INTERRUPTED
     return Ceiling(
         run=run,
         unit=settings.load_model or LoadModel.USERS,
         steps=steps,
         ended_by=ended_by,
-        verdict=Verdict.FAIL if has_failed else Verdict.PASS if top else Verdict.UNKNOWN,
+        verdict=Verdict.FAIL if has_failed else Verdict.PASS if is_known else Verdict.UNKNOWN,
         level=top.level if top else None,
         at_least=bool(top) and failing == math.inf and (bool(settings.slo) or top is _highest(usable)),
         slo_level=passed.level if passed and settings.slo else None,
@@ -57,8 +60,30 @@ def conclude(run: Run, steps: list[Step], ended_by: SearchEnd) -> Ceiling:
         throughput_peak=peak,
         falls_after=peak.level if peak and falls else None,
         replicas=replicas or None,
-        concurrency_per_replica=max(1, round(in_flight / (replicas or 1))) if in_flight else None,
+        concurrency_per_replica=_concurrency(advice, replicas or 1) if isinstance(advice, Step) else None,
+        no_advice=advice if isinstance(advice, NoAdvice) else None,
     )
+
+
+def _best_step(passed: Sequence[Step], steps: Sequence[Step]) -> Step | NoAdvice:
+    """The lowest of the `passed` that is near their peak, if the next level up showed that more load does not help."""
+    if not passed:
+        return NoAdvice.NONE_PASSED
+    most = max(step.throughput for step in passed)
+    best = next(step for step in passed if step.throughput >= NEAR_PEAK * most)
+    next_level = min((step.level for step in steps if step.level > best.level), default=None)
+    if next_level is None:
+        return NoAdvice.STILL_RISING
+    is_judged = any(step.level == next_level and step.verdict is not Verdict.UNKNOWN for step in steps)
+    return best if is_judged else NoAdvice.NEXT_UNJUDGED
+
+
+def _concurrency(step: Step, replicas: int) -> int:
+    """Requests that only stood in a replica's queue say nothing of how it would run so many."""
+    each = (step.mean_in_flight or 0) / replicas
+    gauges = [replica.readings for replica in step.figures.replicas.each] if step.figures.replicas else []
+    limits = [gauge.running_max for gauge in gauges if gauge and gauge.waiting_max and gauge.running_max]
+    return max(1, round(min(each, max(limits, default=each))))
 
 
 def _highest(steps: Iterable[Step]) -> Step | None:

@@ -1,8 +1,8 @@
-"""What a ceiling comes to. As in `telemetry.results`, the enums' values are stored and printed, and never change."""
+"""What a ceiling comes to. The store keeps each `Step` and the `Ending`."""
 
 import math
 from datetime import datetime
-from enum import StrEnum
+from enum import StrEnum, auto
 
 from msgspec import Struct
 
@@ -19,27 +19,39 @@ NARROW_TO = 1.07  # a search's bracket: its upper edge over its lower
 class StepReason(StrEnum):
     """Why a step did not pass, where its SLOs' own verdicts do not say."""
 
-    GENERATOR_LIMITED = "the generator was the limit"
-    RECORDS_MISSING = "records are missing"
-    SUSTAINED_ERRORS = "sustained errors"
-    HUNG = "requests hung"
-    GROWING_QUEUE = "the queue was still growing"
-    TOO_SHORT = "too short"
+    GENERATOR_LIMITED = auto()
+    RECORDS_MISSING = auto()
+    SUSTAINED_ERRORS = auto()
+    HUNG = auto()
+    GROWING_QUEUE = auto()
+    TOO_SHORT = auto()
 
 
 class SearchEnd(StrEnum):
-    LAST_STEP = "the last of the steps"
-    CONFIRMED = "confirmed"
-    CAP = "the cap"
-    THROUGHPUT_LEVELLED = "throughput stopped growing"
-    NO_LEVEL_PASSED = "no level met the SLO"
-    SUSTAINED_ERRORS = "sustained errors"
-    HUNG = "a step in which requests hung"
-    NO_OUTPUT = "a step in which nothing came back"
-    GENERATOR = "the generator"
-    SLO_UNKNOWN = "an SLO that could not be judged"
-    TOO_MANY_STEPS = "too many steps"
-    INTERRUPT = "an interrupt"
+    LAST_STEP = auto()
+    CONFIRMED = auto()
+    CAP = auto()
+    THROUGHPUT_LEVELLED = auto()
+    NO_LEVEL_PASSED = auto()
+    SUSTAINED_ERRORS = auto()
+    HUNG = auto()
+    NO_OUTPUT = auto()
+    GENERATOR = auto()
+    SLO_UNKNOWN = auto()
+    TOO_MANY_STEPS = auto()
+    INTERRUPT = auto()
+
+
+class Ending(Struct):
+    ended_by: SearchEnd
+
+
+class NoAdvice(StrEnum):
+    """Why no concurrency is recommended."""
+
+    NONE_PASSED = auto()
+    STILL_RISING = auto()
+    NEXT_UNJUDGED = auto()
 
 
 class Step(Struct, kw_only=True):
@@ -51,7 +63,7 @@ class Step(Struct, kw_only=True):
     end: datetime
     duration_s: float
     figures: Figures
-    # Rates of the work done from `start` to `end`. Those in `figures` run on until its last request ended.
+    # Rates of the work done from `start` to `end`. Those in `figures` count whole requests, by their sending.
     requests_per_s: float
     output_tokens_per_s: float | None
     user_tokens_per_s: float | None
@@ -114,6 +126,7 @@ class Ceiling(Struct, kw_only=True):
     falls_after: Level | None
     replicas: int | None
     concurrency_per_replica: int | None
+    no_advice: NoAdvice | None
     headroom: Headroom | None = None
 
     @property

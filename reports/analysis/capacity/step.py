@@ -13,19 +13,19 @@ from reports.analysis.capacity.results import MOST_OPEN_SHARE, Level, Step, Step
 from reports.analysis.slo_verdict import worst_of
 from reports.analysis.verdicts import judge_slo
 from telemetry.figures.generator import generator_figures
-from telemetry.figures.outages import HUNG_S
 from telemetry.figures.scope import Scope
 from telemetry.figures.slos import count_for_slo
 from telemetry.figures.summary import summarize
-from telemetry.metrics import ERROR_SHARE, Timing
+from telemetry.metrics import ERROR_SHARE
 from telemetry.records import Cancellation, LoadModel
-from telemetry.results import Figures, Verdict
-from telemetry.slo import Slo
-from telemetry.sql import END_US, START_US, WAITED_MS, percentile, quote
+from telemetry.results import Figures, SloReason, SloResult, Verdict
+from telemetry.service.timeline import timeline_of
+from telemetry.slo import FEWEST_SAMPLES, Slo
+from telemetry.sql import END_US, START_US, percentile, quote
 from telemetry.store.db import Db
 from telemetry.units import ratio, utc
 
-FEWEST_REQUESTS, FEWEST_FOR_AN_SLO = 4, 20
+FEWEST_REQUESTS = 4  # with no SLO to ask for more
 ERROR_SPAN_S, SUSTAINED_ERROR_SHARE = 5.0, 0.5
 _WARMUP_SHARE = 0.2  # of the shortest step
 # The warm-up lasts until most of the step's first requests have ended. These say which are first, and what is most.
@@ -34,8 +34,7 @@ _FIRST_REQUESTS_S, _FIRST_REQUESTS_SHARE, _FIRST_ENDED_PERCENT = 0.5, 0.1, 90
 _GROWTH_SHARE, _GROWTH_DEVIATIONS = 0.1, 2
 _LEAST_QUEUE_GROWTH, _QUEUE_SHARE_OF_ARRIVALS = 3, 0.03
 _WORKER_SILENT_S = 1
-_LEAST_HANG_S = 2  # at a step's very end, when there is no waiting longer
-_HUNG_TIMES = 5  # the longest that a served request took
+_LEARNT_FROM_S = 120  # before the step, for what is usual
 
 
 @dataclass(frozen=True)
@@ -46,17 +45,10 @@ class StepRules:
     longest_s: float
     warmup_s: float | None = None
 
-    @property
-    def fewest_requests(self) -> int:
-        """Enough for one request to lie beyond each SLO's percentile."""
-        percentiles = [slo for slo in self.slos if isinstance(slo.metric, Timing) and slo.allowed_share]
-        for_tails = [math.ceil(round(1 / slo.allowed_share, 6)) for slo in percentiles]
-        return max([FEWEST_FOR_AN_SLO if self.slos else FEWEST_REQUESTS, *for_tails])
-
 
 class StepJudge:
     def __init__(self, db: Db, run_id: str, rules: StepRules, level: Level, began_s: float, workers: int) -> None:
-        self._db, self._run, self._rules = db, Scope((run_id,)), rules
+        self._db, self._run, self._rules = db, Scope((run_id,), is_step=True), rules
         self._level, self._began_s, self._workers = level, began_s, workers
         self._is_open_load = rules.unit is LoadModel.RATE
         self._from_s = began_s
@@ -69,7 +61,7 @@ class StepJudge:
             self._from_s = self._began_s
             return self._step(now_s, now_s, StepReason.SUSTAINED_ERRORS)
         overdue = now_s - self._began_s >= rules.longest_s
-        if self._has_hung(now_s, _LEAST_HANG_S if overdue else HUNG_S):
+        if self._has_hung(overdue):
             self._from_s = self._began_s
             return self._step(now_s, now_s, StepReason.HUNG)
         if now_s - self._began_s < rules.shortest_s:
@@ -98,28 +90,14 @@ class StepJudge:
         lasted = now_s - self._began_s >= min(ERROR_SPAN_S, self._rules.shortest_s)
         return bool(lasted and failed >= max(FEWEST_REQUESTS, SUSTAINED_ERROR_SHARE * ended))
 
-    def _has_hung(self, now_s: float, least_s: float) -> bool:
-        """Whether a request has been open far longer than any that was served, and not because it stands in a queue.
-
-        Either no output has come at all for that long, or many requests that were sent later have been served.
-        """
-        db, run = self._db, self._run
-        oldest_s = db.value(f"SELECT epoch(min(sent_at)) FROM {run.table('open_requests')}")
-        if oldest_s is None or now_s - oldest_s < least_s:
+    def _has_hung(self, is_overdue: bool) -> bool:
+        """By the timeline. Until something has been served, a first prompt has until the step's end."""
+        db, recent = self._db, self._run.within(self._began_s - _LEARNT_FROM_S, None)
+        if not db.exists(f"FROM {recent.table('open_requests')} WHERE latency_ms NOT NULL AND outcome != 'ok'"):
             return False
-        # An embedding has no tokens to show that the server is alive, so the last answer counts too.
-        longest_wait_s, longest_s, overtaken_by, answered_s = db.values(
-            f"""SELECT max({WAITED_MS}) / 1000, max(latency_ms) / 1000, count(*) FILTER (epoch(sent_at) > {oldest_s}),
-                max({END_US}) / 1e6 FROM {run.requests} WHERE outcome = 'ok'"""
-        )
-        output_s, heard_s = db.values(
-            f"SELECT epoch(max(ts) FILTER (output_tokens > 0)), epoch(max(ts)) FROM {run.table('ticks')}"
-        )
-        silent_s = (heard_s or 0) - max(output_s or 0, answered_s or 0, oldest_s)
-        if longest_s is None:  # nothing says how long a first prompt may take, so it has until the step's end
-            return bool(now_s - self._began_s >= self._rules.longest_s and silent_s >= HUNG_S)
-        is_overtaken = overtaken_by >= FEWEST_FOR_AN_SLO and now_s - oldest_s >= max(HUNG_S, _HUNG_TIMES * longest_s)
-        return bool(is_overtaken or silent_s >= max(least_s, _HUNG_TIMES * longest_wait_s))
+        if not (is_overdue or db.exists(f"FROM {self._run.requests} WHERE outcome = 'ok'")):
+            return False
+        return bool(timeline_of(db, recent, is_live=True).hanging)
 
     def _warm_s(self, now_s: float) -> float:
         """When the warm-up ends, as far as is known yet. While sessions build up, it is half of the step so far."""
@@ -161,13 +139,16 @@ class StepJudge:
         ended, usual_s = self._db.values(
             f"SELECT count(*), {percentile('latency_ms', 50)} / 1000 FROM {window.requests}"
         )
-        if ended + self._open_count(window) < self._rules.fewest_requests:
+        still_open = self._open_count(window)
+        if ended + still_open < FEWEST_REQUESTS:
             return False
         if now_s - self._from_s < max(self._rules.shortest_s / 2, usual_s or math.inf) or self._load_grows(now_s):
             return False
-        # A count of misses within one standard deviation of the allowance could fall either way.
         for slo in self._rules.slos:
             counts = count_for_slo(self._db, window.requests, slo)
+            if counts.samples + still_open < slo.fewest_samples and counts.missed < FEWEST_SAMPLES:
+                return False
+            # A count of misses within one standard deviation of the allowance could fall either way.
             allowed = counts.samples * slo.allowed_share
             if counts.missed and abs(counts.missed - allowed) < math.sqrt(allowed):
                 return False
@@ -209,7 +190,7 @@ class StepJudge:
             FROM {window.table("open_requests")})"""
         slos = [judge_slo(db, with_open_cut_off, slo, generator.limited, records_missing) for slo in self._rules.slos]
         verdict = Verdict.FAIL if failure else worst_of(result.verdict for result in slos) or Verdict.PASS
-        too_short = verdict is not Verdict.FAIL and self._is_too_short(figures, until_s)
+        too_short = verdict is not Verdict.FAIL and self._is_too_short(figures, slos, until_s)
         reason = failure
         if generator.limited:
             verdict, reason = Verdict.UNKNOWN, StepReason.GENERATOR_LIMITED
@@ -241,10 +222,10 @@ class StepJudge:
             workers=self._workers,
         )
 
-    def _is_too_short(self, figures: Figures, until_s: float) -> bool:
+    def _is_too_short(self, figures: Figures, slos: Sequence[SloResult], until_s: float) -> bool:
         requests = figures.totals.requests
-        too_few = requests < self._rules.fewest_requests or figures.still_open > MOST_OPEN_SHARE * requests
-        return too_few or self._load_grows(until_s)
+        too_few = requests < FEWEST_REQUESTS or any(result.reason is SloReason.TOO_FEW_SAMPLES for result in slos)
+        return too_few or figures.still_open > MOST_OPEN_SHARE * requests or self._load_grows(until_s)
 
     def _rates(self, until_s: float, now_s: float) -> tuple[float, float | None]:
         """Replies and tokens a second. Each request counts for the share of its time that lay in the window.

@@ -14,7 +14,6 @@ from typing import TypeVar
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.compare.verdict import ChangeVerdict
 from reports.analysis.statistics import Estimate, block_bootstrap, margin, pooled_percentile
-from telemetry.figures.outages import Outage
 from telemetry.figures.time_blocks import Histograms, TimeBlocks
 from telemetry.metrics import (
     CEILING,
@@ -29,6 +28,7 @@ from telemetry.metrics import (
     Metric,
     Unit,
 )
+from telemetry.service.timeline import Timeline
 from telemetry.units import Quotient, pooled
 
 T = TypeVar("T")
@@ -68,15 +68,14 @@ def changes(a: TimeBlocks, b: TimeBlocks, min_change: float, judge_throughput: b
                 yield change
 
 
-def downtime_change(a: Sequence[Outage], b: Sequence[Outage], min_change: float) -> Change:
+def downtime_change(a: Timeline, b: Timeline, min_change: float) -> Change:
     """Downtime is seen, not sampled. Its interval is how exactly the requests around it place its edges."""
 
-    def bounds(outages: Sequence[Outage]) -> tuple[float, float]:
-        least = sum(outage.last_denial_s - outage.start_s for outage in outages)
-        return least, sum((outage.latest_end_s or outage.end_s) - outage.earliest_start_s for outage in outages)
+    def bounds(timeline: Timeline) -> tuple[float, float, float]:
+        down_s, doubts_s = timeline.downtime_s(), [outage.doubt_s for outage in timeline.outages]
+        return down_s, down_s - sum(less for less, _ in doubts_s), down_s + sum(more for _, more in doubts_s)
 
-    (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
-    a_s, b_s = (sum(outage.duration_s for outage in side) for side in (a, b))
+    (a_s, a_low, a_high), (b_s, b_low, b_high) = bounds(a), bounds(b)
     interval = (b_low - a_high, b_high - a_low)
     return Change(DOWNTIME, a_s, b_s, b_s - a_s, interval, _verdict(DOWNTIME, b_s - a_s, interval, min_change))
 

@@ -1,6 +1,8 @@
 """Two stored runs, or two ceilings, side by side."""
 
-from collections.abc import Mapping
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from reports.analysis.capacity.results import Ceiling, Step
@@ -16,9 +18,9 @@ from reports.analysis.compare.changes import (
 )
 from reports.analysis.compare.verdict import ChangeVerdict
 from reports.analysis.grid import Grid, stored_grid
+from reports.analysis.verdicts import RunProblem, RunVerdict, judge_rows, own_slos
 from telemetry.errors import BadInput
-from telemetry.figures.generator import generator_figures
-from telemetry.figures.outages import outages
+from telemetry.figures.models import for_model, services
 from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.time_blocks import cut_into_blocks
 from telemetry.figures.totals import cached_share, kinds, output_tokens_per_s
@@ -31,10 +33,13 @@ from telemetry.metrics import (
     PREFILL_SPEED,
     TPOT,
     TTFT,
+    Share,
     cell_metric,
 )
-from telemetry.records import LoadModel, Run, RunSource
+from telemetry.records import LoadModel, Run, RunSource, RunStatus
+from telemetry.service.timeline import timeline_of
 from telemetry.store.db import Db
+from telemetry.store.kept import kept_report
 
 # Settings that make the traffic what it is. Others, such as the target or the model, are what is being compared.
 WORKLOAD = (
@@ -48,7 +53,8 @@ ADDED_WORKLOAD = (
     "load_changes",
 )  # apart, since a night's history is keyed by the list above
 _COMPARED_BY_KIND = (*(timing.percentile(50) for timing in (LATENCY, TTFT, TPOT)), ERROR_SHARE)
-_MOST_KINDS, _SAME_CACHED_SHARE = 10, 0.05
+_MOST_KINDS, _SAME_CACHED_SHARE, _SAME_MIX_SHARE = 10, 0.05, 0.02
+_MOSTLY_DOWN = {RunProblem.NONE_SUCCEEDED, RunProblem.MOSTLY_FAILED}
 _UNREMARKABLE = {"name", "notes", "tag", "duration", "warmup", "timeout", "grace"}  # or shown under another key
 
 
@@ -62,12 +68,14 @@ class Comparison:
     min_change: float
     settings_that_differ: dict[str, tuple[object, object]]
     workload_differences: list[str]  # those of them that change the traffic
-    limited: tuple[bool, bool]  # whether the generator was the limit, in A and in B
+    own_verdicts: tuple[RunVerdict, RunVerdict]  # of A and of B, each by itself
     pruned: tuple[bool, bool]  # whether rows that would have been compared are gone
     ceilings: tuple[Ceiling, Ceiling] | None
     slos_differ: bool
     common_steps: tuple[Step, Step] | None  # where two ceilings' other figures come from
     by_kind: dict[str, list[Change]] = field(default_factory=dict)
+    by_model: dict[str, list[Change]] = field(default_factory=dict)
+    has_mix_changed: bool = False  # of models, which moves every time of the whole
     grids: tuple[Grid, Grid] | None = None
 
     @property
@@ -82,7 +90,7 @@ def changed_facts(a: Mapping[str, str] | None, b: Mapping[str, str] | None) -> d
     return {name: (a[name], b[name]) for name in a if name in b and a[name] != b[name]}
 
 
-def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comparison:
+def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE, model: str | None = None) -> Comparison:
     for source in (RunSource.CEILING, RunSource.GRID):
         if (a.source is source) != (b.source is source):
             raise BadInput(f"One of these is a {source} and the other is not. Compare two runs, or two {source}s.")
@@ -101,64 +109,109 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE) -> Comp
             scope.within(step.start.timestamp(), step.end.timestamp())
             for scope, step in zip(scopes, steps or (), strict=False)
         ]
-    limited = pruned = (False, False)
+    own, pruned = (RunVerdict(None, []), RunVerdict(None, [])), (False, False)
     by_kind: dict[str, list[Change]] = {}
+    by_model, has_mix_changed = dict[str, list[Change]](), False
     if scopes:
         # Under open load, or real traffic, throughput follows the demand.
         same_closed_load = not workload and a.known_settings.load_model is LoadModel.USERS
-        in_a, in_b = scopes
+        in_a, in_b = (for_model(db, scope, model) for scope in scopes)
+        scopes = [in_a, in_b]
         rates = [step.output_tokens_per_s for step in steps] if steps else [output_tokens_per_s(db, s) for s in scopes]
         blocks_a, blocks_b = (cut_into_blocks(db, scope, rate) for scope, rate in zip(scopes, rates, strict=True))
         found += changes(blocks_a, blocks_b, min_change, same_closed_load)
         cached_a, cached_b = (cached_share(db, scope) or 0 for scope in scopes)
         if workload or abs(cached_a - cached_b) > _SAME_CACHED_SHARE:  # a shorter prefill is slower for each token
             found = [replace(c, verdict=None) if c.metric == PREFILL_SPEED.percentile(50) else c for c in found]
-        by_kind = _by_kind(db, in_a, in_b, min_change)
+        by_model, has_mix_changed = _by_model(db, in_a, in_b, min_change)
+        if has_mix_changed:
+            found = [change if isinstance(change.metric, Share) else replace(change, verdict=None) for change in found]
+        else:
+            by_kind = _by_kind(db, in_a, in_b, min_change)
         pruned = (is_pruned(db, in_a), is_pruned(db, in_b))
         if not any(pruned) and all(db.exists(f"FROM {scope.requests}") for scope in scopes):
-            found.append(downtime_change(outages(db, in_a), outages(db, in_b), min_change))
+            found.append(downtime_change(timeline_of(db, in_a), timeline_of(db, in_b), min_change))
         else:
             found.append(Change(DOWNTIME, None, None))
-        limited = (bool(generator_figures(db, in_a).limited), bool(generator_figures(db, in_b).limited))
-    # Scripts may read the first ones by their place, and downtime as the last.
-    found.sort(key=lambda change: (change.metric is DOWNTIME, change.metric.is_detail))
+        own = (_own_verdict(db, a, in_a), _own_verdict(db, b, in_b))
     has_data = any(change.metric is ERROR_SHARE or (change.metric is CEILING and change.change) for change in found)
-    measured = has_data and not any(limited)
+    verdict = overall([*found, *(itertools.chain(*by_model.values()) if has_mix_changed else ())])
+    verdict = _with_kinds(_with_kinds(verdict, by_kind), by_model)
+    # When most of B's requests fail, the few that it answers may well be fast. That can only count against it.
+    is_b_down = verdict is not ChangeVerdict.WORSE and not _MOSTLY_DOWN.isdisjoint(own[1].problems)
+    measured = has_data and _are_sound(own) and not is_b_down
     return Comparison(
         a=a,
         b=b,
-        verdict=_with_kinds(overall(found), by_kind) if measured else ChangeVerdict.UNKNOWN,
+        verdict=verdict if measured else ChangeVerdict.UNKNOWN,
         measured=measured,
         changes=found,
         min_change=min_change,
         settings_that_differ=differing,
         workload_differences=workload,
-        limited=limited,
+        own_verdicts=own,
         pruned=pruned,
         ceilings=ceilings,
         slos_differ=slos_differ,
         common_steps=steps,
         by_kind=by_kind,
+        by_model=by_model,
+        has_mix_changed=has_mix_changed,
     )
+
+
+def _own_verdict(db: Db, run: Run, scope: Scope) -> RunVerdict:
+    """A ceiling misses its SLOs on purpose."""
+    if kept_report(db, run.run_id):
+        return RunVerdict(None, [])
+    return judge_rows(db, run, scope, [] if run.source is RunSource.CEILING else own_slos(run))
+
+
+def _grid_verdict(grid: Grid) -> RunVerdict:
+    found = {
+        RunProblem.INTERRUPTED: grid.run.status is RunStatus.INTERRUPTED,
+        RunProblem.GENERATOR_LIMITED: grid.generator_limited,
+    }
+    return RunVerdict(grid.verdict, [problem for problem, is_found in found.items() if is_found])
+
+
+def _are_sound(verdicts: Iterable[RunVerdict]) -> bool:
+    """Whether the figures are the server's, and all of them. A server that fails is a sound finding."""
+    return all(problem in _MOSTLY_DOWN for verdict in verdicts for problem in verdict.problems)
 
 
 def _workload_among(differing: Mapping[str, object]) -> list[str]:
     return [key for key in (*WORKLOAD, *ADDED_WORKLOAD, "source") if key in differing]
 
 
+def _changes_of_a_part(db: Db, a: Scope, b: Scope, min_change: float) -> list[Change]:
+    """Medians and failures only: every figure of every kind or model would raise too many false alarms."""
+    blocks_a, blocks_b = (cut_into_blocks(db, scope, None) for scope in (a, b))
+    return [c for c in changes(blocks_a, blocks_b, min_change, False) if c.metric in _COMPARED_BY_KIND]
+
+
 def _by_kind(db: Db, a: Scope, b: Scope, min_change: float) -> dict[str, list[Change]]:
-    """Medians and failures only: every figure of every kind would raise too many false alarms."""
     in_a, in_b = kinds(db, a), kinds(db, b)
     shared = [kind for kind in in_a if kind in in_b][:_MOST_KINDS] if len({*in_a, *in_b}) > 1 else []
+    return {kind: _changes_of_a_part(db, replace(a, kind=kind), replace(b, kind=kind), min_change) for kind in shared}
+
+
+def _by_model(db: Db, a: Scope, b: Scope, min_change: float) -> tuple[dict[str, list[Change]], bool]:
+    """Each model against itself, and whether their shares of the requests changed."""
+    in_a, in_b = services(db, a), services(db, b)
+    shares_a, shares_b = (Counter({own.key: own.share for own in side.values()}) for side in (in_a, in_b))
+    if len(shares_a | shares_b) == 1 or not shares_a & shares_b:  # two lone models are what is being compared
+        return {}, False
     found = {}
-    for kind in shared:
-        blocks_a, blocks_b = (cut_into_blocks(db, replace(scope, kind=kind), None) for scope in (a, b))
-        found[kind] = [c for c in changes(blocks_a, blocks_b, min_change, False) if c.metric in _COMPARED_BY_KIND]
-    return found
+    for name, service in max(in_a, in_b, key=len).items():
+        if service.key in shares_a & shares_b:
+            own_a, own_b = (replace(scope, service=service.key) for scope in (a, b))
+            found[name] = _changes_of_a_part(db, own_a, own_b, min_change)
+    return found, sum((shares_a - shares_b).values()) > _SAME_MIX_SHARE
 
 
 def _with_kinds(verdict: ChangeVerdict, by_kind: Mapping[str, list[Change]]) -> ChangeVerdict:
-    """A rare kind can get far worse without moving any figure of the whole."""
+    """A rare kind or model can get far worse without moving any figure of the whole."""
     is_worse = any(change.verdict is ChangeVerdict.WORSE for found in by_kind.values() for change in found)
     return ChangeVerdict.WORSE if is_worse else verdict
 
@@ -166,8 +219,8 @@ def _with_kinds(verdict: ChangeVerdict, by_kind: Mapping[str, list[Change]]) -> 
 def _compare_grids(a: Grid, b: Grid, min_change: float) -> Comparison:
     in_a, in_b = a.repeats_by_row(), b.repeats_by_row()
     found = [repeated_change(cell_metric(row), in_a[row], in_b[row], min_change) for row in in_a if row in in_b]
-    limited, differing = (a.generator_limited, b.generator_limited), _differing_settings(a.run, b.run)
-    measured = any(change.change is not None for change in found) and not any(limited)
+    own, differing = (_grid_verdict(a), _grid_verdict(b)), _differing_settings(a.run, b.run)
+    measured = any(change.change is not None for change in found) and _are_sound(own)
     verdict = overall_of_all(found) if measured else ChangeVerdict.UNKNOWN
     return Comparison(
         a=a.run,
@@ -178,7 +231,7 @@ def _compare_grids(a: Grid, b: Grid, min_change: float) -> Comparison:
         min_change=min_change,
         settings_that_differ=differing,
         workload_differences=_workload_among(differing),
-        limited=limited,
+        own_verdicts=own,
         pruned=(False, False),
         ceilings=None,
         slos_differ=False,

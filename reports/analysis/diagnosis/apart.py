@@ -12,8 +12,9 @@ from enum import StrEnum
 import numpy as np
 
 from reports.analysis.diagnosis.contrast import LEAST_RISE, Calm, Change, Size, shift_score
-from reports.analysis.diagnosis.scan import Indexes, Mask, median, threshold_for
-from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
+from reports.analysis.diagnosis.traffic import Traffic
+from telemetry.scan import Indexes, Mask, median, threshold_for
+from telemetry.service.requests import UNNAMED
 
 FEWEST_COMPARED = 10
 _FEWEST_IN_A_GROUP, _MOST_GROUPS = 5, 20

@@ -14,6 +14,7 @@ class FindingCode(StrEnum):
     HEAVIER_REQUESTS = "heavier_requests"
     IMBALANCE = "imbalance"
     KV_PRESSURE = "kv_pressure"
+    LONG_PREFILL = "long_prefill"
     MEMORY_PRESSURE = "memory_pressure"
     MIXED_COUNTERS = "mixed_counters"
     NOISY_CLIENT = "noisy_client"
@@ -91,6 +92,7 @@ class Ground(Enum):
     KV_HAD_ROOM = auto()
     LOAD_EVEN = auto()
     MEMORY_HAD_ROOM = auto()
+    NO_LONG_PROMPT = auto()
     NO_LOOP = auto()
     NO_MONITOR_IN_LOG = auto()
     NO_REFUSALS = auto()
@@ -120,8 +122,13 @@ class Doubt(StrEnum):
     SCATTERED_FAILURES = "scattered_failures"
     REQUESTS_STILL_OPEN = "requests_still_open"
     REQUESTS_LEFT_HANGING = "requests_left_hanging"
+    LONG_WAITS = "long_waits"
+    SERVER_WENT_SILENT = "server_went_silent"
     GENERATOR_LIMITED = "generator_limited"
     RECORDS_MISSING = "records_missing"
+    INTERRUPTED = "interrupted"
+    CUT_BY_RECORDER = "cut_by_recorder"
+    NOT_RECORDED = "not_recorded"
     ROWS_PRUNED = "rows_pruned"
     UNREAD_FAILURES = "unread_failures"
     HIDDEN_FAILURES = "hidden_failures"

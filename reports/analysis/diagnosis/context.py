@@ -3,27 +3,28 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec import Struct
 
 from reports.analysis.diagnosis.expectation import Expectation, Measure, learn
-from reports.analysis.diagnosis.scan import threshold_for
 from reports.analysis.diagnosis.thresholds import Thresholds
-from reports.analysis.diagnosis.traffic import SERVER_FAILED, Tally, Traffic, read_tally, read_traffic
+from reports.analysis.diagnosis.traffic import Traffic, read_traffic
 from reports.analysis.report import Report
 from telemetry.figures.clients import sender_sql
 from telemetry.figures.readings import Readings, readings_in
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import noted_events
+from telemetry.figures.stretches import Stretch, stretches
 from telemetry.records import Event, EventCode
 from telemetry.results import Figures
-from telemetry.signals import OUTPUT_TOKENS, PREEMPTIONS, PROMPT_TOKENS
-from telemetry.spans import join_neighbours
-from telemetry.sql import FAILED, is_one_of
+from telemetry.scan import Indexes, threshold_for
+from telemetry.service.requests import Cells
+from telemetry.service.spells import WHOLE, Lane, Limits, Spell, State
+from telemetry.service.timeline import Timeline, timeline_of
+from telemetry.sql import FAILED, SERVER_FAILED, is_one_of
 from telemetry.store.db import Db
 from telemetry.units import DAY_S
 
@@ -31,15 +32,6 @@ from telemetry.units import DAY_S
 class Served(Struct):
     ok: int
     failed: int
-
-
-@dataclass
-class Stretch:
-    subject: str
-    start_s: float
-    end_s: float
-    moments: int
-    aggregates: tuple[float, ...]
 
 
 def _machine(address: str) -> str:
@@ -66,17 +58,49 @@ class CheckContext:
         return sender_sql(self.db, self.scope)
 
     @functools.cached_property
-    def tally(self) -> Tally:
-        return read_tally(self.db, self.scope)
+    def timeline(self) -> Timeline:
+        limits = self.limits
+        own = Limits(limits.outage_s, limits.stall_s, limits.hung_s, limits.background_share)
+        return timeline_of(self.db, self.scope, own, self.is_live)
+
+    @property
+    def cells(self) -> Cells:
+        return self.timeline.requests.cells
 
     @functools.cached_property
     def traffic(self) -> Traffic:
-        return read_traffic(self.db, self.scope, self.tally.sent.sum())
+        traffic = read_traffic(self.db, self.scope, self.cells.sent.sum())
+        for spell in self.timeline.spells:
+            if spell.state is State.SILENT:
+                traffic.is_held[self.open_in(spell, traffic)] = True
+        return traffic
+
+    def service_of(self, traffic: Traffic, place: int) -> Lane:
+        requests = self.timeline.requests
+        return requests.services[requests.service_keys.index(traffic.names["service"][place])]
+
+    def on(self, service: Lane, traffic: Traffic, rows: Indexes) -> Indexes:
+        places = range(len(traffic.names["service"]))
+        is_own = np.array([service.contains(self.service_of(traffic, place)) for place in places], bool)
+        return np.compress(is_own[traffic.service[rows]], rows)
+
+    def rows_of(self, service: Lane) -> Indexes:
+        rows = np.arange(len(self.traffic))
+        return rows if service == WHOLE else self.on(service, self.traffic, rows)
+
+    def open_in(self, spell: Spell, traffic: Traffic) -> Indexes:
+        """The rows that were open on its lane during it. One that names no replica may have been on any."""
+        rows = traffic.sent_in(spell.start_s - traffic.longest_s - 0.001, spell.end_s - 0.001)
+        rows = self.on(spell.lane.service, traffic, rows[traffic.end_s[rows] >= spell.start_s - 0.001])
+        if spell.lane.replica is None:
+            return rows
+        is_there = np.array([name == spell.lane.replica for name in traffic.replicas] + [True])
+        return np.compress(is_there[traffic.replica[rows]], rows)
 
     @functools.cached_property
     def failures(self) -> Traffic:
         """Read apart, so that a few are not lost when the rest are sampled."""
-        return read_traffic(self.db, self.scope, self.tally.failed.sum(), SERVER_FAILED)
+        return read_traffic(self.db, self.scope, self.cells.failed.sum(), SERVER_FAILED)
 
     @functools.cached_property
     def expectations(self) -> dict[Measure, Expectation]:
@@ -94,17 +118,9 @@ class CheckContext:
     def step_s(self) -> int:
         return self.readings.step_s
 
-    @functools.cached_property
+    @property
     def growth(self) -> str:
-        """A table of the replicas' readings, with the growth of the counters that are followed moment by moment."""
-        counters = (OUTPUT_TOKENS, PROMPT_TOKENS, PREEMPTIONS)
-        grown = ", ".join(counter.growth_column for counter in counters)
-        self.db.execute(
-            f"""CREATE OR REPLACE TEMP TABLE _growth AS
-                SELECT replica, epoch_us(ts) / 1e6 AS at_s, span_s, running, kv_used_share, {grown}
-                FROM {self.readings.growth(counters)}"""
-        )
-        return "_growth"
+        return self.readings.growth_table(self.db)
 
     @functools.cached_property
     def events(self) -> list[Event]:
@@ -117,7 +133,7 @@ class CheckContext:
 
     def threshold(self, chances: float) -> float:
         """A live search is repeated all day, so it asks for the evidence that the whole day's post-mortem would."""
-        return threshold_for(chances * (max(1, DAY_S / max(np.ptp(self.tally.second), 1)) if self.is_live else 1))
+        return threshold_for(chances * (max(1, DAY_S / max(np.ptp(self.cells.second), 1)) if self.is_live else 1))
 
     def events_of(self, *codes: EventCode) -> list[Event]:
         """In time order, however many other events there are."""
@@ -156,26 +172,4 @@ class CheckContext:
         return Served(*self.db.values(f"SELECT {counts} FROM {self.during(start_s, end_s).requests}"))
 
     def stretches(self, moments: str, gap_s: float, *aggregates: str) -> list[Stretch]:
-        """Joins rows of `subject` and `at_s` that are at most `gap_s` apart.
-
-        This is `join_neighbours` for rows that are too many to fetch. A property test holds the two equal.
-        """
-        window = "OVER (PARTITION BY subject ORDER BY at_s)"
-        rows = self.db.tuples(
-            f"""SELECT subject::VARCHAR, min(at_s) AS start_s, max(at_s), {", ".join(("count(*)", *aggregates))}
-                FROM (SELECT *, sum(fresh) {window} AS stretch FROM (
-                    SELECT *, coalesce(at_s - lag(at_s) {window} > {gap_s}, true)::INT AS fresh FROM ({moments})))
-                GROUP BY subject, stretch ORDER BY start_s, subject"""
-        )
-        return [Stretch(subject, start_s, end_s, count, tuple(rest)) for subject, start_s, end_s, count, *rest in rows]
-
-
-def joined(stretches: Iterable[Stretch], belong: Callable[[Stretch, Stretch], bool]) -> list[Stretch]:
-    """Neighbours that `belong` together become one stretch. Its first aggregate is added up, and the rest are kept."""
-
-    def merge(first: Stretch, second: Stretch) -> Stretch:
-        summed = tuple(a + b for a, b in zip(first.aggregates[:1], second.aggregates[:1], strict=True))
-        moments = first.moments + second.moments
-        return replace(first, end_s=second.end_s, moments=moments, aggregates=summed + first.aggregates[1:])
-
-    return join_neighbours(stretches, belong, merge)
+        return stretches(self.db, moments, gap_s, *aggregates)

@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reports.analysis.diagnosis.scan import (
+from reports.analysis.diagnosis.traffic import Traffic
+from telemetry.scan import (
     Floats,
     Indexes,
     clumping,
     mean,
     threshold_for,
 )
-from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
+from telemetry.service.requests import UNNAMED
 from telemetry.spans import join_overlapping
 
 _LEAST_REACH_S, _MOST_REACH_S, _REACH_IN_SPANS, _FEWEST_CALM_REQUESTS = 120, 1800, 8, 100
@@ -81,15 +82,19 @@ class Calm:
     """The time in which requests were being sent and no harm is suspected."""
 
     def __init__(self, traffic: Traffic, suspect: Sequence[tuple[float, float]]) -> None:
-        self._traffic = traffic
-        spans = join_overlapping(suspect)
-        first_s, last_s = traffic.sent_s[[0, -1]] if len(traffic) else (0, 0)
+        self._traffic, self._suspect = traffic, suspect
+        spans, rows = join_overlapping(suspect), traffic.sent_in(-math.inf, math.inf)
+        first_s, last_s = traffic.sent_s[rows[[0, -1]]] if len(rows) else (0, 0)
         starts, ends = (
             np.array([first_s, *(end for _, end in spans)]),
             np.array([*(start for start, _ in spans), last_s]),
         )
         self._starts, self._ends = starts[ends > starts], ends[ends > starts]
-        self._mean_gap_s = (last_s - first_s) / max(len(traffic), 1)
+        self._mean_gap_s = (last_s - first_s) / max(len(rows), 1)
+
+    def among(self, rows: Indexes) -> "Calm":
+        """For one model, so that a change in the mix of models is no change in its work."""
+        return self if len(rows) == len(self._traffic) else Calm(self._traffic.among(rows), self._suspect)
 
     def has_more_work(self, start_s: float, end_s: float) -> bool:
         """Beyond chance among all spans of that length, against both the time around it and the whole run."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reports.analysis.diagnosis.scan import Floats, Indexes, deviation
+from telemetry.scan import Floats, Indexes, deviation
 
 _NEIGHBOURS, _MOST_BLOCKS = 24, 200
 _STEPS, _DAMPING, _LONGEST_STEP = 20, 0.02, 0.7

@@ -9,16 +9,17 @@ import numpy as np
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.expectation import Excess, Expectation
 from reports.analysis.diagnosis.incidents import Incident
-from reports.analysis.diagnosis.scan import (
+from reports.analysis.diagnosis.traffic import Traffic
+from telemetry.figures.replicas import TIME_SPENT_SQL
+from telemetry.figures.series import Lines, Points
+from telemetry.scan import (
     Floats,
     Indexes,
     Mask,
     mean,
     median,
 )
-from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
-from telemetry.figures.replicas import TIME_SPENT_SQL
-from telemetry.figures.series import Lines, Points
+from telemetry.service.requests import UNNAMED
 from telemetry.sql import is_one_of
 
 _MOST_STEPS, _FEWEST_A_STEP = 120, 2

@@ -8,15 +8,17 @@ several replicas, each is also set against the others at the same moment.
 Levels and noise are learnt twice: roughly from all requests, and then again without those that looked slow.
 """
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 import numpy as np
 
 from reports.analysis.diagnosis.cost_model import fit_cost
-from reports.analysis.diagnosis.scan import Floats, Indexes, Mask, climbs, clumping, deviation, median
-from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
+from reports.analysis.diagnosis.traffic import Traffic
+from telemetry.scan import Floats, Indexes, Mask, climbs, clumping, deviation, median
+from telemetry.service.requests import UNNAMED
 
 FEWEST_TO_LEARN = 15
 DOUBLE = math.log(2)  # the fault that scores are tuned to
@@ -56,6 +58,7 @@ class Excess:
     logs: Floats
     deviation: float = _LEAST_DEVIATION
     clumping: float = 1.0
+    by_service: dict[int, "Excess"] = field(default_factory=dict)  # the same logs, with each model's own noise
 
     def scores(self, rows: Indexes) -> Floats:
         """For a doubling against no change, as if the requests were independent. No one request counts for much."""
@@ -76,7 +79,11 @@ class Expectation:
     usual: Excess
     at_equal_load: Excess
     against_peers: Excess | None  # None with fewer than two replicas
-    is_sized: bool  # whether all that makes a request large is known, and allowed for
+    is_sized_row: Mask  # whether all that makes a request large is known, and allowed for
+
+    def is_sized(self, rows: Indexes) -> bool:
+        known = self.usual.known(rows)
+        return bool(2 * self.is_sized_row[known].sum() > len(known))
 
     def expected_ms(self, excess: Excess, rows: Indexes) -> Floats:
         jitter_ms = _jitter_ms(self.measure)
@@ -97,7 +104,7 @@ def _jitter_ms(measure: Measure) -> float:
 
 def learn(traffic: Traffic) -> dict[Measure, Expectation]:
     """Only the measures for which there is enough to learn from."""
-    is_timed = traffic.is_ok & ~(traffic.doubt_ms > _MOST_DOUBT_SHARE * traffic.latency_ms)
+    is_timed = traffic.is_ok & ~traffic.is_held & ~(traffic.doubt_ms > _MOST_DOUBT_SHARE * traffic.latency_ms)
     found = {}
     for measure, inputs in _inputs(traffic).items():
         usable = is_timed & (inputs.observed_ms >= 0)
@@ -116,8 +123,10 @@ def _inputs(traffic: Traffic) -> dict[Measure, _Inputs]:
     output = np.where(np.isnan(traffic.output_tokens), traffic.body_bytes, traffic.output_tokens)
     # Some servers send their headers at once. A logged stream's time then includes its wait, and is no pace.
     per_kilobyte_ms = (traffic.latency_ms - traffic.first_ms) * 1000 / np.maximum(traffic.body_bytes, 1)
-    has_waited = median(traffic.first_ms) > _AT_ONCE_MS
-    pace_ms = per_kilobyte_ms if has_waited and traffic.lacks_token_times else traffic.tpot_ms
+    services = range(len(traffic.names["service"]))
+    has_waited = np.array([median(traffic.first_ms[traffic.service == own]) > _AT_ONCE_MS for own in services], bool)
+    has_waited = has_waited[traffic.service]
+    pace_ms = np.where(has_waited, per_kilobyte_ms, math.nan) if traffic.lacks_token_times else traffic.tpot_ms
     inputs = {
         Measure.REPLY: _Inputs(traffic.latency_ms, [prompt, output], in_flight),
         Measure.FIRST_TOKEN: _Inputs(traffic.first_ms, [prompt], ahead),
@@ -125,13 +134,14 @@ def _inputs(traffic: Traffic) -> dict[Measure, _Inputs]:
         Measure.PACE: _Inputs(np.where(np.isnan(traffic.first_ms), math.nan, pace_ms), [], streaming, prefilling),
         Measure.COMPUTE: _Inputs(traffic.infer_ms, [output], in_flight),
     }
-    if not has_waited and not np.isnan(prompt).all():
-        inputs[Measure.ANY_REPLY] = _Inputs(traffic.latency_ms, [output], in_flight)
+    if not (is_unseen := has_waited | np.isnan(prompt)).all():
+        inputs[Measure.ANY_REPLY] = _Inputs(np.where(is_unseen, math.nan, traffic.latency_ms), [output], in_flight)
     return inputs
 
 
 def _learn(traffic: Traffic, measure: Measure, inputs: _Inputs, usable: Mask) -> Expectation | None:
-    usual, at_equal_load, sized = np.full(len(traffic), math.nan), np.full(len(traffic), math.nan), 0
+    usual, at_equal_load = np.full(len(traffic), math.nan), np.full(len(traffic), math.nan)
+    is_sized = np.zeros(len(traffic), bool)
     loads = [np.nan_to_num(load) for load in (inputs.load, inputs.prefilling) if load is not None]
     is_calm, load = usable.copy(), loads[0]
     counts = np.bincount(traffic.workload[usable])
@@ -151,31 +161,38 @@ def _learn(traffic: Traffic, measure: Measure, inputs: _Inputs, usable: Mask) ->
         if measure in FIRST_TOKENS:
             # A wait leaps when the last slot is taken, so only a request that met little load says how fast it was.
             at_equal_load[rows[load[rows] > np.median(load[rows][calm]) + 1]] = math.nan
-        sized += len(rows) * (len(sizes) == len(inputs.sizes))
-    if not (learnt := int((~np.isnan(usual)).sum())):
+        is_sized[rows] = measure not in ANY_PROMPT and len(sizes) == len(inputs.sizes)
+    if np.isnan(usual).all():
         return None
-    is_sized = measure not in ANY_PROMPT and 2 * sized > learnt
     has_peers = len(traffic.replicas) > 1 and measure in (Measure.REPLY, Measure.PACE)
     against_peers = _against_peers(traffic, at_equal_load, is_calm) if has_peers else None
-    excesses = _excess(usual, is_calm), _excess(at_equal_load, is_calm)
+    excesses = _excess(traffic, usual, is_calm), _excess(traffic, at_equal_load, is_calm)
     return Expectation(measure, inputs.observed_ms, *excesses, against_peers, is_sized)
 
 
 def _against_peers(traffic: Traffic, logs: Floats, is_calm: Mask) -> Excess:
     """Less the median of the nearest requests on other replicas, which takes out whatever noise they all share."""
     against, is_known = np.full(len(logs), math.nan), ~np.isnan(logs) & (traffic.replica != UNNAMED)
-    for replica in range(len(traffic.replicas)):
-        own, others = (np.flatnonzero(is_known & ((traffic.replica == replica) == side)) for side in (True, False))
+    for service, replica in itertools.product(range(len(traffic.names["service"])), range(len(traffic.replicas))):
+        is_peer = is_known & (traffic.service == service)
+        own, others = (np.flatnonzero(is_peer & ((traffic.replica == replica) == side)) for side in (True, False))
         if len(others) >= _NEAREST_PEERS:
             firsts = np.clip(np.searchsorted(others, own) - _NEAREST_PEERS // 2, 0, len(others) - _NEAREST_PEERS)
             against[own] = logs[own] - np.median(logs[others[firsts[:, None] + np.arange(_NEAREST_PEERS)]], axis=1)
     # While one replica is slow its peers look fast against it, so their requests are no sample of the noise either.
     suspects_near = np.convolve(is_known & ~is_calm, np.ones(_NEAREST_PEERS), "same")
     is_all_calm = is_calm & (suspects_near == 0)
-    return _excess(against, is_all_calm if is_all_calm.sum() >= FEWEST_TO_LEARN else is_calm)
+    return _excess(traffic, against, is_all_calm if is_all_calm.sum() >= FEWEST_TO_LEARN else is_calm)
 
 
-def _excess(logs: Floats, is_calm: Mask) -> Excess:
+def _excess(traffic: Traffic, logs: Floats, is_calm: Mask) -> Excess:
+    excess, services = _with_noise(logs, is_calm), range(len(traffic.names["service"]))
+    if len(services) > 1:
+        excess.by_service = {place: _with_noise(logs, is_calm & (traffic.service == place)) for place in services}
+    return excess
+
+
+def _with_noise(logs: Floats, is_calm: Mask) -> Excess:
     calm = logs[is_calm & ~np.isnan(logs)]
     if not len(calm):
         return Excess(logs)

@@ -5,13 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.incidents import Incident
 from telemetry.figures.scope import Scope
 from telemetry.spans import join_overlapping
 from telemetry.sql import FAILED, second_of
-from telemetry.units import ratio
 
 
 class Impact(Struct, kw_only=True):
@@ -27,7 +25,6 @@ class Impact(Struct, kw_only=True):
 def impact_of(
     context: CheckContext,
     focus: Scope,
-    span_s: tuple[float, float],
     incidents: Sequence[Incident],
     downtime_known: bool,
 ) -> Impact:
@@ -46,8 +43,6 @@ def impact_of(
     visitors = (
         context.db.value(f"SELECT count(DISTINCT visitor) FROM {focus.requests}") if context.traffic.clients else 0
     )
-    outages = [harm for incident in incidents for harm in incident.harms if harm.kind is HarmKind.OUTAGE]
-    downtime_s = sum(max(0, min(harm.end_s, span_s[1]) - max(harm.start_s, span_s[0])) for harm in outages)
     totals = context.figures.totals
     return Impact(
         failed_requests=totals.failed if totals.requests else None,
@@ -55,8 +50,8 @@ def impact_of(
         slow_above_ms=slow_ms,
         visitors=visitors or None,
         visitors_affected=affected if visitors else None,
-        downtime_s=downtime_s if downtime_known else None,
-        availability=max(0.0, 1 - (ratio(downtime_s, span_s[1] - span_s[0]) or 0)) if downtime_known else None,
+        downtime_s=context.timeline.downtime_s(focus) if downtime_known else None,
+        availability=context.timeline.availability(focus) if downtime_known else None,
     )
 
 

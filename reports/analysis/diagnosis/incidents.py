@@ -20,15 +20,16 @@ from reports.analysis.diagnosis.contrast import Calm, Contrast
 from reports.analysis.diagnosis.findings import Finding, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, widest_slow_harm
 from reports.analysis.diagnosis.queueing import queue_in
+from telemetry.service.spells import WHOLE, Lane, Sign, Spell
 from telemetry.spans import join_neighbours
 
 _Spanning = TypeVar("_Spanning", Harm, Finding)
 SAME_INCIDENT_S = 5
 _FEW_FAILED_SHARE, _BRIEF_SHARE = 0.1, 0.75
+_QUICK_PERCENT, _FELT_WAIT_MS = 5, 1000
 # These are settings or states, which neither follow from a harm nor lead to a symptom.
 _STANDING = (FindingCode.BUFFERING, FindingCode.MEMORY_PRESSURE, FindingCode.MIXED_COUNTERS)
 _EVENTS = (FindingCode.ROTATION, FindingCode.RESTART_LOOP, FindingCode.RESTART, FindingCode.BYPASS)
-_MORE_WORK = (FindingCode.CACHE_LOSS, FindingCode.HEAVIER_REQUESTS, FindingCode.NOISY_CLIENT, FindingCode.TRAFFIC_SURGE)
 _SLOWER = (FindingCode.GPU_CONTENTION, FindingCode.GPU_THROTTLED, FindingCode.SLOWDOWN)
 # With any of these, output falls and requests pile up at once, which is no sign of a knee.
 _MIMIC_A_KNEE = (FindingCode.ERRORS, FindingCode.OUTAGE, FindingCode.STALL, *_SLOWER, *_EVENTS[:3])
@@ -44,6 +45,8 @@ class Incident:
     confidence: Confidence
     requests_affected: int | None
     requests_failed: int = 0  # among them
+    requests_held: int = 0  # and those that waited through an outage or a stall
+    service: Lane = WHOLE
     harms: list[Harm]  # none for a risk
     symptoms: list[Finding]
     contrast: Contrast | None = None
@@ -70,13 +73,12 @@ class Incident:
 def find_incidents(
     context: CheckContext, calm: Calm, harms: Sequence[Harm], findings: Sequence[Finding]
 ) -> list[Incident]:
-    """Worst first."""
     incidents: dict[int, Incident] = {}  # by their cause's identity, since one restart loop may bring many harms
     related = [finding for finding in findings if finding.code not in _STANDING]
-    for group in _in_groups(harms):
+    for group in (part for whole in _in_groups(harms) for part in _by_service(whole)):
         start_s, end_s = group[0].start_s, max(harm.end_s for harm in group)
         near = [finding for finding in related if overlaps(start_s, end_s, [finding], SAME_INCIDENT_S)]
-        incident = _explained(Case(context, calm, group, near))
+        incident = _explained(Case(context, calm.among(context.rows_of(_service_of(group))), group, near))
         if earlier := incidents.get(id(incident.cause)):
             incident = _incident(
                 context,
@@ -96,14 +98,27 @@ def find_incidents(
         elif _adds_to(owner, finding):
             owner.symptoms.append(finding)
     risks = [*_in_groups(left), *([finding] for finding in findings if finding.code in _STANDING)]
-    return sorted([*incidents.values(), *(_risk(context, group) for group in risks)], key=_severity)
+    return [*incidents.values(), *(_risk(context, group) for group in risks)]
 
 
 def _in_groups(spans: Sequence[_Spanning]) -> list[list[_Spanning]]:
     def belong(earlier: list[_Spanning], later: list[_Spanning]) -> bool:
-        return later[0].start_s <= max(span.end_s for span in earlier) + SAME_INCIDENT_S
+        return later[0].start_s <= max(map(_reach_s, earlier)) + SAME_INCIDENT_S
 
     return join_neighbours([[span] for span in sorted(spans, key=lambda span: span.start_s)], belong, list.__add__)
+
+
+def _reach_s(span: Harm | Finding) -> float:
+    return max(span.end_s, span.reach_s) if isinstance(span, Harm) else span.end_s
+
+
+def _by_service(group: list[Harm]) -> list[list[Harm]]:
+    """Two models that suffer in different ways are two incidents, unless the whole target suffered too."""
+    parts = {service: [harm for harm in group if harm.service == service] for service in (h.service for h in group)}
+    worst = {min((harm.kind for harm in part), key=list(HarmKind).index) for part in parts.values()}
+    if WHOLE in parts or len(worst) == 1:
+        return [group]
+    return [own for part in parts.values() for own in _in_groups(part)]
 
 
 def _explained(case: Case) -> Incident:
@@ -112,24 +127,8 @@ def _explained(case: Case) -> Incident:
     explanation = next(filter(None, (cause.explain(case) for cause in CAUSES)), None) or unexplained.explain(
         case, CAUSES
     )
-    harms = case.harms
-    if explanation.finding.code in _MORE_WORK or case.first.kind is HarmKind.SLOW:
-        # A long wait behind other work, for a reply that came, was the queue moving slowly.
-        harms = [
-            harm
-            for harm in harms
-            if harm.kind is HarmKind.SLOW
-            or len(harm.failed)
-            or harm.counted
-            or not len(harm.delayed)
-            or _is_most_of(harm, case.slow)
-        ]
-    symptoms = [finding for finding in (*(harm.finding for harm in harms), queue) if finding]
-    return _incident(case.context, harms, explanation, symptoms, case.contrast)
-
-
-def _is_most_of(harm: Harm, slow: SlowHarm | None) -> bool:
-    return slow is None or 2 * len(harm.delayed) > len(slow.delayed)
+    symptoms = [finding for finding in (*(harm.finding for harm in case.harms), queue) if finding]
+    return _incident(case.context, case.harms, explanation, symptoms, case.contrast)
 
 
 def _incident(
@@ -139,9 +138,10 @@ def _incident(
     symptoms: list[Finding],
     contrast: Contrast | None,
 ) -> Incident:
-    failed = len(np.unique(np.concatenate([harm.failed for harm in harms]))) * context.failures.stride
-    delayed = len(np.unique(np.concatenate([harm.delayed for harm in harms]))) * context.traffic.stride
-    affected = failed + delayed or sum(harm.counted or 0 for harm in harms)
+    spells = [harm.spell for harm in harms if harm.spell]
+    failed, held = sum(spell.failed for spell in spells), sum(spell.held for spell in spells)
+    slow = {row for harm in harms if harm.kind is HarmKind.SLOW for row in harm.delayed.tolist()}
+    affected = failed + held + len(slow) * context.traffic.stride or sum(_counted(spell) for spell in spells)
     kinds = {harm.kind for harm in harms}
     if explanation.finding.code is FindingCode.STALL:
         kinds = kinds - {HarmKind.ERRORS} | {HarmKind.STALL}
@@ -160,10 +160,22 @@ def _incident(
         confidence=explanation.confidence,
         requests_affected=affected or (0 if len(context.traffic) else None),
         requests_failed=failed,
+        requests_held=held,
+        service=_service_of(harms),
         harms=harms,
         symptoms=[finding for finding in symptoms if finding is not explanation.finding],
         contrast=contrast,
     )
+
+
+def _service_of(harms: Sequence[Harm]) -> Lane:
+    services = {harm.service for harm in harms}
+    return services.pop() if len(services) == 1 else WHOLE
+
+
+def _counted(spell: Spell) -> int:
+    """The requests that a server or a proxy counted, where we have no rows."""
+    return 0 if spell.sign is Sign.HEALTH else spell.counted
 
 
 def _adds_to(incident: Incident, finding: Finding) -> bool:
@@ -180,8 +192,8 @@ def _risk(context: CheckContext, group: list[Finding]) -> Incident:
     order = (*_EVENTS, FindingCode.GPU_THROTTLED, FindingCode.SATURATION)
     cause = min(group, key=lambda finding: (*order, finding.code).index(finding.code))
     has_queued = cause.code is FindingCode.SATURATION
-    is_felt = cause.code is FindingCode.BUFFERING or (has_queued and not context.expectations)
-    affected = 0 if len(context.traffic) and not is_felt else None
+    affected = _queued(context, cause) if has_queued else 0 if len(context.traffic) else None
+    is_felt = cause.code is FindingCode.BUFFERING or (has_queued and affected != 0)
     if isinstance(cause.facts, Lumps):
         affected = cause.facts.lumps
     return Incident(
@@ -197,7 +209,18 @@ def _risk(context: CheckContext, group: list[Finding]) -> Incident:
     )
 
 
-def _severity(incident: Incident) -> tuple[float, ...]:
+def _queued(context: CheckContext, queue: Finding) -> int | None:
+    """Those that waited for a first token noticeably longer than the quickest do. None where that cannot be seen."""
+    traffic = context.traffic
+    waits_ms = np.where(np.isnan(traffic.first_ms), traffic.ttft_ms, traffic.first_ms)
+    if not np.isfinite(own_ms := waits_ms[traffic.sent_in(queue.start_s, queue.end_s)]).any():
+        return None
+    quick_ms = np.nanpercentile(waits_ms, _QUICK_PERCENT)
+    return int((own_ms > max(context.limits.slow_factor * quick_ms, quick_ms + _FELT_WAIT_MS)).sum()) * traffic.stride
+
+
+def severity(incident: Incident) -> tuple[float, ...]:
+    """The worst sorts first."""
     down_s = sum(harm.end_s - harm.start_s for harm in incident.harms if harm.kind is HarmKind.OUTAGE)
     length_s = incident.end_s - incident.start_s
     return (

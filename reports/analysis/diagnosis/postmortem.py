@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
+
 from reports.analysis.capacity.ceiling import headroom
 from reports.analysis.capacity.results import Ceiling, Headroom
 from reports.analysis.capacity.stored import latest_ceiling
@@ -20,21 +22,22 @@ from reports.analysis.diagnosis.codes import Doubt, FindingCode, Ground, HarmKin
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.contrast import Calm
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, Spanning, overlaps
-from reports.analysis.diagnosis.harms.errors import find_errors
-from reports.analysis.diagnosis.harms.frozen import find_frozen
 from reports.analysis.diagnosis.harms.harm import Harm
-from reports.analysis.diagnosis.harms.outage import as_outage_if_total, find_outages, without_outage
+from reports.analysis.diagnosis.harms.long_prefill import long_prefills
 from reports.analysis.diagnosis.harms.slow import find_slow
 from reports.analysis.diagnosis.harms.slow_spans import FEWEST_SLOW, SlowSpan, could_find_slow
-from reports.analysis.diagnosis.harms.stall import find_stalls, without_stall
+from reports.analysis.diagnosis.harms.unserved import harms_of_the_timeline, without_outage, without_stall
 from reports.analysis.diagnosis.impact import Impact, impact_of
-from reports.analysis.diagnosis.incidents import Incident, find_incidents
+from reports.analysis.diagnosis.incidents import Incident, find_incidents, severity
 from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.report import Report, run_report
 from telemetry.errors import CannotMeasure
+from telemetry.figures.models import loaded_like
 from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent
+from telemetry.figures.summary import summarize
 from telemetry.records import EventCode, LoadModel, Run, RunSource, ServerProtocol
+from telemetry.service.spells import Sign
 from telemetry.store.db import Db
 from telemetry.units import DAY_S
 
@@ -42,6 +45,7 @@ T = TypeVar("T")
 _QUIET_FAILED_SHARE = 0.01
 _MOST_ERROR_CHARS = 250
 _NOT_ON_AN_FPGA = (FindingCode.CACHE_LOSS, FindingCode.GPU_CONTENTION)
+_OF_THE_TIMELINE = (FindingCode.OUTAGE, FindingCode.ERRORS, FindingCode.STALL)
 _SLOW_CAUSES = tuple(cause.code for cause in CAUSES if cause.needs)
 
 
@@ -49,6 +53,7 @@ _SLOW_CAUSES = tuple(cause.code for cause in CAUSES if cause.needs)
 class Diagnosis:
     context: CheckContext
     runs: Sequence[Run]
+    asked: Scope
     span_s: tuple[float, float]
     report: Report
     incidents: list[Incident]  # worst first
@@ -58,6 +63,8 @@ class Diagnosis:
     doubts: list[Doubt]
     impact: Impact
     ceiling: Ceiling | None  # the latest of the runs' target
+    headroom: Headroom | None
+    target: str | None
 
     @property
     def is_quiet(self) -> bool:
@@ -74,10 +81,6 @@ class Diagnosis:
     @functools.cached_property
     def searched_span_s(self) -> tuple[float, float]:
         return extent(self.context.db, self.context.scope) or self.span_s
-
-    @property
-    def headroom(self) -> Headroom | None:
-        return headroom(self.ceiling, self.report.figures.peaks) if self.ceiling else None
 
     def series(self, start_s: float, end_s: float) -> Series:
         """For a chart of that span. A rate needs the reading before the span's first."""
@@ -98,19 +101,23 @@ def diagnose(
     is_fpga = {run.protocol for run in runs if run.protocol} == {ServerProtocol.FPGA}
     is_closed_load = any(run.known_settings.load_model in (LoadModel.USERS, LoadModel.LOCUST) for run in runs)
     with ThreadPoolExecutor(1) as helper:  # much of the search runs on one core
-        report = helper.submit(db.beside, run_report, runs[0], scope, (), not is_live)
+        report = helper.submit(db.beside, run_report, runs[0], scope, (), not is_live, not is_live)
         context = CheckContext(db, searched, report, is_fpga, is_closed_load, limits or Thresholds(), is_live)
         search = _Search(context)
         everywhere = search.incidents()
     since_s, until_s = scope.since_s or -math.inf, scope.until_s or math.inf
     incidents = [found for found in everywhere if overlaps(since_s, until_s, [found, *found.findings])]
+    incidents = [found for found in incidents if found.service.takes_in(scope.model)]
     caveats = [r for r in search.results if isinstance(r, Finding) and r.code is FindingCode.GENERATOR_LIMITED]
     ruled_out, not_checked = _accounts(search.results, incidents, everywhere, caveats)
     targets = {run.target for run in runs if run.source is not RunSource.CEILING} - {None}
+    target = targets.pop() if len(targets) == 1 else None
+    ceiling = latest_ceiling(db, target) if target else None
     downtime_known = all(item.code is not FindingCode.OUTAGE for item in not_checked)
     return Diagnosis(
         context=context,
         runs=runs,
+        asked=scope,
         span_s=span_s,
         report=report.result(),
         incidents=incidents,
@@ -118,9 +125,16 @@ def diagnose(
         ruled_out=ruled_out,
         not_checked=not_checked,
         doubts=search.doubts(scope, span_s, incidents),
-        impact=impact_of(context, scope, span_s, incidents, downtime_known),
-        ceiling=latest_ceiling(db, targets.pop()) if len(targets) == 1 else None,
+        impact=impact_of(context, scope, incidents, downtime_known),
+        ceiling=ceiling,
+        headroom=_headroom(db, scope, ceiling, report.result()) if ceiling else None,
+        target=target or runs[0].target,
     )
+
+
+def _headroom(db: Db, scope: Scope, ceiling: Ceiling, report: Report) -> Headroom:
+    is_mixed = len(report.figures.by_model) > 1 and (own := loaded_like(db, scope, ceiling.run)) != scope
+    return headroom(ceiling, (summarize(db, own, by_kind=False) if is_mixed else report.figures).peaks)
 
 
 def _span_s(db: Db, scope: Scope, searched: Scope) -> tuple[float, float] | None:
@@ -150,13 +164,7 @@ class _Search:
 
     def incidents(self) -> list[Incident]:
         context = self.context
-        outages = self._guarded([FindingCode.OUTAGE], lambda: find_outages(context)) or []
-        harms: list[Harm] = self._guarded([FindingCode.ERRORS], lambda: find_errors(context, outages)) or outages
-        harms = [as_outage_if_total(context, harm) for harm in harms]
-        outages = [harm for harm in harms if harm.kind is HarmKind.OUTAGE]
-        harms += self._guarded([FindingCode.STALL], lambda: find_stalls(context, outages)) or []
-        silences = [harm for harm in harms if harm.kind is not HarmKind.ERRORS]
-        harms += self._guarded([FindingCode.STALL], lambda: find_frozen(context, silences)) or []
+        harms = self._guarded(_OF_THE_TIMELINE, lambda: list(harms_of_the_timeline(context))) or []
         if slow := self._guarded(_SLOW_CAUSES, lambda: find_slow(context, harms)):
             harms += slow.harms
             self.one_client, self.unproven = slow.one_client, slow.unproven
@@ -164,7 +172,9 @@ class _Search:
         for check in CHECKS:
             self.results += self._guarded(check.codes, functools.partial(_listed, check.run, context)) or []
         findings = [r for r in self.results if isinstance(r, Finding) and r.code is not FindingCode.GENERATOR_LIMITED]
-        return find_incidents(context, slow.calm if slow else Calm(context.traffic, []), harms, findings)
+        found = find_incidents(context, slow.calm if slow else Calm(context.traffic, []), harms, findings)
+        found += self._guarded([FindingCode.LONG_PREFILL], lambda: list(long_prefills(context, found))) or []
+        return sorted(found, key=severity)
 
     def _without_findings(self, harms: Sequence[Harm]) -> Iterator[RuledOut | NotChecked]:
         context = self.context
@@ -176,6 +186,14 @@ class _Search:
         )
         if not context.is_fpga:
             yield without_stall(context)
+            is_sized = (
+                np.isfinite(context.traffic.prompt_tokens).any() or np.isfinite(context.traffic.request_bytes).any()
+            )
+            yield (
+                RuledOut(FindingCode.LONG_PREFILL, Ground.NO_LONG_PROMPT)
+                if is_sized
+                else NotChecked(FindingCode.LONG_PREFILL, Need.SIZES)
+            )
         ground = Ground.OTHER_CAUSE if any(harm.kind is HarmKind.SLOW for harm in harms) else Ground.NO_SLOW_SPAN
         can_judge = ground is Ground.OTHER_CAUSE or could_find_slow(context)
         for cause in CAUSES:
@@ -186,8 +204,10 @@ class _Search:
     def doubts(self, asked: Scope, span_s: tuple[float, float], incidents: Sequence[Incident]) -> list[Doubt]:
         context, totals, generator = self.context, self.context.figures.totals, self.context.figures.generator
         has_crashed = any(isinstance(result, NotChecked) and result.error for result in self.results)
-        is_timed, explained = bool(totals.latency_ms.count), sum(len(h.failed) for i in incidents for h in i.harms)
-        hidden = context.figures.hidden_failures
+        is_timed, explained = bool(totals.latency_ms.count), sum(i.requests_failed for i in incidents)
+        hidden, timeline = context.figures.hidden_failures, None if has_crashed else context.timeline
+        suspected = [spell for spell in (timeline.suspected if timeline else ()) if overlaps(*span_s, [spell])]
+        suspected = [spell for spell in suspected if not overlaps(spell.start_s, spell.end_s, incidents)]
         found = {
             Doubt.NO_REQUESTS: not totals.requests,
             Doubt.NO_TIMINGS: totals.ok and not is_timed,
@@ -197,17 +217,20 @@ class _Search:
             and (totals.latency_ms.count < FEWEST_SLOW or not could_find_slow(context)),
             Doubt.ONE_CLIENT_SLOW: overlaps(*span_s, self.one_client),
             Doubt.SLOW_SPELLS: overlaps(*span_s, self.unproven),
-            Doubt.SCATTERED_FAILURES: totals.failed - explained * context.failures.stride
-            > _QUIET_FAILED_SHARE * totals.requests,
+            Doubt.SCATTERED_FAILURES: totals.failed - explained > _QUIET_FAILED_SHARE * totals.requests,
             Doubt.REQUESTS_LEFT_HANGING: totals.stalled,
-            Doubt.REQUESTS_STILL_OPEN: context.db.exists(
-                f"FROM {asked.table('open_requests')} WHERE epoch(now()) - epoch(sent_at) > ?", context.limits.hung_s
-            ),
+            Doubt.REQUESTS_STILL_OPEN: timeline and timeline.hanging,
+            Doubt.LONG_WAITS: any(spell.sign is Sign.REQUESTS and spell.held and spell.is_over for spell in suspected),
+            Doubt.SERVER_WENT_SILENT: any(spell.sign is Sign.SERVER_LOG for spell in suspected),
             Doubt.GENERATOR_LIMITED: generator.limited,
             Doubt.RECORDS_MISSING: generator.gaps,
+            Doubt.INTERRUPTED: generator.interrupted,
+            Doubt.CUT_BY_RECORDER: generator.cut_replies,
+            Doubt.NOT_RECORDED: generator.unrecorded_s,
             Doubt.ROWS_PRUNED: is_pruned(context.db, asked),
             Doubt.UNREAD_FAILURES: any(unread.failed for unread in context.figures.unread_posts),
             Doubt.HIDDEN_FAILURES: hidden.logged_by_servers
+            or hidden.unverified
             or hidden.broken_off > _QUIET_FAILED_SHARE * totals.requests,
             Doubt.GPU_ERRORS: context.db.exists(f"FROM {asked.table('events')} WHERE code = ?", EventCode.GPU_XID),
             Doubt.CHECK_CRASHED: has_crashed,

@@ -8,8 +8,8 @@ from reports.analysis.diagnosis.causes.case import Case
 from reports.analysis.diagnosis.checks.backlog import FEWEST_FOR_A_QUEUE, LoadFrom, Saturation
 from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.findings import Finding
-from reports.analysis.diagnosis.scan import Indexes, median
-from reports.analysis.diagnosis.traffic import UNNAMED
+from telemetry.scan import Indexes, median
+from telemetry.service.requests import UNNAMED
 from telemetry.sql import WAITED_MS, quote
 
 _FEWEST_WAITING = 2

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 from reports.analysis.capacity.ceiling import FALL_SHARE
 from telemetry.errors import BadInput, suggestion
-from telemetry.figures.outages import HUNG_S, SHORTEST_S
+from telemetry.service.spells import Limits
 from telemetry.wire.pace import LUMP_TPOT_MS
+
+_OF_SERVICE = Limits()
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    outage_s: float = SHORTEST_S
-    hung_s: float = HUNG_S
+    outage_s: float = _OF_SERVICE.outage_s
+    hung_s: float = _OF_SERVICE.hung_s
     proxy_lag_s: float = 3
     loop_restarts: float = 3
     loop_gap_s: float = 1800
@@ -25,8 +27,8 @@ class Thresholds:
     slow_factor: float = 3
     least_factor: float = 1.7
     noticed_ms: float = 100
-    stall_s: float = 5
-    background_share: float = 0.02
+    stall_s: float = _OF_SERVICE.stall_s
+    background_share: float = _OF_SERVICE.background_share
     knee_drop: float = FALL_SHARE
     kv_share: float = 0.95
     memory_share: float = 0.05

@@ -1,30 +1,28 @@
 """The requests under diagnosis, as arrays in the order that they were sent. What is unknown is NaN."""
 
+import copy
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from reports.analysis.diagnosis.scan import Floats, Indexes, Mask
 from telemetry.figures.clients import sender_sql
 from telemetry.figures.replicas import as_scraped
 from telemetry.figures.scope import Scope
 from telemetry.records import NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE
-from telemetry.sql import FAILED, GENERATOR_FAULT, STALLED, UNANSWERED, is_one_of, second_of
+from telemetry.scan import Floats, Indexes, Mask
+from telemetry.service.requests import UNNAMED
+from telemetry.sql import REPLICA, SERVER_FAILED, SERVICE, STALLED, UNANSWERED, is_one_of
 from telemetry.store.db import Db
 
 Intervals = tuple[Floats, Floats]  # each request's start and end
 
 MOST_ROWS = 200_000  # beyond this, an even sample stands for them all
-UNNAMED = -1  # in place of a replica, a client or a label
 UNANSWERED_KIND = "unanswered"  # in place of the outcome `cancelled`
 _WHOLE_REPLY_SHARE = 0.95  # a first token this late in a reply came with the rest of it
 
-# A 502 has no backend, but its last attempt says which replica failed it, if any was left to try.
-_LAST_TRIED = "string_split(attempts, ', ')[-1]"
-REPLICA = f"coalesce(backend, if(contains({_LAST_TRIED}, ':'), {_LAST_TRIED}, NULL))"
-SERVER_FAILED = f"({FAILED} AND NOT {GENERATOR_FAULT})"
 _FIRST_MS = "coalesce(ttft_ms, header_ms)"
 _NUMBERS = {
     "sent_s": "epoch(sent_at)",
@@ -52,8 +50,9 @@ _FLAGS = {
 }
 _LABELS = {
     "kind": "kind",
+    "service": SERVICE,
     "outcome": f"if({UNANSWERED}, '{UNANSWERED_KIND}', outcome)",
-    "workload": "concat_ws(' ', workload, kind, api, streamed, is_other, prompt_tokens IS NULL)",
+    "workload": "concat_ws(' ', workload, model, kind, api, streamed, is_other, prompt_tokens IS NULL)",
 }
 
 
@@ -83,14 +82,18 @@ class Traffic:
     replica: Indexes
     client: Indexes
     kind: Indexes
+    service: Indexes
     outcome: Indexes
     workload: Indexes  # requests of one workload can be expected to cost alike
     names: dict[str, list[str]]
     stride: int  # how many requests each row stands for
     end_s: Floats = dataclasses.field(init=False)
+    is_among: Mask | None = None  # if set, `sent_in` gives only these
+    is_held: Mask = dataclasses.field(init=False)  # it waited through a silence, so its time says nothing of speed
 
     def __post_init__(self) -> None:
         self.end_s = self.sent_s + np.nan_to_num(self.latency_ms) / 1000
+        self.is_held = np.zeros(len(self), bool)
 
     def __len__(self) -> int:
         return len(self.sent_s)
@@ -103,13 +106,25 @@ class Traffic:
     def clients(self) -> list[str]:
         return self.names["client"]
 
+    @functools.cached_property
+    def longest_s(self) -> float:
+        return float((self.end_s - self.sent_s).max(initial=0))
+
     @property
     def lacks_token_times(self) -> bool:
         return bool(np.isnan(self.tpot_ms).all())
 
     def sent_in(self, start_s: float, end_s: float) -> Indexes:
         """Both ends count."""
-        return np.arange(np.searchsorted(self.sent_s, start_s), np.searchsorted(self.sent_s, end_s, "right"))
+        rows = np.arange(np.searchsorted(self.sent_s, start_s), np.searchsorted(self.sent_s, end_s, "right"))
+        return rows if self.is_among is None else rows[self.is_among[rows]]
+
+    def among(self, rows: Indexes) -> "Traffic":
+        """One model's, with every row still in its place."""
+        view = copy.copy(self)
+        view.is_among = np.zeros(len(self), bool)
+        view.is_among[rows] = True
+        return view
 
     def sharing(self, own: Intervals, others: Intervals) -> Floats:
         """How many requests on its replica were within `others`, on average over each request's `own` interval."""
@@ -127,21 +142,11 @@ class Traffic:
         return sharing
 
 
-@dataclass
-class Tally:
-    """Exact counts for each second, replica and kind of request, in time order."""
-
-    second: Floats
-    replica: Indexes
-    kind: Indexes
-    sent: Floats
-    ended: Floats  # served or failed
-    failed: Floats
-
-
 def _all_requests(scope: Scope) -> str:
+    """What a flowing reply has sent so far is timed like a whole one."""
     return f"""(SELECT *, false AS is_other FROM {scope.requests}
-        UNION ALL SELECT *, true FROM {scope.table("other_requests")})"""
+        UNION ALL SELECT *, false FROM {scope.table("open_requests")} WHERE outcome = 'ok'
+        UNION ALL SELECT *, true FROM {scope.table("other_requests")} WHERE outcome NOT NULL)"""
 
 
 def _labelled(db: Db, table: str, column: str) -> tuple[list[str], Indexes]:
@@ -153,21 +158,6 @@ def _labelled(db: Db, table: str, column: str) -> tuple[list[str], Indexes]:
             FROM {table} t LEFT JOIN {names} ON {column} = name ORDER BY t.rowid"""
     )
     return [name for (name,) in db.tuples(f"SELECT name FROM {names} ORDER BY place")], places["place"]
-
-
-def read_tally(db: Db, scope: Scope) -> Tally:
-    db.execute(
-        f"""CREATE OR REPLACE TEMP TABLE _tally AS
-            SELECT {second_of("sent_at")}::DOUBLE AS second, {REPLICA} AS replica, kind,
-                sum(n)::DOUBLE AS sent, sum(ended)::DOUBLE AS ended, sum(failed)::DOUBLE AS failed
-            FROM (SELECT date_trunc('second', sent_at::TIMESTAMP) AS sent_at, backend, attempts, kind, count(*) AS n,
-                    count(*) FILTER ({SERVER_FAILED}) AS failed, failed + count(*) FILTER (outcome = 'ok') AS ended
-                  FROM {_all_requests(scope)} GROUP BY 1, 2, 3, 4) GROUP BY ALL ORDER BY second, replica, kind"""
-    )
-    (_, replica), (_, kind) = _labelled(db, "_tally", "replica"), _labelled(db, "_tally", "kind")
-    counts = db.arrays("SELECT second, sent, ended, failed FROM _tally ORDER BY rowid")
-    db.execute("DROP TABLE _tally")
-    return Tally(replica=replica, kind=kind, **counts)
 
 
 def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true") -> Traffic:

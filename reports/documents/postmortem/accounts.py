@@ -80,6 +80,7 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         Ground.KV_HAD_ROOM: f"KV use peaked at {percent(first)}{', with no preemption' * (second == 0)}",
         Ground.LOAD_EVEN: f"no replica held {number(limits.imbalance_ratio)} times another's requests for {lasting}",
         Ground.MEMORY_HAD_ROOM: f"available memory never fell below {number(first)} GiB ({percent(second)})",
+        Ground.NO_LONG_PROMPT: "No long prompt kept other requests waiting by itself.",
         Ground.NO_LOOP: f"nothing restarted {number(limits.loop_restarts)} times in a row",
         Ground.NO_MONITOR_IN_LOG: "the proxy's log shows no client reading /metrics from several replicas",
         Ground.NO_REFUSALS: "no proxy kept refusing requests for want of a replica",
@@ -103,7 +104,7 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
 
 def doubt_words(diagnosis: Diagnosis) -> list[str]:
     """Clauses that follow "but"."""
-    totals = diagnosis.report.figures.totals
+    totals, generator = diagnosis.report.figures.totals, diagnosis.report.figures.generator
     words = {
         Doubt.NO_REQUESTS: "there are no requests here, so failed and slow ones could not be seen",
         Doubt.NO_TIMINGS: "the requests have no times, so slow ones could not be seen (log $request_time)",
@@ -120,6 +121,11 @@ def doubt_words(diagnosis: Diagnosis) -> list[str]:
         Doubt.REQUESTS_LEFT_HANGING: f"{count(totals.stalled, 'request')} had gone silent when the run ended",
         Doubt.GENERATOR_LIMITED: "the load generator was the limit, so the timings include its own delay",
         Doubt.RECORDS_MISSING: "some records are missing",
+        Doubt.LONG_WAITS: "a few requests waited far longer than usual, while their server gave no output",
+        Doubt.SERVER_WENT_SILENT: "a server's log has requests running at no tokens a second, as in a brief freeze",
+        Doubt.INTERRUPTED: "the run was interrupted, so what followed was not seen",
+        Doubt.CUT_BY_RECORDER: f"the recorder cut {number(generator.cut_replies)} of the replies when it stopped",
+        Doubt.NOT_RECORDED: f"no recorder was running for {span(generator.unrecorded_s)} of this time",
         Doubt.ROWS_PRUNED: "earlier rows were pruned",
         Doubt.UNREAD_FAILURES: "requests that the recorder could not read failed, as its report shows",
         Doubt.HIDDEN_FAILURES: "; ".join(hidden_failure_words(diagnosis.report.figures.hidden_failures)),

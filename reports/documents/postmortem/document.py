@@ -7,6 +7,7 @@ from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.findings import Finding, overlaps
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.postmortem import Diagnosis
+from reports.analysis.diagnosis.targets import TargetDiagnoses
 from reports.blocks import Block, Bullets, Code, Document, Heading, SpanText, Table, Text
 from reports.charts.data import Mark
 from reports.charts.panels import Panel, event_marks, panel_chart
@@ -25,7 +26,22 @@ _LEAST_MARGIN_S, _MARGIN_SHARE = 1, 0.1
 _NO_CEILING = "unknown: run 'tidegauge ceiling' on this target (for logs, name the target with 'import --target')"
 
 
-def postmortem_document(diagnosis: Diagnosis, charts: bool = True) -> Document:
+def postmortem_document(diagnosis: Diagnosis | TargetDiagnoses, charts: bool = True) -> Document:
+    if isinstance(diagnosis, Diagnosis):
+        return _of_one_target(diagnosis, charts)
+    names = [one.target or "runs with no target" for one in diagnosis.each]
+    rows = [
+        [name, number(len(one.incidents)), percent(one.impact.availability)]
+        for name, one in zip(names, diagnosis.each, strict=True)
+    ]
+    blocks: list[Block] = [Table(["target", "incidents", "availability"], rows)]
+    for name, one in zip(names, diagnosis.each, strict=True):
+        blocks += [Heading(f"Target: {name}"), *_of_one_target(one, charts).blocks]
+    start_s, runs = min(one.span_s[0] for one in diagnosis.each), (run for one in diagnosis.each for run in one.runs)
+    return Document(f"Post-mortem: {moment(start_s)}", f"Runs: {', '.join(run.title for run in runs)}", blocks)
+
+
+def _of_one_target(diagnosis: Diagnosis, charts: bool) -> Document:
     runs, report = diagnosis.runs, diagnosis.report
     blocks: list[Block] = [*simulated_label(any(run.simulated for run in runs)), *_opening(diagnosis)]
     blocks += missing_records(report.figures.generator.gaps)

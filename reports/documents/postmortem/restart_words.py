@@ -43,6 +43,11 @@ def _restart_title_and_observed(facts: Restart, setting: Setting) -> tuple[str, 
     gone = f"{name} went down, and was not back {setting.lasting} later"
     if setting.finding.end_s - setting.finding.start_s < 1:
         gone = f"{name} went down as the evidence ends"
+    if facts.seen_by is RestartSign.FAILING_HEALTH and facts.last_up_s is None:
+        return (
+            f"{name} was down all along",
+            "It never passed a health check. It may have stopped, or its URL may be wrong.",
+        )
     new_counters = f"It last answered at {last_up}, and was back at {end} with new counters."
     return {
         RestartSign.NEW_COUNTERS: (restarted, new_counters),

@@ -46,6 +46,8 @@ def wording(diagnosis: Diagnosis, finding: Finding) -> Wording:
 def incident_sentence(diagnosis: Diagnosis, incident: Incident) -> str:
     clock, words = clock_of(diagnosis), wording(diagnosis, incident.cause)
     when = f"From {clock(incident.start_s)} to {clock(incident.end_s)}"
+    if name := incident.service.name:
+        when += f", for {'the model ' if incident.service.model else ''}{name}"
     if not incident.harms:
         no_harm = "; no request was seen to suffer" * (incident.requests_affected == 0)
         return f"{when}, {words.title}{no_harm}."
@@ -56,19 +58,23 @@ def incident_sentence(diagnosis: Diagnosis, incident: Incident) -> str:
 
 def _suffering(diagnosis: Diagnosis, incident: Incident) -> str:
     about = "about " * (diagnosis.context.traffic.stride > 1)
-    affected, failed = about + count(incident.requests_affected, "request"), number(incident.requests_failed)
-    some_failed = (
-        f"{'about ' * (diagnosis.context.failures.stride > 1)}{count(incident.requests_failed, 'request')} failed"
-    )
+    unserved = incident.requests_failed + incident.requests_held or incident.requests_affected
+    affected, failed = count(unserved, "request"), number(incident.requests_failed)
+    some_failed = f"{count(incident.requests_failed, 'request')} failed"
     if incident.harm is HarmKind.OUTAGE:
         if incident.requests_failed:
-            return f"{_downtime(incident)} and {some_failed}"
+            waited = f", while {number(incident.requests_held)} more waited" if incident.requests_held else ""
+            return f"{_downtime(incident)} and {some_failed}{waited}"
         return _downtime(incident) + f" and {affected} went without an answer" * bool(incident.requests_affected)
     if incident.harm is HarmKind.STALL:
         if not incident.requests_affected:
             return "requests were held without output"
         longest_s = longest_wait_s(diagnosis.context, incident)
-        return f"{affected} waited up to {span(longest_s)}" + f" and {failed} failed" * bool(incident.requests_failed)
+        pauses = sum(harm.kind is HarmKind.STALL for harm in incident.harms)
+        waited = (
+            f"{affected} waited through {pauses} pauses" if pauses > 1 else f"{affected} waited up to {span(longest_s)}"
+        )
+        return f"{waited} and {failed} failed" if incident.requests_failed else waited
     if isinstance(facts := incident.cause.facts, Errors) and len(incident.harms) == 1:
         return f"{number(facts.failed)} of {count(facts.requests, 'request')} failed"
     if not (slow := incident.slow):

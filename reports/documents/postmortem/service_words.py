@@ -2,14 +2,22 @@
 
 from reports.analysis.diagnosis.checks.proxy_lag import HealthSign, ProxyLag
 from reports.analysis.diagnosis.checks.rotation import Rotation, RotationFailure, RotationSign
-from reports.analysis.diagnosis.harms.frozen import AllFrozen
-from reports.analysis.diagnosis.harms.outage import AllUnhealthy, LogGap, ProxyRefusals, SilentBoard, Unserved
-from reports.analysis.diagnosis.harms.stall import Stall
+from reports.analysis.diagnosis.harms.long_prefill import LongPrefill
+from reports.analysis.diagnosis.harms.unserved import (
+    AllFrozen,
+    AllUnhealthy,
+    LogGap,
+    LoggedHang,
+    ProxyRefusals,
+    SilentBoard,
+    Stall,
+    Unserved,
+)
 from reports.analysis.diagnosis.traffic import UNANSWERED_KIND
 from reports.charts.panels import Panel
 from reports.documents.postmortem.error_words import MOST_NAMED, how_they_failed
 from reports.documents.postmortem.wording import Setting, Wording, words_for
-from reports.words import capitalised, count, listed, number, span
+from reports.words import capitalised, count, listed, number, percent, span
 from telemetry.records import Outcome
 
 _SILENT_BOARD = "Alert when jobs start and none is answered: the socket and its stats stay up, so a ping shows nothing."
@@ -30,17 +38,22 @@ def _outage(
 
 @words_for.register
 def _unserved(facts: Unserved, setting: Setting) -> Wording:
-    observed = f"{count(facts.denied, 'request')} hung without an answer."
+    failed = facts.denied - facts.held
+    observed = f"{count(facts.held, 'request')} waited through it without an answer."
     if facts.failures:
-        observed = f"{count(sum(facts.failures.values()), 'request')} failed, {how_they_failed(facts.failures)}."
-    if facts.caught_in_flight:
-        observed += f" Of those that were already open, {number(facts.caught_in_flight)} failed too."
+        observed = f"{count(failed, 'request')} failed, {how_they_failed(facts.failures)}."
+        observed += (
+            f" {number(facts.caught_in_flight)} of them had been sent before it began."
+            if facts.caught_in_flight
+            else ""
+        )
+        observed += f" {number(facts.held)} more waited through it." if facts.held else ""
     if facts.stray_successes:
         observed += f" Only {number(facts.stray_successes)} got through."
     if not facts.came_back:
         observed += " Service had not returned by the end of this span."
     commonest, remedy = next(iter(facts.failures), Outcome.TIMEOUT), _SILENT_BOARD if setting.is_fpga else _IN_TURN
-    if commonest in (Outcome.TIMEOUT, UNANSWERED_KIND, "HTTP 504"):
+    if commonest in (Outcome.TIMEOUT, UNANSWERED_KIND, "HTTP 504") or (facts.was_silent and facts.held > failed):
         inferred = f"{capitalised(_HUNG)}: it was hung, not down."
         return _outage(setting, _HUNG, observed, inferred, _SILENT_BOARD if setting.is_fpga else _PROBE)
     if commonest == Outcome.CONNECT_ERROR:
@@ -52,6 +65,10 @@ def _unserved(facts: Unserved, setting: Setting) -> Wording:
     if commonest == Outcome.EMPTY and setting.is_fpga:
         inferred = "The server was up, and the board behind it was not."
         return _outage(setting, "the board did not answer its server", observed, inferred, remedy)
+    if commonest.startswith("HTTP 4"):
+        inferred = "The server was up, and turned everybody away. Its key, its models or its limits may have changed."
+        remedy = "Read the refusal's text in a client's log, and check that the gateway still has that model and key."
+        return _outage(setting, f"every request was refused with {commonest}", observed, inferred, remedy)
     return _outage(setting, f"every request ended with {commonest}", observed, None, remedy)
 
 
@@ -83,6 +100,22 @@ def _all_frozen(facts: AllFrozen, setting: Setting) -> Wording:
     observed = f"On {who}, {count(facts.running, 'running request')} got no token, and the KV cache stood still."
     reason = f"{who} froze while /health still passed"
     return _outage(setting, reason, observed, "A replica that is not watched may have served.", _PROBE, Panel.LOAD)
+
+
+@words_for.register
+def _logged_hang(facts: LoggedHang, setting: Setting) -> Wording:
+    held = count(facts.running, "running request") if facts.running else "its requests"
+    observed = f"By the server's own log, its engine gave {held} no token."
+    if facts.gpu_power_w and facts.gpu_power_before_w and facts.gpu_busy_share is not None:
+        observed += (
+            f" The GPU was {percent(facts.gpu_busy_share)} busy meanwhile, and drew {number(facts.gpu_power_w)} W, "
+            f"against {number(facts.gpu_power_before_w)} W before."
+        )
+    if not facts.came_back:
+        observed += " It had not recovered when the log ends."
+    return _outage(
+        setting, "the engine hung", observed, "A replica with no log here may have served.", _PROBE, Panel.LOAD
+    )
 
 
 @words_for.register
@@ -184,4 +217,20 @@ def _rotation(facts: Rotation, setting: Setting) -> Wording:
     reason = title if facts.failure else f"the board was rotating to {setting.subject}"
     return Wording(
         title=title, reason=reason, observed=observed, inferred=inferred, remedy=remedy, panel=Panel.OUTCOMES
+    )
+
+
+@words_for.register
+def _long_prefill(facts: LongPrefill, setting: Setting) -> Wording:
+    prompt = f"one prompt of {count(facts.prompt_tokens, 'token')}"
+    sender = f" It came from {setting.subject}." if setting.finding.subject else ""
+    return Wording(
+        title=f"{prompt} held up {count(facts.held, 'other request')} for {setting.lasting}",
+        observed=f"Nothing came out meanwhile. The usual prompt has {number(facts.usual_prompt_tokens)}.{sender}",
+        inferred="The server was at work, and not hung.",
+        remedy=(
+            "Have the server take long prompts in smaller pieces (in vLLM, --long-prefill-token-threshold; in "
+            "llama.cpp, a lower --batch-size), or send them to a replica of their own."
+        ),
+        panel=Panel.LATENCY,
     )

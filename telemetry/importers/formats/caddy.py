@@ -121,7 +121,10 @@ def _access_parser(line: Line, file: LogFile) -> LineParser | None:
             raise ValueError("the line is not from Caddy's access log")
         return _entry(fields, file.options.times)
 
-    return AccessLogParser(_PROGRAM, read_entry, file) if _is_access(_fields(line)) else None
+    if not _is_access(_fields(line)):
+        return None
+    file.tally.hides_dead_streams = True
+    return AccessLogParser(_PROGRAM, read_entry, file)
 
 
 def _runtime_parser(line: Line, file: LogFile) -> LineParser | None:

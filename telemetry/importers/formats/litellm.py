@@ -13,7 +13,7 @@ from telemetry.importers.access_log import whole_number
 from telemetry.importers.lines import Line, json_object
 from telemetry.importers.log_format import LineParser, LogFile, LogFormat
 from telemetry.importers.staging import CLIENT_CLOSED
-from telemetry.privacy import client_of, visitor_key
+from telemetry.privacy import MOST_CLIENT_CHARS, Pseudonyms
 from telemetry.records import LogRole, Outcome, Request, ServerProtocol
 from telemetry.wire.upstreams import address_in
 
@@ -52,7 +52,7 @@ def _is_header(names: list[str]) -> bool:
     return {"starttime", "endtime"} <= set(names) and bool({"calltype", "completionstarttime"} & set(names))
 
 
-def _parse(line: Line, times: TimeReader, salt: str | None) -> Request | None:
+def _parse(line: Line, times: TimeReader, pseudonyms: Pseudonyms) -> Request | None:
     row: dict[str, Any] = {plain_name(key): value for key, value in line.fields.items()}
 
     def text(name: str) -> str:
@@ -68,16 +68,18 @@ def _parse(line: Line, times: TimeReader, salt: str | None) -> Request | None:
     fields = written if isinstance(written, dict) else json_object(text("metadata"))
     metadata = msgspec.convert(fields, _Metadata, strict=False)
     details = metadata.usage_object and metadata.usage_object.prompt_tokens_details
-    key = text("apikey") and visitor_key(text("apikey"), salt or "")  # a refused key may be there in full
-    mark = hashlib.blake2b(f"{text('requestid')} {sent_s} {ended_s}".encode(), digest_size=8).hexdigest()
+    key = text("apikey") and pseudonyms.visitor(text("apikey"))  # a refused key may be there in full
+    mark = pseudonyms.log_key(
+        hashlib.blake2b(f"{text('requestid')} {sent_s} {ended_s}".encode(), digest_size=8).hexdigest()
+    )
     request = Request(
         request_id=text("requestid")[:200] or mark,
         sent_at=sent_s,
         kind="request",
         outcome=Outcome.OK,
         session_id=text("sessionid")[:200] or None,
-        visitor=(metadata.user_api_key_alias or key)[:100] or None,
-        client=client_of(text("enduser") or metadata.user_api_key_alias, text("apikey"), None, salt or ""),
+        visitor=pseudonyms.name((metadata.user_api_key_alias or key)[:MOST_CLIENT_CHARS]) or None,
+        client=pseudonyms.client(text("enduser") or metadata.user_api_key_alias, text("apikey"), None),
         latency_ms=round((ended_s - sent_s) * 1000, 3),
         prompt_tokens=whole_number(text("prompttokens")) or None,
         cached_tokens=details.cached_tokens if details else None,
@@ -125,7 +127,7 @@ def _parser_for(line: Line, file: LogFile) -> LineParser | None:
     if not {"status", "metadata"} & set(names):
         file.warn("it has no status column, so every request counts as ok. Export that column too.")
     times = TimeReader(date_order=file.options.times.date_order)  # its table is in UTC, though it names no zone
-    return functools.partial(_parse, times=times, salt=file.options.visitor_salt)
+    return functools.partial(_parse, times=times, pseudonyms=file.options.pseudonyms)
 
 
 FORMAT = LogFormat(

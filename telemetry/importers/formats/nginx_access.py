@@ -85,6 +85,7 @@ def _parser_for(line: Line, file: LogFile) -> LineParser | None:
     with contextlib.suppress(ValueError):
         _tell_what_is_read(line, read_fields(line), file)
         read_entry(line)  # so that it lends the error log its zone, even if it turns out to hold nothing new
+    file.tally.hides_dead_streams = True
     return AccessLogParser(_PROGRAM, read_entry, file)
 
 

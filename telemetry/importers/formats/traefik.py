@@ -84,6 +84,7 @@ def _parser_for(line: Line, file: LogFile) -> LineParser | None:
         if not (line.text.endswith("ms") and _COMMON.match(line.text)):
             return None
         file.warn("Traefik's common format shows a stream that died as a 200. Its JSON format tells them apart.")
+        file.tally.hides_dead_streams = True
     return AccessLogParser("Traefik", functools.partial(_read_entry, file.options.times), file)
 
 

@@ -6,17 +6,20 @@ from telemetry.files.times import TimeReader
 from telemetry.importers.lines import Line
 from telemetry.importers.server_log import Message, Replica, Server
 from telemetry.records import EventCode, Sample
+from telemetry.signals import LOGGED_TOKENS_PER_S
 
 _PREFIX = re.compile(
     r"(?:\([^)]*+\) )*(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) (\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?) \[?[\w/.-]+:\d+\] ?"
     r"(?:Engine (\d{1,4}): )?"
 )
 _READING = re.compile(
-    r"Avg prompt throughput: .*?Running: (\d+) reqs, .*?(?:Waiting|Pending): (\d+) reqs, .*?KV cache usage: ([\d.]+)%"
+    r"Avg prompt throughput: ([\d.]+) (?:tokens/s, Avg generation throughput: ([\d.]+) )?"
+    r".*?Running: (\d+) reqs, .*?(?:Waiting|Pending): (\d+) reqs, .*?KV cache usage: ([\d.]+)%"
 )
 _SIGNS = {
     EventCode.SERVER_STARTING: re.compile(r"vLLM (API )?server version|non-default args"),
     EventCode.SERVER_STOPPING: re.compile(r"Shutting down FastAPI|Shutdown initiated"),
+    EventCode.ENGINE_SILENT: re.compile(r"No available shared memory broadcast block found in \d+ seconds"),
     EventCode.SERVER_DIED: re.compile(
         r"[\w.]*EngineDeadError|EngineCore (encountered a fatal error|failed to start|hit an exception)"
         r"|(Engine core proc|Worker proc) \S+ died unexpectedly|Engine background task failed"
@@ -33,8 +36,11 @@ def _message(prefix: re.Match[str], line: Line, times: TimeReader) -> Message:
 def _read(message: Message, replica: Replica) -> Sample | None:
     if not (found := _READING.match(message.text[:1000])):
         return None
-    running, waiting, kv_percent = map(float, found.groups())
-    return Sample(message.at_s, replica.name, running=running, waiting=waiting, kv_used_share=kv_percent / 100)
+    running, waiting, kv_percent = map(float, found.groups()[2:])
+    sample = Sample(message.at_s, replica.name, running=running, waiting=waiting, kv_used_share=kv_percent / 100)
+    if found[2]:
+        LOGGED_TOKENS_PER_S.write(sample, float(found[1]) + float(found[2]))
+    return sample
 
 
 FORMAT = Server(program="vLLM", prefix=_PREFIX, message=_message, signs=_SIGNS, read=_read).log_format()

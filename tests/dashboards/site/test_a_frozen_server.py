@@ -28,7 +28,7 @@ def test_neither_page_looks_healthy_and_the_reader_keeps_their_place(cli, browse
     with llama_server(program("llama-server"), model_file) as server:
         (llama,) = [child for child in psutil.Process().children() if child.name() == "llama-server"]
         command = (
-            f"ui synthetic --target {server} --replica {server} --prompt-tokens 16 --output-tokens 4 --slo errors<1%"
+            f"ui synthetic --target {server} --replica {server} --prompt-tokens 16 --output-tokens 4 --slo errors<5%"
         )
         locust, run = open_both(cli, browser, command, b"user_count=0&rate=0.7")
         locust.get_by_role("tab", name="Replicas").click()

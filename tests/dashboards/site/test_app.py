@@ -8,6 +8,7 @@ from support.rows import T0, plant, request
 from support.web import fetch, serve
 from telemetry.records import Result, ResultKind
 from telemetry.store.access import writing
+from telemetry.store.unversioned_results import give_results_a_version
 
 
 @pytest.mark.e2e
@@ -18,7 +19,9 @@ def test_the_dashboards_empty_and_error_states_search_and_guard(cli):
         for path, word in (("/", "no runs yet"), ("/nights", "No night yet"), ("/ceilings", "No ceiling yet"))
     ] == [True] * 3
     with writing(cli.store) as db:
-        plant(db, "one", {"tags": {"build": "7"}, "settings": {"slo": ["errors<1%"]}}, requests=[request(0)])
+        plant(
+            db, "one", {"tags": {"build": "7"}, "settings": {"slo": ["errors<5%"]}}, requests=[*map(request, range(20))]
+        )
         plant(db, "two")
     found = fetch(f"{url}/?q=build=7")[1]
     assert ("/runs/one" in found, "/runs/two" in found, ">pass<" in found) == (True, False, True)
@@ -55,5 +58,6 @@ def test_a_night_from_an_earlier_release_still_gives_its_reason_and_its_run(db):
         kept = {"name": "chat", "key": "k", "values": {"latency_ms.p95": p95_ms}, "unit": None, "simulated": None}
         kept |= {"verdict": "fail" if n == 2 else "pass", "ts": T0 + n, "baseline": n < 2, "reset": False}
         plant(db, f"run{n}", results=[Result(T0 + n, ResultKind.NIGHT, kept)])
+    give_results_a_version(db)
     text = to_markdown(nights_page(db, None).document, "")[0]
     assert "(/runs/run2) | fail | Latency p95 is worse: 300 ms against 100 ms" in text

@@ -44,7 +44,7 @@ def ten_seconds(**fields):
 )
 def test_a_figure_of_the_whole(db, rule, verdict, value):
     rows = ten_seconds()
-    calls = [ToolCall(row.request_id, T0, "t", valid=n > 0) for n, row in enumerate(rows[:4])]
+    calls = [ToolCall(row.request_id, T0, "t", valid=n > 0) for row in rows for n in range(4)]
     assert judged(db, rule, "ttft.p50<750ms", requests=rows, tool_calls=calls)[0] == (verdict, pytest.approx(value))
 
 
@@ -94,7 +94,7 @@ def test_a_run_that_never_began_leaves_a_junit_file_that_says_so(cli):
 def test_the_example_workflow_passes_then_compares_and_fails_when_it_should(cli, gb10):
     (job,) = yaml.safe_load((ROOT / "examples/github-workflow.yml").read_text())["jobs"].values()
     steps = [step["run"] for step in job["steps"] if "run" in step and "pip install" not in step["run"]]
-    env = os.environ | job["env"] | {"PATH": f"{BIN}:{os.environ['PATH']}", "TARGET": gb10.target, "DURATION": "6s"}
+    env = os.environ | job["env"] | {"PATH": f"{BIN}:{os.environ['PATH']}", "TARGET": gb10.target, "DURATION": "14s"}
     env |= {"GITHUB_STEP_SUMMARY": "summary.md", "GITHUB_SHA": "abc", "TIDEGAUGE_API_KEY": ""}
 
     def status(**changes):
@@ -103,7 +103,11 @@ def test_the_example_workflow_passes_then_compares_and_fails_when_it_should(cli,
     assert status() == 0
     assert not any(cases(cli.folder / "results/junit.xml").values())
     assert "<svg xmlns" in (cli.folder / "results/report.html").read_text()
+    baseline = (cli.folder / "baseline.tgrun").read_bytes()
     assert status() in (0, 1, 3)
+    assert (cli.folder / "baseline.tgrun").read_bytes() == baseline
     assert "# Comparison" in (cli.folder / "summary.md").read_text()
+    assert status(ACCEPT="true") == 0
+    assert (cli.folder / "baseline.tgrun").read_bytes() != baseline
     assert status(LEAST_THROUGHPUT="1000000") == 1
     assert cases(cli.folder / "results/junit.xml")["throughput>1000000"] == ["failure"]

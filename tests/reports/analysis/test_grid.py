@@ -16,7 +16,7 @@ from support.grids import PLAN, plant_grid
 from support.rows import T0
 from telemetry.records import GpuSample
 from tidegauge.workflows.load_tests.grid import PROFILES
-from tidegauge.workflows.nightly.pruning import prune
+from tidegauge.workflows.pruning import prune
 
 
 def grid(db, **options):

@@ -33,10 +33,39 @@ def test_no_peak_is_below_its_mean_and_no_rate_above_what_the_rows_allow(rows):
 
 
 def test_open_load_was_sent_over_its_schedule(db):
-    scheduled = {"settings": {"load_model": "rate", "duration_s": 10}}
+    scheduled = {"source": "run", "settings": {"load_model": "rate", "duration_s": 10}}
     run = plant(db, run=scheduled, requests=[request(n / 5, 30_000) for n in range(50)])
     totals = summarize(db, Scope.of(run)).totals
     assert (totals.sent_per_s, totals.requests_per_s) == pytest.approx((5, 50 / 39.8))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        {"source": "run", "settings": {"load_model": "rate", "duration_s": 30}},
+        {"source": "run", "settings": {"load_model": "users", "duration_s": 30}},
+        {"source": "record"},
+    ],
+    ids=["at a rate", "users who think", "recorded"],
+)
+def test_a_rate_is_over_the_whole_run_though_its_requests_fell_in_a_part(db, run):
+    rows = [request(9 + n, 1000, output_tokens=250) for n in range(12)]
+    totals = summarize(db, Scope.of(plant(db, run=run | {"ended_at": T0 + 30}, requests=rows))).totals
+    assert (totals.duration_s, totals.output_tokens_per_s, totals.sent_per_s) == pytest.approx((30, 100, 0.4))
+
+
+def test_a_zoomed_rate_is_over_the_span_however_long_its_replies_took(db):
+    run = plant(db, requests=[request(n / 1.8, 20_000) for n in range(180)])
+    totals = summarize(db, Scope.of(run).within(T0 + 40, T0 + 50)).totals
+    assert (totals.requests, totals.sent_per_s) == (18, pytest.approx(1.8))
+
+
+def test_the_time_between_two_recordings_is_no_part_of_a_rate(db):
+    for name, start_s in (("a", 0), ("b", 1000)):
+        run = {"source": "record", "started_at": T0 + start_s, "ended_at": T0 + start_s + 100}
+        plant(db, name, run, requests=[request(start_s + n) for n in range(100)])
+    figures = summarize(db, Scope(("a", "b")))
+    assert (figures.totals.sent_per_s, figures.generator.unrecorded_s) == pytest.approx((1, 900))
 
 
 def test_a_replicas_rate_keeps_the_time_in_which_its_metrics_were_blocked(db):

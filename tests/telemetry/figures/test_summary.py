@@ -18,7 +18,7 @@ from telemetry.figures.drift import latency_drift
 from telemetry.figures.overlap import peak_in_flight
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import Series
-from telemetry.records import FAILURES, Connection
+from telemetry.records import FAILURES, Cancellation, Connection
 from telemetry.slo import parse_slo
 from telemetry.store.access import find_run
 from telemetry.store.db import in_memory
@@ -59,6 +59,7 @@ def traffic(seed):
             output_tokens=random.choice([None, 7]),
             wait_ms=random.choice([None, 300.0]),
             visitor=random.choice([None, *"uvwxyz", str(random.random())]),
+            error=random.choice([None, Cancellation.OPEN_AT_STOP]),
         )
         for _ in range(random.choice([1, 2, 30, 200]))
     ]
@@ -68,18 +69,21 @@ def between(rows, start, length):
     return [row for row in rows if start <= row.sent_at < start + length]
 
 
-def starts(rows):
-    return sorted({int(row.sent_at) + shift for row in rows for shift in range(-31, 3)})
+def starts(rows, whole):
+    """Of the windows that hold any of `rows`, and lie within the whole run. A shorter run is one window."""
+    first, last = (int(edge(row.sent_at for row in whole)) for edge in (min, max))
+    near = {first} | {int(row.sent_at) + shift for row in rows for shift in range(-31, 3)}
+    return sorted(start for start in near if first <= start <= max(first, last + 1 - 30))
 
 
-def brute_worst(rows, fewest):
+def brute_worst(rows, whole, fewest):
     ok = [row for row in rows if row.outcome == "ok"]
-    found = [(start, [row.latency_ms for row in between(ok, start, 30)]) for start in starts(ok)]
+    found = [(start, [row.latency_ms for row in between(ok, start, 30)]) for start in starts(ok, whole)]
     found = [{"start": iso(s), "p95_ms": rank(v, 95), "requests": len(v)} for s, v in found if len(v) >= fewest]
     return max(found, key=lambda window: window["p95_ms"], default=None)
 
 
-def brute(rows, duration_s):
+def brute(rows, whole, duration_s):
     figures = {"requests": len(rows), "outcomes": Counter(row.outcome for row in rows)}
     figures["output_tokens"] = sum(row.output_tokens or 0 for row in rows) or None
     for name in ("ttft_ms", "latency_ms", "tpot_ms"):
@@ -88,8 +92,8 @@ def brute(rows, duration_s):
             "max": rank(values, 100),
             "count": len(values),
         }
-    figures["worst_window"], figures["worst_window_min20"] = brute_worst(rows, 1), brute_worst(rows, 20)
-    spans = [(start, between(rows, start, 30)) for start in starts(rows)]
+    figures["worst_window"], figures["worst_window_min20"] = (brute_worst(rows, whole, n) for n in (1, 20))
+    spans = [(start, between(rows, start, 30)) for start in starts(rows, whole)]
     spans = [{"start": iso(s), "failed": sum(r.outcome in FAILURES for r in v), "requests": len(v)} for s, v in spans]
     figures["worst_error_window"] = max((s for s in spans if s["failed"]), key=lambda s: s["failed"], default=None)
     mean_per_s = len(rows) / duration_s if duration_s else 0
@@ -118,14 +122,16 @@ def test_every_figure_overall_and_by_kind(seed):
     summary = reported(planted(requests=rows), "latency.p75<20s", "errors<25%")
     duration_s = max(row.sent_at + row.latency_ms / 1000 for row in rows) - min(row.sent_at for row in rows)
     for kind, figures in {None: summary, **summary["by_kind"]}.items():
-        expected = brute([row for row in rows if kind in (None, row.kind)], duration_s)
+        expected = brute([row for row in rows if kind in (None, row.kind)], rows, duration_s)
         assert {key: figures[key] for key in expected} == expected
     for rate in ("sent_per_s", "requests_per_s", "output_tokens_per_s"):
         assert sum(figures[rate] or 0 for figures in summary["by_kind"].values()) == pytest.approx(summary[rate] or 0)
     ended = [row for row in rows if row.outcome == "ok" or row.outcome in FAILURES]
     felt = [row.latency_ms + (row.wait_ms or 0) if row.outcome == "ok" else math.inf for row in ended]
-    overdue = [math.inf for r in rows if r.outcome == "cancelled" and r.latency_ms + (r.wait_ms or 0) >= 20_000]
-    if ended:
+    overdue = [
+        math.inf for r in rows if r.outcome == "cancelled" and r.error and r.latency_ms + (r.wait_ms or 0) >= 20_000
+    ]
+    if len(ended) >= 20:
         verdicts = [rank(felt + overdue, 75) < 20_000, felt.count(math.inf) / len(ended) < 0.25]
         assert [slo["verdict"] for slo in summary["slos"]] == ["pass" if met else "fail" for met in verdicts]
         assert summary["goodput"]["requests"] == sum(value < 20_000 for value in felt)
@@ -136,7 +142,7 @@ def test_every_figure_overall_and_by_kind(seed):
 def test_worst_windows_with_many_ties(points):
     rows = [request(at_s, float(latency)) for at_s, latency in points]
     found = windows.window_figures(planted(requests=rows), SCOPE)
-    assert to_json([found.worst_p95, found.worst_p95_of_enough]) == [brute_worst(rows, 1), brute_worst(rows, 20)]
+    assert to_json([found.worst_p95, found.worst_p95_of_enough]) == [brute_worst(rows, rows, n) for n in (1, 20)]
 
 
 @settings(max_examples=15)
@@ -198,3 +204,16 @@ def test_noise_is_not_called_drift(growth, count, trends):
         return latency_drift(planted(requests=rows), SCOPE).trend
 
     assert {trend(Random(seed)) for seed in range(12)} == trends
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_spans_worst_window_is_never_worse_than_its_runs(seed):
+    random = Random(seed)
+    db = planted(requests=[request(random.uniform(0, 200), random.lognormvariate(5, 1)) for _ in range(400)])
+    whole = windows.window_figures(db, SCOPE)
+    for _ in range(5):
+        since_s = T0 + random.uniform(5, 150)
+        part = windows.window_figures(db, SCOPE.within(since_s, since_s + random.uniform(32, 60))).worst_p95
+        assert part.p95_ms <= whole.worst_p95.p95_ms
+        assert part.start.timestamp() >= since_s
+    assert windows.window_figures(db, SCOPE.within(T0 + 50, T0 + 60)).worst_p95 is None

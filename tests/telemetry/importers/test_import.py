@@ -13,7 +13,7 @@ from telemetry.importers import staging
 from telemetry.records import Connection
 from telemetry.store.access import writing
 from telemetry.units import iso
-from tidegauge.workflows.nightly.pruning import prune
+from tidegauge.workflows.pruning import prune
 
 NGINX, FPGA = CAPTURES / "nginx", CAPTURES / "fpga"
 CLEAN = (

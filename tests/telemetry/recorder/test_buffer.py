@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+from types import SimpleNamespace
 
 from telemetry.journal import JournalReader, JournalWriter
 from telemetry.recorder.buffer import RecordBuffer
@@ -10,7 +11,9 @@ from telemetry.wire.reply import Reply
 def written(tmp_path, spoil):
     """Whether it says that all was written, its warnings before the stop, and what was."""
     warnings, path = [], tmp_path / "run.main.jsonl"
-    buffer = RecordBuffer("run", None, False, warnings.append)
+    buffer = RecordBuffer(
+        "run", None, False, warnings.append, SimpleNamespace(began=warnings.append, ended=lambda: None)
+    )
     for visitor in "abc":
         buffer.finished(Reply(buffer.open("chat", 0, visitor), 0))
     spoil(buffer)

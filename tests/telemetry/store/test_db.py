@@ -8,6 +8,7 @@ from support.rows import plant, request
 from telemetry.errors import BadInput
 from telemetry.journal import journal_folder
 from telemetry.store import db as store_db
+from telemetry.store import migration
 from telemetry.store.access import reading, writing
 
 
@@ -15,7 +16,8 @@ def test_a_later_migration_runs_once_and_an_older_program_then_refuses(cli, monk
     with writing(cli.store) as db:
         plant(db, requests=[request(0)])
     with monkeypatch.context() as patch:
-        patch.setattr(store_db, "MIGRATIONS", [*store_db.MIGRATIONS, "ALTER TABLE requests ADD COLUMN extra INT"])
+        for module in (store_db, migration):
+            patch.setattr(module, "MIGRATIONS", [*module.MIGRATIONS, "ALTER TABLE requests ADD COLUMN extra INT"])
         for _ in range(2):
             with reading(cli.store) as db:
                 assert db.rows("SELECT extra FROM requests") == [{"extra": None}]

@@ -10,7 +10,9 @@ def test_the_demo_tells_the_story_and_leaves_nothing_behind(cli):
     family = children(process).values()
     out = cli.finish(process).out
     assert ("nothing was served" in out, "slower than usual at the same load" in out) == (True, True)
-    incidents = cli.json("postmortem demo-outage")["incidents"]
+    report = cli.json("postmortem demo-outage")
+    incidents = report["incidents"]
+    assert f" {report['impact']['failed_requests']} requests failed" in incidents[0]["summary"]
     assert [(incident["harm"], incident["cause"]) for incident in incidents] == [
         ("outage", "restart"),
         ("slow", "slowdown"),

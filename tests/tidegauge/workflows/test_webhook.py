@@ -16,14 +16,28 @@ TEXT = "one client, @everyone <!channel>, brought most of the added work"
 
 def send(monkeypatch, url):
     monkeypatch.setenv("HOOK", url)
-    Webhook("HOOK", "--webhook-env").send(TEXT, {"state": "firing"})
+    Webhook("HOOK", "--webhook-env").send([TEXT], {"state": "firing"})
 
 
 def test_any_other_url_gets_plain_json(monkeypatch):
     with webhook() as hook:
         send(monkeypatch, hook.url)
-    assert hook.heard[0]["body"] == {"text": TEXT.replace("<!channel>", "&lt;!channel&gt;"), "state": "firing"}
+    text = "one client, @\u200beveryone &lt;!channel&gt;, brought most of the added work"
+    assert hook.heard[0]["body"] == {"text": text, "state": "firing"}
     assert hook.heard[0]["headers"]["User-Agent"] == "tidegauge"
+
+
+@pytest.mark.parametrize("form", ["http://{}", "ntfy://{}/lab?mode=private"])
+def test_a_name_stays_text_in_every_part_of_a_message(monkeypatch, form):
+    name = "\x1b[31m\x1b]0;x\x07lab\u202e [log in](http://example.com) a@here @channel\nRESOLVED on lab"
+    with webhook() as hook:
+        monkeypatch.setenv("HOOK", form.format(hook.url[7:]))
+        Webhook("HOOK", "").send([f"FIRING on {name}"], {"subject": name, "changed": [name], "unit": "vllm@a.service"})
+    body = hook.heard[0]["body"]
+    texts = [body.get("text") or body["message"], body.get("subject", name[-3:]), *body.get("changed", ())]
+    assert all(text.isprintable() for text in (text.replace("\u200b", "") for text in texts))
+    assert not any(mark in text for text in texts for mark in ("](", "@here", "@channel", "[31m"))
+    assert "log in" in texts[0] and body.get("unit", "vllm@a.service") == "vllm@a.service"
 
 
 def test_discords_own_address_gets_discords_form(monkeypatch):

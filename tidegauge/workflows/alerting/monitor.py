@@ -2,21 +2,26 @@
 
 from collections.abc import Iterator
 
-from dashboards.live import LiveStats
-from reports.analysis.alerts import SLO_CAUSE, Alert, Alerts, Announcement, Sighting, is_missed
+from msgspec.structs import replace
+
+from dashboards.status import status_words
+from reports.analysis.alerts import SLO_CAUSE, Alert, Alerts, Announcement, Sighting, is_met_again, is_missed
 from reports.analysis.diagnosis.codes import Doubt, HarmKind
 from reports.analysis.diagnosis.postmortem import diagnose
+from reports.analysis.live import LiveStats
 from reports.analysis.verdicts import judge_slos, own_slos
 from reports.documents.alerts import missed_slo_sentence
 from reports.documents.postmortem.sentences import incident_sentence
 from telemetry.figures.generator import generator_figures
-from telemetry.figures.replicas import as_scraped
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
-from telemetry.records import FAILURES, Batch, Run
-from telemetry.results import SloResult, Verdict
+from telemetry.live.recent import RecentRows
+from telemetry.records import Batch, Run
+from telemetry.results import SloResult
+from telemetry.service.requests import with_open
+from telemetry.service.spells import Lane, State
+from telemetry.service.timeline import Timeline
 from telemetry.sql import LAST_SEEN_US
-from telemetry.store.recent import RecentRows
 
 _CALM_SEARCH_EVERY_S, _OUT_OF_POOL_S = 6, 120
 
@@ -27,20 +32,22 @@ class Monitor:
         self.slos: list[SloResult] = []
         self.has_crashed_check = False
         self._run, self._window_s, self._scope = run, slo_window_s, Scope((run.run_id,))
+        self._timeline: Timeline | None = None
         self._incidents: list[Sighting] = []
         self._has_news, self._search_due_s = False, 0.0
 
     def look(self, batches: list[Batch], now_s: float, is_last: bool = False) -> list[Announcement]:
         for batch in batches:
             self.stats.add(batch)
+            self.rows.add(batch)
         self.stats.now_s = now_s
         if batches:
-            self.rows.add(batches)
+            self.rows.flush()
             self.rows.trim(now_s, self.alerts.harm_since_s)
             self._has_news = True
-        if self._has_news and (is_last or now_s >= self._search_due_s or self._is_uneasy(batches)):
+        if self._has_news and (is_last or now_s >= self._search_due_s or self._is_uneasy(now_s)):
             self._has_news, self._search_due_s = False, now_s + _CALM_SEARCH_EVERY_S
-            self._incidents = list(self._find_incidents())
+            self._incidents = list(self._find_incidents(now_s))
         self.slos = self._judge_slos(now_s)
         missed = [
             Sighting(now_s, now_s, None, SLO_CAUSE, result.slo.text, missed_slo_sentence(result, self._window_s))
@@ -49,55 +56,53 @@ class Monitor:
         ]
         return list(self.alerts.update([*self._incidents, *missed], now_s, self._is_well, is_last))
 
-    def _is_uneasy(self, batches: list[Batch]) -> bool:
-        """The search is costly, so while nothing looks amiss it is run less often."""
-        requests = [request for batch in batches for request in batch.requests]
-        return (
-            self.alerts.is_changing
-            or any(request.outcome in FAILURES for request in requests)
-            or any(sample.healthy is False for batch in batches for sample in batch.samples)
-            or bool(self.rows.silent)
-        )
+    def status(self) -> str:
+        return status_words(self.stats, self.rows.unanswered, self.slos, self.alerts.open, self.has_crashed_check)
 
-    def _find_incidents(self) -> Iterator[Sighting]:
+    def _is_uneasy(self, now_s: float) -> bool:
+        """The search is costly, so while nothing looks amiss it is run less often."""
+        return self.alerts.is_changing or bool(self.stats.present.spells) or self.rows.is_uneasy(now_s)
+
+    def _find_incidents(self, now_s: float) -> Iterator[Sighting]:
         if not extent(self.rows.db, self._scope):
             return
         diagnosis = diagnose(self.rows.db, [self._run], self._scope, is_live=True)
         self.has_crashed_check = Doubt.CHECK_CRASHED in diagnosis.doubts
+        if not self.has_crashed_check:
+            self._timeline = diagnosis.context.timeline
+            self.stats.present = self._timeline.present(now_s)
         for found in diagnosis.incidents:
             sentence = incident_sentence(diagnosis, found)
             denied_until_s = max((harm.end_s for harm in found.harms if harm.kind is not HarmKind.SLOW), default=None)
             cause = found.cause.code.value
-            yield Sighting(found.start_s, found.end_s, found.harm, cause, found.subject, sentence, denied_until_s)
+            yield Sighting(
+                found.start_s, found.end_s, found.harm, cause, found.subject, sentence, denied_until_s, found.service
+            )
 
     def _judge_slos(self, now_s: float) -> list[SloResult]:
         """On the requests that ended in the window or are still open. A rate waits for one whole window."""
         db, since_s = self.rows.db, now_s - self._window_s
         if not (slos := own_slos(self._run)):
             return []
-        window, requests = self._scope.within(since_s, None), f"(FROM requests WHERE {LAST_SEEN_US} >= {since_s * 1e6})"
+        window, ended = self._scope.within(since_s, now_s), f"(FROM requests WHERE {LAST_SEEN_US} >= {since_s * 1e6})"
+        requests = with_open(db, ended, self.stats.cut_now())
         results = judge_slos(db, window, slos, generator_figures(db, window), requests)
         return [r for r in results if r.slo.is_of_each_request or since_s >= (self._run.started_at or 0)]
 
     def _is_well(self, alert: Alert) -> bool:
         db, harm, subject = self.rows.db, alert.latest.harm, alert.latest.subject
         if harm is None:
-            return any(result.slo.text == subject and result.verdict is Verdict.PASS for result in self.slos)
-        if db.exists("FROM samples WHERE replica = ?", subject) and (
-            harm is HarmKind.RISK or not db.exists("FROM requests")
-        ):
-            return db.exists("FROM samples WHERE replica = ? AND error IS NULL AND epoch(ts) > ?", subject, alert.end_s)
-        if harm is HarmKind.RISK:
+            return any(result.slo.text == subject and is_met_again(result) for result in self.slos)
+        timeline, now_s = self._timeline, self.stats.now_s
+        if timeline is None or timeline.state(now_s, Lane(replica=subject)) in (State.SILENT, State.DOWN):
+            return False
+        if harm is HarmKind.RISK or not timeline.requests.services:
+            if db.exists("FROM samples WHERE replica = ?", subject):
+                return db.exists(
+                    "FROM samples WHERE replica = ? AND error IS NULL AND epoch(ts) > ?", subject, alert.end_s
+                )
             return extent(db, self._scope.within(alert.end_s + 1, None)) is not None
-        if not db.exists("FROM requests"):
-            readings = "SELECT ts FROM samples WHERE healthy UNION ALL SELECT ts FROM fpga_samples"
-            return db.exists(f"FROM ({readings}) WHERE epoch(ts) > ?", alert.end_s)
-        replica = as_scraped(db, self._scope, "backend")
         # A replica that has had no request for long is out of the pool, and the others' service is what counts.
-        may_be_pooled = self.stats.now_s - alert.end_s < _OUT_OF_POOL_S
-        on_replica = subject if may_be_pooled and db.exists(f"FROM requests WHERE {replica} = ?", subject) else None
-        return db.exists(
-            f"FROM requests WHERE outcome = 'ok' AND {LAST_SEEN_US} >= ? AND coalesce({replica} = ?, {not on_replica})",
-            round(alert.end_s * 1e6) - 1000,
-            on_replica,
-        )
+        is_pooled = subject in timeline.requests.replicas and now_s - alert.end_s < _OUT_OF_POOL_S
+        lane = replace(alert.latest.service, replica=subject if is_pooled else None)
+        return timeline.last_served_s(lane) >= alert.end_s - 0.001

@@ -11,17 +11,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dashboards.terminal import say
 from loadgen.plan import SetLevel, Stop
 from loadgen.traffic.arrivals import Stage
 from reports.analysis.capacity.ceiling import headroom
-from reports.analysis.capacity.results import Ceiling, Level, SearchEnd, Step
+from reports.analysis.capacity.results import Ceiling, Ending, Level, SearchEnd, Step
 from reports.analysis.capacity.search import DEFAULT_CAPS, Drain, Search
 from reports.analysis.capacity.step import StepJudge, StepRules
 from reports.analysis.capacity.stored import stored_ceiling
 from reports.documents.ceiling import load_words, step_progress
-from reports.to_json import to_json
+from reports.render.console import say
 from telemetry.errors import BadInput
+from telemetry.figures.models import loaded_like
 from telemetry.figures.scope import Scope
 from telemetry.figures.summary import summarize
 from telemetry.journal import journal_path
@@ -93,16 +93,18 @@ def run_ceiling(
     progress: bool = False,
     time_limit_s: float = math.inf,
 ) -> Ceiling:
-    real = None
     if against:
-        with reading_run(store, against) as (db, run):
-            real = summarize(db, Scope.of(run), by_kind=False).peaks
+        with reading_run(store, against) as (_, real):
+            against = real.reference  # the ceiling may take its name
     most_users = plan.search.cap if plan.search.unit is LoadModel.USERS else None
     with running_load_test(plan.planned, store, RunSource.CEILING, most_users, progress, time_limit_s) as load_test:
         CeilingRunner(load_test, plan, progress).run()
     with reading_run(store, load_test.run.run_id) as (db, run):
         ceiling = stored_ceiling(db, run)
-    ceiling.headroom = headroom(ceiling, real) if real else None
+    if against:
+        with reading_run(store, against) as (db, real):
+            peaks = summarize(db, loaded_like(db, Scope.of(real), run), by_kind=False).peaks
+        ceiling.headroom = headroom(ceiling, peaks)
     return ceiling
 
 
@@ -117,12 +119,12 @@ class CeilingRunner:
         search, steps = self._plan.search, list[Step]()
         with self._load_test.side_journal("steps") as journal, contextlib.closing(self._mirror.connection):
 
-            def keep(kind: ResultKind, result: object) -> None:
-                journal.append(Batch(results=[Result(self._timeline.now(), kind, to_json(result))]))
+            def keep(kind: ResultKind, result: Step | Ending) -> None:
+                journal.append(Batch(results=[Result.of(self._timeline.now(), kind, result)]))
 
             while self._wait():
                 if isinstance(level := search.next_level(steps), SearchEnd):
-                    keep(ResultKind.SEARCH, {"ended_by": level})
+                    keep(ResultKind.SEARCH, Ending(level))
                     self._load_test.processes.send(Stop(0, RunStatus.FINISHED))
                     return
                 if drain := search.drain_before(level, steps):

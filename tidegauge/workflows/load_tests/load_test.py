@@ -13,14 +13,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from dashboards.live import LiveStats
-from dashboards.terminal import TerminalView, say, warn
+from dashboards.terminal import TerminalView
 from loadgen.plan import Ended, Start, Stop
 from loadgen.processes import LocustProcesses, error_of
 from loadgen.target import replica_key
+from reports.analysis.live import LiveStats
+from reports.render.console import say, warn
 from telemetry.errors import TidegaugeError
 from telemetry.journal import SCRAPER, JournalReader, JournalWriter, journal_path
+from telemetry.live.recent import RecentRows
 from telemetry.records import Batch, RunSource, RunStatus
+from tidegauge.workflows.load_tests.models import choose_models, settle_models
 from tidegauge.workflows.load_tests.planning import GRACE_S, Planned
 from tidegauge.workflows.load_tests.refusals import Refusals, unlisted_model
 from tidegauge.workflows.load_tests.workers import start_locust
@@ -36,10 +39,14 @@ def get_ready(planned: Planned, store: Path, processes: LocustProcesses) -> None
 
     if planned.load.scenario == "replay":
         prepare_trace(planned, store, processes.trace)
+    choose_models(planned)
     preflight(planned.plan.target, planned.load.replica, replica_key(planned.load.replica_key_env))
-    if planned.plan.target.is_unlisted:
-        planned.notes.append(f"{unlisted_model(planned.plan.target)} It was asked for all the same.")
-        warn(planned.notes[-1])
+    settle_models(planned)
+    target = planned.plan.target
+    for model in dict.fromkeys((target.model, *target.other_models)):
+        if target.about(model).is_unlisted:
+            planned.notes.append(f"{unlisted_model(target, model)} It was asked for all the same.")
+            warn(planned.notes[-1])
     check_store(store)
     if planned.load.tokenizer:
         calibrate_locally(planned.plan.target, planned.load.tokenizer)
@@ -77,6 +84,7 @@ class LoadTest:
         self.planned, self.store, self.processes = planned, store, processes
         self.run = planned.new_run(source)
         self.stats = LiveStats()
+        self._rows = RecentRows(self.run.run_id)
         self.view = TerminalView(self.stats, planned.plan.duration_s, planned.plan.requests)
         self.interrupts = interrupts or Interrupts()
         self.error: TidegaugeError | None = None
@@ -111,6 +119,7 @@ class LoadTest:
     def update(self, ended: Ended | None) -> None:
         for batch in self._journal.batches():
             self.stats.add(batch)
+            self._rows.add(batch)
             if refused := self._refusals.error_after(batch.requests, is_ending=ended is not None):
                 self.error = refused
                 self.processes.send(Stop(0, RunStatus.INTERRUPTED, str(refused)))
@@ -125,7 +134,11 @@ class LoadTest:
         elif time.monotonic() > self._deadline_s:
             self.processes.send(Stop(0))
         if self._show and not self.over:
+            self.judge_present()
             self.view.refresh()
+
+    def judge_present(self) -> None:
+        self.stats.present = self._rows.present(self.stats.now_s)
 
     def side_journal(self, writer: str) -> contextlib.closing[JournalWriter]:
         return contextlib.closing(JournalWriter(journal_path(self.store, self.run.run_id, writer), Batch()))

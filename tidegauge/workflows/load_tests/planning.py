@@ -14,6 +14,7 @@ from loadgen.plan import Plan
 from loadgen.scenario import Agent, Chat, Replay, Scenario, Traffic, load_scenario, stages_of
 from loadgen.target import (
     DEFAULT_TIMEOUT_S,
+    OtherModel,
     Target,
     parse_header,
     protocol_of,
@@ -36,7 +37,7 @@ from tidegauge.workflows.watched import Watched
 GRACE_S = 15.0
 _LAST_REQUESTS_GRACE_S = 30.0  # on top of --timeout: with --requests, the last ones have only just begun
 # Runs are compared by their settings. Earlier releases lacked these, so they are stored only where they are used.
-_STORED_IF_SET = ("api", "no_stream", "replica_key_env", "max_pause", "locust_option", "gpu")
+_STORED_IF_SET = ("api", "no_stream", "replica_key_env", "max_pause", "locust_option", "gpu", "model", "model_map")
 _RANGES = {
     "users": (1, 1_000_000),
     "rate": (1e-6, 1_000_000),
@@ -58,6 +59,7 @@ class Planned:
     slos: list[Slo]
     warmup_s: float
     notes: list[str] = field(default_factory=list)
+    recorded_models: dict[str, bool] = field(default_factory=dict)  # and whether each generates
     extra_settings: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -198,6 +200,11 @@ def _sized(scenario: Scenario, load: Load, target: Target) -> Scenario:
         _check_api(traffic, target)
     if not target.api_name and len(names := {traffic.api for traffic in mix}) == 1:
         target.api_name = names.pop()  # so that the start-up check speaks it too
+    if load.model_map and not load.from_run:
+        raise BadInput("--model-map is for a replay with --from-run. Give a [[mix]] its own model instead.")
+    if models := [traffic.model for traffic in mix if traffic.model]:
+        target.model = target.model or (models[0] if len(models) == len(mix) else None)
+        target.other_models = {model: OtherModel() for model in models if model != target.model}
     return Scenario(mix=mix, stages=scenario.stages)
 
 
@@ -205,6 +212,8 @@ def _check_api(traffic: Traffic, target: Target) -> None:
     if target.protocol == ServerProtocol.FPGA:
         if isinstance(traffic, Agent):
             raise BadInput("The FPGA server has no tool calls. Use chat or synthetic, or an http:// target.")
+        if traffic.model:
+            raise BadInput("The FPGA server has one model at a time. Take `model` out of the scenario.")
         if traffic.api or traffic.no_stream:
             raise BadInput("--api and --no-stream are for http:// targets. The FPGA server has one protocol.")
         return

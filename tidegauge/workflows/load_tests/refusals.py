@@ -6,7 +6,7 @@ shows only in the first replies.
 
 import math
 
-from loadgen.target import KEY_ADVICE, Target, shown_url
+from loadgen.target import Target, shown_url
 from telemetry.errors import BadInput, suggestion
 from telemetry.records import Request
 from telemetry.wire.apis import api_named
@@ -46,11 +46,11 @@ class Refusals:
 
     def _advice(self, status: int | None) -> str:
         if status in _WRONG_KEY:
-            return KEY_ADVICE
+            return self._target.key_advice()
         if status in _MOVED:
             return "Load does not follow a redirect. Give that address as --target."
         if self._target.is_unlisted:
-            return f"Check --model. {unlisted_model(self._target)}"
+            return f"Check --model. {unlisted_model(self._target, self._target.model)}"
         if others := self._other_models():
             named = ", ".join(others[:_MOST_NAMED])
             return (
@@ -59,5 +59,5 @@ class Refusals:
         return "Check --target, --api and --model. A --target that ends in the API's path is posted to as it is."
 
 
-def unlisted_model(target: Target) -> str:
-    return f"The server does not list '{target.model}'. {suggestion(target.model or '', target.listed_models)}"
+def unlisted_model(target: Target, model: str | None) -> str:
+    return f"The server does not list '{model}'. {suggestion(model or '', target.listed_models)}"

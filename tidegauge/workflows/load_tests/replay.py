@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 from typing import IO
 
-from dashboards.terminal import warn
 from loadgen.plan import TraceSpan
 from loadgen.traffic.arrivals import Stage
 from loadgen.traffic.recorded import RecordedReader, Stored
@@ -12,6 +11,7 @@ from loadgen.traffic.sessions import PauseCap
 from loadgen.traffic.spool import Spooled, spool
 from loadgen.traffic.traces import Rows, read_trace
 from loadgen.traffic.weka import DEFAULT_MAX_PAUSE_S, WekaReader, is_weka
+from reports.render.console import warn
 from telemetry.errors import BadInput
 from telemetry.figures.scope import Scope
 from telemetry.files.times import TimeReader, parse_date_order
@@ -83,7 +83,7 @@ def _spool_weka(planned: Planned, path: Path, file: IO[bytes], cap: PauseCap, fr
 def _stored_rows(planned: Planned, store: Path, cap: PauseCap, from_s: float, to_s: float) -> Rows:
     protocol = planned.plan.target.protocol
     with reading_run(store, planned.load.from_run) as (db, run):
-        requests = Scope((run.run_id,)).requests
+        requests = Scope(run.run_ids).requests
         # The lowest bit that any count has, since servers cache in blocks of a power of two.
         counts = db.value(f"SELECT bit_or(cached_tokens) FROM {requests}") or 1
         reader = RecordedReader(cap, protocol, min(counts & -counts, _LARGEST_CACHE_BLOCK_TOKENS))
@@ -105,6 +105,7 @@ def _stored_rows(planned: Planned, store: Path, cap: PauseCap, from_s: float, to
             [from_s, to_s],
         )
         yield from reader.rows(map(Stored._make, iter(cursor.fetchone, None)))
+    planned.recorded_models = reader.models if protocol is ServerProtocol.OPENAI else {}
     if reader.unsized:
         planned.notes.append(
             f"{reader.unsized:,} replayed requests had no token counts, and were given the default sizes."

@@ -3,9 +3,9 @@
 import math
 import re
 
-from dashboards.terminal import say
 from loadgen.children import end_children, raise_file_limit, send_line, spawn
 from loadgen.processes import LocustProcesses
+from reports.render.console import say
 from telemetry.errors import BadInput
 from tidegauge.load import Load
 

@@ -141,8 +141,10 @@ def read_config(path: Path) -> NightConfig:
     jobs, place = config.jobs, ""
     names = [job.name for job in jobs]
     try:
-        if not jobs:
-            raise BadInput("there is nothing to do. Add a [[run]], [[ceiling]], [[grid]] or [[logs]] table.")
+        if not (jobs or config.traffic_slo):
+            raise BadInput(
+                "there is nothing to do. Add traffic_slo, or a [[run]], [[ceiling]], [[grid]] or [[logs]] table."
+            )
         parse_duration_s(config.deadline, "deadline")
         parse_duration_s(config.keep_raw or 0, "keep_raw")
         parse_share(config.min_change, "min_change")

@@ -19,10 +19,10 @@ from reports.analysis.nights import (
     JobResult,
     JobVerdict,
     history_key,
-    incident_code,
     judge_ceiling_job,
     judge_grid_job,
     judge_report_job,
+    values_by_model,
 )
 from reports.analysis.report import Report, run_report
 from reports.blocks import Link
@@ -107,9 +107,10 @@ class Jobs:
                     )
                     continue
                 sees_requests = runs[0].source is not RunSource.WATCH and name not in readings_only
-                rules = own_rules.get(name) or self.config.traffic_slo if sees_requests else ()
+                nightly_rules = own_rules.get(name) or self.config.traffic_slo if sees_requests else ()
+                slos = dict.fromkeys(map(parse_slo, [*runs[0].known_settings.slo, *nightly_rules]))
                 scope = Scope(tuple(run.run_id for run in runs), now_s - DAY_S, now_s)
-                report = run_report(db, runs[0], scope, list(map(parse_slo, rules)))
+                report = run_report(db, runs[0], scope, list(slos))
                 results.append(self._judged(result, report, diagnose(db, runs, scope), workload=None))
         return results
 
@@ -144,6 +145,8 @@ class Jobs:
     def _judged(self, result: JobResult, report: Report, diagnosis: Diagnosis, workload: object) -> JobResult:
         incidents = diagnosis.incidents
         judged = judge_report_job(report, incidents)
+        if judged.values and not report.is_kept_copy:
+            judged.values |= values_by_model(diagnosis.context.db, diagnosis.asked)
         return msgspec.structs.replace(
             _with_verdict(result, report.run, judged, workload),
             about=about_report(report),
@@ -151,7 +154,8 @@ class Jobs:
             slos=report.slos,
             by_client=report.figures.by_client,
             by_model=report.figures.by_model,
-            incidents=list(map(incident_code, incidents)),
+            incidents=[incident.cause.code for incident in incidents],
+            harms=[incident.harm for incident in incidents],
             summaries=[incident_sentence(diagnosis, incident) for incident in incidents[:_TOLD_INCIDENTS]],
             postmortem=self._write_postmortem(diagnosis, result.name) if incidents else None,
         )

@@ -6,14 +6,10 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import msgspec
-
-from dashboards.terminal import warn
 from reports.analysis.nights import JobResult, Night, against_history
 from reports.analysis.slo_verdict import worst_of
 from reports.analysis.trends import NightRecord, stored_nights
-from reports.documents.night import job_news
-from reports.to_json import to_json
+from reports.render.console import warn
 from telemetry.errors import BadInput, CannotMeasure, StoreUnavailable, TidegaugeError, suggestion
 from telemetry.journal import JournalWriter, journal_path
 from telemetry.records import Batch, Result, ResultKind, new_run_id
@@ -22,8 +18,8 @@ from telemetry.store.access import check_store, reading, writing
 from telemetry.units import parse_duration_s, parse_share, utc
 from tidegauge.workflows.nightly.config import NightConfig, read_config
 from tidegauge.workflows.nightly.jobs import Jobs
-from tidegauge.workflows.nightly.pruning import prune
 from tidegauge.workflows.nightly.publishing import new_folder, notify, publish
+from tidegauge.workflows.pruning import prune
 from tidegauge.workflows.webhook import Webhook
 
 
@@ -52,7 +48,7 @@ def run_night(
         night = Night(
             verdict=verdict, started=utc(started_s), config=config_file.name, folder=str(folder), results=results
         )
-        publish(night)
+        publish(night, history or ())
         if config.webhook_env:
             notify(Webhook(config.webhook_env, "webhook_env"), night)
         if history is not None:
@@ -91,8 +87,7 @@ def _keep(results: list[JobResult], store: Path, started_s: float) -> None:
     """Through journals, so that a held store loses no night. One that made no run is kept under an id of its own."""
     for number, result in enumerate(results):
         path = journal_path(store, result.run_id or new_run_id(), f"night{round(started_s * 1000)}-{number}")
-        tonight = msgspec.structs.replace(result.trend[-1], news=list(job_news(result)))
-        JournalWriter(path, Batch(results=[Result(started_s, ResultKind.NIGHT, to_json(tonight))])).close()
+        JournalWriter(path, Batch(results=[Result.of(started_s, ResultKind.NIGHT, result.trend[-1])])).close()
 
 
 def _load_and_prune(store: Path, config: NightConfig) -> None:

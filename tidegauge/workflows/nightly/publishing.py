@@ -3,12 +3,16 @@
 import contextlib
 import itertools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
-from dashboards.terminal import warn
-from reports.analysis.nights import Night, news_from_json
+import msgspec
+
+from reports.analysis.nights import IndexedNight, Night
+from reports.analysis.trends import NightRecord
 from reports.documents.junit import night_junit
 from reports.documents.night import index_document, night_document, night_headline, what_changed
+from reports.render.console import warn
 from reports.render.files import write_document, write_text
 from reports.to_json import to_json
 from reports.words import moment
@@ -27,7 +31,7 @@ def new_folder(output: Path, started_s: float) -> Path:
     return folder
 
 
-def publish(night: Night) -> None:
+def publish(night: Night, earlier: Sequence[NightRecord]) -> None:
     folder = Path(night.folder)
     write_text(folder / "nightly.json", json.dumps(to_json(night), indent=2))
     write_text(folder / "junit.xml", night_junit(night))
@@ -35,14 +39,15 @@ def publish(night: Night) -> None:
     nights = {}
     for path in folder.parent.glob("*/nightly.json"):
         with contextlib.suppress(ValueError, OSError):  # one damaged night must not cost the index
-            nights[path.parent.name] = news_from_json(path.read_bytes())
-    write_document(index_document(nights), folder.parent / "index.html", None)
+            nights[path.parent.name] = msgspec.json.decode(path.read_bytes(), type=IndexedNight)
+    history = [*earlier, *(job.trend[-1] for job in night.results)]
+    write_document(index_document(nights, history), folder.parent / "index.html", None)
 
 
 def notify(webhook: Webhook, night: Night) -> None:
     changed = what_changed(night)
-    text = "\n".join([f"tidegauge nightly {night_headline(night)}", *changed])
+    lines = [f"tidegauge nightly {night_headline(night)}", *changed]
     try:
-        webhook.send(text, {"verdict": night.verdict, "changed": changed})
+        webhook.send(lines, {"verdict": night.verdict, "changed": changed})
     except CannotMeasure as error:
         warn(f"{error} The report is written.")

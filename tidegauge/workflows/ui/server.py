@@ -8,7 +8,6 @@ from pathlib import Path
 import msgspec
 
 from dashboards.guard import check_listening
-from dashboards.terminal import say, warn
 from loadgen import plan
 from loadgen.children import announcing_child, raise_file_limit
 from loadgen.preflight import preflight
@@ -18,6 +17,7 @@ from loadgen.sim.host import simulator
 from loadgen.target import shown_url
 from loadgen.traffic.arrivals import Stage
 from reports.documents.ceiling import load_words
+from reports.render.console import say, warn
 from telemetry.errors import BadInput, TidegaugeError
 from telemetry.records import LoadModel, RunSource
 from telemetry.store.access import check_store, writing
@@ -95,6 +95,14 @@ class UiController:
                 self._load_test.update(ended)
                 if ended:
                     self._store_run(self._load_test)
+                else:
+                    self._tell_present(self._load_test)
+
+    def _tell_present(self, load_test: LoadTest) -> None:
+        told = load_test.stats.present
+        load_test.judge_present()
+        if load_test.stats.present is not told:
+            self._processes.send(plan.Judged(load_test.stats.present))
 
     def _answer(self, given: Form) -> plan.Answer:
         try:

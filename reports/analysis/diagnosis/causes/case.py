@@ -21,7 +21,6 @@ REAL_SCORE = 5.0  # a change in the work, once the harm itself is beyond chance:
 _SURE_SCORE = 10.0
 _SUDDEN_HEAD_START_S = 5
 _SUDDEN = (HarmKind.OUTAGE, HarmKind.STALL)
-_FEWEST_REPEATED_PAUSES, _FAR_MORE, _BRIEF_SHARE = 3, 4, 0.3
 _LEAST_FAILED_TO_OUTWEIGH = 0.05  # of the slow requests
 _STICKY_SHARE = 0.8
 _SLOW_SHARE_OF_FAILED = 0.3
@@ -52,12 +51,10 @@ class Case:
     def first(self) -> Harm:
         """The harm that the others followed from."""
         for harm in self.harms:
-            if harm.kind is HarmKind.OUTAGE and (self._is_refusal(harm) or self._held_the_slow(harm)):
+            if harm.kind is HarmKind.OUTAGE and self._is_refusal(harm):
                 return harm
             if harm.kind is HarmKind.ERRORS and self._outweighs_slowness(harm):
                 return harm
-        if self.slow and self._pauses_are_slowness(self.slow):
-            return self.slow
 
         def began_s(harm: Harm) -> float:
             return harm.evident_s - _SUDDEN_HEAD_START_S * (harm.kind in _SUDDEN)
@@ -77,29 +74,15 @@ class Case:
         is_alone = all(other.kind in (HarmKind.ERRORS, HarmKind.SLOW) for other in self.harms)
         return is_mild and is_alone and self._is_refusal(harm)
 
-    def _held_the_slow(self, harm: Harm) -> bool:
-        """Whether most of the slow requests were slow because they waited through it."""
-        if not self.slow:
-            return False
-        traffic, rows = self.context.traffic, self.slow.delayed
-        return bool(((traffic.sent_s[rows] < harm.end_s) & (traffic.end_s[rows] > harm.end_s - 1)).mean() > 0.5)
-
-    def _pauses_are_slowness(self, slow: SlowHarm) -> bool:
-        """A server that keeps coming back is slow, not stuck. So is one that stays slower long after its pause."""
-        pauses = [harm for harm in self.harms if harm.kind in _SUDDEN and not len(harm.failed) and not harm.counted]
-        paused_share = sum(harm.end_s - harm.start_s for harm in pauses) / (slow.end_s - slow.start_s + 1)
-        are_all_slower = not slow.replica and len(slow.delayed) > _FAR_MORE * sum(len(h.delayed) for h in pauses)
-        stays_slower = self.is_slower_at_equal_load and (are_all_slower or paused_share < _BRIEF_SHARE)
-        keeps_coming_back = len(pauses) >= _FEWEST_REPEATED_PAUSES or (len(pauses) > 1 and paused_share < 0.5)
-        return bool(pauses) and (stays_slower or keeps_coming_back)
-
     def _follows_from_delay(self, harm: Harm) -> bool:
         """Whether its failures are of a kind that a slow server brings, and plenty of requests were indeed slow."""
         context, facts = self.context, harm.finding and harm.finding.facts
         delayed = len(self.slow.delayed) * context.traffic.stride if self.slow else 0
         if harm.kind is not HarmKind.ERRORS:
-            is_of_that_kind = context.failures.is_silent[harm.failed].all() and not self._held_the_slow(harm)
-            return bool(is_of_that_kind) and delayed > 2 * len(harm.delayed) * context.traffic.stride + len(harm.failed)
+            if not (self.slow and self.slow.start_s < harm.start_s + _SUDDEN_HEAD_START_S and len(harm.failed)):
+                return False
+            is_outnumbered = delayed > 2 * len(harm.delayed) * context.traffic.stride + len(harm.failed)
+            return is_outnumbered and bool(context.failures.is_silent[harm.failed].all())
         is_of_that_kind = isinstance(facts, Errors) and facts.pattern in _FOLLOW_FROM_DELAY
         delayed -= context.traffic.stride * sum(len(h.delayed) for h in self.harms if h.kind is HarmKind.STALL)
         return is_of_that_kind and delayed >= _SLOW_SHARE_OF_FAILED * len(harm.failed) * context.failures.stride
@@ -160,10 +143,11 @@ class Case:
     @functools.cached_property
     def absent_replica(self) -> str | None:
         """The one replica that usually takes a share of the requests, and served none of these."""
-        traffic, before = self.context.traffic, self.contrast.before
+        traffic = self.context.traffic
+        before = self.context.on(self.first.service, traffic, self.contrast.before)
         start_s, end_s = self.contrast.start_s, self.contrast.end_s
         margin_s = (end_s - start_s) / 5  # the harm's edges are not quite the fault's
-        during = traffic.sent_in(start_s + margin_s, end_s - margin_s)
+        during = self.context.on(self.first.service, traffic, traffic.sent_in(start_s + margin_s, end_s - margin_s))
         usual, served = (
             np.bincount(traffic.replica[rows[traffic.is_ok[rows]]] + 1, minlength=len(traffic.replicas) + 1)[1:]
             for rows in (before, during)

@@ -3,7 +3,7 @@
 from reports.analysis.diagnosis.causes.case import Case, Cause, Explanation
 from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
 from reports.analysis.diagnosis.harms.errors import Errors, Maker, Pattern
-from reports.analysis.diagnosis.harms.stall import Stall, stalled
+from reports.analysis.diagnosis.harms.unserved import Stall
 
 
 def _outage(case: Case) -> Explanation | None:
@@ -12,7 +12,7 @@ def _outage(case: Case) -> Explanation | None:
 
 
 def _stall(case: Case) -> Explanation | None:
-    first, traffic = case.first, case.context.traffic
+    first = case.first
     if first.kind is HarmKind.ERRORS and 2 * case.context.failures.is_silent[first.failed].sum() > len(first.failed):
         first = next((harm for harm in case.harms if harm.kind is HarmKind.STALL), first)
     if first.finding and isinstance(facts := first.finding.facts, Stall):
@@ -20,18 +20,6 @@ def _stall(case: Case) -> Explanation | None:
             Confidence.CERTAIN if facts.failed_scrapes else Confidence.LIKELY if facts.held else Confidence.POSSIBLE
         )
         return Explanation(first.finding, confidence, first.replica)
-    # A request that got no reply does not say which replica had it. The one that served nobody meanwhile did.
-    silent = [
-        harm
-        for harm in case.harms
-        if harm.finding
-        and isinstance(facts := harm.finding.facts, Errors)
-        and facts.pattern in (Pattern.NO_ANSWER, Pattern.TIME_LIMIT)
-    ]
-    if silent and (replica := case.absent_replica):
-        sent = traffic.sent_in(silent[0].start_s, silent[0].end_s)
-        harm = stalled(case.context, replica, silent[0].start_s, silent[0].end_s, sent[traffic.is_silent[sent]])
-        return Explanation(harm.finding, Confidence.LIKELY, replica) if harm.finding else None
     return None
 
 

@@ -30,7 +30,9 @@ def _explain(case: Case) -> Explanation | None:
 
 def _needs(context: CheckContext) -> Need | None:
     return timed_requests(context) or (
-        None if any(e.is_sized for e in context.expectations.values() if e.measure is Measure.REPLY) else Need.SIZES
+        None
+        if any(e.is_sized_row.any() for e in context.expectations.values() if e.measure is Measure.REPLY)
+        else Need.SIZES
     )
 
 

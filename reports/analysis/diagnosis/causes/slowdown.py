@@ -11,7 +11,7 @@ from reports.analysis.diagnosis.contrast import LEAST_RISE
 from reports.analysis.diagnosis.expectation import Measure
 from reports.analysis.diagnosis.harms.harm import SlowHarm
 from reports.analysis.diagnosis.harms.slow_spans import FEWEST_SLOW, last_of
-from reports.analysis.diagnosis.scan import Indexes
+from telemetry.scan import Indexes
 
 _FLAT_RATE = 1.15
 _CREEP_GROWTH = 1.25  # from the span's first third to its last
@@ -34,7 +34,7 @@ def _explain(case: Case) -> Explanation | None:
     rows = excess.known(found[1])
     early, _, late = map(excess.factor, np.array_split(rows, 3)) if len(rows) >= 3 * FEWEST_SLOW else (1.0, 1.0, 1.0)
     is_creep = late >= _CREEP_GROWTH * early and math.log(early) <= _CREEP_START_SHARE * math.log(late)
-    sizes_known = context.expectations[measure].is_sized
+    sizes_known = context.expectations[measure].is_sized(rows)
     factor = excess.factor(last_of(rows) if is_creep else rows)
     facts = Slowdown(measure, factor, is_creep, slow.normal_replicas, sizes_known)
     columns = "backend, count(*) AS requests, median(latency_ms) AS latency_ms, median(tpot_ms) AS tpot_ms"

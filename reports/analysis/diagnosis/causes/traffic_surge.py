@@ -6,7 +6,7 @@ from msgspec import Struct
 from reports.analysis.diagnosis.causes.case import REAL_SCORE, Case, Cause, Explanation, timed_requests
 from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.expectation import Measure
-from reports.analysis.diagnosis.traffic import UNNAMED
+from telemetry.service.requests import UNNAMED
 
 
 class Surge(Struct):

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
-from reports.analysis.diagnosis.context import CheckContext, Stretch
+from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.figures.fpga_server import fpga_seconds
+from telemetry.figures.stretches import Stretch
 
 FEWEST_FOR_A_QUEUE = 30  # requests
 _BUSY, _NEARLY_BUSY = 0.8, 0.7

@@ -8,7 +8,7 @@ from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.figures.replicas import as_scraped
-from telemetry.records import EventCode, LogRole
+from telemetry.records import LogRole
 from telemetry.signals import OUTPUT_TOKENS, REQUESTS
 from telemetry.sql import LAST_SEEN_US, quote
 
@@ -35,9 +35,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     others = scope.table("other_requests")
     backend = as_scraped(db, scope, "backend")
     sent = f"""(SELECT {backend} AS backend, epoch(sent_at) AS at_s, {LAST_SEEN_US} / 1e6 AS end_s
-        FROM (FROM {scope.requests} UNION ALL FROM {others}) WHERE backend IS NOT NULL
-        UNION ALL SELECT subject, epoch(ts), epoch(ts) FROM {scope.table("events")}
-        WHERE code = {quote(EventCode.OTHER_REQUEST)} AND text NOT IN (SELECT request_id FROM {others}))"""
+        FROM (FROM {scope.requests} UNION ALL FROM {others}) WHERE backend IS NOT NULL)"""
     counted = f"SELECT replica FROM {context.readings.rows} GROUP BY 1 HAVING count(requests_total) > 1 ORDER BY 1"
     counting = [replica for (replica,) in db.tuples(counted)]
     backends = {name for (name,) in db.tuples(f"SELECT DISTINCT backend FROM {sent}")} if counting else set()

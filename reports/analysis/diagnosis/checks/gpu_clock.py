@@ -6,8 +6,9 @@ from enum import StrEnum
 from msgspec import Struct
 
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
-from reports.analysis.diagnosis.context import CheckContext, Stretch
+from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from telemetry.figures.stretches import Stretch
 from telemetry.records import BUSY_GPU_SHARE, Throttle
 from telemetry.scrape.counters import gap_s
 from telemetry.sql import percentile, quote

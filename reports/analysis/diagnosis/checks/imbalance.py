@@ -7,6 +7,7 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from telemetry.sql import quote
 
 _LOADED = 4  # requests; below that, an idle neighbour costs little
 _LOPSIDED_SHARE = 0.7  # of a stretch's seconds
@@ -24,14 +25,22 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         yield NotChecked(FindingCode.IMBALANCE, Need.READINGS)
         return
     readings, step_s = context.readings, context.step_s
+    # A replica is set only against those that serve the same model.
+    requests = context.timeline.requests
+    pools = {name: place for place, lane in enumerate(requests.services) for name in requests.replicas_of(lane)}
+    cases = "".join(f" WHEN {quote(name)} THEN {place}" for name, place in pools.items())
+    pool = f", CASE replica{cases} END" if len(requests.services) > 1 and pools else ""
     lopsided = f"""SELECT arg_max(replica, load) AS subject, {readings.moment}::DOUBLE AS at_s, max(load) AS most,
             min(load) AS least
-        FROM (SELECT *, running + coalesce(waiting, 0) AS load FROM {readings.rows}) GROUP BY at_s
+        FROM (SELECT *, running + coalesce(waiting, 0) AS load FROM {readings.rows}) GROUP BY at_s{pool}
         HAVING min(hash(replica)) != max(hash(replica))
             AND most >= {_LOADED} AND least * {context.limits.imbalance_ratio} <= most"""
     for stretch in context.stretches(lopsided, 3 * step_s, "avg(most)", "avg(least)"):
         start_s, end_s = stretch.start_s, stretch.end_s + step_s
-        if context.is_sustained(stretch) and stretch.moments * step_s >= _LOPSIDED_SHARE * (end_s - start_s):
+        # Chance makes a few readings lopsided, however far apart they are.
+        if stretch.moments >= context.limits.sustained_s and stretch.moments * step_s >= _LOPSIDED_SHARE * (
+            end_s - start_s
+        ):
             yield Finding(
                 code=FindingCode.IMBALANCE,
                 start_s=start_s,

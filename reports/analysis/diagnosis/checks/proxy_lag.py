@@ -8,11 +8,12 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
-from reports.analysis.diagnosis.context import CheckContext, Stretch, joined
+from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
-from reports.analysis.diagnosis.harms.outage import logged_refusals
+from telemetry.figures.stretches import Stretch, joined
 from telemetry.records import NO_LIVE_UPSTREAMS, Event, EventCode
 from telemetry.scrape.counters import gap_s
+from telemetry.service.servers import logged_refusals
 from telemetry.sql import LAST_SEEN_US, START_US, is_one_of, quote
 
 _BAR_S, _MOST_TRIALS = 35, 10
@@ -54,7 +55,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     requests = context.scope.requests
     refusals = f"SELECT 0 AS subject, epoch(sent_at) AS at_s FROM {requests} WHERE {_NO_LIVE}"
     if not context.has("requests", _NO_LIVE):
-        refusals = logged_refusals(context)
+        refusals = logged_refusals(context.scope)
     if not context.db.first(refusals):
         # Where nothing names the upstream, a 502 that comes at once is taken for the same.
         refusals = f"""SELECT 0 AS subject, epoch(sent_at) AS at_s FROM {requests}

@@ -90,12 +90,13 @@ def _of_counters(context: CheckContext) -> Iterator[Seen]:
 
 
 def _gone_for_good(context: CheckContext) -> Iterator[Seen]:
-    for replica, up_s, end_s in context.db.tuples(
-        f"""SELECT replica, epoch(max(ts) FILTER (healthy)) AS up_s, epoch(max(ts) FILTER (NOT healthy)) AS end_s
-            FROM {context.scope.table("samples")} GROUP BY replica
-            HAVING end_s - up_s > {max(SAME_MOMENT_S, 1.5 * context.step_s)} ORDER BY 1"""
+    """Or never seen to be up."""
+    for replica, up_s, down_s, end_s in context.db.tuples(
+        f"""SELECT replica, epoch(max(ts) FILTER (healthy)) AS up_s, coalesce(up_s + 0.5, epoch(min(ts))) AS down_s,
+                epoch(max(ts) FILTER (NOT healthy)) AS end_s FROM {context.scope.table("samples")} GROUP BY replica
+            HAVING end_s - coalesce(up_s, down_s) > {max(SAME_MOMENT_S, 1.5 * context.step_s)} ORDER BY 1"""
     ):
-        yield Seen(replica, "", up_s + 0.5, end_s, RestartSign.FAILING_HEALTH, up_s, came_back=False)
+        yield Seen(replica, "", down_s, end_s, RestartSign.FAILING_HEALTH, up_s, came_back=False)
 
 
 def _of_fpga_server(context: CheckContext) -> Iterator[Seen]:

@@ -10,7 +10,6 @@ from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, overlaps
 from telemetry.figures.fpga_server import fpga_seconds
-from telemetry.figures.outages import outages
 from telemetry.figures.series import extent
 from telemetry.records import Event, EventCode
 
@@ -121,7 +120,7 @@ def _from_stats(context: CheckContext) -> Iterator[Finding]:
         f"""SELECT epoch(ts), model FROM {context.scope.table("fpga_samples")} WHERE model IS NOT NULL
             QUALIFY model != lag(model) OVER (ORDER BY ts) AND uptime_s < {_NAMED_WITHIN_S} ORDER BY ts"""
     )
-    walls = outages(context.db, context.scope) if changes else []
+    walls = context.timeline.outages
     for at_s, model in changes:
         # The server's log and its frames are written apart, so either may be the first to show the restart.
         if restart := _restart_between(context, at_s - _NAMED_WITHIN_S, at_s + _CLOCKS_APART_S):

@@ -1,43 +1,32 @@
-"""Some requests fail while others are served.
-
-The share that fail is scanned, overall, on each replica and for each kind of request, against the share that fail in
-calm times. That usual share is capped, so a run that fails often from start to end is one long harm.
-"""
+"""What the failures of a burst have in common."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from enum import StrEnum
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import Finding, overlaps
+from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.harms.harm import Harm
-from reports.analysis.diagnosis.scan import (
+from reports.analysis.diagnosis.traffic import UNANSWERED_KIND, Traffic
+from telemetry.records import EventCode, Outcome
+from telemetry.scan import (
     Floats,
     Indexes,
-    bursts,
     deviation,
     median,
 )
-from reports.analysis.diagnosis.traffic import UNANSWERED_KIND, UNNAMED, Traffic
-from telemetry.figures.outages import FEWEST_FAILURES
-from telemetry.records import EventCode, Outcome
-from telemetry.spans import join_overlapping
+from telemetry.service.requests import UNNAMED
+from telemetry.service.spells import FEWEST_FAILURES, Spell
 
-_PRIOR_REQUESTS = 200  # at the least usual share: a short run with no failure does not prove that none is usual
-# Page's bound counts every request as a chance of a false alarm, but only a rare few can begin one.
-_CHANCES_A_REQUEST = 0.02
-_PRIOR_BETWEEN_OUTAGES = 5
-_LEAST_USUAL_SHARE = 0.002
-_BY_CHANCE, _MOST_STRAYS = 0.01, 3
 _CONFINED_SHARE, _CONFINED_BY_CHANCE = 0.9, 0.05
 _AT_ONCE_MS, _ALIKE_SHARE = 100, 0.05
 _LARGER_THAN_PERCENT = 90
-_APART_S = 5
+_EDGE_S = 2
 
 
 class Pattern(StrEnum):
@@ -88,90 +77,25 @@ def failure_kinds(failures: Traffic, rows: Indexes) -> dict[str, int]:
     return dict(sorted(kinds.items(), key=lambda item: (-item[1], item[0])))
 
 
-def find_errors(context: CheckContext, outages: list[Harm]) -> list[Harm]:
-    """With the outages that stand: in a spell of frequent errors, some come in a row by chance."""
-    if context.tally.failed.sum() < FEWEST_FAILURES:
-        return outages
-    threshold = context.threshold(_CHANCES_A_REQUEST * context.tally.ended.sum())
-    usual_share = _usual_share(context, _spans(context, _usual_share(context, []), threshold / 2))
-    failures, found, standing = context.failures, [], list(outages)
-    for start_s, end_s in _spans(context, usual_share, threshold):
-        rows = failures.sent_in(start_s, end_s)
-        inside = [outage for outage in outages if overlaps(start_s, end_s, [outage])]
-        if inside:
-            ended = _ended(context, start_s, end_s)
-            between = ended - sum(_ended(context, max(start_s, o.start_s), min(end_s, o.end_s)) for o in inside)
-            apart = len(_outside(failures, rows, inside)) * failures.stride
-            share = apart / (max(between, apart) + _PRIOR_BETWEEN_OUTAGES)
-            by_chance = [o for o in inside if len(o.failed) and _chance_of(context, o, share) * ended > _BY_CHANCE]
-            standing = [outage for outage in standing if outage not in by_chance]
-            rows = _outside(failures, rows, [outage for outage in inside if outage not in by_chance])
-        if len(rows) >= FEWEST_FAILURES:
-            found.append(_harm(context, rows, usual_share))
-    return standing + found
-
-
-def _chance_of(context: CheckContext, outage: Harm, failed_share: float) -> float:
-    """That so many fail in a row, but for its stray successes, at any one place."""
-    failed = len(context.failures.sent_in(outage.start_s - 0.001, outage.end_s - 0.001)) * context.failures.stride
-    strays = min(max(0, _ended(context, outage.start_s + 1, outage.end_s - 1) - failed), _MOST_STRAYS)
-    return math.comb(failed + strays, strays) * failed_share**failed
-
-
-def _outside(failures: Traffic, rows: Indexes, outages: Sequence[Harm]) -> Indexes:
-    for outage in outages:
-        rows = rows[(failures.end_s[rows] < outage.start_s - 1) | (failures.sent_s[rows] > outage.end_s)]
-    return rows
-
-
-def _cells(context: CheckContext, start_s: float, end_s: float) -> slice:
-    seconds = context.tally.second
-    return slice(np.searchsorted(seconds, math.floor(start_s)), np.searchsorted(seconds, end_s, "right"))
-
-
-def _ended(context: CheckContext, start_s: float, end_s: float) -> int:
-    return int(context.tally.ended[_cells(context, start_s, end_s)].sum())
-
-
-def _usual_share(context: CheckContext, spans: Sequence[tuple[float, float]]) -> float:
-    tally, is_calm = context.tally, np.ones(len(context.tally.second), bool)
-    for span in spans:
-        is_calm[_cells(context, *span)] = False
-    share = (tally.failed[is_calm].sum() + _LEAST_USUAL_SHARE * _PRIOR_REQUESTS) / (
-        tally.ended[is_calm].sum() + _PRIOR_REQUESTS
-    )
-    return float(min(max(share, _LEAST_USUAL_SHARE), context.limits.background_share))
-
-
-def _spans(context: CheckContext, usual_share: float, threshold: float) -> list[tuple[float, float]]:
-    tally, found = context.tally, []
-    lanes = [np.arange(len(tally.second))]
-    for labels in (tally.replica, tally.kind):
-        if (count := labels.max() + 1) > 1:
-            lanes += [np.flatnonzero(labels == label) for label in range(count)]
-    threshold += math.log(len(lanes)) / 2  # each lane is another chance, though they overlap
-    for lane in lanes:
-        # A second's cells are taken together: one replica's alone would look like a burst of its own.
-        seconds, place = np.unique(tally.second[lane], return_inverse=True)
-        failed, ended = (np.bincount(place, counts[lane]).astype(float) for counts in (tally.failed, tally.ended))
-        for first, stop in bursts(failed, ended, usual_share, threshold):
-            found.append((float(seconds[first]), float(seconds[stop - 1]) + 0.999999))
-    return join_overlapping(found, _APART_S)
-
-
-def _harm(context: CheckContext, rows: Indexes, usual_share: float) -> Harm:
+def errors_harm(context: CheckContext, spell: Spell) -> Harm | None:
+    """For a lane that was failing, or a replica that went down with requests in hand."""
     failures, traffic = context.failures, context.traffic
+    edge_s = _EDGE_S + context.step_s if spell.lane.replica else 0.002
+    rows = context.open_in(replace(spell, start_s=spell.start_s - edge_s, end_s=spell.end_s + edge_s), failures)
+    if not len(rows):
+        return None
     start_s, last_s = float(failures.sent_s[rows[0]]), float(failures.sent_s[rows[-1]])
     end_s = max(float(failures.end_s[rows[-1]]), start_s + 1)
-    around = traffic.sent_in(start_s, last_s)
+    around = context.on(spell.lane.service, traffic, traffic.sent_in(start_s, last_s))
     served = around[traffic.is_ok[around]]
     pattern, made_by = _pattern(context, rows, served)
     replica, client = (_confined_to(context, rows, served, label) for label in ("replica", "client"))
+    replica = spell.lane.replica or replica
     is_the_requests_doing = pattern in (Pattern.RATE_LIMIT, Pattern.SIZE_LIMIT, Pattern.BAD_REQUEST)
     facts = Errors(
-        failed=len(rows) * failures.stride,
-        requests=max(_ended(context, start_s, last_s), len(rows) * failures.stride),
-        usual_share=usual_share,
+        failed=spell.failed,
+        requests=spell.failed + spell.served,
+        usual_share=context.timeline.usual_failed_share,
         failures=failure_kinds(failures, rows),
         pattern=pattern,
         made_by=made_by,
@@ -190,7 +114,9 @@ def _harm(context: CheckContext, rows: Indexes, usual_share: float) -> Harm:
         kind=HarmKind.ERRORS,
         start_s=start_s,
         end_s=end_s,
-        evident_s=float(np.sort(failures.end_s[rows])[FEWEST_FAILURES - 1]),
+        evident_s=float(np.sort(failures.end_s[rows])[:FEWEST_FAILURES][-1]),
+        service=spell.lane.service,
+        spell=spell,
         replica=facts.replica,
         failed=rows,
         finding=Finding(

@@ -9,7 +9,8 @@ import numpy as np
 from reports.analysis.diagnosis.codes import HarmKind
 from reports.analysis.diagnosis.expectation import Measure
 from reports.analysis.diagnosis.findings import Finding
-from reports.analysis.diagnosis.scan import Indexes
+from telemetry.scan import Indexes
+from telemetry.service.spells import WHOLE, Lane, Spell
 
 
 def _no_rows() -> Indexes:
@@ -22,10 +23,12 @@ class Harm:
     start_s: float
     end_s: float
     evident_s: float  # when it could first have been seen. A request sent earlier may have met it only later
+    reach_s: float = 0  # what begins before this belongs with it, as the backlog of a freeze does
+    service: Lane = WHOLE
     replica: str | None = None  # if it was confined to one
     failed: Indexes = field(default_factory=_no_rows)  # rows of the context's failures
     delayed: Indexes = field(default_factory=_no_rows)  # rows of its traffic
-    counted: int | None = None  # by a log, where there are no rows
+    spell: Spell | None = None  # the timeline's, which has the exact counts
     finding: Finding | None = None
 
 

@@ -28,8 +28,9 @@ from reports.analysis.diagnosis.harms.slow_spans import (
     last_of,
     slow_spans,
 )
-from reports.analysis.diagnosis.scan import Indexes, median
-from reports.analysis.diagnosis.traffic import UNNAMED, Traffic
+from reports.analysis.diagnosis.traffic import Traffic
+from telemetry.scan import Indexes, median
+from telemetry.service.requests import UNNAMED
 from telemetry.spans import join_neighbours
 
 _FEWEST_TO_COMPARE = 3
@@ -59,6 +60,10 @@ class _Group:
         return cls([span], span.start_s, span.last_sent_s, span.end_s)
 
     @property
+    def service(self) -> int:
+        return self.spans[0].service
+
+    @property
     def is_proven(self) -> bool:
         return any(span.is_proven for span in self.spans)
 
@@ -69,15 +74,18 @@ class _Group:
 
 def find_slow(context: CheckContext, other_harms: Sequence[Harm]) -> SlowSearch:
     traffic, (spans, one_client) = context.traffic, _shared_spans(context)
-    singles = [_Group.of(span) for span in sorted(spans, key=lambda span: span.start_s)]
-    groups = join_neighbours(singles, lambda first, second: second.start_s - first.end_s <= _APART_S, _Group.__add__)
+    singles = [_Group.of(span) for span in sorted(spans, key=lambda span: (span.service, span.start_s))]
+    groups = join_neighbours(
+        singles, lambda a, b: a.service == b.service and b.start_s - a.end_s <= _APART_S, _Group.__add__
+    )
     _doubt_what_recurs(context, groups)
     # The spans in doubt stay in the calm time that each of them is judged by: they show what luck can do.
     calm = _calm_without(traffic, [*other_harms, *(group for group in groups if group.is_proven)])
     harmful, unproven = [], []
     for group in groups:
         felt = [span for span in group.spans if _matters(context, span)]
-        if group.is_proven or (felt and calm.has_more_work(group.start_s, group.last_sent_s)):
+        own = np.flatnonzero(traffic.service == group.service)
+        if group.is_proven or (felt and calm.among(own).has_more_work(group.start_s, group.last_sent_s)):
             harmful.append(group)
         else:
             unproven += felt
@@ -121,7 +129,7 @@ def _shared_spans(context: CheckContext) -> tuple[list[SlowSpan], list[SlowSpan]
 
 def _other_clients(traffic: Traffic, expectation: Expectation, span: SlowSpan) -> Indexes | None:
     """One client's slow requests may just be large, or be waiting for each other. Only the others' can then tell."""
-    if (expectation.is_sized and span.is_proven) or not traffic.clients:
+    if (expectation.is_sized(span.rows) and span.is_proven) or not traffic.clients:
         return None
     clients, counts = np.unique(traffic.client[span.rows], return_counts=True)
     top = clients[counts.argmax()]
@@ -135,7 +143,7 @@ def _other_clients(traffic: Traffic, expectation: Expectation, span: SlowSpan) -
 
 def _are_near(earlier: _Group, later: _Group) -> bool:
     lengths_s = earlier.end_s - earlier.start_s + later.end_s - later.start_s
-    return later.start_s - earlier.end_s <= max(_APART_S, _APART_SHARE * lengths_s)
+    return earlier.service == later.service and later.start_s - earlier.end_s <= max(_APART_S, _APART_SHARE * lengths_s)
 
 
 def _harm(context: CheckContext, group: _Group) -> SlowHarm:
@@ -166,6 +174,7 @@ def _harm(context: CheckContext, group: _Group) -> SlowHarm:
         end_s=group.end_s,
         last_sent_s=group.last_sent_s,
         evident_s=float(np.sort(traffic.end_s[plain])[:FEWEST_SLOW][-1]),
+        service=context.service_of(traffic, group.service),
         replica=None if replica is None else traffic.replicas[replica],
         rows=rows,
         delayed=delayed,
@@ -184,7 +193,7 @@ def _is_mild_but_for(context: CheckContext, group: _Group, span: SlowSpan) -> bo
 
 def _served_in(traffic: Traffic, group: _Group) -> Indexes:
     rows = traffic.sent_in(group.start_s, group.last_sent_s)
-    return np.compress(traffic.is_ok[rows], rows)
+    return np.compress(traffic.is_ok[rows] & (traffic.service[rows] == group.service), rows)
 
 
 def _from_the_leap(context: CheckContext, rows: Indexes) -> Indexes:

@@ -13,8 +13,9 @@ import numpy as np
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.expectation import ANY_PROMPT, DOUBLE, FIRST_TOKENS, Excess, Expectation, Measure
 from reports.analysis.diagnosis.harms.harm import Slowness
-from reports.analysis.diagnosis.scan import Climb, Indexes, bursts, climbs, median, threshold_for
 from reports.analysis.diagnosis.traffic import Traffic
+from telemetry.scan import Climb, Indexes, bursts, climbs, median, threshold_for
+from telemetry.service.requests import UNNAMED
 from telemetry.spans import join_neighbours
 
 FEWEST_SLOW = 5
@@ -35,6 +36,7 @@ class SlowSpan:
     end_s: float
     last_sent_s: float
     rows: Indexes
+    service: int
     slowness: Slowness
     is_proven: bool = False  # without a look at the work offered
     is_patchy: bool = False
@@ -48,7 +50,10 @@ def slow_spans(context: CheckContext, expectation: Expectation) -> Iterator[Slow
     if expectation.against_peers:
         yield from _climbs(context, expectation, expectation.against_peers)
     if expectation.measure is Measure.REPLY:
-        yield from _patches(context, expectation)
+        traffic = context.traffic
+        known = expectation.at_equal_load.known(np.arange(len(traffic)))
+        for service in np.unique(traffic.service[known]):
+            yield from _patches(context, expectation, known[traffic.service[known] == service])
 
 
 def could_find_slow(context: CheckContext) -> bool:
@@ -75,23 +80,32 @@ def last_of(rows: Indexes) -> Indexes:
 def _climbs(context: CheckContext, expectation: Expectation, excess: Excess) -> Iterator[SlowSpan]:
     traffic, limits, measure = context.traffic, context.limits, expectation.measure
     rows = excess.known(np.arange(len(traffic)))
-    lanes = [rows[traffic.replica[rows] == replica] for replica in range(len(traffic.replicas))]
     threshold = context.threshold(len(rows))
-    for lane in [rows] * (excess is not expectation.against_peers) + lanes * (len(lanes) > 1):
-        scores = excess.scores(lane)
-        found = climbs(scores, threshold * math.sqrt(excess.clumping))
+    for lane in _lanes(traffic, rows, with_whole_services=excess is not expectation.against_peers):
+        noise = excess.by_service.get(int(traffic.service[lane[0]]), excess)
+        scores = noise.scores(lane)
+        found = climbs(scores, threshold * math.sqrt(noise.clumping))
         for climb in _joined_if_brief(context, lane, found) if excess is expectation.usual else found:
             own = lane[slice(*climb)]
             if len(own) < FEWEST_SLOW or _worst_factor(excess, own) < limits.least_factor:
                 continue
             span, felt = _span(traffic, own, measure, excess), _felt_share(context, expectation, excess, own)
             if felt >= _NOTICED_SHARE_IF_EXPLAINED and span.end_s - span.start_s >= limits.sustained_s:
-                evidence = float(scores[slice(*climb)].sum()) / excess.clumping / threshold
+                evidence = float(scores[slice(*climb)].sum()) / noise.clumping / threshold
                 adds_up = felt >= _NOTICED_SHARE_IF_MANY and felt * evidence >= _MODEL_ERROR_MARGIN
                 is_felt = felt >= 1 or adds_up or measure is Measure.COMPUTE
                 span.is_proven = is_felt and _is_proven(context, expectation, excess, span, evidence)
                 span.evidence = evidence if span.is_proven and excess is not expectation.usual else 0
                 yield span
+
+
+def _lanes(traffic: Traffic, rows: Indexes, with_whole_services: bool) -> Iterator[Indexes]:
+    for service in np.unique(traffic.service[rows]):
+        own = rows[traffic.service[rows] == service]
+        if with_whole_services:
+            yield own
+        if len(replicas := np.setdiff1d(traffic.replica[own], UNNAMED)) > 1:
+            yield from (own[traffic.replica[own] == replica] for replica in replicas)
 
 
 def _joined_if_brief(context: CheckContext, lane: Indexes, found: list[Climb]) -> list[Climb]:
@@ -118,7 +132,7 @@ def _is_proven(context: CheckContext, expected: Expectation, excess: Excess, spa
     if excess is expected.against_peers and expected.at_equal_load.factor(span.rows) < limits.least_factor:
         return False  # the others were fast
     is_clear = factor >= math.exp(DOUBLE)
-    if not expected.is_sized:  # a few very slow requests may be just a few large ones
+    if not expected.is_sized(span.rows):  # a few very slow requests may be just a few large ones
         is_clear = factor >= far_slower(context, expected.measure) and len(span.rows) >= 2 * FEWEST_SLOW
     return evidence >= (1 if is_clear else _MODEL_ERROR_MARGIN)
 
@@ -126,14 +140,14 @@ def _is_proven(context: CheckContext, expected: Expectation, excess: Excess, spa
 def _is_amplified(expected: Expectation, span: SlowSpan) -> bool:
     """A server that is a little slower holds more requests, and the two together double the time."""
     rows = np.array_split(span.rows, 3)[-1] if len(span.rows) >= _FEWEST_FOR_THIRDS else span.rows
-    is_judged = expected.is_sized and expected.measure not in FIRST_TOKENS and len(rows) >= _FEWEST_FOR_THIRDS / 3
+    is_judged = expected.is_sized(rows) and expected.measure not in FIRST_TOKENS and len(rows) >= _FEWEST_FOR_THIRDS / 3
     return is_judged and expected.usual.factor(rows) >= NEARLY_DOUBLE and expected.at_equal_load.factor(rows) >= _SLOWER
 
 
-def _patches(context: CheckContext, expectation: Expectation) -> Iterator[SlowSpan]:
+def _patches(context: CheckContext, expectation: Expectation, rows: Indexes) -> Iterator[SlowSpan]:
     """A minority of very slow requests, as from one of several replicas that are not named."""
     excess = expectation.at_equal_load
-    rows = excess.known(np.arange(len(context.traffic)))
+    excess = excess.by_service.get(int(context.traffic.service[rows[0]]), excess)
     is_outlier = excess.logs[rows] > max(_OUTLIER_LOG, _OUTLIER_DEVIATIONS * excess.deviation)
     usual_share = float(np.clip(is_outlier.mean(), _LEAST_OUTLIER_SHARE, _MOST_OUTLIER_SHARE))
     threshold = context.threshold(len(rows)) * math.sqrt(excess.clumping)
@@ -149,7 +163,9 @@ def _patches(context: CheckContext, expectation: Expectation) -> Iterator[SlowSp
 def _span(traffic: Traffic, rows: Indexes, measure: Measure, excess: Excess) -> SlowSpan:
     start_s, last_sent_s = traffic.sent_s[rows[[0, -1]]].tolist()
     end_s = max(last_sent_s, median(traffic.end_s[rows[-FEWEST_SLOW:]]))
-    return SlowSpan(start_s, end_s, last_sent_s, rows, Slowness(measure, excess.factor(rows)))
+    return SlowSpan(
+        start_s, end_s, last_sent_s, rows, int(traffic.service[rows[0]]), Slowness(measure, excess.factor(rows))
+    )
 
 
 def _worst_factor(excess: Excess, rows: Indexes) -> float:

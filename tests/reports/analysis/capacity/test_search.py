@@ -4,6 +4,8 @@ import itertools
 import msgspec
 import pytest
 
+from dashboards.site.findings import KeptFindings
+from dashboards.site.recent import RecentDays, real_traffic
 from reports.analysis.capacity.ceiling import conclude, headroom
 from reports.analysis.capacity.results import SearchEnd, Step
 from reports.analysis.capacity.search import Search
@@ -115,3 +117,27 @@ def test_a_ceiling_with_an_unjudged_step_is_a_range_and_no_ground_for_a_change()
     change = ceiling_change(vague, searched(search, lambda level, _: passes(level < 24)), 0.05)
     assert (change.change, change.verdict) == (None, "unknown")
     assert searched(Search(USERS, 1, 99, True), lambda level, _: passes(level <= 40)).is_exact
+
+
+def advice(*steps):
+    run = Run("run", "ceiling", T0, "finished", settings={"load_model": USERS, "slo": ["errors<1%"]})
+    found = conclude(run, [fake_step(USERS, level, **fields) for level, fields in steps], SearchEnd.LAST_STEP)
+    return found.concurrency_per_replica, found.no_advice
+
+
+def test_a_concurrency_is_recommended_only_where_the_next_level_showed_that_more_does_not_help():
+    assert advice((4, {}), (8, {}), (12, {"tokens": 8.1})) == (8, None)
+    assert advice((4, {}), (8, {}), (12, passes(False))) == (8, None)
+    assert advice((4, {}), (8, {})) == (None, "still_rising")
+    assert advice((4, {}), (8, {}), (12, {"too_short": True})) == (None, "next_unjudged")
+    assert advice((4, passes(False))) == (None, "none_passed")
+
+
+def test_a_later_quiet_hour_does_not_raise_the_headroom(db):
+    ceiling = searched(Search(USERS, 1, 99, True), lambda level, _: passes(level <= 3))
+    busy = plant(db, "busy", requests=[request(n / 4) for n in range(120)] + [request(60)])
+    quiet = plant(
+        db, "quiet", {"started_at": T0 + 3 * 86_400}, requests=[request(3 * 86_400 + 5 * n) for n in range(60)]
+    )
+    tile = RecentDays(db, KeptFindings(), True).headroom_tile(ceiling, real_traffic([busy, quiet], None))
+    assert (tile.value, tile.tone) == ("0.75 times", "bad")

@@ -1,11 +1,11 @@
 import itertools
 
+import msgspec
 import pytest
 
 from reports.analysis.capacity.ceiling import conclude
-from reports.analysis.capacity.results import SearchEnd, StepReason
+from reports.analysis.capacity.results import SearchEnd, Step, StepReason
 from reports.analysis.capacity.step import StepJudge, StepRules
-from reports.analysis.capacity.stored import step_from_json
 from reports.to_json import to_json
 from support.rows import T0, plant, request
 from telemetry.records import LoadModel, Tick
@@ -36,7 +36,7 @@ def test_a_level_that_a_lost_worker_never_reached_cannot_pass(db):
     steps = [StepJudge(db, "run", rules, workers, T0, workers).judge(T0 + 20) for workers in (1, 2)]
     assert [(step.verdict, step.reason) for step in steps] == [("pass", None), ("unknown", StepReason.RECORDS_MISSING)]
     assert conclude(run, steps, SearchEnd.LAST_STEP).highest_without_errors.level == 1
-    kept = [step_from_json(to_json(step), LoadModel.USERS) for step in steps]
+    kept = [msgspec.json.decode(msgspec.json.encode(step), type=Step) for step in steps]
     assert to_json(kept) == to_json(steps)
     assert [step.is_trusted for step in kept] == [True, False]
 
@@ -44,8 +44,18 @@ def test_a_level_that_a_lost_worker_never_reached_cannot_pass(db):
 @pytest.mark.parametrize(("is_streaming", "reason"), [(False, StepReason.HUNG), (True, None)])
 def test_a_step_at_which_the_server_hangs_fails_and_one_with_long_replies_goes_on(db, is_streaming, reason):
     ticks = [Tick("w0", T0 + n, 1000, 0, 0, 9 * (n < 5 or is_streaming), 4, True) for n in range(21)]
-    served, held = [request(n / 5, ttft_ms=9) for n in range(25)], [request(5, None, "cancelled") for _ in range(4)]
+    told = request(5, 1000, "cancelled", worker="w0", streamed=True)
+    if is_streaming:
+        told = request(5, 1000, worker="w0", ttft_ms=9, tpot_ms=10, output_tokens=100, max_gap_ms=10)
+    served, held = [request(n / 5, ttft_ms=9) for n in range(25)], [told for _ in range(4)]
     run = plant(db, requests=served, open_requests=held, ticks=ticks)
     step = StepJudge(db, "run", StepRules(LoadModel.USERS, [], 30, 80), 4, T0 + 4, 1).judge(T0 + 20)
     assert (step and step.reason) == reason
     assert is_streaming or (step.verdict, conclude(run, [step], SearchEnd.HUNG).verdict) == ("fail", "fail")
+
+
+def test_a_step_that_is_shorter_than_a_window_is_one_window(db):
+    ticks = [Tick("w0", T0 + n, 1000, 0, 0, 9, 1, True) for n in range(61)]
+    plant(db, requests=[request(n / 5, 100 if n >= 100 else 900) for n in range(300)], ticks=ticks)
+    step = to_json(StepJudge(db, "run", StepRules(LoadModel.USERS, [], 20, 80), 1, T0 + 25, 1).judge(T0 + 45.5))
+    assert (step["worst_window"]["p95_ms"], step["worst_window"]["requests"]) == (100, step["requests"])

@@ -39,7 +39,8 @@ def test_a_long_trial_request_and_workers_without_a_zone(cli):
     assert spans(long, 1798171383.1) == near(("outage", 0, 41), ("proxy_lag", 31, 41))
     assert "trial request" in long["findings"][1]["inferred"]
     mixed = explain_files(cli, "nginx/four-workers-*")
-    assert spans(mixed, 1798171383.1)[1:] == near(("proxy_lag", 12, 39), ("errors", 31, 39))
+    assert spans(mixed, 1798171383.1) == near(("outage", 0, 32), ("proxy_lag", 12, 39), ("errors", 34, 39))
+    assert mixed["incidents"][0]["requests_affected"] == mixed["impact"]["failed_requests"]
     assert ({f["incident"] for f in mixed["findings"]}, "'zone'" in mixed["findings"][1]["remedy"]) == ({1}, True)
 
 
@@ -92,7 +93,7 @@ def steady(skip=(), seconds=300, **fields):
         (lambda n: request(n, 12_000, "cancelled", error=Cancellation.ON_PURPOSE), [("outage", 100, 160)]),
         (lambda n: request(n, 12_000, "cancelled", error=Cancellation.ON_PURPOSE, ttft_ms=30), []),
         (lambda n: request(n, 30_000), []),
-        (lambda n: request(n, 1, "http_error", http_status=400), []),
+        (lambda n: request(n, 1, "http_error", http_status=404), [("outage", 100, 160)]),
     ],
     ids=[
         "errors and a stray success",
@@ -104,7 +105,7 @@ def steady(skip=(), seconds=300, **fields):
         "recorded visitors who give up",
         "visitors who stop a reply",
         "long replies",
-        "a client's own mistakes",
+        "everybody refused",
     ],
 )
 def test_outages(db, during, expected):
@@ -221,7 +222,7 @@ def test_past_knee_and_kv_pressure(db):
 
 
 def test_a_check_that_crashes_is_never_ruled_out(db, monkeypatch):
-    monkeypatch.setattr(postmortem, "find_outages", lambda context: 1 / 0)
+    monkeypatch.setattr(postmortem, "harms_of_the_timeline", lambda context: 1 / 0)
     report = explain(db, requests=steady())
     assert "outage" not in [item["code"] for item in report["ruled_out"]]
     assert "ZeroDivisionError" in next(item["needs"] for item in report["not_checked"] if item["code"] == "outage")

@@ -68,7 +68,8 @@ def test_a_watchdog_that_stops_a_copy_every_five_minutes(db):
         events.append(Event(T0 + at_s - 1, "systemd b", EventCode.UNIT_STARTED, "", "watchdog.service"))
         events.append(Event(T0 + at_s, "systemd b", EventCode.UNIT_STOPPED, "", "vllm.service"))
     report = day(db, clock, cluster, 1100, events)
-    assert spans(report) == near(("restart_loop", 200, 920))
+    assert spans(report) == near(("restart_loop", 200, 920), ("errors", 500, 500), ("errors", 800, 800))  # cut streams
+    assert [incident["requests_affected"] for incident in report["incidents"]] == [report["impact"]["failed_requests"]]
     assert "'systemctl disable --now' on watchdog.service" in report["findings"][0]["remedy"]
 
 

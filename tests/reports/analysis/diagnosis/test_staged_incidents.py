@@ -31,7 +31,6 @@ def edges(span):
 def assert_tells(report, truth):
     causes = truth["causes"]
     assert [(i["cause"], i["subject"]) for i in report["incidents"]] == [(c, truth["subject"]) for c in causes]
-    assert report["quiet"] == (not causes)
     for incident in report["incidents"]:
         (start, end), (true_start, true_end) = edges(incident), edges(truth)
         assert true_start - SLACK <= start < true_start + (true_end - true_start) / 4
@@ -46,6 +45,7 @@ def test_all_the_evidence_gives_the_cause_and_zooming_in_hides_nothing(cli, name
     truth = load(cli, name)
     report = tidegauge.postmortem(store=cli.store)
     assert_tells(report, truth)
+    assert not report["quiet"] if truth["causes"] else set(report["doubts"]) <= {"hidden_failures"}
     for incident in report["incidents"]:
         start, end = edges(incident)
         since, until = (moment.isoformat() for moment in (start + (end - start) / 3, end - (end - start) / 3))
@@ -75,13 +75,18 @@ def test_a_burst_of_500s_on_both_replicas(cli):
     assert incident["summary"].startswith("From 06:06:40 to 06:12:38, 240 of 359 requests failed, because")
 
 
-def test_a_clean_day(cli):
+def test_a_clean_day_is_quiet_only_once_its_error_log_has_been_seen(cli):
     assert day(cli, "day-clean.log.gz")["incidents"] == []
+    told = cli("postmortem").out
+    assert ("quiet" in told, "error log" in told, "unusually short" in told) == (False, True, False)
+    (cli.folder / "error.log").touch()
+    cli("import error.log --into", cli.runs()[0]["run_id"])
     assert "It was quiet" in cli("postmortem").out
 
 
 def test_two_freezes_in_which_clients_gave_up(cli):
     report = day(cli, "clients-give-up.log")
-    assert [(i["cause"], i["requests_affected"]) for i in report["incidents"]] == [("outage", 12), ("outage", 6)]
+    assert [(i["cause"], i["requests_affected"]) for i in report["incidents"]] == [("outage", 12 + 2), ("outage", 6)]
+    assert "12 requests failed, while 2 more waited" in report["incidents"][0]["summary"]
     assert [report["summary"]["unanswered"], report["summary"]["outcomes"]["cancelled"]] == [18, 18]
     assert cli.json("report --slo errors<1%", status=1)["verdict"] == "fail"

@@ -1,7 +1,10 @@
 """Alerts from the real commands, to a listener on loopback."""
 
 import contextlib
+import http.client
+import itertools
 import json
+import resource
 import threading
 import time
 from datetime import datetime
@@ -11,8 +14,8 @@ import pytest
 from dashboards.site.live_runs import LiveRuns
 from dashboards.site.metrics import LiveMetrics
 from loadgen.sim.host import simulator
-from support.processes import wait_for
-from support.servers import HELLO, post, recorder, scripted, stop, webhook
+from support.processes import children, wait_for
+from support.servers import HELLO, free_port, post, recorder, scripted, stop, webhook
 
 pytestmark = pytest.mark.e2e
 STREAMED = json.dumps({"messages": [], "stream": True}).encode()
@@ -99,3 +102,85 @@ def test_a_watched_simulator_is_labelled_while_the_run_is_live(cli, gb10):
     process = cli.start(f"watch --replica {gb10.replicas[0]} --duration 60s")
     cli.journalled('"simulated":true')
     assert process.poll() is None
+
+
+def states(hook):
+    return [(message["body"]["state"], message["body"]["cause"]) for message in hook.heard]
+
+
+def test_a_monitor_that_dies_is_started_again_and_the_webhook_is_told(cli):
+    status = [200]
+    with (
+        webhook() as hook,
+        scripted(lambda h: h.stream([HELLO]) if status == [200] else h.answer(503, b"{}")) as server,
+    ):
+        process, port = recorder(cli, server.url, "--webhook-env HOOK", env={"HOOK": hook.url})
+        with asking(port) as took_s:
+            wait_for(lambda: len(took_s) > 50)
+            next(child for name, child in children(process).items() if "alerting" in name).kill()
+            wait_for(lambda: len(hook.heard) == 2)
+            status[0] = 503
+            wait_for(lambda: len(hook.heard) == 3)
+        stop(cli, process)
+    assert states(hook)[:2] == [("firing", "alerts_stopped"), ("resolved", "alerts_stopped")]
+    assert states(hook)[2] in [("firing", "outage"), ("firing", "errors")]
+
+
+def test_an_alert_that_is_open_at_a_restart_is_not_sent_twice_and_is_resolved_by_the_successor(cli):
+    status = [200]
+    with (
+        webhook() as hook,
+        scripted(lambda h: h.stream([HELLO]) if status == [200] else h.answer(503, b"{}")) as server,
+    ):
+        flags, env = "--name production --webhook-env HOOK", {"HOOK": hook.url}
+        first, port = recorder(cli, server.url, flags, env=env)
+        with asking(port) as took_s:
+            wait_for(lambda: len(took_s) > 50)
+            status[0] = 503
+            wait_for(lambda: hook.heard)
+            second = cli.start(f"record --target {server.url} --port {port} --json {flags}", env=env)
+            cli.finish(first)
+            time.sleep(5)  # for the successor's monitor to see the failures too
+            status[0] = 200
+            wait_for(lambda: "resolved" in dict(states(hook)), 90)
+        stop(cli, second)
+    firing, resolved = (message["body"] for message in hook.heard)
+    assert (firing["state"], resolved["alert"], resolved["start"]) == ("firing", firing["alert"], firing["start"])
+
+
+def test_a_recording_that_loses_rows_to_a_full_disk_tells_the_webhook_and_never_passes(cli):
+    with webhook() as hook, scripted() as server:
+        process, port = recorder(cli, server.url, "--slo errors<5% --webhook-env HOOK", env={"HOOK": hook.url})
+        for _ in range(100):
+            post(port).read()
+        cli.journalled('"ok"', 100)
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+        for _ in range(500):
+            assert post(port).read() == HELLO
+        wait_for(lambda: hook.heard)
+        stop(cli, process, status=3)
+    assert states(hook)[0] == ("firing", "records_lost")
+    assert cli.json("report --slo errors<5%", status=3)["verdict"] == "unknown"
+    assert cli.json("postmortem")["doubts"] and "It was quiet" not in cli("postmortem").out
+
+
+def test_watch_tells_of_a_replica_that_is_down_when_it_starts(cli, gb10):
+    with webhook() as hook:
+        flags = f"--replica {gb10.replicas[0]} --replica http://127.0.0.1:{free_port()} --webhook-env HOOK"
+        watch = cli.start(f"watch --json {flags}", env={"HOOK": hook.url})
+        wait_for(lambda: hook.heard)
+        stop(cli, watch)
+    assert "was down all along" in hook.heard[0]["body"]["text"]
+
+
+def test_the_status_line_counts_the_clients_that_gave_up_as_its_slo_does(cli):
+    with scripted(lambda handler: handler.server.closing.wait(9)) as server:
+        process, port = recorder(cli, server.url, "--slo errors<1%")
+        server.script, hang = lambda handler: handler.stream([HELLO]), server.script
+        post(port, STREAMED).read()
+        server.script = hang
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as client:
+            client.request("POST", "/v1/chat/completions", STREAMED)
+            time.sleep(3)
+        assert any("1 errors" in line for line in itertools.islice(process.stderr, 5))
+        stop(cli, process, status=1)

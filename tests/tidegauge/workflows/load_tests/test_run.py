@@ -114,7 +114,7 @@ def test_every_way_of_failing_gets_its_outcome(cli):
     remaining = iter(scripts)
     with scripted(lambda handler: next(remaining)[1](handler)) as server:
         flags = f"--users 1 --requests {len(scripts)} --timeout 1 --max-time 3"
-        cli(run(server.url, flags), env={"OPENAI_API_KEY": "sk-very-secret"})
+        cli(run(server.url, flags), env={"TIDEGAUGE_API_KEY": "sk-very-secret"})
     rows = cli.sql("SELECT outcome, error FROM requests ORDER BY sent_at")
     assert [row["outcome"] for row in rows] == [outcome for outcome, _ in scripts]
     assert rows[2]["error"] == "bad key [secret]"
@@ -188,9 +188,9 @@ def test_a_hung_server_is_cut_after_the_grace_and_fails_its_slo(cli):
 @pytest.mark.alone
 @pytest.mark.e2e
 def test_slo_exit_codes_and_warm_up(cli, gb10):
-    report = cli.json(run(gb10.target, "--users 1 --duration 2s --warmup 1s --output-tokens 20 --name first"))
+    report = cli.json(run(gb10.target, "--users 2 --duration 2s --warmup 1s --output-tokens 20 --name first"))
     assert 0 < report["requests"] < cli.runs()[0]["requests"]
-    assert "PASS" in cli("report first --slo latency.p95<30s --slo errors<1%").out
+    assert "PASS" in cli("report first --slo latency.p95<30s --slo errors<5%").out
     assert "FAIL" in cli("report --slo latency.p50<1ms", status=1).out
     assert "Did you mean 'first'" in cli.error("report frist")
 

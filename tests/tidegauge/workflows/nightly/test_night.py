@@ -12,8 +12,9 @@ import pytest
 from dashboards.site.nights import nights_page
 from support.paths import ROOT
 from support.processes import hold
+from support.rows import T0, plant, request
 from support.servers import HELLO, free_port, scripted
-from telemetry.store.access import reading
+from telemetry.store.access import reading, writing
 
 
 def job(name, url, more="requests = 20"):
@@ -78,7 +79,7 @@ def test_logs_with_an_incident_get_a_post_mortem_and_the_deadline_holds(cli, gb1
     (cli.folder / "n.toml").write_text(logs + "".join(job(n, gb10.target, 'duration = "1h"') for n in "ab"))
     night = cli.json("nightly n.toml", status=1)
     assert [result["verdict"] for result in night["results"]] == ["fail", "unknown", "unknown"]
-    assert (night["results"][0]["incidents"], night["results"][0]["slos"][0]["samples"]) == (["outage"], 200)
+    assert (night["results"][0]["harms"], night["results"][0]["slos"][0]["samples"]) == (["outage"], 200)
     assert (cli.folder / night["folder"] / night["results"][0]["postmortem"]).exists()
 
 
@@ -122,3 +123,20 @@ def test_clients_that_gave_up_fail_the_night_and_the_webhook_says_what_the_post_
     (incident,) = cli.json("postmortem day")["incidents"]
     assert (night["results"][0]["summaries"], incident["requests_affected"]) == ([incident["summary"]], 30)
     assert incident["summary"] in hook.seen[0]["body"]["text"]
+
+
+@pytest.mark.e2e
+def test_traffic_slo_adds_to_a_recordings_own(cli):
+    began_s = time.time() - 1000
+    recording = {"source": "record", "name": "day", "settings": {"slo": ["latency.p50<50ms"]}}
+    recording |= {"created_at": began_s, "started_at": began_s, "ended_at": began_s + 200}
+    with writing(cli.store) as db:
+        plant(db, run=recording, requests=[request(began_s - T0 + n) for n in range(200)])
+    (cli.folder / "n.toml").write_text('traffic_slo = ["errors<1%"]\n')
+    [day] = json.loads(cli.here("nightly n.toml --json", status=1).out)["results"]
+    assert {slo["slo"]: slo["verdict"] for slo in day["slos"]} == {"latency.p50<50ms": "fail", "errors<1%": "pass"}
+
+
+def test_a_night_that_was_to_judge_traffic_and_found_none_is_no_pass(cli):
+    (cli.folder / "n.toml").write_text('traffic_slo = ["errors<1%"]\n')
+    assert json.loads(cli.here("nightly n.toml --json", status=3).out)["verdict"] == "unknown"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from dashboards.live_slos import SloTally, nearest_rank, rounded
 from telemetry.generator_health import BUSY_CPU_SHARE, GeneratorHealth
+from telemetry.live.slo_tally import SloTally, nearest_rank, rounded
 from telemetry.metrics import LATENCY, TIMINGS, Timing
 from telemetry.records import FAILURES, Outcome, Request, Tick
 from telemetry.slo import Slo

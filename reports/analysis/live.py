@@ -6,13 +6,15 @@ Each second has a tally over all workers. One that leaves the last 30 s is added
 from collections import deque
 from collections.abc import Sequence
 
-from dashboards.open_requests import OpenRequests, Silence
-from dashboards.tally import Tally
 from reports.analysis.slo_verdict import judge_counts, while_unanswered
+from telemetry.live.open_requests import OpenRequests
+from telemetry.live.tally import Tally
 from telemetry.metrics import OUTPUT_RATE
-from telemetry.records import ALERT_CODES, GAP_CODES, Batch, Event, EventCode, Run, RunStatus, Sample, Trimmed
+from telemetry.records import ALERT_CODES, GAP_CODES, Batch, Event, EventCode, Request, Run, RunStatus, Sample, Trimmed
 from telemetry.results import SloResult
 from telemetry.scrape.counters import MEAN_GAP_S, growth, is_reading
+from telemetry.service.open_requests import told_until_s
+from telemetry.service.spells import Present, Spell
 from telemetry.signals import OUTPUT_TOKENS
 from telemetry.slo import Slo
 from telemetry.units import Quotient, pooled
@@ -60,6 +62,7 @@ class LiveStats:
         self.run: Run | None = None
         self.now_s = 0.0
         self.open = OpenRequests()
+        self.present = Present()  # set by whoever has the run's recent rows
         self.proxied: set[str] = set()
         self.gaps: list[Event] = []
         self.alerts: dict[str | None, Event] = {}  # each one's latest event, by its number
@@ -74,7 +77,7 @@ class LiveStats:
             self.run, self._measured_from_s = run, (run.started_at or 0) + run.known_settings.warmup_s
         if batch.trimmed:
             self._skip_to(batch.trimmed, has_requests=batch.run is not None)
-        ends_s = (request.sent_at + (request.latency_ms or 0) / 1000 for request in batch.requests[-1:])
+        ends_s = (told_until_s(request) for request in batch.requests[-1:])
         self.now_s = max(self.now_s, *ends_s, *(t.ts for t in batch.ticks), *(s.ts for s in batch.samples), 0)
         for sample in batch.samples:
             self._replicas.setdefault(sample.replica, LiveReplica(sample)).add(sample)
@@ -109,9 +112,9 @@ class LiveStats:
         if not batch.ticks:  # the recorder has none, so its tokens count when their request ends
             tally.output_tokens += sum(request.output_tokens or 0 for request in batch.requests)
         if calls := [call for call in batch.tool_calls if call.ts >= from_s]:
-            kinds = {request.request_id: request.kind for request in batch.requests}
+            ended = {request.request_id: request for request in batch.requests}
             for call, slo in ((call, slo) for call in calls for slo in tally.slos):
-                slo.count_call(call, kinds.get(call.request_id) or self.open.kind_of(call.request_id))
+                slo.count_call(call, ended.get(call.request_id) or self.open.told.get(call.request_id))
 
     def _skip_to(self, trimmed: Trimmed, has_requests: bool) -> None:
         self.proxied |= trimmed.proxied
@@ -135,12 +138,13 @@ class LiveStats:
         return bool(self.run and self.run.status is RunStatus.RUNNING)
 
     @property
-    def silence(self) -> Silence | None:
-        return self.open.silence(self.now_s) if self.is_running else None
+    def unserved(self) -> Spell | None:
+        return self.present.unserved if self.is_running else None
 
     @property
     def has_incident(self) -> bool:
-        return bool(self.silence) or any(event.code == EventCode.INCIDENT_FIRING for event in self.alerts.values())
+        is_troubled = self.is_running and bool(self.unserved or self.present.spells)
+        return is_troubled or any(event.code == EventCode.INCIDENT_FIRING for event in self.alerts.values())
 
     @property
     def unheard_workers(self) -> dict[str, float]:
@@ -176,17 +180,20 @@ class LiveStats:
     def per_s(self, amount: float, recent: bool) -> float | None:
         return amount / span_s if (span_s := self.span_s(recent)) else None
 
+    def cut_now(self) -> list[Request]:
+        return list(self.open.cut_now(self.present.hanging))
+
     def slo_results(self, recent: bool) -> list[SloResult]:
         """With the requests that are still open, as if the run ended now."""
         tally, results = self.tallies()[0] if recent else self.measured(), []
-        still_open = [cut for cut in self.open.as_if_cut(self.now_s) if recent or cut.sent_at >= self._measured_from_s]
+        still_open = [cut for cut in self.cut_now() if recent or cut.sent_at >= self._measured_from_s]
         is_limited, lacks_records = bool(tally.health.limits()), bool(self.gaps or self.unheard_workers)
         for own in tally.slos:
             for request in still_open:
                 own.count(request)
             counts = own.counts(self.span_s(recent))
-            if recent and own.slo.metric is OUTPUT_RATE and not own.slo.kind and counts.value is not None:
+            if recent and own.slo.metric is OUTPUT_RATE and not own.slo.is_narrowed and counts.value is not None:
                 # A long reply's tokens belong to the seconds that they came in.
                 counts.value = counts.value_if_stalled_failed = self.per_s(tally.output_tokens, recent)
             results.append(judge_counts(own.slo, counts, is_limited, lacks_records))
-        return list(map(while_unanswered, results)) if self.silence else results
+        return list(map(while_unanswered, results)) if self.unserved else results

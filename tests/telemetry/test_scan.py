@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reports.analysis.diagnosis.cost_model import fit_cost
-from reports.analysis.diagnosis.scan import bursts, climbs, threshold_for
+from telemetry.scan import bursts, climbs, threshold_for
 
 
 @settings(max_examples=150)

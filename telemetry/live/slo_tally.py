@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from telemetry.metrics import CACHED, GOODPUT_SHARE, OUTPUT_RATE, VALID_TOOL_CALLS, Share, Timing
-from telemetry.records import FAILURES, Cancellation, Outcome, Request, ToolCall
+from telemetry.records import CUT_OFF_REASONS, FAILURES, Cancellation, Outcome, Request, ToolCall
 from telemetry.results import SloCounts
 from telemetry.slo import Slo
 from telemetry.units import ratio
@@ -48,7 +48,7 @@ class SloTally:
         self._oldest_open_ms: float | None = None
 
     def count(self, request: Request) -> None:
-        if self.slo.kind not in (None, request.kind):
+        if not self.slo.is_about(request):
             return
         sums, metric, is_ok = self._sums, self.slo.metric, request.outcome == Outcome.OK
         is_stalled = request.outcome == Outcome.CANCELLED and request.error == Cancellation.STALLED_AT_STOP
@@ -73,8 +73,10 @@ class SloTally:
             is_good = self._is_good(request)
             sums.update({_Sum.PART: bool(is_good), _Sum.LACKING: is_good is None})
 
-    def count_call(self, call: ToolCall, kind: str | None) -> None:
-        if self.slo.metric is VALID_TOOL_CALLS and self.slo.kind in (None, kind):
+    def count_call(self, call: ToolCall, request: Request | None) -> None:
+        if self.slo.metric is VALID_TOOL_CALLS and (
+            self.slo.is_about(request) if request else not self.slo.is_narrowed
+        ):
             self._sums.update({_Sum.PART: call.valid, _Sum.WHOLE: 1})
 
     def add(self, other: "SloTally") -> None:
@@ -114,7 +116,7 @@ class SloTally:
             else:  # rounding must not carry a time across the limit
                 kept_ms = rounded(felt_ms)
                 self._felt_ms[kept_ms if slo.allows(kept_ms) == slo.allows(felt_ms) else felt_ms] += 1
-        elif request.outcome == Outcome.CANCELLED and request.error != Cancellation.ON_PURPOSE:
+        elif request.outcome == Outcome.CANCELLED and request.error in CUT_OFF_REASONS:
             if (least_ms := timing.felt_ms(request, unfinished=True)) is not None and not slo.allows(least_ms):
                 self._felt_ms[math.inf] += 1
                 self._count_overdue(request)
@@ -131,7 +133,7 @@ class SloTally:
             value=nearest_rank(felt_ms, percent),
             value_if_stalled_failed=nearest_rank(felt_ms + Counter({math.inf: sums[_Sum.STALLED_UNSEEN]}), percent),
             samples=felt_ms.total(),
-            missed=sum(count for value_ms, count in felt_ms.items() if value_ms > self.slo.limit),
+            missed=sum(count for value_ms, count in felt_ms.items() if not self.slo.allows(value_ms)),
             measured=sums[_Sum.OK] - sums[_Sum.LACKING],
             judged=felt_ms.total() + sums[_Sum.LACKING],
             unmeasured=sums[_Sum.LACKING] - sums[_Sum.SHORT],
@@ -143,7 +145,7 @@ class SloTally:
         """None if it lacks a timing that would decide."""
         is_known = True
         for slo in self._slos:
-            if isinstance(timing := slo.metric, Timing) and slo.kind in (None, request.kind):
+            if isinstance(timing := slo.metric, Timing) and slo.is_about(request):
                 if (felt_ms := timing.felt_ms(request)) is None:
                     is_known &= not timing.counts_from_send
                 elif not slo.allows(felt_ms):

@@ -1,0 +1,129 @@
+"""The last minutes of a live run, in memory, so that it can be judged as a finished one would be.
+
+During an incident, the time before it is kept and its middle is dropped, or a long one would become its own baseline
+and seem to be over. Rows wait as they came until somebody asks, so a healthy run that nobody searches costs nothing.
+"""
+
+import functools
+import math
+from collections import deque
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from telemetry.live.open_requests import OpenRequests
+from telemetry.records import FAILURES, Batch, EventCode, Outcome, Request
+from telemetry.service.open_requests import told_until_s
+from telemetry.service.spells import Limits, Present
+from telemetry.sql import UNANSWERED, is_one_of
+
+if TYPE_CHECKING:
+    from telemetry.store.db import Db
+
+_LONGEST_S, _SHORTEST_S, _MOST_REQUESTS = 1200, 120, 10_000
+_KEPT_OF_AN_INCIDENT = 0.15  # of the usual span, at each of its ends
+_TRIM_EVERY_S = 30
+_MOST_WAITING = 5000  # requests, and batches. Past that, the oldest go unseen
+_UNEASY_FOR_S, _LOOK_EVERY_S = 20, 1
+_STILL_HOLDS = {
+    "open_requests": "true",
+    "connections": "closed_at IS NULL",
+    "events": is_one_of("code", (EventCode.REPLICA_ADDRESS, EventCode.PROXIED_SCRAPE)),
+}
+
+
+class RecentRows:
+    def __init__(self, run_id: str, least_s: float = 0) -> None:
+        self.run_id, self._least_s = run_id, least_s
+        self._open, self._waiting, self._waiting_requests = OpenRequests(), deque[Batch](), 0
+        self._trimmed_s, self._amiss_s = 0.0, -math.inf
+        self._present, self._unanswered = Present(), set[str]()
+
+    def add(self, batch: Batch) -> None:
+        self._open.add(batch)
+        self._waiting.append(msgspec.structs.replace(batch, opened=[], progress=[], ongoing=None))
+        self._waiting_requests += len(batch.requests)
+        amiss_s = [told_until_s(request) for request in batch.requests if _is_amiss(request)]
+        self._amiss_s = max([self._amiss_s, *amiss_s, *(s.ts for s in batch.samples if s.healthy is False)])
+        while max(self._waiting_requests, len(self._waiting)) > _MOST_WAITING and len(self._waiting) > 1:
+            dropped = self._waiting.popleft()
+            self._waiting_requests -= len(dropped.requests)
+            self._waiting[0].events = [*dropped.events, *self._waiting[0].events]
+
+    @functools.cached_property
+    def db(self) -> "Db":
+        from telemetry.store.db import in_memory  # DuckDB is slow to import
+
+        db = in_memory()
+        db.execute("SET threads = 1")
+        return db
+
+    def flush(self) -> None:
+        """Brings `db` up to date."""
+        from telemetry.store.loader import insert_batches
+        from telemetry.store.unanswered import mark_unanswered_sql
+
+        db, batches = self.db, [*self._waiting, Batch(opened=list(self._open.told.values()))]
+        self._waiting, self._waiting_requests = deque(), 0
+        db.execute("DELETE FROM open_requests")
+        insert_batches(db, self.run_id, batches)
+        if db.exists("FROM requests WHERE outcome = 'cancelled'"):
+            db.execute(mark_unanswered_sql("true"))
+            self._unanswered.update(key for (key,) in db.tuples(f"SELECT request_id FROM requests WHERE {UNANSWERED}"))
+
+    @property
+    def unanswered(self) -> int:
+        """Of all the requests so far, those whose clients gave up."""
+        return len(self._unanswered)
+
+    def is_uneasy(self, now_s: float) -> bool:
+        """Whether there is anything that a timeline could find fault with."""
+        return (
+            bool(self._present.spells or self._present.suspected)
+            or now_s - self._amiss_s < _UNEASY_FOR_S
+            or any(map(_is_silent, self._open.cut_now()))
+        )
+
+    def present(self, now_s: float) -> Present:
+        if now_s - self._present.at_s < _LOOK_EVERY_S:
+            return self._present
+        if not self.is_uneasy(now_s):
+            self._present = Present(at_s=now_s)
+            return self._present
+        from telemetry.figures.scope import Scope
+        from telemetry.service.timeline import timeline_of
+
+        self.flush()
+        self.trim(now_s, min((spell.start_s for spell in self._present.spells), default=None))
+        self._present = timeline_of(self.db, Scope((self.run_id,)), is_live=True).present(now_s)
+        return self._present
+
+    def trim(self, now_s: float, harm_since_s: float | None) -> None:
+        """Each table is made anew, since deleted rows would keep their memory."""
+        from telemetry.store.schema import TIME_COLUMNS
+
+        if now_s - self._trimmed_s < _TRIM_EVERY_S:
+            return
+        self._trimmed_s, end_s = now_s, harm_since_s or now_s
+        oldest_s = self.db.value(
+            f"SELECT epoch(sent_at) FROM requests WHERE epoch(sent_at) < ? ORDER BY 1 DESC OFFSET {_MOST_REQUESTS}",
+            end_s,
+        )
+        span_s = max(_SHORTEST_S, self._least_s, min(_LONGEST_S, end_s - (oldest_s or 0)))
+        edge_s = _KEPT_OF_AN_INCIDENT * span_s
+        for table, column in TIME_COLUMNS.items():
+            at_s = f"epoch({column})"
+            is_kept = (
+                f"{at_s} BETWEEN {end_s - span_s} AND {end_s + edge_s} OR {at_s} > {now_s - max(edge_s, self._least_s)}"
+            )
+            still_holds = _STILL_HOLDS.get(table, "false")
+            self.db.execute(f"CREATE OR REPLACE TABLE {table} AS FROM {table} WHERE {is_kept} OR {still_holds}")
+
+
+def _is_amiss(request: Request) -> bool:
+    return request.outcome in FAILURES or (request.outcome == Outcome.CANCELLED and _is_silent(request))
+
+
+def _is_silent(request: Request) -> bool:
+    output_ms = (request.ttft_ms or 0) + (request.tpot_ms or 0) * (request.output_tokens or 0)
+    return (request.latency_ms or 0) - output_ms >= Limits().outage_s * 1000

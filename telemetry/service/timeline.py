@@ -1,0 +1,310 @@
+"""One target's timeline, from all of its feeds.
+
+Each feed gives spells, for the whole target, for a model or for a replica. They are then made to agree: what the
+requests saw outweighs what a server said, spells of one lane that overlap are one, and a lane's spell gives way to that
+of a wider lane. So no request is in two spells. Last, the failures that are in none are searched for bursts.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from telemetry.figures.clients import sender_sql
+from telemetry.figures.readings import readings_in
+from telemetry.figures.scope import Scope
+from telemetry.scan import Floats, Mask, threshold_for
+from telemetry.service import agreement, servers
+from telemetry.service.failures import Seconds, down_spells, usual_share
+from telemetry.service.requests import Cells, Requests
+from telemetry.service.spells import FEWEST_FAILURES, WHOLE, HeldUp, Lane, Limits, Present, Sign, Spell, State
+from telemetry.service.waiting import Waiting
+from telemetry.spans import join_overlapping
+from telemetry.sql import FAILED, LAST_SEEN_US
+from telemetry.store.db import Db
+from telemetry.units import DAY_S
+
+# Page's bound counts every request as a chance of a false alarm, but only a rare few can begin one.
+_CHANCES_A_REQUEST = 0.02
+_APART_S = 5  # bursts that are closer are one
+_NEAR_AN_OUTAGE_S = 10
+_STILL_FAILING_S, _FORGOTTEN_AFTER_S = 15, 300
+
+
+@dataclass
+class Timeline:
+    spells: list[Spell]  # in time order
+    suspected: list[Spell]  # on too little evidence to be told as incidents
+    held_up: list[HeldUp]
+    known_s: list[tuple[float, float]]  # when somebody was looking
+    usual_failed_share: float
+    hanging: set[str]
+    requests: Requests
+
+    @property
+    def outages(self) -> list[Spell]:
+        return [spell for spell in self.spells if spell.is_outage]
+
+    def _down_s(self, scope: Scope | None) -> list[tuple[float, float]]:
+        outages = (spell for spell in self.outages if spell.lane.takes_in(scope.model if scope else None))
+        return join_overlapping((spell.start_s, spell.end_s) for spell in outages)
+
+    def downtime_s(self, scope: Scope | None = None) -> float:
+        """While any model was not served, or the scope's own."""
+        return _length_s(self._down_s(scope), scope)
+
+    def availability(self, scope: Scope | None = None) -> float | None:
+        """Over the time in which the state is known."""
+        known_s = _length_s(join_overlapping([*self.known_s, *self._down_s(scope)]), scope)
+        return 1 - self.downtime_s(scope) / known_s if known_s else None
+
+    def state(self, at_s: float, lane: Lane = WHOLE) -> State:
+        for spell in self.spells:
+            if spell.lane.contains(lane) and spell.start_s <= at_s and (at_s <= spell.end_s or not spell.is_over):
+                return spell.state
+        cells = self.requests.cells
+        if (self.requests.on(lane, cells) & (cells.from_s <= at_s) & (at_s <= cells.until_s)).any():
+            return State.SERVING
+        return State.IDLE if any(start_s <= at_s <= end_s for start_s, end_s in self.known_s) else State.UNKNOWN
+
+    def last_served_s(self, lane: Lane = WHOLE) -> float:
+        cells = self.requests.cells
+        return float(np.fmax.reduce(cells.last_ended_s[self.requests.on(lane, cells)], initial=-math.inf))
+
+    def present(self, now_s: float) -> Present:
+        def lasts(spell: Spell) -> bool:
+            if spell.state is State.FAILING:
+                return now_s - spell.end_s < _STILL_FAILING_S
+            # One model that nobody asks for any more must not hang over the others for good.
+            return not spell.is_over and (spell.lane.service == WHOLE or now_s - spell.end_s < _FORGOTTEN_AFTER_S)
+
+        def is_suspected(spell: Spell) -> bool:
+            is_fresh = now_s - spell.start_s >= Limits().outage_s and now_s - spell.end_s < _FORGOTTEN_AFTER_S
+            return lasts(spell) and (spell.state is State.SILENT or is_fresh)
+
+        spells = sorted(
+            filter(lasts, self.spells), key=lambda s: (not s.is_outage, s.state is State.FAILING, s.start_s)
+        )
+        suspected = list(filter(is_suspected, self.suspected))
+        return Present(at_s=now_s, spells=spells, suspected=suspected, hanging=self.hanging)
+
+
+def _length_s(spans_s: Sequence[tuple[float, float]], scope: Scope | None) -> float:
+    since_s, until_s = (scope and scope.since_s) or -math.inf, (scope and scope.until_s) or math.inf
+    return sum(max(0.0, min(end_s, until_s) - max(start_s, since_s)) for start_s, end_s in spans_s)
+
+
+def timeline_of(db: Db, scope: Scope, limits: Limits | None = None, is_live: bool = False) -> Timeline:
+    """A live one is made again and again all day, so it asks for the evidence that the whole day's would."""
+    return _Builder(db, scope, limits or Limits(), is_live).timeline()
+
+
+class _Builder:
+    def __init__(self, db: Db, scope: Scope, limits: Limits, is_live: bool) -> None:
+        self._db, self._scope, self._limits = db, scope, limits
+        self._requests, self._readings = Requests(db, scope), readings_in(db, scope)
+        self._cells = cells = self._requests.cells
+        looks = DAY_S / max(np.ptp(cells.second), 1) if is_live and len(cells.second) else 1
+        self._threshold = threshold_for(_CHANCES_A_REQUEST * (cells.served + cells.failed).sum() * max(1, looks))
+        self._usual_share = usual_share(self._seconds(WHOLE), self._threshold, limits)
+        self._waiting = Waiting(self._requests, limits)
+
+    def timeline(self) -> Timeline:
+        silent, suspected = self._waiting.spells()
+        silent, suspected = ([s for s in spells if not self._was_at_work(s)] for spells in (silent, suspected))
+        said = [spell for spell in self._said_by_servers() if not self._was_serving(spell)]
+        briefly = [s for s in said if s.sign is Sign.SERVER_LOG and s.duration_s < servers.IN_DOUBT_S]
+        said = [spell for spell in said if spell not in briefly]
+        spells = agreement.in_agreement(
+            [*silent, *self._down(), *said, *self._where_all_agree(said)], self._limits.outage_s
+        )
+        unclaimed = self._cells.failed.copy()
+        self._waiting.count_held(spells)
+        for spell in sorted(spells, key=lambda spell: not spell.is_outage):
+            self._claim_failures(spell, unclaimed)
+        spells += self._failing(unclaimed)
+        for spell in spells:
+            self._claim_stragglers(spell, unclaimed)
+        suspected = [s for s in (*suspected, *briefly, *self._refused_lately()) if not agreement.is_within(s, spells)]
+        return Timeline(
+            spells=sorted(spells, key=lambda spell: (spell.start_s, str(spell.lane))),
+            suspected=suspected,
+            held_up=self._waiting.held_up(),
+            known_s=self._known_s(),
+            usual_failed_share=self._usual_share,
+            hanging=self._waiting.hanging([*spells, *suspected]),
+            requests=self._requests,
+        )
+
+    def _seconds(self, lane: Lane) -> Seconds:
+        return Seconds.of(self._cells, self._requests.on(lane, self._cells), self._cells.failed)
+
+    def _during(self, start_s: float, end_s: float) -> slice:
+        seconds = self._cells.second
+        return slice(np.searchsorted(seconds, math.floor(start_s)), np.searchsorted(seconds, end_s, "right"))
+
+    def _part(self, during: slice) -> Cells:
+        return Cells(**{name: values[during] for name, values in vars(self._cells).items()})
+
+    def _down(self) -> Iterator[Spell]:
+        for lane in (lane for lane in self._requests.lanes if lane.replica is None):
+            seconds = self._seconds(lane)
+            for spell in down_spells(seconds, lane, seconds.bursts(self._usual_share, self._threshold)):
+                cells = self._part(self._during(spell.start_s, spell.end_s))
+                is_failed = self._requests.on(lane, cells) & (cells.failed > 0)
+                services = np.unique(cells.service[is_failed])
+                is_rejection = 2 * cells.rejected[is_failed].sum() > cells.failed[is_failed].sum()
+                spell.lane = self._requests.services[services[0]] if len(services) == 1 else lane
+                if not (is_rejection and self._is_one_clients_mistake(spell)):
+                    yield spell
+
+    def _is_one_clients_mistake(self, spell: Spell) -> bool:
+        """A wrong key, or a misspelt model, says nothing of what the other clients would have got.
+
+        But a model that was serving only that client is down when it refuses them.
+        """
+        sender, own = sender_sql(self._db, self._scope), dataclasses.replace(self._scope, model=spell.lane.model)
+        during = own.within(spell.start_s - 1, spell.end_s)
+        first, last = self._db.values(f"SELECT min({sender}), max({sender}) FROM {during.requests} WHERE {FAILED}")
+        if first is None or first != last:
+            return False
+        served = f"{own.requests} WHERE outcome = 'ok'"
+        witnesses = served if self._db.exists(f"FROM {served}") else f"{self._scope.requests} WHERE true"
+        return self._db.exists(f"FROM {witnesses} AND {sender} != ?", first)
+
+    def _refused_lately(self) -> Iterator[Spell]:
+        """Failures since a lane's last success. Even one refused connection shows that nothing is listening."""
+        cells = self._cells
+        for lane in self._requests.services:
+            is_own = self._requests.on(lane, cells)
+            served_s = np.fmax.reduce(cells.last_served_s[is_own], initial=-math.inf)
+            since = is_own & (cells.first_failed_s > served_s)
+            if cells.unconnected[since].any() or (cells.failed - cells.rejected)[since].sum() >= FEWEST_FAILURES:
+                start_s, end_s = float(cells.first_failed_s[since].min()), float(cells.last_failed_s[since].max())
+                failed = int(cells.failed[since].sum())
+                yield Spell(state=State.DOWN, lane=lane, start_s=start_s, end_s=end_s, failed=failed, is_over=False)
+
+    def _said_by_servers(self) -> Iterator[Spell]:
+        db, scope, readings = self._db, self._scope, self._readings
+        own = [spell for spell in servers.unhealthy(db, readings) if not self._was_at_work(spell)]
+        own += [*servers.frozen(db, readings, self._limits), *servers.hung_by_its_log(db, scope)]
+        for spell in own:
+            serving = [s for s in self._requests.services if spell.lane.replica in self._requests.replicas_of(s)]
+            yield replace(spell, lane=replace(serving[0], replica=spell.lane.replica)) if len(serving) == 1 else spell
+        yield from servers.of_fpga_server(db, scope)
+        if not len(self._cells.second):
+            yield from servers.refused_by_the_proxy(db, scope)
+
+    def _was_serving(self, spell: Spell) -> bool:
+        """A replica that no request names may still be the only one, under another name."""
+        lane = spell.lane
+        if lane.replica not in self._requests.replicas and len(self._watched(spell.sign)) <= 1:
+            lane = WHOLE if len(self._requests.replicas) <= 1 and spell.state is State.SILENT else lane
+        margin_s = 1 + (self._readings.step_s if spell.lane.replica else 0)
+        cells = self._part(self._during(spell.start_s + margin_s, spell.end_s))
+        is_within = (cells.first_served_s > spell.start_s + margin_s) & (cells.first_ended_s < spell.end_s - margin_s)
+        return bool((self._requests.on(lane, cells) & is_within).any())
+
+    def _was_at_work(self, spell: Spell) -> bool:
+        """By the counters. They do not say which model they were working for."""
+        if spell.lane.replica:
+            replicas = [spell.lane.replica]
+        else:
+            is_alone = len(self._requests.services) <= 1
+            replicas = self._requests.replicas_of(spell.lane) or (self._readings.replicas if is_alone else [])
+        return bool(replicas) and servers.was_at_work(self._db, self._readings, replicas, spell.start_s, spell.end_s)
+
+    def _watched(self, sign: Sign) -> set[str]:
+        """The replicas that could have given that sign."""
+        scraped = "log_role IS NULL AND (healthy NOT NULL OR running NOT NULL)"
+        rows = "log_role NOT NULL" if sign is Sign.SERVER_LOG else scraped
+        names = self._db.remembered(f"SELECT DISTINCT replica FROM {self._scope.table('samples')} WHERE {rows}")
+        return {name for (name,) in names}
+
+    def _where_all_agree(self, said: list[Spell]) -> Iterator[Spell]:
+        """The outages that the servers' own word amounts to: every replica of the target, or of one model."""
+        said = [spell for spell in said if spell.lane.replica]
+        for last in said:
+            watched = self._watched(last.sign)
+            for lane in dict.fromkeys((WHOLE, last.lane.service)):
+                replicas = set(self._requests.replicas_of(lane)) if lane != WHOLE else watched
+                if len(self._requests.replicas_of(lane)) > len(watched):
+                    continue
+                together = [s for s in said if s.lane.replica in replicas and s.start_s <= last.start_s < s.end_s]
+                if together and {spell.lane.replica for spell in together} >= replicas:
+                    first_over = min(together, key=lambda spell: spell.end_s)
+                    spell = replace(
+                        last, lane=lane, end_s=first_over.end_s, is_over=any(s.is_over for s in together),
+                        counted=last.counted if last.state is State.DOWN else sum(s.counted for s in together),
+                    )  # fmt: skip
+                    if not self._was_serving(spell):
+                        yield spell
+
+    def _claim_failures(self, spell: Spell, unclaimed: Floats) -> None:
+        """Those at its edges are its own too, such as the streams that a dying replica cut."""
+        margin_s = 1 + (0 if spell.sign is Sign.REQUESTS else self._readings.step_s)
+        during = self._during(spell.start_s - margin_s, spell.end_s + margin_s)
+        cells = self._part(during)
+        is_own = self._requests.on(spell.lane, cells, or_unnamed=True)
+        if spell.state is State.SILENT and spell.lane.replica:  # a silent replica refuses nobody
+            is_own &= self._requests.on(spell.lane, cells) | (cells.longest_silence_s >= self._limits.outage_s)
+        spell.failed = int(unclaimed[during][is_own].sum())
+        unclaimed[during][is_own] = 0
+        is_within = (cells.first_served_s > spell.start_s) & (cells.last_ended_s < spell.end_s)
+        spell.served = int(cells.served[self._requests.on(spell.lane.service, cells) & is_within].sum())
+
+    def _claim_stragglers(self, spell: Spell, unclaimed: Floats) -> None:
+        """Failures that go on just before or after it, too few to be a burst of their own."""
+        if not spell.is_outage:
+            return
+        during = self._during(spell.start_s - _NEAR_AN_OUTAGE_S, spell.end_s + _NEAR_AN_OUTAGE_S)
+        is_own = self._requests.on(spell.lane, self._part(during))
+        spell.failed += int(unclaimed[during][is_own].sum())
+        unclaimed[during][is_own] = 0
+
+    def _failing(self, failed: Floats) -> Iterator[Spell]:
+        """Overall, in each lane and for each kind of request."""
+        cells = self._cells
+        if failed.sum() < FEWEST_FAILURES:
+            return
+        parts: list[Mask] = [self._requests.on(lane, cells) for lane in self._requests.lanes]
+        parts += [cells.kind == kind for kind in range(cells.kind.max() + 1) if cells.kind.max()]
+        threshold = self._threshold + math.log(len(parts)) / 2  # each is another chance, though they overlap
+        spans_s = []
+        for part in parts:
+            seconds = Seconds.of(cells, part, failed)
+            for first, stop in seconds.bursts(self._usual_share, threshold):
+                spans_s.append((float(seconds.second[first]), float(seconds.second[stop - 1]) + 0.999))
+        for span_s in join_overlapping(spans_s, _APART_S):
+            during = self._during(*span_s)
+            own, counts = self._part(during), failed[during]
+            if counts.sum() >= FEWEST_FAILURES:
+                by_service = np.bincount(own.service, counts)
+                is_confined = by_service.max() >= 0.9 * counts.sum()
+                lane = self._requests.services[by_service.argmax()] if is_confined else WHOLE
+                is_own = self._requests.on(lane, own)
+                is_failed = is_own & (counts > 0)
+                start_s = float(own.first_failed_s[is_failed].min())
+                end_s = max(float(own.last_failed_s[is_failed].max()), start_s + 1)
+                yield Spell(
+                    state=State.FAILING, lane=lane, start_s=start_s, end_s=end_s, failed=int(counts[is_own].sum()),
+                    served=int(own.served[is_own].sum()),
+                )  # fmt: skip
+                counts[is_own] = 0
+
+    def _known_s(self) -> list[tuple[float, float]]:
+        """From each run's first request or scrape to its last. A server's log counts only where there is neither."""
+        scope, cells = self._scope, self._cells
+
+        def spans_s(rows: str, first: str = "ts", last: str = "epoch(ts)") -> list[tuple[float, float]]:
+            return self._db.tuples(f"SELECT epoch(min({first})), max({last}) FROM {rows} GROUP BY run_id")
+
+        found = spans_s(f"{scope.table('samples')} WHERE log_role IS NULL") + spans_s(scope.table("fpga_samples"))
+        if len(scope.run_ids) > 1:
+            found += spans_s(scope.requests, "sent_at", f"{LAST_SEEN_US} / 1e6")
+        elif len(cells.second):
+            found.append((float(cells.from_s.min()), float(cells.until_s.max())))
+        return join_overlapping(found or spans_s(scope.table("samples")))
