@@ -11,7 +11,7 @@ from reports.analysis.capacity.stored import stored_ceiling
 from reports.analysis.grid import Grid, stored_grid
 from reports.analysis.slo_verdict import while_unanswered
 from reports.analysis.verdicts import RunVerdict, judge_rows, judge_run, judge_slos, own_slos
-from telemetry.errors import CannotMeasure
+from telemetry.errors import BadInput, CannotMeasure
 from telemetry.figures.scope import Scope, pruned_before_s
 from telemetry.figures.slos import goodput
 from telemetry.figures.summary import summarize
@@ -66,7 +66,10 @@ def run_report(
         if slos or scope != Scope.of(run):
             raise CannotMeasure(f"The rows of {run.run_id} were pruned. Only its plain report is left.")
         return Report(run=run, **msgspec.structs.asdict(kept), is_kept_copy=True)
-    slos, figures = slos or own_slos(run), summarize(db, scope, with_peaks=with_peaks)
+    if foreign := [slo for slo in slos if not slo.takes_in(scope.model)]:
+        raise BadInput(f"--model {scope.model} leaves no request for --slo '{foreign[0].text}'. Drop one of the two.")
+    slos = slos or [slo for slo in own_slos(run) if slo.takes_in(scope.model)]
+    figures = summarize(db, scope, with_peaks=with_peaks)
     warmup, results = Scope(scope.run_ids, None, Scope.of(run).since_s), judge_slos(db, scope, slos, figures.generator)
     present = None
     if run.status is RunStatus.RUNNING and with_present and (scope.until_s or math.inf) >= time.time() - _LATELY_S:

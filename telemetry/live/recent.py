@@ -37,7 +37,8 @@ class RecentRows:
         self.run_id, self._least_s = run_id, least_s
         self._open, self._waiting, self._waiting_requests = OpenRequests(), deque[Batch](), 0
         self._trimmed_s, self._amiss_s = 0.0, -math.inf
-        self._present, self._unanswered = Present(), set[str]()
+        self._present = Present()
+        self.unanswered = 0  # of all the requests so far, those whose clients gave up
 
     def add(self, batch: Batch) -> None:
         self._open.add(batch)
@@ -68,13 +69,10 @@ class RecentRows:
         db.execute("DELETE FROM open_requests")
         insert_batches(db, self.run_id, batches)
         if db.exists("FROM requests WHERE outcome = 'cancelled'"):
+            marked = f"SELECT count(*) FROM requests WHERE {UNANSWERED}"
+            before = db.value(marked)
             db.execute(mark_unanswered_sql("true"))
-            self._unanswered.update(key for (key,) in db.tuples(f"SELECT request_id FROM requests WHERE {UNANSWERED}"))
-
-    @property
-    def unanswered(self) -> int:
-        """Of all the requests so far, those whose clients gave up."""
-        return len(self._unanswered)
+            self.unanswered += db.value(marked) - before
 
     def is_uneasy(self, now_s: float) -> bool:
         """Whether there is anything that a timeline could find fault with."""

@@ -17,6 +17,7 @@ from telemetry.service.open_requests import as_if_cut
 from telemetry.service.spells import WHOLE, Lane, services_of
 from telemetry.sql import CUT_OFF, GENERATOR_FAULT, REPLICA, SERVER_FAILED, SERVICE, UNANSWERED, quote
 from telemetry.store.db import Db
+from telemetry.units import DAY_S
 
 UNNAMED = -1  # in place of a replica, a client or a label
 _SENT_S = "(epoch_us(sent_at) / 1e6)"
@@ -57,6 +58,11 @@ class Cells:
     first_failed_s: Floats
     last_failed_s: Floats
     longest_silence_s: Floats
+
+    @property
+    def spans_in_a_day(self) -> float:
+        """A live search is repeated all day, so it has so many times the chances of a false alarm."""
+        return max(1, DAY_S / max(np.ptp(self.second), 1)) if len(self.second) else 1
 
 
 @dataclass

@@ -25,7 +25,6 @@ from telemetry.service.waiting import Waiting
 from telemetry.spans import join_overlapping
 from telemetry.sql import FAILED, LAST_SEEN_US
 from telemetry.store.db import Db
-from telemetry.units import DAY_S
 
 # Page's bound counts every request as a chance of a false alarm, but only a rare few can begin one.
 _CHANCES_A_REQUEST = 0.02
@@ -107,8 +106,8 @@ class _Builder:
         self._db, self._scope, self._limits = db, scope, limits
         self._requests, self._readings = Requests(db, scope), readings_in(db, scope)
         self._cells = cells = self._requests.cells
-        looks = DAY_S / max(np.ptp(cells.second), 1) if is_live and len(cells.second) else 1
-        self._threshold = threshold_for(_CHANCES_A_REQUEST * (cells.served + cells.failed).sum() * max(1, looks))
+        looks = cells.spans_in_a_day if is_live else 1
+        self._threshold = threshold_for(_CHANCES_A_REQUEST * (cells.served + cells.failed).sum() * looks)
         self._usual_share = usual_share(self._seconds(WHOLE), self._threshold, limits)
         self._waiting = Waiting(self._requests, limits)
 

@@ -3,6 +3,7 @@
 One server is faulted while `run` loads it through `record`, and while a ceiling loads it directly.
 """
 
+import itertools
 import json
 import re
 import threading
@@ -93,3 +94,81 @@ def test_every_reader_gives_the_same_state_times_and_counts(cli, kind, state):
         assert f"{USERS} requests went without" in firing["text"] and f"({USERS} silent)" in record.err
     else:
         assert affected == failed == [int(re.findall(r"(\d+) errors", record.err)[-1])] * 2
+
+
+class Replicas:
+    """Two behind a proxy, which names each in its reply's headers. The fault is the second's."""
+
+    ADDRESSES = ("10.0.0.1:8000", "10.0.0.2:8000")
+
+    def __init__(self, kind):
+        self.kind, self.is_well, self.turns, self.hurt = kind, threading.Event(), itertools.count(), []
+        self.is_well.set()
+
+    def answer(self, handler):
+        place = next(self.turns) % 2
+        if self.kind == "errors" and place and not self.is_well.is_set():
+            self.hurt.append(time.time())
+            return handler.answer(500, b"{}", [("X-Upstream", self.ADDRESSES[place])])
+        if self.kind == "killed" and not self.is_well.is_set():
+            place = 0
+        return handler.stream(self.pieces(handler, place), 0.2, headers=[("X-Upstream", self.ADDRESSES[place])])
+
+    def pieces(self, handler, place):
+        for piece in REPLY:
+            if place and self.kind != "errors" and not self.is_well.is_set():
+                self.hurt.append(time.time())
+                if self.kind == "killed":
+                    handler.close_connection = True
+                    raise OSError
+                self.is_well.wait()
+            yield piece
+
+
+@pytest.mark.parametrize(
+    ("kind", "state", "harm", "banner"),
+    [
+        ("stall", "silent", "stall", "10.0.0.2:8000 has stalled"),
+        ("errors", "failing", "errors", "Requests are failing"),
+        ("killed", "failing", "errors", "Requests are failing"),
+    ],
+)
+def test_one_replicas_fault_is_no_outage_to_any_reader_and_each_counts_the_same_requests(
+    cli, kind, state, harm, banner
+):
+    replicas = Replicas(kind)
+    with webhook() as hook, scripted(replicas.answer) as server:
+        record, port = recorder(cli, server.url, "--name recorded --webhook-env HOOK", env={"HOOK": hook.url})
+        load = "synthetic --rate 15 --arrivals constant --json --duration 5m --name during"
+        run = cli.start(f"run {load} --target http://127.0.0.1:{port}")
+        wait_for(lambda: len(server.seen) > 100)
+
+        replicas.is_well.clear()
+        began_s = time.time()
+        try:
+            wait_for(lambda: hook.heard)
+            with LiveRuns(cli.store).now() as live:
+                banners = [next(alarms(stats)).text for stats in live.values()]
+            now = [spell for name in ("during", "recorded") for spell in cli.json("report", name)["now"]]
+        finally:
+            replicas.is_well.set()
+        wait_for(lambda: len(hook.heard) > 1)
+        stop(cli, run)
+        stop(cli, record)
+
+    mortems = [cli.json("postmortem", name) for name in ("during", "recorded")]
+    incidents = [incident for mortem in mortems for incident in mortem["incidents"]]
+    (cli.folder / "n.toml").write_text('traffic_slo = ["latency.p50<1m"]\n')
+    [night] = json.loads(cli.here("nightly n.toml --json", status=(0, 1)).out)["results"]
+    firing, resolved = (message["body"] for message in hook.heard)
+
+    assert [spell["state"] for spell in now] == [state] * 2
+    assert [incident["harm"] for incident in incidents] == [firing["harm"], *night["harms"]] == [harm] * 2
+    assert all(text.startswith(banner) for text in banners) and banner in run.err
+    assert [seconds(told["start"]) for told in (*now, *incidents, firing)] == pytest.approx([began_s] * 5, abs=1)
+    assert [mortem["impact"]["downtime_s"] for mortem in mortems] == [0, 0]
+    assert incidents[1]["summary"] in resolved["text"] and night["summaries"] == [incidents[1]["summary"]]
+    assert [incident["subject"] for incident in incidents] == [Replicas.ADDRESSES[1]] * 2
+    # A reply that was held for only the last moment of a stall had not waited for long enough to count.
+    suffered = pytest.approx(len(replicas.hurt), abs=16 if kind == "stall" else 0)
+    assert [incident["requests_affected"] for incident in incidents] == [suffered] * 2

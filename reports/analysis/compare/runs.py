@@ -123,11 +123,9 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE, model: 
         cached_a, cached_b = (cached_share(db, scope) or 0 for scope in scopes)
         if workload or abs(cached_a - cached_b) > _SAME_CACHED_SHARE:  # a shorter prefill is slower for each token
             found = [replace(c, verdict=None) if c.metric == PREFILL_SPEED.percentile(50) else c for c in found]
-        by_model, has_mix_changed = _by_model(db, in_a, in_b, min_change)
-        if has_mix_changed:
+        by_kind, by_model = _by_kind(db, in_a, in_b, min_change), _by_model(db, in_a, in_b, min_change)
+        if has_mix_changed := _has_mix_changed(db, in_a, in_b):
             found = [change if isinstance(change.metric, Share) else replace(change, verdict=None) for change in found]
-        else:
-            by_kind = _by_kind(db, in_a, in_b, min_change)
         pruned = (is_pruned(db, in_a), is_pruned(db, in_b))
         if not any(pruned) and all(db.exists(f"FROM {scope.requests}") for scope in scopes):
             found.append(downtime_change(timeline_of(db, in_a), timeline_of(db, in_b), min_change))
@@ -193,21 +191,28 @@ def _changes_of_a_part(db: Db, a: Scope, b: Scope, min_change: float) -> list[Ch
 def _by_kind(db: Db, a: Scope, b: Scope, min_change: float) -> dict[str, list[Change]]:
     in_a, in_b = kinds(db, a), kinds(db, b)
     shared = [kind for kind in in_a if kind in in_b][:_MOST_KINDS] if len({*in_a, *in_b}) > 1 else []
-    return {kind: _changes_of_a_part(db, replace(a, kind=kind), replace(b, kind=kind), min_change) for kind in shared}
+    parts = {kind: (replace(a, kind=kind), replace(b, kind=kind)) for kind in shared}
+    return {
+        kind: _changes_of_a_part(db, *sides, min_change)
+        for kind, sides in parts.items()
+        if not _has_mix_changed(db, *sides)
+    }
 
 
-def _by_model(db: Db, a: Scope, b: Scope, min_change: float) -> tuple[dict[str, list[Change]], bool]:
-    """Each model against itself, and whether their shares of the requests changed."""
+def _by_model(db: Db, a: Scope, b: Scope, min_change: float) -> dict[str, list[Change]]:
+    """Each model against itself. Two lone models are themselves what is being compared."""
     in_a, in_b = services(db, a), services(db, b)
-    shares_a, shares_b = (Counter({own.key: own.share for own in side.values()}) for side in (in_a, in_b))
-    if len(shares_a | shares_b) == 1 or not shares_a & shares_b:  # two lone models are what is being compared
-        return {}, False
-    found = {}
-    for name, service in max(in_a, in_b, key=len).items():
-        if service.key in shares_a & shares_b:
-            own_a, own_b = (replace(scope, service=service.key) for scope in (a, b))
-            found[name] = _changes_of_a_part(db, own_a, own_b, min_change)
-    return found, sum((shares_a - shares_b).values()) > _SAME_MIX_SHARE
+    shared = {own.key for own in in_a.values()} & {own.key for own in in_b.values()}
+    return {
+        name: _changes_of_a_part(db, replace(a, service=own.key), replace(b, service=own.key), min_change)
+        for name, own in max(in_a, in_b, key=len).items()
+        if own.key in shared and max(len(in_a), len(in_b)) > 1
+    }
+
+
+def _has_mix_changed(db: Db, a: Scope, b: Scope) -> bool:
+    shares_a, shares_b = (Counter({own.key: own.share for own in services(db, side).values()}) for side in (a, b))
+    return bool(shares_a & shares_b) and sum((shares_a - shares_b).values()) > _SAME_MIX_SHARE
 
 
 def _with_kinds(verdict: ChangeVerdict, by_kind: Mapping[str, list[Change]]) -> ChangeVerdict:

@@ -26,7 +26,6 @@ from telemetry.service.spells import WHOLE, Lane, Limits, Spell, State
 from telemetry.service.timeline import Timeline, timeline_of
 from telemetry.sql import FAILED, SERVER_FAILED, is_one_of
 from telemetry.store.db import Db
-from telemetry.units import DAY_S
 
 
 class Served(Struct):
@@ -133,7 +132,7 @@ class CheckContext:
 
     def threshold(self, chances: float) -> float:
         """A live search is repeated all day, so it asks for the evidence that the whole day's post-mortem would."""
-        return threshold_for(chances * (max(1, DAY_S / max(np.ptp(self.cells.second), 1)) if self.is_live else 1))
+        return threshold_for(chances * (self.cells.spans_in_a_day if self.is_live else 1))
 
     def events_of(self, *codes: EventCode) -> list[Event]:
         """In time order, however many other events there are."""

@@ -205,8 +205,8 @@ class _Search:
         context, totals, generator = self.context, self.context.figures.totals, self.context.figures.generator
         has_crashed = any(isinstance(result, NotChecked) and result.error for result in self.results)
         is_timed, explained = bool(totals.latency_ms.count), sum(i.requests_failed for i in incidents)
-        hidden, timeline = context.figures.hidden_failures, None if has_crashed else context.timeline
-        suspected = [spell for spell in (timeline.suspected if timeline else ()) if overlaps(*span_s, [spell])]
+        hidden, timeline = context.figures.hidden_failures, context.timeline
+        suspected = [spell for spell in timeline.suspected if overlaps(*span_s, [spell])]
         suspected = [spell for spell in suspected if not overlaps(spell.start_s, spell.end_s, incidents)]
         found = {
             Doubt.NO_REQUESTS: not totals.requests,
@@ -219,7 +219,7 @@ class _Search:
             Doubt.SLOW_SPELLS: overlaps(*span_s, self.unproven),
             Doubt.SCATTERED_FAILURES: totals.failed - explained > _QUIET_FAILED_SHARE * totals.requests,
             Doubt.REQUESTS_LEFT_HANGING: totals.stalled,
-            Doubt.REQUESTS_STILL_OPEN: timeline and timeline.hanging,
+            Doubt.REQUESTS_STILL_OPEN: timeline.hanging,
             Doubt.LONG_WAITS: any(spell.sign is Sign.REQUESTS and spell.held and spell.is_over for spell in suspected),
             Doubt.SERVER_WENT_SILENT: any(spell.sign is Sign.SERVER_LOG for spell in suspected),
             Doubt.GENERATOR_LIMITED: generator.limited,

@@ -80,7 +80,7 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         Ground.KV_HAD_ROOM: f"KV use peaked at {percent(first)}{', with no preemption' * (second == 0)}",
         Ground.LOAD_EVEN: f"no replica held {number(limits.imbalance_ratio)} times another's requests for {lasting}",
         Ground.MEMORY_HAD_ROOM: f"available memory never fell below {number(first)} GiB ({percent(second)})",
-        Ground.NO_LONG_PROMPT: "No long prompt kept other requests waiting by itself.",
+        Ground.NO_LONG_PROMPT: "no long prompt kept other requests waiting by itself",
         Ground.NO_LOOP: f"nothing restarted {number(limits.loop_restarts)} times in a row",
         Ground.NO_MONITOR_IN_LOG: "the proxy's log shows no client reading /metrics from several replicas",
         Ground.NO_REFUSALS: "no proxy kept refusing requests for want of a replica",

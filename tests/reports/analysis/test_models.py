@@ -42,6 +42,7 @@ def test_slos_and_reports_for_one_model(runs):
     assert runs.json("report few --slo model=none:errors<5%", status=3)["verdict"] == "unknown"
     assert runs.json("report few --model big:70b")["requests"] == 120
     assert "Did you mean 'small'" in runs.error("report few --model smal")
+    assert "Drop one of the two" in runs.error("report few --model small --slo model=big:70b:errors<5%")
 
 
 def test_a_change_in_the_mix_is_not_a_slower_server_and_a_rare_model_that_slows_is(runs):
@@ -105,3 +106,13 @@ def test_a_night_follows_each_model(cli):
     (cli.folder / "n.toml").write_text('[[logs]]\nname = "day"\nfiles = ["day.csv"]\n')
     assert night(mixed(5)) == night(mixed(0.5)) == set()
     assert night(mixed(5, 16_000), status=1) == {"latency_ms.p50 of big:70b", "latency_ms.p95 of big:70b"}
+
+
+def test_a_rare_kind_that_slows_is_found_although_the_mix_of_models_changed(cli):
+    def rare(latency_ms):
+        return [request(n * 10, latency_ms + n % 7, model="small", kind="summary") for n in range(60)]
+
+    with writing(cli.store) as db:
+        plant(db, "before", requests=mixed(5) + rare(400))
+        plant(db, "after", requests=mixed(0.5) + rare(900))
+    assert cli.json("compare before after", status=1)["by_kind"]["summary"][0]["verdict"] == "worse"

@@ -68,9 +68,8 @@ class Monitor:
             return
         diagnosis = diagnose(self.rows.db, [self._run], self._scope, is_live=True)
         self.has_crashed_check = Doubt.CHECK_CRASHED in diagnosis.doubts
-        if not self.has_crashed_check:
-            self._timeline = diagnosis.context.timeline
-            self.stats.present = self._timeline.present(now_s)
+        self._timeline = diagnosis.context.timeline
+        self.stats.present = self._timeline.present(now_s)
         for found in diagnosis.incidents:
             sentence = incident_sentence(diagnosis, found)
             denied_until_s = max((harm.end_s for harm in found.harms if harm.kind is not HarmKind.SLOW), default=None)
