@@ -101,12 +101,15 @@ static void tick(Timer t) {
         push((Timer){stall_end, t.fd, t.generation});
         return;
     }
-    char out[2048], usage[512];
+    char out[2048], token[512], usage[512];
     int n = 0, last = ++c->sent == c->tokens + stops, has_token = c->sent <= c->tokens;
     if (c->sent == 1) n += chunk(out, DELTA("{\"role\":\"assistant\",\"content\":\"\"}", "null"));
-    n += chunk(out + n, !has_token ? DELTA("{}", "\"stop\"")
-                        : last     ? DELTA("{\"content\":\" word\"}", "\"length\"")
-                                   : DELTA("{\"content\":\" word\"}", "null"));
+    /* Words of one length, at random, so that a reply does not look like a model stuck in a loop. */
+    static const char words[] = "able also area back best book call city come data door down each even face fact "
+                                "find form game give good hand head help home idea keep kind know land life line ";
+    sprintf(token, last ? DELTA("{\"content\":\" %.4s\"}", "\"length\"") : DELTA("{\"content\":\" %.4s\"}", "null"),
+            words + 5 * (random() % 32));
+    n += chunk(out + n, has_token ? token : DELTA("{}", "\"stop\""));
     if (last) {
         sprintf(usage, HEAD "],\"usage\":{\"prompt_tokens\":32,\"completion_tokens\":%d,"
                        "\"total_tokens\":%d}}\n\n", c->tokens, c->tokens + 32);

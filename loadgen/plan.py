@@ -37,6 +37,7 @@ class Plan(msgspec.Struct, kw_only=True):
     grace_s: float
     seed: int
     keep_text: bool = False
+    checks_replies: bool = True
     prefix_salt: str = msgspec.field(default_factory=lambda: secrets.token_hex(16))  # never stored
 
 

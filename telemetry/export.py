@@ -14,7 +14,7 @@ from hdrh.histogram import HdrHistogram
 
 from telemetry.errors import BadInput, CannotMeasure
 from telemetry.figures.scope import Scope
-from telemetry.sql import quote, second_of
+from telemetry.sql import TIMED, quote, second_of
 from telemetry.store.archive import write_archive
 from telemetry.store.db import Db
 
@@ -80,7 +80,7 @@ def _hlog_lines(db: Db, scope: Scope) -> Iterator[str]:
     """One histogram of ok latencies for each second, in microseconds."""
     cursor = db.connection.execute(
         f"""SELECT {second_of("sent_at")} AS second, round(latency_ms * 1000)::BIGINT FROM {scope.requests}
-            WHERE outcome = 'ok' AND latency_ms IS NOT NULL ORDER BY second"""
+            WHERE {TIMED} AND latency_ms IS NOT NULL ORDER BY second"""
     )
     yield "#[Histogram log format version 1.2]\n#[Latency of ok requests in microseconds; Interval_Max in ms]\n"
     start = None

@@ -121,6 +121,15 @@ def _least_per_token_ms(request: Request) -> float | None:
     return (request.latency_ms - request.ttft_ms) / max(request.output_tokens or 1, 1)
 
 
+def _longest_gap_so_far_ms(request: Request) -> float | None:
+    """The silence since its last token is a gap too."""
+    if request.latency_ms is None or request.ttft_ms is None:
+        return request.max_gap_ms
+    flowed_ms = 0 if request.output_tokens is None else (request.tpot_ms or 0) * (request.output_tokens - 1)
+    silent_ms = request.latency_ms - request.ttft_ms - flowed_ms
+    return silent_ms if request.max_gap_ms is None else max(request.max_gap_ms, silent_ms)
+
+
 TTFT = Timing(
     key="ttft_ms",
     label="First token",
@@ -155,7 +164,15 @@ TPOT = Timing(
     compared_percents=(50,),
     is_detail=True,
 )
-MAX_GAP = Timing(key="max_gap_ms", label="Longest gap", sql="max_gap_ms", of_request=operator.attrgetter("max_gap_ms"))
+MAX_GAP = Timing(
+    key="max_gap_ms",
+    label="Longest gap",
+    slo_name="max_gap",
+    sql="max_gap_ms",
+    at_least_sql="greatest(max_gap_ms, latency_ms - ttft_ms - coalesce(tpot_ms * (output_tokens - 1), 0))",
+    at_least_of=_longest_gap_so_far_ms,
+    of_request=operator.attrgetter("max_gap_ms"),
+)
 WAIT = Timing(key="wait_ms", label="Wait before sending", sql="wait_ms", of_request=operator.attrgetter("wait_ms"))
 
 ERROR_SHARE = Share(
@@ -168,8 +185,22 @@ ERROR_SHARE = Share(
     least_change=0.01,
 )
 STALLED_SHARE = Share(key="stalled_share", label="Hanging at the stop", part_sql=STALLED, least_change=0.01)
+FLAWED_SHARE = Share(
+    key="flawed_share",
+    label="Flawed",
+    slo_name="flawed",
+    part_sql="flaw IS NOT NULL",
+    whole_sql="checked",
+    of_request=lambda request: request.flaw is not None if request.checked else None,
+    least_change=0.01,
+)
 VALID_TOOL_CALLS = Share(
-    key="valid_tool_calls", label="Valid tool calls", table="tool_calls", part_sql="valid", more_is_better=True
+    key="valid_tool_calls",
+    label="Valid tool calls",
+    table="tool_calls",
+    part_sql="valid",
+    whole_sql="valid IS NOT NULL",
+    more_is_better=True,
 )
 EXPECTED_TOOL = Share(
     key="expected_tool",
@@ -209,6 +240,7 @@ METRICS = (
     WAIT,
     ERROR_SHARE,
     STALLED_SHARE,
+    FLAWED_SHARE,
     VALID_TOOL_CALLS,
     EXPECTED_TOOL,
     OUTPUT_RATE,

@@ -19,12 +19,30 @@ class Outcome(StrEnum):
     EMPTY = "empty"
     TIMEOUT = "timeout"
     CONNECT_ERROR = "connect_error"
+    FLAWED = "flawed"  # it came, and was of no use. Its `flaw` says why
     SUPERSEDED = "superseded"
     CANCELLED = "cancelled"
 
 
 FAILURES = tuple(outcome for outcome in Outcome if outcome not in (Outcome.OK, Outcome.SUPERSEDED, Outcome.CANCELLED))
 REFUSED_SOCKET = "connect"  # the kind of a visitor's connection that the server did not take
+
+
+class Flaw(StrEnum):
+    """What is wrong with what a reply says. Worst first. `wire/flaws/` finds them."""
+
+    FOREIGN_TEXT = "foreign_text"
+    GARBLED = "garbled"
+    REPETITION = "repetition"
+    BAD_VECTOR = "bad_vector"
+    OTHER_MODEL = "other_model"
+    PROMPT_CUT = "prompt_cut"
+    LEAKED_MARKUP = "leaked_markup"
+    WRONG_ANSWER = "wrong_answer"
+
+
+FAILING_FLAWS = (Flaw.FOREIGN_TEXT, Flaw.GARBLED, Flaw.REPETITION, Flaw.BAD_VECTOR)
+OTHER_WORK_FLAWS = (Flaw.OTHER_MODEL, Flaw.PROMPT_CUT)  # not the work that was asked for, so their times say nothing
 
 
 class Cancellation(StrEnum):
@@ -62,6 +80,7 @@ class RunSource(StrEnum):
     RUN = "run"
     CEILING = "ceiling"
     GRID = "grid"
+    CHECK = "check"
     IMPORT = "import"
     RECORD = "record"
     WATCH = "watch"
@@ -169,6 +188,7 @@ class ResultKind(StrEnum):
     STEP = "step"  # of a ceiling
     SEARCH = "search"  # how a ceiling ended
     GRID = "grid"  # its cells, kept when its rows are pruned
+    CHECK = "check"  # its verdict, which may rest on another run too
     NIGHT = "night"
     PRUNED = "pruned"
 
@@ -284,6 +304,13 @@ class Request(Record):
     client_request_id: str | None = None
     gap_doubt_ms: float | None = None  # how far out `max_gap_ms` may be, if some tokens were read together
     end_doubt_ms: float | None = None  # how much too long `latency_ms` may be, if its server waited for us to read
+    checked: bool | None = None  # whether what it said was looked at for flaws
+    flaw: Flaw | None = None
+    answered_by: str | None = None  # the model that the reply names, if that is not the one asked for
+
+    @property
+    def is_timed(self) -> bool:
+        return self.outcome == Outcome.OK and self.flaw not in OTHER_WORK_FLAWS
 
     @property
     def has_read_prompt(self) -> bool:
@@ -326,9 +353,44 @@ class ToolCall(Record):
     request_id: str
     ts: float
     tool: str
-    valid: bool
+    valid: bool | None  # None: it cannot be judged, and `problem` says why
     problem: str | None = None
     lead_ms: float | None = None
+    arguments: str | None = None
+
+
+CUT_BY_LIMIT = "cut off by the token limit"  # the `problem` of a call that the model was not let finish
+
+
+class Skill(StrEnum):
+    """What a probe's question asks of the model."""
+
+    ECHO = "echo"
+    TOOL = "tool"
+    FACT = "fact"
+    BLOCK_EDGE = "block_edge"
+    CASE = "case"  # the user's own
+
+
+class Probe(Record):
+    """One question with an exact answer, as `check` or a canary asked it. The prompt is ours, so the reply is kept."""
+
+    ts: float
+    request_id: str
+    skill: Skill
+    question: str  # probes with the same one are equally hard
+    outcome: Outcome
+    latency_ms: float | None = None
+    replica: str | None = None
+    model: str | None = None
+    is_canary: bool = False
+    is_loaded: bool = False  # others were being asked meanwhile
+    is_warm: bool = False  # its prompt had been sent before
+    is_right: bool | None = None  # None: no answer came that could be judged
+    flaw: Flaw | None = None
+    is_alarming: bool = False  # a canary's, in a round that showed its replica to be unsound
+    expected: str | None = None
+    reply: str | None = None  # or the error, if it failed
 
 
 class Task(Record):
@@ -527,6 +589,7 @@ class Batch(Record):
     blits: list[Blit] = []
     tool_calls: list[ToolCall] = []
     tasks: list[Task] = []
+    probes: list[Probe] = []
     events: list[Event] = []
     samples: list[Sample] = []
     fpga_samples: list[FpgaSample] = []

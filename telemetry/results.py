@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from telemetry.generator_health import GeneratorHealth
 from telemetry.metrics import ERROR_SHARE, LATENCY, STALLED_SHARE, TTFT
-from telemetry.records import Outcome, Run
+from telemetry.records import OTHER_WORK_FLAWS, Flaw, Outcome, Run
 from telemetry.slo import Slo, parse_slo
 from telemetry.units import ratio
 
@@ -33,6 +33,7 @@ class OutcomeCounts(Struct):
     ok: int
     failed: int
     stalled: int
+    other_work: int  # a cut prompt's, or another model's
 
 
 class Totals(Struct, kw_only=True):
@@ -198,6 +199,12 @@ class TimeShare(Struct):
     human: float | None
 
 
+class InvalidCalls(Struct):
+    tool: str
+    problem: str
+    calls: int
+
+
 class Agents(Struct, kw_only=True):
     tasks: int
     completed_tasks: int
@@ -209,6 +216,10 @@ class Agents(Struct, kw_only=True):
     scored_tasks: int
     expected_tool_share: float | None
     dispatch_lead_ms: Spread
+    invalid_calls: list[InvalidCalls] = []  # the commonest first
+    # These two are among `tool_calls`, and are left out of `valid_share`.
+    calls_cut_by_limit: int = 0
+    calls_with_unusable_schema: int = 0
 
 
 class Prompts(Struct):
@@ -223,6 +234,28 @@ class Replies(Struct):
     untimed: int = 0  # streams whose time per token cannot be known
     chunks: int | None = None  # of those that had far more chunks than tokens
     tokens: int | None = None  # of the same
+
+
+class CutPrompts(Struct):
+    counted_tokens_p50: int
+    sent_tokens_p50: int | None  # known only of our own
+
+
+class OtherName(Struct):
+    """Replies that named another model than the one asked for."""
+
+    asked: str | None
+    answered_by: str | None
+    fell_back: bool  # otherwise it may be only an alias
+    requests: int
+
+
+class CanaryFigures(Struct):
+    replica: str
+    probes: int
+    unanswered: int
+    right: int
+    alarming: int
 
 
 class UnreadPosts(Struct):
@@ -348,6 +381,11 @@ class Figures(Struct, kw_only=True):
     agents: Agents | None
     prompts: Prompts
     replies: Replies = msgspec.field(default_factory=Replies)
+    checked_replies: int = 0
+    flaws: dict[Flaw, int] = {}  # empty if no reply was checked
+    cut_prompts: CutPrompts | None = None
+    other_names: list[OtherName] = []
+    canaries: list[CanaryFigures] = []
     unread_posts: list[UnreadPosts] = []
     replicas: Replicas | None
     gpus: list[GpuFigures] = []
@@ -358,7 +396,13 @@ class Figures(Struct, kw_only=True):
 
     @property
     def has_data(self) -> bool:
-        return any((self.totals.requests, self.replicas, self.gpus, self.server_totals, self.peaks.peak_connections))
+        others = (self.replicas, self.gpus, self.server_totals, self.peaks.peak_connections, self.canaries)
+        return bool(self.totals.requests) or any(others)
+
+    @property
+    def outcome_counts(self) -> OutcomeCounts:
+        totals, other_work = self.totals, sum(self.flaws.get(flaw, 0) for flaw in OTHER_WORK_FLAWS)
+        return OutcomeCounts(totals.requests, totals.ok, totals.failed, totals.stalled, other_work)
 
 
 class Verdict(StrEnum):

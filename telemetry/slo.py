@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from telemetry.errors import BadInput, suggestion
 from telemetry.metrics import (
     CACHED,
+    EXPECTED_TOOL,
     GOODPUT_RATE,
     GOODPUT_SHARE,
     METRICS,
@@ -28,6 +29,7 @@ _OF_THE_WHOLE: dict[str, dict[str, Metric]] = {
     "goodput": {"%": GOODPUT_SHARE, **dict.fromkeys(("requests/s", "req/s", "/s"), GOODPUT_RATE)},
     "cached": {"%": CACHED},
     "valid_tool_calls": {"%": VALID_TOOL_CALLS},
+    "expected_tool": {"%": EXPECTED_TOOL},
 }
 _MAX_CHARS = 200
 FEWEST_SAMPLES = 20  # for a pass on any percentile or share
@@ -129,7 +131,7 @@ def parse_slo(text: str) -> Slo:
         raise wrong(f"less is better for {metric}, so use <. {_EXAMPLES}")
     if isinstance(_BY_NAME[metric], Share):
         if stat or unit != "%" or float(form["number"]) > 100:
-            raise wrong(f"{metric} take a percentage, as in '{metric}<1%'.")
+            raise wrong(f"give a percentage, as in '{metric}<1%'.")
         percent, limit = 0.0, float(form["number"]) / 100
     else:
         percent = 100.0 if stat == "max" else float(stat[1:]) if re.fullmatch(r"p\d{1,3}(\.\d{1,3})?", stat) else 0.0

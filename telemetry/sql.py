@@ -2,7 +2,15 @@
 
 from collections.abc import Iterable
 
-from telemetry.records import CUT_OFF_REASONS, FAILURES, Cancellation, GeneratorFault, LogRole, Outcome
+from telemetry.records import (
+    CUT_OFF_REASONS,
+    FAILURES,
+    OTHER_WORK_FLAWS,
+    Cancellation,
+    GeneratorFault,
+    LogRole,
+    Outcome,
+)
 
 
 def quote(text: object) -> str:
@@ -28,6 +36,8 @@ def percentile(expression: str, percent: float) -> str:
 UNANSWERED = "(unanswered IS TRUE)"  # `store/unanswered.py` has the rule
 FAILED = f"({is_one_of('outcome', FAILURES)} OR {UNANSWERED})"
 ANSWERED_OR_FAILED = f"({is_one_of('outcome', (Outcome.OK, *FAILURES))} OR {UNANSWERED})"
+OTHER_WORK = f"coalesce({is_one_of('flaw', OTHER_WORK_FLAWS)}, false)"
+TIMED = f"(outcome = 'ok' AND NOT {OTHER_WORK})"  # its times count
 STALLED = f"outcome = 'cancelled' AND error = {quote(Cancellation.STALLED_AT_STOP)}"
 CUT_OFF = f"(outcome = 'cancelled' AND coalesce({is_one_of('error', sorted(CUT_OFF_REASONS))}, false))"
 GENERATOR_FAULT = f"coalesce({is_one_of('error', GeneratorFault)}, false)"

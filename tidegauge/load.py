@@ -55,3 +55,4 @@ class Load:
     locust_option: list[str] = field(default_factory=list)
     gpu: list[str] = field(default_factory=list)
     model_map: list[str] = field(default_factory=list)
+    no_reply_checks: bool = False

@@ -16,6 +16,7 @@ GB10_FAULTS = {
     "low-memory": 60.0,
     "slow": 60.0,
     "stuck-clock": 60.0,
+    "garble": 60.0,
 }
 
 

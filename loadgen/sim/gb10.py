@@ -77,6 +77,10 @@ class Gb10Sim:
             replica.gpu.is_stuck = True
             await asyncio.sleep(fault.for_s)
             replica.gpu.is_stuck = False
+        elif fault.kind == "garble":
+            replica.is_garbling = True
+            await asyncio.sleep(fault.for_s)
+            replica.is_garbling = False
         elif fault.kind == "restart-loop":
             for _ in range(_LOOP_RESTARTS):
                 self._log_unit("watchdog.service", "start")

@@ -8,10 +8,12 @@ from random import Random
 from typing import Any
 
 from loadgen.sim.engine import CHARS_PER_TOKEN
+from loadgen.traffic.prose import prose
 from telemetry.wire.api import text_of
 
-_WORDS = (" the", " sea", " was", " low", " and", " one", " old", " man", " saw", " two", " red", " ore")
+_STRAY_TOKENS = ("的", "при", "ال", "한국", "_id", "ment", "ความ", "של", "ation", "文件", "ость", " the")
 _EXAMPLES = {"string": "harbour office", "integer": 12, "number": 2.5, "boolean": True, "array": [], "object": {}}
+_LEAST_GARBLED_TOKENS = 32
 _ANOTHER_ROUND_CHANCE, _PARALLEL_CALL_CHANCE = 0.4, 0.2
 
 
@@ -59,7 +61,17 @@ def write_script(body: dict[str, Any], limit: int, tool_accuracy: float, random:
             pieces += _call(index, functions, task.rpartition("\n")[2], random.random() < tool_accuracy, random)
         return Script(pieces[:limit], "tool_calls")
     length = limit if body.get("ignore_eos") else min(limit, max(1, round(limit * random.uniform(0.6, 1.3))))
-    return Script(list(random.choices(_WORDS, k=length)), "length" if length == limit else "stop")
+    return Script(_in_tokens(prose(str(random.random()), 2 * length))[:length], "length" if length == limit else "stop")
+
+
+def garbled(script: Script, random: Random) -> Script:
+    """As from a broken engine: token 0 for ever, or tokens at random."""
+    tokens = ("!",) if random.random() < 0.5 else _STRAY_TOKENS
+    return Script(list(random.choices(tokens, k=max(len(script.pieces), _LEAST_GARBLED_TOKENS))), "length")
+
+
+def _in_tokens(text: str) -> list[str | dict[str, Any]]:
+    return [text[start : start + CHARS_PER_TOKEN] for start in range(0, len(text), CHARS_PER_TOKEN)]
 
 
 def _call(index: int, functions: list[Any], task: str, careful: bool, random: Random) -> list[dict[str, Any]]:

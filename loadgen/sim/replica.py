@@ -13,7 +13,7 @@ from aiohttp import web
 from loadgen.sim.dialects import DEFAULT_LIMIT_TOKENS, DIALECTS, MODEL, Dialect, Embeddings, frame
 from loadgen.sim.engine import Engine, Sequence, count_tokens
 from loadgen.sim.gpu import Gpu
-from loadgen.sim.model import render, write_script
+from loadgen.sim.model import garbled, render, write_script
 from telemetry.serving import SIMULATED_HEADER, SIMULATED_METRIC
 
 HOST_MEMORY_BYTES = 128 << 30
@@ -49,7 +49,7 @@ class Replica:
         self._random = Random(1)
         self._progress: dict[Sequence, asyncio.Queue[int]] = {}
         self._work = asyncio.Event()
-        self.slowed_by = 1.0
+        self.slowed_by, self.is_garbling = 1.0, False
         self.gpu = Gpu()
         self.available_bytes = 22 << 30
         self.boot()
@@ -97,6 +97,7 @@ class Replica:
             if limit < 1 or count_tokens(prompt) + limit > self._context:
                 return _refusal(400, f"This model's maximum context length is {self._context} tokens.")
             script = write_script(chat, limit, self._tool_accuracy, self._random)
+            script = garbled(script, self._random) if self.is_garbling else script
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             return _refusal(400, f"1 validation error: {error!r}")
         if body.get("model") not in (None, MODEL):

@@ -13,12 +13,13 @@ from locust.user.task import DefaultTaskSet
 
 from loadgen import scenario
 from loadgen.swarm.users import Answer, FpgaUser, OpenAIUser, RecordedUser
-from loadgen.traffic import prose, tools, typist
+from loadgen.traffic import prose, typist
 from loadgen.traffic.arrivals import deal
 from loadgen.traffic.lengths import Distribution, Varying, draw, draw_count
-from telemetry.records import Outcome, ServerProtocol, Task, ToolCall
+from telemetry.records import Outcome, ServerProtocol, Task
 from telemetry.units import CHARS_PER_TOKEN, to_ms
 from telemetry.wire.api import Message
+from telemetry.wire.tool_calls import offered_schemas, prepare
 
 _TURN_TOKENS = Distribution(median=40, p95=300, min=4, max=2000)
 _TYPED_CHARS = Distribution(median=14, p95=35, min=3, max=80)
@@ -45,8 +46,8 @@ class SizedUser(OpenAIUser):
         answer = self.chat(
             text.lstrip(), asked_prompt_tokens=prompt_tokens, max_tokens=output_tokens, ignore_eos=True, **options
         )
-        if answer.record.prompt_tokens:
-            self.about_model.calibration.observe(pieces, answer.record.prompt_tokens, "usage")
+        if tokens := answer.counted_prompt_tokens:
+            self.about_model.calibration.observe(pieces, tokens, "usage")
 
 
 class SyntheticUser(SizedUser):
@@ -148,13 +149,8 @@ class AgentUser(OpenAIUser):
         """Add the calls and their results to the conversation. Parallel calls take as long as the slowest."""
         offered = {tool.name: tool for tool in self.traffic.tools}
         calls, results, slowest_s = [], [], 0.0
-        for number, call in enumerate(answer.tool_calls):
-            problem = tools.call_problem(self.traffic.tools, call.name, call.arguments)
-            lead_ms = None if problem else to_ms(call.complete_s - call.visible_s)
-            seen_at = self.worker_run.unix_s(call.visible_s)
-            self.worker_run.batch.tool_calls.append(
-                ToolCall(answer.record.request_id, seen_at, call.name, problem is None, problem, lead_ms)
-            )
+        for number, (call, audit) in enumerate(zip(answer.tool_calls, answer.audited_calls, strict=True)):
+            problem = audit.problem
             result = f"Error: {problem}"
             if problem is None:
                 slowest_s = max(slowest_s, draw(offered[call.name].time_s, self.random))
@@ -184,8 +180,8 @@ def _calibrate(user: OpenAIUser, messages: list[Message], answer: Answer, offers
     """Learn from an opening prompt, which is nearly all our prose. Tool schemas can only be guessed at."""
     pieces = sum(prose.count_pieces(message["content"]) for message in messages)
     schema_tokens = len(msgspec.json.encode(offers)) // CHARS_PER_TOKEN
-    if answer.record.prompt_tokens and schema_tokens < _MOST_SCHEMA_SHARE * pieces:
-        user.about_model.calibration.observe(pieces, answer.record.prompt_tokens - schema_tokens, "usage")
+    if (tokens := answer.counted_prompt_tokens) and schema_tokens < _MOST_SCHEMA_SHARE * pieces:
+        user.about_model.calibration.observe(pieces, tokens - schema_tokens, "usage")
 
 
 class RequesterUser(FpgaUser):
@@ -290,7 +286,7 @@ _USERS: dict[tuple[type, ServerProtocol], type[RecordedUser]] = {
 
 def user_class(traffic: scenario.Traffic, protocol: ServerProtocol, number: int) -> type[RecordedUser]:
     if isinstance(traffic, scenario.Agent):
-        tools.prepare(traffic.tools)
+        prepare(offered_schemas([tool.offer() for tool in traffic.tools]))
     base = _USERS[type(traffic), protocol]
     return type(
         f"{base.__name__}{number or ''}",

@@ -10,6 +10,7 @@ from locust.exception import StopUser
 from loadgen.swarm.users import Answer, OpenAIUser
 from loadgen.traffic.prose import prose
 from telemetry.grid import CONTEXT, MEASURED, WARMUP, GridPlan, Trial
+from telemetry.records import Flaw, Request
 from telemetry.wire.api import Message
 
 _PROBES, _PROBE_PIECES, _WARMUP_TOKENS = 4, 20, 16
@@ -17,6 +18,10 @@ _TRIES_A_REPLICA = 2
 _MOST_FAILED_IN_A_ROW = 3  # trials: the server is then taken to be gone
 _TOO_LONG = (400, 413)
 _LEAD_S = 0.25
+
+
+def _was_too_long(record: Request) -> bool:
+    return record.http_status in _TOO_LONG or record.flaw is Flaw.PROMPT_CUT
 
 
 class _Member(OpenAIUser):
@@ -50,10 +55,10 @@ class GridUser(OpenAIUser):
         calibration = self.worker_run.target.calibration
         for pieces in (*[_PROBE_PIECES] * _PROBES, calibration.prompt_pieces(self._grid.prompt_tokens)):
             text = prose(self.worker_run.new_id("t"), pieces).lstrip()
-            record = self.chat(text, kind=WARMUP, max_tokens=min(_WARMUP_TOKENS, self._grid.output_tokens)).record
-            if record.prompt_tokens:
-                calibration.observe(pieces, record.prompt_tokens, "usage")
-            self._replicas |= {record.backend} - {None}
+            answer = self.chat(text, kind=WARMUP, max_tokens=min(_WARMUP_TOKENS, self._grid.output_tokens))
+            if tokens := answer.counted_prompt_tokens:
+                calibration.observe(pieces, tokens, "usage")
+            self._replicas |= {answer.record.backend} - {None}
 
     def _run(self, trial: Trial) -> bool:
         """Whether any reply came."""
@@ -72,7 +77,7 @@ class GridUser(OpenAIUser):
             members.join(raise_error=True)
         finally:
             members.kill()
-        if any(answer.record.http_status in _TOO_LONG for answer in answers):
+        if any(_was_too_long(answer.record) for answer in answers):
             self._refused_depths.add(trial.depth)
         return any(answer.ok for answer in answers)
 
@@ -87,8 +92,9 @@ class GridUser(OpenAIUser):
         for _ in range(max(1, _TRIES_A_REPLICA * len(missing))):
             messages = [*context, {"role": "user", "content": "."}]
             record = self.chat(messages, kind=CONTEXT, max_tokens=1, asked_prompt_tokens=trial.depth).record
-            if record.http_status in _TOO_LONG:
+            if _was_too_long(record):
                 self._refused_depths.add(trial.depth)
+                return False
             if not record.has_read_prompt:
                 return False
             if not (missing := missing - {record.backend}):

@@ -20,6 +20,7 @@ from loadgen.target import parse_url
 from telemetry.records import Cancellation, Outcome, Request
 from telemetry.units import to_ms
 from telemetry.wire.api import Api, Prompt
+from telemetry.wire.flaws import ReplyChecker
 from telemetry.wire.http_reply import HttpReply
 from telemetry.wire.prefixes import prefix_hashes, prompt_bytes
 from telemetry.wire.upstreams import BACKEND_HEADERS
@@ -51,6 +52,7 @@ class HttpClient:
         self.default_api = target.api
         self.idle: dict[HttpConnection, None] = {}
         self.backend_headers = {name.lower().encode() for name in (*BACKEND_HEADERS, target.backend_header or "")}
+        self._checker = ReplyChecker() if worker_run.plan.checks_replies else None
         self._heads: dict[tuple[str, bool], bytes] = {}
         self._refuses_usual_limit: set[str] = set()  # by API
         self._recent: defaultdict[object, RecentReplies] = defaultdict(RecentReplies)
@@ -113,6 +115,7 @@ class HttpClient:
         api, fields = request.api, request.fields
         record.api, record.streamed, record.prefix_hashes = api.name, bool(fields.get("stream")), request.prefix_hashes
         record.model = model if isinstance(model := fields.get("model"), str) else None
+        keep_text = keep_text or self._checker is not None
         reply = api.reply(record, monotonic(), keep_text)
         self.worker_run.opened(reply)
         try:
@@ -130,6 +133,8 @@ class HttpClient:
                 self._exchange(request._replace(body=body), reply, planned_s, patience, None)
         finally:
             self._recent_like(record).observe_end(record)
+            if self._checker:
+                self._checker.check(reply, api, fields, len(request.body))
             self.worker_run.finished(reply)
         return reply
 

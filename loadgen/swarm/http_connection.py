@@ -19,6 +19,7 @@ from loadgen.swarm.worker_run import WorkerRun
 from loadgen.target import shown_url
 from telemetry.records import Cancellation, Outcome
 from telemetry.units import to_ms
+from telemetry.wire.flaws.other_model import FALLBACK_HEADER
 from telemetry.wire.http_reply import MAX_REPLY_BYTES, HttpReply
 from telemetry.wire.upstreams import backend_of
 
@@ -27,6 +28,7 @@ AFTER_DONE_S = 1.0
 # A reply's last few writes may straddle a turn. They then all take the exact stamp, and not the middle of that turn.
 _SAME_BURST_S = TURN_S / 2 + 0.001
 MAX_HEAD_BYTES = 256 << 10
+_FALLBACK_HEADER = FALLBACK_HEADER.encode()
 
 
 class Patience(NamedTuple):
@@ -154,6 +156,8 @@ class HttpConnection:
             self._reply.overflow = "the reply is compressed, though we asked for it plain"
         elif self._reply and name == b"retry-after":
             self._reply.retry_after = value.decode(errors="replace")
+        elif self._reply and name == _FALLBACK_HEADER:
+            self._reply.fallbacks = value.decode(errors="replace")
         elif self._reply and name == b"location" and 300 <= self._parser.get_status_code() < 400:
             self._reply.error = f"moved to {shown_url(value.decode(errors='replace'))}"
 

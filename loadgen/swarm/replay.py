@@ -174,10 +174,9 @@ class ReplayUser(SizedUser, Replaying):
             cancel_after_tokens=turn.cancel_after_tokens or math.inf,
             cancel_after_s=turn.cancel_after_s or math.inf,
         )
-        if len(messages) == 1 and answer.record.prompt_tokens and (not turn.api or api_named(turn.api).generates):
-            self.about_model.calibration.observe(
-                prose.count_pieces(messages[0]["content"]), answer.record.prompt_tokens, "usage"
-            )
+        tokens = answer.counted_prompt_tokens
+        if len(messages) == 1 and tokens and (not turn.api or api_named(turn.api).generates):
+            self.about_model.calibration.observe(prose.count_pieces(messages[0]["content"]), tokens, "usage")
         return answer
 
     def _start_subagent(self, turns: list[Turn], salt: str, number: int) -> gevent.Greenlet:

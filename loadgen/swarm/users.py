@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 from time import monotonic, time
@@ -21,13 +22,23 @@ from loadgen.swarm.websocket import FpgaSocket, Refused
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.target import OtherModel, Target
 from loadgen.traffic.prose import prose
-from telemetry.records import FAILURES, REFUSED_SOCKET, Cancellation, Outcome, Request, ServerProtocol
+from telemetry.records import (
+    FAILURES,
+    OTHER_WORK_FLAWS,
+    REFUSED_SOCKET,
+    Cancellation,
+    Outcome,
+    Request,
+    ServerProtocol,
+    ToolCall,
+)
 from telemetry.wire.api import Prompt
 from telemetry.wire.apis import api_named
 from telemetry.wire.fpga import ECHO_CHARS, Job
 from telemetry.wire.http_reply import StreamedCall
 from telemetry.wire.reply import Reply
 from telemetry.wire.retry_after import retry_after_s
+from telemetry.wire.tool_calls import audited_calls
 
 FAILURE_PAUSE_S = 0.1  # or a dead server would be asked thousands of times a second
 RATE_LIMITED_PAUSE_S = 1.0  # after a 429 that does not say how long
@@ -39,11 +50,24 @@ _unnumbered = itertools.count()
 
 @dataclass(frozen=True)
 class Answer:
-    """What a request came to. Public: `ok`, `outcome`, `text` and `tool_calls` (each `id`, `name`, `arguments`)."""
+    """What a request came to.
+
+    Public: `ok`, `outcome`, `flaw`, `text` and `tool_calls` (each `id`, `name`, `arguments`).
+    """
 
     record: Request
     text: str
     tool_calls: list[StreamedCall]
+    audited_calls: Sequence[ToolCall] = ()  # one for each, if the reply was ok
+
+    @property
+    def flaw(self) -> str | None:
+        return self.record.flaw
+
+    @property
+    def counted_prompt_tokens(self) -> int | None:
+        """The server's count, if it is of the whole prompt and by the model that was asked."""
+        return None if self.record.flaw in OTHER_WORK_FLAWS else self.record.prompt_tokens
 
     @property
     def outcome(self) -> str:
@@ -114,7 +138,7 @@ class RecordedUser(User):
             gevent.sleep(early_s)
         return planned_s
 
-    def _answer(self, record: Request, text: str, calls: list[StreamedCall], retry_after: str | None = None) -> Answer:
+    def _pause_if_failed(self, record: Request, retry_after: str | None = None) -> None:
         if record.outcome in FAILURES:
             asked_s = None
             if self.worker_run.is_closed_loop:  # open load does not wait
@@ -123,7 +147,6 @@ class RecordedUser(User):
             until_s = monotonic() + max(FAILURE_PAUSE_S, asked_s or 0)
             while (left_s := until_s - monotonic()) > 0 and self.leader._state != LOCUST_STATE_STOPPING:
                 gevent.sleep(min(left_s, 1.0))
-        return Answer(record, text, calls)
 
 
 class OpenAIUser(RecordedUser):
@@ -185,7 +208,13 @@ class OpenAIUser(RecordedUser):
         text = "".join(reply.text or ())
         if worker_run.plan.keep_text:
             record.prompt, record.reply = msgspec.json.encode(messages).decode(), text
-        return self._answer(record, text, list(reply.calls.values()), reply.retry_after)
+        audited = []
+        if reply.calls and record.outcome == Outcome.OK:
+            tools = request.fields.get("tools")
+            audited = list(audited_calls(reply, tools, worker_run.unix_s(0), worker_run.plan.keep_text))
+            worker_run.batch.tool_calls += audited
+        self._pause_if_failed(record, reply.retry_after)
+        return Answer(record, text, list(reply.calls.values()), audited)
 
 
 class FpgaUser(RecordedUser):
@@ -211,7 +240,8 @@ class FpgaUser(RecordedUser):
         job = self._send(prompt, kind, is_enter=True)
         if self.socket:
             self.socket.wait(job)
-        return self._answer(job.record, job.completion, [])
+        self._pause_if_failed(job.record)
+        return Answer(job.record, job.completion, [])
 
     def connect(self) -> bool:
         """Be connected, if the page would be by now."""

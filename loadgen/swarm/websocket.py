@@ -16,6 +16,7 @@ from loadgen.swarm.transport import TimedSocket
 from loadgen.swarm.worker_run import WorkerRun
 from telemetry.records import Blit, Cancellation, Connection, Outcome
 from telemetry.units import to_ms
+from telemetry.wire.flaws import check_completion
 from telemetry.wire.fpga import MAX_FRAME_BYTES, FpgaExchange, Job, parse_frame, stats_sample
 
 _REMEMBERED_ENTERS = 8  # as many as the server queues for one client
@@ -141,6 +142,8 @@ class FpgaSocket:
             self.speculated = None
 
     def _finished(self, job: Job) -> None:
+        if self._worker_run.plan.checks_replies:
+            check_completion(job.record, job.echo, job.completion)
         if self._worker_run.plan.keep_text:
             job.record.reply = job.completion
         if job.is_enter and job.record.outcome == Outcome.TIMEOUT:

@@ -1,7 +1,5 @@
-"""An agent's tools and tasks, and the check of a call against them."""
+"""An agent's tools and tasks, as a scenario gives them."""
 
-import functools
-import json
 from typing import Any
 
 import msgspec
@@ -35,34 +33,6 @@ def schema_problem(schema: dict[str, Any]) -> str | None:
     except jsonschema.SchemaError as error:
         return error.message
     return None
-
-
-@functools.cache
-def _validator(schema: str) -> Any:
-    import jsonschema
-    import referencing
-
-    # An empty registry, so that a $ref is never fetched from the network.
-    return jsonschema.Draft202012Validator(json.loads(schema), registry=referencing.Registry())
-
-
-def prepare(tools: list[Tool]) -> None:
-    """Do the slow part of checking before the clock starts."""
-    for tool in tools:
-        _validator(json.dumps(tool.parameters))
-
-
-def call_problem(tools: list[Tool], name: str, arguments: str) -> str | None:
-    """Why a call could not be dispatched, in words that hold none of the model's text."""
-    tool = next((tool for tool in tools if tool.name == name), None)
-    if tool is None:
-        return "not an offered tool"
-    try:
-        value = msgspec.json.decode(arguments or "{}")  # unlike json, it refuses NaN
-        error = next(_validator(json.dumps(tool.parameters)).iter_errors(value), None)
-    except (ValueError, RecursionError):
-        return "arguments are not JSON"
-    return None if error is None else f"arguments break the schema's '{error.validator}' rule"
 
 
 def _tool(name: str, description: str, **arguments: str) -> Tool:

@@ -18,7 +18,7 @@ from reports.analysis.statistics import t_quantile
 from telemetry.figures.generator import generator_figures
 from telemetry.figures.scope import Scope
 from telemetry.grid import CONTEXT, MEASURED, GridPlan, Trial
-from telemetry.records import FAILURES, Outcome, Request, ResultKind, Run, RunStatus
+from telemetry.records import FAILURES, Flaw, Request, ResultKind, Run, RunStatus
 from telemetry.results import Verdict
 from telemetry.store.db import Db
 from telemetry.store.kept import results_of
@@ -89,6 +89,7 @@ class Cell(Struct, kw_only=True):
 class SkippedDepth(Struct):
     depth: int
     refusal: str | None = None  # the server's, if it had not said how long its context is
+    counted_tokens: int | None = None  # if it cut the prompts to so many, and said nothing
 
 
 class Grid(Struct, kw_only=True):
@@ -170,7 +171,7 @@ def stored_grid(db: Db, run: Run) -> Grid:
     for request in db.structs(
         Request,
         f"""SELECT request_id, epoch(r.sent_at) AS sent_at, kind, outcome, session_id, ttft_ms, latency_ms, tpot_ms,
-            prompt_tokens, cached_tokens, output_tokens, tokens_estimated, http_status, error
+            prompt_tokens, cached_tokens, output_tokens, tokens_estimated, http_status, error, flaw
             FROM {scope.requests} r ORDER BY r.sent_at""",
     ):
         sessions[request.session_id].append(request)
@@ -182,7 +183,10 @@ def stored_grid(db: Db, run: Run) -> Grid:
         }
         own = [_cell(db, scope, plan, depth, users, trials[users]) for users in plan.users]
         refusal = next((cell.error for cell in own if "context" in (cell.error or "").lower()), None)
-        if refusal and not any(cell.repeats for cell in own):
+        sent = (r for each in trials.values() for trial in each for session in trial for r in session)
+        if cut := [request.prompt_tokens for request in sent if request.flaw == Flaw.PROMPT_CUT]:
+            skipped.append(SkippedDepth(depth, counted_tokens=cut[-1]))
+        elif refusal and not any(cell.repeats for cell in own):
             skipped.append(SkippedDepth(depth, refusal))
         else:
             cells += own
@@ -203,7 +207,7 @@ def _cell(db: Db, scope: Scope, plan: GridPlan, depth: int, users: int, trials: 
     whole = [found for sessions in trials if (found := _measured(plan, depth, sessions))]
     requests, figures = [r for trial in whole for r in trial.requests], [trial.figures() for trial in whole]
     sent = (request for sessions in trials for session in sessions for request in session)
-    failed = [r for r in sent if r.outcome in FAILURES and not (r.kind == CONTEXT and r.has_read_prompt)]
+    failed = [r for r in sent if _has_failed(r)]
     cached = [min(1, r.cached_tokens / depth) for r in requests if depth and r.cached_tokens is not None]
     clock_mhz, temperature_c = _gpu_during(db, scope, [trial.span_s for trial in whole])
     return Cell(
@@ -212,7 +216,7 @@ def _cell(db: Db, scope: Scope, plan: GridPlan, depth: int, users: int, trials: 
         **{name: Repeated([value for each in figures if (value := each[name])]) for name in CELL_FIGURES},
         repeats=len(whole),
         failed=len(failed),
-        error=next((request.error or request.outcome for request in failed), None),
+        error=next((request.error or request.flaw or request.outcome for request in failed), None),
         cache=min((trial.cache for trial in whole if trial.cache), key=list(Cache).index, default=None),
         cached_share=statistics.fmean(cached) if cached else None,
         length_ratio=ratio(sum(r.output_tokens or 0 for r in requests), plan.output_tokens * len(requests)),
@@ -222,10 +226,13 @@ def _cell(db: Db, scope: Scope, plan: GridPlan, depth: int, users: int, trials: 
     )
 
 
+def _has_failed(request: Request) -> bool:
+    is_lost = request.outcome in FAILURES and not (request.kind == CONTEXT and request.has_read_prompt)
+    return is_lost or request.flaw == Flaw.OTHER_MODEL
+
+
 def _measured(plan: GridPlan, depth: int, sessions: Sequence[list[Request]]) -> _Measured | None:
-    requests = [
-        r for session in sessions for r in session if r.kind == MEASURED and r.outcome == Outcome.OK and r.ttft_ms
-    ]
+    requests = [r for session in sessions for r in session if r.kind == MEASURED and r.is_timed and r.ttft_ms]
     if len(requests) < len(sessions):
         return None
     prompts = [request.prompt_tokens or depth + plan.prompt_tokens for request in requests]

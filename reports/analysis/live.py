@@ -84,7 +84,7 @@ class LiveStats:
         self.proxied.update(event.subject or "" for event in batch.events if event.code == EventCode.PROXIED_SCRAPE)
         self.alerts |= {event.subject: event for event in batch.events if event.code in ALERT_CODES}
         self.gaps += [event for event in batch.events if event.code in GAP_CODES]
-        if batch.requests or batch.ticks or batch.tool_calls:
+        if batch.requests or batch.ticks or batch.tool_calls or batch.tasks:
             self._count(batch, self._this_second(), 0)
             if self.slos or self._has_warmup:
                 self._count(batch, self._measured, self._measured_from_s * self._has_warmup)
@@ -115,6 +115,8 @@ class LiveStats:
             ended = {request.request_id: request for request in batch.requests}
             for call, slo in ((call, slo) for call in calls for slo in tally.slos):
                 slo.count_call(call, ended.get(call.request_id) or self.open.told.get(call.request_id))
+        for task, slo in ((task, slo) for task in batch.tasks if task.ts >= from_s for slo in tally.slos):
+            slo.count_task(task)
 
     def _skip_to(self, trimmed: Trimmed, has_requests: bool) -> None:
         self.proxied |= trimmed.proxied

@@ -150,7 +150,7 @@ def _followed_values(report: Report) -> dict[str, int | float]:
     values: dict[str, float | None] = {
         metric.key: totals.timings[metric.timing.key].at(metric.percent) for metric in COMPARED_PERCENTILES
     }
-    values |= {share.key: totals.shares[share.key] for share in REQUEST_SHARES if share is not STALLED_SHARE}
+    values |= {share.key: totals.shares.get(share.key) for share in REQUEST_SHARES if share is not STALLED_SHARE}
     if agents:
         values |= {VALID_TOOL_CALLS.key: agents.valid_share, EXPECTED_TOOL.key: agents.expected_tool_share}
     if report.run.source not in OBSERVED:  # real traffic has no stop to hang at

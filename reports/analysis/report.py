@@ -16,7 +16,7 @@ from telemetry.figures.scope import Scope, pruned_before_s
 from telemetry.figures.slos import goodput
 from telemetry.figures.summary import summarize
 from telemetry.records import Run, RunSource, RunStatus
-from telemetry.results import Figures, Goodput, OutcomeCounts, SloReason, SloResult, Verdict
+from telemetry.results import Figures, Goodput, SloReason, SloResult, Verdict
 from telemetry.service.open_requests import as_if_cut
 from telemetry.service.requests import with_open
 from telemetry.service.spells import Present
@@ -51,11 +51,9 @@ class Report(msgspec.Struct, kw_only=True):
 
     @property
     def run_verdict(self) -> RunVerdict:
-        totals = self.figures.totals
-        counts = OutcomeCounts(totals.requests, totals.ok, totals.failed, totals.stalled)
-        return judge_run(
-            self.run, counts, self.figures.generator, self.figures.hidden_failures.short_replies, self.slos
-        )
+        figures = self.figures
+        short_replies = figures.hidden_failures.short_replies
+        return judge_run(self.run, figures.outcome_counts, figures.generator, short_replies, self.slos)
 
 
 def run_report(

@@ -26,6 +26,7 @@ class RunProblem(StrEnum):
     GENERATOR_LIMITED = "generator_limited"
     NONE_SUCCEEDED = "none_succeeded"
     MOSTLY_FAILED = "mostly_failed"
+    MOSTLY_OTHER_WORK = "mostly_other_work"
 
 
 class RunVerdict(msgspec.Struct):
@@ -82,6 +83,7 @@ def judge_run(
         RunProblem.GENERATOR_LIMITED: generator.limited,
         RunProblem.NONE_SUCCEEDED: not counts.ok and (is_our_load or counts.requests),
         RunProblem.MOSTLY_FAILED: is_our_load and 0 < counts.ok < counts.failed + counts.stalled,
+        RunProblem.MOSTLY_OTHER_WORK: 2 * counts.other_work > counts.ok,
     }
     problems = [problem for problem, is_found in found.items() if is_found]
     verdicts = [result.verdict for result in slos] + [Verdict.UNKNOWN for _ in problems]

@@ -17,6 +17,7 @@ _STEP_REASONS = {
     StepReason.HUNG: "requests hung",
     StepReason.GROWING_QUEUE: "the queue was still growing",
     StepReason.TOO_SHORT: "too short",
+    StepReason.OTHER_WORK: "prompts were cut, or another model answered",
 }
 SEARCH_ENDS = {
     SearchEnd.LAST_STEP: "the last of the steps",

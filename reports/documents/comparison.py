@@ -29,6 +29,7 @@ _PROBLEMS = {
     RunProblem.GENERATOR_LIMITED: "was generator-limited, so its figures are not the server's",
     RunProblem.NONE_SUCCEEDED: "had no request that succeeded",
     RunProblem.MOSTLY_FAILED: "had more requests that failed or hung than succeeded",
+    RunProblem.MOSTLY_OTHER_WORK: "had most of its prompts cut, or answered by another model",
 }
 _MOST_SETTING_CHARS, _MOST_NAMED = 200, 8
 

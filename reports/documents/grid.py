@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
-from reports.analysis.grid import GRID_CONFIDENCE, Cache, Cell, Grid, Repeated
+from reports.analysis.grid import GRID_CONFIDENCE, Cache, Cell, Grid, Repeated, SkippedDepth
 from reports.blocks import Block, Document, Heading, Table, Text
 from reports.charts.results import grid_charts
 from reports.documents.phrases import LENGTH_TOLERANCE, describe, simulated_label
@@ -46,10 +46,7 @@ def grid_warnings(grid: Grid) -> Iterator[str]:
     if grid.generator_limited:
         yield "Generator-limited: these figures include the load generator's own delay."
     for skipped in grid.skipped:
-        why = (
-            f"the server said: {skipped.refusal}" if skipped.refusal else f"it is {number(grid.context_tokens)} tokens"
-        )
-        yield f"Depth {number(skipped.depth)} was skipped, as past the model's context ({why})."
+        yield f"Depth {number(skipped.depth)} was skipped, as past the model's context ({_why_skipped(grid, skipped)})."
     if at := where(lambda cell: cell.failed):
         error = next(cell.error for cell in grid.cells if cell.failed)
         yield f"Requests failed {at} ({error}). Those repeats are left out."
@@ -72,6 +69,13 @@ def grid_warnings(grid: Grid) -> Iterator[str]:
         yield f"Decode speed is unknown for some repeats {at}, whose tokens came in a lump or were hidden."
     if at := where(lambda cell: cell.tokens_estimated):
         yield f"The server gave no token counts {at}, so the speeds there rest on estimates."
+
+
+def _why_skipped(grid: Grid, skipped: SkippedDepth) -> str:
+    if skipped.counted_tokens:
+        sent = number(skipped.depth + grid.prompt_tokens)
+        return f"the server cut the prompt: it counted {number(skipped.counted_tokens)} of about {sent} tokens"
+    return f"the server said: {skipped.refusal}" if skipped.refusal else f"it is {number(grid.context_tokens)} tokens"
 
 
 def _with_interval(figure: Repeated) -> str:

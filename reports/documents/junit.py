@@ -2,9 +2,11 @@
 
 from reports.analysis.nights import Night
 from reports.analysis.report import Report
+from reports.documents.flaws import flaw_warnings
 from reports.documents.night import job_news, report_problem
 from reports.documents.phrases import slo_sentence
 from reports.render.junit import TestCase, to_junit
+from telemetry.metrics import ERROR_SHARE, FLAWED_SHARE
 from telemetry.results import Verdict
 
 
@@ -19,4 +21,15 @@ def report_junit(report: Report) -> str:
     problems = [report_problem(problem, report) or "" for problem in report.run_verdict.problems]
     problems += ["Nothing was recorded."] * (not problems and not report.figures.has_data)
     cases.append(TestCase("run", "is sound", Verdict.UNKNOWN if problems else Verdict.PASS, " ".join(problems)))
+    if report.figures.checked_replies or report.figures.canaries:
+        cases.append(_replies_case(report))
     return to_junit(f"tidegauge {report.run.title}", cases)
+
+
+def _replies_case(report: Report) -> TestCase:
+    """An SLO that passes allows for the flaws that were found. With none, a failing flaw fails this."""
+    warnings = list(flaw_warnings(report.figures))
+    is_allowed = any(result.slo.metric in (ERROR_SHARE, FLAWED_SHARE) for result in report.slos)
+    has_failed = not is_allowed and any(warning.tone == "bad" for warning in warnings)
+    said = " ".join(warning.text for warning in warnings)
+    return TestCase("run", "has sound replies", Verdict.FAIL if has_failed else Verdict.PASS, said)

@@ -36,6 +36,7 @@ _PROBLEMS: dict[RunProblem | JobProblem, str] = {
     RunProblem.FAILURES_HIDDEN: "Replies were unusually short for a time, so streams may have died. Add the error log.",
     RunProblem.NONE_SUCCEEDED: "No request succeeded.",
     RunProblem.MOSTLY_FAILED: "Most requests failed or hung.",
+    RunProblem.MOSTLY_OTHER_WORK: "Most prompts were cut, or answered by another model.",
     JobProblem.TARGET_STOPPED: "The target stopped serving during the run.",
     JobProblem.USERS_HARMED: "Requests failed or stalled in an incident, and there is no SLO that allows for it.",
     JobProblem.CEILING_LIMITED: "The generator was the limit.",

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from reports.analysis.compare.verdict import ChangeVerdict
 from reports.blocks import Text, Tone
 from reports.words import clock_within, count, moment, ms, number, percent, span
-from telemetry.metrics import VALID_TOOL_CALLS, Metric, Unit
+from telemetry.metrics import EXPECTED_TOOL, VALID_TOOL_CALLS, Metric, Unit
 from telemetry.records import Run
-from telemetry.results import FigureSource, HiddenFailures, SloReason, SloResult, Verdict
+from telemetry.results import FigureSource, HiddenFailures, SloReason, SloResult, Spread, Verdict
 
 LENGTH_TOLERANCE = 0.05  # a prompt or a reply this close to what was asked is not remarked on
 TONES: dict[Verdict | ChangeVerdict, Tone] = {
@@ -66,6 +66,10 @@ def value_words(metric: Metric, value: float | None) -> str:
     return {Unit.SHARE: percent, Unit.MS: ms, Unit.SECONDS: span}.get(metric.unit, number)(value)
 
 
+def middle_and_tail(spread: Spread) -> str:
+    return f"p50 {ms(spread.p50)}, p95 {ms(spread.p95)}, from {number(spread.count)}" if spread.count else "no samples"
+
+
 def change_words(metric: Metric, change: float | None) -> str:
     if change is None:
         return ""
@@ -88,7 +92,7 @@ def slo_measure(result: SloResult, is_live: bool = False) -> str:
     """What was measured, from how much, and why that does not simply decide it."""
     value = [] if result.value is None else [value_words(result.slo.metric, result.value)]
     value += [result.slo.metric.unit] * (bool(value) and result.slo.metric.unit.endswith("/s"))
-    counted = "call" if result.slo.metric is VALID_TOOL_CALLS else "request"
+    counted = {VALID_TOOL_CALLS.key: "call", EXPECTED_TOOL.key: "task"}.get(result.slo.metric.key, "request")
     samples = f"from {'only ' if result.more_needed and result.samples else ''}{count(result.samples, counted)}"
     if result.value is not None and not result.samples:
         samples = "by the replicas' own counters"

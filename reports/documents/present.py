@@ -17,6 +17,12 @@ def trouble_words(present: Present) -> Iterator[str]:
 
 def _spell_words(spell: Spell, now_s: float) -> str:
     which = f" for {spell.lane.name}" if spell.lane.name else ""
+    if spell.sign is Sign.CANARY:
+        return f"{spell.lane.replica} is giving bad replies to its canary."
+    if spell.is_flawed:
+        return (
+            f"Replies are garbled or looping{which}: {number(spell.failed)} of {number(spell.failed + spell.served)}."
+        )
     if spell.state is State.FAILING:
         return f"Requests are failing{which}: {number(spell.failed)} of {number(spell.failed + spell.served)}."
     parts = [f"{count(spell.held, 'request')} {'is' if spell.held == 1 else 'are'} waiting"] if spell.held else []

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from reports.analysis.report import Report
 from reports.analysis.verdicts import RunProblem
 from reports.blocks import Block, Bullets, Chart, Document, Heading, Table, Text, Tiles
+from reports.documents.agents import agent_blocks
 from reports.documents.ceiling import ceiling_blocks
+from reports.documents.flaws import canary_blocks, flaw_rows, flaw_warnings
 from reports.documents.generator import generator_reasons
 from reports.documents.grid import grid_blocks
 from reports.documents.headlines import figure_tiles, verdict_tile
@@ -17,6 +19,7 @@ from reports.documents.phrases import (
     TONES,
     describe,
     hidden_failure_words,
+    middle_and_tail,
     missing_records,
     simulated_label,
     slo_sentence,
@@ -25,9 +28,9 @@ from reports.documents.present import trouble_words
 from reports.documents.server import server_blocks
 from reports.documents.usage import usage_tables
 from reports.words import UNKNOWN, capitalised, count, ms, number, percent, span
-from telemetry.metrics import EXPECTED_TOOL, REQUEST_SHARES, STALLED_SHARE, TIMINGS, VALID_TOOL_CALLS
+from telemetry.metrics import FLAWED_SHARE, REQUEST_SHARES, STALLED_SHARE, TIMINGS
 from telemetry.records import OBSERVED, LoadModel, Run, RunSource, RunStatus
-from telemetry.results import Agents, Figures, KindFigures, ReplicaFigures, Replicas, Spread, Totals, Typing
+from telemetry.results import Figures, KindFigures, ReplicaFigures, Replicas, Totals, Typing
 from telemetry.service.spells import Present
 from telemetry.units import iso
 
@@ -60,6 +63,7 @@ def caveats(report: Report) -> Iterator[Text]:
             "generator's limit, not the server's. Add --workers, or use another machine.",
             "bad",
         )
+    yield from flaw_warnings(report.figures)
     if RunProblem.MOSTLY_FAILED in report.run_verdict.problems:
         yield Text("Most requests failed or hung, so this run cannot pass.", "bad")
     if run.status is RunStatus.RUNNING:
@@ -162,9 +166,10 @@ def report_blocks(report: Report, charts: Sequence[Chart] = ()) -> Iterator[Bloc
     if figures.typing:
         yield from _typing(figures.typing)
     if figures.agents:
-        yield from _agents(figures.agents)
+        yield from agent_blocks(figures.agents)
     if figures.replicas:
         yield from _replicas(figures.replicas)
+    yield from canary_blocks(figures)
     if figures.gpus:
         yield from _gpus(figures)
     yield from server_blocks(report.run)
@@ -209,8 +214,9 @@ def _traffic(figures: Figures) -> Iterator[list[str]]:
     outcomes = ", ".join(f"{number(amount)} {outcome}" for outcome, amount in totals.outcomes.items())
     yield ["Requests", f"{number(totals.requests)} in {span(totals.duration_s)}: {outcomes}"]
     for share in REQUEST_SHARES:
-        if share is not STALLED_SHARE:  # that one is among the caveats
+        if share not in (STALLED_SHARE, FLAWED_SHARE):  # these have words of their own
             yield [share.label, percent(totals.shares[share.key])]
+    yield from flaw_rows(figures)
     yield ["Rate", f"{number(totals.sent_per_s)}/s sent, {number(totals.requests_per_s)}/s ok"]
     tokens = f"{number(totals.output_tokens)}, or {number(totals.output_tokens_per_s)}/s"
     if estimated := totals.requests_with_estimated_tokens:
@@ -242,38 +248,14 @@ def _kinds(by_kind: dict[str, KindFigures]) -> Table:
     return Table(header, [row(kind, figures.totals) for kind, figures in by_kind.items()])
 
 
-def _middle_and_tail(spread: Spread) -> str:
-    return f"p50 {ms(spread.p50)}, p95 {ms(spread.p95)}, from {number(spread.count)}" if spread.count else "no samples"
-
-
 def _typing(typing: Typing) -> Iterator[Block]:
     ready = f"{percent(typing.ready_at_enter)} ({number(typing.blits)} of {count(typing.enters, 'Enter')})"
     rows = [
         ["Ready at Enter", "unknown: a replay sends no blits" if typing.ready_at_enter is None else ready],
-        ["Enter to reply, when not ready", _middle_and_tail(typing.enter_to_reply_ms)],
+        ["Enter to reply, when not ready", middle_and_tail(typing.enter_to_reply_ms)],
         ["Unanswered or empty", number(typing.failed_enters)],
     ]
     yield from (Heading("At Enter"), Table(None, rows))
-
-
-def _agents(agents: Agents) -> Iterator[Block]:
-    yield Heading("Agents")
-    rows = [["Tasks", f"{number(agents.completed_tasks)} of {number(agents.tasks)} completed"]]
-    if agents.completed_tasks:
-        spent = agents.time_share
-        rows.append(["Whole task", _middle_and_tail(agents.task_ms)])
-        rows.append(
-            ["Time spent on", f"model {percent(spent.model)}, tool {percent(spent.tool)}, human {percent(spent.human)}"]
-        )
-    if agents.tool_calls:
-        rows.append([VALID_TOOL_CALLS.label, f"{percent(agents.valid_share)} of {number(agents.tool_calls)}"])
-        rows.append(["Visible to dispatchable", _middle_and_tail(agents.dispatch_lead_ms)])
-    else:
-        yield Text("The model made no tool call, so each task was one request. Is the server's tool parser on?", "warn")
-    if agents.scored_tasks:
-        scored = count(agents.scored_tasks, "task")
-        rows.append([EXPECTED_TOOL.label, f"{percent(agents.expected_tool_share)} of {scored}"])
-    yield Table(None, rows)
 
 
 def _replicas(replicas: Replicas) -> Iterator[Block]:

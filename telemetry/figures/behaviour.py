@@ -3,15 +3,15 @@
 from telemetry.figures.scope import Scope
 from telemetry.figures.totals import spread
 from telemetry.metrics import EXPECTED_TOOL, VALID_TOOL_CALLS
-from telemetry.records import EventCode
-from telemetry.results import Agents, Prompts, Replies, TimeShare, Typing, UnreadPosts
+from telemetry.records import CUT_BY_LIMIT, EventCode
+from telemetry.results import Agents, InvalidCalls, Prompts, Replies, TimeShare, Typing, UnreadPosts
 from telemetry.sql import FAILED, percentile, quote
 from telemetry.store.db import Db
 from telemetry.units import ratio
 
 # What vLLM and llama.cpp say of a prompt that does not fit.
 _OVER_CONTEXT = "regexp_matches(error, 'maximum context length|exceeds the available context size')"
-_MOST_CHUNKS_PER_TOKEN, _MOST_PATHS = 1.5, 10
+_MOST_CHUNKS_PER_TOKEN, _MOST_PATHS, _MOST_PROBLEMS = 1.5, 10, 10
 
 
 def typing(db: Db, scope: Scope) -> Typing | None:
@@ -34,7 +34,9 @@ def typing(db: Db, scope: Scope) -> Typing | None:
 def agents(db: Db, scope: Scope) -> Agents | None:
     tasks, calls = scope.table("tasks"), scope.table("tool_calls")
     task_count, expected, scored = db.values(f"SELECT count(*), {EXPECTED_TOOL.counts_sql} FROM {tasks}")
-    valid, call_count = db.values(f"SELECT {VALID_TOOL_CALLS.counts_sql} FROM {calls}")
+    valid, judged, call_count, cut = db.values(
+        f"SELECT {VALID_TOOL_CALLS.counts_sql}, count(*), count(*) FILTER (problem = ?) FROM {calls}", CUT_BY_LIMIT
+    )
     if not task_count and not call_count:
         return None
     completed, turns, total_ms, model_ms, tool_ms, human_ms = db.values(
@@ -48,10 +50,17 @@ def agents(db: Db, scope: Scope) -> Agents | None:
         task_ms=spread(db, "total_ms", f"{tasks} WHERE completed"),
         time_share=TimeShare(ratio(model_ms, total_ms), ratio(tool_ms, total_ms), ratio(human_ms, total_ms)),
         tool_calls=call_count,
-        valid_share=ratio(valid, call_count),
+        valid_share=ratio(valid, judged),
         scored_tasks=scored,
         expected_tool_share=ratio(expected, scored),
         dispatch_lead_ms=spread(db, "lead_ms", calls),
+        invalid_calls=db.structs(
+            InvalidCalls,
+            f"""SELECT tool, problem, count(*) AS calls FROM {calls} WHERE NOT valid AND problem NOT NULL
+                GROUP BY ALL ORDER BY calls DESC, tool, problem LIMIT {_MOST_PROBLEMS}""",
+        ),
+        calls_cut_by_limit=cut,
+        calls_with_unusable_schema=call_count - judged - cut,
     )
 
 

@@ -3,7 +3,7 @@
 from telemetry.figures.scope import Scope
 from telemetry.metrics import ERROR_SHARE
 from telemetry.results import Usage
-from telemetry.sql import CACHED_SHARE, percentile, quote
+from telemetry.sql import CACHED_SHARE, TIMED, percentile, quote
 from telemetry.store.db import Db
 from telemetry.store.labels import client_names
 
@@ -45,8 +45,8 @@ def _usage(db: Db, scope: Scope, name_sql: str) -> dict[str, Usage]:
                 sum(prompt_tokens) AS prompt_tokens, sum(output_tokens) AS output_tokens,
                 {CACHED_SHARE} AS cached_share, count(*) FILTER ({failed}) AS failed,
                 count(*) FILTER ({failed}) / nullif(count(*) FILTER ({ended}), 0) AS error_share,
-                {percentile("ttft_ms", 95)} FILTER (outcome = 'ok') AS ttft_p95_ms,
-                {percentile("latency_ms", 95)} FILTER (outcome = 'ok') AS latency_p95_ms
+                {percentile("ttft_ms", 95)} FILTER ({TIMED}) AS ttft_p95_ms,
+                {percentile("latency_ms", 95)} FILTER ({TIMED}) AS latency_p95_ms
             FROM {rows} LEFT JOIN listed USING (own_name)
             GROUP BY name ORDER BY name = {quote(OTHERS)}, requests DESC, name"""
     )

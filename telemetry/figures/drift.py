@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from telemetry.figures.scope import Scope
 from telemetry.results import Drift, Trend
-from telemetry.sql import START_US
+from telemetry.sql import START_US, TIMED
 from telemetry.store.db import Db
 
 DRIFT_SHARE = 0.2
@@ -21,7 +21,7 @@ class _Median(NamedTuple):
 
 
 def latency_drift(db: Db, scope: Scope) -> Drift | None:
-    timed = f"(SELECT {START_US} AS at_us, latency_ms FROM {scope.requests} WHERE outcome = 'ok' AND latency_ms >= 0)"
+    timed = f"(SELECT {START_US} AS at_us, latency_ms FROM {scope.requests} WHERE {TIMED} AND latency_ms >= 0)"
     first_us, last_us = db.values(f"SELECT min(at_us), max(at_us) FROM {timed}")
     if first_us is None:
         return None

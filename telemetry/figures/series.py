@@ -13,7 +13,18 @@ from telemetry.metrics import Timing
 from telemetry.records import ALERT_CODES, PROXY_ROLES, Event, EventCode
 from telemetry.results import HeatCell
 from telemetry.signals import Signal, SignalKind
-from telemetry.sql import ANSWERED_OR_FAILED, END_US, FAILED, STALLED, START_US, UNANSWERED, is_one_of, quote, second_of
+from telemetry.sql import (
+    ANSWERED_OR_FAILED,
+    END_US,
+    FAILED,
+    STALLED,
+    START_US,
+    TIMED,
+    UNANSWERED,
+    is_one_of,
+    quote,
+    second_of,
+)
 from telemetry.store.db import Db
 
 MOST_POINTS = 240
@@ -34,7 +45,7 @@ def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
     parts.append(f"SELECT min({START_US}), max({END_US}) FROM {scope.table('open_requests')} WHERE latency_ms NOT NULL")
     parts += [
         f"SELECT epoch_us(min(ts)), epoch_us(max(ts)) FROM {scope.table(t)}"
-        for t in ("samples", "gpu_samples", "gpu_processes", "fpga_samples", "events")
+        for t in ("samples", "gpu_samples", "gpu_processes", "fpga_samples", "events", "probes")
     ]
     parts.append(
         f"SELECT epoch_us(min(ts - to_seconds(window_s))), epoch_us(max(ts)) FROM {scope.table('fpga_rollups')}"
@@ -103,7 +114,7 @@ class Series:
         return self.lines(
             f"""SELECT second, unnest(['p50', 'p95', 'p99']) AS name, unnest(q) AS value FROM (
                 SELECT {window} AS second, quantile_disc({timing.sql}, [0.50, 0.95, 0.99]) AS q
-                FROM {self.scope.requests} WHERE outcome = 'ok' GROUP BY ALL)""",
+                FROM {self.scope.requests} WHERE {TIMED} GROUP BY ALL)""",
             held_s=self.window_s,
         )
 
@@ -114,7 +125,7 @@ class Series:
     def latency_cells(self) -> list[HeatCell]:
         """Of ok requests, and of those that were waited for in vain. A quick refusal has no latency to speak of."""
         in_vain, step_s = f"outcome = 'timeout' OR http_status = 504 OR {UNANSWERED} OR {STALLED}", self.heat_step_s
-        rows = f"(FROM {self.scope.requests} WHERE latency_ms NOT NULL AND (outcome = 'ok' OR {in_vain}))"
+        rows = f"(FROM {self.scope.requests} WHERE latency_ms NOT NULL AND ({TIMED} OR {in_vain}))"
         least_ms, most_ms = self.db.values(f"SELECT min(latency_ms), max(latency_ms) FROM {rows}")
         if least_ms is None:
             return []

@@ -11,10 +11,10 @@ from telemetry.figures.readings import readings_in
 from telemetry.figures.replicas import replica_figures
 from telemetry.figures.scope import Scope
 from telemetry.figures.totals import duration_s
-from telemetry.metrics import CACHED, GOODPUT_SHARE, OUTPUT_RATE, VALID_TOOL_CALLS, Share, Timing
+from telemetry.metrics import CACHED, EXPECTED_TOOL, GOODPUT_SHARE, OUTPUT_RATE, Share, Timing
 from telemetry.results import Goodput, SloCounts
 from telemetry.slo import Slo
-from telemetry.sql import ANSWERED_OR_FAILED, CACHED_SHARE, CUT_OFF, FAILED, STALLED, percentile
+from telemetry.sql import ANSWERED_OR_FAILED, CACHED_SHARE, CUT_OFF, FAILED, STALLED, TIMED, percentile
 from telemetry.store.db import Db
 from telemetry.units import ratio
 
@@ -38,10 +38,11 @@ def count_for_whole(db: Db, scope: Scope, slo: Slo, slos: Sequence[Slo]) -> SloC
             count(*) FILTER ({STALLED}) FROM {part.requests}"""
     )
     samples, unmeasured, value = ended, 0, None
-    if slo.metric is VALID_TOOL_CALLS:
-        calls = f"{scope.table('tool_calls')} SEMI JOIN {part.requests} USING (request_id)"
-        valid, samples = db.values(f"SELECT {VALID_TOOL_CALLS.counts_sql} FROM {calls}")
-        value = ratio(valid, samples)
+    if isinstance(share := slo.metric, Share):
+        key = "session_id" if share is EXPECTED_TOOL else "request_id"
+        rows = f"{scope.table(share.table)} SEMI JOIN {part.requests} USING ({key})"
+        good_ones, samples = db.values(f"SELECT {share.counts_sql} FROM {rows}")
+        value = ratio(good_ones, samples)
     elif not requests and slo.is_in_counters:
         return SloCounts.of_the_whole(_by_replicas(db, scope, slo), 0, 0)
     elif slo.metric in (OUTPUT_RATE, CACHED):
@@ -74,7 +75,7 @@ def _by_replicas(db: Db, scope: Scope, slo: Slo) -> float | None:
 
 def _count_timing(db: Db, requests: str, slo: Slo, timing: Timing) -> SloCounts:
     overdue = f"{CUT_OFF} AND NOT ({slo.allows_sql(timing.felt_sql(unfinished=True))})"
-    felt = f"CASE WHEN outcome = 'ok' THEN {timing.felt_sql()} WHEN {FAILED} OR {overdue} THEN {_INFINITE} END"
+    felt = f"CASE WHEN {TIMED} THEN {timing.felt_sql()} WHEN {FAILED} OR {overdue} THEN {_INFINITE} END"
     # A time from the send grows while a request hangs. A time within the stream may show nothing of it.
     if_stalled_failed = "felt" if timing.counts_from_send else f"coalesce(felt, if({STALLED}, {_INFINITE}, NULL))"
     return db.struct(
@@ -98,8 +99,8 @@ def _count_share(db: Db, requests: str, share: Share) -> SloCounts:
 
 
 def goodput(db: Db, scope: Scope, slos: Sequence[Slo], length_s: float | None) -> Goodput:
-    """Requests that were ok and, each by itself, within every timing limit."""
-    conditions = ["outcome = 'ok'"]
+    """Requests that were ok, were the work asked for, and were each within every timing limit."""
+    conditions = [TIMED]
     for slo in slos:
         if isinstance(timing := slo.metric, Timing):
             one_chunk = "" if timing.counts_from_send else f"{timing.felt_sql()} IS NULL OR "

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from telemetry.figures import behaviour, overlap, totals, visitors, windows
+from telemetry.figures import behaviour, flaws, overlap, totals, visitors, windows
 from telemetry.figures.clients import usage_by_client, usage_by_model
 from telemetry.figures.drift import latency_drift
 from telemetry.figures.fpga_server import server_totals
@@ -31,6 +31,7 @@ def summarize(db: Db, scope: Scope, by_kind: bool = True, with_peaks: bool = Tru
     whole, kinds = measure(scope), totals.kinds(db, scope) if by_kind else []
     parts = {kind: whole if len(kinds) == 1 else measure(replace(scope, kind=kind)) for kind in kinds}
     replicas, gpus = replica_figures(db, scope, whole.totals.duration_s), gpu_figures(db, scope)
+    checked_replies, flaw_counts = flaws.flaw_counts(db, scope)
     return Figures(
         totals=whole.totals,
         peaks=whole.peaks,
@@ -45,6 +46,11 @@ def summarize(db: Db, scope: Scope, by_kind: bool = True, with_peaks: bool = Tru
         agents=behaviour.agents(db, scope),
         prompts=behaviour.prompts(db, scope),
         replies=behaviour.replies(db, scope),
+        checked_replies=checked_replies,
+        flaws=flaw_counts,
+        cut_prompts=flaws.cut_prompts(db, scope),
+        other_names=flaws.other_names(db, scope),
+        canaries=flaws.canaries(db, scope),
         unread_posts=behaviour.unread_posts(db, scope),
         replicas=replicas,
         gpus=gpus,

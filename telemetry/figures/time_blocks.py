@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from telemetry.figures.scope import Scope
 from telemetry.metrics import OUTPUT_RATE, PREFILL_SPEED, SHARES, TIMINGS
-from telemetry.sql import START_US
+from telemetry.sql import START_US, TIMED
 from telemetry.store.db import Db
 from telemetry.store.schema import TIME_COLUMNS
 from telemetry.units import Quotient
@@ -60,7 +60,7 @@ def cut_into_blocks(db: Db, scope: Scope, tokens_per_s: float | None) -> TimeBlo
 
     for timing in (timing for timing in (*TIMINGS, PREFILL_SPEED) if timing.compared_percents):
         values = f"""(SELECT {block_of("requests")} AS block, {timing.sql} AS value FROM {scope.requests}
-            WHERE outcome = 'ok' AND value IS NOT NULL)"""
+            WHERE {TIMED} AND value IS NOT NULL)"""
         if histograms := _histograms(db, values):
             found.timings[timing.key] = histograms
     return found

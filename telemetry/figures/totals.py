@@ -9,7 +9,7 @@ from telemetry.figures.scope import Scope
 from telemetry.metrics import REQUEST_SHARES, TIMINGS
 from telemetry.records import FAILURES, Outcome, Request
 from telemetry.results import ErrorCount, OutcomeCounts, Spread, Totals
-from telemetry.sql import CACHED_SHARE, FAILED, LAST_SEEN_US, STALLED, START_US, UNANSWERED
+from telemetry.sql import CACHED_SHARE, FAILED, LAST_SEEN_US, OTHER_WORK, STALLED, START_US, TIMED, UNANSWERED
 from telemetry.store.db import Db
 from telemetry.units import ratio, utc
 
@@ -56,7 +56,7 @@ def totals(db: Db, scope: Scope) -> Totals:
     sums, period = _sums(db, scope), period_of(db, scope) if requests else None
     length_s, sending_s = (period.length_s, period.sending_s) if period else (None, None)
     counts = db.values(f"SELECT {', '.join(f'({share.counts_sql})' for share in REQUEST_SHARES)} FROM {scope.requests}")
-    timings = spreads(db, [timing.sql for timing in TIMINGS], f"{scope.requests} WHERE outcome = 'ok'")
+    timings = spreads(db, [timing.sql for timing in TIMINGS], f"{scope.requests} WHERE {TIMED}")
     return Totals(
         start=None if sums.first_sent_us is None else utc(sums.first_sent_us / 1e6),
         end=None if sums.last_seen_us is None else utc(sums.last_seen_us / 1e6),
@@ -93,7 +93,8 @@ def output_tokens_per_s(db: Db, scope: Scope) -> float | None:
 
 
 def outcome_counts(db: Db, scope: Scope) -> OutcomeCounts:
-    counts = ", ".join(f"count(*) FILTER ({condition})" for condition in ("outcome = 'ok'", FAILED, STALLED))
+    conditions = ("outcome = 'ok'", FAILED, STALLED, OTHER_WORK)
+    counts = ", ".join(f"count(*) FILTER ({condition})" for condition in conditions)
     return OutcomeCounts(*db.values(f"SELECT count(*), {counts} FROM {scope.requests}"))
 
 

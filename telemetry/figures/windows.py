@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from telemetry.figures.period import Period, period_of
 from telemetry.figures.scope import Scope
 from telemetry.results import ErrorWindow, LatencyWindow
-from telemetry.sql import FAILED, percentile, second_of
+from telemetry.sql import FAILED, TIMED, percentile, second_of
 from telemetry.store.db import Db
 from telemetry.units import ratio, utc
 
 WINDOW_S = 30
 ENOUGH_FOR_P95 = 20
 _TRIED_PER_PASS = 4
-_TIMED = "outcome = 'ok' AND latency_ms IS NOT NULL"
+_TIMED = f"{TIMED} AND latency_ms IS NOT NULL"
 
 
 @dataclass

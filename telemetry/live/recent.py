@@ -45,6 +45,7 @@ class RecentRows:
         self._waiting.append(msgspec.structs.replace(batch, opened=[], progress=[], ongoing=None))
         self._waiting_requests += len(batch.requests)
         amiss_s = [told_until_s(request) for request in batch.requests if _is_amiss(request)]
+        amiss_s += [probe.ts for probe in batch.probes if probe.is_alarming]
         self._amiss_s = max([self._amiss_s, *amiss_s, *(s.ts for s in batch.samples if s.healthy is False)])
         while max(self._waiting_requests, len(self._waiting)) > _MOST_WAITING and len(self._waiting) > 1:
             dropped = self._waiting.popleft()

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from telemetry.metrics import CACHED, GOODPUT_SHARE, OUTPUT_RATE, VALID_TOOL_CALLS, Share, Timing
-from telemetry.records import CUT_OFF_REASONS, FAILURES, Cancellation, Outcome, Request, ToolCall
+from telemetry.metrics import CACHED, EXPECTED_TOOL, GOODPUT_SHARE, OUTPUT_RATE, VALID_TOOL_CALLS, Share, Timing
+from telemetry.records import CUT_OFF_REASONS, FAILURES, Cancellation, Outcome, Request, Task, ToolCall
 from telemetry.results import SloCounts
 from telemetry.slo import Slo
 from telemetry.units import ratio
@@ -60,7 +60,7 @@ class SloTally:
         elif isinstance(metric, Share):
             if (is_in_part := metric.of_request(request)) is not None:
                 sums.update({_Sum.PART: is_in_part, _Sum.WHOLE: 1})
-            if is_stalled and metric is not VALID_TOOL_CALLS:
+            if is_stalled and self.slo.is_of_each_request:
                 self._count_overdue(request)
         elif metric is OUTPUT_RATE:
             sums.update({_Sum.PART: request.output_tokens or 0, _Sum.WHOLE: 1})
@@ -70,14 +70,19 @@ class SloTally:
             if request.cached_tokens is not None:
                 sums.update({_Sum.PART: request.cached_tokens, _Sum.WHOLE: request.prompt_tokens or 0})
         elif is_ok:
-            is_good = self._is_good(request)
+            is_good = request.is_timed and self._is_good(request)
             sums.update({_Sum.PART: bool(is_good), _Sum.LACKING: is_good is None})
 
     def count_call(self, call: ToolCall, request: Request | None) -> None:
-        if self.slo.metric is VALID_TOOL_CALLS and (
-            self.slo.is_about(request) if request else not self.slo.is_narrowed
-        ):
+        is_about = self.slo.is_about(request) if request else not self.slo.is_narrowed
+        if self.slo.metric is VALID_TOOL_CALLS and is_about and call.valid is not None:
             self._sums.update({_Sum.PART: call.valid, _Sum.WHOLE: 1})
+
+    def count_task(self, task: Task) -> None:
+        """A task does not say which model it was for, so such an SLO waits for the report."""
+        is_about = self.slo.kind in (None, task.kind) and not self.slo.model
+        if self.slo.metric is EXPECTED_TOOL and is_about and task.picked_expected is not None:
+            self._sums.update({_Sum.PART: task.picked_expected, _Sum.WHOLE: 1})
 
     def add(self, other: "SloTally") -> None:
         self._sums.update(other._sums)
@@ -89,7 +94,7 @@ class SloTally:
         part, whole, lacking, ended = (sums[name] for name in (_Sum.PART, _Sum.WHOLE, _Sum.LACKING, _Sum.ENDED))
         if isinstance(metric, Timing):
             return self._timing_counts()
-        if metric is VALID_TOOL_CALLS:
+        if metric in (VALID_TOOL_CALLS, EXPECTED_TOOL):
             return SloCounts.of_the_whole(ratio(part, whole), whole, 0)
         if isinstance(metric, Share):
             return SloCounts.of_a_share(part, whole, sums[_Sum.STALLED], self._oldest_open_ms)
@@ -110,7 +115,7 @@ class SloTally:
         if request.outcome in FAILURES:
             self._felt_ms[math.inf] += 1
         elif request.outcome == Outcome.OK:
-            if (felt_ms := timing.felt_ms(request)) is None:
+            if not request.is_timed or (felt_ms := timing.felt_ms(request)) is None:
                 is_short = request.output_tokens is not None and request.output_tokens <= 1
                 sums.update({_Sum.LACKING: 1, _Sum.SHORT: is_short})
             else:  # rounding must not carry a time across the limit

@@ -10,7 +10,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 from aiohttp import web
@@ -23,6 +23,7 @@ from telemetry.units import Timeline
 from telemetry.wire.fpga import StatsFilter
 from telemetry.wire.reply import Reply
 
+ReadRequest = Callable[[], dict[str, Any] | None]  # fills in what a request asked for, and gives its body's fields
 FLUSH_S = 0.25
 _ONGOING_AFTER_S, _ONGOING_EVERY_S, _MOST_ONGOING = 2.0, 1.0, 500  # the oldest
 MAX_UNWRITTEN_BYTES = 32 << 20
@@ -59,16 +60,17 @@ class RecordBuffer:
         warn: Callable[[str], None],
         losses: Trouble,
         keep_addresses: bool = False,
+        checks_replies: bool = True,
     ) -> None:
         self._warn, self._losses, self._warned_paths = warn, losses, set[str]()
-        self.batch, self.keep_text = Batch(), keep_text
+        self.batch, self.keep_text, self.checks_replies = Batch(), keep_text, checks_replies
         self.sweeps: set[Callable[[float], None]] = set()
         self.simulated = False
         self.stats_filter = StatsFilter()
         self._run_id, self.pseudonyms, self._keep_addresses = run_id, pseudonyms, keep_addresses
         self._timeline, self._numbers = Timeline(), itertools.count(1)
         self._unannounced: dict[str, Request] = {}
-        self._followed: dict[str, tuple[Reply, Callable[[], None]]] = {}
+        self._followed: dict[str, tuple[Reply, ReadRequest]] = {}
         self._told_ongoing_s, self._had_ongoing = 0.0, False
         self._unwritten: deque[tuple[bytes, int]] = deque()
         self._unwritten_bytes = self._dropped = 0
@@ -92,15 +94,13 @@ class RecordBuffer:
         self._unannounced[record.request_id] = record
         return record
 
-    def follow(self, reply: Reply, read_request: Callable[[], None] = lambda: None) -> None:
-        """If it stays open, it is told as `ongoing`. `read_request` fills in what it asked for."""
+    def follow(self, reply: Reply, read_request: ReadRequest = lambda: None) -> None:
+        """If it stays open, it is told as `ongoing`."""
         self._followed[reply.record.request_id] = reply, read_request
 
-    def complete_request(self, reply: Reply) -> bool:
-        """Fills in what it asked for. False if its row is finished already."""
-        if followed := self._followed.get(reply.record.request_id):
-            followed[1]()
-        return bool(followed)
+    def reader_of(self, reply: Reply) -> ReadRequest | None:
+        """None if its row is finished already."""
+        return followed[1] if (followed := self._followed.get(reply.record.request_id)) else None
 
     def finished(self, reply: Reply) -> None:
         self._followed.pop(reply.record.request_id, None)

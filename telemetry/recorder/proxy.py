@@ -7,6 +7,7 @@ import ssl
 import zlib
 from collections.abc import AsyncIterator
 from time import monotonic
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -23,8 +24,11 @@ from telemetry.records import HUNG_UNTIL_CUT, Cancellation, GeneratorFault, Outc
 from telemetry.service.spells import Limits
 from telemetry.serving import HEAD_LIMITS, SIMULATED_HEADER
 from telemetry.wire.api import Api
-from telemetry.wire.apis import DEFAULT_API, api_at, api_ending
+from telemetry.wire.apis import DEFAULT_API, api_at, api_ending, api_named
+from telemetry.wire.flaws import ReplyChecker
+from telemetry.wire.flaws.other_model import FALLBACK_HEADER
 from telemetry.wire.http_reply import MAX_KEPT_CHARS, MAX_REPLY_BYTES, UNREADABLE, HttpReply
+from telemetry.wire.tool_calls import audited_calls
 from telemetry.wire.upstreams import BACKEND_HEADERS, backend_of
 
 _ONE_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
@@ -69,7 +73,7 @@ class Recorder:
         parts = urlsplit(target)
         self._origin = f"{parts.scheme.replace('ws', 'http')}://{parts.netloc}"
         self._tls, self._buffer, self._drain = tls, buffer, drain
-        self._requests = RequestReader(secrets.token_hex(16), buffer)
+        self._requests, self._checker = RequestReader(secrets.token_hex(16), buffer), ReplyChecker()
         self.app = web.Application()
         self.app.router.add_route("*", "/{path:.*}", self._handle)
         self.app.on_response_prepare.append(self._close_if_draining)
@@ -105,7 +109,8 @@ class Recorder:
         body = (kept or None) if request.content.at_eof() else _passing(kept, request.content)
         if api:
             record = self._buffer.open(api.name, sent_s := monotonic(), self._buffer.visitor_of(request))
-            record.api, reply = api.name, api.reply(record, sent_s, self._buffer.keep_text)
+            keep_text = self._buffer.keep_text or self._buffer.checks_replies
+            record.api, reply = api.name, api.reply(record, sent_s, keep_text)
             self._requests.identify(request, record)
             # The body is read at the end, or once the request has been open a while, so that no reply waits for it.
             read_request = functools.cache(lambda: self._requests.read(api, request, kept, record))
@@ -135,7 +140,7 @@ class Recorder:
         coding = answer.headers.get("Content-Encoding", "identity").lower()
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if coding in ("gzip", "deflate") else None
         if reply:
-            reply.record.http_status = answer.status
+            reply.record.http_status, reply.fallbacks = answer.status, answer.headers.get(FALLBACK_HEADER)
             reply.record.backend = backend_of(as_text(next(filter(None, map(answer.headers.get, BACKEND_HEADERS)), "")))
         try:
             await response.prepare(request)
@@ -167,9 +172,9 @@ class Recorder:
         return response
 
     def _settle(self, request: web.Request, reply: HttpReply, body: bytes) -> None:
-        if not self._buffer.complete_request(reply):
+        if not (read_request := self._buffer.reader_of(reply)):
             return
-        record, now_s = reply.record, monotonic()
+        record, now_s, fields = reply.record, monotonic(), read_request()
         reply.check_limit()
         if record.latency_ms is None:  # the visitor left first, or we cut it
             if reply.done_s or record.finish_reason or reply.error or record.http_status not in (None, 200):
@@ -180,6 +185,8 @@ class Recorder:
                 reply.close(now_s, Outcome.TIMEOUT, HUNG_UNTIL_CUT)
             else:
                 reply.close(now_s, Outcome.TRUNCATED, GeneratorFault.CUT_BY_RECORDER)
+        if fields is not None:  # without the prompt, a sound reply could not be told from a flawed one
+            self._judge(reply, fields, len(body))
         if self._buffer.keep_text:
             record.prompt, record.reply = body[:MAX_KEPT_CHARS].decode(errors="replace"), "".join(reply.text or ())
         elif record.outcome in (
@@ -189,3 +196,11 @@ class Recorder:
             too_long = ": maximum context length" if "context" in (record.error or "") else ""
             record.error = f"HTTP {record.http_status} with an error{too_long}"
         self._buffer.finished(reply)
+
+    def _judge(self, reply: HttpReply, fields: dict[str, Any], request_bytes: int) -> None:
+        buffer = self._buffer
+        if buffer.checks_replies:
+            self._checker.check(reply, api_named(reply.record.kind), fields, request_bytes)
+        if reply.calls and reply.record.outcome == Outcome.OK:
+            tools = fields.get("tools")
+            buffer.batch.tool_calls += audited_calls(reply, tools, buffer.unix_s(0), buffer.keep_text, is_ours=False)

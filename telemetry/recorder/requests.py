@@ -34,13 +34,13 @@ class RequestReader:
         own_id = next(filter(None, map(headers.get, _ID_HEADERS)), "")
         record.client_request_id = as_text(own_id)[:_MOST_ID_CHARS] or None
 
-    def read(self, api: Api, request: web.Request, body: bytes, record: Request) -> None:
-        """A body that is not JSON, such as a compressed one, leaves these unknown."""
+    def read(self, api: Api, request: web.Request, body: bytes, record: Request) -> dict[str, Any] | None:
+        """Returns the body's fields. One that is not JSON, such as a compressed one, leaves all of this unknown."""
         try:
             fields = _decode(body)
             prompt, earlier = prompt_bytes(fields, api.prompt_fields), earlier_prompt_bytes(fields, api.prompt_fields)
         except (ValueError, RecursionError):
-            return
+            return None
         self.identify(request, record, fields.get("user"))
         model, limits = fields.get("model"), (fields.get(name) for name in api.limit_fields)
         record.model = model[:_MOST_MODEL_CHARS] if isinstance(model, str) else None
@@ -52,6 +52,7 @@ class RequestReader:
         record.session_id = self._sessions[_digest(prompt, record)] = session or record.request_id
         if len(self._sessions) > _REMEMBERED_PROMPTS:
             self._sessions.popitem(last=False)
+        return fields
 
 
 def _digest(prompt: bytes, record: Request) -> bytes:

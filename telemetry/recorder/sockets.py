@@ -15,6 +15,7 @@ from telemetry.recorder.buffer import RecordBuffer
 from telemetry.recorder.drain import Drain
 from telemetry.recorder.slow_readers import has_stopped_reading, make_room_for_a_slow_reader
 from telemetry.records import REFUSED_SOCKET, Blit, Cancellation, Connection, GeneratorFault, Outcome
+from telemetry.wire.flaws import check_completion
 from telemetry.wire.fpga import MAX_FRAME_BYTES, FpgaExchange, Job, parse_frame, stats_sample
 from telemetry.wire.reply import Reply
 
@@ -74,6 +75,8 @@ class Conversation:
 
     def _finished(self, job: Job) -> None:
         self._last_answered = job.echo if job.completion else self._last_answered
+        if self._buffer.checks_replies:
+            check_completion(job.record, job.echo, job.completion)
         job.record.reply = job.completion if self._buffer.keep_text else None
         self._buffer.finished(job)
 

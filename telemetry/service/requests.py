@@ -49,6 +49,7 @@ class Cells:
     failed: Floats
     rejected: Floats  # those of the failed that got a 4xx
     unconnected: Floats  # and those that found nothing listening, by our own socket or by the proxy's word
+    flawed: Floats  # and those that were answered with nonsense
     from_s: Floats  # while any of its requests was open
     until_s: Floats
     first_served_s: Floats  # when they were sent
@@ -96,6 +97,7 @@ class Requests:
                         count(ok_s) AS served, count(failed_s) AS failed,
                         count(failed_s) FILTER (http_status BETWEEN 400 AND 498) AS rejected,
                         count(failed_s) FILTER ({_FOUND_NOBODY}) AS unconnected,
+                        count(failed_s) FILTER (outcome = 'flawed') AS flawed,
                         min(sent_s) AS from_s, max(end_s) AS until_s, min(ok_s) AS first_served_s,
                         max(ok_s) AS last_served_s, min(ended_s) AS first_ended_s, max(ended_s) AS last_ended_s,
                         min(failed_s) AS first_failed_s, max(failed_s) AS last_failed_s,
@@ -162,7 +164,7 @@ class Requests:
             "second": "second",
             "sent_s": _SENT_S,
             "first_s": f"{_SENT_S} + (ttft_ms - coalesce(doubt_ms, 0)) / 1000",
-            "last_output_s": f"{_SENT_S} + if(outcome = 'ok', latency_ms, {_LAST_OUTPUT_MS}) / 1000",
+            "last_output_s": f"{_SENT_S} + if(outcome IN ('ok', 'flawed'), latency_ms, {_LAST_OUTPUT_MS}) / 1000",
             "end_s": _END_S,
             "pause_s": "(max_gap_ms - coalesce(gap_doubt_ms, 0)) / 1000",
             "prompt_size": """coalesce(prompt_tokens - coalesce(cached_tokens, 0), asked_prompt_tokens,

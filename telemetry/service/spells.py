@@ -34,6 +34,7 @@ class Sign(StrEnum):
     COUNTERS = auto()
     SERVER_LOG = auto()
     PROXY_LOG = auto()
+    CANARY = auto()
 
 
 class Lane(Struct, frozen=True):
@@ -80,8 +81,9 @@ class Spell(Struct, kw_only=True):
     sign: Sign = Sign.REQUESTS
     is_over: bool = True  # service was seen again
     failed: int = 0
+    is_flawed: bool = False  # most of its failures are replies that came, and were nonsense
     held: int = 0  # requests that waited through it, and did not fail
-    counted: int = 0  # by the server or the proxy: jobs, running requests, refusals or health checks
+    counted: int = 0  # by the server or the proxy: jobs, running requests, refusals, health checks or probes
     served: int = 0  # among the requests that were sent during it
     recurs_at_s: float = 0  # when the next began, if it is one of a train of pauses
     doubt_s: tuple[float, float] = (0, 0)  # how much shorter, and how much longer, it may really have been

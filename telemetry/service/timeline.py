@@ -18,6 +18,7 @@ from telemetry.figures.readings import readings_in
 from telemetry.figures.scope import Scope
 from telemetry.scan import Floats, Mask, threshold_for
 from telemetry.service import agreement, servers
+from telemetry.service.canaries import failed_canaries
 from telemetry.service.failures import Seconds, down_spells, usual_share
 from telemetry.service.requests import Cells, Requests
 from telemetry.service.spells import FEWEST_FAILURES, WHOLE, HeldUp, Lane, Limits, Present, Sign, Spell, State
@@ -75,7 +76,7 @@ class Timeline:
 
     def present(self, now_s: float) -> Present:
         def lasts(spell: Spell) -> bool:
-            if spell.state is State.FAILING:
+            if spell.state is State.FAILING and spell.is_over:
                 return now_s - spell.end_s < _STILL_FAILING_S
             # One model that nobody asks for any more must not hang over the others for good.
             return not spell.is_over and (spell.lane.service == WHOLE or now_s - spell.end_s < _FORGOTTEN_AFTER_S)
@@ -128,6 +129,9 @@ class _Builder:
         for spell in spells:
             self._claim_stragglers(spell, unclaimed)
         suspected = [s for s in (*suspected, *briefly, *self._refused_lately()) if not agreement.is_within(s, spells)]
+        for spell in (*spells, *suspected):
+            spell.is_flawed = self._is_flawed(spell)
+        spells += failed_canaries(self._db, self._scope)
         return Timeline(
             spells=sorted(spells, key=lambda spell: (spell.start_s, str(spell.lane))),
             suspected=suspected,
@@ -147,6 +151,11 @@ class _Builder:
 
     def _part(self, during: slice) -> Cells:
         return Cells(**{name: values[during] for name, values in vars(self._cells).items()})
+
+    def _is_flawed(self, spell: Spell) -> bool:
+        cells = self._part(self._during(spell.start_s, spell.end_s))
+        is_own = self._requests.on(spell.lane, cells)
+        return bool(spell.state is not State.SILENT and 2 * cells.flawed[is_own].sum() > cells.failed[is_own].sum())
 
     def _down(self) -> Iterator[Spell]:
         for lane in (lane for lane in self._requests.lanes if lane.replica is None):

@@ -106,7 +106,8 @@ def _load(db: Db, path: Path, store: Path, folder: Path) -> tuple[_Manifest, int
 
 def _load_tables(db: Db, archive: zipfile.ZipFile, folder: Path, run_ids: Sequence[str]) -> int:
     own, added = is_one_of("run_id", run_ids), 0
-    for table in (*_TABLES, _NAMES):
+    tables = {name for (name,) in db.tuples("SHOW TABLES")}  # an earlier version has fewer
+    for table in (table for table in (*_TABLES, _NAMES) if table in tables):
         part = folder / f"{table}.parquet"
         with archive.open(part.name) as source, part.open("wb") as sink:
             shutil.copyfileobj(source, sink)

@@ -30,7 +30,7 @@ CHUNK_BYTES = 1 << 20  # bounds the loader's memory, however long the run
 _ENDED_CHUNKS = 4  # larger steps are cheaper, and can hold up no traffic once the run is over
 _APPENDED = (
     "requests", "ticks", "blits", "tool_calls", "tasks", "events", "samples", "gpu_samples", "gpu_processes",
-    "fpga_samples", "results",
+    "fpga_samples", "results", "probes",
 )  # fmt: skip
 
 

@@ -149,8 +149,25 @@ DELETE FROM events WHERE code = 'other_request';
 # The tables stay as they are, and the file is written anew. DuckDB leaves what was deleted in its free blocks.
 _VERSION_9 = ""
 
+# What replies said.
+_VERSION_10 = "".join(
+    f"ALTER TABLE {table} ADD COLUMN {column};"
+    for table in ("requests", "open_requests", "other_requests")
+    for column in ("checked BOOLEAN", "flaw VARCHAR", "answered_by VARCHAR")
+) + (
+    """
+ALTER TABLE tool_calls ADD COLUMN arguments VARCHAR;
+CREATE TABLE probes (
+    run_id VARCHAR, ts TIMESTAMPTZ, request_id VARCHAR, skill VARCHAR, question VARCHAR, outcome VARCHAR,
+    latency_ms DOUBLE, replica VARCHAR, model VARCHAR, is_canary BOOLEAN DEFAULT false,
+    is_loaded BOOLEAN DEFAULT false, is_warm BOOLEAN DEFAULT false, is_right BOOLEAN, flaw VARCHAR,
+    is_alarming BOOLEAN DEFAULT false, expected VARCHAR, reply VARCHAR);
+"""
+)
+
 MIGRATIONS = [
     _VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5, _VERSION_6, _VERSION_7, _VERSION_8, _VERSION_9,
+    _VERSION_10,
 ]  # fmt: skip
 
 # The column that places each table's rows on the timeline.
@@ -159,7 +176,7 @@ TIME_COLUMNS = {
     "open_requests": "sent_at",
     "other_requests": "sent_at",
     "connections": "opened_at",
-    **dict.fromkeys(("ticks", "blits", "tool_calls", "tasks", "events"), "ts"),
+    **dict.fromkeys(("ticks", "blits", "tool_calls", "tasks", "probes", "events"), "ts"),
     **dict.fromkeys(("samples", "gpu_samples", "gpu_processes", "fpga_samples", "fpga_rollups"), "ts"),
 }
 # Each has a `run_id`.

@@ -10,7 +10,7 @@ import itertools
 import json
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, TypeVar
 
@@ -58,12 +58,18 @@ class HttpReply(Reply, abc.ABC):
     __slots__ = (
         "_blank_s", "_blanks", "_counted_chunks", "_events", "_finish_s", "_first_bytes", "_first_chunks",
         "_has_running_count", "_kept_chars", "_plain", "_size", "_streaming", "_text_bytes", "calls", "done_s", "error",
-        "overflow", "reasoning_tokens", "retry_after", "shows_reasoning", "text",
+        "fallbacks", "has_split_characters", "named_model", "overflow", "reasoning", "reasoning_tokens", "retry_after",
+        "shows_reasoning", "text", "vectors",
     )  # fmt: skip
 
     def __init__(self, record: Request, sent_s: float, keep_text: bool = False) -> None:
         super().__init__(record, sent_s)
         self.text: list[str] | None = [] if keep_text else None
+        self.reasoning: list[str] = []  # kept if the text is
+        self.vectors: Sequence[msgspec.Raw] = ()
+        self.named_model: object = None
+        self.fallbacks: str | None = None  # a gateway's header
+        self.has_split_characters = False
         self.calls: dict[int | str, StreamedCall] = {}
         self.done_s: float | None = None  # when the stream said that it was over
         self.overflow: str | None = None  # a limit was passed: stop reading
@@ -83,7 +89,7 @@ class HttpReply(Reply, abc.ABC):
         """Decode one event's data, or a whole reply that was not streamed. It must not raise.
 
         Call `take_output`, `keep_text`, `add_to_call`, `count_tokens` and `finish` for what it holds, and set
-        `done_s` or `error` when it gives those. Finish reasons take the names that they have in OpenAI's chat.
+        `done_s`, `error` or `named_model` when it gives those. Finish reasons take their names from OpenAI's chat.
         """
 
     def decoded(self, decode: Callable[[bytes], T], data: bytes, at_s: float) -> T | None:
@@ -98,6 +104,7 @@ class HttpReply(Reply, abc.ABC):
             self.done_s = self.done_s or at_s
         elif data.strip():
             try:  # a token may end inside a character, which is bad UTF-8 but no failure
+                self.has_split_characters = True
                 text = json.dumps(json.loads(data.decode(errors="replace")), ensure_ascii=False)
                 return decode(text.encode(errors="replace"))
             except (ValueError, RecursionError):
@@ -262,7 +269,7 @@ class HttpReply(Reply, abc.ABC):
     def forget_output(self) -> None:
         """What came so far was not the model's."""
         self.chunks = self.tokens = self._text_bytes = self._blanks = 0
-        self.max_gap_s, self.shows_reasoning = 0.0, False
+        self.max_gap_s, self.shows_reasoning, self.reasoning = 0.0, False, []
 
     def finish(self, reason: str, at_s: float) -> None:
         self.record.finish_reason, self._finish_s = reason[:_MAX_FINISH_CHARS], at_s
@@ -273,6 +280,10 @@ class HttpReply(Reply, abc.ABC):
     def keep_text(self, piece: str) -> None:
         if piece and self.text is not None and self._may_keep(piece):
             self.text.append(piece)
+
+    def keep_reasoning(self, piece: str) -> None:
+        if piece and self.text is not None and self._may_keep(piece):
+            self.reasoning.append(piece)
 
     def add_to_call(
         self, index: int | str, call_id: str | None, name: str | None, piece: str | None, at_s: float

@@ -16,6 +16,7 @@ from tidegauge.cli.options import (
     Lasting,
     Name,
     Nodes,
+    NoReplyChecks,
     Port,
     ReplicaKeyEnv,
     Replicas,
@@ -87,6 +88,7 @@ def record(
     replica_key_env: ReplicaKeyEnv = None,
     grace: Annotated[str, flag("How long a reply that is open at the stop may go on.", "TIME")] = "60s",
     keep_text: KeepText = False,
+    no_reply_checks: NoReplyChecks = False,
     keep_addresses: KeepAddresses = False,
     store: Store = STORE,
     as_json: Json = False,
@@ -98,6 +100,7 @@ def record(
     load = Load(
         "", target, replica=replica or [], node=node or [], gpu=gpu or [], slo=slo or [], duration=duration,
         name=name, tag=tag or [], ca_cert=ca_cert, replica_key_env=replica_key_env, keep_text=keep_text,
+        no_reply_checks=no_reply_checks,
     )  # fmt: skip
     options = observing.ObserverOptions(RunSource.RECORD, load, store, slo_window, webhook_env, keep_raw)
     _observe(lambda: recording.record(options, host, port, keep_addresses, grace), options, as_json)

@@ -72,7 +72,8 @@ _LOAD_HELP = {
     "api_key_env": ("The variable that holds the key (TIDEGAUGE_API_KEY).", "NAME"),
     "backend_header": ("The response header that names the replica (X-Upstream).", "NAME"),
     "tokenizer": ("Size prompts with this tokenizer.json, not by the server's count.", "FILE"),
-    "keep_text": ("Store prompts and replies.", None),
+    "keep_text": ("Store prompts, replies and tool calls' arguments.", None),
+    "no_reply_checks": ("Do not look for flaws in what replies say. For a server with dummy weights.", None),
     "replica": ("Scrape this replica's own /metrics and /health. Repeatable.", "URL"),
     "node": ("Scrape this node_exporter for host memory. Repeatable.", "URL"),
     "gpu": ("Scrape this dcgm-exporter or nvidia_gpu_exporter, or 'local' for this machine. Repeatable.", "URL"),
@@ -110,6 +111,7 @@ Nodes = Annotated[list[str] | None, _option("node")]
 Gpus = Annotated[list[str] | None, _option("gpu")]
 CaCert = Annotated[str | None, _option("ca_cert")]
 KeepText = Annotated[bool, _option("keep_text")]
+NoReplyChecks = Annotated[bool, _option("no_reply_checks")]
 DateOrder = Annotated[str | None, _option("date_order")]
 
 Command = Callable[..., None]

@@ -82,7 +82,7 @@ def gb10(
     fail_timeout: Annotated[str, flag("As in nginx.", "TIME")] = "30s",
     fault: Annotated[
         list[str] | None,
-        _faults("death, slow-start, restart-loop, low-memory, slow or stuck-clock, as in death:0@10s+20s for copy 0"),
+        _faults("death, slow-start, restart-loop, low-memory, slow, stuck-clock or garble, as in death:0@10s+20s"),
     ] = None,
     log_dir: LogDir = None,
     as_json: Json = False,

@@ -62,9 +62,11 @@ class _Recording:
             if url is None:
                 raise BadInput("There is no default target. Give one with --host.")
             load = Load(environment.locustfile or "locustfile", url, model=os.environ.get("TIDEGAUGE_MODEL"))
+            load.no_reply_checks = bool(os.environ.get("TIDEGAUGE_NO_REPLY_CHECKS"))
             plan = Plan(
-                target=_checked(plan_target(load)), scenario=Scenario(), model=LoadModel.LOCUST, grace_s=0, seed=0
-            )
+                target=_checked(plan_target(load)), scenario=Scenario(), model=LoadModel.LOCUST, grace_s=0, seed=0,
+                checks_replies=not load.no_reply_checks,
+            )  # fmt: skip
             with gevent.Timeout(_PATIENCE_S, False):
                 while len(self._collector.ready_workers()) < workers:
                     gevent.sleep(_POLL_S)

@@ -37,7 +37,8 @@ class _Recording:
     ) -> None:
         self._run, self._options, self._grace_s = run, options, grace_s
         pseudonyms, losses = Pseudonyms(salts_of(options.store)), records_lost(run, options)
-        self._buffer = RecordBuffer(run.run_id, pseudonyms, options.load.keep_text, warn, losses, keep_addresses)
+        keep_text, checks_replies = options.load.keep_text, not options.load.no_reply_checks
+        self._buffer = RecordBuffer(run.run_id, pseudonyms, keep_text, warn, losses, keep_addresses, checks_replies)
         self._drain, self._stopping, self._was_taken_over = Drain(), asyncio.Event(), False
         self._listener = Listener(Recorder(options.load.target, options.tls, self._buffer, self._drain).app, host, port)
         self._handover = Handover(options.store, Identity(host, run.name, run.target))

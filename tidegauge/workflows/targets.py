@@ -7,7 +7,7 @@ from loadgen.scenario import load_scenario
 from loadgen.target import parse_url
 from telemetry.errors import BadInput, suggestion
 from telemetry.files.config import Strict, read_toml
-from telemetry.metrics import VALID_TOOL_CALLS
+from telemetry.metrics import EXPECTED_TOOL
 from telemetry.records import RunSource
 from telemetry.slo import parse_slo
 from tidegauge.load import Duration, Load
@@ -78,7 +78,7 @@ def _can_judge(source: RunSource, rule: str) -> bool:
     """One target serves every command, so each takes only the SLOs that it can judge."""
     slo = parse_slo(rule)
     can = {RunSource.GRID: False, RunSource.CEILING: slo.is_of_each_request, RunSource.WATCH: slo.is_in_counters}
-    return can.get(source, True) and not (source is RunSource.RECORD and slo.metric is VALID_TOOL_CALLS)
+    return can.get(source, True) and not (source is RunSource.RECORD and slo.metric is EXPECTED_TOOL)
 
 
 def _has_end(load: Load) -> bool:

@@ -25,6 +25,7 @@ class StepReason(StrEnum):
     HUNG = auto()
     GROWING_QUEUE = auto()
     TOO_SHORT = auto()
+    OTHER_WORK = auto()
 
 
 class SearchEnd(StrEnum):

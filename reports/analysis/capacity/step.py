@@ -33,6 +33,7 @@ _FIRST_REQUESTS_S, _FIRST_REQUESTS_SHARE, _FIRST_ENDED_PERCENT = 0.5, 0.1, 90
 # A count has grown when it rose by this share and by this many standard deviations.
 _GROWTH_SHARE, _GROWTH_DEVIATIONS = 0.1, 2
 _LEAST_QUEUE_GROWTH, _QUEUE_SHARE_OF_ARRIVALS = 3, 0.03
+_MOST_OTHER_WORK_SHARE = 0.01
 _WORKER_SILENT_S = 1
 _LEARNT_FROM_S = 120  # before the step, for what is usual
 
@@ -196,6 +197,9 @@ class StepJudge:
             verdict, reason = Verdict.UNKNOWN, StepReason.GENERATOR_LIMITED
         elif records_missing:
             verdict, reason = Verdict.UNKNOWN, StepReason.RECORDS_MISSING
+        elif not failure and figures.outcome_counts.other_work > _MOST_OTHER_WORK_SHARE * figures.totals.ok:
+            # A gateway that falls back under load would otherwise lend this server another's capacity.
+            verdict, reason = Verdict.FAIL, StepReason.OTHER_WORK
         elif too_short:
             verdict, reason = Verdict.UNKNOWN, StepReason.TOO_SHORT
         in_flight = db.value(

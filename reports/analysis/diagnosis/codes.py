@@ -4,6 +4,7 @@ from enum import Enum, StrEnum, auto
 
 
 class FindingCode(StrEnum):
+    BAD_REPLIES = "bad_replies"
     BUFFERING = "buffering"
     BYPASS = "bypass"
     CACHE_LOSS = "cache_loss"
@@ -52,6 +53,7 @@ class Need(Enum):
 
     ACCESS_LOG_FOR_OTHERS = auto()
     CACHED_TOKENS = auto()
+    CHECKED_REPLIES = auto()
     CLIENTS = auto()
     CLOSER_REQUESTS = auto()
     COUNTERS_AND_BACKENDS = auto()
@@ -92,6 +94,7 @@ class Ground(Enum):
     KV_HAD_ROOM = auto()
     LOAD_EVEN = auto()
     MEMORY_HAD_ROOM = auto()
+    NO_FLAWS = auto()
     NO_LONG_PROMPT = auto()
     NO_LOOP = auto()
     NO_MONITOR_IN_LOG = auto()
@@ -120,6 +123,7 @@ class Doubt(StrEnum):
     ONE_CLIENT_SLOW = "one_client_slow"
     SLOW_SPELLS = "slow_spells"
     SCATTERED_FAILURES = "scattered_failures"
+    FLAWED_REPLIES = "flawed_replies"
     REQUESTS_STILL_OPEN = "requests_still_open"
     REQUESTS_LEFT_HANGING = "requests_left_hanging"
     LONG_WAITS = "long_waits"

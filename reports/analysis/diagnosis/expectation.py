@@ -104,7 +104,8 @@ def _jitter_ms(measure: Measure) -> float:
 
 def learn(traffic: Traffic) -> dict[Measure, Expectation]:
     """Only the measures for which there is enough to learn from."""
-    is_timed = traffic.is_ok & ~traffic.is_held & ~(traffic.doubt_ms > _MOST_DOUBT_SHARE * traffic.latency_ms)
+    is_in_doubt = traffic.doubt_ms > _MOST_DOUBT_SHARE * traffic.latency_ms
+    is_timed = traffic.is_ok & ~(traffic.is_held | traffic.is_other_work | is_in_doubt)
     found = {}
     for measure, inputs in _inputs(traffic).items():
         usable = is_timed & (inputs.observed_ms >= 0)

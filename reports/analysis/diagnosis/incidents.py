@@ -146,7 +146,7 @@ def _incident(
     if explanation.finding.code is FindingCode.STALL:
         kinds = kinds - {HarmKind.ERRORS} | {HarmKind.STALL}
     elif (
-        explanation.finding.code is not FindingCode.ERRORS
+        explanation.finding.code not in (FindingCode.ERRORS, FindingCode.BAD_REPLIES)
         and HarmKind.SLOW in kinds
         and failed < _FEW_FAILED_SHARE * affected
     ):
@@ -175,7 +175,7 @@ def _service_of(harms: Sequence[Harm]) -> Lane:
 
 def _counted(spell: Spell) -> int:
     """The requests that a server or a proxy counted, where we have no rows."""
-    return 0 if spell.sign is Sign.HEALTH else spell.counted
+    return 0 if spell.sign in (Sign.HEALTH, Sign.CANARY) else spell.counted
 
 
 def _adds_to(incident: Incident, finding: Finding) -> bool:

@@ -22,6 +22,7 @@ from reports.analysis.diagnosis.codes import Doubt, FindingCode, Ground, HarmKin
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.contrast import Calm
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, Spanning, overlaps
+from reports.analysis.diagnosis.harms.bad_replies import without_bad_replies
 from reports.analysis.diagnosis.harms.harm import Harm
 from reports.analysis.diagnosis.harms.long_prefill import long_prefills
 from reports.analysis.diagnosis.harms.slow import find_slow
@@ -43,9 +44,10 @@ from telemetry.units import DAY_S
 
 T = TypeVar("T")
 _QUIET_FAILED_SHARE = 0.01
+_QUIET_FLAWED_SHARE = 0.001  # as many as may be flagged in error
 _MOST_ERROR_CHARS = 250
 _NOT_ON_AN_FPGA = (FindingCode.CACHE_LOSS, FindingCode.GPU_CONTENTION)
-_OF_THE_TIMELINE = (FindingCode.OUTAGE, FindingCode.ERRORS, FindingCode.STALL)
+_OF_THE_TIMELINE = (FindingCode.OUTAGE, FindingCode.ERRORS, FindingCode.STALL, FindingCode.BAD_REPLIES)
 _SLOW_CAUSES = tuple(cause.code for cause in CAUSES if cause.needs)
 
 
@@ -179,6 +181,7 @@ class _Search:
     def _without_findings(self, harms: Sequence[Harm]) -> Iterator[RuledOut | NotChecked]:
         context = self.context
         yield without_outage(context)
+        yield without_bad_replies(context)
         yield (
             RuledOut(FindingCode.ERRORS, Ground.FAILURES_SCATTERED)
             if len(context.traffic)
@@ -208,6 +211,8 @@ class _Search:
         hidden, timeline = context.figures.hidden_failures, context.timeline
         suspected = [spell for spell in timeline.suspected if overlaps(*span_s, [spell])]
         suspected = [spell for spell in suspected if not overlaps(spell.start_s, spell.end_s, incidents)]
+        told = sum(i.requests_failed for i in incidents if i.cause.code is FindingCode.BAD_REPLIES)
+        flawed = sum(context.figures.flaws.values()) - told
         found = {
             Doubt.NO_REQUESTS: not totals.requests,
             Doubt.NO_TIMINGS: totals.ok and not is_timed,
@@ -218,6 +223,7 @@ class _Search:
             Doubt.ONE_CLIENT_SLOW: overlaps(*span_s, self.one_client),
             Doubt.SLOW_SPELLS: overlaps(*span_s, self.unproven),
             Doubt.SCATTERED_FAILURES: totals.failed - explained > _QUIET_FAILED_SHARE * totals.requests,
+            Doubt.FLAWED_REPLIES: flawed > _QUIET_FLAWED_SHARE * context.figures.checked_replies,
             Doubt.REQUESTS_LEFT_HANGING: totals.stalled,
             Doubt.REQUESTS_STILL_OPEN: timeline.hanging,
             Doubt.LONG_WAITS: any(spell.sign is Sign.REQUESTS and spell.held and spell.is_over for spell in suspected),

@@ -14,7 +14,7 @@ from telemetry.figures.scope import Scope
 from telemetry.records import NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE
 from telemetry.scan import Floats, Indexes, Mask
 from telemetry.service.requests import UNNAMED
-from telemetry.sql import REPLICA, SERVER_FAILED, SERVICE, STALLED, UNANSWERED, is_one_of
+from telemetry.sql import OTHER_WORK, REPLICA, SERVER_FAILED, SERVICE, STALLED, UNANSWERED, is_one_of
 from telemetry.store.db import Db
 
 Intervals = tuple[Floats, Floats]  # each request's start and end
@@ -42,6 +42,7 @@ _NUMBERS = {
 }
 _FLAGS = {
     "is_ok": "outcome = 'ok'",
+    "is_other_work": OTHER_WORK,
     "is_failed": SERVER_FAILED,
     "is_silent": f"outcome = 'timeout' OR {UNANSWERED} OR {STALLED} OR http_status = 504",
     "is_unreached": f"http_status = 502 OR {is_one_of('error', (NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE))}",
@@ -50,6 +51,7 @@ _FLAGS = {
 }
 _LABELS = {
     "kind": "kind",
+    "flaw": "flaw",
     "service": SERVICE,
     "outcome": f"if({UNANSWERED}, '{UNANSWERED_KIND}', outcome)",
     "workload": "concat_ws(' ', workload, model, kind, api, streamed, is_other, prompt_tokens IS NULL)",
@@ -73,6 +75,7 @@ class Traffic:
     body_bytes: Floats
     http_status: Floats
     is_ok: Mask
+    is_other_work: Mask  # so its time says nothing
     is_failed: Mask
     is_silent: Mask  # it ended because somebody tired of waiting
     is_unreached: Mask  # a proxy could get no reply from a replica
@@ -82,6 +85,7 @@ class Traffic:
     replica: Indexes
     client: Indexes
     kind: Indexes
+    flaw: Indexes
     service: Indexes
     outcome: Indexes
     workload: Indexes  # requests of one workload can be expected to cost alike

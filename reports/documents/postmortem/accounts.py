@@ -4,6 +4,7 @@ from reports.analysis.diagnosis.checks.buffering import FEWEST_STREAMS
 from reports.analysis.diagnosis.codes import Doubt, Ground, Need
 from reports.analysis.diagnosis.findings import NotChecked, RuledOut
 from reports.analysis.diagnosis.postmortem import Diagnosis
+from reports.documents.flaws import flaw_words
 from reports.documents.phrases import hidden_failure_words
 from reports.documents.postmortem.sentences import clock_of
 from reports.words import count, listed, number, percent, span
@@ -16,6 +17,7 @@ _NEEDS = {
         "the proxy's access log: every replica served requests that were not ours, through it or not"
     ),
     Need.CACHED_TOKENS: f"replies that count their cached tokens (a run, or 'tidegauge record'), or {_SCRAPE}",
+    Need.CHECKED_REPLIES: "replies whose text was seen (a run, 'tidegauge record', or --canary)",
     Need.CLIENTS: "requests from more than one known client",
     Need.CLOSER_REQUESTS: "the proxy's error log, and requests under 35 s apart while the 502s last",
     Need.COUNTERS_AND_BACKENDS: f"both {_SCRAPE} with a request counter, and {_NAMING_LOG}",
@@ -80,6 +82,7 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         Ground.KV_HAD_ROOM: f"KV use peaked at {percent(first)}{', with no preemption' * (second == 0)}",
         Ground.LOAD_EVEN: f"no replica held {number(limits.imbalance_ratio)} times another's requests for {lasting}",
         Ground.MEMORY_HAD_ROOM: f"available memory never fell below {number(first)} GiB ({percent(second)})",
+        Ground.NO_FLAWS: "there was no burst of garbled or looping replies, and no canary raised an alarm",
         Ground.NO_LONG_PROMPT: "no long prompt kept other requests waiting by itself",
         Ground.NO_LOOP: f"nothing restarted {number(limits.loop_restarts)} times in a row",
         Ground.NO_MONITOR_IN_LOG: "the proxy's log shows no client reading /metrics from several replicas",
@@ -117,6 +120,7 @@ def doubt_words(diagnosis: Diagnosis) -> list[str]:
             f"{count(totals.failed, 'request')} ({percent(totals.error_share)}) "
             f"failed{', not all of them in an incident' * bool(diagnosis.incidents)}"
         ),
+        Doubt.FLAWED_REPLIES: f"of the replies, {flaw_words(diagnosis.report.figures.flaws)}",
         Doubt.REQUESTS_STILL_OPEN: "the run is still going, and requests that have long been open are not counted yet",
         Doubt.REQUESTS_LEFT_HANGING: f"{count(totals.stalled, 'request')} had gone silent when the run ended",
         Doubt.GENERATOR_LIMITED: "the load generator was the limit, so the timings include its own delay",

@@ -15,6 +15,7 @@ from reports.documents.postmortem import (  # noqa: F401  (they register their w
     error_words,
     gpu_words,
     load_words,
+    reply_words,
     restart_words,
     service_words,
     setup_words,
@@ -61,6 +62,8 @@ def _suffering(diagnosis: Diagnosis, incident: Incident) -> str:
     unserved = incident.requests_failed + incident.requests_held or incident.requests_affected
     affected, failed = count(unserved, "request"), number(incident.requests_failed)
     some_failed = f"{count(incident.requests_failed, 'request')} failed"
+    if incident.cause.code is FindingCode.BAD_REPLIES:
+        return some_failed if incident.requests_failed else "canary probes failed"
     if incident.harm is HarmKind.OUTAGE:
         if incident.requests_failed:
             waited = f", while {number(incident.requests_held)} more waited" if incident.requests_held else ""

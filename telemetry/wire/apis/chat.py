@@ -65,6 +65,7 @@ class _Timings(msgspec.Struct, gc=False):
 
 class _Chunk(msgspec.Struct, gc=False):
     id: Any = None
+    model: Any = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     timings: _Timings | None = None
@@ -123,6 +124,7 @@ class ChatReply(HttpReply):
             choice = chunk.choices[0]
             delta = choice.delta or choice.message or _Delta(choice.text)
             if self._may_be_banner:
+                self.named_model = chunk.model
                 self._pass_banner(chunk, choice, delta)
             if (text := delta.content) and isinstance(text, str) and not delta.tool_calls:  # nearly every event
                 self.take_output(at_s, text)
@@ -156,6 +158,7 @@ class ChatReply(HttpReply):
         self.take_outputs(arrivals_s, texts)
         if is_reasoning:
             self.shows_reasoning = True
+            self.keep_reasoning("".join(texts))
         elif self.text is not None:
             self.keep_text("".join(texts))
         if usage := chunks[-1].usage:
@@ -175,6 +178,7 @@ class ChatReply(HttpReply):
             reasoning += "".join(_text_in(part.thinking) for part in delta.content)
         self.shows_reasoning |= bool(reasoning)
         self.keep_text(text)
+        self.keep_reasoning(reasoning)
         calls = "".join(self._take_call(call, at_s) for call in delta.tool_calls or ())
         if text or reasoning or delta.tool_calls:
             self.take_output(at_s, reasoning + text + calls)

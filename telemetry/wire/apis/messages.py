@@ -33,6 +33,7 @@ class _Block(msgspec.Struct, gc=False):
 
 
 class _Start(msgspec.Struct, gc=False):
+    model: Any = None
     usage: _Usage | None = None
 
 
@@ -45,6 +46,7 @@ class _Event(msgspec.Struct, gc=False):
     usage: _Usage | None = None
     error: Any = None
     # A whole reply
+    model: Any = None
     content: list[_Block] | str | None = None
     stop_reason: str | None = None
 
@@ -60,6 +62,7 @@ class MessagesReply(HttpReply):
             return None
         if event.type == "content_block_delta" and event.delta:
             return self._take_block(event.index, event.delta, at_s)
+        self.named_model = self.named_model or event.model or getattr(event.message, "model", None)
         if event.error or isinstance(event.message, str):
             self.error = error_message(data)
         elif event.content_block:
@@ -83,6 +86,7 @@ class MessagesReply(HttpReply):
             self.keep_text(block.text)
         elif block.thinking:
             self.take_output(at_s, block.thinking)
+            self.keep_reasoning(block.thinking)
         elif block.type == "tool_use" or (block.partial_json and index in self.calls):
             piece = json.dumps(block.input) if block.input else block.partial_json
             self.add_to_call(index, block.id, block.name, piece, at_s)

@@ -44,6 +44,7 @@ class _Usage(msgspec.Struct, gc=False):
 
 
 class _Response(msgspec.Struct, gc=False):
+    model: Any = None
     status: str | int | None = None
     incomplete_details: _Details | None = None
     output: list[_Item] | None = None
@@ -89,6 +90,7 @@ class ResponsesReply(HttpReply):
             self.keep_text(text)
         elif event.type == "response.reasoning_text.delta":
             self.shows_reasoning = True
+            self.keep_reasoning(text)
         elif event.type in _CALL_DELTAS:
             key = event.item_id if event.item_id in self.calls else next(reversed(self.calls), None)
             self.add_to_call(key or "", None, None, text, at_s)
@@ -111,11 +113,12 @@ class ResponsesReply(HttpReply):
                 self._take_call(item, at_s)
             elif text := "".join(part.text or part.refusal or "" for part in parts):
                 self.take_output(at_s, text)
-                self.keep_text(text if item.type == "message" else "")
+                (self.keep_text if item.type == "message" else self.keep_reasoning)(text)
 
     def _take_ending(self, response: _Response, ending: str, at_s: float) -> None:
         """The response's status decides: vLLM calls the event `completed` even when the reply was cut off."""
         status, usage = response.status or ending, response.usage or _Usage()
+        self.named_model = response.model
         if not self.chunks:
             self._take_items(response.output or [], at_s)
         if response.error or "failed" in (status, ending) or status == "cancelled":

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from loadgen.traffic import prose, tools, typist
 from loadgen.traffic.arrivals import Stage, arrival_times, deal
 from loadgen.traffic.calibration import Calibration
+from telemetry.wire.tool_calls import call_problem, offered_schemas
 
 
 def test_constant_arrivals_follow_ramp_pause_and_spike():
@@ -71,8 +72,8 @@ def test_typing_has_corrections_and_ends_on_the_prompt():
     ],
 )
 def test_tool_calls_are_checked(name, arguments, problem):
-    assert tools.call_problem(tools.SHORT_TOOLS, name, arguments) == problem
+    assert call_problem(offered_schemas([tool.offer() for tool in tools.SHORT_TOOLS]), name, arguments) == problem
 
 
 def test_nan_is_no_number_in_a_tool_call():
-    assert tools.call_problem([tools.Tool(name="t")], "t", '{"amount": NaN}') == "arguments are not JSON"
+    assert call_problem({"t": {}}, "t", '{"amount": NaN}') == "arguments are not JSON"

@@ -19,7 +19,7 @@ from telemetry.live.recent import RecentRows
 from telemetry.records import Batch, Run
 from telemetry.results import SloResult
 from telemetry.service.requests import with_open
-from telemetry.service.spells import Lane, State
+from telemetry.service.spells import Lane, Sign, State
 from telemetry.service.timeline import Timeline
 from telemetry.sql import LAST_SEEN_US
 
@@ -95,6 +95,11 @@ class Monitor:
         timeline, now_s = self._timeline, self.stats.now_s
         if timeline is None or timeline.state(now_s, Lane(replica=subject)) in (State.SILENT, State.DOWN):
             return False
+        if canaries := [s for s in timeline.spells if s.sign is Sign.CANARY and subject in (None, s.lane.replica)]:
+            if not all(spell.is_over for spell in canaries):
+                return False
+            if canaries[-1].end_s >= alert.end_s - 0.001:
+                return True
         if harm is HarmKind.RISK or not timeline.requests.services:
             if db.exists("FROM samples WHERE replica = ?", subject):
                 return db.exists(

@@ -37,7 +37,9 @@ from tidegauge.workflows.watched import Watched
 GRACE_S = 15.0
 _LAST_REQUESTS_GRACE_S = 30.0  # on top of --timeout: with --requests, the last ones have only just begun
 # Runs are compared by their settings. Earlier releases lacked these, so they are stored only where they are used.
-_STORED_IF_SET = ("api", "no_stream", "replica_key_env", "max_pause", "locust_option", "gpu", "model", "model_map")
+_STORED_IF_SET = (
+    "api", "no_stream", "replica_key_env", "max_pause", "locust_option", "gpu", "model", "model_map", "no_reply_checks",
+)  # fmt: skip
 _RANGES = {
     "users": (1, 1_000_000),
     "rate": (1e-6, 1_000_000),
@@ -142,6 +144,7 @@ def plan_load(load: Load, open_ended: bool = False) -> Planned:
         grace_s=usual_grace_s if load.grace is None else parse_duration_s(load.grace, "--grace"),
         seed=secrets.randbelow(10**6) if load.seed is None else load.seed,
         keep_text=load.keep_text,
+        checks_replies=not load.no_reply_checks,
     )
     return Planned(load, plan, slos, warmup_s)
 

@@ -17,6 +17,7 @@ from reports.analysis.diagnosis.causes import (
 )
 
 CAUSES = (
+    failures.BAD_REPLIES,
     events.ROTATION,
     events.RESTART_LOOP,
     events.RESTART,

@@ -6,6 +6,15 @@ from reports.analysis.diagnosis.harms.errors import Errors, Maker, Pattern
 from reports.analysis.diagnosis.harms.unserved import Stall
 
 
+def _bad_replies(case: Case) -> Explanation | None:
+    """No load or restart explains nonsense. Loops also hold their slots for long, and so slow the others."""
+    found = [harm.finding for harm in case.harms if harm.finding and harm.finding.code is FindingCode.BAD_REPLIES]
+    if not found:
+        return None
+    subjects = {finding.subject for finding in found}
+    return Explanation(found[0], Confidence.CERTAIN, subjects.pop() if len(subjects) == 1 else None)
+
+
 def _outage(case: Case) -> Explanation | None:
     first = case.first
     return Explanation(first.finding, Confidence.CERTAIN) if first.kind is HarmKind.OUTAGE and first.finding else None
@@ -31,6 +40,7 @@ def _errors(case: Case) -> Explanation | None:
     return Explanation(finding, Confidence.LIKELY if is_inferred else Confidence.CERTAIN, finding.subject)
 
 
+BAD_REPLIES = Cause(FindingCode.BAD_REPLIES, _bad_replies)
 OUTAGE = Cause(FindingCode.OUTAGE, _outage)
 STALL = Cause(FindingCode.STALL, _stall)
 ERRORS = Cause(FindingCode.ERRORS, _errors)

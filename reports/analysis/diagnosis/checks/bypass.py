@@ -36,6 +36,8 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     backend = as_scraped(db, scope, "backend")
     sent = f"""(SELECT {backend} AS backend, epoch(sent_at) AS at_s, {LAST_SEEN_US} / 1e6 AS end_s
         FROM (FROM {scope.requests} UNION ALL FROM {others}) WHERE backend IS NOT NULL)"""
+    canaries = f"""SELECT replica, epoch(ts), epoch(ts) + latency_ms / 1000 FROM {scope.table("probes")}
+        WHERE is_canary"""
     counted = f"SELECT replica FROM {context.readings.rows} GROUP BY 1 HAVING count(requests_total) > 1 ORDER BY 1"
     counting = [replica for (replica,) in db.tuples(counted)]
     backends = {name for (name,) in db.tuples(f"SELECT DISTINCT backend FROM {sent}")} if counting else set()
@@ -46,7 +48,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         yield NotChecked(FindingCode.BYPASS, Need.MATCHING_ADDRESSES)
         return
     first_s, last_s = db.values(f"SELECT min(at_s), max(at_s) FROM {sent}")
-    counts = [_count(context, sent, replica, first_s, last_s) for replica in counting]
+    counts = [_count(context, f"({sent} UNION ALL {canaries})", replica, first_s, last_s) for replica in counting]
     over = [c for c in counts if c.served - c.sent >= max(limits.bypass_requests, limits.bypass_share * c.served)]
     has_log = db.exists(f"FROM imports WHERE {scope.runs} AND log_role = ?", LogRole.PROXY_ACCESS)
     if over and not has_log and len(over) == len(counts):

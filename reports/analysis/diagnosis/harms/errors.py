@@ -89,7 +89,7 @@ def errors_harm(context: CheckContext, spell: Spell) -> Harm | None:
     around = context.on(spell.lane.service, traffic, traffic.sent_in(start_s, last_s))
     served = around[traffic.is_ok[around]]
     pattern, made_by = _pattern(context, rows, served)
-    replica, client = (_confined_to(context, rows, served, label) for label in ("replica", "client"))
+    replica, client = (confined_to(context, rows, served, label) for label in ("replica", "client"))
     replica = spell.lane.replica or replica
     is_the_requests_doing = pattern in (Pattern.RATE_LIMIT, Pattern.SIZE_LIMIT, Pattern.BAD_REQUEST)
     facts = Errors(
@@ -125,7 +125,7 @@ def errors_harm(context: CheckContext, spell: Spell) -> Harm | None:
     )
 
 
-def _confined_to(context: CheckContext, rows: Indexes, served: Indexes, label: str) -> str | None:
+def confined_to(context: CheckContext, rows: Indexes, served: Indexes, label: str) -> str | None:
     """The one replica or client that had nearly all the failures, and too few of the requests for that to be chance."""
     failures, traffic = context.failures, context.traffic
     places, counts = np.unique(getattr(failures, label)[rows], return_counts=True)

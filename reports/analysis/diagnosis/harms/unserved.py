@@ -8,6 +8,7 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.harms.bad_replies import bad_replies_harm
 from reports.analysis.diagnosis.harms.errors import errors_harm, failure_kinds
 from reports.analysis.diagnosis.harms.harm import Harm
 from telemetry.scan import Indexes
@@ -66,8 +67,10 @@ class Stall(Struct):
 def harms_of_the_timeline(context: CheckContext) -> Iterator[Harm]:
     """A replica that was down and failed nobody is no harm. The check for restarts tells of it."""
     for spell in context.timeline.spells:
-        failed, rows = context.open_in(spell, context.failures), context.open_in(spell, context.traffic)
-        if spell.is_outage or spell.state is State.SILENT:
+        if spell.is_flawed:
+            yield bad_replies_harm(context, spell)
+        elif spell.is_outage or spell.state is State.SILENT:
+            failed, rows = context.open_in(spell, context.failures), context.open_in(spell, context.traffic)
             is_stall = not spell.is_outage
             facts, query = _stall(context, spell) if is_stall else _outage(context, spell, failed)
             delayed = rows[context.traffic.is_held[rows] & ~context.traffic.is_failed[rows]]

@@ -1,0 +1,125 @@
+"""A spell in which replies came and were nonsense, and what set those requests apart from the sound ones."""
+
+from collections import Counter
+
+import numpy as np
+from msgspec import Struct
+
+from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.harms.errors import confined_to
+from reports.analysis.diagnosis.harms.harm import Harm
+from reports.analysis.diagnosis.traffic import Traffic
+from telemetry.records import Flaw
+from telemetry.scan import Floats, Indexes, median
+from telemetry.service.requests import UNNAMED
+from telemetry.service.spells import Sign, Spell
+
+_FEWEST_TO_COMPARE = 5
+_NEARLY_ALL_PERCENT, _MOST_PERCENT = 10, 75  # nine in ten of the flawed lie above three in four of the sound
+
+
+class Above(Struct):
+    """The medians of a figure in which the flawed requests stood above the sound ones."""
+
+    flawed: float
+    sound: float
+
+
+class BadReplies(Struct, kw_only=True):
+    flaws: dict[Flaw, int]
+    requests: int  # with the sound ones of that time. Of a canary, its probes
+    is_by_canary: bool
+    came_back: bool
+    replica: str | None = None  # if they were confined to one
+    client: str | None = None  # the same
+    prompt_tokens: Above | None = None
+    cached_tokens: Above | None = None
+    in_flight: Above | None = None
+
+
+def bad_replies_harm(context: CheckContext, spell: Spell) -> Harm:
+    is_by_canary, failures = spell.sign is Sign.CANARY, context.failures
+    rows = np.empty(0, np.intp) if is_by_canary else context.open_in(spell, failures)
+    if is_by_canary:
+        facts = _of_a_canary(context, spell)
+        columns, table = "ts, replica, skill, is_right, flaw, expected, reply", "probes"
+    else:
+        facts = _of_requests(context, spell, rows[failures.flaw[rows] != UNNAMED])
+        columns, table = "sent_at, backend, client, flaw, prompt_tokens, cached_tokens, output_tokens", "requests"
+    return Harm(
+        kind=HarmKind.OUTAGE if spell.is_outage else HarmKind.ERRORS,
+        start_s=spell.start_s,
+        end_s=spell.end_s,
+        evident_s=spell.start_s,
+        service=spell.lane.service,
+        replica=facts.replica,
+        failed=rows,
+        spell=spell,
+        finding=Finding(
+            code=FindingCode.BAD_REPLIES,
+            start_s=spell.start_s,
+            end_s=spell.end_s,
+            subject=facts.replica or facts.client,
+            facts=facts,
+            query=f"SELECT {columns} {context.where(table, spell.start_s, spell.end_s)} ORDER BY 1",
+        ),
+    )
+
+
+def _of_a_canary(context: CheckContext, spell: Spell) -> BadReplies:
+    probes = context.during(spell.start_s - 0.001, spell.end_s + 0.001).table("probes")
+    counts = context.db.tuples(
+        f"""SELECT flaw, count(*) FROM {probes} WHERE is_alarming AND flaw NOT NULL AND replica = ?
+            GROUP BY flaw ORDER BY 2 DESC, flaw""",
+        spell.lane.replica,
+    )
+    return BadReplies(
+        flaws={Flaw(flaw): count for flaw, count in counts},
+        requests=spell.counted,
+        is_by_canary=True,
+        came_back=spell.is_over,
+        replica=spell.lane.replica,
+    )
+
+
+def _of_requests(context: CheckContext, spell: Spell, rows: Indexes) -> BadReplies:
+    failures, traffic = context.failures, context.traffic
+    meanwhile = context.on(spell.lane.service, traffic, traffic.sent_in(spell.start_s, spell.end_s))
+    sound = meanwhile[traffic.is_ok[meanwhile]]
+    counts = Counter(Flaw(failures.names["flaw"][place]) for place in failures.flaw[rows])
+    later = context.on(spell.lane.service, traffic, traffic.sent_in(spell.end_s, np.inf))
+    facts = BadReplies(
+        flaws={flaw: count * failures.stride for flaw, count in counts.most_common()},
+        requests=spell.failed + spell.served,
+        is_by_canary=False,
+        came_back=bool(traffic.is_ok[later].sum() >= _FEWEST_TO_COMPARE),
+    )
+    if len(rows):
+        facts.replica, facts.client = (confined_to(context, rows, sound, label) for label in ("replica", "client"))
+        if len(sound) < _FEWEST_TO_COMPARE:  # everything was flawed, so the other times must tell
+            sound = np.compress(traffic.is_ok[own := context.rows_of(spell.lane.service)], own)
+        facts.prompt_tokens = _above(failures.prompt_tokens[rows], traffic.prompt_tokens[sound])
+        facts.cached_tokens = _above(failures.cached_tokens[rows], traffic.cached_tokens[sound])
+        facts.in_flight = _above(_in_flight(traffic, failures.sent_s[rows]), _in_flight(traffic, traffic.sent_s[sound]))
+    return facts
+
+
+def _in_flight(traffic: Traffic, at_s: Floats) -> Floats:
+    sent, ended = np.searchsorted(traffic.sent_s, at_s, "right"), np.searchsorted(np.sort(traffic.end_s), at_s)
+    return (sent - ended) * float(traffic.stride)
+
+
+def _above(flawed: Floats, sound: Floats) -> Above | None:
+    flawed, sound = (values[~np.isnan(values)] for values in (flawed, sound))
+    if min(len(flawed), len(sound)) < _FEWEST_TO_COMPARE or median(flawed) < 2 * median(sound):
+        return None
+    is_above = np.percentile(flawed, _NEARLY_ALL_PERCENT) > np.percentile(sound, _MOST_PERCENT)
+    return Above(median(flawed), median(sound)) if is_above else None
+
+
+def without_bad_replies(context: CheckContext) -> RuledOut | NotChecked:
+    if context.has("requests", "checked") or context.has("probes", "is_right NOT NULL"):
+        return RuledOut(FindingCode.BAD_REPLIES, Ground.NO_FLAWS)
+    return NotChecked(FindingCode.BAD_REPLIES, Need.CHECKED_REPLIES)
