@@ -32,7 +32,7 @@ _PROBE_PIECES = (40, 1200)
 
 def preflight(target: Target, replicas: Sequence[str] = (), replica_key: str | None = None) -> None:
     """Fills in what the target says of itself. Behind a proxy only one replica would speak, so each is asked."""
-    asyncio.run(_check(target, replicas, replica_key))
+    asyncio.run(check_target(target, replicas, replica_key))
 
 
 def calibrate_locally(target: Target, tokenizer_file: str) -> None:
@@ -49,7 +49,7 @@ def calibrate_locally(target: Target, tokenizer_file: str) -> None:
     target.calibration = Calibration(tokens_per_piece=ratio, template_tokens=target.calibration.template_tokens)
 
 
-async def _check(target: Target, replicas: Sequence[str], replica_key: str | None) -> None:
+async def check_target(target: Target, replicas: Sequence[str] = (), replica_key: str | None = None) -> None:
     url = shown_url(target.url)
     connector = aiohttp.TCPConnector(ssl=target.tls_context() or True)
     async with aiohttp.ClientSession(connector=connector, headers=target.sent_headers()) as session:

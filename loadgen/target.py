@@ -83,6 +83,7 @@ class Target(msgspec.Struct, kw_only=True):
     extra_body: dict[str, Any] = {}
     ca_pem: str | None = None
     api_key_variable: str | None = None
+    is_replica: bool = False  # behind the target, so the key in API_KEY_VARIABLE is not for it
     backend_header: str | None = None
     api_name: str | None = None
     stream: bool = True
@@ -99,6 +100,12 @@ class Target(msgspec.Struct, kw_only=True):
 
     def about(self, model: str | None) -> "Target | OtherModel":
         return self if model is None or model == self.model else self.other_models.setdefault(model, OtherModel())
+
+    @property
+    def slot_context_tokens(self) -> int | None:
+        """What one request may fill. llama.cpp's list of models gives the context that its slots share."""
+        said = self.facts.get("context", "")
+        return int(said) if said.isdecimal() and int(said) else self.context_tokens
 
     @property
     def protocol(self) -> ServerProtocol:
@@ -133,12 +140,14 @@ class Target(msgspec.Struct, kw_only=True):
     def api_key(self) -> str | None:
         if self.api_key_variable:
             return _environment(self.api_key_variable, "--api-key-env")
-        if self.protocol == ServerProtocol.OPENAI and os.environ.get(API_KEY_VARIABLE):
+        if not self.is_replica and self.protocol == ServerProtocol.OPENAI and os.environ.get(API_KEY_VARIABLE):
             return _environment(API_KEY_VARIABLE, "The API key")
         return None
 
     def key_advice(self) -> str:
         """For a server that has refused us."""
+        if self.is_replica:
+            return "Name the variable that holds the replicas' key with --replica-key-env."
         sent = (
             f"The key in {self.api_key_variable or API_KEY_VARIABLE} was sent."
             if self.api_key()

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 
 from reports.analysis.capacity.results import Ceiling, SearchEnd, Step
+from reports.analysis.check.results import Check
 from reports.analysis.compare.changes import CONFIDENCE, Change
 from reports.analysis.compare.runs import Comparison
 from reports.analysis.diagnosis.findings import Finding
@@ -26,6 +27,7 @@ from reports.analysis.nights import JobResult
 from reports.analysis.report import Report
 from reports.analysis.trends import NightRecord
 from reports.documents.ceiling import SEARCH_ENDS, step_gaps, step_reason
+from reports.documents.check import changed_words, check_reasons
 from reports.documents.comparison import compared_at, comparison_warnings
 from reports.documents.generator import generator_reasons
 from reports.documents.grid import grid_warnings
@@ -34,7 +36,7 @@ from reports.documents.phrases import SOURCE_WORDS, slo_reason
 from reports.documents.postmortem.accounts import ground_words, need_words
 from reports.documents.postmortem.sentences import incident_sentence, wording
 from reports.documents.report import report_notes
-from telemetry.records import Run
+from telemetry.records import Probe, Run
 from telemetry.results import (
     Figures,
     FigureSource,
@@ -169,7 +171,7 @@ def _slo_result(result: SloResult) -> JsonObject:
 @_encode.register
 def _report(report: Report) -> JsonObject:
     judged = _attributes(report, "slos", "goodput", "run_verdict", "verdict")
-    own = _attributes(report, *(name for name in ("ceiling", "grid") if getattr(report, name)))
+    own = _attributes(report, *(name for name in ("ceiling", "grid", "check") if getattr(report, name)))
     own |= {"now": list(map(_spell, report.present.told))} if report.present else {}
     return {"run": _run(report.run), **_figures(report.figures), **judged, "notes": [*report_notes(report)], **own}
 
@@ -228,6 +230,20 @@ def _cell(cell: Cell) -> JsonObject:
 def _grid(grid: Grid) -> JsonObject:
     judged = {"verdict": _encode(grid.verdict), "confidence": GRID_CONFIDENCE, "warnings": list(grid_warnings(grid))}
     return _fields(grid) | judged
+
+
+# Checks
+
+
+@_encode.register
+def _check(check: Check) -> JsonObject:
+    words = {"reasons": list(check_reasons(check)), "changed": list(map(changed_words, check.changes))}
+    return _fields(check) | words
+
+
+@_encode.register
+def _probe(probe: Probe) -> JsonObject:
+    return _fields(probe) | {"ts": iso(probe.ts)}
 
 
 # Comparisons and nights

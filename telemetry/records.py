@@ -87,6 +87,7 @@ class RunSource(StrEnum):
 
 
 OBSERVED = (RunSource.IMPORT, RunSource.RECORD, RunSource.WATCH)  # their traffic is not ours
+OVERLOADED_ON_PURPOSE = (RunSource.CEILING, RunSource.GRID, RunSource.CHECK)
 
 
 class RunStatus(StrEnum):
@@ -372,7 +373,11 @@ class Skill(StrEnum):
     CASE = "case"  # the user's own
 
 
-class Probe(Record):
+def fact_question(depth: int) -> str:
+    return f"{Skill.FACT} @ {depth}"
+
+
+class Probe(Record, omit_defaults=False):
     """One question with an exact answer, as `check` or a canary asked it. The prompt is ours, so the reply is kept."""
 
     ts: float
@@ -385,7 +390,9 @@ class Probe(Record):
     model: str | None = None
     is_canary: bool = False
     is_loaded: bool = False  # others were being asked meanwhile
-    is_warm: bool = False  # its prompt had been sent before
+    is_warm: bool = False  # most of its prompt had been sent before
+    is_twin: bool = False  # another probe asks the very same, so its answer is no fresh evidence
+    is_thinking: bool = False  # the model reasons before it answers
     is_right: bool | None = None  # None: no answer came that could be judged
     flaw: Flaw | None = None
     is_alarming: bool = False  # a canary's, in a round that showed its replica to be unsound

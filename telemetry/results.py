@@ -258,6 +258,14 @@ class CanaryFigures(Struct):
     alarming: int
 
 
+class Fingerprint(Struct):
+    """How a server answers a few fixed prompts."""
+
+    replica: str | None
+    prompt_tokens: int | None = None  # of one of them, template included
+    first_tokens: dict[str, dict[str, float]] = {}  # for each prompt, the likeliest and their probabilities
+
+
 class UnreadPosts(Struct):
     path: str
     requests: int

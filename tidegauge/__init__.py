@@ -21,6 +21,7 @@ _HOMES = {
     "OpenAIUser": "tidegauge.swarm.plain",
     "TidegaugeError": "telemetry.errors",
     "ceiling": "tidegauge.api",
+    "check": "tidegauge.api",
     "compare": "tidegauge.api",
     "grid": "tidegauge.api",
     "import_files": "tidegauge.api",

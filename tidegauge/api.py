@@ -65,6 +65,23 @@ def grid(
     return _as_json(run_grid(planned, Path(store), progress=progress, time_limit_s=time_limit_s))
 
 
+def check(
+    load: Load,
+    store: str | Path = DEFAULT_STORE,
+    *,
+    against: str | None = None,
+    cases: str | Path | None = None,
+    depth: Sequence[int] = (),
+    progress: bool = False,
+    time_limit_s: float = math.inf,
+) -> dict[str, Any]:
+    """Whether the target still gives right answers. `load.scenario` is not used."""
+    from tidegauge.workflows.checking import plan_check, run_check
+
+    plan = plan_check(load, depth, cases, against)
+    return _as_json(run_check(plan, Path(store), progress=progress, time_limit_s=time_limit_s))
+
+
 def report(
     run: str | None = None,
     store: str | Path = DEFAULT_STORE,

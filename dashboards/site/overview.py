@@ -16,14 +16,13 @@ from reports.analysis.trends import NightRecord
 from reports.blocks import Block, Heading, Link, SpanText, Table, Text, Tile, Tiles
 from reports.documents.phrases import TONES
 from reports.words import UNKNOWN, count, moment, ms, number, percent, span
-from telemetry.records import Outcome, Run, RunSource
+from telemetry.records import OVERLOADED_ON_PURPOSE, Outcome, Run, RunSource
 from telemetry.results import Verdict
 from telemetry.store.db import Db
 from telemetry.units import DAY_S
 
 _MOST_TARGETS, _MOST_RUNS, _MOST_INCIDENTS, _MOST_CLIENTS = 12, 4, 5, 3
 _NIGHT_IS_OLD_S = 1.5 * DAY_S
-_OVERLOADED_ON_PURPOSE = (RunSource.CEILING, RunSource.GRID)
 _NO_TARGET, _MINUTE = "No target named", "%Y-%m-%d %H:%M UTC"
 
 
@@ -98,7 +97,7 @@ def _target_blocks(
     recent: RecentDays,
 ) -> Iterator[Block]:
     target = next((run.target for run in runs if run.target), None)
-    searched = [run for run in runs if run.source not in _OVERLOADED_ON_PURPOSE]
+    searched = [run for run in runs if run.source not in OVERLOADED_ON_PURPOSE]
     searched = [run for run in searched if last_seen_s(run) > last_seen_s(searched[0]) - DAY_S]
     days = [(run, day) for run in searched[:_MOST_RUNS] if (day := recent.of(run))]
     real = real_traffic(runs, target)

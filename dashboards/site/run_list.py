@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reports.analysis.capacity.stored import stored_ceiling
+from reports.analysis.check.results import stored_check
 from reports.analysis.grid import stored_grid
 from reports.analysis.report import stored_run_verdict
 from reports.analysis.slo_verdict import worst_of
@@ -85,6 +86,7 @@ def _judge(db: Db, run: Run) -> Judged:
     if run.source is RunSource.CEILING:
         return Judged(stored_ceiling(db, run).verdict)
     counts = outcome_counts(db, Scope.of(run))
-    verdict = stored_grid(db, run).verdict if run.source is RunSource.GRID else stored_run_verdict(db, run).verdict
+    own = stored_grid(db, run) if run.source is RunSource.GRID else stored_check(db, run)
+    verdict = (own or stored_run_verdict(db, run)).verdict
     failed = f"{percent(ratio(counts.failed, counts.ok + counts.failed))} failed" if counts.failed else ""
     return Judged(verdict, number(counts.requests) if counts.requests else "", failed)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from loadgen.probing.questions import CODE
 from loadgen.sim.engine import CHARS_PER_TOKEN
 from loadgen.traffic.prose import prose
 from telemetry.wire.api import text_of
@@ -60,8 +61,18 @@ def write_script(body: dict[str, Any], limit: int, tool_accuracy: float, random:
         for index in range(2 if random.random() < _PARALLEL_CALL_CHANCE else 1):
             pieces += _call(index, functions, task.rpartition("\n")[2], random.random() < tool_accuracy, random)
         return Script(pieces[:limit], "tool_calls")
+    if answer := _copied_answer(messages):
+        return Script(_in_tokens(answer)[:limit], "stop")
     length = limit if body.get("ignore_eos") else min(limit, max(1, round(limit * random.uniform(0.6, 1.3))))
     return Script(_in_tokens(prose(str(random.random()), 2 * length))[:length], "length" if length == limit else "stop")
+
+
+def _copied_answer(messages: list[dict[str, Any]]) -> str:
+    """It can copy codes, which is all that `tidegauge check` asks."""
+    asked = text_of(messages[-1])
+    if cue := re.search(r"starts with (\w+)\?\Z", asked):
+        return next((code for message in messages for code in CODE.findall(text_of(message)) if cue[1] in code), "")
+    return " ".join(CODE.findall(asked)) if "Repeat these" in asked else ""
 
 
 def garbled(script: Script, random: Random) -> Script:
@@ -80,6 +91,7 @@ def _call(index: int, functions: list[Any], task: str, careful: bool, random: Ra
     function = ranked[0 if careful else -1]
     properties = function.get("parameters", {}).get("properties", {})
     arguments = {name: (p.get("enum") or [_EXAMPLES.get(str(p.get("type")))])[0] for name, p in properties.items()}
+    arguments |= {name: quoted for name in arguments.keys() & {"path"} for quoted in re.findall('"(.*)"', task)}
     text = json.dumps(arguments if careful or random.random() < 0.5 else {})
     opening = {"id": f"chatcmpl-tool-{random.getrandbits(64):016x}", "type": "function"}
     parts = (text[start : start + CHARS_PER_TOKEN] for start in range(0, len(text), CHARS_PER_TOKEN))

@@ -56,6 +56,7 @@ class JobKind(StrEnum):
     RUN = "run"
     CEILING = "ceiling"
     GRID = "grid"
+    CHECK = "check"
     TRAFFIC = "traffic"
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from reports.analysis.capacity.results import Ceiling
 from reports.analysis.capacity.stored import stored_ceiling
+from reports.analysis.check.results import Check, stored_check
 from reports.analysis.grid import Grid, stored_grid
 from reports.analysis.slo_verdict import while_unanswered
 from reports.analysis.verdicts import RunVerdict, judge_rows, judge_run, judge_slos, own_slos
@@ -43,6 +44,7 @@ class Report(msgspec.Struct, kw_only=True):
     present: Present | None = None  # if it is still going
     ceiling: Ceiling | None = None
     grid: Grid | None = None
+    check: Check | None = None
 
     @property
     def verdict(self) -> Verdict | None:
@@ -105,12 +107,14 @@ def report_with_ceiling(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = ()
 
 
 def with_results(db: Db, report: Report, scope: Scope) -> Report:
-    """The report of a whole ceiling has its steps too, and that of a grid its cells."""
+    """The report of a whole ceiling has its steps too, that of a grid its cells, and that of a check its answers."""
     run = report.run
     if run.source is RunSource.CEILING and scope == Scope.of(run):
         report.ceiling = stored_ceiling(db, run)
     if run.source is RunSource.GRID and scope == Scope.of(run):
         report.grid = stored_grid(db, run)
+    if run.source is RunSource.CHECK and scope == Scope.of(run):
+        report.check = stored_check(db, run)
     return report
 
 

@@ -14,7 +14,7 @@ from telemetry.results import Verdict
 def verdict_tile(report: Report) -> Tile:
     if ceiling := report.ceiling:
         return Tile("Ceiling", ceiling_level(ceiling), TONES[ceiling.verdict], ceiling.verdict)
-    verdict = report.grid.verdict if report.grid else report.run_verdict.verdict
+    verdict = (report.grid or report.check or report.run_verdict).verdict
     if verdict is None:
         return Tile("Verdict", "none", note="no SLO was set")
     met = sum(result.verdict is Verdict.PASS for result in report.slos)

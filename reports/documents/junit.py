@@ -1,7 +1,9 @@
-"""A night or a run as JUnit XML."""
+"""A night, a check or a run as JUnit XML."""
 
+from reports.analysis.check.results import Check
 from reports.analysis.nights import Night
 from reports.analysis.report import Report
+from reports.documents.check import check_headline, check_reasons
 from reports.documents.flaws import flaw_warnings
 from reports.documents.night import job_news, report_problem
 from reports.documents.phrases import slo_sentence
@@ -13,6 +15,11 @@ from telemetry.results import Verdict
 def night_junit(night: Night) -> str:
     cases = [TestCase(job.kind, job.name, job.verdict, "; ".join(job_news(job))) for job in night.results]
     return to_junit("tidegauge nightly", cases)
+
+
+def check_junit(check: Check) -> str:
+    said = " ".join(check_reasons(check)) or check_headline(check)
+    return to_junit(f"tidegauge {check.run.title}", [TestCase("check", "gives right answers", check.verdict, said)])
 
 
 def report_junit(report: Report) -> str:

@@ -8,6 +8,7 @@ from reports.analysis.verdicts import RunProblem
 from reports.blocks import Block, Bullets, Chart, Document, Heading, Table, Text, Tiles
 from reports.documents.agents import agent_blocks
 from reports.documents.ceiling import ceiling_blocks
+from reports.documents.check import check_blocks
 from reports.documents.flaws import canary_blocks, flaw_rows, flaw_warnings
 from reports.documents.generator import generator_reasons
 from reports.documents.grid import grid_blocks
@@ -49,6 +50,8 @@ def result_blocks(report: Report) -> Iterator[Block]:
         yield from (Heading("Ceiling"), *ceiling_blocks(report.ceiling))
     if report.grid:
         yield from (Heading("Grid"), *grid_blocks(report.grid))
+    if report.check:
+        yield from (Heading("Check"), *check_blocks(report.check))
 
 
 def caveats(report: Report) -> Iterator[Text]:

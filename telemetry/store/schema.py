@@ -159,9 +159,9 @@ _VERSION_10 = "".join(
 ALTER TABLE tool_calls ADD COLUMN arguments VARCHAR;
 CREATE TABLE probes (
     run_id VARCHAR, ts TIMESTAMPTZ, request_id VARCHAR, skill VARCHAR, question VARCHAR, outcome VARCHAR,
-    latency_ms DOUBLE, replica VARCHAR, model VARCHAR, is_canary BOOLEAN DEFAULT false,
-    is_loaded BOOLEAN DEFAULT false, is_warm BOOLEAN DEFAULT false, is_right BOOLEAN, flaw VARCHAR,
-    is_alarming BOOLEAN DEFAULT false, expected VARCHAR, reply VARCHAR);
+    latency_ms DOUBLE, replica VARCHAR, model VARCHAR, is_canary BOOLEAN,
+    is_loaded BOOLEAN, is_warm BOOLEAN, is_twin BOOLEAN,
+    is_thinking BOOLEAN, is_right BOOLEAN, flaw VARCHAR, is_alarming BOOLEAN, expected VARCHAR, reply VARCHAR);
 """
 )
 

@@ -26,7 +26,7 @@ def _wrong_rotary_base(model):
 
 
 def _put_in_nans(model):
-    next(tensor for tensor in model.tensors if tensor.name == "output_norm.weight").data[:8] = np.nan
+    next(tensor for tensor in model.tensors if tensor.name == "output_norm.weight").data[:] = np.nan
 
 
 def _drop_the_roles(model):

@@ -1,5 +1,6 @@
 """Commands that send load."""
 
+import dataclasses
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,10 @@ _NOT_FOR_A_GRID = (
     "scenario", "users", "rate", "duration", "requests", "arrivals", "warmup", "grace", "seed", "slo", "trace",
     "from_run", "speed", "copies", "trace_from", "trace_to", "loop", "date_order", "workers", "remote_workers",
     "listen", "no_stream", "max_pause", "locust_option", "model_map",
+)  # fmt: skip
+_FOR_A_CHECK = (
+    "target", "name", "tag", "model", "header", "extra_body", "ca_cert", "api_key_env", "api", "replica_key_env",
+    "keep_text",
 )  # fmt: skip
 
 
@@ -117,6 +122,39 @@ def grid(
     planned = plan_grid(load, GridFlags(numbers(depth, "--depth"), numbers(users, "--users"), repeats, profile))
     found = run_grid(planned, store, progress=True)
     finish(found, grid_document(found), as_json, found.verdict, html, markdown)
+
+
+@app.command()
+@takes_load(*(field.name for field in dataclasses.fields(Load) if field.name not in _FOR_A_CHECK), scenario="check")
+def check(
+    load: Load,
+    against: Annotated[str | None, flag("Hold the answers to those of this earlier check.", "RUN")] = None,
+    cases: Annotated[Path | None, flag("Your own prompts and their right answers, as JSON Lines.", "FILE")] = None,
+    users: Annotated[int | None, flag("How many ask at once under load (8).", "N")] = None,
+    depth: Annotated[
+        str | None, flag("The lengths of context to find facts in (0,8192, or what fits the time).", "TOKENS")
+    ] = None,
+    duration: Annotated[str | None, flag("The most time that it may take (2m).", "TIME")] = None,
+    replica: Annotated[list[str] | None, flag("Ask this replica by itself too. Repeatable.", "URL")] = None,
+    html: Html = None,
+    markdown: Markdown = None,
+    junit: Junit = None,
+    store: Store = STORE,
+    as_json: Json = False,
+) -> None:
+    """Ask questions with exact answers, to tell whether this build is still right."""
+    from reports.documents.check import check_document
+    from reports.documents.junit import check_junit
+    from reports.render.files import write_text
+    from tidegauge.workflows.checking import plan_check, run_check
+
+    check_outputs(html, markdown, junit)
+    load = dataclasses.replace(load, users=users, duration=duration, replica=replica or [])
+    with junit_of_errors(junit):
+        found = run_check(plan_check(load, numbers(depth, "--depth"), cases, against), store, progress=True)
+    if junit:
+        write_text(junit, check_junit(found))
+    finish(found, check_document(found), as_json, found.verdict, html, markdown)
 
 
 @app.command()

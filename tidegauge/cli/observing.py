@@ -1,4 +1,4 @@
-"""Commands that follow real traffic, and send none."""
+"""Commands that follow real traffic, and send no load."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 SloWindow = Annotated[str, flag("Alerts judge each SLO over this much of the latest traffic.", "TIME")]
 WebhookEnv = Annotated[str | None, flag("The variable that holds a URL to send alerts to.", "NAME")]
+Canary = Annotated[str | None, flag("Ask each replica a few questions this often, to catch bad replies.", "TIME")]
 KeepRaw = Annotated[str | None, flag("Drop its rows once they are this old, such as 30d.", "TIME")]
 
 
@@ -50,6 +51,7 @@ def watch(
     slo_window: SloWindow = "1m",
     webhook_env: WebhookEnv = None,
     keep_raw: KeepRaw = None,
+    canary: Canary = None,
     name: Name = None,
     tag: Tags = None,
     ca_cert: CaCert = None,
@@ -65,7 +67,7 @@ def watch(
         "", target or "", replica=replica or [], node=node or [], gpu=gpu or [], slo=slo or [], duration=duration,
         name=name, tag=tag or [], ca_cert=ca_cert, replica_key_env=replica_key_env,
     )  # fmt: skip
-    options = observing.ObserverOptions(RunSource.WATCH, load, store, slo_window, webhook_env, keep_raw)
+    options = observing.ObserverOptions(RunSource.WATCH, load, store, slo_window, webhook_env, keep_raw, canary)
     _observe(lambda: observing.watch(options), options, as_json)
 
 
@@ -82,6 +84,7 @@ def record(
     slo_window: SloWindow = "1m",
     webhook_env: WebhookEnv = None,
     keep_raw: KeepRaw = None,
+    canary: Canary = None,
     name: Name = None,
     tag: Tags = None,
     ca_cert: CaCert = None,
@@ -102,7 +105,7 @@ def record(
         name=name, tag=tag or [], ca_cert=ca_cert, replica_key_env=replica_key_env, keep_text=keep_text,
         no_reply_checks=no_reply_checks,
     )  # fmt: skip
-    options = observing.ObserverOptions(RunSource.RECORD, load, store, slo_window, webhook_env, keep_raw)
+    options = observing.ObserverOptions(RunSource.RECORD, load, store, slo_window, webhook_env, keep_raw, canary)
     _observe(lambda: recording.record(options, host, port, keep_addresses, grace), options, as_json)
 
 

@@ -15,6 +15,7 @@ JOBS = {
         f"run chat {_URL} --users 8 --duration 2m": "Send load, and report on it",
         f"ceiling chat {_URL} --slo 'ttft.p95<2s'": "Find how much a server can take",
         f"grid {_URL} --depth 0,4096 --users 1,4": "Measure prefill and decode speed by context depth",
+        f"check {_URL} --against last-good": "Tell whether a build still gives right answers",
         f"ui {_URL}": "Start and steer load from a browser",
         "nightly nightly.toml": "Run the night's tests, and judge them against earlier nights",
         "worker MASTER:5557": "Add this machine to a run that another has started",

@@ -13,7 +13,7 @@ from telemetry.figures.models import for_model
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
 from telemetry.moments import parse_span
-from telemetry.records import RunSource
+from telemetry.records import OVERLOADED_ON_PURPOSE
 from telemetry.store.access import find_history, list_runs, reading, reading_run
 from tidegauge.workflows.reporting import narrowed
 
@@ -39,12 +39,12 @@ def open_diagnosis(
         return
     since_s, until_s = parse_span(since, until, None)
     with reading(store) as db:
-        # These overload a server on purpose.
-        real = (found for found in list_runs(db) if found.source not in (RunSource.CEILING, RunSource.GRID))
+        real = (found for found in list_runs(db) if found.source not in OVERLOADED_ON_PURPOSE)
         runs = [found for found in real if extent(db, Scope((found.run_id,), since_s, until_s))]
         if not runs:
             raise CannotMeasure(
-                "The store holds nothing from that span of time, ceilings and grids aside. 'tidegauge runs' lists them."
+                "The store holds nothing from that span of time, ceilings, grids and checks aside. "
+                "'tidegauge runs' lists them."
             )
         scope = Scope(tuple(found.run_id for found in runs), since_s, until_s)
         yield diagnose_targets(db, runs, for_model(db, scope, model), thresholds)

@@ -9,23 +9,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from loadgen.probing.servers import replica_target
 from loadgen.target import Target, protocol_of, replica_key, shown_url
 from reports.render.console import say, warn
 from telemetry.errors import BadInput, TidegaugeError
 from telemetry.files.text import read_small
 from telemetry.journal import SCRAPER, JournalWriter, journal_path
 from telemetry.records import Batch, Run, RunSource, RunStatus, ServerProtocol
-from telemetry.scrape.scraper import Scraper, replicas_facts
+from telemetry.scrape.scraper import Scraper, replica_name, replicas_facts
 from telemetry.scrape.server_facts import Facts
 from telemetry.serving import until_stopped
 from telemetry.slo import parse_slo
 from telemetry.store.access import check_store
 from telemetry.units import parse_duration_s
+from telemetry.wire.upstreams import address_in
 from tidegauge.load import Load
 from tidegauge.workflows.alerting.launch import MonitorProcess, MonitorSettings
 from tidegauge.workflows.alerting.outbox import Outbox
 from tidegauge.workflows.alerting.own_trouble import OwnTrouble
 from tidegauge.workflows.labelling import say_if_name_is_taken
+from tidegauge.workflows.load_tests.planning import plan_target
 from tidegauge.workflows.runs import new_run
 from tidegauge.workflows.targets import with_named_target
 from tidegauge.workflows.upkeep import kept_small
@@ -39,7 +42,14 @@ class ObserverOptions:
     """Checked before the run begins. Of `load`, only the flags that say what to follow are used."""
 
     def __init__(
-        self, source: RunSource, load: Load, store: Path, slo_window: str, webhook_env: str | None, keep_raw: str | None
+        self,
+        source: RunSource,
+        load: Load,
+        store: Path,
+        slo_window: str,
+        webhook_env: str | None,
+        keep_raw: str | None,
+        canary: str | None = None,
     ) -> None:
         self.source, self.store, self.webhook_env = source, store, webhook_env
         self.load = load = with_named_target(load, source)
@@ -51,6 +61,10 @@ class ObserverOptions:
         self.keep_raw_s = None if keep_raw is None else parse_duration_s(keep_raw, "--keep-raw")
         if self.keep_raw_s == 0:
             raise BadInput("--keep-raw must be more than 0, as in --keep-raw 30d.")
+        self.canary_s = None if canary is None else parse_duration_s(canary, "--canary")
+        if self.canary_s is not None and self.canary_s < 1:
+            raise BadInput("--canary must be at least 1s, as in --canary 5m.")
+        self.canary_servers = _canary_servers(load) if self.canary_s else {}
         self.outbox = Outbox(webhook_env)
         self.key = replica_key(load.replica_key_env)
         pem = read_small(Path(load.ca_cert)) if load.ca_cert else None
@@ -63,12 +77,24 @@ class ObserverOptions:
         watched.check()
         settings |= watched.as_settings() | ({"slo": load.slo} if load.slo else {})
         settings |= {"keep_raw_s": self.keep_raw_s} if self.keep_raw_s else {}
+        settings |= {"canary_s": self.canary_s} if self.canary_s else {}
         protocol = next(map(protocol_of, filter(None, (load.target, *watched.urls))), ServerProtocol.OPENAI)
         target = shown_url(load.target) or None
         run = new_run(self.source, load.name, load.tag, target=target, protocol=protocol, settings=settings)
         check_store(self.store)
         say_if_name_is_taken(self.store, load.name, source=self.source)
         return run
+
+
+def _canary_servers(load: Load) -> dict[str, Target]:
+    """Each replica, or the target if none is named."""
+    Watched(load.replica).check()
+    urls = load.replica or list(filter(None, [load.target]))
+    if not urls or any(protocol_of(url) is ServerProtocol.FPGA for url in urls):
+        raise BadInput("--canary asks questions of a chat API. Give each replica's http:// URL with --replica.")
+    target = plan_target(replace(load, target=load.target or urls[0]))
+    replicas = {replica_name(url): replica_target(target, url, load.replica_key_env) for url in load.replica}
+    return replicas or {address_in(target.url) or target.url: target}
 
 
 @dataclass
@@ -98,6 +124,7 @@ async def observed(
             return has_seen_a_simulator() or scraper.simulated
 
         labelling = asyncio.create_task(_label_once_simulated(run, is_simulated, journal))
+        canary = asyncio.create_task(_run_canary(run, options, journal))
         with contextlib.ExitStack() as alerting, contextlib.ExitStack() as scraping:
             monitor = _start_monitor(run, options)
             alerting.callback(monitor.stop)
@@ -111,11 +138,26 @@ async def observed(
             yield Observation(journal, hand_over)
             run.ended_at = time.time()
         facts.cancel()
+        canary.cancel()
         labelling.cancel()
         run.status = RunStatus.FINISHED if run.status == RunStatus.RUNNING else run.status
         run.simulated = is_simulated()
         with contextlib.suppress(TidegaugeError):  # a run without its last line reads as interrupted
             journal.append(Batch(run=run))
+
+
+async def _run_canary(run: Run, options: ObserverOptions, journal: JournalWriter) -> None:
+    if not options.canary_s:
+        return
+    from tidegauge.workflows.alerting.canary import Canary  # it needs numpy, which a recorder can otherwise do without
+
+    def trouble(replica: str) -> OwnTrouble:
+        return OwnTrouble(run, options.outbox, "canary_unanswered", f"The canary has answers from {replica} again.")
+
+    try:
+        await Canary(options.canary_servers, options.canary_s, options.load.keep_text, journal, trouble).run()
+    except Exception as error:  # it must neither stop the traffic nor pass for good news
+        trouble("").began(f"The canary has stopped ({type(error).__name__}). Replies are unchecked until a restart.")
 
 
 def records_lost(run: Run, options: ObserverOptions) -> OwnTrouble:
@@ -163,7 +205,7 @@ def watch(options: ObserverOptions) -> str:
     """Returns the run's id."""
     if (target := options.load.target) and protocol_of(target) == ServerProtocol.FPGA:
         options.watched = replace(options.watched, replicas=[*options.watched.replicas, target])
-    if not options.watched:
+    if not (options.watched or options.canary_s):
         raise BadInput(
             "Say what to watch: each replica's own URL with --replica, a GPU with --gpu, "
             "or the FPGA server with --target."

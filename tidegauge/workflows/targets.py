@@ -77,7 +77,8 @@ def with_named_target(load: Load, source: RunSource, folder: Path = Path()) -> L
 def _can_judge(source: RunSource, rule: str) -> bool:
     """One target serves every command, so each takes only the SLOs that it can judge."""
     slo = parse_slo(rule)
-    can = {RunSource.GRID: False, RunSource.CEILING: slo.is_of_each_request, RunSource.WATCH: slo.is_in_counters}
+    can = {RunSource.CEILING: slo.is_of_each_request, RunSource.WATCH: slo.is_in_counters}
+    can |= {RunSource.GRID: False, RunSource.CHECK: False}
     return can.get(source, True) and not (source is RunSource.RECORD and slo.metric is EXPECTED_TOOL)
 
 

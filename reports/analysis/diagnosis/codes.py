@@ -124,6 +124,7 @@ class Doubt(StrEnum):
     SLOW_SPELLS = "slow_spells"
     SCATTERED_FAILURES = "scattered_failures"
     FLAWED_REPLIES = "flawed_replies"
+    CANARY_UNANSWERED = "canary_unanswered"
     REQUESTS_STILL_OPEN = "requests_still_open"
     REQUESTS_LEFT_HANGING = "requests_left_hanging"
     LONG_WAITS = "long_waits"

@@ -38,7 +38,7 @@ from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent
 from telemetry.figures.summary import summarize
 from telemetry.records import EventCode, LoadModel, Run, RunSource, ServerProtocol
-from telemetry.service.spells import Sign
+from telemetry.service.spells import FEWEST_FAILURES, Sign
 from telemetry.store.db import Db
 from telemetry.units import DAY_S
 
@@ -224,6 +224,7 @@ class _Search:
             Doubt.SLOW_SPELLS: overlaps(*span_s, self.unproven),
             Doubt.SCATTERED_FAILURES: totals.failed - explained > _QUIET_FAILED_SHARE * totals.requests,
             Doubt.FLAWED_REPLIES: flawed > _QUIET_FLAWED_SHARE * context.figures.checked_replies,
+            Doubt.CANARY_UNANSWERED: any(c.unanswered >= FEWEST_FAILURES for c in context.figures.canaries),
             Doubt.REQUESTS_LEFT_HANGING: totals.stalled,
             Doubt.REQUESTS_STILL_OPEN: timeline.hanging,
             Doubt.LONG_WAITS: any(spell.sign is Sign.REQUESTS and spell.held and spell.is_over for spell in suspected),

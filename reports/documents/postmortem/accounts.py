@@ -121,6 +121,7 @@ def doubt_words(diagnosis: Diagnosis) -> list[str]:
             f"failed{', not all of them in an incident' * bool(diagnosis.incidents)}"
         ),
         Doubt.FLAWED_REPLIES: f"of the replies, {flaw_words(diagnosis.report.figures.flaws)}",
+        Doubt.CANARY_UNANSWERED: "some of a canary's questions got no answer, as the report shows",
         Doubt.REQUESTS_STILL_OPEN: "the run is still going, and requests that have long been open are not counted yet",
         Doubt.REQUESTS_LEFT_HANGING: f"{count(totals.stalled, 'request')} had gone silent when the run ended",
         Doubt.GENERATOR_LIMITED: "the load generator was the limit, so the timings include its own delay",

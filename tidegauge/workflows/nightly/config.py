@@ -23,6 +23,7 @@ from telemetry.records import RunSource
 from telemetry.slo import parse_slo
 from telemetry.units import parse_duration_s, parse_share
 from tidegauge.load import Duration, Load
+from tidegauge.workflows.checking import CheckPlan, plan_check
 from tidegauge.workflows.importing import open_prometheus
 from tidegauge.workflows.load_tests.ceiling import CeilingPlan, plan_ceiling
 from tidegauge.workflows.load_tests.grid import GridFlags, plan_grid
@@ -81,6 +82,18 @@ class GridJob(LoadJob, kw_only=True):  # type: ignore[call-arg]
         return plan_grid(load, GridFlags(self.depth, self.users, self.repeats, self.profile))
 
 
+class CheckJob(LoadJob, kw_only=True):  # type: ignore[call-arg]
+    kind: ClassVar[JobKind] = JobKind.CHECK
+    scenario: ClassVar[str] = "check"
+    users: int | None = None
+    depth: list[int] = []
+    cases: str | None = None
+    against: str | None = None  # by default, the first night of its baseline
+
+    def plan(self, load: Load) -> CheckPlan:
+        return plan_check(load, self.depth, self.cases, self.against)
+
+
 class CeilingJob(RunJob, kw_only=True):  # type: ignore[call-arg]
     kind: ClassVar[JobKind] = JobKind.CEILING
     steps: list[float] = []
@@ -123,11 +136,12 @@ class NightConfig(Strict):
     run: list[RunJob] = []
     ceiling: list[CeilingJob] = []
     grid: list[GridJob] = []
+    check: list[CheckJob] = []
     logs: list[LogsJob] = []
 
     @property
     def load_jobs(self) -> list[LoadJob]:
-        return [*self.run, *self.ceiling, *self.grid]
+        return [*self.check, *self.run, *self.ceiling, *self.grid]
 
     @property
     def jobs(self) -> list[LoadJob | LogsJob]:
@@ -143,7 +157,8 @@ def read_config(path: Path) -> NightConfig:
     try:
         if not (jobs or config.traffic_slo):
             raise BadInput(
-                "there is nothing to do. Add traffic_slo, or a [[run]], [[ceiling]], [[grid]] or [[logs]] table."
+                "there is nothing to do. Add traffic_slo, or a [[run]], [[ceiling]], [[grid]], [[check]] or "
+                "[[logs]] table."
             )
         parse_duration_s(config.deadline, "deadline")
         parse_duration_s(config.keep_raw or 0, "keep_raw")
@@ -186,12 +201,12 @@ def _check_load(job: LoadJob, folder: Path) -> None:
     filled = with_named_target(job.load(), RunSource(job.kind), folder)
     for key in NAMED_KEYS:
         setattr(job, key, getattr(filled, key))
-    for key in ("trace", "ca_cert", "tokenizer"):
-        if file := getattr(job, key):
+    for key in ("trace", "ca_cert", "tokenizer", "cases"):
+        if file := getattr(job, key, None):
             with open_bytes(folder / file):
                 setattr(job, key, str(folder / file))
     load = job.load(target=job.target or f"{'ws' if job.simulator == 'fpga' else 'http'}://127.0.0.1")
-    if isinstance(job, CeilingJob | GridJob):
+    if isinstance(job, CeilingJob | GridJob | CheckJob):
         job.plan(load)
     else:
         plan_load(load)

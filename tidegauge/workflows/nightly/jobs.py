@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import msgspec
 
 from loadgen.sim.host import simulator
 from reports.analysis.capacity.results import Ceiling
+from reports.analysis.check.results import Check, stored_check
 from reports.analysis.compare.runs import ADDED_WORKLOAD, WORKLOAD
 from reports.analysis.diagnosis.postmortem import Diagnosis, diagnose
 from reports.analysis.grid import Grid
@@ -25,8 +26,10 @@ from reports.analysis.nights import (
     values_by_model,
 )
 from reports.analysis.report import Report, run_report
+from reports.analysis.trends import baseline_of, stored_nights
 from reports.blocks import Link
 from reports.documents.ceiling import ceiling_headline
+from reports.documents.check import changed_words, check_headline, check_reasons
 from reports.documents.grid import grid_headline, grid_warnings
 from reports.documents.night import about_report, ceiling_problem, problem_words, report_problem
 from reports.documents.postmortem.document import postmortem_document
@@ -40,11 +43,12 @@ from telemetry.slo import parse_slo
 from telemetry.sql import is_one_of
 from telemetry.store.access import list_runs, reading, reading_run
 from telemetry.units import DAY_S
+from tidegauge.workflows.checking import run_check
 from tidegauge.workflows.importing import ImportFlags, import_into_store
 from tidegauge.workflows.load_tests.ceiling import run_ceiling
 from tidegauge.workflows.load_tests.grid import run_grid
 from tidegauge.workflows.load_tests.run import run_load
-from tidegauge.workflows.nightly.config import CeilingJob, GridJob, LoadJob, LogsJob, NightConfig
+from tidegauge.workflows.nightly.config import CeilingJob, CheckJob, GridJob, LoadJob, LogsJob, NightConfig
 
 _TOLD_INCIDENTS = 5
 
@@ -56,6 +60,7 @@ class Jobs:
     folder: Path
     deadline_s: float  # on the monotonic clock
     progress: bool
+    is_accepted: Callable[[str], bool]  # by a job's name
 
     def all(self) -> Iterator[JobResult]:
         imported = []
@@ -125,12 +130,14 @@ class Jobs:
         workload += [(key, value) for key, value in (run.settings or {}).items() if key in ADDED_WORKLOAD]
         if isinstance(measured, Ceiling):
             return _judged_ceiling(result, measured, [*workload, job.slo])
+        if isinstance(measured, Check):
+            return _judged_check(result, measured, workload)
         if isinstance(measured, Grid):
             return _judged_grid(result, measured, workload)
         with reading_run(self.store, run.run_id) as (db, _):
             return self._judged(result, measured, diagnose(db, [run], Scope.of(run)), workload)
 
-    def _measure(self, job: LoadJob) -> Report | Ceiling | Grid:
+    def _measure(self, job: LoadJob) -> Report | Ceiling | Grid | Check:
         with contextlib.ExitStack() as stack:
             left_s, load = self._left_s(), job.load()
             if job.simulator:
@@ -140,7 +147,20 @@ class Jobs:
                 return run_ceiling(job.plan(load), self.store, progress=self.progress, time_limit_s=left_s)
             if isinstance(job, GridJob):
                 return run_grid(job.plan(load), self.store, progress=self.progress, time_limit_s=left_s)
+            if isinstance(job, CheckJob):
+                plan = job.plan(load)
+                plan.against = plan.against or self._first_of_baseline(job)
+                return run_check(plan, self.store, progress=self.progress, time_limit_s=left_s)
             return run_load(load, self.store, progress=self.progress, time_limit_s=left_s)
+
+    def _first_of_baseline(self, job: CheckJob) -> str | None:
+        """Were each night held to the last, answers could get a little worse every night and never fail."""
+        if self.is_accepted(job.name) or not self.store.exists():
+            return None
+        with reading(self.store) as db:
+            own = [night for night in stored_nights(db) if night.name == job.name]
+            runs = (run for night in baseline_of(own) for run in list_runs(db, "run_id = ?", night.run_id))
+            return next((run.run_id for run in runs if stored_check(db, run)), None)
 
     def _judged(self, result: JobResult, report: Report, diagnosis: Diagnosis, workload: object) -> JobResult:
         incidents = diagnosis.incidents
@@ -184,6 +204,14 @@ def _judged_grid(result: JobResult, grid: Grid, workload: object) -> JobResult:
         _with_verdict(result, grid.run, judged, workload),
         about=" ".join((grid_headline(grid), *grid_warnings(grid))),
         problem=problem_words(judged.problem),
+    )
+
+
+def _judged_check(result: JobResult, check: Check, workload: object) -> JobResult:
+    judged = _with_verdict(result, check.run, JobVerdict(check.verdict, None, {}), workload)
+    changes = [f"Changed: {changed_words(change)}" for change in check.changes]
+    return msgspec.structs.replace(
+        judged, about=check_headline(check), problem=next(check_reasons(check), None), summaries=changes
     )
 
 

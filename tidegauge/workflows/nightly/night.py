@@ -32,15 +32,17 @@ def run_night(
     store = store or Path(config.store)
     check_store(store)
     _check_accepted(accepted, config, store)
+
+    def is_accepted(name: str) -> bool:
+        return accept is True or name in accepted
+
     with _alone(store):
         folder = new_folder(Path(config.output), started_s)
         deadline_s = time.monotonic() + parse_duration_s(config.deadline, "deadline")
-        jobs = list(Jobs(config, store, folder, deadline_s, progress).all())
+        jobs = list(Jobs(config, store, folder, deadline_s, progress, is_accepted).all())
         history, min_change = _history(store), parse_share(config.min_change, "min_change")
         results = [
-            against_history(
-                job, history, min_change, started_s, accept is True or job.name in accepted, config.min_change_ms
-            )
+            against_history(job, history, min_change, started_s, is_accepted(job.name), config.min_change_ms)
             for job in jobs
         ]
         _keep(results, store, started_s)

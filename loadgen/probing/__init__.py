@@ -1,0 +1,1 @@
+"""Questions with exact answers, for `tidegauge check` and for canaries."""

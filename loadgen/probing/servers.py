@@ -1,0 +1,28 @@
+"""The servers that questions are put to."""
+
+import msgspec
+
+from loadgen.preflight import check_target
+from loadgen.target import Target
+from loadgen.traffic.calibration import Calibration
+
+
+def replica_target(target: Target, url: str, key_variable: str | None) -> Target:
+    """Spoken to as the target is, but with the replicas' own key: a gateway's key and headers are not theirs."""
+    return msgspec.structs.replace(
+        target,
+        url=url.rstrip("/").removesuffix("/metrics"),
+        api_name=target.api.name,
+        api_key_variable=key_variable,
+        is_replica=True,
+        headers={},
+        calibration=Calibration(),
+    )
+
+
+async def meet_replica(target: Target) -> None:
+    """A gateway may have another name for the model than its replicas do. A replica's own then stands."""
+    await check_target(target)
+    if target.is_unlisted and target.is_replica:
+        target.model = None
+        await check_target(target)

@@ -1,0 +1,67 @@
+"""Whether one side got fewer answers right than another, beyond chance.
+
+Questions differ in how hard they are, and the sides may have had other numbers of each. So answers are compared only
+within a stratum of like questions. If the sides are alike, then given a stratum's total of right answers, the suspect's
+part of them is hypergeometric. The sum over strata gives an exact test, which for one stratum is Fisher's and for pairs
+is the sign test.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_ONE_SIDED_95 = 1.645
+
+
+class Stratum(NamedTuple):
+    """The suspect's answers, and those that they are held to."""
+
+    asked: int
+    right: int
+    usual_asked: int
+    usual_right: int
+
+
+def chance_of_so_few(strata: Sequence[Stratum]) -> float:
+    chances = np.ones(1)
+    for stratum in strata:
+        chances = np.convolve(chances, _chances_of_each_count(stratum))
+    return min(1.0, float(chances[: sum(stratum.right for stratum in strata) + 1].sum()))
+
+
+def _chances_of_each_count(stratum: Stratum) -> list[float]:
+    right = stratum.right + stratum.usual_right
+    ways = math.comb(stratum.asked + stratum.usual_asked, right)
+    return [
+        math.comb(stratum.asked, own) * math.comb(stratum.usual_asked, right - own) / ways
+        for own in range(min(stratum.asked, right) + 1)
+    ]
+
+
+def usual_share(strata: Sequence[Stratum]) -> float:
+    """What the other side would have got right of the suspect's questions."""
+    return sum(s.asked * s.usual_right / s.usual_asked for s in strata) / sum(s.asked for s in strata)
+
+
+def largest_likely_drop(strata: Sequence[Stratum]) -> float:
+    """In the share that is right, with 95% confidence, by Newcombe's method."""
+    asked, usual = sum(s.asked for s in strata), usual_share(strata)
+    share, usual_asked = (
+        sum(s.right for s in strata) / asked,
+        asked**2 / sum(s.asked**2 / s.usual_asked for s in strata),
+    )
+    doubt = math.hypot(_wilson(usual, usual_asked, 1) - usual, share - _wilson(share, asked, -1))
+    return max(0.0, min(1.0, usual - share + doubt))
+
+
+def largest_likely_share(found: int, among: int) -> float:
+    """With 95% confidence."""
+    return _wilson(found / among, among, 1) if found else 1 - float(0.05 ** (1 / among))
+
+
+def _wilson(share: float, count: float, side: int) -> float:
+    z = _ONE_SIDED_95
+    spread = z * math.sqrt(max(0.0, share * (1 - share)) / count + z**2 / (4 * count**2))
+    return (share + z**2 / (2 * count) + side * spread) / (1 + z**2 / count)
