@@ -116,7 +116,7 @@ class Asker:
         is_still_thinking = not said and record.finish_reason == "length" and (reply.reasoning or "<think>" in content)
         is_right = None
         if record.flaw in FAILING_FLAWS:
-            is_right = False
+            is_right = False if question.expected else None
         elif is_still_thinking:
             self._spare_tokens = _THINKING_TOKENS
         elif record.outcome in _ANSWERED and record.flaw not in OTHER_WORK_FLAWS and question.expected:

@@ -11,7 +11,7 @@ from telemetry.results import Figures
 _WHAT_THEY_DID = {
     Flaw.FOREIGN_TEXT: "held another session's text",
     Flaw.GARBLED: "came garbled",
-    Flaw.REPETITION: "had one token repeated, or a loop",
+    Flaw.REPETITION: "repeated one token or looped",
     Flaw.BAD_VECTOR: "held a vector of nulls, NaN or zeros",
     Flaw.OTHER_MODEL: "came from another model",
     Flaw.PROMPT_CUT: "answered a prompt that had been cut",

@@ -58,7 +58,7 @@ def judge_check(asking: Asking, earlier: Check | None) -> Check:
     scores = scores_of(probes)
     contrasts = contrasts_of(scores, earlier.scores if earlier else ())
     ended = [probe for probe in probes if probe.outcome is not Outcome.CANCELLED]
-    failed = [probe for probe in ended if probe.outcome in FAILURES and probe.is_right is None]
+    failed = [probe for probe in ended if probe.outcome in FAILURES and probe.is_right is None and not probe.flaw]
     replies, nonsense = len(ended) - len(failed), sum(map(is_nonsense, probes))
     flaws = Counter(probe.flaw for probe in probes)
     found = {
@@ -143,4 +143,5 @@ def _most_telling(probes: Sequence[Probe], contrasts: Sequence[Contrast]) -> lis
         )
         return probe.flaw is Flaw.FOREIGN_TEXT, is_nonsense(probe), is_behind_a_drop, probe.skill is Skill.CASE
 
-    return sorted((probe for probe in probes if probe.is_right is False), key=rank, reverse=True)[:_SHOWN_REPLIES]
+    wrong = (probe for probe in probes if probe.is_right is False or is_nonsense(probe))
+    return sorted(wrong, key=rank, reverse=True)[:_SHOWN_REPLIES]

@@ -187,6 +187,9 @@ class _Search:
             if len(context.traffic)
             else NotChecked(FindingCode.ERRORS, Need.REQUESTS)
         )
+        for harm in (harm for harm in harms if harm.spell and harm.spell.is_flawed and harm.spell.failed):
+            yield RuledOut(FindingCode.ERRORS, Ground.OTHER_CAUSE)
+            yield from [RuledOut(FindingCode.OUTAGE, Ground.OTHER_CAUSE)] if harm.kind is HarmKind.OUTAGE else ()
         if not context.is_fpga:
             yield without_stall(context)
             is_sized = (

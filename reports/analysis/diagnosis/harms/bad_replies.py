@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
 from reports.analysis.diagnosis.context import CheckContext
@@ -17,6 +18,7 @@ from telemetry.service.requests import UNNAMED
 from telemetry.service.spells import Sign, Spell
 
 _FEWEST_TO_COMPARE = 5
+_ROUNDING_S = 0.002
 _NEARLY_ALL_PERCENT, _MOST_PERCENT = 10, 75  # nine in ten of the flawed lie above three in four of the sound
 
 
@@ -41,7 +43,8 @@ class BadReplies(Struct, kw_only=True):
 
 def bad_replies_harm(context: CheckContext, spell: Spell) -> Harm:
     is_by_canary, failures = spell.sign is Sign.CANARY, context.failures
-    rows = np.empty(0, np.intp) if is_by_canary else context.open_in(spell, failures)
+    with_edges = replace(spell, start_s=spell.start_s - _ROUNDING_S, end_s=spell.end_s + _ROUNDING_S)
+    rows = np.empty(0, np.intp) if is_by_canary else context.open_in(with_edges, failures)
     if is_by_canary:
         facts = _of_a_canary(context, spell)
         columns, table = "ts, replica, skill, is_right, flaw, expected, reply", "probes"
@@ -69,7 +72,7 @@ def bad_replies_harm(context: CheckContext, spell: Spell) -> Harm:
 
 
 def _of_a_canary(context: CheckContext, spell: Spell) -> BadReplies:
-    probes = context.during(spell.start_s - 0.001, spell.end_s + 0.001).table("probes")
+    probes = context.during(spell.start_s - _ROUNDING_S, spell.end_s + _ROUNDING_S).table("probes")
     counts = context.db.tuples(
         f"""SELECT flaw, count(*) FROM {probes} WHERE is_alarming AND flaw NOT NULL AND replica = ?
             GROUP BY flaw ORDER BY 2 DESC, flaw""",
@@ -89,12 +92,11 @@ def _of_requests(context: CheckContext, spell: Spell, rows: Indexes) -> BadRepli
     meanwhile = context.on(spell.lane.service, traffic, traffic.sent_in(spell.start_s, spell.end_s))
     sound = meanwhile[traffic.is_ok[meanwhile]]
     counts = Counter(Flaw(failures.names["flaw"][place]) for place in failures.flaw[rows])
-    later = context.on(spell.lane.service, traffic, traffic.sent_in(spell.end_s, np.inf))
     facts = BadReplies(
         flaws={flaw: count * failures.stride for flaw, count in counts.most_common()},
         requests=spell.failed + spell.served,
         is_by_canary=False,
-        came_back=bool(traffic.is_ok[later].sum() >= _FEWEST_TO_COMPARE),
+        came_back=False,
     )
     if len(rows):
         facts.replica, facts.client = (confined_to(context, rows, sound, label) for label in ("replica", "client"))
@@ -103,6 +105,9 @@ def _of_requests(context: CheckContext, spell: Spell, rows: Indexes) -> BadRepli
         facts.prompt_tokens = _above(failures.prompt_tokens[rows], traffic.prompt_tokens[sound])
         facts.cached_tokens = _above(failures.cached_tokens[rows], traffic.cached_tokens[sound])
         facts.in_flight = _above(_in_flight(traffic, failures.sent_s[rows]), _in_flight(traffic, traffic.sent_s[sound]))
+    facts.came_back = context.timeline.last_served_s(replace(spell.lane, replica=facts.replica)) > max(
+        failures.end_s[rows], default=spell.end_s
+    )
     return facts
 
 
