@@ -35,8 +35,8 @@ class Asked:
 
 
 def new_session(target: Target) -> aiohttp.ClientSession:
-    """Whoever asks sets the deadline. vLLM and llama.cpp close idle connections at 5 s."""
-    connector = aiohttp.TCPConnector(limit=0, ssl=target.tls_context() or True, keepalive_timeout=4)
+    """Whoever asks sets the deadline. No connection is used twice, since llama.cpp may close one after a stream."""
+    connector = aiohttp.TCPConnector(limit=0, ssl=target.tls_context() or True, force_close=True)
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=10))
 
 

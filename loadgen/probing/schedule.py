@@ -20,8 +20,8 @@ from telemetry.records import FAILURES, Outcome, Skill
 from telemetry.results import Fingerprint
 
 USUAL_DEPTH, LEAST_DEPTH = 8192, 512
-_OF_WHAT_IS_LEFT = {Skill.CASE: 0.4, Skill.ECHO: 0.14, Skill.TOOL: 0.04, Skill.BLOCK_EDGE: 0.1}
-_LOADED_SHARE = 0.26
+_OF_WHAT_IS_LEFT = {Skill.CASE: 0.4, Skill.ECHO: 0.12, Skill.TOOL: 0.03, Skill.BLOCK_EDGE: 0.06}
+_LOADED_SHARE = 0.22
 _ENOUGH = {Skill.ECHO: 600, Skill.TOOL: 200, Skill.BLOCK_EDGE: 100, Skill.FACT: 50}  # sessions
 _ENOUGH_LOADED = 2000
 _MOST_PREFILL_SHARE = 0.45  # of a part's time, for its long prompts

@@ -3,12 +3,19 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from reports.analysis.check.counts import Stratum, chance_of_so_few, largest_likely_drop, usual_share
+from reports.analysis.check.counts import (
+    Stratum,
+    chance_of_so_few,
+    largest_likely_drop,
+    least_possible_chance,
+    shared_threshold,
+    usual_share,
+)
 from reports.analysis.check.results import Contrast, Score, Suspect
 from telemetry.records import Probe, Skill
 from telemetry.results import Verdict
 
-FALSE_ALARM_CHANCE = 0.01  # for all of a check's contrasts together
+FALSE_ALARM_CHANCE = 0.005  # for all of a check's contrasts together
 _LARGE_DROP, _SUSPICIOUS_CHANCE = 0.5, 0.02
 
 
@@ -30,9 +37,10 @@ def group_of(score: Score) -> str:
 
 def contrasts_of(scores: Sequence[Score], earlier: Sequence[Score]) -> list[Contrast]:
     found = list(_each_contrast(scores, earlier))
+    threshold = shared_threshold([contrast.least_chance for contrast in found], FALSE_ALARM_CHANCE)
     for contrast in found:
         is_large = contrast.usual_share - contrast.right / contrast.asked >= _LARGE_DROP
-        if contrast.chance < FALSE_ALARM_CHANCE / len(found):
+        if contrast.chance <= threshold:
             contrast.verdict = Verdict.FAIL
         # A few cases can never show more than chance, and their owner would still want to know.
         elif is_large and (contrast.chance < _SUSPICIOUS_CHANCE or contrast.questions == Skill.CASE):
@@ -82,5 +90,6 @@ def _by_question(
             right=sum(stratum.right for stratum in strata),
             usual_share=usual_share(strata),
             chance=chance_of_so_few(strata),
+            least_chance=least_possible_chance(strata),
             rules_out=largest_likely_drop(strata),
         )

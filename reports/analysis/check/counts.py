@@ -31,6 +31,20 @@ def chance_of_so_few(strata: Sequence[Stratum]) -> float:
     return min(1.0, float(chances[: sum(stratum.right for stratum in strata) + 1].sum()))
 
 
+def least_possible_chance(strata: Sequence[Stratum]) -> float:
+    """Had every wrong answer been the suspect's."""
+    fewest = [max(0, s.right + s.usual_right - s.usual_asked) for s in strata]
+    return math.prod(_chances_of_each_count(stratum)[own] for stratum, own in zip(strata, fewest, strict=True))
+
+
+def shared_threshold(least_chances: Sequence[float], false_alarm_chance: float) -> float:
+    """For each of several tests. By Tarone's rule, only those that could reach it share in the allowance."""
+    tests = 1
+    while sum(least <= false_alarm_chance / tests for least in least_chances) > tests:
+        tests += 1
+    return false_alarm_chance / tests
+
+
 def _chances_of_each_count(stratum: Stratum) -> list[float]:
     right = stratum.right + stratum.usual_right
     ways = math.comb(stratum.asked + stratum.usual_asked, right)

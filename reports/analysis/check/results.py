@@ -42,6 +42,7 @@ class Contrast(Struct, kw_only=True):
     right: int
     usual_share: float
     chance: float  # of so few being right, if nothing were wrong
+    least_chance: float  # the same, had every wrong answer been on this side
     rules_out: float  # a larger drop in the share that is right, with 95% confidence
     verdict: Verdict = Verdict.PASS
 

@@ -143,5 +143,13 @@ def _most_telling(probes: Sequence[Probe], contrasts: Sequence[Contrast]) -> lis
         )
         return probe.flaw is Flaw.FOREIGN_TEXT, is_nonsense(probe), is_behind_a_drop, probe.skill is Skill.CASE
 
-    wrong = (probe for probe in probes if probe.is_right is False or is_nonsense(probe))
+    # Where the model is never right, its replies are all alike and show nothing.
+    within_reach = {Skill.CASE, *(probe.skill for probe in probes if probe.is_right)}
+    is_all_wrong = within_reach == {Skill.CASE}
+    wrong = (
+        probe
+        for probe in probes
+        if (probe.is_right is False and (is_all_wrong or probe.skill in within_reach or any(rank(probe))))
+        or is_nonsense(probe)
+    )
     return sorted(wrong, key=rank, reverse=True)[:_SHOWN_REPLIES]

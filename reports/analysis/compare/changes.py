@@ -64,8 +64,23 @@ def changes(a: TimeBlocks, b: TimeBlocks, min_change: float, judge_throughput: b
     for share in SHARES:
         if share.key in a.quotients and share.key in b.quotients:
             change = _change(share, [_share(side.quotients[share.key]) for side in (a, b)], min_change)
+            if share.is_rare and change.verdict is ChangeVerdict.UNKNOWN:
+                change = _as_a_burst(change, a.quotients[share.key], b.quotients[share.key])
             if share is not STALLED_SHARE or change.a or change.b:  # nearly always none, which is not worth a row
                 yield change
+
+
+def _as_a_burst(change: Change, a: Sequence[Quotient], b: Sequence[Quotient]) -> Change:
+    """Failures that come in a burst make B's share look uncertain, however many they are.
+
+    Were B like A, its blocks would vary only as A's do. So a rise that is beyond that is real.
+    """
+    usual, count, rise = _share(a).estimate, sum(block.whole for block in b), change.change or 0
+    if not (usual and change.interval and change.b) or rise < (change.metric.least_change or 0):
+        return change
+    by_count = math.sqrt(change.b * (1 - change.b) / count)
+    least = rise - margin(usual, replace(usual, error=max(usual.error, by_count)), CONFIDENCE)
+    return replace(change, interval=(least, change.interval[1]), verdict=ChangeVerdict.WORSE) if least > 0 else change
 
 
 def downtime_change(a: Timeline, b: Timeline, min_change: float) -> Change:

@@ -15,7 +15,7 @@ from telemetry.wire.flaws.exchange import Exchange
 
 _ANCHOR_CHARS, _MOST_PERIODS_TRIED, _SEARCHED_CHARS = 12, 8, 32_768
 _LOOSE_END_CHARS = 4  # a loop may be followed by a full stop, or by part of a character
-_LONGEST_TOKEN_CHARS, _FEWEST_TOKENS, _WHOLE_SHARE = 16, 16, 0.85
+_LONGEST_TOKEN_CHARS, _FEWEST_TOKENS = 16, 16
 _DRAWING = re.compile(r"[\W\d_A]+")  # what rules, tables and zeros are made of, with base64's zero
 _NEVER_DRAWN = re.compile(r"[!?@\ufffd]|[^\W\d_AxXfF]")  # as one character, many times over
 _CODE = re.compile(r"[{}\[\]<>|=;\\\t/_]|\":|\",|\d[,:] ?\d|^\S+$")
@@ -48,7 +48,7 @@ def _is_stuck(exchange: Exchange, text: str) -> bool:
     if not (loop := _final_loop(text)):
         return False
     unit = loop.unit
-    is_whole = loop.chars >= _WHOLE_SHARE * len(text) and loop.reaches(_Size(0, _FEWEST_TOKENS))
+    is_whole = len(text) - loop.chars <= len(unit) + 1 and loop.reaches(_Size(0, _FEWEST_TOKENS))
     if is_whole and len(unit) <= _LONGEST_TOKEN_CHARS and (exchange.record.output_tokens or 0) >= _FEWEST_TOKENS:
         is_long = True
     elif len(unit) == 1 and _NEVER_DRAWN.match(unit):
