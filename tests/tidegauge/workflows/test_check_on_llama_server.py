@@ -1,35 +1,46 @@
 """`check` against a real llama-server: the test model, and copies of it that are broken as real builds have been."""
 
 import json
-import time
 
 import pytest
 
+from loadgen.traffic.prose import prose
 from support.commands import Cli
 from support.damage import DAMAGES, damaged
-from support.servers import llama_server
+from support.servers import llama_server, post
 
-pytestmark = [pytest.mark.e2e, pytest.mark.alone]
-SERVER, CHECK = "-c 8192 -t 2", "--depth 0,2048 --duration 65s --users 4 --json"
+pytestmark = [pytest.mark.e2e, pytest.mark.alone, pytest.mark.timeout(1200)]
+SERVER = "-c 8192 -t 2"
+# A check is given time for this much work. `benchmarks/check.py` holds it to the clock.
+USUAL_PREFILL_TOKENS_PER_S = 250
+
+
+def slowness(url):
+    body = json.dumps({"messages": [{"role": "user", "content": prose("speed", 500)}], "max_tokens": 1})
+    timings = json.load(post(url.rpartition(":")[2], body.encode()))["timings"]
+    return max(1, USUAL_PREFILL_TOKENS_PER_S / timings["prompt_per_second"])
+
+
+def check(cli, url, flags, seconds, status):
+    command = f"check --target {url} --users 4 --duration {seconds * slowness(url):.0f}s --json {flags}"
+    return json.loads(cli.here(command, status=status).out)
 
 
 @pytest.fixture(scope="module")
 def after_a_sound_check(tmp_path_factory, program, model_file):
     cli = Cli(tmp_path_factory.mktemp("checks"))
     with llama_server(program("llama-server"), model_file, SERVER) as url:
-        assert json.loads(cli(f"check --target {url} --name sound {CHECK}").out)["verdict"] == "pass"
-    yield cli
-    cli.close()
+        assert check(cli, url, "--name sound --depth 0,2048", 120, status=0)["verdict"] == "pass"
+    return cli
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_copy_fails(after_a_sound_check, program, model_file, tmp_path, damage):
     copy = damaged(model_file, damage, tmp_path / "smol.gguf")
+    depth, seconds = (2048, 72) if damage == "rotary base" else (0, 25)
     with llama_server(program("llama-server"), copy, SERVER) as url:
-        began_s = time.time()
-        found = json.loads(after_a_sound_check(f"check --target {url} --against sound {CHECK}", status=1).out)
+        found = check(after_a_sound_check, url, f"--against sound --depth {depth}", seconds, status=1)
     copy.unlink()
-    print(f"{damage}: after {time.time() - began_s:.0f} s: {found['reasons']} {found['changed']}")
     dropped = {contrast["questions"] for contrast in found["contrasts"] if contrast["verdict"] == "fail"}
     changed = {change["what"] for change in found["changes"]}
     assert found["wrong_replies"][0]["expected"]
