@@ -81,7 +81,8 @@ class Recorder:
 
     async def _with_session(self, _: web.Application) -> AsyncIterator[None]:
         async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, keepalive_timeout=4),
+            # llama.cpp may close a connection just after a stream, and a request that met that could not be sent again.
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, force_close=True),
             timeout=aiohttp.ClientTimeout(sock_connect=10),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,

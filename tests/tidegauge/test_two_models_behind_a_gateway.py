@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from loadgen.traffic.prose import prose
 from support.processes import wait_for
-from support.servers import free_port, page, recorder, running, stop, webhook
+from support.servers import free_port, page, post, recorder, running, stop, webhook
 
 pytestmark = [pytest.mark.e2e, pytest.mark.alone]
 KEY = "sk-made-up"
@@ -31,7 +32,9 @@ def gateway(program, folder, model_file):
 
     upstream = {"api_base": f"http://127.0.0.1:{ollama_port}/v1", "api_key": "none"}
     models = [{"model_name": name, "litellm_params": {"model": f"openai/{name}"} | upstream} for name in BATCH_TOKENS]
-    (folder / "litellm.yaml").write_text(json.dumps({"model_list": models, "router_settings": {"num_retries": 0}}))
+    models += [{"model_name": "gone", "litellm_params": {"model": "openai/gone"} | upstream}]
+    router = {"num_retries": 0, "fallbacks": [{"gone": ["fast"]}]}
+    (folder / "litellm.yaml").write_text(json.dumps({"model_list": models, "router_settings": router}))
     flags = f"--config {folder / 'litellm.yaml'} --host 127.0.0.1 --port {port} --telemetry False".split()
     with running([program("ollama"), "serve"], ollama_port, env=env):
         for name, tokens in BATCH_TOKENS.items():
@@ -79,3 +82,26 @@ def test_a_slow_model_is_no_slowdown_and_one_that_is_removed_is_named(cli, progr
     assert cli.json("postmortem day --model fast")["impact"]["availability"] == 1
     slos = cli.json("report day --slo model=fast:errors<5% --slo model=slow:errors<5%", status=1)["slos"]
     assert [slo["verdict"] for slo in slos] == ["pass", "fail"]
+
+
+def test_a_prompt_that_ollama_cuts_and_a_fallback_are_seen_and_a_cached_chat_is_not_cut(
+    cli, program, model_file, monkeypatch
+):
+    monkeypatch.setenv("TIDEGAUGE_API_KEY", KEY)
+    with gateway(program, cli.folder, model_file) as (url, _):
+        record, port = recorder(cli, url, "--name day")
+
+        def flaws(flags):
+            load = f"--target http://127.0.0.1:{port} --users 1 --requests 2 --output-tokens 4 {flags}"
+            return {flaw: n for flaw, n in cli.json(f"run synthetic {load}")["flaws"].items() if n}
+
+        assert flaws("--model fast --prompt-tokens 1500") == {"prompt_cut": 2}
+        assert flaws("--model gone --prompt-tokens 40") == {"other_model": 2}
+        messages = [{"role": "user", "content": prose("chat", 340)}]
+        for words in (70, 0):
+            body = json.dumps({"model": "fast", "messages": messages, "max_tokens": 2}).encode()
+            assert post(port, body, Authorization=f"Bearer {KEY}", **{"Content-Type": "application/json"}).read()
+            messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": prose("more", words)}]
+        recorded = stop(cli, record)
+    assert {flaw: n for flaw, n in recorded["flaws"].items() if n} == {"other_model": 2, "prompt_cut": 2}
+    assert recorded["latency_ms"]["count"] == 2

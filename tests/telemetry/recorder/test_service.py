@@ -233,3 +233,15 @@ def test_keep_raw_drops_old_rows_while_the_recording_goes_on(cli):
         wait_for(lambda: not cli.sql("FROM requests"))
         post(port).read()
         assert stop(cli, process)["outcomes"] == {"ok": 1}
+
+
+def test_a_server_that_closes_its_connection_just_after_a_stream_fails_no_client(cli):
+    def as_llama_cpp_does(handler):
+        handler.stream([HELLO])
+        time.sleep(0.2)
+        handler.close_connection = True
+
+    with scripted(as_llama_cpp_does) as server:
+        record, port = recorder(cli, server.url)
+        assert [b"Hello" in post(port).read() for _ in range(5)] == [True] * 5
+        assert stop(cli, record)["failed"] == 0
