@@ -18,6 +18,11 @@ _WHAT_THEY_DID = {
     Flaw.LEAKED_MARKUP: "showed tool-call tags or special tokens",
     Flaw.WRONG_ANSWER: "gave a wrong answer",
 }
+REMEDIES = {
+    Flaw.OTHER_MODEL: "Read the gateway's log for why the model that was asked for did not answer.",
+    Flaw.PROMPT_CUT: "Raise the server's context length (OLLAMA_CONTEXT_LENGTH, for Ollama).",
+    Flaw.LEAKED_MARKUP: "Check the server's tool parser and chat template.",
+}
 _LEFT_OUT = "They were not the work asked for, so the timings leave them out."
 
 
@@ -39,7 +44,7 @@ def _what_follows(flaw: Flaw, figures: Figures) -> str:
     if flaw is Flaw.PROMPT_CUT and (cut := figures.cut_prompts):
         sent = f"about {number(cut.sent_tokens_p50)}" if cut.sent_tokens_p50 else "far more"
         counted = f"The server counted {number(cut.counted_tokens_p50)} of {sent} prompt tokens."
-        return f"{counted} {_LEFT_OUT} Raise its context length (OLLAMA_CONTEXT_LENGTH, for Ollama)."
+        return f"{counted} {_LEFT_OUT} {REMEDIES[flaw]}"
     if flaw is Flaw.OTHER_MODEL:
         fallbacks = [
             f"{name.answered_by or 'another'} answered {count(name.requests, 'request')} for {name.asked}"
@@ -47,9 +52,7 @@ def _what_follows(flaw: Flaw, figures: Figures) -> str:
             if name.fell_back
         ]
         return f"By a fallback, {listed(fallbacks)}. {_LEFT_OUT}"
-    if flaw is Flaw.LEAKED_MARKUP:
-        return "Check the server's tool parser and chat template."
-    return "They count as failed."
+    return REMEDIES.get(flaw, "They count as failed.")
 
 
 def flaw_rows(figures: Figures) -> Iterator[list[str]]:

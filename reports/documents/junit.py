@@ -3,7 +3,7 @@
 from reports.analysis.check.results import Check
 from reports.analysis.nights import Night
 from reports.analysis.report import Report
-from reports.documents.check import check_headline, check_reasons
+from reports.documents.check import check_reasons
 from reports.documents.flaws import flaw_warnings
 from reports.documents.night import job_news, report_problem
 from reports.documents.phrases import slo_sentence
@@ -18,8 +18,11 @@ def night_junit(night: Night) -> str:
 
 
 def check_junit(check: Check) -> str:
-    said = " ".join(check_reasons(check)) or check_headline(check)
-    return to_junit(f"tidegauge {check.run.title}", [TestCase("check", "gives right answers", check.verdict, said)])
+    return to_junit(f"tidegauge {check.run.title}", [_check_case(check)])
+
+
+def _check_case(check: Check) -> TestCase:
+    return TestCase("check", "gives right answers", check.verdict, " ".join(check_reasons(check)))
 
 
 def report_junit(report: Report) -> str:
@@ -28,7 +31,9 @@ def report_junit(report: Report) -> str:
     problems = [report_problem(problem, report) or "" for problem in report.run_verdict.problems]
     problems += ["Nothing was recorded."] * (not problems and not report.figures.has_data)
     cases.append(TestCase("run", "is sound", Verdict.UNKNOWN if problems else Verdict.PASS, " ".join(problems)))
-    if report.figures.checked_replies or report.figures.canaries:
+    if report.check:
+        cases.append(_check_case(report.check))
+    elif report.figures.checked_replies or report.figures.canaries:
         cases.append(_replies_case(report))
     return to_junit(f"tidegauge {report.run.title}", cases)
 

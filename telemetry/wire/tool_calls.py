@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ from telemetry.wire.http_reply import HttpReply
 
 Schemas = Mapping[str, object]  # by each tool's name. None for a tool that takes free text
 NOT_JSON, UNUSABLE_SCHEMA = "arguments are not JSON", "the tool's schema cannot be used"
-_REMEMBERED_SCHEMAS = 512
+_REMEMBERED_SCHEMAS, _MOST_STEPS = 512, 5000
 _PATTERNS = ("pattern", "patternProperties")
 
 
@@ -32,19 +32,36 @@ def _schema_of(tool: dict[str, Any]) -> object:
     return tool.get("parameters") or tool.get("input_schema") or {}
 
 
+class _Steps:
+    """A client's schema can be written to keep a validator busy for ever, and the recorder's traffic would wait."""
+
+    def __init__(self) -> None:
+        self.left = _MOST_STEPS
+
+    def counted(self, check: Callable[..., object]) -> Callable[..., object]:
+        def step(*arguments: object) -> object:
+            self.left -= 1
+            if self.left < 0:
+                raise OverflowError
+            return check(*arguments)
+
+        return step
+
+
 @functools.lru_cache(_REMEMBERED_SCHEMAS)
-def _validator(schema: str, is_ours: bool) -> Any:
+def _validator(schema: str, is_ours: bool) -> tuple[Any, _Steps]:
     import jsonschema  # slow to import, and only tool calls need it
     import referencing
 
-    parsed = json.loads(schema)
+    parsed, steps = json.loads(schema), _Steps()
     kind = jsonschema.validators.validator_for(parsed, jsonschema.Draft202012Validator)
-    if not is_ours:  # a client's regular expression could keep the recorder busy for ever
+    if not is_ours:  # one regular expression can take for ever too
         unchecked = (*_PATTERNS, *(["additionalProperties"] if '"patternProperties"' in schema else []))
-        kind = jsonschema.validators.create(
-            {}, {name: check for name, check in kind.VALIDATORS.items() if name not in unchecked}
-        )
-    return kind(parsed, registry=referencing.Registry())  # an empty registry never fetches a $ref
+        checks: Any = {name: steps.counted(check) for name, check in kind.VALIDATORS.items() if name not in unchecked}
+        kind = jsonschema.validators.create({}, checks)
+        # Wherever a schema names its dialect, that dialect's own validator would take over.
+        parsed = json.loads(schema, object_hook=lambda part: {key: part[key] for key in part if key != "$schema"})
+    return kind(parsed, registry=referencing.Registry()), steps  # an empty registry never fetches a $ref
 
 
 def prepare(schemas: Schemas) -> None:
@@ -64,7 +81,9 @@ def call_problem(schemas: Schemas, name: str, arguments: str, is_ours: bool = Tr
     except (ValueError, RecursionError):
         return NOT_JSON
     try:
-        error = next(_validator(json.dumps(schemas[name]), is_ours).iter_errors(value), None)
+        validator, steps = _validator(json.dumps(schemas[name]), is_ours)
+        steps.left = _MOST_STEPS
+        error = next(validator.iter_errors(value), None)
     except Exception:  # a malformed schema fails in any way at all
         return UNUSABLE_SCHEMA
     return None if error is None else f"arguments break the schema's '{error.validator}' rule"

@@ -40,6 +40,7 @@ def days(cli):
         plant(db, "long", requests=day(lambda n, own: n > 300 and own["prompt_tokens"] > 1000))
         plant(db, "all", requests=day(lambda n, own: 600 <= n < 720))
         plant(db, "cut", requests=day(lambda n, own: n % 4, "prompt_cut"))
+        plant(db, "rare", requests=day(lambda n, own: n % 400 == 0, "leaked_markup"))
         plant(db, "unchecked", requests=day(lambda n, own: False, checked=None))
     return cli
 
@@ -71,7 +72,10 @@ def test_replies_that_nobody_checked_are_not_called_sound(days):
 def test_other_work_is_left_out_of_the_timings_and_passes_nothing(days):
     report = days.json("report cut --slo latency.p50<1s", status=3)
     assert (report["failed"], report["latency_ms"]["count"], report["latency_ms"]["p50"]) == (0, 300, 400)
-    assert report["slos"][0]["verdict"] == "unknown" and days.json("postmortem cut")["doubts"] == ["flawed_replies"]
+    assert report["slos"][0]["verdict"] == "unknown"
+    [incident] = days.json("postmortem cut")["incidents"]
+    assert (incident["cause"], incident["harm"], incident["requests_affected"]) == ("bad_replies", "risk", 900)
+    assert days.json("postmortem rare")["doubts"] == ["flawed_replies"]
     assert days.json("compare sound cut", status=3)["verdict"] == "unknown"
 
 

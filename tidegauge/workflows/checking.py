@@ -27,6 +27,7 @@ from telemetry.records import Batch, Probe, Result, ResultKind, Run, RunSource, 
 from telemetry.scrape.scraper import replica_name
 from telemetry.store.access import check_store, reading_run
 from telemetry.units import parse_duration_s
+from telemetry.wire.api import Prompt
 from tidegauge.load import Load
 from tidegauge.workflows.labelling import say_if_name_is_taken
 from tidegauge.workflows.load_tests.load_test import Interrupts
@@ -71,6 +72,11 @@ def plan_check(load: Load, depths: Sequence[int], cases: str | Path | None, agai
     own_cases = read_cases(Path(cases)) if cases else []
     if any(case.tools for case in own_cases) and not target.api.supports_tools:
         raise BadInput(f"{cases} has tools, and the {target.api.name} API has no tool calls. Use --api chat.")
+    for case in own_cases:
+        try:
+            target.api.encode(Prompt(model=None, messages=case.messages, tools=case.tools))
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise BadInput(f"{cases}, {case.name}: write its messages and tools as for OpenAI's chat.") from None
     return CheckPlan(load, target, users, duration_s, list(depths) or None, own_cases, against)
 
 

@@ -14,6 +14,7 @@ from reports.analysis.diagnosis.causes import CAUSES, unexplained
 from reports.analysis.diagnosis.causes.case import Case, Explanation
 from reports.analysis.diagnosis.causes.events import subject_of
 from reports.analysis.diagnosis.checks.buffering import Lumps
+from reports.analysis.diagnosis.checks.lesser_flaws import LesserFlaws
 from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.contrast import Calm, Contrast
@@ -28,7 +29,7 @@ SAME_INCIDENT_S = 5
 _FEW_FAILED_SHARE, _BRIEF_SHARE = 0.1, 0.75
 _QUICK_PERCENT, _FELT_WAIT_MS = 5, 1000
 # These are settings or states, which neither follow from a harm nor lead to a symptom.
-_STANDING = (FindingCode.BUFFERING, FindingCode.MEMORY_PRESSURE, FindingCode.MIXED_COUNTERS)
+_STANDING = (FindingCode.BAD_REPLIES, FindingCode.BUFFERING, FindingCode.MEMORY_PRESSURE, FindingCode.MIXED_COUNTERS)
 _EVENTS = (FindingCode.ROTATION, FindingCode.RESTART_LOOP, FindingCode.RESTART, FindingCode.BYPASS)
 _SLOWER = (FindingCode.GPU_CONTENTION, FindingCode.GPU_THROTTLED, FindingCode.SLOWDOWN)
 # With any of these, output falls and requests pile up at once, which is no sign of a knee.
@@ -196,6 +197,8 @@ def _risk(context: CheckContext, group: list[Finding]) -> Incident:
     is_felt = cause.code is FindingCode.BUFFERING or (has_queued and affected != 0)
     if isinstance(cause.facts, Lumps):
         affected = cause.facts.lumps
+    elif isinstance(cause.facts, LesserFlaws):
+        affected = cause.facts.flawed
     return Incident(
         start_s=cause.start_s,
         end_s=cause.end_s,

@@ -214,7 +214,7 @@ class _Search:
         hidden, timeline = context.figures.hidden_failures, context.timeline
         suspected = [spell for spell in timeline.suspected if overlaps(*span_s, [spell])]
         suspected = [spell for spell in suspected if not overlaps(spell.start_s, spell.end_s, incidents)]
-        told = sum(i.requests_failed for i in incidents if i.cause.code is FindingCode.BAD_REPLIES)
+        told = sum(i.requests_affected or 0 for i in incidents if i.cause.code is FindingCode.BAD_REPLIES)
         flawed = sum(context.figures.flaws.values()) - told
         found = {
             Doubt.NO_REQUESTS: not totals.requests,

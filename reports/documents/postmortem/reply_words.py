@@ -1,12 +1,14 @@
-"""Findings about replies that were nonsense."""
+"""Findings about replies that were flawed."""
 
 from collections.abc import Iterator
 
+from reports.analysis.diagnosis.checks.lesser_flaws import LesserFlaws
 from reports.analysis.diagnosis.harms.bad_replies import BadReplies
 from reports.charts.panels import Panel
-from reports.documents.flaws import flaw_words
+from reports.documents.flaws import REMEDIES, flaw_words
 from reports.documents.postmortem.wording import Setting, Wording, words_for
 from reports.words import capitalised, count, number
+from telemetry.records import Flaw
 
 
 def _shared(facts: BadReplies) -> Iterator[str]:
@@ -39,5 +41,18 @@ def _bad_replies(facts: BadReplies, setting: Setting) -> Wording:
             f"Restart {who}, which clears a corrupted cache or kernel state. If it comes back, run 'tidegauge check' "
             "on that replica with speculation and then prefix caching turned off, to find which brings it on."
         ),
+        panel=Panel.OUTCOMES,
+    )
+
+
+@words_for.register
+def _lesser_flaws(facts: LesserFlaws, setting: Setting) -> Wording:
+    which = "".join(f" {word} {name}" for word, name in (("for", facts.model), ("on", facts.replica)) if name)
+    title = f"of {count(facts.requests, 'request')}, {flaw_words({facts.flaw: facts.flawed})}"
+    by = f" {facts.answered_by} answered them." if facts.flaw is Flaw.OTHER_MODEL and facts.answered_by else ""
+    return Wording(
+        title=title + (f", all{which}" if which else ""),
+        observed=f"From {setting.clock(setting.finding.start_s)}, {title}.{by}",
+        remedy=REMEDIES[facts.flaw],
         panel=Panel.OUTCOMES,
     )

@@ -189,3 +189,7 @@ def test_a_call_that_cannot_be_judged_is_not_held_against_the_model():
     assert audit('{"a": "x', {}, asked_output_tokens=99) == (False, "arguments are not JSON")
     assert audit("{}", {"type": "dict"}) == (None, UNUSABLE_SCHEMA)
     assert audit(json.dumps({"a": "a" * 60 + "b"}), {"properties": {"a": {"pattern": "^(a+)+$"}}}) == (True, None)
+    doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)} | {"d40": {}}
+    assert audit("{}", {"$defs": doubling, "$ref": "#/$defs/d0"}) == (None, UNUSABLE_SCHEMA)
+    by_reference = {"$defs": {"n": {"type": "integer"}}, "properties": {"a": {"$ref": "#/$defs/n"}}}
+    assert [audit(json.dumps({"a": a}), by_reference)[0] for a in (1, "1")] == [True, False]
