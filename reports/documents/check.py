@@ -1,5 +1,6 @@
 """A check, as a document."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from reports.analysis.check.contrasts import group_of
@@ -45,8 +46,11 @@ def check_headline(check: Check) -> str:
 def check_reasons(check: Check) -> Iterator[str]:
     """Why it did not pass, the worst first."""
     yield from (_fault_words(check, fault) for fault in check.faults)
-    dropped = sorted((c for c in check.contrasts if c.verdict is Verdict.FAIL), key=lambda contrast: contrast.chance)
-    yield from map(_drop_words, dropped)
+    clearest: dict[object, Contrast] = {}
+    for contrast in sorted(check.contrasts, key=lambda contrast: contrast.chance):
+        if contrast.verdict is Verdict.FAIL:
+            clearest.setdefault((contrast.suspect, contrast.replica, contrast.questions == Skill.CASE), contrast)
+    yield from map(_drop_words, clearest.values())
     if check.verdict is Verdict.UNKNOWN:
         yield from (_doubt_words(check, doubt) for doubt in check.doubts)
 
@@ -93,7 +97,7 @@ def _fault_words(check: Check, fault: Fault) -> str:
 def _drop_words(contrast: Contrast) -> str:
     own, other = _SIDES[contrast.suspect]
     return (
-        f"{capitalised(own.format(replica=contrast.replica))}, {number(contrast.right)} of {number(contrast.asked)} "
+        f"{capitalised(own.format(replica=contrast.replica or 'the target'))}, {number(contrast.right)} of {number(contrast.asked)} "
         f"were right for {_questions_words(contrast.questions)}, against {percent(contrast.usual_share)} {other}."
     )
 
@@ -169,11 +173,11 @@ def _is_shown(contrast: Contrast, contrasts: Sequence[Contrast]) -> bool:
 def _contrast_row(contrast: Contrast) -> list[str]:
     own, other = _SIDES[contrast.suspect]
     return [
-        own.format(replica=contrast.replica),
+        own.format(replica=contrast.replica or "the target"),
         _questions_words(contrast.questions),
         f"{number(contrast.right)} of {number(contrast.asked)}",
         other,
         percent(contrast.usual_share),
-        f"{100 * contrast.rules_out:.0f} points" if contrast.verdict is Verdict.PASS else "",
+        count(math.ceil(100 * contrast.rules_out), "point") if contrast.verdict is Verdict.PASS else "",
         TonedText(contrast.verdict, TONES[contrast.verdict]),
     ]

@@ -16,7 +16,7 @@ from telemetry.records import Probe, Skill
 from telemetry.results import Verdict
 
 FALSE_ALARM_CHANCE = 0.005  # for all of a check's contrasts together
-_LARGE_DROP, _SUSPICIOUS_CHANCE = 0.5, 0.02
+_LARGE_DROP_SHARE, _SUSPICIOUS_CHANCE = 0.6, 0.02  # at most that share of the usual answers is left
 
 
 def scores_of(probes: Sequence[Probe]) -> list[Score]:
@@ -39,11 +39,12 @@ def contrasts_of(scores: Sequence[Score], earlier: Sequence[Score]) -> list[Cont
     found = list(_each_contrast(scores, earlier))
     threshold = shared_threshold([contrast.least_chance for contrast in found], FALSE_ALARM_CHANCE)
     for contrast in found:
-        is_large = contrast.usual_share - contrast.right / contrast.asked >= _LARGE_DROP
+        is_large = contrast.right <= _LARGE_DROP_SHARE * contrast.usual_share * contrast.asked
+        # A few cases can never show more than chance, and their owner would still want to know.
+        are_lost_cases = contrast.questions == Skill.CASE and contrast.suspect is Suspect.TODAY
         if contrast.chance <= threshold:
             contrast.verdict = Verdict.FAIL
-        # A few cases can never show more than chance, and their owner would still want to know.
-        elif is_large and (contrast.chance < _SUSPICIOUS_CHANCE or contrast.questions == Skill.CASE):
+        elif is_large and contrast.usual_share and (contrast.chance < _SUSPICIOUS_CHANCE or are_lost_cases):
             contrast.verdict = Verdict.UNKNOWN
     return found
 
@@ -51,12 +52,12 @@ def contrasts_of(scores: Sequence[Score], earlier: Sequence[Score]) -> list[Cont
 def _each_contrast(scores: Sequence[Score], earlier: Sequence[Score]) -> Iterator[Contrast]:
     fresh = [score for score in scores if not score.is_twin]
     loaded, alone = ([score for score in fresh if score.is_loaded is side] for side in (True, False))
-    yield from _by_question(Suspect.LOADED, loaded, alone, lambda s: s.is_warm)
+    yield from _by_question(Suspect.LOADED, loaded, alone, lambda s: (s.replica, s.is_warm))
     warm, cold = ([score for score in scores if score.is_warm is side] for side in (True, False))
-    yield from _by_question(Suspect.WARM, warm, cold, lambda s: s.is_loaded)
-    yield from _by_question(Suspect.COLD, [score for score in cold if not score.is_twin], warm, lambda s: s.is_loaded)
-    for replica in sorted({score.replica for score in fresh if score.replica}):
-        own, others = ([s for s in fresh if s.replica and (s.replica == replica) is side] for side in (True, False))
+    yield from _by_question(Suspect.WARM, warm, cold, lambda s: (s.replica, s.is_loaded))
+    yield from _by_question(Suspect.COLD, [s for s in cold if not s.is_twin], warm, lambda s: (s.replica, s.is_loaded))
+    for replica in sorted({score.replica for score in fresh}, key=str):  # None: through a proxy that names none
+        own, others = ([score for score in fresh if (score.replica == replica) is side] for side in (True, False))
         yield from _by_question(Suspect.REPLICA, own, others, lambda s: s.is_loaded, replica)
     yield from _by_question(Suspect.TODAY, fresh, [s for s in earlier if not s.is_twin], lambda s: s.is_loaded)
 
@@ -77,8 +78,9 @@ def _by_question(
             cell[2 * side + 1] += score.right
     groups: dict[str | None, list[Stratum]] = {}
     for (group, _, _), cell in counts.items():
-        if (stratum := Stratum(*cell)).asked and stratum.usual_asked and (stratum.right or stratum.usual_right):
+        if (stratum := Stratum(*cell)).asked and stratum.usual_asked:
             groups.setdefault(group, []).append(stratum)
+    groups = {group: strata for group, strata in groups.items() if any(s.right or s.usual_right for s in strata)}
     if len(ours := [strata for group, strata in groups.items() if group != Skill.CASE]) > 1:
         groups = {None: [stratum for strata in ours for stratum in strata], **groups}
     for questions, strata in groups.items():
