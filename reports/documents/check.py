@@ -94,11 +94,16 @@ def _fault_words(check: Check, fault: Fault) -> str:
     }[fault]
 
 
-def _drop_words(contrast: Contrast) -> str:
+def _sides(contrast: Contrast) -> tuple[str, str]:
     own, other = _SIDES[contrast.suspect]
+    return own.format(replica=contrast.replica or "the target"), other
+
+
+def _drop_words(contrast: Contrast) -> str:
+    own, other = _sides(contrast)
     return (
-        f"{capitalised(own.format(replica=contrast.replica or 'the target'))}, {number(contrast.right)} of {number(contrast.asked)} "
-        f"were right for {_questions_words(contrast.questions)}, against {percent(contrast.usual_share)} {other}."
+        f"{capitalised(own)}, {number(contrast.right)} of {number(contrast.asked)} were right for "
+        f"{_questions_words(contrast.questions)}, against {percent(contrast.usual_share)} {other}."
     )
 
 
@@ -171,9 +176,9 @@ def _is_shown(contrast: Contrast, contrasts: Sequence[Contrast]) -> bool:
 
 
 def _contrast_row(contrast: Contrast) -> list[str]:
-    own, other = _SIDES[contrast.suspect]
+    own, other = _sides(contrast)
     return [
-        own.format(replica=contrast.replica or "the target"),
+        own,
         _questions_words(contrast.questions),
         f"{number(contrast.right)} of {number(contrast.asked)}",
         other,

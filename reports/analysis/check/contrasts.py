@@ -16,7 +16,7 @@ from telemetry.records import Probe, Skill
 from telemetry.results import Verdict
 
 FALSE_ALARM_CHANCE = 0.005  # for all of a check's contrasts together
-_LARGE_DROP_SHARE, _SUSPICIOUS_CHANCE = 0.6, 0.02  # at most that share of the usual answers is left
+_LARGE_DROP, _SUSPICIOUS_CHANCE = 0.5, 0.02
 
 
 def scores_of(probes: Sequence[Probe]) -> list[Score]:
@@ -39,14 +39,19 @@ def contrasts_of(scores: Sequence[Score], earlier: Sequence[Score]) -> list[Cont
     found = list(_each_contrast(scores, earlier))
     threshold = shared_threshold([contrast.least_chance for contrast in found], FALSE_ALARM_CHANCE)
     for contrast in found:
-        is_large = contrast.right <= _LARGE_DROP_SHARE * contrast.usual_share * contrast.asked
-        # A few cases can never show more than chance, and their owner would still want to know.
-        are_lost_cases = contrast.questions == Skill.CASE and contrast.suspect is Suspect.TODAY
         if contrast.chance <= threshold:
             contrast.verdict = Verdict.FAIL
-        elif is_large and contrast.usual_share and (contrast.chance < _SUSPICIOUS_CHANCE or are_lost_cases):
+        elif _is_suspicious(contrast):
             contrast.verdict = Verdict.UNKNOWN
     return found
+
+
+def _is_suspicious(contrast: Contrast) -> bool:
+    drop = contrast.usual_share - contrast.right / contrast.asked
+    if contrast.questions == Skill.CASE and contrast.suspect is Suspect.TODAY:
+        # A few cases can never show more than chance, and their owner would still want to know that half were lost.
+        return 0 < drop >= _LARGE_DROP * contrast.usual_share
+    return drop >= _LARGE_DROP and contrast.chance < _SUSPICIOUS_CHANCE
 
 
 def _each_contrast(scores: Sequence[Score], earlier: Sequence[Score]) -> Iterator[Contrast]:
