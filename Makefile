@@ -15,7 +15,7 @@ demo: install
 
 # The tests start many processes. Under PYTHONDONTWRITEBYTECODE each would compile our source again.
 compiled: install
-	$(BIN)/python -m compileall -q telemetry loadgen reports dashboards tidegauge
+	$(BIN)/python -m compileall -q telemetry perfmodel loadgen reports dashboards tidegauge
 
 test: compiled
 	$(BIN)/pytest -q -m 'not e2e' -n 3 --maxschedchunk 1

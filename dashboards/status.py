@@ -60,9 +60,10 @@ class StatusLine:
         if self._live:
             self._live.stop()
 
-    def show(self, text: str) -> None:
+    def show(self, text: str, is_news: bool = False) -> None:
+        """A log gets a line now and then, and also with each alert."""
         if self._live:
             self._live.update(plain(text), refresh=True)
-        elif (now_s := time.monotonic()) >= self._due_s:
+        elif (now_s := time.monotonic()) >= self._due_s or is_news:
             self._due_s = now_s + (_EARLY_EVERY_S if now_s - self._began_s < _EARLY_S else _LATER_EVERY_S)
             say(text)

@@ -24,6 +24,10 @@ Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 SYNTHETIC_PROMPT_TOKENS = {ServerProtocol.OPENAI: 200, ServerProtocol.FPGA: 20}  # the FPGA's tokens are characters
 SYNTHETIC_OUTPUT_TOKENS = 250
+TURN_TOKENS = Distribution(median=40, p95=300, min=4, max=2000)
+TYPED_CHARS = Distribution(median=14, p95=35, min=3, max=80)
+ENTHUSIAST_REQUESTS, ENTHUSIAST_S = 200, 300.0
+CANCEL_BETWEEN_SHARES = (0.05, 0.5)  # of the reply's length
 
 
 def _tail(median: float, p95: float, most: float) -> Varying:

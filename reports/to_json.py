@@ -106,7 +106,7 @@ def _fields(value: msgspec.Struct, *, without: Sequence[str] = (), inlined: Sequ
     return found
 
 
-def _attributes(value: object, *names: str) -> JsonObject:
+def attributes(value: object, *names: str) -> JsonObject:
     return {name: _encode(getattr(value, name)) for name in names}
 
 
@@ -151,7 +151,7 @@ def _replica(replica: ReplicaFigures) -> JsonObject:
 
 @_encode.register
 def _generator(generator: GeneratorFigures) -> JsonObject:
-    known = _fields(generator, inlined=["health"]) if generator.health else _attributes(generator, *_OF_ANY_TRAFFIC)
+    known = _fields(generator, inlined=["health"]) if generator.health else attributes(generator, *_OF_ANY_TRAFFIC)
     return known | {"reasons": generator_reasons(generator.health)}
 
 
@@ -170,15 +170,15 @@ def _slo_result(result: SloResult) -> JsonObject:
 
 @_encode.register
 def _report(report: Report) -> JsonObject:
-    judged = _attributes(report, "slos", "goodput", "run_verdict", "verdict")
-    own = _attributes(report, *(name for name in ("ceiling", "grid", "check") if getattr(report, name)))
+    judged = attributes(report, "slos", "goodput", "run_verdict", "verdict")
+    own = attributes(report, *(name for name in ("ceiling", "grid", "check") if getattr(report, name)))
     own |= {"now": list(map(_spell, report.present.told))} if report.present else {}
     return {"run": _run(report.run), **_figures(report.figures), **judged, "notes": [*report_notes(report)], **own}
 
 
 def _spell(spell: Spell) -> JsonObject:
     where = {"model": spell.lane.model or None, "replica": spell.lane.replica}
-    return {**_attributes(spell, "state", "failed", "held"), **where, "start": iso(spell.start_s)}
+    return {**attributes(spell, "state", "failed", "held"), **where, "start": iso(spell.start_s)}
 
 
 # Ceilings
@@ -251,12 +251,12 @@ def _probe(probe: Probe) -> JsonObject:
 
 @_encode.register
 def _change(change: Change) -> JsonObject:
-    return {"metric": change.metric.key} | _attributes(change, "a", "b", "change", "interval", "verdict")
+    return {"metric": change.metric.key} | attributes(change, "a", "b", "change", "interval", "verdict")
 
 
 @_encode.register
 def _comparison(comparison: Comparison) -> JsonObject:
-    return _attributes(
+    return attributes(
         comparison,
         "verdict",
         "measured",
@@ -272,6 +272,15 @@ def _comparison(comparison: Comparison) -> JsonObject:
         "metrics": _encode(comparison.changes),
         "confidence": CONFIDENCE,
         "compared_at": compared_at(comparison),
+        "paired": comparison.pairing
+        and {
+            "requests": comparison.pairing.requests,
+            **{
+                tally.timing.key: attributes(tally, "slower_in_a", "slower_in_b")
+                for tally in comparison.pairing.tallies
+            },
+        },
+        "prediction_errors": _encode(comparison.outturns),
         "warnings": list(comparison_warnings(comparison)),
     }
 
@@ -297,7 +306,7 @@ def _diagnosis(diagnosis: Diagnosis) -> JsonObject:
     findings = [(finding, number) for number, incident in numbered for finding in incident.longest_first]
     return {
         "summary": _report(diagnosis.report),
-        **_attributes(diagnosis, "runs", "impact", "headroom", "doubts"),
+        **attributes(diagnosis, "runs", "impact", "headroom", "doubts"),
         "quiet": diagnosis.is_quiet,
         "incidents": [_incident(diagnosis, incident, number) for number, incident in numbered],
         "findings": [_finding(diagnosis, *pair) for pair in (*findings, *((f, None) for f in diagnosis.caveats))],
@@ -330,7 +339,7 @@ def _target_diagnoses(found: TargetDiagnoses) -> JsonObject:
         "findings": findings,
         "ruled_out": [item for item in parts[0]["ruled_out"] if item["code"] in cleared],
         "not_checked": list(unchecked.values()),
-        "targets": [{"target": one.target, **_attributes(one, "impact", "doubts")} for one in found.each],
+        "targets": [{"target": one.target, **attributes(one, "impact", "doubts")} for one in found.each],
     }
 
 
@@ -342,7 +351,7 @@ def _incident(diagnosis: Diagnosis, incident: Incident, number: int) -> JsonObje
         "target": diagnosis.target,
         "model": incident.service.model or None,
         "cause": incident.cause.code.value,
-        **_attributes(incident, "harm", "subject", "confidence", "requests_affected"),
+        **attributes(incident, "harm", "subject", "confidence", "requests_affected"),
         "summary": incident_sentence(diagnosis, incident),
     }
 
@@ -354,7 +363,7 @@ def _finding(diagnosis: Diagnosis, finding: Finding, incident: int | None) -> Js
         "start": iso(finding.start_s),
         "end": iso(finding.end_s),
         "duration_s": round(finding.duration_s, 3),
-        **_attributes(finding, "subject", "query"),
-        **_attributes(wording(diagnosis, finding), "title", "observed", "inferred", "remedy"),
+        **attributes(finding, "subject", "query"),
+        **attributes(wording(diagnosis, finding), "title", "observed", "inferred", "remedy"),
         "evidence": _encode(finding.facts),
     }

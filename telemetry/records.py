@@ -81,6 +81,7 @@ class RunSource(StrEnum):
     CEILING = "ceiling"
     GRID = "grid"
     CHECK = "check"
+    PREDICT = "predict"  # no traffic was sent
     IMPORT = "import"
     RECORD = "record"
     WATCH = "watch"
@@ -205,6 +206,7 @@ class RunSettings(msgspec.Struct):
     duration_s: float | None = None
     requests: int | None = None
     keep_raw_s: float | None = None
+    surely_met: list[str] = []  # the SLOs that all of a prediction's interval meets
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -235,6 +237,10 @@ class Run(Record):
     @property
     def known_settings(self) -> RunSettings:
         return msgspec.convert(self.settings or {}, RunSettings)
+
+    @property
+    def is_predicted(self) -> bool:
+        return self.source is RunSource.PREDICT
 
     @property
     def run_ids(self) -> tuple[str, ...]:

@@ -434,6 +434,7 @@ class SloReason(StrEnum):
     TOO_FEW_SAMPLES = auto()
     INTERRUPTED = auto()
     FAILURES_HIDDEN = auto()
+    ONLY_PREDICTED = auto()
     UNANSWERED_NOW = auto()  # only in a live view
 
 

@@ -27,6 +27,7 @@ _HOMES = {
     "import_files": "tidegauge.api",
     "nightly": "tidegauge.api",
     "postmortem": "tidegauge.api",
+    "predict": "tidegauge.api",
     "report": "tidegauge.api",
     "run": "tidegauge.api",
     "sql": "tidegauge.api",
@@ -42,7 +43,7 @@ def __getattr__(name: str) -> Any:
 
 def _claim_package_names() -> None:
     """Locust puts the working folder first on the path, and the FPGA server's holds a telemetry.py and a loadgen.py."""
-    for name in ("telemetry", "loadgen", "reports", "dashboards"):
+    for name in ("telemetry", "perfmodel", "loadgen", "reports", "dashboards"):
         spec = importlib.machinery.PathFinder.find_spec(name, [str(Path(__file__).parents[1])])
         if name not in sys.modules and spec and spec.loader:
             sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -82,6 +82,22 @@ def check(
     return _as_json(run_check(plan, Path(store), progress=progress, time_limit_s=time_limit_s))
 
 
+def predict(
+    load: Load,
+    store: str | Path = DEFAULT_STORE,
+    *,
+    fit: Sequence[str],
+    was: Sequence[str] = (),
+    set: Sequence[str] = (),
+    progress: Callable[[str], None] = lambda _: None,
+) -> dict[str, Any]:
+    """What that load would get from the server that `fit` measured. Nothing is sent, so `load.target` is not used."""
+    from reports.prediction_json import predictions_json
+    from tidegauge.workflows.predicting.predict import predict
+
+    return predictions_json(predict(load, Path(store), fit, was, set, progress))
+
+
 def report(
     run: str | None = None,
     store: str | Path = DEFAULT_STORE,

@@ -71,6 +71,7 @@ def overview_blocks(
     db: Db, runs: Sequence[Run], nights: Sequence[NightRecord], now: Mapping[str, Live], recent: RecentDays
 ) -> Iterator[Block]:
     by_target: dict[str, list[Run]] = {}
+    runs = [run for run in runs if not run.is_predicted]
     targets = {run.run_id: _target_of(run, runs) for run in runs}
     for run in sorted(runs, key=last_seen_s, reverse=True):
         by_target.setdefault(targets[run.run_id], []).append(run)

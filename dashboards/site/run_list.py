@@ -78,7 +78,17 @@ class RunList:
 def _searched_text(run: Run) -> str:
     tags = (f"{key}={value}" for key, value in (run.tags or {}).items())
     dates = moment(run.began_s, "%Y-%m-%d %H:%M:%S %B")
-    own = (run.run_id, run.name, run.target, run.scenario, run.source, run.status, run.model, dates)
+    own = (
+        run.run_id,
+        run.name,
+        run.target,
+        run.scenario,
+        run.source,
+        run.status,
+        run.model,
+        dates,
+        "predicted" if run.is_predicted else "",
+    )
     return " ".join(filter(None, (*own, *tags, *run.known_settings.replica, "simulated" * bool(run.simulated)))).lower()
 
 

@@ -9,12 +9,14 @@ import msgspec
 from dashboards.site.findings import OPEN_INCIDENT, Findings, KeptFindings, incidents_tile
 from dashboards.site.nights import night_text
 from dashboards.site.page import ALL_RUNS, SMALL_ROWS, Page, job_url, run_url
+from reports.analysis.grid import stored_grid
 from reports.analysis.live import LiveStats
 from reports.analysis.report import Report, run_report, with_results
 from reports.analysis.slo_verdict import without_pass, worst_of
 from reports.analysis.trends import NightRecord, stored_nights
 from reports.blocks import Block, Document, Heading, Link, Table, Text, Tile, Tiles
 from reports.charts.panels import event_marks, run_charts
+from reports.documents.grid import grid_blocks
 from reports.documents.headlines import figure_tiles, verdict_tile
 from reports.documents.phrases import TONES, describe
 from reports.documents.report import caveats, report_blocks, report_document, result_blocks
@@ -90,7 +92,9 @@ class Now:
 def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_findings: bool, now: Now | None) -> Page:
     scope, url, is_live = selection.of(run), run_url(run.reference), run.status is RunStatus.RUNNING
     night = next((night for night in reversed(stored_nights(db)) if night.run_id == run.run_id), None)
-    back = [ALL_RUNS, Link("Post-mortem" + " of this span" * bool(selection), f"{url}/postmortem{selection.query}")]
+    back = [ALL_RUNS]
+    if not run.is_predicted:
+        back.append(Link("Post-mortem" + " of this span" * bool(selection), f"{url}/postmortem{selection.query}"))
     back += [Link(f"Nights of {night.name}", job_url(night.name))] if night else []
     if not run.continues and run.name and len(history_of(db, run)) > 1:
         back.append(Link(f"All runs called {run.name}, as one", run_url(run.name)))
@@ -107,9 +111,10 @@ def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_f
     start_s, end_s = (scope.since_s or start_s, scope.until_s or end_s) if selection else (start_s, end_s)
 
     found = kept.get(run, selection)
-    if wants_findings and recorded_s:  # always afresh: the run may have been given a log or a note since
+    is_searched = bool(recorded_s) and not run.is_predicted
+    if wants_findings and is_searched:  # always afresh: the run may have been given a log or a note since
         found = kept.find(db, run, scope, selection, with_apart=bool(selection))
-    page.is_pending = bool(recorded_s) and (not found or found.is_stale if is_live else not wants_findings)
+    page.is_pending = is_searched and (not found or found.is_stale if is_live else not wants_findings)
     report = found.report if found and wants_findings and not is_live else _report(db, run, scope, found)
     report = with_results(db, _without_passes(report) if now and now.unheard else report, scope)
     marks = [mark for mark in found.marks if mark.end_s] if found else []
@@ -134,6 +139,8 @@ def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_f
 
 
 def _without_rows(db: Db, run: Run, selection: Selection) -> list[Block]:
+    if run.source is RunSource.GRID and (grid := stored_grid(db, run)).is_imported:
+        return list(grid_blocks(grid))
     if not is_pruned(db, selection.of(run)):
         return [Text("Nothing was recorded in this span." if selection else "Nothing has been recorded yet.")]
     if selection:
@@ -168,7 +175,7 @@ def _tiles(
     yield from now.tiles if now else ()
     if now and now.has_incident:
         yield OPEN_INCIDENT
-    else:
+    elif not report.run.is_predicted:
         yield incidents_tile([found], href) if found else Tile("Incidents", "…", note="not yet looked for")
     for tile in figure_tiles(report):
         # These stand still while requests hang, so they say what they count.

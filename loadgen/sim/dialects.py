@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from loadgen.sim.engine import Sequence
 from loadgen.sim.model import Script, render
+from perfmodel.scheduler.base import Job
 from telemetry.wire.api import Message, text_of
 
 MODEL = "simulated-gb10"
@@ -23,7 +23,7 @@ class Dialect(abc.ABC):
     path: ClassVar[str]
     body: Json
     name: str
-    sequence: Sequence
+    job: Job
     script: Script
 
     @staticmethod
@@ -50,7 +50,7 @@ class Dialect(abc.ABC):
 
     @property
     def cached_tokens(self) -> int:
-        return self.sequence.cached_tokens or 0
+        return self.job.cached_tokens
 
     def calls(self) -> list[Json]:
         return list(self.script.whole().get("tool_calls") or ())
@@ -66,12 +66,12 @@ class Chat(Dialect):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def _usage(self, tokens: int) -> Json:
-        prompt = self.sequence.prompt_tokens
+        prompt = self.job.ask.prompt_tokens
         counts = {"prompt_tokens": prompt, "completion_tokens": tokens, "total_tokens": prompt + tokens}
         return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": self.cached_tokens}}}
 
     def _envelope(self, kind: str, choice: Json | None, tokens: int) -> Json:
-        finish = self.script.finish_reason if tokens == self.sequence.output_tokens else None
+        finish = self.script.finish_reason if tokens == self.job.ask.output_tokens else None
         choices = [] if choice is None else [{"index": 0, **choice, "finish_reason": finish}]
         head = {"id": f"chatcmpl-{self.name}", "object": kind, "created": int(time.time()), "model": MODEL}
         return head | {"choices": choices}
@@ -85,7 +85,7 @@ class Chat(Dialect):
         return chunk | self._usage(tokens) if is_counted else chunk
 
     def whole(self) -> Json:
-        tokens, choice = self.sequence.output_tokens, self._choice("message", self.script.whole())
+        tokens, choice = self.job.ask.output_tokens, self._choice("message", self.script.whole())
         return self._envelope(self.whole_object, choice, tokens) | self._usage(tokens)
 
     def events(self, start: int, end: int) -> Iterator[Json]:
@@ -95,7 +95,7 @@ class Chat(Dialect):
 
     def closing(self) -> Iterator[Json | str]:
         if (self.body.get("stream_options") or {}).get("include_usage"):
-            yield self._envelope(self.chunk_object, None, 0) | self._usage(self.sequence.output_tokens)
+            yield self._envelope(self.chunk_object, None, 0) | self._usage(self.job.ask.output_tokens)
         yield "[DONE]"
 
 
@@ -125,7 +125,7 @@ class Embeddings(Completions):
     def whole(self) -> Json:
         count, tokens = (
             1 if isinstance(self.body["input"], str) else len(self.body["input"]),
-            self.sequence.prompt_tokens,
+            self.job.ask.prompt_tokens,
         )
         data = [{"index": index, "object": "embedding", "embedding": [0.6, 0.8]} for index in range(count)]
         return {
@@ -174,7 +174,7 @@ class Messages(Dialect):
         return {"messages": _joined(messages), "tools": tools, "max_tokens": body["max_tokens"]}
 
     def _message(self, content: list[Json], tokens: int) -> Json:
-        uncached = self.sequence.prompt_tokens - self.cached_tokens
+        uncached = self.job.ask.prompt_tokens - self.cached_tokens
         usage = {"input_tokens": uncached, "cache_read_input_tokens": self.cached_tokens, "output_tokens": tokens}
         head = {"id": f"msg_{self.name}", "type": "message", "role": "assistant", "model": MODEL}
         return head | {"content": content, "usage": usage}
@@ -250,7 +250,7 @@ class Responses(Dialect):
         items = [self._call_item(call, call["function"]["arguments"]) for call in self.calls()]
         items = items or [self._text_item([{"type": "output_text", "text": self.script.whole()["content"]}])]
         prompt, output, is_cut = (
-            self.sequence.prompt_tokens,
+            self.job.ask.prompt_tokens,
             len(self.script.pieces),
             self.script.finish_reason == "length",
         )

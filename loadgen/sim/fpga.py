@@ -15,9 +15,9 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from loadgen.sim.addresses import Addresses
 from loadgen.sim.faults import FPGA_FAULTS, Fault, parse_fault
 from loadgen.sim.fpga_meter import Meter
-from loadgen.sim.fpga_scheduler import TICK_S, Scheduler, Work
 from loadgen.sim.logs import Logs
 from loadgen.traffic.prose import phrase
+from perfmodel.scheduler.fpga import TICK_S, VisitorQueue, Work
 from telemetry.serving import Listener
 from telemetry.units import iso
 from telemetry.wire.fpga import ECHO_CHARS
@@ -62,7 +62,7 @@ class FpgaSim:
         await asyncio.gather(self._dispatch(), self._report(), self._break_on_schedule())
 
     def _boot(self) -> None:
-        self._scheduler, self._meter = Scheduler(), Meter(time.time(), self._chars_per_s)
+        self._scheduler, self._meter = VisitorQueue[str](), Meter(time.time(), self._chars_per_s)
         self._numbers = itertools.count(1)
 
     async def _visit(self, request: web.Request) -> web.StreamResponse:
@@ -127,7 +127,7 @@ class FpgaSim:
             # On the board's clock, so that our own sending takes nothing from its throughput.
             tick_s += TICK_S * max(1, math.ceil((max(free_s, time.monotonic() - TICK_S) - tick_s) / TICK_S))
 
-    async def _infer(self, batch: list[Work], start_s: float) -> float:
+    async def _infer(self, batch: list[Work[str]], start_s: float) -> float:
         streams = len(batch) == 1 and batch[0].is_enter
         if not self._board_up:
             if streams:

@@ -4,7 +4,7 @@ from collections import Counter
 from random import Random
 from typing import Any
 
-from loadgen.sim.fpga_scheduler import BATCH
+from perfmodel.scheduler.fpga import BATCH
 
 _SAMPLE_SIZE = 2048
 _ACTIVE_S, _VISITOR_S = 5, 1800  # how long a typist, and a visitor, go on being counted

@@ -8,8 +8,8 @@ from random import Random
 from typing import Any
 
 from loadgen.probing.questions import CODE
-from loadgen.sim.engine import CHARS_PER_TOKEN
 from loadgen.traffic.prose import prose
+from telemetry.units import CHARS_PER_TOKEN
 from telemetry.wire.api import text_of
 
 _STRAY_TOKENS = ("的", "при", "ال", "한국", "_id", "ment", "ความ", "של", "ation", "文件", "ость", " the")
@@ -69,7 +69,7 @@ def write_script(body: dict[str, Any], limit: int, tool_accuracy: float, random:
 
 def _copied_answer(messages: list[dict[str, Any]]) -> str:
     """It can copy codes, which is all that `tidegauge check` asks."""
-    asked = text_of(messages[-1])
+    asked = text_of(messages[-1]) if messages else ""
     if cue := re.search(r"starts with (\w+)\?\Z", asked):
         return next((code for message in messages for code in CODE.findall(text_of(message)) if cue[1] in code), "")
     return " ".join(CODE.findall(asked)) if "Repeat these" in asked else ""

@@ -6,14 +6,16 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from random import Random
 
 from aiohttp import web
 
 from loadgen.sim.dialects import DEFAULT_LIMIT_TOKENS, DIALECTS, MODEL, Dialect, Embeddings, frame
-from loadgen.sim.engine import Engine, Sequence, count_tokens
+from loadgen.sim.engine import BLOCK_TOKENS, Engine, ask_of, count_tokens
 from loadgen.sim.gpu import Gpu
 from loadgen.sim.model import garbled, render, write_script
+from perfmodel.scheduler.base import Fate, Job
 from telemetry.serving import SIMULATED_HEADER, SIMULATED_METRIC
 
 HOST_MEMORY_BYTES = 128 << 30
@@ -43,11 +45,18 @@ def _page(metrics: str) -> web.Response:
     return web.Response(text=f"{SIMULATED_METRIC} 1\n{metrics}", headers={SIMULATED_HEADER: "1"})
 
 
+@dataclass
+class _Progress:
+    generated: asyncio.Queue[int] = field(default_factory=asyncio.Queue)
+    told: int = 0
+    began_s: dict[str, float] = field(default_factory=lambda: {"queue": time.monotonic()})  # then prefill and decode
+
+
 class Replica:
     def __init__(self, new_engine: Callable[[], Engine], speed: float, context: int, tool_accuracy: float) -> None:
         self._new_engine, self._speed, self._context, self._tool_accuracy = new_engine, speed, context, tool_accuracy
         self._random = Random(1)
-        self._progress: dict[Sequence, asyncio.Queue[int]] = {}
+        self._progress: dict[Job, _Progress] = {}
         self._work = asyncio.Event()
         self.slowed_by, self.is_garbling = 1.0, False
         self.gpu = Gpu()
@@ -75,18 +84,17 @@ class Replica:
             await self._work.wait()
             self._work.clear()
             due_s = time.monotonic()
-            while self._engine.waiting or self._engine.running:
-                waited = list(itertools.islice(self._engine.waiting, self._engine.max_sequences))
-                step_s, advanced = self._engine.step()
-                for sequence in waited:
-                    if sequence.cached_tokens is not None:  # it has been let in
-                        sequence.began_s.setdefault("prefill", time.monotonic())
-                due_s = max(due_s + step_s * self.slowed_by * self.gpu.slowed_by / self._speed, time.monotonic() - 0.05)
+            while self._engine.has_work:
+                began_s, (step_s, generated) = time.monotonic(), self._engine.step()
+                due_s = max(due_s + step_s * self.slowed_by * self.gpu.slowed_by / self._speed, began_s - 0.05)
                 await asyncio.sleep(due_s - time.monotonic())
-                for sequence in advanced:
-                    sequence.began_s.setdefault("decode", time.monotonic())
-                    if sequence in self._progress:
-                        self._progress[sequence].put_nowait(sequence.generated)
+                for job, tokens in generated.items():
+                    if progress := self._progress.get(job):
+                        progress.began_s.setdefault("prefill", began_s)
+                        if tokens > progress.told:
+                            progress.began_s.setdefault("decode", time.monotonic())
+                            progress.told = tokens
+                            progress.generated.put_nowait(tokens)
 
     async def _generate(self, dialect: type[Dialect], request: web.Request) -> web.StreamResponse:
         try:
@@ -102,22 +110,26 @@ class Replica:
             return _refusal(400, f"1 validation error: {error!r}")
         if body.get("model") not in (None, MODEL):
             return _refusal(404, f"The model `{body['model']}` does not exist.")
-        sequence, engine = Sequence.of(prompt, len(script.pieces)), self._engine
-        reply = dialect(body, request.headers.get("X-Request-Id", str(id(sequence))), sequence, script)
-        self._progress[sequence] = asyncio.Queue()
-        sequence.began_s["queue"] = time.monotonic()
-        engine.waiting.append(sequence)
+        job = (engine := self._engine).add(ask_of(prompt, len(script.pieces)))
+        if job.fate is Fate.REFUSED:
+            return _refusal(400, f"This model's maximum context length is {engine.kv_tokens} tokens.")
+        reply = dialect(body, request.headers.get("X-Request-Id", str(id(job))), job, script)
+        progress = self._progress[job] = _Progress()
         self._work.set()
         try:
             if body.get("stream") and dialect is not Embeddings:
                 return await self._stream(request, reply)
-            while await self._progress[sequence].get() < sequence.output_tokens:
+            while await progress.generated.get() < job.ask.output_tokens:
                 pass
             return web.json_response(reply.whole())
         finally:
-            del self._progress[sequence]
-            engine.remove(sequence)
-            engine.count_finished(sequence, time.monotonic())
+            del self._progress[job]
+            engine.remove(job)
+            if progress.told == job.ask.output_tokens:
+                engine.counters["finished"] += 1
+                edges_s = itertools.pairwise([*progress.began_s.values(), time.monotonic()])
+                for phase, (from_s, to_s) in zip(progress.began_s, edges_s, strict=True):
+                    engine.counters[f"{phase}_us"] += round((to_s - from_s) * 1e6)
 
     async def _stream(self, request: web.Request, reply: Dialect) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
@@ -126,8 +138,8 @@ class Replica:
             if opening := "".join(map(frame, reply.opening())):
                 await response.write(opening.encode())
             sent = 0
-            while sent < reply.sequence.output_tokens:
-                generated = await self._progress[reply.sequence].get()
+            while sent < reply.job.ask.output_tokens:
+                generated = await self._progress[reply.job].generated.get()
                 await response.write("".join(map(frame, reply.events(sent, generated))).encode())
                 sent = generated
             await response.write_eof("".join(map(frame, reply.closing())).encode())
@@ -152,17 +164,16 @@ class Replica:
         return web.Response()
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        engine, labels = self._engine, f'engine="0",model_name="{MODEL}"'
+        engine, scheduler, labels = self._engine, self._engine.scheduler, f'engine="0",model_name="{MODEL}"'
         values: dict[str, float] = {
             name: engine.counters[key] / (1e6 if key.endswith("_us") else 1) for name, key in _COUNTERS.items()
         }
-        values |= {"num_requests_running": len(engine.running), "num_requests_waiting": len(engine.waiting)}
-        values["kv_cache_usage_perc"] = min(1.0, engine.held_tokens / engine.kv_tokens)
+        values |= {"num_requests_running": len(scheduler.running), "num_requests_waiting": len(scheduler.waiting)}
+        values["kv_cache_usage_perc"] = min(1.0, scheduler.held_tokens / engine.kv_tokens)
         lines = [f"vllm:{name}{{{labels}}} {float(value)}" for name, value in values.items()]
         lines.append(f'vllm:request_success_total{{{labels},finished_reason="stop"}} {engine.counters["finished"]}.0')
-        lines.append(
-            f'vllm:cache_config_info{{enable_prefix_caching="True",kv_cache_size_tokens="{engine.kv_tokens}"}} 1.0'
-        )
+        cache = f'block_size="{BLOCK_TOKENS}",enable_prefix_caching="True",kv_cache_size_tokens="{engine.kv_tokens}"'
+        lines.append(f"vllm:cache_config_info{{{cache}}} 1.0")
         lines.append(f"process_start_time_seconds {self._started_s}\n")
         return _page("\n".join(lines))
 

@@ -21,11 +21,7 @@ from telemetry.units import CHARS_PER_TOKEN, to_ms
 from telemetry.wire.api import Message
 from telemetry.wire.tool_calls import offered_schemas, prepare
 
-_TURN_TOKENS = Distribution(median=40, p95=300, min=4, max=2000)
-_TYPED_CHARS = Distribution(median=14, p95=35, min=3, max=80)
-ENTHUSIAST_REQUESTS, ENTHUSIAST_S = 200, 300.0
 _CONTEXT_SHARE = 0.95  # a conversation ends before it fills more of the model's context than this
-_CANCEL_BETWEEN_SHARES = (0.05, 0.5)  # of the reply's length
 _MOST_SCHEMA_SHARE = 1 / 8  # of a prompt that can still be learnt from
 _RECONNECT_CHECK_S = 0.5
 _UNUSED_RANDOM = Random(0)
@@ -84,7 +80,7 @@ class ChatUser(OpenAIUser):
         messages = _system_prompt(self, traffic.system_tokens)
         history_tokens = traffic.system_tokens
         for turn in range(turns):
-            tokens = draw_count(traffic.prompt_tokens or _TURN_TOKENS, random)
+            tokens = draw_count(traffic.prompt_tokens or scenario.TURN_TOKENS, random)
             limit = draw_count(traffic.output_tokens, random)
             if turn and history_tokens + tokens + limit > _CONTEXT_SHARE * (
                 self.about_model.context_tokens or math.inf
@@ -92,7 +88,9 @@ class ChatUser(OpenAIUser):
                 return  # as a chat page would start afresh
             said = random.choice(traffic.prompts) if traffic.prompts else self.text(tokens)
             messages.append({"role": "user", "content": said})
-            patience = max(1, limit * random.uniform(*_CANCEL_BETWEEN_SHARES)) if turn == cancelled_turn else math.inf
+            patience = (
+                max(1, limit * random.uniform(*scenario.CANCEL_BETWEEN_SHARES)) if turn == cancelled_turn else math.inf
+            )
             answer = self.chat(messages, max_tokens=limit, cancel_after_tokens=patience, **_as_sent(traffic, "chat"))
             if not turn and not traffic.prompts:
                 _calibrate(self, messages, answer)
@@ -223,13 +221,13 @@ class VisitorUser(FpgaUser):
 
     def _visit_as_enthusiast(self) -> None:
         began_s, sent = monotonic(), 0
-        while sent < ENTHUSIAST_REQUESTS:
+        while sent < scenario.ENTHUSIAST_REQUESTS:
             sent += self._type_and_enter()
-            self._stay_connected(began_s + ENTHUSIAST_S * sent / ENTHUSIAST_REQUESTS - monotonic())
+            self._stay_connected(began_s + scenario.ENTHUSIAST_S * sent / scenario.ENTHUSIAST_REQUESTS - monotonic())
 
     def _type_and_enter(self) -> int:
         """Type a prompt and press Enter. Returns how many requests that took."""
-        chars = draw_count(self.traffic.prompt_tokens or _TYPED_CHARS, self.random)
+        chars = draw_count(self.traffic.prompt_tokens or scenario.TYPED_CHARS, self.random)
         prompt = _typed(self, self.traffic.prompts, chars)
         frames = list(typist.keystrokes(prompt, self.traffic.key_gap_s, self.random))
         for wait_s, typed in frames:

@@ -49,6 +49,7 @@ class Repeated(Struct):
     """One figure, as each repeat measured it."""
 
     values: list[float]
+    stated_deviation: float | None = None  # of an imported figure, whose one value is its mean
 
     @property
     def mean(self) -> float | None:
@@ -56,15 +57,24 @@ class Repeated(Struct):
 
     @property
     def deviation(self) -> float | None:
-        return statistics.stdev(self.values) if len(self.values) > 1 else None
+        return statistics.stdev(self.values) if len(self.values) > 1 else self.stated_deviation
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        if self.mean is None or self.deviation is None:
+        if self.mean is None or self.deviation is None or len(self.values) < 2:
             return None
         count = len(self.values)
         half = t_quantile((1 + GRID_CONFIDENCE) / 2, count - 1) * self.deviation / math.sqrt(count)
         return max(0.0, self.mean - half), self.mean + half
+
+
+class ImportedCell(Struct):
+    """What only a cell of llama-benchy's has. Those of one grid may differ in size."""
+
+    prompt_tokens: int
+    output_tokens: int
+    true_over_named: float  # the server's count of a prompt, over the size that its row names
+    first_chunk_ms: float | None  # a model's first tokens may show no text
 
 
 class Cell(Struct, kw_only=True):
@@ -84,6 +94,7 @@ class Cell(Struct, kw_only=True):
     tokens_estimated: bool
     clock_mhz: float | None
     temperature_c: float | None
+    imported: ImportedCell | None = None
 
 
 class SkippedDepth(Struct):
@@ -101,6 +112,7 @@ class Grid(Struct, kw_only=True):
     cells: list[Cell]
     skipped: list[SkippedDepth]
     generator_limited: bool
+    is_imported: bool = False  # so it has no requests, and does not know whether any failed
 
     @property
     def is_whole(self) -> bool:
@@ -109,11 +121,16 @@ class Grid(Struct, kw_only=True):
     @property
     def verdict(self) -> Verdict:
         is_sound = not self.generator_limited and self.run.status is not RunStatus.INTERRUPTED
-        return Verdict.PASS if self.is_whole and is_sound else Verdict.UNKNOWN
+        return Verdict.PASS if self.is_whole and is_sound and not self.is_imported else Verdict.UNKNOWN
+
+    def sizes_of(self, cell: Cell) -> tuple[int, int]:
+        """The tokens of its new prompts, and of its replies."""
+        sized = cell.imported or self
+        return sized.prompt_tokens, sized.output_tokens
 
     def row_name(self, test: str, cell: Cell, with_users: bool = True) -> str:
         """As llama-benchy has it. `test` is pp, tg or ttft."""
-        size = {"pp": self.prompt_tokens, "tg": self.output_tokens}.get(test, "")
+        size = dict(zip(("pp", "tg"), self.sizes_of(cell), strict=True)).get(test, "")
         depth, users = f" @ d{cell.depth}" if cell.depth else "", f" (c{cell.users})" if with_users else ""
         return f"{test}{size}{depth}{users}"
 
@@ -122,7 +139,11 @@ class Grid(Struct, kw_only=True):
         found: dict[str, list[float]] = {}
         for cell in self.cells:
             figures = {"pp": cell.prefill_tokens_per_s, "tg": cell.decode_tokens_per_s, "ttft": cell.ttft_ms}
-            found |= {self.row_name(test, cell): figure.values for test, figure in figures.items()}
+            # The name of a reply's or a first token's row does not give the prompt's size.
+            size = self.sizes_of(cell)[0]
+            after = "" if size == self.prompt_tokens else f" after pp{size}"
+            for test, figure in figures.items():
+                found[self.row_name(test, cell) + ("" if test == "pp" else after)] = figure.values
         return found
 
 
@@ -223,6 +244,7 @@ def _cell(db: Db, scope: Scope, plan: GridPlan, depth: int, users: int, trials: 
         tokens_estimated=any(request.tokens_estimated or request.prompt_tokens is None for request in requests),
         clock_mhz=clock_mhz,
         temperature_c=temperature_c,
+        imported=None,
     )
 
 

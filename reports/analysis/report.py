@@ -52,6 +52,10 @@ class Report(msgspec.Struct, kw_only=True):
         return self.run_verdict.verdict if self.slos else None
 
     @property
+    def has_data(self) -> bool:
+        return self.figures.has_data or bool(self.grid and self.grid.is_imported)
+
+    @property
     def run_verdict(self) -> RunVerdict:
         figures = self.figures
         short_replies = figures.hidden_failures.short_replies

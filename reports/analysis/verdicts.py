@@ -11,9 +11,10 @@ from telemetry.figures.hidden import short_replies
 from telemetry.figures.scope import Scope
 from telemetry.figures.slos import count_for_slo, count_for_whole
 from telemetry.figures.totals import outcome_counts
-from telemetry.records import OBSERVED, Run, RunStatus
+from telemetry.records import OBSERVED, Run, RunSource, RunStatus
 from telemetry.results import GeneratorFigures, OutcomeCounts, ShortReplies, SloCounts, SloReason, SloResult, Verdict
 from telemetry.slo import Slo, parse_slo
+from telemetry.store.access import list_runs
 from telemetry.store.db import Db
 
 
@@ -60,6 +61,10 @@ def judge_slos(
         return count_for_whole(db, scope, slo, slos)
 
     results = [judge_counts(slo, count(slo), generator.limited, bool(generator.gaps)) for slo in slos]
+    for run in list_runs(db, f"{scope.runs} AND source = ?", RunSource.PREDICT) if results else ():
+        # Its rows are one outcome of many, so they pass only what its whole interval did.
+        met = run.known_settings.surely_met
+        results = [r if r.rule in met else without_pass(r, SloReason.ONLY_PREDICTED) for r in results]
     if generator.interrupted:
         return [without_pass(result, SloReason.INTERRUPTED) for result in results]
     if results and short_replies(db, scope):

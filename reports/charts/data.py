@@ -77,4 +77,18 @@ class Intervals:
     rows: Sequence[Interval]
 
 
-ChartData = OverTime | HeatMap | OverLoad | OverDepth | OverNights | Intervals
+@dataclass
+class TradeOffPoint:
+    name: str
+    x: tuple[float, float, float]  # its value, and its interval's low and high
+    y: tuple[float, float, float]
+
+
+@dataclass
+class TradeOff:
+    points: Sequence[TradeOffPoint]
+    x_unit: str
+    y_unit: str
+
+
+ChartData = OverTime | HeatMap | OverLoad | OverDepth | OverNights | Intervals | TradeOff

@@ -46,7 +46,8 @@ def grid_charts(grids: Mapping[str, Grid]) -> Iterator[Chart]:
     ]
     rows = defaultdict(list)
     for name, grid in grids.items():
-        for cell in grid.cells:
+        # An imported grid's cells may differ in size, and a line is of one size.
+        for cell in (cell for cell in grid.cells if grid.sizes_of(cell) == (grid.prompt_tokens, grid.output_tokens)):
             rows[f"{name} {count(cell.users, 'user')}".strip()].append(cell)
     for title, unit, read in curves if rows else ():
         lines = {name: [(cell.depth, read(cell).mean) for cell in cells] for name, cells in rows.items()}

@@ -5,15 +5,24 @@ import json
 from collections.abc import Iterator
 
 from reports.analysis.compare.changes import CONFIDENCE, Change
+from reports.analysis.compare.paired import FAR_SLOWER
 from reports.analysis.compare.runs import Comparison
 from reports.analysis.compare.verdict import ChangeVerdict
 from reports.analysis.verdicts import RunProblem
-from reports.blocks import Block, Document, Heading, Table, Text, TonedText
+from reports.blocks import Block, Bullets, Document, Heading, Table, Text, TonedText
 from reports.charts.results import ceiling_charts, change_charts, grid_charts
 from reports.documents.ceiling import ceiling_headline, load_words
 from reports.documents.grid import grid_warnings
-from reports.documents.phrases import TONES, change_words, simulated_label, value_words
-from reports.words import listed, moment, percent
+from reports.documents.phrases import (
+    TONES,
+    change_words,
+    estimate_words,
+    headline_words,
+    predicted_label,
+    simulated_label,
+    value_words,
+)
+from reports.words import listed, moment, number, percent
 from telemetry.results import Verdict
 
 _SENTENCES = {
@@ -42,7 +51,10 @@ def comparison_document(comparison: Comparison) -> Document:
         labels += [f"{change.metric.label} of {kind}" for change in found if change.verdict is verdict]
     deciding = ", ".join(labels[:_MOST_NAMED]) + f" and {len(labels) - _MOST_NAMED} more" * (len(labels) > _MOST_NAMED)
     blocks: list[Block] = [
+        *predicted_label(a, "A"),
+        *predicted_label(b, "B"),
         *simulated_label(a.simulated or b.simulated),
+        *_outturn_blocks(comparison),
         Text(f"{_SENTENCES[verdict]}{f': {deciding}' if has_changed else ''}.", TONES[verdict]),
         *(Text(warning, "warn") for warning in comparison_warnings(comparison)),
     ]
@@ -53,6 +65,16 @@ def comparison_document(comparison: Comparison) -> Document:
     blocks.append(
         Text(f"Changes under {percent(comparison.min_change)} are ignored. Longer runs narrow the intervals.")
     )
+    if pairing := comparison.pairing:
+        tallies = [
+            f"{t.timing.label}: {number(t.slower_in_b)} took over {FAR_SLOWER} times as long in B as in A, "
+            f"and {number(t.slower_in_a)} the reverse."
+            for t in pairing.tallies
+        ]
+        blocks += [
+            Text(f"Both sent the same {number(pairing.requests)} requests, so their times are compared in pairs."),
+            Bullets(tallies),
+        ]
     if comparison.ceilings:
         blocks += ceiling_charts(dict(zip("AB", comparison.ceilings, strict=True)))
     elif comparison.grids:
@@ -68,6 +90,18 @@ def comparison_document(comparison: Comparison) -> Document:
         blocks += [Heading("Settings that differ"), Table(["", "A", "B"], settings)]
     name_a, name_b = (f"{' '.join(filter(None, (run.name, run.run_id)))}, from {moment(run.began_s)}" for run in (a, b))
     return Document("Comparison", f"A: {name_a} | B: {name_b}", blocks)
+
+
+def _outturn_blocks(comparison: Comparison) -> Iterator[Block]:
+    rows = []
+    for outturn in comparison.outturns:
+        label, words = headline_words(outturn.figure)
+        within = TonedText("inside", "good") if outturn.is_within else TonedText("outside", "bad")
+        rows.append(
+            [label, estimate_words(outturn.predicted, words), words(outturn.measured), f"{outturn.error:+.1%}", within]
+        )
+    if rows:
+        yield Table(["", "predicted", "measured", "out by", "its interval"], rows)
 
 
 def _server_blocks(comparison: Comparison) -> Iterator[Block]:

@@ -19,12 +19,19 @@ def grid_document(grid: Grid) -> Document:
 
 
 def grid_headline(grid: Grid) -> str:
+    if grid.is_imported:
+        return f"{count(len(grid.cells), 'cell')}, as llama-benchy measured them."
     sizes = f"{number(grid.prompt_tokens)} new prompt tokens and {number(grid.output_tokens)} out"
     return f"{count(len(grid.cells), 'cell')}, each with {sizes}, {count(grid.repeats, 'time')} over."
 
 
 def grid_blocks(grid: Grid) -> Iterator[Block]:
     yield from (Text(warning, "warn") for warning in grid_warnings(grid))
+    if grid.is_imported:
+        yield Text(f"{grid_headline(grid)} ± is the standard deviation.")
+        yield _benchy_table(grid)
+        yield from grid_charts({"": grid})
+        return
     yield Text(f"{grid_headline(grid)} Speeds are tokens a second, with {percent(GRID_CONFIDENCE)} intervals.")
     yield _cells_table(grid)
     yield from grid_charts({"": grid})
@@ -43,6 +50,9 @@ def grid_warnings(grid: Grid) -> Iterator[str]:
         more = [f"{len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED)
         return f"at {listed(names[:_MOST_NAMED] + more)}" if names else ""
 
+    if grid.is_imported:
+        yield "llama-benchy does not say whether any request failed, or how long the replies were."
+        return
     if grid.generator_limited:
         yield "Generator-limited: these figures include the load generator's own delay."
     for skipped in grid.skipped:

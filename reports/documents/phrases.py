@@ -1,11 +1,12 @@
 """Phrases that several documents share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from perfmodel.estimates import HEADLINES, Estimate
 from reports.analysis.compare.verdict import ChangeVerdict
 from reports.blocks import Text, Tone
 from reports.words import clock_within, count, moment, ms, number, percent, span
-from telemetry.metrics import EXPECTED_TOOL, VALID_TOOL_CALLS, Metric, Unit
+from telemetry.metrics import EXPECTED_TOOL, VALID_TOOL_CALLS, Metric, Timing, Unit
 from telemetry.records import Run
 from telemetry.results import FigureSource, HiddenFailures, SloReason, SloResult, Spread, Verdict
 
@@ -44,18 +45,39 @@ _SLO_REASONS = {
     SloReason.TOO_FEW_SAMPLES: "a pass needs {more} more",
     SloReason.INTERRUPTED: "the run was interrupted",
     SloReason.FAILURES_HIDDEN: "streams may have died unseen",
+    SloReason.ONLY_PREDICTED: "it is predicted, and its interval was not found to meet this",
     SloReason.UNANSWERED_NOW: "nothing is being answered now",
 }
 
 
 def describe(run: Run) -> str:
-    parts = [run.run_id, run.scenario or run.source, run.target, run.model, moment(run.began_s)]
+    where = "predicted" if run.is_predicted else run.target
+    parts = [run.run_id, run.scenario or run.source, where, run.model, moment(run.began_s)]
     return " | ".join([*filter(None, parts), *(f"{key}={value}" for key, value in (run.tags or {}).items())])
 
 
 def simulated_label(simulated: bool | None) -> Iterator[Text]:
     if simulated:
         yield Text("Simulated: these figures come from a simulator, not from real hardware.", "warn")
+
+
+def predicted_label(run: Run, name: str = "this run") -> Iterator[Text]:
+    if run.is_predicted:
+        yield Text(f"Predicted: {name} comes from a model of the server. No traffic was sent.", "warn")
+
+
+def estimate_words(estimate: Estimate, words: Callable[[float | None], str]) -> str:
+    if estimate.value is None:
+        return "none"
+    return words(estimate.value) + (
+        "" if estimate.low is None else f" ({words(estimate.low)} to {words(estimate.high)})"
+    )
+
+
+def headline_words(name: str) -> tuple[str, Callable[[float | None], str]]:
+    """The label of one of a prediction's figures, and how its values are written."""
+    metric, percent = HEADLINES[name]
+    return (metric.percentile(percent).label, ms) if isinstance(metric, Timing) else (metric.label, number)
 
 
 def missing_records(gaps: Iterable[str]) -> list[Text]:

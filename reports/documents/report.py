@@ -11,7 +11,7 @@ from reports.documents.ceiling import ceiling_blocks
 from reports.documents.check import check_blocks
 from reports.documents.flaws import canary_blocks, flaw_rows, flaw_warnings
 from reports.documents.generator import generator_reasons
-from reports.documents.grid import grid_blocks
+from reports.documents.grid import grid_blocks, grid_document
 from reports.documents.headlines import figure_tiles, verdict_tile
 from reports.documents.peaks import peak_rows
 from reports.documents.phrases import (
@@ -22,6 +22,7 @@ from reports.documents.phrases import (
     hidden_failure_words,
     middle_and_tail,
     missing_records,
+    predicted_label,
     simulated_label,
     slo_sentence,
 )
@@ -40,6 +41,8 @@ _IGNORE_EOS_ERRORS = re.compile(r"Unexpected token|ignore_eos")
 
 
 def report_document(report: Report, charts: Sequence[Chart] = ()) -> Document:
+    if report.grid and report.grid.is_imported:  # it has no requests
+        return grid_document(report.grid)
     headlines = Tiles([verdict_tile(report), *figure_tiles(report)])
     blocks = [headlines, *caveats(report), *report_blocks(report, charts), *result_blocks(report)]
     return Document(f"Report: {report.run.title}", describe(report.run), blocks)
@@ -57,7 +60,7 @@ def result_blocks(report: Report) -> Iterator[Block]:
 def caveats(report: Report) -> Iterator[Text]:
     """What a reader must know before any figure."""
     run, totals, generator = report.run, report.figures.totals, report.figures.generator
-    yield from simulated_label(run.simulated)
+    yield from (*predicted_label(run), *simulated_label(run.simulated))
     if report.model:
         yield Text(f"Only the requests for {report.model} count here. The replicas' own figures are of every model.")
     if generator.limited:

@@ -17,7 +17,15 @@ def _row(listed: ListedRun) -> list[str]:
         run.run_id,
         run.name or "",
         moment(run.began_s),
-        " ".join(filter(None, (*dict.fromkeys((run.source, run.scenario)), "(simulated)" if run.simulated else None))),
+        " ".join(
+            filter(
+                None,
+                (
+                    *dict.fromkeys((run.source, run.scenario)),
+                    "(predicted)" if run.is_predicted else "(simulated)" if run.simulated else None,
+                ),
+            )
+        ),
         run.target or "",
         f"{number(listed.requests)} left after pruning" if listed.pruned else number(listed.requests),
         run.status,

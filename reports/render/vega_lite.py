@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from reports.charts.data import ChartData, HeatMap, Intervals, Line, OverDepth, OverLoad, OverNights, OverTime
+from reports.charts.data import ChartData, HeatMap, Intervals, Line, OverDepth, OverLoad, OverNights, OverTime, TradeOff
 from reports.words import printable
 from telemetry.results import Verdict
 from telemetry.units import DAY_S
@@ -49,6 +49,8 @@ def spec_of(data: ChartData) -> Spec:
             return _over_nights(data)
         case Intervals():
             return _intervals(data)
+        case TradeOff():
+            return _trade_off(data)
 
 
 def _styles(lines: Mapping[str, Line], replicas: Sequence[str] = ()) -> Spec:
@@ -248,3 +250,17 @@ def _intervals(data: Intervals) -> Spec:
         },
     ]
     return {"data": {"values": values}, "layer": layers}
+
+
+def _trade_off(data: TradeOff) -> Spec:
+    """Each point is a cross, whose arms are its intervals."""
+    names = ("x", "x_low", "x_high", "y", "y_low", "y_high")
+    values = [dict(zip(names, (*p.x, *p.y), strict=True), name=_shown(p.name)) for p in data.points]
+    x = {"field": "x", "type": "quantitative", "title": data.x_unit, "axis": {"tickCount": 8, "format": ",~f"}}
+    y, colour = _y(data.y_unit, values), _styles({point.name: [] for point in data.points})["color"]
+    marks: list[tuple[Spec, Spec]] = [
+        ({"type": "rule"}, {"x": x | {"field": "x_low"}, "x2": {"field": "x_high"}, "y": y}),
+        ({"type": "rule"}, {"x": x, "y": y | {"field": "y_low"}, "y2": {"field": "y_high"}}),
+        ({"type": "circle", "size": 70, "opacity": 1}, {"x": x, "y": y}),
+    ]
+    return {"data": {"values": values}, "layer": [{"mark": m, "encoding": e | {"color": colour}} for m, e in marks]}

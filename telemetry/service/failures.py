@@ -59,7 +59,14 @@ class Seconds:
     def bursts(self, usual_share: float, threshold: float) -> list[Climb]:
         if self.failed.sum() < FEWEST_FAILURES:
             return []
-        return bursts(self.failed, self.failed + self.served, usual_share, threshold)
+        found = bursts(self.failed, self.failed + self.served, usual_share, threshold)
+        # A burst that begins or ends within a second leaves too few failures there for the scan to take that second.
+        touches = (np.diff(self.second) == 1) & (self.failed[:-1] > 0) & (self.failed[1:] > 0)
+        widened: list[Climb] = []
+        for (first, stop), (later, _) in zip(found, [*found[1:], (len(self.second), 0)], strict=False):
+            first -= 1 if first > (widened[-1][1] if widened else 0) and touches[first - 1] else 0
+            widened.append(Climb(first, stop + 1 if stop < later and touches[stop - 1] else stop))
+        return widened
 
 
 def usual_share(whole: Seconds, threshold: float, limits: Limits) -> float:

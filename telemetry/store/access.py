@@ -94,12 +94,12 @@ def list_runs(db: Db, where: str = "true", *parameters: object) -> list[Run]:
 
 
 def find_run(db: Db, reference: str | None) -> Run:
-    """The run with this id, else the newest with this name, else (given None) the newest."""
+    """The run with this id, else the newest with this name, else (given None) the newest that really happened."""
     runs = list_runs(db)
     if not runs:
         raise BadInput("The store holds no runs yet. Make one with 'tidegauge run' or 'tidegauge import'.")
     if reference is None:
-        return runs[0]
+        return next((run for run in runs if not run.is_predicted), runs[0])
     matches = [run for run in runs if run.run_id == reference] or [run for run in runs if run.name == reference]
     if not matches:
         known = dict.fromkeys(run.title for run in runs)

@@ -65,6 +65,11 @@ def split_hashes(hashes: str) -> list[str]:
     return [hashes[start : start + HASH_CHARS] for start in range(0, len(hashes), HASH_CHARS)]
 
 
+def shared_blocks(a: str, b: str) -> int:
+    """Of two prompts' hashes."""
+    return sum(x == y for x, y in zip(split_hashes(a), split_hashes(b), strict=False))
+
+
 def prompt_size_bytes(blocks: int) -> float:
     """The likeliest size of a prompt with so many whole blocks."""
     blocks = min(blocks, len(BLOCK_ENDS) - 1)

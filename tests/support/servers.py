@@ -14,6 +14,7 @@ import urllib.error
 import urllib.request
 from datetime import UTC, datetime
 
+from loadgen.traffic.prose import prose
 from support.paths import CAPTURES, ROOT
 from support.processes import wait_for
 
@@ -32,6 +33,11 @@ def listening(port):
 def event(delta=None, finish=None, **fields):
     choices = [] if delta is None else [{"index": 0, "delta": delta, "finish_reason": finish}]
     return b"data: %s\n\n" % json.dumps({"choices": choices, **fields}).encode()
+
+
+def words(count, **fields):
+    """So many events of one word each. One word over and over would be a flaw."""
+    return [event({"content": f" {word}"}, **fields) for word in prose("words", 2 * count).split()[:count]]
 
 
 HELLO = event({"content": "Hello"}) + event({"content": "!"}, "stop") + event(usage={"completion_tokens": 2})

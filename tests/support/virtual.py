@@ -4,8 +4,8 @@ import heapq
 import itertools
 
 from loadgen.sim.engine import Engine
-from loadgen.sim.engine import Sequence as EngineSequence
 from loadgen.sim.proxy import UPSTREAM_NAME, Peer, Upstreams
+from perfmodel.work import Ask
 from support.rows import T0
 from telemetry.records import Batch, Outcome, Request, Sample, Tick
 from telemetry.wire.reply import Reply
@@ -90,15 +90,14 @@ class Replica:
         self._engine, self._served = Engine(**self._engine_options), {}
 
     def serve(self, reply, prompt_tokens, output_tokens, end):
-        sequence = EngineSequence(prompt_tokens, output_tokens, [])
-        self._served[sequence] = reply, end
-        self._engine.waiting.append(sequence)
+        job = self._engine.add(Ask(prompt_tokens, output_tokens, [(hash(reply.record.request_id), prompt_tokens)]))
+        self._served[job] = reply, end
         if not self._is_stepping:
             self._step()
 
     def _step(self):
         engine = self._engine
-        self._is_stepping = bool(engine.waiting or engine.running)
+        self._is_stepping = engine.has_work
         if self._is_stepping:
             step_s, advanced = engine.step()
             self._clock.at(self._clock.now_s + step_s, lambda: self._deliver(engine, advanced))
@@ -106,11 +105,12 @@ class Replica:
     def _deliver(self, engine, advanced):
         if engine is not self._engine or not self.is_up:
             return
-        for sequence in advanced:
-            reply, end = self._served[sequence]
-            reply.output(self._clock.now_s, sequence.generated - reply.tokens)
-            if sequence.generated == sequence.output_tokens:
-                del self._served[sequence]
+        for job, tokens in advanced.items():
+            reply, end = self._served[job]
+            if tokens > reply.tokens:
+                reply.output(self._clock.now_s, tokens - reply.tokens)
+            if tokens == job.ask.output_tokens:
+                del self._served[job]
                 end(Outcome.OK)
         self._step()
 
@@ -132,9 +132,9 @@ class Replica:
             self.address,
             healthy=True,
             process_started_s=self._started_s,
-            running=len(engine.running),
-            waiting=len(engine.waiting),
-            kv_used_share=engine.held_tokens / engine.kv_tokens,
+            running=len(engine.scheduler.running),
+            waiting=len(engine.scheduler.waiting),
+            kv_used_share=engine.scheduler.held_tokens / engine.kv_tokens,
             output_tokens_total=engine.counters["output_tokens"],
             requests_total=engine.counters["first_tokens"],
         )

@@ -1,5 +1,6 @@
 """Commands that judge what is in the store."""
 
+import dataclasses
 from typing import Annotated
 
 import typer
@@ -17,10 +18,17 @@ from tidegauge.cli.options import (
     Until,
     flag,
     run_argument,
+    takes_load,
 )
-from tidegauge.cli.output import finish, write_junit
+from tidegauge.cli.output import check_outputs, finish, write_junit
+from tidegauge.load import Load
 
 app = typer.Typer()
+_FOR_A_PREDICTION = (
+    "scenario", "users", "rate", "duration", "requests", "arrivals", "prompt_tokens", "output_tokens", "warmup",
+    "timeout", "seed", "slo", "name", "tag", "trace", "from_run", "speed", "copies", "trace_from", "trace_to", "loop",
+    "date_order", "no_stream", "max_pause",
+)  # fmt: skip
 Model = Annotated[str | None, flag("Only the requests for this model.", "NAME")]
 
 
@@ -43,7 +51,7 @@ def report(
     from tidegauge.workflows.reporting import read_report
 
     found, charts = read_report(run, store, slo or (), since, until, with_charts=bool(html or markdown), model=model)
-    verdict = Verdict.UNKNOWN if not found.figures.has_data else found.verdict if slo else None
+    verdict = Verdict.UNKNOWN if not found.has_data else found.verdict if slo else None
     write_junit(found, junit)
     finish(found, report_document(found, charts), as_json, verdict, html, markdown)
 
@@ -72,6 +80,43 @@ def compare(
     cannot_tell = not comparison.measured or (strict and comparison.verdict is ChangeVerdict.UNKNOWN)
     verdict = Verdict.UNKNOWN if cannot_tell else Verdict.FAIL if is_worse else None
     finish(comparison, comparison_document(comparison), as_json, verdict, html, markdown)
+
+
+@app.command()
+@takes_load(*(field.name for field in dataclasses.fields(Load) if field.name not in _FOR_A_PREDICTION), target="")
+def predict(
+    load: Load,
+    fit: Annotated[
+        list[str] | None, flag("Fit the model on this grid, run, ceiling or recording. Repeatable.", "RUN")
+    ] = None,
+    was: Annotated[
+        list[str] | None, flag("A setting of those runs that the store does not know. Repeatable.", "KEY=VALUE")
+    ] = None,
+    changes: Annotated[
+        list[str] | None,
+        flag(
+            "Try these values of max_seqs, token_budget, long_prefill_tokens, kv_tokens, replicas, routing or "
+            "prefix_cache. Repeatable.",
+            "KEY=VALUE[,VALUE]...",
+            "--set",
+        ),
+    ] = None,
+    model: Annotated[str | None, flag("The model to fit, if those runs have several.", "NAME")] = None,
+    html: Html = None,
+    markdown: Markdown = None,
+    store: Store = STORE,
+    as_json: Json = False,
+) -> None:
+    """Predict what some traffic would get under settings that you have not tried. Nothing is sent."""
+    from reports.documents.prediction import predictions_document
+    from reports.prediction_json import predictions_json
+    from reports.render.console import progress_line
+    from tidegauge.workflows.predicting.predict import predict
+
+    check_outputs(html, markdown)
+    with progress_line() as progress:
+        found = predict(dataclasses.replace(load, model=model), store, fit or (), was or (), changes or (), progress)
+    finish(predictions_json(found), predictions_document(found), as_json, found.verdict, html, markdown)
 
 
 @app.command()

@@ -108,7 +108,9 @@ def grid(
     depth: Annotated[str | None, flag("Tokens of context already in the cache (0,4096,16384).", "TOKENS")] = None,
     users: Annotated[str | None, flag("How many send at once, such as 1,2,4 (1).", "COUNTS")] = None,
     repeats: Annotated[int | None, flag("How often each cell is measured (3).", "N")] = None,
-    profile: Annotated[str | None, flag("arena: Spark Arena's grid. Other flags change it.", "NAME")] = None,
+    profile: Annotated[
+        str | None, flag("fit: what predict needs. arena: Spark Arena's grid. Other flags change it.", "NAME")
+    ] = None,
     html: Html = None,
     markdown: Markdown = None,
     store: Store = STORE,

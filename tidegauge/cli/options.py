@@ -34,7 +34,9 @@ def numbers(text: str | None, name: str) -> list[int]:
 
 Store = Annotated[Path, typer.Option(help="The DuckDB file.", metavar="FILE", envvar="TIDEGAUGE_STORE")]
 Json = Annotated[bool, flag("Print one JSON value and nothing else.", None, "--json")]
-RunName = Annotated[str | None, run_argument("An id or a name; by default the newest run.", "[RUN]")]
+RunName = Annotated[
+    str | None, run_argument("An id or a name; by default the newest run that is not a prediction.", "[RUN]")
+]
 Since = Annotated[str | None, flag("From this time: ISO 8601 (UTC if no zone), +90s into the run, or 24h ago.", "TIME")]
 Until = Annotated[str | None, flag("Up to this time.", "TIME")]
 Html = Annotated[Path | None, flag("Also write a self-contained HTML page.", "FILE")]

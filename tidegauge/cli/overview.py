@@ -29,6 +29,7 @@ JOBS = {
         "report tuesday": "Give a run's figures and verdict",
         "postmortem tuesday --html tuesday.html": "Explain what went wrong, and why",
         "compare before after": "Say whether one run is worse than another",
+        "predict replay --from-run tuesday --fit box --set max_seqs=8,12": "Predict settings that you have not tried",
         "clients --since 24h": "List who uses the server",
         "dashboard": "Explore the runs in a browser",
         "sql 'SELECT outcome, count(*) FROM requests GROUP BY ALL'": "Query the store",

@@ -9,6 +9,7 @@ from reports.analysis.report import Report
 from reports.blocks import Heading
 from reports.documents.ceiling import ceiling_document
 from reports.documents.postmortem.document import postmortem_document
+from reports.documents.prediction import predictions_document
 from reports.documents.report import report_document
 from reports.render.console import say
 from reports.render.files import write_document
@@ -19,6 +20,7 @@ from tidegauge.workflows.importing import ImportFlags, import_into_store
 from tidegauge.workflows.judging import open_diagnosis
 from tidegauge.workflows.load_tests.ceiling import plan_ceiling, run_ceiling
 from tidegauge.workflows.load_tests.run import run_load
+from tidegauge.workflows.predicting.predict import predict
 
 # One copy is slow for a while. Later it dies, and then so does the other, which is soon back, though the proxy goes on
 # refusing to use it.
@@ -30,24 +32,28 @@ def demo(store: Path, folder: Path) -> None:
         tempfile.TemporaryDirectory() as logs,
         simulator("gb10", speed=15, faults=_FAULTS, fail_timeout_s=7, log_dir=logs) as gb10,
     ):
-        say("1/3  Agents on two simulated GB10 copies behind a proxy, through a slow spell and an outage.", "bold")
+        say("1/4  Agents on two simulated GB10 copies behind a proxy, through a slow spell and an outage.", "bold")
         on_gb10 = Load("agent", gb10.target, replica=gb10.replicas, node=gb10.nodes, gpu=gb10.gpus, seed=1, grace=0.5)
         outage = run_load(replace(on_gb10, rate=8, duration=46, name="demo-outage"), store, progress=True)
         files = [Path(logs, name) for name in ("access.log", "error.log", "journal.jsonl")]
         import_into_store(files, store, ImportFlags(into=outage.run.run_id))
         _stop_if_interrupted(outage)
 
-        say("2/3  Typing visitors on the simulated FPGA chat server.", "bold")
+        say("2/4  Typing visitors on the simulated FPGA chat server.", "bold")
         with simulator("fpga") as fpga:
             typing = run_load(
                 Load("chat", fpga.target, users=24, duration=8, seed=1, name="demo-typing"), store, progress=True
             )
         _stop_if_interrupted(typing)
 
-        say("3/3  A short ceiling on the GB10 copies.", "bold")
+        say("3/4  A short ceiling on the GB10 copies.", "bold")
         load = replace(on_gb10, scenario="synthetic", slo=["ttft.p95<150ms"], output_tokens=90, name="demo-ceiling")
         plan = plan_ceiling(load, [8, 16, 24, 48], step_duration=2, max_step_duration=3, max_load=None)
         limit = run_ceiling(plan, store, progress=True)
+
+    say("4/4  What other settings would do, predicted from that ceiling.", "bold")
+    busier = Load("agent", "", rate=25, duration=30, slo=["ttft.p95<150ms"], name="demo-prediction")
+    predicted = predict(busier, store, [limit.run.run_id], changes=["max_seqs=4,12", "replicas=2,3"])
 
     for document in (report_document(typing), ceiling_document(limit)):
         show(document)
@@ -59,7 +65,11 @@ def demo(store: Path, folder: Path) -> None:
         : next(n for n, block in enumerate(document.blocks) if isinstance(block, Heading))
     ]
     show(document)
-    print(f"\nOpen the post-mortem: {page.absolute()}\nExplore the runs:     tidegauge dashboard --store {store}")
+    print()
+    show(prediction := predictions_document(predicted))
+    chart, *_ = write_document(prediction, folder / "prediction.html", None)
+    print(f"\nOpen the post-mortem: {page.absolute()}\nOpen the prediction:  {chart.absolute()}")
+    print(f"Explore the runs:     tidegauge dashboard --store {store}")
 
 
 def _stop_if_interrupted(report: Report) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from loadgen.target import parse_url, shown_url
+from reports.analysis.benchy_grid import benchy_grid
 from telemetry.errors import BadInput
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
@@ -17,12 +18,13 @@ from telemetry.importers import history
 from telemetry.importers.detect import detect
 from telemetry.importers.file_batch import FileBatch
 from telemetry.importers.formats.nginx_fields import compile_format
+from telemetry.importers.llama_benchy import is_llama_benchy, read_rows
 from telemetry.importers.prometheus import Backfill
 from telemetry.importers.prometheus_api import TOKEN_VARIABLES, Prometheus
 from telemetry.importers.staging import ImportTally, Options
 from telemetry.importers.table_rows import parse_mapping
 from telemetry.moments import parse_span
-from telemetry.records import Run, RunSource, RunStatus, ServerProtocol
+from telemetry.records import Result, ResultKind, Run, RunSource, RunStatus, ServerProtocol
 from telemetry.results import Imported, ImportedFile
 from telemetry.store.access import find_run, writing
 from telemetry.store.archive import is_archive, load_archive
@@ -61,8 +63,12 @@ def import_into_store(
     if (flags.since or flags.until) and not flags.prometheus:
         raise BadInput("--since and --until go with --prometheus. Files are read whole: give them to report instead.")
     with as_plain_files(files) as paths:
-        is_whole_run = any(map(is_archive, paths))
-        imported = _import_archive(paths, store, flags) if is_whole_run else _import(paths, store, flags, progress)
+        if any(map(is_archive, paths)):
+            imported = _import_archive(paths, store, flags)
+        elif any(map(is_llama_benchy, paths)):
+            imported = _import_grid(paths, store, flags)
+        else:
+            imported = _import(paths, store, flags, progress)
     for file in imported.files[: len(files)]:
         file.file = file.file if Path(file.file) in map(Path, files) else Path(file.file).name
     return imported
@@ -87,7 +93,9 @@ def _import(paths: list[Path], store: Path, flags: ImportFlags, progress: Callab
         db.execute(f"SET memory_limit = '{_MEMORY_LIMIT}'")
         options.pseudonyms, options.keep_addresses = pseudonyms_of(db, store), flags.keep_addresses
         batch = FileBatch(db, sources, options)
-        run = batch.stage(find_run(db, flags.into) if flags.into else None, flags.name)
+        if (into := find_run(db, flags.into) if flags.into else None) and into.is_predicted:
+            raise BadInput(f"--into: {into.title} is a prediction, and real rows stay apart from it. Leave out --into.")
+        run = batch.stage(into, flags.name)
         if paths and run is None and not any(file.tally.rows for file in batch.files):
             raise BadInput(
                 f"There is nothing to import in {', '.join(map(str, paths))}: no inference requests or events."
@@ -119,6 +127,33 @@ def _import_archive(paths: list[Path], store: Path, flags: ImportFlags) -> Impor
             save_labels(db, run)
     file = ImportedFile(file=str(paths[0]), format="whole run", rows=added, added=added, unchanged=not added)
     return Imported(run_id=runs[0].run_id, name=runs[0].name, added=added, assumed_timezone=None, files=[file])
+
+
+def _import_grid(paths: list[Path], store: Path, flags: ImportFlags) -> Imported:
+    if others := [path for path in paths if not is_llama_benchy(path)]:
+        raise BadInput(f"{others[0]} is not llama-benchy's, whose results make a grid of their own. Import it apart.")
+    if flags.into or flags.prometheus:
+        raise BadInput("llama-benchy's results make a grid of their own. Name all its files at once, without --into.")
+    by_file = {path: read_rows(path) for path in paths}
+    rows = [row for own in by_file.values() for row in own]
+    if len(models := sorted({row.model for row in rows})) > 1:
+        raise BadInput(
+            f"These results are of several models ({', '.join(models[:5])}). Import each one's by themselves."
+        )
+    target = shown_url(target_url(flags.target)) if flags.target else None
+    run = new_run(
+        RunSource.GRID, flags.name, list(flags.tags), scenario="llama-benchy", target=target, model=models[0] or None
+    )
+    run.status, run.protocol = RunStatus.FINISHED, ServerProtocol.OPENAI
+    grid = benchy_grid(run, rows)
+    with writing(store) as db, db.transaction():
+        db.insert("runs", run.run_id, [run])
+        db.insert("results", run.run_id, [Result.of(run.created_at, ResultKind.GRID, grid)])
+    files = [
+        ImportedFile(file=str(path), format="llama-benchy", rows=len(own), added=len(own))
+        for path, own in by_file.items()
+    ]
+    return Imported(run_id=run.run_id, name=run.name, added=len(rows), assumed_timezone=None, files=files)
 
 
 def _backfill_span_s(

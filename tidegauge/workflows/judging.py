@@ -39,11 +39,11 @@ def open_diagnosis(
         return
     since_s, until_s = parse_span(since, until, None)
     with reading(store) as db:
-        real = (found for found in list_runs(db) if found.source not in OVERLOADED_ON_PURPOSE)
+        real = (found for found in list_runs(db) if not (found.source in OVERLOADED_ON_PURPOSE or found.is_predicted))
         runs = [found for found in real if extent(db, Scope((found.run_id,), since_s, until_s))]
         if not runs:
             raise CannotMeasure(
-                "The store holds nothing from that span of time, ceilings, grids and checks aside. "
+                "The store holds nothing from that span of time, ceilings, grids, checks and predictions aside. "
                 "'tidegauge runs' lists them."
             )
         scope = Scope(tuple(found.run_id for found in runs), since_s, until_s)

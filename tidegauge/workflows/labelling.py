@@ -128,7 +128,11 @@ def clients_of(store: Path, reference: str | None, since: str | None, namings: S
             for text in namings:
                 labels.name_clients(db, _naming(db, store, text))
     with reading(store) as db:
-        run_ids = find_history(db, reference).run_ids if reference else tuple(run.run_id for run in list_runs(db))
+        run_ids = (
+            find_history(db, reference).run_ids
+            if reference
+            else tuple(run.run_id for run in list_runs(db) if not run.is_predicted)
+        )
         return usage_by_client(db, Scope(run_ids, parse_span(since, None, None)[0])) if run_ids else {}
 
 

@@ -118,6 +118,15 @@ def repeated_change(metric: Metric, a: Sequence[float], b: Sequence[float], min_
     return _change(metric, [measured(a), measured(b)], min_change) if a and b else Change(metric, None, None)
 
 
+def narrowed_to(change: Change, log_a: float, log_b: float, half_width: float, min_change: float) -> Change:
+    """The same timing, as another method measures it."""
+    difference = log_b - log_a
+    interval = math.expm1(difference - half_width), math.expm1(min(difference + half_width, _LARGEST_LOG))
+    verdict = _verdict(change.metric, math.expm1(difference), interval, min_change)
+    a, b = (round(math.exp(log), 6) for log in (log_a, log_b))
+    return Change(change.metric, a, b, math.expm1(difference), interval, verdict)
+
+
 def overall_of_all(found: Sequence[Change]) -> ChangeVerdict:
     """For figures that all matter alike."""
     order = (ChangeVerdict.WORSE, ChangeVerdict.BETTER, ChangeVerdict.UNKNOWN, ChangeVerdict.SAME)

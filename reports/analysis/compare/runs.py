@@ -16,6 +16,8 @@ from reports.analysis.compare.changes import (
     overall_of_all,
     repeated_change,
 )
+from reports.analysis.compare.paired import Pairing, paired
+from reports.analysis.compare.predicted import Outturn, outturns
 from reports.analysis.compare.verdict import ChangeVerdict
 from reports.analysis.grid import Grid, stored_grid
 from reports.analysis.verdicts import RunProblem, RunVerdict, judge_rows, own_slos
@@ -55,7 +57,17 @@ ADDED_WORKLOAD = (
 _COMPARED_BY_KIND = (*(timing.percentile(50) for timing in (LATENCY, TTFT, TPOT)), ERROR_SHARE)
 _MOST_KINDS, _SAME_CACHED_SHARE, _SAME_MIX_SHARE = 10, 0.05, 0.02
 _MOSTLY_DOWN = {RunProblem.NONE_SUCCEEDED, RunProblem.MOSTLY_FAILED}
-_UNREMARKABLE = {"name", "notes", "tag", "duration", "warmup", "timeout", "grace"}  # or shown under another key
+_UNREMARKABLE = {
+    "name",
+    "notes",
+    "tag",
+    "duration",
+    "warmup",
+    "timeout",
+    "grace",
+    "predicted",
+    "surely_met",
+}  # or shown elsewhere
 
 
 @dataclass(kw_only=True)
@@ -77,6 +89,8 @@ class Comparison:
     by_model: dict[str, list[Change]] = field(default_factory=dict)
     has_mix_changed: bool = False  # of models, which moves every time of the whole
     grids: tuple[Grid, Grid] | None = None
+    pairing: Pairing | None = None  # if both sent the same requests
+    outturns: list[Outturn] = field(default_factory=list)  # if just one of them is a prediction
 
     @property
     def server_changes(self) -> dict[str, tuple[str, str]] | None:
@@ -111,7 +125,7 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE, model: 
         ]
     own, pruned = (RunVerdict(None, []), RunVerdict(None, [])), (False, False)
     by_kind: dict[str, list[Change]] = {}
-    by_model, has_mix_changed = dict[str, list[Change]](), False
+    by_model, has_mix_changed, pairing = dict[str, list[Change]](), False, None
     if scopes:
         # Under open load, or real traffic, throughput follows the demand.
         same_closed_load = not workload and a.known_settings.load_model is LoadModel.USERS
@@ -123,6 +137,8 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE, model: 
         cached_a, cached_b = (cached_share(db, scope) or 0 for scope in scopes)
         if workload or abs(cached_a - cached_b) > _SAME_CACHED_SHARE:  # a shorter prefill is slower for each token
             found = [replace(c, verdict=None) if c.metric == PREFILL_SPEED.percentile(50) else c for c in found]
+        if _have_the_same_arrivals(a, b, workload) and (pairing := paired(db, in_a, in_b, found, min_change)):
+            found = pairing.changes
         by_kind, by_model = _by_kind(db, in_a, in_b, min_change), _by_model(db, in_a, in_b, min_change)
         if has_mix_changed := _has_mix_changed(db, in_a, in_b):
             found = [change if isinstance(change.metric, Share) else replace(change, verdict=None) for change in found]
@@ -155,7 +171,19 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE, model: 
         by_kind=by_kind,
         by_model=by_model,
         has_mix_changed=has_mix_changed,
+        pairing=pairing,
+        outturns=[]
+        if a.is_predicted == b.is_predicted
+        else outturns(db, *((a, scopes[1]) if a.is_predicted else (b, scopes[0]))),
     )
+
+
+def _have_the_same_arrivals(a: Run, b: Run, workload_differences: list[str]) -> bool:
+    """A trace's clock fixes them, and so does a seed under open load."""
+    if workload_differences or a.source not in (RunSource.RUN, RunSource.PREDICT):
+        return False
+    model = a.known_settings.load_model
+    return model is LoadModel.TRACE or (model is LoadModel.RATE and a.seed == b.seed)
 
 
 def _own_verdict(db: Db, run: Run, scope: Scope) -> RunVerdict:
@@ -257,6 +285,8 @@ def _common_steps(a: Ceiling, b: Ceiling) -> tuple[Step, Step] | None:
 def _differing_settings(a: Run, b: Run) -> dict[str, tuple[object, object]]:
     def settings(run: Run) -> dict[str, object]:
         own = {key: getattr(run, key) for key in ("source", "target", "model", "simulated", "version")}
+        own["source"] = RunSource.RUN if run.is_predicted else run.source  # it stands for one
+        own["predicted run"] = run.is_predicted
         return (run.settings or {}) | own | {f"tag {key}": value for key, value in (run.tags or {}).items()}
 
     left, right = settings(a), settings(b)

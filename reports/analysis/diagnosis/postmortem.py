@@ -32,7 +32,7 @@ from reports.analysis.diagnosis.impact import Impact, impact_of
 from reports.analysis.diagnosis.incidents import Incident, find_incidents, severity
 from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.report import Report, run_report
-from telemetry.errors import CannotMeasure
+from telemetry.errors import BadInput, CannotMeasure
 from telemetry.figures.models import loaded_like
 from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent
@@ -94,6 +94,10 @@ def diagnose(
     db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | None = None, is_live: bool = False
 ) -> Diagnosis:
     """A live search is one of many in a day. It goes without the report's peaks, which are costly."""
+    if runs[0].is_predicted:
+        raise BadInput(
+            f"{runs[0].title} is a prediction, so nothing happened in it. 'tidegauge report' has its figures."
+        )
     whole = Scope.of(runs[0]) if len(runs) == 1 else Scope(scope.run_ids)
     searched = whole.within(scope.since_s and scope.since_s - DAY_S, scope.until_s and scope.until_s + DAY_S)
     if (span_s := _span_s(db, scope, searched)) is None:

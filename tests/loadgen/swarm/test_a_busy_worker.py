@@ -9,11 +9,12 @@ import pytest
 import trustme
 
 from loadgen.sim.host import simulator
-from support.servers import event, scripted
+from support.servers import event, scripted, words
 from telemetry.wire.apis import APIS
 
 pytestmark = [pytest.mark.e2e, pytest.mark.alone]
 GAP_S, TOKENS, STALL_S = 0.02, 100, 0.5
+WORDS = words(TOKENS)
 BUSY = f"--rate 70 --arrivals constant --duration 5s --output-tokens {TOKENS}"
 
 
@@ -29,7 +30,7 @@ def noting(sent_s):
             for place in range(TOKENS - 30 * (number % 7 == 6)):
                 time.sleep(STALL_S if number % 5 == 0 and place == 10 + number % 50 else 0)
                 times_s.append(time.monotonic())
-                yield event({"content": " word"})
+                yield WORDS[place]
             yield event({}, "stop")
 
         handler.stream(pieces(), GAP_S)
@@ -78,9 +79,7 @@ class Busy(OpenAIUser):
         self.chat("hi", kind="tools", max_tokens=100, ignore_eos=True, tools=TOOLS)
 """
     )
-    with scripted(
-        lambda h: h.stream([event({"content": " word"})] * 99 + [event({"content": "."}, "length")], GAP_S)
-    ) as s:
+    with scripted(lambda h: h.stream([*WORDS[:99], event({"content": "."}, "length")], GAP_S)) as s:
         cli(f"run users.py --target {s.url} --rate 80 --duration 6s --seed 1", status=(0, 3))
     figures = "median(output_tokens) AS tokens, count(gap_doubt_ms) / count(*) AS coarse"
     kinds = {row["kind"]: row for row in cli.sql(f"SELECT kind, {figures} FROM requests GROUP BY ALL")}

@@ -12,7 +12,7 @@ import pytest
 
 from loadgen.sim.host import simulator
 from support.processes import wait_for
-from support.servers import HELLO, event, listening, post, recorder, scripted, stop
+from support.servers import HELLO, event, listening, post, recorder, scripted, stop, words
 
 
 @pytest.mark.e2e
@@ -101,7 +101,7 @@ def test_a_client_that_gives_up_on_silence_is_a_failure_and_one_that_stops_a_rep
             lambda h: h.stream([HELLO]),
             lambda h: h.server.closing.wait(9),
             lambda h: h.stream([b": headers, and then nothing\n\n"], gap_s=9),
-            lambda h: h.stream([event({"content": "a"})] * 90, gap_s=0.1),
+            lambda h: h.stream(words(90), gap_s=0.1),
         ]
     )
     with scripted(lambda handler: next(scripts)(handler)) as server:

@@ -19,7 +19,7 @@ import pytest
 
 from support.paths import BIN, ROOT
 from support.processes import wait_for
-from support.servers import HELLO, event, free_port, listening, post, recorder, scripted, stop, webhook
+from support.servers import HELLO, event, free_port, listening, post, recorder, scripted, stop, webhook, words
 
 pytestmark = pytest.mark.e2e
 STREAMED = b'{"messages": [], "stream": true}'
@@ -201,7 +201,7 @@ def test_a_closed_terminal_does_not_end_a_recording(cli):
 
 @pytest.mark.parametrize(("pieces", "outcome"), [(1_500, "ok"), (8_000, "cancelled")])
 def test_a_client_that_stops_reading_is_not_the_servers_failure(cli, pieces, outcome):
-    long_reply = [event({"content": "a"}, padding="x" * 4_000)] * pieces + [HELLO]
+    long_reply = [*words(pieces, padding="x" * 4_000), HELLO]
     with scripted(lambda handler: handler.stream(long_reply)) as server, socket.socket() as client:
         process, port = recorder(cli, server.url, "--grace 1s")
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)

@@ -107,7 +107,7 @@ def main() -> None:
             for announcement in announcements:
                 announcer.announce(monitor.stats.run or run, announcement, now_s)
             saved.save(monitor.alerts)
-            status.show(monitor.status())
+            status.show(monitor.status(), is_news=bool(announcements))
     announcer.outbox.close()
 
 

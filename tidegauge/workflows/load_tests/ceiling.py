@@ -95,6 +95,8 @@ def run_ceiling(
 ) -> Ceiling:
     if against:
         with reading_run(store, against) as (_, real):
+            if real.is_predicted:
+                raise BadInput(f"--against: {real.title} is a prediction. Headroom is over traffic that really came.")
             against = real.reference  # the ceiling may take its name
     most_users = plan.search.cap if plan.search.unit is LoadModel.USERS else None
     with running_load_test(plan.planned, store, RunSource.CEILING, most_users, progress, time_limit_s) as load_test:

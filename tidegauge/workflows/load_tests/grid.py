@@ -19,7 +19,9 @@ from tidegauge.workflows.targets import with_named_target
 
 _USUAL = GridPlan(depths=[0, 4096, 16384], users=[1], prompt_tokens=2048, output_tokens=128, repeats=3)
 PROFILES = {
-    "arena": msgspec.structs.replace(_USUAL, depths=[0, 4096, 8192, 16384, 32768, 65535, 100000], users=[1, 2, 5, 10])
+    "arena": msgspec.structs.replace(_USUAL, depths=[0, 4096, 8192, 16384, 32768, 65535, 100000], users=[1, 2, 5, 10]),
+    # Short and long contexts at few users and at many, which is what tells the costs of a step apart.
+    "fit": GridPlan(depths=[0, 16384], users=[1, 4, 12, 32], prompt_tokens=1024, output_tokens=128, repeats=2),
 }
 _TIMEOUT = "10m"  # ten users' long prompts may wait for minutes
 _TEMPLATE_TOKENS = 32  # around the two messages

@@ -3,7 +3,7 @@
 import json
 
 from loadgen.sim.fpga_meter import Meter
-from loadgen.sim.fpga_scheduler import Scheduler
+from perfmodel.scheduler.fpga import VisitorQueue
 from support.findings import explain, near, spans
 from support.rows import T0
 from support.virtual import Client, Clock, Cluster
@@ -74,7 +74,7 @@ def test_a_watchdog_that_stops_a_copy_every_five_minutes(db):
 
 
 def test_an_fpga_board_that_stops_answering_as_its_own_log_shows_it(cli):
-    clock, scheduler, meter, lines = Clock(), Scheduler(), Meter(T0, 21_300), []
+    clock, scheduler, meter, lines = Clock(), VisitorQueue(), Meter(T0, 21_300), []
 
     def dispatch():
         for work in scheduler.take_batch(clock.now_s):

@@ -1,8 +1,8 @@
-from loadgen.sim.fpga_scheduler import Scheduler
+from perfmodel.scheduler.fpga import VisitorQueue
 
 
 def test_keystrokes_are_debounced_and_replaced():
-    scheduler = Scheduler()
+    scheduler = VisitorQueue()
     scheduler.keystroke("c", "a", 0)
     scheduler.keystroke("c", "ab", 0.015)
     assert scheduler.take_batch(0.03) == []
@@ -10,7 +10,7 @@ def test_keystrokes_are_debounced_and_replaced():
 
 
 def test_enters_queue_eight_deep_and_batches_hold_sixteen_clients():
-    scheduler = Scheduler()
+    scheduler = VisitorQueue()
     scheduler.keystroke("c", "dropped", 0)
     for number in range(1, 13):
         scheduler.enter("c", str(number), 0)

@@ -1,0 +1,220 @@
+"""Fits the cost of a step to the times that clients saw, with the scheduler in the loop.
+
+Once the order of work is known, every time is linear in the costs (see `linear.py`). So each round replays the episodes
+under the present costs, and solves for new ones by robust least squares on log ratios. The order of work changes less
+with each round.
+
+The fit's error is drawn in two parts. The episodes are resampled, and each cost is pulled weakly towards a random
+value, so that costs which the data cannot tell apart vary over all that it allows. Then each draw is made slower or
+quicker as a whole, by as much as the model missed the episodes that were kept from it.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import nnls
+
+from perfmodel.cost import Cost
+from perfmodel.evidence import Episode, Span
+from perfmodel.linear import BENDS, LEAST_S, TERMS, Floats, Linear, linearise
+from perfmodel.replay import Replayed
+from perfmodel.scheduler.base import Fate
+from perfmodel.settings import Settings
+
+DRAWS = 24
+FEWEST_EPISODES = 4  # one in so many is held out
+_ROUNDS, _ROUNDS_TO_CHOOSE, _REWEIGHTINGS = 7, 2, 4
+_NOISE = 0.05  # a log ratio. A reading that is much further out counts for less and less
+_FAR = 0.5  # a log ratio past which its first-order form misleads
+_CLEARLY_BETTER = 0.9  # of the loss, for a setting to be inferred
+_FIRST_GUESS = Cost(step_s=0.02, prompt_token_s=2e-4, decoder_s=1e-3)
+_MEDIAN_TO_DEVIATION = 1.48  # of a normal error's size
+# With a few users, the cost of one more decoder cannot be told from that of more experts, yet with many it is what
+# counts. So it is expected to be that of some prompt tokens. This number suits 19 models on a GB10 best.
+_DECODER_IN_PROMPT_TOKENS, _ITS_LOG_SPREAD = 5, 0.4
+_PULL, _USUAL_PULL_SHARE = 0.1, 0.3  # the first is of one reading's weight
+
+
+@dataclass
+class _Prior:
+    """What is expected where the readings say nothing."""
+
+    decoder_tokens: float
+    shares: Floats  # each term is pulled to this share of the reading that it counts for most in
+
+    @classmethod
+    def usual(cls, settings: Settings) -> "_Prior":
+        return cls(_DECODER_IN_PROMPT_TOKENS + settings.draft_tokens, np.full(TERMS, _USUAL_PULL_SHARE))
+
+    def tie(self, near: Cost) -> Floats:
+        """Times the costs, this is how far the decoder's is from what is expected, as if it were a log ratio."""
+        weight = _NOISE / near.prompt_token_s if near.prompt_token_s else 0
+        return np.array(Cost(prompt_token_s=-weight * self.decoder_tokens, decoder_s=weight)[:TERMS], dtype=float)
+
+
+class Reach(msgspec.Struct):
+    """The most that one replica met."""
+
+    running: int
+    prompt_tokens: int
+    step_tokens: int
+    held_tokens: float
+
+    @classmethod
+    def of(cls, replays: Sequence[Replayed]) -> "Reach":
+        schedulers = [scheduler for replayed in replays for scheduler in replayed.schedulers]
+        served = (job for replayed in replays for job in replayed.jobs if job.fate is not Fate.REFUSED)
+        return cls(
+            running=max(scheduler.most_running for scheduler in schedulers),
+            prompt_tokens=max((job.ask.prompt_tokens for job in served), default=0),
+            step_tokens=max((steps.tokens for scheduler in schedulers for steps in scheduler.history), default=0),
+            held_tokens=max(scheduler.most_held_tokens for scheduler in schedulers),
+        )
+
+
+class Miss(msgspec.Struct):
+    """How far the model was from readings that were kept from it, as shares of what was seen."""
+
+    span: Span
+    readings: int
+    median: float
+    p90: float
+
+
+@dataclass
+class Fit:
+    settings: Settings
+    inferred: list[str]  # the settings that the timings showed
+    cost: Cost
+    draws: list[Cost]  # other costs that the data allows
+    prefill_error: float  # the standard deviations of the log of the model's own error
+    decode_error: float
+    misses: list[Miss]
+    reach: Reach
+    readings: int
+
+
+def fit(
+    episodes: Sequence[Episode],
+    settings: Settings,
+    guesses: Mapping[str, Sequence[object]],
+    progress: Callable[[str], None] = lambda _: None,
+) -> Fit:
+    """`guesses` has other values for the settings that are not known. One is taken only if it fits clearly better."""
+    progress("Fitting")
+    held_out = episodes[FEWEST_EPISODES // 2 :: FEWEST_EPISODES]
+    kept = [episode for episode in episodes if not any(episode is other for other in held_out)]
+    best, inferred = _settle(kept, settings, _FIRST_GUESS, _ROUNDS), []
+    for name, values in guesses.items():
+        progress(f"Fitting: trying each {name}")
+        options = (msgspec.structs.replace(best.settings, **{name: value}) for value in values)
+        tried = [_settle(kept, option, best.cost, _ROUNDS_TO_CHOOSE) for option in options]
+        usual = _settle(kept, best.settings, best.cost, _ROUNDS_TO_CHOOSE)
+        rival = min(tried, key=lambda found: found.loss, default=usual)
+        best = rival if rival.loss < _CLEARLY_BETTER * usual.loss else usual
+        if best is rival is not usual or usual.loss < _CLEARLY_BETTER * rival.loss:
+            inferred.append(name)
+    progress("Fitting: testing on what was held out")
+    best = _settle(kept, best.settings, best.cost, _ROUNDS_TO_CHOOSE)
+    tested = linearise(held_out, best.settings, best.cost)
+    best = _settle(episodes, best.settings, best.cost, _ROUNDS_TO_CHOOSE)
+    is_first_token = tested.spans == Span.FIRST_TOKEN.value
+    return Fit(
+        settings=best.settings,
+        inferred=inferred,
+        cost=best.cost,
+        draws=_draws(best),
+        prefill_error=_own_error(tested, is_first_token),
+        decode_error=_own_error(tested, ~is_first_token),
+        misses=_misses(tested),
+        reach=Reach.of(best.linear.replays),
+        readings=len(best.linear.seen_s),
+    )
+
+
+@dataclass
+class _Round:
+    settings: Settings
+    cost: Cost
+    linear: Linear
+    loss: float
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], settings: Settings, cost: Cost) -> "_Round":
+        linear = linearise(episodes, settings, cost)
+        untied = float(_Prior.usual(settings).tie(cost) @ np.array(cost[:TERMS]))
+        loss = _loss(linear.log_ratios, linear.weights, untied) + linear.unserved_share / _NOISE
+        return cls(settings, cost, linear, loss)
+
+    def solved(self) -> Cost:
+        return _solve(self.linear, self.cost, self.linear.weights, _Prior.usual(self.settings))
+
+
+def _settle(episodes: Sequence[Episode], settings: Settings, cost: Cost, rounds: int) -> _Round:
+    """The best that so many rounds find. A queue makes a round overshoot, so a worse one is taken half back."""
+    best = _Round.of(episodes, settings, cost)
+    aim = best.solved()
+    for _ in range(rounds):
+        if (found := _Round.of(episodes, settings, aim)).loss < best.loss:
+            best, aim = found, found.solved()
+        else:
+            aim = Cost(*((a + b) / 2 for a, b in zip(aim, best.cost, strict=True)))
+    return best
+
+
+def _loss(log_ratios: Floats, weights: Floats, untied: float) -> float:
+    """Like the square of a small error, and like the size of a large one."""
+    return float((weights @ (np.hypot(1, log_ratios / _NOISE) - 1) + (untied / _NOISE) ** 2 / 2) / weights.sum())
+
+
+def _solve(linear: Linear, near: Cost, weights: Floats, prior: _Prior) -> Cost:
+    best, tie = (math.inf, near), prior.tie(near)
+    for bend, work in zip(BENDS, linear.work, strict=True):
+        # Each term is solved for as a share, since their own sizes differ by a factor of a billion.
+        scales = (work / linear.seen_s[:, None]).max(axis=0)
+        is_seen = scales > 0
+        scaled, own_tie = work[:, is_seen] / scales[is_seen], tie[is_seen] / scales[is_seen]
+        modelled_s = linear.modelled_s
+        for _ in range(_REWEIGHTINGS):
+            log_ratios = np.log(modelled_s / linear.seen_s)
+            is_near = np.abs(log_ratios) < _FAR
+            aims_s = np.where(is_near, modelled_s * (1 - log_ratios), linear.seen_s)
+            by = np.sqrt(weights / np.hypot(1, log_ratios / _NOISE)) / np.where(is_near, modelled_s, linear.seen_s)
+            shares, _ = nnls(
+                np.vstack([scaled * by[:, None], _PULL * np.eye(is_seen.sum()), own_tie]),
+                np.concatenate([(aims_s - linear.idle_s) * by, _PULL * prior.shares[is_seen], [0]]),
+            )
+            modelled_s = np.maximum(scaled @ shares + linear.idle_s, LEAST_S)
+        if (loss := _loss(np.log(modelled_s / linear.seen_s), weights, own_tie @ shares)) < best[0]:
+            terms = np.zeros(TERMS)
+            terms[is_seen] = shares / scales[is_seen]
+            terms[0] = max(terms[0], LEAST_S)
+            best = loss, Cost._make([*terms.tolist(), float(bend)])
+    return best[1]
+
+
+def _draws(best: _Round) -> list[Cost]:
+    random, linear, draws = np.random.default_rng(0), best.linear, []
+    for _ in range(DRAWS):
+        weights = linear.weights * random.exponential(size=linear.episodes.max() + 1)[linear.episodes]
+        decoder_tokens = _Prior.usual(best.settings).decoder_tokens * random.lognormal(0, _ITS_LOG_SPREAD)
+        draws.append(_solve(linear, best.cost, weights, _Prior(decoder_tokens, random.random(TERMS))))
+    return draws
+
+
+def _own_error(tested: Linear, rows: NDArray[np.bool_]) -> float:
+    """By episode, since one request's luck averages out. Where these readings are lacking, the others stand in."""
+    rows = rows if rows.any() else ~rows
+    episodes, log_ratios = tested.episodes[rows], tested.log_ratios[rows]
+    by_episode = [np.median(log_ratios[episodes == number]) for number in np.unique(episodes)]
+    return _MEDIAN_TO_DEVIATION * float(np.median(np.abs(by_episode)))
+
+
+def _misses(tested: Linear) -> list[Miss]:
+    errors = np.abs(tested.modelled_s / tested.seen_s - 1)
+    by_span = {span: errors[tested.spans == span.value] for span in Span}
+    return [Miss(span, len(own), *np.quantile(own, [0.5, 0.9]).tolist()) for span, own in by_span.items() if len(own)]

@@ -1,0 +1,103 @@
+"""How many times some traffic a server could take, at that traffic's busiest.
+
+The busiest stretch is sent over and over, as if by new visitors each time, and the passes are brought closer together.
+A closed load gets more users instead. The server takes it if it meets the SLOs and keeps up, which is to say that few
+requests wait to be let in for longer than a typical one takes to serve.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from perfmodel.cost import Cost
+from perfmodel.excerpts import busiest_stretch, length_s, sessions_of
+from perfmodel.figures import Seen
+from perfmodel.replay import Replayed, replay
+from perfmodel.scheduler.base import Fate
+from perfmodel.settings import Settings
+from perfmodel.work import Session, Workload
+from telemetry.slo import Slo
+
+MOST_TIMES, LEAST_TIMES = 1000, 1 / 64
+_MOST_USERS, _MOST_REQUESTS, _LEAST_REQUESTS = 4096, 6000, 600
+_TURNOVERS = 4
+_PRECISION = 1.08
+_LEAST_WAIT_S = 0.1  # that anyone would call a queue
+
+
+class HeadroomSearch:
+    def __init__(self, replayed: Replayed, users: int, slos: Sequence[Slo], timeout_s: float) -> None:
+        """`users` is 0 for open load."""
+        jobs = busiest_stretch(replayed, users)
+        self._sessions, self._requests, self._length_s = (
+            sessions_of(jobs, replayed.request_s),
+            len(jobs),
+            length_s(jobs),
+        )
+        self._users, self._timeout_s = users, timeout_s
+        self._slos = [slo for slo in slos if slo.counts_misses]  # a floor on throughput says nothing of overload
+        began_s: dict[str, float] = {}
+        self._session_s = 2 * statistics.fmean(j.ended_s - began_s.setdefault(j.session, j.sent_s) for j in jobs)
+
+    @property
+    def most_times(self) -> float:
+        """As far as it looks, so that its work is bounded."""
+        if self._users:
+            return max(1, _MOST_USERS / self._users)
+        return max(2, min(MOST_TIMES, _MOST_REQUESTS / self._requests * self._length_s / (2 * self._session_s)))
+
+    def times(self, settings: Settings, cost: Cost, near: float = 1) -> float:
+        """0 if it cannot take even a little."""
+        return _highest(lambda times: self._takes(times, settings, cost), near, self.most_times)
+
+    def _takes(self, times: float, settings: Settings, cost: Cost) -> bool:
+        if self._users and times * self._users < 1:
+            return False
+        workload, settling = self._closed(times) if self._users else self._open(times)
+        replayed = replay(workload, settings, cost)
+        seen, jobs = Seen.of(replayed, self._timeout_s), replayed.jobs[settling:]
+        seen.requests = seen.requests[settling:]
+        if not (served := [job for job in jobs if job.fate is Fate.SERVED]):
+            return False
+        waited_s = np.quantile([job.admitted_s - job.sent_s for job in served], 0.95)
+        if waited_s > max(_LEAST_WAIT_S, statistics.median(job.ended_s - job.admitted_s for job in served)):
+            return False
+        if any(job.fate is Fate.FAILED for job in jobs):
+            return False
+        return all((value := seen.against(slo, self._slos)) is None or slo.allows(value) for slo in self._slos)
+
+    def _open(self, times: float) -> tuple[Workload, int]:
+        """The traffic, and how many of its first requests to leave out."""
+        period_s = self._length_s / times
+        passes = math.ceil(max(_LEAST_REQUESTS / self._requests, 1 + 2 * self._session_s / period_s))
+        sessions = (
+            self._copy(own, copy, copy * period_s + own.at_s / times)
+            for copy in range(passes)
+            for own in self._sessions
+        )
+        return Workload(sessions), 0
+
+    def _closed(self, times: float) -> tuple[Workload, int]:
+        """All its users begin at once, which they would not do again."""
+        users = int(times * self._users)
+        sessions = (self._copy(own, copy, 0) for copy in itertools.count() for own in self._sessions)
+        return Workload(sessions, [(0, math.inf)] * users, requests=max(_LEAST_REQUESTS, _TURNOVERS * users)), users
+
+    @staticmethod
+    def _copy(session: Session, copy: int, at_s: float) -> Session:
+        return Session(at_s, session.asks, f"{session.visitor}-{copy}", copy)
+
+
+def _highest(holds: Callable[[float], bool], near: float, most: float) -> float:
+    low, high, at, stride = 0.0, math.inf, min(max(near, LEAST_TIMES), most), _PRECISION
+    while high > low * _PRECISION and low < most and high > LEAST_TIMES:
+        low, high = (at, high) if holds(at) else (low, at)
+        stride *= stride
+        if high == math.inf:
+            at = min(at * stride, most)
+        else:
+            at = math.sqrt(low * high) if low else max(at / stride, LEAST_TIMES)
+    return low

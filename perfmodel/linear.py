@@ -1,0 +1,116 @@
+"""Each reading as a sum of costs: a request's wait is the steps that ran during it, in a replay of its episode."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from perfmodel.cost import Cost
+from perfmodel.evidence import Episode, Span
+from perfmodel.replay import Replayed, replay
+from perfmodel.scheduler.base import Fate
+from perfmodel.settings import Settings
+from perfmodel.work import Workload
+from telemetry.errors import CannotMeasure
+
+Floats = NDArray[np.float64]
+BENDS = np.array(
+    [0.01, 0.02, 0.03, 0.045, 0.065, 0.09, 0.13, 0.2, 0.3]
+)  # the time is not linear in p, so each is tried
+TERMS = len(Cost._fields) - 1
+LEAST_S = 1e-6
+_WEIGHTS = {Span.DECODE: 2}  # it is a mean over many steps, and so is steadier than a first token's time
+
+
+@dataclass
+class Linear:
+    """One row for each reading. Its modelled time is `work` times the costs, plus `idle_s`."""
+
+    work: Floats  # by bend, row and term
+    idle_s: Floats
+    modelled_s: Floats
+    seen_s: Floats
+    weights: Floats
+    episodes: NDArray[np.intp]
+    spans: NDArray[np.intp]
+    replays: list[Replayed]
+    unserved_share: float  # of the readings. They have no row, since the model refused or failed their requests
+
+    @property
+    def log_ratios(self) -> Floats:
+        return np.log(self.modelled_s / self.seen_s)
+
+
+def linearise(episodes: Sequence[Episode], settings: Settings, cost: Cost) -> Linear:
+    replays, parts, rows = [], [], []
+    for number, episode in enumerate(episodes):
+        replays.append(replay(Workload(episode.sessions), episode.settings or settings, cost))
+        parts.append(_work_in_readings(episode, replays[-1], cost))
+        # Requests of one episode share their luck, so many of them are not worth as many episodes.
+        weight = len(episode.readings) ** -0.5
+        rows += [
+            (reading.seconds, weight * _WEIGHTS.get(reading.span, 1), number, reading.span.value)
+            for reading in episode.readings
+        ]
+    table, (seen_s, weights, numbers, spans) = np.concatenate(parts), np.array(rows).T
+    is_known = np.isfinite(table[:, 0])
+    if not is_known.any():
+        raise CannotMeasure(
+            "With these settings, the model serves none of the requests that the server did. See --was."
+        )
+    table, weights = table[is_known], weights[is_known]
+    work = np.repeat(table[None, :, 2 : 2 + TERMS], len(BENDS), axis=0)
+    work[:, :, 1] = table[:, 2 + TERMS :].T
+    return Linear(
+        work=work,
+        idle_s=np.maximum(table[:, 0] - table[:, 1], 0),
+        unserved_share=1 - float(is_known.mean()),
+        modelled_s=np.maximum(table[:, 0], LEAST_S),
+        seen_s=np.maximum(seen_s[is_known], LEAST_S),
+        weights=weights / max(weights.mean(), LEAST_S),
+        episodes=numbers[is_known].astype(np.intp),
+        spans=spans[is_known].astype(np.intp),
+        replays=replays,
+    )
+
+
+def _work_in_readings(episode: Episode, replayed: Replayed, cost: Cost) -> Floats:
+    """For each reading: its time, the part that the costs account for, each term's work, and U's under each bend."""
+    jobs = {id(job.ask): job for job in replayed.jobs if job.fate in (Fate.SERVED, Fate.ABANDONED)}
+    spans = []
+    for row, reading in enumerate(episode.readings):
+        for job in filter(None, (jobs.get(id(ask)) for ask in reading.asks)):
+            from_s = {Span.DECODE: job.first_s, Span.SERVICE: job.admitted_s}.get(reading.span, job.sent_s)
+            to_s = job.first_s if reading.span is Span.FIRST_TOKEN else job.ended_s
+            if to_s > from_s:
+                spans.append((row, job.replica, from_s, to_s, reading.span.value, job.ask.output_tokens - 1))
+    rows, replicas, from_s, to_s, kinds, tokens = np.array(spans).reshape(-1, 6).T
+    work = np.zeros((len(spans), 2 + TERMS + len(BENDS)))
+    for replica, scheduler in enumerate(replayed.schedulers):
+        if scheduler.history and (own := replicas == replica).any():
+            steps = np.array(scheduler.history, dtype=float)
+            work[own, 1:] = _work_until(steps, to_s[own]) - _work_until(steps, from_s[own])
+    is_from_send = np.isin(kinds, (Span.FIRST_TOKEN.value, Span.WHOLE.value))
+    work[:, 0], work[:, 1 + TERMS] = to_s - from_s, is_from_send
+    work[:, :2] += cost.request_s * is_from_send[:, None]
+    # A mean of speeds is a mean of times, weighted by those speeds.
+    is_decode = kinds == Span.DECODE.value
+    work[is_decode] /= np.maximum(tokens[is_decode, None], 1)
+    shares = np.where(is_decode, 1 / work[:, 0], 1)
+    sums, totals = np.zeros((len(episode.readings), work.shape[1])), np.zeros(len(episode.readings))
+    np.add.at(sums, rows.astype(np.intp), work * shares[:, None])
+    np.add.at(totals, rows.astype(np.intp), shares)
+    return sums / np.where(totals > 0, totals, np.nan)[:, None]
+
+
+def _work_until(steps: Floats, times_s: Floats) -> Floats:
+    """The busy time and the work that had been done by each time."""
+    start_s, end_s, number, tokens, prompt_tokens, decoders, context_tokens, depth = steps.T
+    unused, experts = np.zeros(len(steps)), 1 - 1 / (1 + BENDS[:, None] * (tokens - 1))
+    each = (np.ones(len(steps)), unused, prompt_tokens, decoders, context_tokens, depth, unused, *experts)
+    work = np.column_stack([end_s - start_s, *(number * term for term in each)])
+    under_way = np.maximum(np.searchsorted(start_s, times_s, side="right") - 1, 0)
+    left = np.clip((end_s[under_way] - times_s) / np.maximum(work[under_way, 0], LEAST_S**2), 0, 1)
+    done: Floats = work.cumsum(axis=0)[under_way] - work[under_way] * left[:, None]
+    return done

@@ -1,0 +1,184 @@
+"""Sends a workload through modelled servers, in virtual time.
+
+A session's next turn follows the end of its last by a pause, so a slower server makes a session longer, as it would.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from perfmodel.cost import Cost
+from perfmodel.routing import Router
+from perfmodel.scheduler import SCHEDULERS
+from perfmodel.scheduler.base import Fate, Job, Scheduler
+from perfmodel.settings import Settings
+from perfmodel.work import Ask, Session, Workload
+from telemetry.errors import BadInput
+
+_FAILURE_PAUSE_S = 0.1  # or a user whose every request is refused would never let the time pass
+
+
+@dataclass
+class Replayed:
+    """Its times are the servers' own. A client sees each reply `request_s` later."""
+
+    jobs: list[Job]  # in the order sent
+    schedulers: list[Scheduler]
+    request_s: float
+    stopped_s: float  # no request was sent after this
+
+
+@dataclass(slots=True, eq=False)
+class _Talk:
+    """A session, or one of its subagents, as far as it has got."""
+
+    asks: Sequence[Ask]
+    name: str  # as a real run's session id ends, so that the two can be paired
+    visitor: str
+    copy: int
+    until_s: float | None = None  # of a closed load's user, who then takes the next session
+    parent: "_Talk | None" = None
+    turn: int = 0
+    last: Job | None = None
+    subagents: "list[_Talk]" = field(default_factory=list)
+    is_held: bool = False  # by a subagent
+    is_done: bool = False
+
+
+def replay(workload: Workload, settings: Settings, cost: Cost) -> Replayed:
+    return _Replay(workload, settings, cost).run()
+
+
+class _Replay:
+    def __init__(self, workload: Workload, settings: Settings, cost: Cost) -> None:
+        self._workload, self._sessions = workload, iter(workload.sessions)
+        self._request_s, self._shares_prefixes = cost.request_s, settings.prefix_cache
+        self._schedulers = [SCHEDULERS[settings.server](settings, cost) for _ in range(settings.replicas)]
+        self._free_s = [math.inf] * settings.replicas  # when each one's work ends
+        self._router = Router(settings.routing, settings.replicas)
+        self._due: list[tuple[float, int, Callable[[Any, float], None], object]] = []
+        self._order, self._numbers = itertools.count(), itertools.count()
+        self._jobs: list[Job] = []
+        self._talks: dict[Job, _Talk] = {}  # of each open request
+
+    def run(self) -> Replayed:
+        for number, (from_s, until_s) in enumerate(self._workload.shifts_s):
+            self._next_session(from_s, f"u{number}", until_s)
+        if not self._workload.shifts_s:
+            self._next_arrival()
+        due, free_s, schedulers = self._due, self._free_s, self._schedulers
+        while True:
+            now_s = min(free_s)
+            if due and due[0][0] < now_s:
+                now_s, _, act, subject = heapq.heappop(due)
+                act(subject, now_s)
+            elif now_s < math.inf:
+                replica = free_s.index(now_s)
+                for job in schedulers[replica].end():
+                    self._ended(job, now_s)
+                free_s[replica] = schedulers[replica].begin(now_s)
+            else:
+                last_sent_s = self._jobs[-1].sent_s if self._jobs else 0
+                is_timed = len(self._jobs) < self._workload.requests and self._workload.duration_s < math.inf
+                stopped_s = self._workload.duration_s if is_timed else last_sent_s
+                return Replayed(self._jobs, schedulers, self._request_s, stopped_s)
+
+    def _at(self, at_s: float, act: Callable[[Any, float], None], subject: object) -> None:
+        heapq.heappush(self._due, (at_s, next(self._order), act, subject))
+
+    def _is_over(self, now_s: float) -> bool:
+        return now_s >= self._workload.duration_s or len(self._jobs) >= self._workload.requests
+
+    def _next_arrival(self) -> None:
+        if (session := next(self._sessions, None)) and not self._is_over(session.at_s):
+            self._at(session.at_s, self._arrive, session)
+
+    def _arrive(self, session: Session, now_s: float) -> None:
+        name = f"t{next(self._numbers)}-1"
+        talk = _Talk(session.asks, name, session.visitor or name, session.copy)
+        if session.asks[0].pause_s:
+            self._go_on(talk, now_s)
+        else:
+            self._send(talk, now_s)
+        self._next_arrival()
+
+    def _next_session(self, now_s: float, visitor: str, until_s: float) -> None:
+        if now_s < until_s and (session := next(self._sessions, None)):
+            self._go_on(_Talk(session.asks, f"{visitor}-{next(self._numbers)}", visitor, session.copy, until_s), now_s)
+
+    def _go_on(self, talk: _Talk, now_s: float) -> None:
+        """To its next turn or its end, once the subagents that it waits for are done."""
+        ask = talk.asks[talk.turn] if talk.turn < len(talk.asks) else None
+        if talk.subagents:
+            awaited = [talk.subagents[number] for number in ask.awaits] if ask else talk.subagents
+            talk.is_held = not all(subagent.is_done for subagent in awaited)
+            if talk.is_held:
+                return
+        if ask:
+            self._at(now_s + ask.pause_s, self._send, talk)
+            return
+        talk.is_done = True
+        if talk.parent and talk.parent.is_held:
+            self._go_on(talk.parent, now_s)
+        elif talk.until_s is not None:
+            self._next_session(now_s, talk.visitor, talk.until_s)
+
+    def _send(self, talk: _Talk, now_s: float) -> None:
+        if self._is_over(now_s) or (talk.until_s is not None and now_s >= talk.until_s):
+            return
+        ask, talk.turn = talk.asks[talk.turn], talk.turn + 1
+        if not ask.output_tokens or (ask.is_blit_if_answered and talk.last and talk.last.fate is Fate.SERVED):
+            self._after(ask, talk, now_s)
+            return
+        prefix = ask.prefix
+        if not (prefix and self._shares_prefixes):
+            prefix = ((-2 - len(self._jobs), ask.prompt_tokens),)
+        elif talk.copy:
+            prefix = [(key + talk.copy, tokens) for key, tokens in prefix]
+        replica = self._router.pick(talk.visitor) if ask.replica is None else ask.replica
+        job = talk.last = Job(ask, now_s, talk.visitor, prefix, talk.name, replica)
+        self._jobs.append(job)
+        if len(self._jobs) > self._workload.most_requests:
+            raise BadInput(
+                f"That traffic has over {self._workload.most_requests:,} requests, which is the limit. Shorten it."
+            )
+        self._router.connections[replica] += 1
+        if ask.is_keystroke:
+            self._go_on(talk, now_s)
+        else:
+            self._talks[job] = talk
+        self._schedulers[replica].add(job)
+        if job.fate is Fate.REFUSED:
+            self._ended(job, now_s + _FAILURE_PAUSE_S)
+            return
+        if ask.patience_s is not None:
+            self._at(now_s + ask.patience_s, self._give_up, job)
+        self._wake(replica, now_s)
+
+    def _give_up(self, job: Job, now_s: float) -> None:
+        if job.fate is Fate.OPEN:
+            self._schedulers[job.replica].remove(job)
+            job.fate, job.ended_s = Fate.ABANDONED, now_s
+            self._wake(job.replica, now_s)
+            self._ended(job, now_s)
+
+    def _wake(self, replica: int, now_s: float) -> None:
+        scheduler, is_idle = self._schedulers[replica], self._free_s[replica] == math.inf
+        self._free_s[replica] = scheduler.begin(now_s) if is_idle else scheduler.interrupt(now_s)
+
+    def _ended(self, job: Job, now_s: float) -> None:
+        self._router.connections[job.replica] -= 1
+        if job.ask.is_abandoned and job.fate is Fate.SERVED:
+            job.fate = Fate.ABANDONED
+        if talk := self._talks.pop(job, None):
+            self._after(job.ask, talk, now_s + self._request_s)
+
+    def _after(self, ask: Ask, talk: _Talk, now_s: float) -> None:
+        for asks in ask.subagents:
+            name = f"{talk.name}.{len(talk.subagents)}"
+            talk.subagents.append(_Talk(asks, name, talk.visitor, talk.copy, parent=talk))
+            self._go_on(talk.subagents[-1], now_s)
+        self._go_on(talk, now_s)

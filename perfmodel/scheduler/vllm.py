@@ -1,0 +1,97 @@
+"""vLLM's V1 scheduler: first come first served, with one KV pool that is also the prefix cache.
+
+A prompt is let in only if all of it fits. Replies are not reserved, so the pool may run out, and then the request that
+was let in last goes back to the head of the queue. What no running request holds is evicted least recently used first.
+"""
+
+import math
+from collections import OrderedDict
+
+from perfmodel.cost import Cost
+from perfmodel.scheduler.base import Job
+from perfmodel.scheduler.batching import BatchingScheduler
+from perfmodel.settings import Settings
+from perfmodel.work import next_key
+
+
+class VllmScheduler(BatchingScheduler):
+    plans_ahead = True  # its "async scheduling", which is on by default
+
+    def __init__(self, settings: Settings, cost: Cost) -> None:
+        super().__init__(settings, cost)
+        self._pinned: dict[int, list[int]] = {}  # by key: its tokens, and how many running requests hold them
+        self._free: OrderedDict[int, int] = OrderedDict()  # by key: its tokens. The oldest come first
+        self._pinned_tokens = self._free_tokens = 0
+
+    @property
+    def held_tokens(self) -> float:
+        return self._pinned_tokens + self._written_tokens
+
+    def _take_in(self, job: Job) -> int | None:
+        pinned, free = self._pinned, self._free
+        if self.settings.kv_tokens:
+            shared = sum(min(tokens, pinned[key][0]) for key, tokens in job.prefix if key in pinned)
+            wanted = job.ask.prompt_tokens + job.generated - shared
+            if self.running and self.held_tokens + wanted + self._decoders > self._kv_tokens:
+                return None
+            self._evict()
+        cached, is_unbroken = 0, True
+        for key, tokens in job.prefix:
+            if entry := pinned.get(key):
+                had = entry[0]
+                entry[0], entry[1] = max(had, tokens), entry[1] + 1
+                self._pinned_tokens += entry[0] - had
+            else:
+                had = free.pop(key, 0)
+                self._free_tokens -= had
+                self._pinned_tokens += tokens
+                pinned[key] = [tokens, 1]
+                if had > tokens:  # the rest of that text stays cached, though this prompt parts from it
+                    free[key] = had
+                    self._free_tokens += had
+            if is_unbroken:
+                cached += min(had, tokens)
+                is_unbroken = had >= tokens
+        if job.generated:
+            written = free.pop(self._reply_key(job), 0)
+            self._free_tokens -= written
+            cached += written if is_unbroken else 0
+        if not self.settings.prefix_cache:
+            return 0
+        cached = min(cached, job.ask.prompt_tokens + job.generated - 1)
+        return cached - cached % self.settings.block_tokens
+
+    def _let_go(self, job: Job) -> None:
+        if job.generated:
+            self._keep(self._reply_key(job), job.generated)
+        for key, _ in reversed(job.prefix):  # so that a prefix outlasts what follows it
+            entry = self._pinned[key]
+            entry[1] -= 1
+            if not entry[1]:
+                self._pinned_tokens -= self._pinned.pop(key)[0]
+                self._keep(key, entry[0])
+
+    def _make_room(self, now_s: float) -> None:
+        job = next(reversed(self.running))
+        job.paused_s = job.paused_s if math.isnan(job.ends_at) else now_s
+        self._stop(job)
+        self.waiting.appendleft(job)
+        self.preemptions += 1
+
+    def _reply_key(self, job: Job) -> int:
+        return next_key(job.prefix, -1 if job.ask.reply_text is None else job.ask.reply_text)
+
+    def _keep(self, key: int, tokens: int) -> None:
+        had = self._free.pop(key, 0)
+        self._free[key] = max(had, tokens)
+        self._free_tokens += max(0, tokens - had)
+
+    def _evict(self) -> None:
+        """What the running requests have written over since it was last asked."""
+        while (excess := int(self.held_tokens + self._free_tokens - self._kv_tokens)) > 0 and self._free:
+            key, tokens = next(iter(self._free.items()))
+            self._free_tokens -= min(excess, tokens)
+            if tokens > excess:
+                self._free[key] = tokens - excess
+            else:
+                del self._free[key]

@@ -1,0 +1,89 @@
+"""Two runs of the very same requests, compared request by request.
+
+Resampling each run by itself counts the traffic's own ups and downs as doubt, though both runs had the same ones. Here
+the only doubt is which run a time came from. So the two runs' times are swapped at random, a block of neighbouring
+requests at a time, and a change is real if swapping hardly ever makes one as large.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from reports.analysis.compare.changes import CONFIDENCE, Change, narrowed_to
+from telemetry.figures.scope import Scope
+from telemetry.metrics import Percentile, Timing
+from telemetry.sql import TIMED
+from telemetry.store.db import Db
+
+_LEAST_MATCHED_SHARE = 0.9  # of each run's answered requests
+_BLOCKS, _LEAST_IN_A_BLOCK, _FEWEST_BLOCKS = 60, 4, 10
+_SWAPS, _MOST_PAIRS = 600, 20_000
+FAR_SLOWER = 2  # times
+_LEAST_MS = 1e-3
+
+
+@dataclass
+class Tally:
+    """The requests that were far slower in one run than in the other."""
+
+    timing: Timing
+    slower_in_a: int
+    slower_in_b: int
+
+
+@dataclass
+class Pairing:
+    requests: int
+    tallies: list[Tally]
+    changes: list[Change]
+
+
+def paired(db: Db, a: Scope, b: Scope, changes: list[Change], min_change: float) -> Pairing | None:
+    """None unless nearly every request has its twin. Those of `changes` that are percentiles are judged anew."""
+    timings = list({c.metric.timing.key: c.metric.timing for c in changes if isinstance(c.metric, Percentile)}.values())
+    if not timings:
+        return None
+    sides = [f"({_keyed(scope, timings)})" for scope in (a, b)]
+    pairs = f"{sides[0]} a JOIN {sides[1]} b USING (session, turn)"
+    matched, most = db.values(
+        f"SELECT count(*), greatest((SELECT count(*) FROM {sides[0]}), (SELECT count(*) FROM {sides[1]})) FROM {pairs}"
+    )
+    if matched < max(_LEAST_MATCHED_SHARE * most, _FEWEST_BLOCKS * _LEAST_IN_A_BLOCK):
+        return None
+    columns = ", ".join(f"coalesce({side}.{t.key}, 'nan')::DOUBLE AS {side}_{t.key}" for t in timings for side in "ab")
+    arrays = db.arrays(f"SELECT {columns} FROM {pairs} ORDER BY a.sent_at")
+    tallies, judged = [], dict[str, Change]()
+    for timing in timings:
+        logs = np.log(np.maximum([arrays[f"{side}_{timing.key}"] for side in "ab"], _LEAST_MS))
+        logs = logs[:, np.isfinite(logs).all(axis=0)]
+        if timing.counts_from_send:
+            rises = logs[1] - logs[0]
+            tallies.append(Tally(timing, *(int((sign * rises > math.log(FAR_SLOWER)).sum()) for sign in (-1, 1))))
+        if logs.shape[1] >= _FEWEST_BLOCKS * _LEAST_IN_A_BLOCK:
+            own = [c for c in changes if isinstance(c.metric, Percentile) and c.metric.timing is timing]
+            judged |= {c.metric.key: c for c in _judged(own, logs[:, :: 1 + logs.shape[1] // _MOST_PAIRS], min_change)}
+    return Pairing(matched, tallies, [judged.get(change.metric.key, change) for change in changes])
+
+
+def _keyed(scope: Scope, timings: list[Timing]) -> str:
+    """A session's id is its run's salt, and then its place in the plan."""
+    return f"""SELECT regexp_replace(session_id, '^[^-]*-', '') AS session, sent_at,
+            row_number() OVER (PARTITION BY session_id ORDER BY sent_at) AS turn,
+            {", ".join(f"{timing.sql} AS {timing.key}" for timing in timings)}
+        FROM {scope.requests} QUALIFY {TIMED}"""
+
+
+def _judged(changes: list[Change], logs: "np.typing.NDArray[np.float64]", min_change: float) -> Iterator[Change]:
+    count = logs.shape[1]
+    blocks = min(_BLOCKS, count // _LEAST_IN_A_BLOCK)
+    swapped = (np.random.default_rng(0).random((_SWAPS, blocks)) < 0.5)[:, np.arange(count) * blocks // count]
+    in_a, in_b = (np.sort(np.where(swapped, logs[1 - side], logs[side]), axis=1) for side in (0, 1))
+    for change in changes:
+        # One that is not judged, or that has too few requests beyond it, stays so.
+        if change.verdict and change.interval and isinstance(change.metric, Percentile):
+            rank = math.ceil(count * change.metric.percent / 100) - 1
+            chance = np.quantile(np.abs(in_b[:, rank] - in_a[:, rank]), CONFIDENCE, method="higher")
+            a, b = np.sort(logs, axis=1)[:, rank]
+            yield narrowed_to(change, float(a), float(b), float(chance), min_change)

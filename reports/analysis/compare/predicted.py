@@ -1,0 +1,33 @@
+"""How far a prediction was from a real run."""
+
+import msgspec
+
+from perfmodel.estimates import HEADLINES, Estimate
+from telemetry.figures.scope import Scope
+from telemetry.figures.totals import output_tokens_per_s
+from telemetry.metrics import Timing
+from telemetry.records import Run
+from telemetry.sql import TIMED, percentile
+from telemetry.store.db import Db
+
+
+class Outturn(msgspec.Struct):
+    figure: str
+    predicted: Estimate
+    measured: float
+    error: float  # the prediction's, as a share of what was measured
+    is_within: bool  # its interval
+
+
+def outturns(db: Db, predicted: Run, real: Scope) -> list[Outturn]:
+    found = []
+    for name, estimate in msgspec.convert((predicted.settings or {}).get("predicted", {}), dict[str, Estimate]).items():
+        metric, percent = HEADLINES[name]
+        if isinstance(metric, Timing):
+            measured = db.value(f"SELECT {percentile(metric.sql, percent)} FROM {real.requests} WHERE {TIMED}")
+        else:
+            measured = output_tokens_per_s(db, real)
+        if measured and estimate.value is not None:
+            is_within = (estimate.low or 0) <= measured <= (estimate.high or 0)
+            found.append(Outturn(name, estimate, measured, estimate.value / measured - 1, is_within))
+    return found

@@ -1,0 +1,85 @@
+"""The settings that a stored run was served under, as far as the store knows them."""
+
+import math
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from perfmodel.settings import Server
+from reports.analysis.prediction.request_evidence import Requests
+from telemetry.figures.scope import Scope
+from telemetry.records import Run, ServerProtocol
+from telemetry.store.db import Db
+
+_FEWEST_FULL_READINGS = 3
+_AMPLE_KV_SHARE = 0.8  # with more in use, it may be the KV cache that keeps requests waiting
+_LEAST_SPECULATION, _MOST_SPECULATION = 1.3, 8  # tokens a chunk. More than that is a buffer's doing
+_USUAL_ACCEPTANCE = 0.4
+
+
+class Basis(StrEnum):
+    """How a setting is known. Surest first."""
+
+    GIVEN = "given"  # by --was
+    SAID = "said"  # by the server
+    SEEN = "seen"  # in its gauges or its replies
+    INFERRED = "inferred"  # from the timings
+    ASSUMED = "assumed"  # the server's default
+
+
+class Known(NamedTuple):
+    value: object
+    basis: Basis
+
+
+def known_settings(db: Db, run: Run, requests: Requests) -> dict[str, Known]:
+    said = _said(run.server or {}) if run.protocol is not ServerProtocol.FPGA else {"server": Server.FPGA}
+    seen = {"replicas": requests.replicas or len(run.known_settings.replica), "max_seqs": _full_at(db, Scope.of(run))}
+    if run.protocol is not ServerProtocol.FPGA:
+        seen |= _speculation(db, Scope.of(run), requests)
+    return {name: Known(value, Basis.SEEN) for name, value in seen.items() if value} | {
+        name: Known(value, Basis.SAID) for name, value in said.items() if value is not None
+    }
+
+
+def _said(facts: Mapping[str, str]) -> dict[str, object]:
+    def least(name: str) -> int | None:
+        """Replicas may differ."""
+        counts = (int(part) for part in facts.get(name, "").split(" / ") if part.isdecimal() and len(part) < 10)
+        return min(counts, default=None) or None
+
+    blocks, block_tokens = least("cache.num_gpu_blocks"), least("cache.block_size")
+    caching = facts.get("cache.enable_prefix_caching")
+    return {
+        "server": Server.LLAMA_CPP if "slots" in facts else Server.VLLM if caching else None,
+        "max_seqs": least("slots"),
+        "context_tokens": least("context"),
+        "block_tokens": block_tokens,
+        "kv_tokens": least("cache.kv_cache_size_tokens") or (blocks and block_tokens and blocks * block_tokens),
+        "prefix_cache": caching and caching == "True",
+    }
+
+
+def _full_at(db: Db, scope: Scope) -> float | None:
+    """The most that a replica ran, if others then waited although there was room for them."""
+    has_room = f"coalesce(kv_used_share < {_AMPLE_KV_SHARE}, true)"
+    most, readings = db.values(
+        f"""SELECT max(running)::INTEGER, count(*) FILTER (waiting > 0 AND {has_room})
+            FROM (FROM {scope.table("samples")} WHERE running < 1e6 QUALIFY running = max(running) OVER ())"""
+    )
+    return int(most) if readings >= _FEWEST_FULL_READINGS else None
+
+
+def _speculation(db: Db, scope: Scope, requests: Requests) -> dict[str, float]:
+    """A server sends one chunk a step, with all the tokens that were accepted in it."""
+    streamed = requests.chunks > 2
+    each = (requests.output_tokens[streamed] - 1) / (requests.chunks[streamed] - 1)
+    if not np.isfinite(each).any() or not _LEAST_SPECULATION < (gain := float(np.nanmedian(each))) < _MOST_SPECULATION:
+        return {}
+    accepted = db.value(
+        f"SELECT max(accepted_tokens_total) / nullif(max(draft_tokens_total), 0) FROM {scope.table('samples')}"
+    )
+    drafts = round((gain - 1) / min(max(accepted or _USUAL_ACCEPTANCE, 0.05), 1))
+    return {"tokens_per_step": round(gain, 2), "draft_tokens": max(drafts, math.ceil(gain - 1))}

@@ -1,0 +1,148 @@
+"""llama-benchy's results, as Markdown, CSV or JSON. They have a grid's means, and no single request."""
+
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from telemetry.errors import BadInput
+from telemetry.files.tables import NULLS, plain_name, read_number
+from telemetry.files.text import open_text, read_small
+
+_OPENING_CHARS = 1 << 16
+_MOST_ROWS, _MOST_USERS, _MOST_TOKENS = 1000, 1024, 10_000_000
+_TEST = re.compile(r"(ctx_)?(pp|tg)(\d*)(?:\s*@\s*d(\d+))?(?:\s*\(c(\d+)\))?", re.IGNORECASE | re.ASCII)
+# By each figure's name here: its columns in Markdown, and the stem of its two in CSV
+_COLUMNS = {
+    "total_per_s": ("tstotal", "ts"),
+    "each_per_s": ("tsreq",),
+    "first_chunk_ms": ("ttfrms", "ttfr"),
+    "prefill_ms": ("estpptms", "estppt"),
+    "ttft_ms": ("e2ettftms", "e2ettft"),
+}
+
+
+class Mean(msgspec.Struct):
+    mean: Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+    std: Annotated[float, msgspec.Meta(ge=0, le=1e15)] | None = None
+    values: list[float] = []
+
+
+class Row(NamedTuple):
+    """One `pp` or `tg` row."""
+
+    model: str
+    is_prefill: bool
+    is_context: bool  # it timed the loading of the context, which the next rows then found cached
+    tokens: int
+    depth: int
+    users: int
+    figures: dict[str, Mean]  # by the names in `_COLUMNS`
+
+
+class _Benchmark(msgspec.Struct):
+    concurrency: int
+    context_size: int
+    prompt_size: int
+    response_size: int
+    is_context_prefill_phase: bool = False
+    pp_throughput: Mean | None = None
+    pp_req_throughput: Mean | None = None
+    tg_throughput: Mean | None = None
+    tg_req_throughput: Mean | None = None
+    ttfr: Mean | None = None
+    est_ppt: Mean | None = None
+    e2e_ttft: Mean | None = None
+
+
+class _Report(msgspec.Struct):
+    benchmarks: list[_Benchmark]
+    model: str = ""
+
+
+def is_llama_benchy(path: Path) -> bool:
+    with open_text(path) as file:
+        opening = file.read(_OPENING_CHARS)
+    return _is_json(opening) or any(map(_header_of, opening.splitlines()))
+
+
+def read_rows(path: Path) -> list[Row]:
+    text = read_small(path)
+    rows = list(_json_rows(path, text) if _is_json(text) else _table_rows(path, text))
+    if not rows:
+        raise BadInput(f"{path} has llama-benchy's header, and no results. Run llama-benchy again.")
+    if len(rows) > _MOST_ROWS:
+        raise BadInput(f"{path} has over {_MOST_ROWS:,} rows, which is the limit. Import a part of it.")
+    if not all(1 <= row.users <= _MOST_USERS and 0 <= min(row[3:5]) <= max(row[3:5]) <= _MOST_TOKENS for row in rows):
+        raise BadInput(f"{path}: a test must have 1 to {_MOST_USERS:,} users, and at most {_MOST_TOKENS:,} tokens.")
+    return rows
+
+
+def _is_json(text: str) -> bool:
+    return text.lstrip().startswith("{") and '"benchmarks"' in text and '"latency_mode"' in text
+
+
+def _json_rows(path: Path, text: str) -> Iterator[Row]:
+    try:
+        report = msgspec.json.decode(text, type=_Report)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not llama-benchy's whole JSON: {error}. Save it with --save-result.") from None
+    for run in report.benchmarks:
+        prefill = (run.pp_throughput, run.pp_req_throughput, run.ttfr, run.est_ppt, run.e2e_ttft)
+        decode = (run.tg_throughput, run.tg_req_throughput)
+        for is_prefill, tokens, means in ((True, run.prompt_size, prefill), (False, run.response_size, decode)):
+            if figures := {name: mean for name, mean in zip(_COLUMNS, means, strict=False) if mean}:
+                is_context = run.is_context_prefill_phase
+                yield Row(report.model, is_prefill, is_context, tokens, run.context_size, run.concurrency, figures)
+
+
+def _header_of(line: str) -> tuple[str, list[str]] | None:
+    """Its delimiter and its plain names."""
+    if "e2ettft" not in plain_name(line[:1000]):
+        return None
+    delimiter = max("|,;\t", key=line.count)
+    names = list(map(plain_name, _cells(line, delimiter)))
+    return (delimiter, names) if {"test", "testname"} & set(names) else None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _table_rows(path: Path, text: str) -> Iterator[Row]:
+    """A file may hold several tables, with prose around them."""
+    header = None
+    for number, line in enumerate(text.splitlines(), 1):
+        try:
+            if found := _header_of(line):
+                header = found
+            elif header and header[0] in line and re.search(r"(?i)\b(ctx_)?(pp|tg)(\d|\s*@)", line):
+                cells = _cells(line, header[0])
+                if header[0] == "|" and not line.lstrip().startswith("|") and not header[1][0]:
+                    continue  # prose that happens to name a test
+                if len(cells) < len(header[1]) or any(cells[len(header[1]) :]):
+                    raise ValueError(f"{len(cells)} cells under {len(header[1])} columns")
+                yield _row(dict(zip(header[1], cells, strict=False)), has_decimal_comma=header[0] == ";")
+        except (ValueError, csv.Error) as error:
+            raise BadInput(f"{path}, line {number}: {error}. Mend or remove that line.") from None
+
+
+def _row(cells: dict[str, str], has_decimal_comma: bool) -> Row:
+    name = cells.get("test") or cells.get("testname", "")
+    if not (test := _TEST.fullmatch(name)) or not (test[3] or test[1]):
+        raise ValueError(f"'{name[:40]}' is not a test's name, such as 'pp2048 @ d4096 (c2)'")
+    figures = {}
+    for figure, columns in _COLUMNS.items():
+        for column in columns:
+            parts = re.split(r"[^\d.,e+\-\s]+|\+/?-", cells.get(column, ""))  # the sign may have been mangled
+            parts = parts if column in cells else [cells.get(column + end, "") for end in ("mean", "std")]
+            given = [part.strip() for part in parts if part.strip().lower() not in NULLS]
+            if numbers := [read_number(part, column, decimal_comma=has_decimal_comma) for part in given]:
+                figures[figure] = Mean(numbers[0], numbers[1] if numbers[1:] else None)
+    if "total_per_s" not in figures:
+        raise ValueError(f"'{name}' has no t/s")
+    sizes = int(test[3] or 0), int(test[4] or 0), int(test[5] or 1)
+    return Row(cells.get("model", ""), test[2].lower() == "pp", bool(test[1]), *sizes, figures)

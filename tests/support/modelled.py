@@ -1,0 +1,73 @@
+"""Runs for `predict` to fit on, and its proof on a real llama-server."""
+
+import contextlib
+from random import Random
+
+from loadgen.sim.engine import GB10_COST
+from perfmodel.figures import records_of
+from perfmodel.replay import replay
+from perfmodel.settings import Settings
+from perfmodel.work import Ask, Session, Workload, prefix_of
+from support.rows import T0
+from support.servers import llama_server, nginx
+from telemetry.records import Run, RunSource, RunStatus
+from telemetry.wire.prefixes import prefix_hashes
+
+COST = GB10_COST._replace(request_s=0.02).scaled(1, 0.3)
+FIGURES = ("output_tokens_per_s", "latency_ms_p50")
+
+
+def conversations(sessions, turns, length_s, seed=0):
+    random = Random(seed)
+    for number, at_s in enumerate(sorted(random.uniform(0, length_s) for _ in range(sessions))):
+        texts, asks = [(0, 200)], []
+        for turn in range(turns):
+            texts.append((10 * (number + 1) + turn, 20 + int(random.lognormvariate(5.5, 1))))
+            tokens, pause_s = sum(own for _, own in texts), random.uniform(1, 9) if turn else 0
+            asks.append(Ask(tokens, random.randrange(20, 250), prefix_of(texts), pause_s=pause_s, kind="chat"))
+        yield Session(at_s, asks, f"v{number}")
+
+
+def plant_modelled(db, name, sessions=100, turns=2, length_s=200, cost=COST, facts=None, change=None, **settings):
+    """A recording of a server that is just as the model has it. `change` may alter each request."""
+    replayed = replay(Workload(conversations(sessions, turns, length_s)), Settings(**settings), cost)
+    requests = records_of(replayed, 3600)
+    for number, (request, job) in enumerate(zip(requests, replayed.jobs, strict=True)):
+        request.request_id, request.backend, request.model = f"r{number}", f"gb10-{job.replica}", "big"
+        request.sent_at += T0
+        text = "".join(f"{key % 997:3} " * tokens for key, tokens in job.prefix)
+        request.prefix_hashes = prefix_hashes(text.encode(), "salt")
+        change and change(request)
+    ended_s = max(request.sent_at + request.latency_ms / 1000 for request in requests)
+    run = Run(name, RunSource.RECORD, T0, RunStatus.FINISHED, name, started_at=T0, ended_at=ended_s, server=facts)
+    run.target = "http://proxy:8000"
+    db.insert("runs", name, [run])
+    db.insert("requests", name, requests)
+
+
+@contextlib.contextmanager
+def served(folder, model_file, slots, replicas):
+    with contextlib.ExitStack() as stack:
+        flags = f"-np {slots} -c {1024 * slots}"
+        urls = [stack.enter_context(llama_server("llama-server", model_file, flags)) for _ in range(replicas)]
+        yield f"http://127.0.0.1:{stack.enter_context(nginx('nginx', folder, urls))}" if urls[1:] else urls[0]
+
+
+def predicted_and_measured(command, folder, model_file, requests, tried=((1, 1), (8, 1), (4, 2))):
+    """By setting, each of `FIGURES` both ways. Every prediction is made before any of them is run."""
+    with served(folder, model_file, 4, 1) as url:
+        grid = "--depth 0 --users 1,2,4 --prompt-tokens 48 --output-tokens 32"
+        command(f"grid --target {url} {grid} --repeats {max(3, requests // 20)} --name box")
+    load = f"synthetic --users 8 --requests {requests} --prompt-tokens 48 --output-tokens 32"
+    predicted = [
+        command(f"predict {load} --fit box --set max_seqs={slots} --set replicas={replicas}")["predictions"][0]
+        for slots, replicas in tried
+    ]
+    found = {}
+    for (slots, replicas), prediction in zip(tried, predicted, strict=True):
+        with served(folder, model_file, slots, replicas) as url:
+            real = command(f"run {load} --target {url}")["run"]["run_id"]
+        errors = command(f"compare {prediction['run_id']} {real}")["prediction_errors"]
+        figures = {own["figure"]: (own["predicted"]["value"], own["measured"]) for own in errors}
+        found[f"{replicas} x {slots} slots"] = {name: figures[name] for name in FIGURES}
+    return found
