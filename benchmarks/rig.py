@@ -174,5 +174,6 @@ def wrk() -> Tool:
 def check(name: str, value: float, unit: str, *, at_most: float = math.inf, at_least: float = -math.inf) -> bool:
     met = at_least <= value <= at_most
     target = f"at most {at_most:.4g}" if at_most < math.inf else f"at least {at_least:.4g}"
+    target = f"{at_least:.4g} to {at_most:.4g}" if math.isfinite(at_most - at_least) else target
     print(f"{'met   ' if met else 'MISSED'} {name}: {value:,.3f} {unit} (target: {target})", flush=True)
     return met

@@ -1,7 +1,7 @@
 """The time that one step of a server takes.
 
     step = a + b * U(tokens in the step) + c * prompt tokens + d * decoding requests
-             + e * the decoders' context tokens + f * (prompt tokens * their depth)
+             + e * the decoders' context tokens + f * (prompt tokens * their depth) + g if it reads any prompt
 
 `U(n) = 1 - 1 / (1 + p * (n - 1))` is the share of a mixture's other experts that n tokens call on, where some experts
 are more popular than others. Each is read from memory once a step, so the second user costs far more than the
@@ -20,11 +20,12 @@ class Cost(NamedTuple):
     decoder_s: float = 0  # d
     context_token_s: float = 0  # e
     depth_token_s: float = 0  # f
+    prompt_step_s: float = 0  # g: such a step runs other kernels
     request_s: float = 0  # outside the steps: the network, the template and the tokenizer
     bend: float = 0.05  # p
 
     def of_step_s(self, tokens: int, prompt_tokens: int, decoders: int, context_tokens: float, depth: float) -> float:
-        step_s, experts_s, prompt_token_s, decoder_s, context_token_s, depth_token_s, _, bend = self
+        step_s, experts_s, prompt_token_s, decoder_s, context_token_s, depth_token_s, prompt_step_s, _, bend = self
         return (
             step_s
             + experts_s * (1 - 1 / (1 + bend * (tokens - 1)))
@@ -32,9 +33,10 @@ class Cost(NamedTuple):
             + decoder_s * decoders
             + context_token_s * context_tokens
             + depth_token_s * depth
+            + (prompt_step_s if prompt_tokens else 0)
         )
 
     def scaled(self, prefill: float, decode: float) -> "Cost":
         """That many times slower at reading prompts, and at writing replies."""
-        factors = (decode, decode, prefill, decode, decode, prefill, prefill, 1)
+        factors = (decode, decode, prefill, decode, decode, prefill, prefill, prefill, 1)
         return Cost(*(term * factor for term, factor in zip(self, factors, strict=True)))

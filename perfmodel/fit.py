@@ -30,12 +30,14 @@ FEWEST_EPISODES = 4  # one in so many is held out
 _ROUNDS, _ROUNDS_TO_CHOOSE, _REWEIGHTINGS = 7, 2, 4
 _NOISE = 0.05  # a log ratio. A reading that is much further out counts for less and less
 _FAR = 0.5  # a log ratio past which its first-order form misleads
-_CLEARLY_BETTER = 0.9  # of the loss, for a setting to be inferred
+_CLEARLY_BETTER = 0.8  # of the loss, for a setting to be inferred
 _FIRST_GUESS = Cost(step_s=0.02, prompt_token_s=2e-4, decoder_s=1e-3)
 _MEDIAN_TO_DEVIATION = 1.48  # of a normal error's size
 # With a few users, the cost of one more decoder cannot be told from that of more experts, yet with many it is what
 # counts. So it is expected to be that of some prompt tokens. This number suits 19 models on a GB10 best.
 _DECODER_IN_PROMPT_TOKENS, _ITS_LOG_SPREAD = 5, 0.4
+_TELLING_CONTEXT_TOKENS = 4096  # context begins to cost at about this, so its terms are judged at no less
+_BY_CONTEXT = np.array(Cost(context_token_s=1, depth_token_s=1)[:TERMS], dtype=bool)
 _PULL, _USUAL_PULL_SHARE = 0.1, 0.3  # the first is of one reading's weight
 
 
@@ -176,6 +178,7 @@ def _solve(linear: Linear, near: Cost, weights: Floats, prior: _Prior) -> Cost:
     for bend, work in zip(BENDS, linear.work, strict=True):
         # Each term is solved for as a share, since their own sizes differ by a factor of a billion.
         scales = (work / linear.seen_s[:, None]).max(axis=0)
+        scales[_BY_CONTEXT] *= max(1, _TELLING_CONTEXT_TOKENS / linear.longest_tokens)
         is_seen = scales > 0
         scaled, own_tie = work[:, is_seen] / scales[is_seen], tie[is_seen] / scales[is_seen]
         modelled_s = linear.modelled_s

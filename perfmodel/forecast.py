@@ -22,7 +22,7 @@ from perfmodel.figures import Seen
 from perfmodel.fit import Fit, Reach
 from perfmodel.headroom import HeadroomSearch
 from perfmodel.replay import Replayed, replay
-from perfmodel.settings import Server, Settings
+from perfmodel.settings import DEFAULTS, Server, Settings
 from perfmodel.work import Workload
 from telemetry.errors import BadInput
 from telemetry.metrics import Unit
@@ -125,11 +125,17 @@ def _extrapolations(fit: Fit, settings: Settings, replayed: Replayed) -> list[Ex
     if settings.server is Server.FPGA:
         return []
     needed = Reach.of([replayed])
-    found = [Extrapolation(of, getattr(needed, of), max(1, getattr(fit.reach, of))) for of in Beyond]
-    is_kv_known = settings.kv_tokens is not None
-    return [
-        e for e in found if e.needed > _WELL_WITHIN * e.measured and not (e.of is Beyond.HELD_TOKENS and is_kv_known)
-    ]
+    measured = msgspec.structs.replace(fit.reach, held_tokens=max(fit.reach.held_tokens, _least_kv_tokens(settings)))
+    found = [Extrapolation(of, getattr(needed, of), max(1, getattr(measured, of))) for of in Beyond]
+    return [beyond for beyond in found if beyond.needed > _WELL_WITHIN * beyond.measured]
+
+
+def _least_kv_tokens(settings: Settings) -> float:
+    """A known size is no doubt. Else it holds one whole context, or one for each of llama.cpp's slots if they are set."""
+    if settings.kv_tokens:
+        return math.inf
+    is_by_slot = settings.server is Server.LLAMA_CPP and settings.max_seqs != DEFAULTS[Server.LLAMA_CPP].max_seqs
+    return (settings.context_tokens or 0) * (settings.max_seqs if is_by_slot else 1)
 
 
 def _drawn_models(fit: Fit, settings: Settings, extrapolations: Sequence[Extrapolation]) -> list[tuple[Settings, Cost]]:
@@ -143,7 +149,7 @@ def _drawn_models(fit: Fit, settings: Settings, extrapolations: Sequence[Extrapo
     normal = np.array([statistics.NormalDist().inv_cdf(share) for share in shares])
     prefills, decodes = np.exp(prefill_error * normal), np.exp(decode_error * normal)
     longest = max((found.needed for found in extrapolations if found.of is Beyond.PROMPT_TOKENS), default=0)
-    models, least_kv_tokens = [], max(fit.reach.held_tokens, _WELL_WITHIN * longest)
+    models, least_kv_tokens = [], max(fit.reach.held_tokens, _least_kv_tokens(settings), _WELL_WITHIN * longest)
     for cost, prefill, decode, kv_share in zip(fit.draws, prefills, decodes, random.permutation(shares), strict=True):
         own = settings
         if Beyond.HELD_TOKENS in e_folds:

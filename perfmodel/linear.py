@@ -35,6 +35,7 @@ class Linear:
     episodes: NDArray[np.intp]
     spans: NDArray[np.intp]
     replays: list[Replayed]
+    longest_tokens: int  # of a prompt with its reply
     unserved_share: float  # of the readings. They have no row, since the model refused or failed their requests
 
     @property
@@ -72,6 +73,7 @@ def linearise(episodes: Sequence[Episode], settings: Settings, cost: Cost) -> Li
         episodes=numbers[is_known].astype(np.intp),
         spans=spans[is_known].astype(np.intp),
         replays=replays,
+        longest_tokens=max(job.ask.prompt_tokens + job.generated for own in replays for job in own.jobs),
     )
 
 
@@ -108,7 +110,17 @@ def _work_until(steps: Floats, times_s: Floats) -> Floats:
     """The busy time and the work that had been done by each time."""
     start_s, end_s, number, tokens, prompt_tokens, decoders, context_tokens, depth = steps.T
     unused, experts = np.zeros(len(steps)), 1 - 1 / (1 + BENDS[:, None] * (tokens - 1))
-    each = (np.ones(len(steps)), unused, prompt_tokens, decoders, context_tokens, depth, unused, *experts)
+    each = (
+        np.ones(len(steps)),
+        unused,
+        prompt_tokens,
+        decoders,
+        context_tokens,
+        depth,
+        prompt_tokens > 0,
+        unused,
+        *experts,
+    )
     work = np.column_stack([end_s - start_s, *(number * term for term in each)])
     under_way = np.maximum(np.searchsorted(start_s, times_s, side="right") - 1, 0)
     left = np.clip((end_s[under_way] - times_s) / np.maximum(work[under_way, 0], LEAST_S**2), 0, 1)

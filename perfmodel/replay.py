@@ -72,7 +72,7 @@ class _Replay:
         due, free_s, schedulers = self._due, self._free_s, self._schedulers
         while True:
             now_s = min(free_s)
-            if due and due[0][0] < now_s:
+            if due and due[0][0] <= now_s:
                 now_s, _, act, subject = heapq.heappop(due)
                 act(subject, now_s)
             elif now_s < math.inf:
@@ -166,8 +166,9 @@ class _Replay:
             self._ended(job, now_s)
 
     def _wake(self, replica: int, now_s: float) -> None:
-        scheduler, is_idle = self._schedulers[replica], self._free_s[replica] == math.inf
-        self._free_s[replica] = scheduler.begin(now_s) if is_idle else scheduler.interrupt(now_s)
+        """An idle server begins once all that is due at this instant has come."""
+        is_idle = self._free_s[replica] in (math.inf, now_s)
+        self._free_s[replica] = now_s if is_idle else self._schedulers[replica].interrupt(now_s)
 
     def _ended(self, job: Job, now_s: float) -> None:
         self._router.connections[job.replica] -= 1

@@ -31,6 +31,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     context_tokens: int | None = None  # a longer prompt is refused
     prefix_cache: bool = True
     block_tokens: int = 16
+    template_tokens: int = 0  # with which every prompt begins, so that they are always cached
     draft_tokens: int = 0  # that speculation adds to each step of a request
     tokens_per_step: float = 1.0  # that a request gains: one, and the drafts that are accepted
 

@@ -18,6 +18,7 @@ from perfmodel.scheduler.base import Fate, Job, Scheduler, Steps
 from perfmodel.settings import Settings
 
 _ROUNDING = 1e-6  # of a token, or of a step
+_PLANNING_S = 0.002  # from the start of one step until the next has been chosen
 
 
 class BatchingScheduler(Scheduler):
@@ -88,7 +89,7 @@ class BatchingScheduler(Scheduler):
         self._chunks = []
         if self._reading or self.waiting:
             is_planned = self.plans_ahead and self.running and now_s == self._end_s
-            known_s = self._last_start_s if is_planned else now_s
+            known_s = self._last_start_s + _PLANNING_S if is_planned else now_s
             prompt_tokens, depth = self._fill(now_s, settings.token_budget - tokens, known_s if has_room else -math.inf)
             if prompt_tokens or (self.waiting and self.waiting[0].sent_s > known_s):
                 steps = 1
@@ -139,7 +140,7 @@ class BatchingScheduler(Scheduler):
             ends_at, _, job = heapq.heappop(ends)
             if ends_at == job.ends_at:
                 self._finish(job, Fate.SERVED, now_s)
-        ended, self._ended = self._ended, []
+        ended, self._ended, self._chunks, self._steps = self._ended, [], [], 0
         return ended
 
     def _take_steps(self, steps: int) -> float:
@@ -169,6 +170,8 @@ class BatchingScheduler(Scheduler):
         if math.isnan(job.admitted_s):
             if job.ask.cached_tokens is not None and self.settings.prefix_cache:
                 cached = job.ask.cached_tokens
+            elif self.settings.prefix_cache:
+                cached = max(cached, self.settings.template_tokens)
             cached = tokens if job.ask.is_under_way else cached
             job.admitted_s, job.cached_tokens = now_s, min(cached, tokens - 1)
         job.unread_tokens = max(1, tokens - cached)

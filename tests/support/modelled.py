@@ -1,6 +1,5 @@
-"""Runs for `predict` to fit on, and its proof on a real llama-server."""
+"""Runs for `predict` to fit on."""
 
-import contextlib
 from random import Random
 
 from loadgen.sim.engine import GB10_COST
@@ -9,12 +8,10 @@ from perfmodel.replay import replay
 from perfmodel.settings import Settings
 from perfmodel.work import Ask, Session, Workload, prefix_of
 from support.rows import T0
-from support.servers import llama_server, nginx
 from telemetry.records import Run, RunSource, RunStatus
 from telemetry.wire.prefixes import prefix_hashes
 
 COST = GB10_COST._replace(request_s=0.02).scaled(1, 0.3)
-FIGURES = ("output_tokens_per_s", "latency_ms_p50")
 
 
 def conversations(sessions, turns, length_s, seed=0):
@@ -43,31 +40,3 @@ def plant_modelled(db, name, sessions=100, turns=2, length_s=200, cost=COST, fac
     run.target = "http://proxy:8000"
     db.insert("runs", name, [run])
     db.insert("requests", name, requests)
-
-
-@contextlib.contextmanager
-def served(folder, model_file, slots, replicas):
-    with contextlib.ExitStack() as stack:
-        flags = f"-np {slots} -c {1024 * slots}"
-        urls = [stack.enter_context(llama_server("llama-server", model_file, flags)) for _ in range(replicas)]
-        yield f"http://127.0.0.1:{stack.enter_context(nginx('nginx', folder, urls))}" if urls[1:] else urls[0]
-
-
-def predicted_and_measured(command, folder, model_file, requests, tried=((1, 1), (8, 1), (4, 2))):
-    """By setting, each of `FIGURES` both ways. Every prediction is made before any of them is run."""
-    with served(folder, model_file, 4, 1) as url:
-        grid = "--depth 0 --users 1,2,4 --prompt-tokens 48 --output-tokens 32"
-        command(f"grid --target {url} {grid} --repeats {max(3, requests // 20)} --name box")
-    load = f"synthetic --users 8 --requests {requests} --prompt-tokens 48 --output-tokens 32"
-    predicted = [
-        command(f"predict {load} --fit box --set max_seqs={slots} --set replicas={replicas}")["predictions"][0]
-        for slots, replicas in tried
-    ]
-    found = {}
-    for (slots, replicas), prediction in zip(tried, predicted, strict=True):
-        with served(folder, model_file, slots, replicas) as url:
-            real = command(f"run {load} --target {url}")["run"]["run_id"]
-        errors = command(f"compare {prediction['run_id']} {real}")["prediction_errors"]
-        figures = {own["figure"]: (own["predicted"]["value"], own["measured"]) for own in errors}
-        found[f"{replicas} x {slots} slots"] = {name: figures[name] for name in FIGURES}
-    return found

@@ -286,7 +286,6 @@ def _differing_settings(a: Run, b: Run) -> dict[str, tuple[object, object]]:
     def settings(run: Run) -> dict[str, object]:
         own = {key: getattr(run, key) for key in ("source", "target", "model", "simulated", "version")}
         own["source"] = RunSource.RUN if run.is_predicted else run.source  # it stands for one
-        own["predicted run"] = run.is_predicted
         return (run.settings or {}) | own | {f"tag {key}": value for key, value in (run.tags or {}).items()}
 
     left, right = settings(a), settings(b)

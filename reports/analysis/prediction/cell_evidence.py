@@ -4,6 +4,8 @@ from perfmodel.evidence import Episode, Reading, Span
 from perfmodel.work import Ask, Session
 from reports.analysis.grid import Cache, Cell, Grid
 
+_NEXT_SEND_S = 0.001  # so an idle server has begun on the first request by the time that it has the others
+
 
 def cell_episodes(grid: Grid) -> list[Episode]:
     return [_episode(grid, cell) for cell in grid.cells if cell.ttft_ms.mean]
@@ -23,4 +25,4 @@ def _episode(grid: Grid, cell: Cell) -> Episode:
         readings.append(Reading(Span.FIRST_TOKEN, asks[-1:], cell.users * (tokens - cached) / total_per_s))
     if each_per_s := cell.decode_tokens_per_s_per_user.mean:
         readings.append(Reading(Span.DECODE, asks, 1 / each_per_s))
-    return Episode([Session(0, [ask]) for ask in asks], readings)
+    return Episode([Session(_NEXT_SEND_S if number else 0, [ask]) for number, ask in enumerate(asks)], readings)

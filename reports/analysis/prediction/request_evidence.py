@@ -25,6 +25,7 @@ _LATEST_REQUESTS = 100_000
 _WANTED_EPISODES, _MOST_JUDGED, _MOST_REPLAYED = 24, 60, 3000  # the second is of one episode, the third of them all
 _LEAST_EPISODES = 8
 _AT_ONCE_S = 0.05  # a server takes requests that come so close together in any order
+_SAME_STEP = 1.03  # times the wait for one first token, within which another came from the same step
 _FOLLOWS_WITHIN_S = 0.1  # a visitor who sends again so soon was waiting for the reply
 _APART_S = 10_000  # between busy spells, so that a slow model cannot run one into the next
 _UNENDING_TOKENS = 100_000  # for a request whose client left before its first token
@@ -188,11 +189,17 @@ def _episode(requests: Requests, judged: range, from_s: float, members: Numbers,
 
 
 def _in_order_served(requests: Requests, members: Numbers, spells: Numbers) -> list[tuple[int, float]]:
-    """Each with a send time. Those that woke the server together swap theirs, to follow their first tokens."""
+    """Each with a send time. Of those that woke the server together, their first tokens show how it took them.
+
+    They are sent in that order, and any that got its first token with the first is sent with the first.
+    """
     sent_s = requests.sent_s[members]
     woke_s = requests.sent_s[np.searchsorted(spells, spells[members])]
-    firsts_s = sent_s + np.nan_to_num(requests.ttft_s[members])
-    order = np.lexsort((firsts_s, np.where(sent_s - woke_s < _AT_ONCE_S, woke_s, sent_s)))
+    is_early, firsts_s = sent_s - woke_s < _AT_ONCE_S, sent_s + np.nan_to_num(requests.ttft_s[members])
+    order = np.lexsort((firsts_s, np.where(is_early, woke_s, sent_s)))
+    waited_s = firsts_s[order] - woke_s
+    with_the_first = waited_s < _SAME_STEP * waited_s[np.searchsorted(woke_s, woke_s)]
+    sent_s = np.where(is_early & with_the_first, woke_s, sent_s)
     return list(zip(members[order].tolist(), sent_s.tolist(), strict=True))
 
 

@@ -17,6 +17,7 @@ _FEWEST_FULL_READINGS = 3
 _AMPLE_KV_SHARE = 0.8  # with more in use, it may be the KV cache that keeps requests waiting
 _LEAST_SPECULATION, _MOST_SPECULATION = 1.3, 8  # tokens a chunk. More than that is a buffer's doing
 _USUAL_ACCEPTANCE = 0.4
+_LONGEST_TEMPLATE_TOKENS = 80
 
 
 class Basis(StrEnum):
@@ -38,7 +39,7 @@ def known_settings(db: Db, run: Run, requests: Requests) -> dict[str, Known]:
     said = _said(run.server or {}) if run.protocol is not ServerProtocol.FPGA else {"server": Server.FPGA}
     seen = {"replicas": requests.replicas or len(run.known_settings.replica), "max_seqs": _full_at(db, Scope.of(run))}
     if run.protocol is not ServerProtocol.FPGA:
-        seen |= _speculation(db, Scope.of(run), requests)
+        seen |= _speculation(db, Scope.of(run), requests) | {"template_tokens": _template_tokens(requests)}
     return {name: Known(value, Basis.SEEN) for name, value in seen.items() if value} | {
         name: Known(value, Basis.SAID) for name, value in said.items() if value is not None
     }
@@ -70,6 +71,13 @@ def _full_at(db: Db, scope: Scope) -> float | None:
             FROM (FROM {scope.table("samples")} WHERE running < 1e6 QUALIFY running = max(running) OVER ())"""
     )
     return int(most) if readings >= _FEWEST_FULL_READINGS else None
+
+
+def _template_tokens(requests: Requests) -> int:
+    """What the server found cached of nearly every prompt, if that is too little to be a system prompt of the user's."""
+    counted = requests.cached_tokens[np.isfinite(requests.cached_tokens)]
+    tokens = int(np.quantile(counted, 0.25)) if len(counted) else 0
+    return tokens if tokens <= _LONGEST_TEMPLATE_TOKENS else 0
 
 
 def _speculation(db: Db, scope: Scope, requests: Requests) -> dict[str, float]:

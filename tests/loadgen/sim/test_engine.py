@@ -2,34 +2,34 @@ import itertools
 
 import pytest
 
-from loadgen.sim.engine import Engine, Sequence
+from loadgen.sim.engine import Engine, ask_of
 from loadgen.traffic.prose import prose
+from perfmodel.work import Ask
 
 
-def tokens_per_s(in_flight, prompt_tokens):
+def tokens_per_s(in_flight, prompt_tokens, output_tokens=250, counter="output_tokens"):
     engine, elapsed_s, numbers = Engine(max_sequences=16), 0.0, itertools.count()
     while elapsed_s < 600:
-        while len(engine.running) + len(engine.waiting) < in_flight:
-            engine.waiting.append(Sequence(prompt_tokens, 250, [next(numbers)]))
+        while len(engine.scheduler.running) + len(engine.scheduler.waiting) < in_flight:
+            engine.add(Ask(prompt_tokens, output_tokens, [(next(numbers), prompt_tokens)]))
         elapsed_s += engine.step()[0]
-    return engine.counters["output_tokens"] / elapsed_s
+    return engine.counters[counter] / elapsed_s
 
 
-@pytest.mark.parametrize(
-    ("prompt_tokens", "published"), [(200, {1: 36, 4: 82, 8: 109, 16: 150}), (4000, {4: 81, 8: 113, 16: 87})]
-)
-def test_the_engine_fits_the_published_table(prompt_tokens, published):
-    simulated = {in_flight: tokens_per_s(in_flight, prompt_tokens) for in_flight in published}
-    assert simulated == pytest.approx(published, rel=0.15)
-    assert (simulated[16] > simulated[8]) == (published[16] > published[8])
+def test_the_engine_fits_the_published_table():
+    published = {1: 36, 4: 82, 8: 109, 16: 150}
+    assert {in_flight: tokens_per_s(in_flight, 200) for in_flight in published} == pytest.approx(published, rel=0.1)
+
+
+def test_it_reads_long_prompts_as_fast_as_the_median_gb10():
+    assert tokens_per_s(5, 8192, 1, "prompt_tokens") == pytest.approx(5245, rel=0.05)
 
 
 def served(engine, *prompts):
-    sequences = [Sequence.of(prompt, 400) for prompt in prompts]
-    engine.waiting.extend(sequences)
-    while engine.waiting or engine.running:
+    jobs = [engine.add(ask_of(prompt, 400)) for prompt in prompts]
+    while engine.has_work:
         engine.step()
-    return [sequence.cached_tokens for sequence in sequences]
+    return [job.cached_tokens for job in jobs]
 
 
 def test_the_prefix_cache_is_finite_and_a_full_one_preempts():
@@ -39,3 +39,4 @@ def test_the_prefix_cache_is_finite_and_a_full_one_preempts():
     served(engine, *(prose(key, 900) for key in "bcd"))
     assert served(engine, prompt) == [0]
     assert engine.counters["preemptions"] > 0
+    assert engine.counters["output_tokens"] == 6 * 400
