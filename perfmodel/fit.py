@@ -9,6 +9,7 @@ value, so that costs which the data cannot tell apart vary over all that it allo
 quicker as a whole, by as much as the model missed the episodes that were kept from it.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ _MEDIAN_TO_DEVIATION = 1.48  # of a normal error's size
 # With a few users, the cost of one more decoder cannot be told from that of more experts, yet with many it is what
 # counts. So it is expected to be that of some prompt tokens. This number suits 19 models on a GB10 best.
 _DECODER_IN_PROMPT_TOKENS, _ITS_LOG_SPREAD = 5, 0.4
+_MOST_TIE_LOSS = 15  # that expectation is dropped if the readings fit so much better without it
+_UNTIED_EVERY = 3  # draws, since other hardware need not be like that
 _TELLING_CONTEXT_TOKENS = 4096  # context begins to cost at about this, so its terms are judged at no less
 _BY_CONTEXT = np.array(Cost(context_token_s=1, depth_token_s=1)[:TERMS], dtype=bool)
 _PULL, _USUAL_PULL_SHARE = 0.1, 0.3  # the first is of one reading's weight
@@ -45,7 +48,7 @@ _PULL, _USUAL_PULL_SHARE = 0.1, 0.3  # the first is of one reading's weight
 class _Prior:
     """What is expected where the readings say nothing."""
 
-    decoder_tokens: float
+    decoder_tokens: float | None  # None: nothing is expected of it
     shares: Floats  # each term is pulled to this share of the reading that it counts for most in
 
     @classmethod
@@ -54,7 +57,9 @@ class _Prior:
 
     def tie(self, near: Cost) -> Floats:
         """Times the costs, this is how far the decoder's is from what is expected, as if it were a log ratio."""
-        weight = _NOISE / near.prompt_token_s if near.prompt_token_s else 0
+        if not (near.prompt_token_s and self.decoder_tokens):
+            return np.zeros(TERMS)
+        weight = _NOISE / near.prompt_token_s
         return np.array(Cost(prompt_token_s=-weight * self.decoder_tokens, decoder_s=weight)[:TERMS], dtype=float)
 
 
@@ -170,12 +175,15 @@ def _settle(episodes: Sequence[Episode], settings: Settings, cost: Cost, rounds:
 
 def _loss(log_ratios: Floats, weights: Floats, untied: float) -> float:
     """Like the square of a small error, and like the size of a large one."""
-    return float((weights @ (np.hypot(1, log_ratios / _NOISE) - 1) + (untied / _NOISE) ** 2 / 2) / weights.sum())
+    return float(
+        (weights @ (np.hypot(1, log_ratios / _NOISE) - 1) + min((untied / _NOISE) ** 2 / 2, _MOST_TIE_LOSS))
+        / weights.sum()
+    )
 
 
 def _solve(linear: Linear, near: Cost, weights: Floats, prior: _Prior) -> Cost:
     best, tie = (math.inf, near), prior.tie(near)
-    for bend, work in zip(BENDS, linear.work, strict=True):
+    for (bend, work), tie_weight in itertools.product(zip(BENDS, linear.work, strict=True), (1, 0) if tie.any() else (0,)):
         # Each term is solved for as a share, since their own sizes differ by a factor of a billion.
         scales = (work / linear.seen_s[:, None]).max(axis=0)
         scales[_BY_CONTEXT] *= max(1, _TELLING_CONTEXT_TOKENS / linear.longest_tokens)
@@ -188,7 +196,7 @@ def _solve(linear: Linear, near: Cost, weights: Floats, prior: _Prior) -> Cost:
             aims_s = np.where(is_near, modelled_s * (1 - log_ratios), linear.seen_s)
             by = np.sqrt(weights / np.hypot(1, log_ratios / _NOISE)) / np.where(is_near, modelled_s, linear.seen_s)
             shares, _ = nnls(
-                np.vstack([scaled * by[:, None], _PULL * np.eye(is_seen.sum()), own_tie]),
+                np.vstack([scaled * by[:, None], _PULL * np.eye(is_seen.sum()), tie_weight * own_tie]),
                 np.concatenate([(aims_s - linear.idle_s) * by, _PULL * prior.shares[is_seen], [0]]),
             )
             modelled_s = np.maximum(scaled @ shares + linear.idle_s, LEAST_S)
@@ -202,9 +210,10 @@ def _solve(linear: Linear, near: Cost, weights: Floats, prior: _Prior) -> Cost:
 
 def _draws(best: _Round) -> list[Cost]:
     random, linear, draws = np.random.default_rng(0), best.linear, []
-    for _ in range(DRAWS):
+    usual_tokens = _DECODER_IN_PROMPT_TOKENS + best.settings.draft_tokens
+    for number in range(DRAWS):
         weights = linear.weights * random.exponential(size=linear.episodes.max() + 1)[linear.episodes]
-        decoder_tokens = _Prior.usual(best.settings).decoder_tokens * random.lognormal(0, _ITS_LOG_SPREAD)
+        decoder_tokens = usual_tokens * random.lognormal(0, _ITS_LOG_SPREAD) if number % _UNTIED_EVERY else None
         draws.append(_solve(linear, best.cost, weights, _Prior(decoder_tokens, random.random(TERMS))))
     return draws
 

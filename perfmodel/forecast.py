@@ -32,7 +32,7 @@ Traffic = Callable[[int], Workload]  # by seed
 _WELL_WITHIN = 1.25  # times what was measured
 _LEAST_ERROR = 0.05  # a server's own speed drifts by about so much between two runs
 _ERROR_PER_E_FOLD = 0.05  # for each factor of e by which the traffic goes past what was measured
-_MOST_KV_TIMES = 8  # where the KV cache's size is unknown, it is drawn up to this many times the most that it held
+_KV_TOKENS = (16_384, 4_000_000)  # where a KV cache's size is unknown, it is drawn from these, or more if it held more
 _SEEDS_TRIED = 9
 _TIMED_STEPS = 200
 
@@ -149,11 +149,12 @@ def _drawn_models(fit: Fit, settings: Settings, extrapolations: Sequence[Extrapo
     normal = np.array([statistics.NormalDist().inv_cdf(share) for share in shares])
     prefills, decodes = np.exp(prefill_error * normal), np.exp(decode_error * normal)
     longest = max((found.needed for found in extrapolations if found.of is Beyond.PROMPT_TOKENS), default=0)
-    models, least_kv_tokens = [], max(fit.reach.held_tokens, _least_kv_tokens(settings), _WELL_WITHIN * longest)
+    least = max(fit.reach.held_tokens, _least_kv_tokens(settings) or _KV_TOKENS[0], _WELL_WITHIN * longest)
+    models, most = [], max(_KV_TOKENS[1], least)
     for cost, prefill, decode, kv_share in zip(fit.draws, prefills, decodes, random.permutation(shares), strict=True):
         own = settings
         if Beyond.HELD_TOKENS in e_folds:
-            own = msgspec.structs.replace(settings, kv_tokens=round(least_kv_tokens * _MOST_KV_TIMES**kv_share))
+            own = msgspec.structs.replace(settings, kv_tokens=round(least * (most / least) ** kv_share))
         models.append((own, cost.scaled(float(prefill), float(decode))))
     return models
 

@@ -160,9 +160,9 @@ class _Replay:
 
     def _give_up(self, job: Job, now_s: float) -> None:
         if job.fate is Fate.OPEN:
+            self._wake(job.replica, now_s)
             self._schedulers[job.replica].remove(job)
             job.fate, job.ended_s = Fate.ABANDONED, now_s
-            self._wake(job.replica, now_s)
             self._ended(job, now_s)
 
     def _wake(self, replica: int, now_s: float) -> None:

@@ -1,6 +1,7 @@
 """Puts one question to one server, and judges its answer."""
 
 import asyncio
+import contextlib
 import math
 import re
 import secrets
@@ -146,7 +147,7 @@ class Asker:
 
 async def within(seconds: float, work: "asyncio.Future[Any]") -> None:
     """What is still open then is cut off."""
-    try:
-        await asyncio.wait_for(work, max(0, seconds))
-    except TimeoutError:
-        return
+    # `wait_for` would lose our own cancellation if the work ended at that moment, and the check would never end.
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(max(0, seconds)):
+            await work

@@ -17,7 +17,7 @@ from telemetry.units import CHARS_PER_TOKEN
 BLOCK_TOKENS = 64
 _DRAFT_TOKENS, _ACCEPT_CHANCE = 4, 0.65
 GB10_COST = Cost(
-    step_s=0.05, experts_s=0.06, prompt_token_s=115e-6, decoder_s=0.0105, context_token_s=2e-8, depth_token_s=2e-9
+    step_s=0.05, experts_s=0.06, prompt_token_s=129e-6, decoder_s=0.0105, context_token_s=2e-8, depth_token_s=2e-9
 )
 
 

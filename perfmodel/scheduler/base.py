@@ -76,7 +76,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def remove(self, job: Job) -> None:
-        """Its client has left."""
+        """Its client has left. Work under way must first be interrupted."""
 
     @abstractmethod
     def begin(self, now_s: float) -> float:

@@ -73,7 +73,7 @@ class BatchingScheduler(Scheduler):
 
     def remove(self, job: Job) -> None:
         if job in self.running:
-            self._stop(job)
+            self._stop(job, max(0, self._steps - 1) * self.settings.tokens_per_step)
         elif job in self.waiting:
             self.waiting.remove(job)
 
@@ -195,7 +195,8 @@ class BatchingScheduler(Scheduler):
         self._context_tokens += job.ask.prompt_tokens + job.generated
         self._written_tokens += 1
 
-    def _stop(self, job: Job) -> None:
+    def _stop(self, job: Job, uncounted_tokens: float = 0) -> None:
+        """`uncounted_tokens` are a decoder's gain from steps that are over, and are being taken together."""
         del self.running[job]
         self._prompt_tokens -= job.ask.prompt_tokens
         if math.isnan(job.ends_at):
@@ -206,7 +207,7 @@ class BatchingScheduler(Scheduler):
             self._decoders -= 1
             self._context_tokens -= job.ask.prompt_tokens + written
             self._written_tokens -= written
-            job.generated, job.ends_at = min(job.ask.output_tokens, int(written + _ROUNDING)), math.nan
+            job.generated, job.ends_at = min(job.ask.output_tokens, int(written + uncounted_tokens + _ROUNDING)), math.nan
         self._let_go(job)
 
     def _finish(self, job: Job, fate: Fate, now_s: float) -> None:

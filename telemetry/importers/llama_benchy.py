@@ -137,7 +137,7 @@ def _row(cells: dict[str, str], has_decimal_comma: bool) -> Row:
     figures = {}
     for figure, columns in _COLUMNS.items():
         for column in columns:
-            parts = re.split(r"[^\d.,e+\-\s]+|\+/?-", cells.get(column, ""))  # the sign may have been mangled
+            parts = re.split(r"[^\x00-\x7f]+|\+/?-|\?+", cells.get(column, ""))  # the sign may have been mangled
             parts = parts if column in cells else [cells.get(column + end, "") for end in ("mean", "std")]
             given = [part.strip() for part in parts if part.strip().lower() not in NULLS]
             if numbers := [read_number(part, column, decimal_comma=has_decimal_comma) for part in given]:

@@ -14,20 +14,22 @@ from telemetry.wire.prefixes import prefix_hashes
 COST = GB10_COST._replace(request_s=0.02).scaled(1, 0.3)
 
 
-def conversations(sessions, turns, length_s, seed=0):
-    random = Random(seed)
+def conversations(sessions, turns, length_s, prompt_tokens=250):
+    random = Random(0)
     for number, at_s in enumerate(sorted(random.uniform(0, length_s) for _ in range(sessions))):
         texts, asks = [(0, 200)], []
         for turn in range(turns):
-            texts.append((10 * (number + 1) + turn, 20 + int(random.lognormvariate(5.5, 1))))
+            texts.append((10 * (number + 1) + turn, 20 + int(prompt_tokens * random.lognormvariate(0, 1))))
             tokens, pause_s = sum(own for _, own in texts), random.uniform(1, 9) if turn else 0
             asks.append(Ask(tokens, random.randrange(20, 250), prefix_of(texts), pause_s=pause_s, kind="chat"))
         yield Session(at_s, asks, f"v{number}")
 
 
-def plant_modelled(db, name, sessions=100, turns=2, length_s=200, cost=COST, facts=None, change=None, **settings):
+def plant_modelled(
+    db, name, sessions=100, turns=2, length_s=200, facts=None, change=None, prompt_tokens=250, **settings
+):
     """A recording of a server that is just as the model has it. `change` may alter each request."""
-    replayed = replay(Workload(conversations(sessions, turns, length_s)), Settings(**settings), cost)
+    replayed = replay(Workload(conversations(sessions, turns, length_s, prompt_tokens)), Settings(**settings), COST)
     requests = records_of(replayed, 3600)
     for number, (request, job) in enumerate(zip(requests, replayed.jobs, strict=True)):
         request.request_id, request.backend, request.model = f"r{number}", f"gb10-{job.replica}", "big"

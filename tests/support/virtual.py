@@ -44,9 +44,10 @@ class Client:
         self.open = {}
         clock.every(0.25, self._tick, 0.25)
 
-    def send(self, prompt_tokens=200, output_tokens=20, then=lambda: None):
+    def send(self, prompt_tokens=200, output_tokens=20, then=lambda: None, visitor=None):
+        """A visitor's prompts are all the same, so they may be cached."""
         name, now_s = str(next(self._ids)), self._clock.now_s
-        record = Request(name, T0 + now_s, "synthetic", Outcome.CANCELLED, session_id=name, late_ms=0)
+        record = Request(name, T0 + now_s, "synthetic", Outcome.CANCELLED, session_id=name, visitor=visitor, late_ms=0)
         reply = self.open[name] = Reply(record, now_s)
         self._batch.opened.append(record)
 
@@ -90,7 +91,13 @@ class Replica:
         self._engine, self._served = Engine(**self._engine_options), {}
 
     def serve(self, reply, prompt_tokens, output_tokens, end):
-        job = self._engine.add(Ask(prompt_tokens, output_tokens, [(hash(reply.record.request_id), prompt_tokens)]))
+        job = self._engine.add(
+            Ask(
+                prompt_tokens,
+                output_tokens,
+                [(reply.record.visitor or (reply.record.request_id, reply.record.sent_at), prompt_tokens)],
+            )
+        )
         self._served[job] = reply, end
         if not self._is_stepping:
             self._step()

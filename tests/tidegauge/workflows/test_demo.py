@@ -19,5 +19,6 @@ def test_the_demo_tells_the_story_and_leaves_nothing_behind(cli):
     ]
     assert incidents[1]["subject"].startswith("127.0.0.1:")
     assert "fail_timeout" in (cli.folder / "tidegauge-demo/postmortem.html").read_text()
-    assert [run["simulated"] for run in cli.runs()] == [True] * 3
+    assert [run["simulated"] for run in cli.runs()] == [True] * 7
+    assert "Recommended: --max-num-seqs" in out.rpartition("Prediction:")[2]
     assert all_gone(family)

@@ -26,11 +26,11 @@ def fitted(db, *names, **was):
 
 @pytest.fixture(scope="module")
 def predicted(tmp_path_factory):
-    """A store with a day at 2 sequences, and predictions of it."""
+    """A store with a day at 4 sequences, and predictions of it."""
     cli = Cli(tmp_path_factory.mktemp("predicted"))
     with writing(cli.store) as db:
-        plant_modelled(db, "day", max_seqs=2)
-    return cli.store, json.loads(cli.here(f"predict {DAY} --set max_seqs=2,8,64 --slo ttft.p95<1s --json").out)
+        plant_modelled(db, "day", max_seqs=4)
+    return cli.store, json.loads(cli.here(f"predict {DAY} --set max_seqs=4,16,64 --slo ttft.p95<3s --json").out)
 
 
 @pytest.fixture
@@ -46,14 +46,14 @@ def test_it_predicts_an_untried_limit_and_recommends_the_least_that_will_do(foun
         for name in HEADLINES:
             assert prediction[name]["low"] <= truth.headline(name) <= prediction[name]["high"], (settings, name)
     assert [prediction["verdict"] for prediction in found["predictions"]] == ["fail", "pass", "pass"]
-    assert (found["recommended"]["max_seqs"], found["recommended_flags"]) == (8, "--max-num-seqs 8")
+    assert (found["recommended"]["max_seqs"], found["recommended_flags"]) == (16, "--max-num-seqs 16")
     assert [prediction["headroom"]["value"] > 1 for prediction in found["predictions"]] == [False, True, True]
-    assert (found["fit"]["settings"]["max_seqs"], found["fit"]["bases"]["max_seqs"]) == (2, "inferred")
+    assert (found["fit"]["settings"]["max_seqs"], found["fit"]["bases"]["max_seqs"]) == (4, "inferred")
 
 
 def test_outside_what_was_measured_it_says_so_widens_and_gives_a_command(found):
     measured, beyond, _ = found["predictions"]
-    assert not measured["extrapolated"] and "at most 2 were measured" in beyond["extrapolated"][0]
+    assert not measured["extrapolated"] and "at most 4 were measured" in beyond["extrapolated"][0]
     widths = [own["tpot_ms_p50"]["high"] / own["tpot_ms_p50"]["low"] for own in (measured, beyond)]
     assert widths[1] > widths[0] and found["grid_command"].startswith("tidegauge grid --target http://proxy:8000 ")
 
@@ -132,7 +132,8 @@ def test_the_fit_finds_the_costs_despite_stray_slow_requests(db):
 
 
 def test_the_token_budget_is_inferred_and_the_cache_is_worked_out_from_hashes(db):
-    plant_modelled(db, "day", length_s=150, token_budget=512, change=lambda r: setattr(r, "cached_tokens", None))
+    uncounted = {"change": lambda request: setattr(request, "cached_tokens", None)}
+    plant_modelled(db, "day", length_s=150, token_budget=512, prompt_tokens=1500, **uncounted)
     found = fitted(db, "day")
     assert (found.fit.settings.token_budget, found.bases["token_budget"], found.bases["max_seqs"]) == (
         512,

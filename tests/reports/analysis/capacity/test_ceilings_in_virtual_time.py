@@ -55,17 +55,18 @@ def test_a_queue_that_serves_25_a_second(db, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("prompt_tokens", "published", "falls_after"), [(200, [82, 109, 150], None), (4000, [81, 113, 87], 8)]
+    ("prompt_tokens", "published", "falls_after"), [(200, [82, 109, 150], None), (47_700, [81, 113, 87], 8)]
 )
 def test_one_gb10_copy_gives_its_published_curve(db, tmp_path, prompt_tokens, published, falls_after):
+    """The long prompts are cached contexts, of which sixteen just overflow the KV cache."""
     client = Client(clock := Clock(), Replica(clock, max_sequences=16))
 
-    def keep_asking():
-        client.send(prompt_tokens, 250, then=keep_asking)
+    def keep_asking(visitor):
+        client.send(prompt_tokens, 250, then=lambda: keep_asking(visitor), visitor=visitor)
 
     def add_users(level):
-        for _ in range(level - len(client.open)):
-            keep_asking()
+        for number in range(len(client.open), level):
+            keep_asking(f"v{number}")
 
     search, rules = Search(LoadModel.USERS, 1, 16, False, [4, 8, 16]), StepRules(LoadModel.USERS, [], 120, 480)
     found = find_ceiling(db, tmp_path, clock, client, search, rules, add_users)

@@ -52,7 +52,7 @@ def test_a_batch_job_that_bypasses_the_proxy_for_ten_minutes(db):
 
     def keep_asking():
         if clock.now_s < 900:
-            batch_job.send(then=keep_asking)
+            batch_job.send(output_tokens=100, then=keep_asking)
 
     for _ in range(10):
         clock.at(300, keep_asking)
@@ -63,12 +63,13 @@ def test_a_batch_job_that_bypasses_the_proxy_for_ten_minutes(db):
 
 def test_a_watchdog_that_stops_a_copy_every_five_minutes(db):
     cluster, events = Cluster(clock := Clock()), []
-    for at_s in (200, 500, 800):
+    for at_s in (201.5, 501.5, 801.5):
         cluster.b.die(at_s, 120)
         events.append(Event(T0 + at_s - 1, "systemd b", EventCode.UNIT_STARTED, "", "watchdog.service"))
         events.append(Event(T0 + at_s, "systemd b", EventCode.UNIT_STOPPED, "", "vllm.service"))
     report = day(db, clock, cluster, 1100, events)
-    assert spans(report) == near(("restart_loop", 200, 920), ("errors", 500, 500), ("errors", 800, 800))  # cut streams
+    cut_streams = [("errors", at_s, at_s + 1) for at_s in (201, 501, 801)]
+    assert spans(report) == near(("restart_loop", 201, 921), *cut_streams)
     assert [incident["requests_affected"] for incident in report["incidents"]] == [report["impact"]["failed_requests"]]
     assert "'systemctl disable --now' on watchdog.service" in report["findings"][0]["remedy"]
 
