@@ -27,11 +27,11 @@ import tidegauge
 from loadgen.sim.engine import GB10_COST, gb10_settings
 from loadgen.sim.host import simulator
 from perfmodel.evidence import Episode, Reading, Span
-from perfmodel.fit import fit
-from perfmodel.settings import Settings
 from perfmodel.figures import Seen
+from perfmodel.fit import fit
 from perfmodel.forecast import Question, forecast, typical_seed
 from perfmodel.replay import replay
+from perfmodel.settings import Settings
 from perfmodel.work import Ask, Session, Workload, prefix_of
 from reports.analysis.prediction.fitting import fit_runs
 from telemetry.store.access import find_run, reading, writing
@@ -119,20 +119,16 @@ def gb10(options, scratch):
                 errors[name].append(100 * abs(found.figures[name].value / test[theirs] - 1))
                 held[name].append(100 * (found.figures[name].low <= test[theirs] <= found.figures[name].high))
     print(f"{len(budgets)} runs, {len(errors['tpot_ms_p50'])} open tests")
-    print(
-        f"Unaided, the token budget was inferred rightly for {budgets.count(True)}, and wrongly for {budgets.count(False)}"
-    )
+    print(f"Token budgets inferred rightly: {budgets.count(True)}, and wrongly: {budgets.count(False)}")
     print(f"grid --profile fit, predicted: {statistics.median(profile_s) / 60:.1f} minutes at the median")
     for name, (_, target) in GB10_TARGETS.items():
-        print(
-            f"{name}: p90 {np.quantile(errors[name], 0.9):.0f}%, and its interval held {statistics.fmean(held[name]):.0f}%"
-        )
+        print(f"{name}: p90 {np.quantile(errors[name], 0.9):.0f}%, interval held {statistics.fmean(held[name]):.0f}%")
         yield check(f"{name}, median error", statistics.median(errors[name]), "%", at_most=target)
     yield check("intervals that held", float(np.mean(list(held.values()))), "%", at_least=70, at_most=90)
 
 
 def schedules(options, scratch):
-    """The later requests got in the first third's way, so the fit is told when they came and their sizes, and no more."""
+    """The later requests got in the first third's way, so the fit is told their arrivals and sizes."""
     for name, settings in SCHEDULES.items():
         lines = (options.shared / "samples/vllm-schedules" / name / "requests.jsonl").read_text().splitlines()
         rows = sorted(map(json.loads, lines), key=lambda row: row["queued_ts"])
@@ -158,9 +154,7 @@ def schedules(options, scratch):
 
         found = errors(sessions)
         print(f"{name}: p90 {np.quantile(found, 0.9):.1f}%, worst {found.max():.1f}%")
-        print(
-            f"  If the fit does not know that later requests came, the median is {np.median(errors(sessions[:third])):.1f}%"
-        )
+        print(f"  Median, if the fit knows of no later request: {np.median(errors(sessions[:third])):.1f}%")
         yield check(f"{name}, median error of a whole reply", float(np.median(found)), "%", at_most=10)
 
 

@@ -183,7 +183,9 @@ def _loss(log_ratios: Floats, weights: Floats, untied: float) -> float:
 
 def _solve(linear: Linear, near: Cost, weights: Floats, prior: _Prior) -> Cost:
     best, tie = (math.inf, near), prior.tie(near)
-    for (bend, work), tie_weight in itertools.product(zip(BENDS, linear.work, strict=True), (1, 0) if tie.any() else (0,)):
+    for (bend, work), tie_weight in itertools.product(
+        zip(BENDS, linear.work, strict=True), (1, 0) if tie.any() else (0,)
+    ):
         # Each term is solved for as a share, since their own sizes differ by a factor of a billion.
         scales = (work / linear.seen_s[:, None]).max(axis=0)
         scales[_BY_CONTEXT] *= max(1, _TELLING_CONTEXT_TOKENS / linear.longest_tokens)

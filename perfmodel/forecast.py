@@ -20,7 +20,7 @@ from perfmodel.estimates import COVERAGE, HEADLINES, Estimate
 from perfmodel.excerpts import SAMPLED_REQUESTS, sessions_of, typical_stretches
 from perfmodel.figures import Seen
 from perfmodel.fit import Fit, Reach
-from perfmodel.headroom import HeadroomSearch
+from perfmodel.headroom import PRECISION, HeadroomSearch
 from perfmodel.replay import Replayed, replay
 from perfmodel.settings import DEFAULTS, Server, Settings
 from perfmodel.work import Workload
@@ -113,7 +113,7 @@ def headroom(fit: Fit, found: Forecast, question: Question) -> tuple[Estimate, b
     outside = round((1 - COVERAGE) / 2 * len(by_speed))
     times = search.times(found.settings, fit.cost)
     high, low = (search.times(*by_speed[place], near=times) for place in (outside, -1 - outside))
-    return Estimate(times, min(low, times), max(high, times)), times >= search.most_times
+    return Estimate(times, min(low, times), max(high, times) * PRECISION), times >= search.most_times
 
 
 def _figures(seen: Seen, slos: Sequence[Slo]) -> dict[str, float | None]:

@@ -1,8 +1,9 @@
 """How many times some traffic a server could take, at that traffic's busiest.
 
-The busiest stretch is sent over and over, as if by new visitors each time, and the passes are brought closer together.
-A closed load gets more users instead. The server takes it if it meets the SLOs and keeps up, which is to say that few
-requests wait to be let in for longer than a typical one takes to serve.
+The busiest stretch is sent over and over, as if by new visitors each time. For more load the passes are brought closer
+together, and for less some sessions are left out. A closed load gets more or fewer users instead. The server takes it
+if it meets the SLOs and keeps up, which is to say that few requests wait to be let in for longer than a typical one
+takes to serve.
 """
 
 import itertools
@@ -16,15 +17,16 @@ from perfmodel.cost import Cost
 from perfmodel.excerpts import busiest_stretch, length_s, sessions_of
 from perfmodel.figures import Seen
 from perfmodel.replay import Replayed, replay
-from perfmodel.scheduler.base import Fate
+from perfmodel.scheduler.base import Fate, Job
 from perfmodel.settings import Settings
-from perfmodel.work import Session, Workload
+from perfmodel.work import Ask, Session, Workload
 from telemetry.slo import Slo
 
 MOST_TIMES, LEAST_TIMES = 1000, 1 / 64
 _MOST_USERS, _MOST_REQUESTS, _LEAST_REQUESTS = 4096, 6000, 600
 _TURNOVERS = 4
-_PRECISION = 1.08
+PRECISION = 1.08
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples spread evenly, in step with nothing
 _LEAST_WAIT_S = 0.1  # that anyone would call a queue
 
 
@@ -32,15 +34,15 @@ class HeadroomSearch:
     def __init__(self, replayed: Replayed, users: int, slos: Sequence[Slo], timeout_s: float) -> None:
         """`users` is 0 for open load."""
         jobs = busiest_stretch(replayed, users)
-        self._sessions, self._requests, self._length_s = (
-            sessions_of(jobs, replayed.request_s),
-            len(jobs),
-            length_s(jobs),
-        )
+        self._sessions, self._requests = sessions_of(jobs, replayed.request_s, by_visitor=bool(users)), len(jobs)
+        # Requests that all come at once are as busy as if they came again each time they were answered.
+        self._length_s = max(length_s(jobs), min(job.ended_s - job.sent_s for job in jobs), _LEAST_WAIT_S)
         self._users, self._timeout_s = users, timeout_s
         self._slos = [slo for slo in slos if slo.counts_misses]  # a floor on throughput says nothing of overload
         began_s: dict[str, float] = {}
         self._session_s = 2 * statistics.fmean(j.ended_s - began_s.setdefault(j.session, j.sent_s) for j in jobs)
+        if users:
+            self._sessions = _with_rests(self._sessions, jobs, users, self._length_s)
 
     @property
     def most_times(self) -> float:
@@ -71,29 +73,53 @@ class HeadroomSearch:
 
     def _open(self, times: float) -> tuple[Workload, int]:
         """The traffic, and how many of its first requests to leave out."""
-        period_s = self._length_s / times
-        passes = math.ceil(max(_LEAST_REQUESTS / self._requests, 1 + 2 * self._session_s / period_s))
+        closer, kept_share = max(times, 1), min(times, 1)
+        period_s = self._length_s / closer
+        passes = math.ceil(max(_LEAST_REQUESTS / self._requests / kept_share, 1 + 2 * self._session_s / period_s))
+        every = itertools.product(range(passes), self._sessions)
         sessions = (
-            self._copy(own, copy, copy * period_s + own.at_s / times)
-            for copy in range(passes)
-            for own in self._sessions
+            _copied(session, copy, copy * period_s + session.at_s / closer)
+            for number, (copy, session) in enumerate(every)
+            if number * _GOLDEN_RATIO % 1 < kept_share
         )
         return Workload(sessions), 0
 
     def _closed(self, times: float) -> tuple[Workload, int]:
-        """All its users begin at once, which they would not do again."""
-        users = int(times * self._users)
-        sessions = (self._copy(own, copy, 0) for copy in itertools.count() for own in self._sessions)
-        return Workload(sessions, [(0, math.inf)] * users, requests=max(_LEAST_REQUESTS, _TURNOVERS * users)), users
+        """Each user begins somewhere in its session, or they would all ask at once and then all rest."""
+        users, turn_s = int(times * self._users), self._length_s * self._users / self._requests
+        whole = (_copied(session, copy, 0) for copy in itertools.count() for session in self._sessions)
+        begun = [self._from_share(next(whole), number * _GOLDEN_RATIO % 1) for number in range(users)]
+        shifts_s = [(turn_s * number / users, math.inf) for number in range(users)]
+        requests = max(_LEAST_REQUESTS, _TURNOVERS * users)
+        return Workload(itertools.chain(begun, whole), shifts_s, requests=requests), users
 
-    @staticmethod
-    def _copy(session: Session, copy: int, at_s: float) -> Session:
-        return Session(at_s, session.asks, f"{session.visitor}-{copy}", copy)
+    def _from_share(self, session: Session, share: float) -> Session:
+        """What is left of it after that share of the stretch."""
+        *asks, rest = session.asks
+        left_s = (1 - share) * self._length_s
+        if left_s <= rest.pause_s:
+            return Session(0, [Ask(0, 0, pause_s=left_s)], session.visitor)
+        done = int(len(asks) * share * self._length_s / (self._length_s - rest.pause_s))
+        return Session(0, [*asks[done:], rest], session.visitor, session.copy)
+
+
+def _copied(session: Session, copy: int, at_s: float) -> Session:
+    return Session(at_s, session.asks, f"{session.visitor}-{copy}", copy)
+
+
+def _with_rests(sessions: list[Session], jobs: Sequence[Job], users: int, length_s: float) -> list[Session]:
+    """One session for each user of a closed load, with a pause for the part of the stretch in which it asked nothing."""
+    ended_s = {job.visitor: job.ended_s - jobs[0].sent_s for job in jobs}
+    rested = []
+    for session in sessions:
+        rest_s = max(0, length_s - (ended_s[session.visitor or ""] - session.at_s))
+        rested.append(Session(0, [*session.asks, Ask(0, 0, pause_s=rest_s)], session.visitor))
+    return rested + [Session(0, [Ask(0, 0, pause_s=length_s)])] * (users - len(sessions))
 
 
 def _highest(holds: Callable[[float], bool], near: float, most: float) -> float:
-    low, high, at, stride = 0.0, math.inf, min(max(near, LEAST_TIMES), most), _PRECISION
-    while high > low * _PRECISION and low < most and high > LEAST_TIMES:
+    low, high, at, stride = 0.0, math.inf, min(max(near, LEAST_TIMES), most), PRECISION
+    while high > low * PRECISION and low < most and high > LEAST_TIMES:
         low, high = (at, high) if holds(at) else (low, at)
         stride *= stride
         if high == math.inf:

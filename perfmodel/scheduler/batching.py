@@ -207,7 +207,10 @@ class BatchingScheduler(Scheduler):
             self._decoders -= 1
             self._context_tokens -= job.ask.prompt_tokens + written
             self._written_tokens -= written
-            job.generated, job.ends_at = min(job.ask.output_tokens, int(written + uncounted_tokens + _ROUNDING)), math.nan
+            job.generated, job.ends_at = (
+                min(job.ask.output_tokens, int(written + uncounted_tokens + _ROUNDING)),
+                math.nan,
+            )
         self._let_go(job)
 
     def _finish(self, job: Job, fate: Fate, now_s: float) -> None:

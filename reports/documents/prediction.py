@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from perfmodel.estimates import COVERAGE, HEADLINES, SLOW_REPLIES, THROUGHPUT, Estimate
 from perfmodel.evidence import Span
 from perfmodel.forecast import Beyond
+from perfmodel.headroom import LEAST_TIMES
 from perfmodel.settings import Routing, Server, Settings, as_written
 from reports.analysis.prediction.choice import NoChoice, Prediction, Predictions
 from reports.analysis.prediction.fitting import Fitted
@@ -132,7 +133,7 @@ def choice_sentence(found: Predictions) -> str:
 def headroom_words(prediction: Prediction) -> str:
     room = prediction.headroom
     if not room.high:
-        return "not even a small part of"
+        return f"under {LEAST_TIMES:.2g} times"
     times = estimate_words(room, lambda value: number(float(f"{value or 0:.2g}")))
     return f"{'at least ' if prediction.is_headroom_a_floor else ''}{times} times"
 
@@ -170,7 +171,7 @@ def _figure_tables(found: Predictions) -> Iterator[Table]:
     verdicts = (
         [
             _name(found, p),
-            headroom_words(p).replace("not even a small part of", "none"),
+            headroom_words(p),
             *(TonedText(v.upper(), TONES[v]) for v in p.slos.values()),
         ]
         for p in found.predictions

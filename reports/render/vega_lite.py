@@ -256,8 +256,10 @@ def _trade_off(data: TradeOff) -> Spec:
     """Each point is a cross, whose arms are its intervals."""
     names = ("x", "x_low", "x_high", "y", "y_low", "y_high")
     values = [dict(zip(names, (*p.x, *p.y), strict=True), name=_shown(p.name)) for p in data.points]
-    x = {"field": "x", "type": "quantitative", "title": data.x_unit, "axis": {"tickCount": 8, "format": ",~f"}}
+    x: Spec = {"field": "x", "type": "quantitative", "title": data.x_unit, "axis": {"tickCount": 8, "format": ",~f"}}
     y, colour = _y(data.y_unit, values), _styles({point.name: [] for point in data.points})["color"]
+    colour["legend"] = {"title": None, "symbolType": "stroke", "columns": 4, "labelLimit": 400}
+    x["scale"] = {"zero": False, "padding": 12}
     marks: list[tuple[Spec, Spec]] = [
         ({"type": "rule"}, {"x": x | {"field": "x_low"}, "x2": {"field": "x_high"}, "y": y}),
         ({"type": "rule"}, {"x": x, "y": y | {"field": "y_low"}, "y2": {"field": "y_high"}}),

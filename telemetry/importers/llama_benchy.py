@@ -13,6 +13,7 @@ from telemetry.files.tables import NULLS, plain_name, read_number
 from telemetry.files.text import open_text, read_small
 
 _OPENING_CHARS = 1 << 16
+_FEWEST_DELIMITERS = 3  # a line with fewer is prose
 _MOST_ROWS, _MOST_USERS, _MOST_TOKENS = 1000, 1024, 10_000_000
 _TEST = re.compile(r"(ctx_)?(pp|tg)(\d*)(?:\s*@\s*d(\d+))?(?:\s*\(c(\d+)\))?", re.IGNORECASE | re.ASCII)
 # By each figure's name here: its columns in Markdown, and the stem of its two in CSV
@@ -87,7 +88,7 @@ def _is_json(text: str) -> bool:
 
 def _json_rows(path: Path, text: str) -> Iterator[Row]:
     try:
-        report = msgspec.json.decode(text, type=_Report)
+        report = msgspec.json.decode(text, type=_Report, strict=False)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not llama-benchy's whole JSON: {error}. Save it with --save-result.") from None
     for run in report.benchmarks:
@@ -119,10 +120,8 @@ def _table_rows(path: Path, text: str) -> Iterator[Row]:
         try:
             if found := _header_of(line):
                 header = found
-            elif header and header[0] in line and re.search(r"(?i)\b(ctx_)?(pp|tg)(\d|\s*@)", line):
+            elif header and line.count(header[0]) >= _FEWEST_DELIMITERS and re.search(r"\w", line):
                 cells = _cells(line, header[0])
-                if header[0] == "|" and not line.lstrip().startswith("|") and not header[1][0]:
-                    continue  # prose that happens to name a test
                 if len(cells) < len(header[1]) or any(cells[len(header[1]) :]):
                     raise ValueError(f"{len(cells)} cells under {len(header[1])} columns")
                 yield _row(dict(zip(header[1], cells, strict=False)), has_decimal_comma=header[0] == ";")
@@ -131,7 +130,7 @@ def _table_rows(path: Path, text: str) -> Iterator[Row]:
 
 
 def _row(cells: dict[str, str], has_decimal_comma: bool) -> Row:
-    name = cells.get("test") or cells.get("testname", "")
+    name = " ".join((cells.get("test") or cells.get("testname", "")).strip("*`").split())
     if not (test := _TEST.fullmatch(name)) or not (test[3] or test[1]):
         raise ValueError(f"'{name[:40]}' is not a test's name, such as 'pp2048 @ d4096 (c2)'")
     figures = {}
@@ -139,9 +138,12 @@ def _row(cells: dict[str, str], has_decimal_comma: bool) -> Row:
         for column in columns:
             parts = re.split(r"[^\x00-\x7f]+|\+/?-|\?+", cells.get(column, ""))  # the sign may have been mangled
             parts = parts if column in cells else [cells.get(column + end, "") for end in ("mean", "std")]
-            given = [part.strip() for part in parts if part.strip().lower() not in NULLS]
-            if numbers := [read_number(part, column, decimal_comma=has_decimal_comma) for part in given]:
-                figures[figure] = Mean(numbers[0], numbers[1] if numbers[1:] else None)
+            mean, std, *_ = (
+                None if part.strip().lower() in NULLS else read_number(part, column, decimal_comma=has_decimal_comma)
+                for part in [*parts, ""]
+            )
+            if mean is not None:
+                figures[figure] = Mean(mean, std)
     if "total_per_s" not in figures:
         raise ValueError(f"'{name}' has no t/s")
     sizes = int(test[3] or 0), int(test[4] or 0), int(test[5] or 1)

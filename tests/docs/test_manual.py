@@ -61,7 +61,9 @@ def localised(text, gb10, fpga):
 
 def shortened(line):
     line = re.sub(r"--steps \S+( --step-duration \S+)?", "--steps 4 --step-duration 1s", line)
-    line = re.sub(r"(--duration|-t) \w+", r"\1 2s", line)
+    line = line if "predict" in line else re.sub(r"(--duration|-t) \w+", r"\1 2s", line)
+    if "--profile fit" in line:
+        return f"{line} --depth 0,1024 --users 1,4"
     if "--from-run" in line and "ws://" not in line:
         return f"{line} --trace-to 5s"
     if "ws://" in line and "--slo" in line:  # a visitor reads for a while before typing
@@ -74,7 +76,9 @@ def allowed_statuses(line, output):
     if line.startswith("tidegauge record") and "--replica" not in line:
         return {3}  # nobody visits it here
     told = set(map(int, re.findall(r"\d", line.partition("# exits")[2])))
-    may_be_unknown = re.search("generator was the limit|generator-limited|a pass needs", output, re.IGNORECASE)
+    may_be_unknown = re.search(
+        "generator was the limit|generator-limited|a pass needs|is sure to meet", output, re.IGNORECASE
+    )
     return {0, *told, 3} if may_be_unknown else {0, *told}
 
 

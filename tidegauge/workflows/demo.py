@@ -52,7 +52,9 @@ def demo(store: Path, folder: Path) -> None:
         limit = run_ceiling(plan, store, progress=True)
 
     say("4/4  What other settings would do, predicted from that ceiling.", "bold")
-    busier = Load("synthetic", "", rate=32, duration=15, output_tokens=90, slo=["ttft.p95<400ms"], name="demo-prediction")
+    busier = Load(
+        "synthetic", "", rate=32, duration=15, output_tokens=90, slo=["ttft.p95<400ms"], name="demo-prediction"
+    )
     predicted = predict(busier, store, [limit.run.run_id], changes=["max_seqs=4,12", "replicas=2,3"])
 
     for document in (report_document(typing), ceiling_document(limit)):

@@ -76,12 +76,14 @@ def test_each_form_is_the_same_grid(load, data):
         (CSV.replace("4500.0", "fast", 1), "line 2: ts 'fast' is not a number"),
         (MARKDOWN.replace("4500.00", "fast", 1), "line 4"),
         (MARKDOWN.replace("| 230.00 ± 1.50 |", ""), "line 4: "),
+        (CSV.replace("4500.0", "", 1), "line 2: .* has no t/s"),
+        (CSV.replace("pp1000 (c1)", "first"), "line 2: 'first' is not a test's name"),
         (CSV.replace("(c2)", "(c0)"), "1 to 1,024 users"),
         (CSV.splitlines()[0], "no results"),
         (CSV.replace("big", "small", 1), "several models"),
         (as_json()[:-20], "not llama-benchy's whole JSON"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_file_is_refused_with_its_place(load, cli, data, words):
     load.write("results.txt", data)

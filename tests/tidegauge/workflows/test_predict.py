@@ -113,6 +113,24 @@ def test_bad_flags(cli, found, flags, words):
     assert len(cli.runs()) == 4
 
 
+def test_headroom_is_where_more_of_the_same_load_stops_passing(cli, found):
+    def predicted(users):
+        line = f"predict chat --users {users} --duration 4m --fit day --set max_seqs=8 --slo ttft.p95<2s --json"
+        return json.loads(cli.here(line, status=(0, 1, 3)).out)["predictions"][0]
+
+    most_users = 4 * predicted(4)["headroom"]["value"]
+    assert [predicted(round(most_users * times))["ttft_ms_p95"]["value"] < 2000 for times in (0.7, 1.5)] == [
+        True,
+        False,
+    ]
+
+
+def test_requests_that_all_come_at_once_have_a_headroom(cli, found):
+    (cli.folder / "t.jsonl").write_text('{"timestamp": 0, "input_length": 100, "output_length": 50}\n' * 40)
+    [prediction] = json.loads(cli.here("predict replay --trace t.jsonl --fit day --json").out)["predictions"]
+    assert 0 < prediction["headroom"]["value"] < 1
+
+
 def test_too_little_data_is_refused(cli):
     with writing(cli.store) as db:
         plant_modelled(db, "few", sessions=5)
