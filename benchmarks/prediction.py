@@ -181,7 +181,8 @@ def llama_once(folder, model_file, tried, requests):
         with served(folder, model_file, slots, replicas) as url:
             real = command(folder, f"run {load} --target {url}")["run"]["run_id"]
         for own in command(folder, f"compare {prediction['run_id']} {real}")["prediction_errors"]:
-            name = f"{replicas} x {slots} slots, {own['figure']} ({own['predicted']['value']:,.0f} for {own['measured']:,.0f})"
+            both = f"{own['predicted']['value']:,.0f} for {own['measured']:,.0f}"
+            name = f"{replicas} x {slots} slots, {own['figure']} ({both})"
             if own["figure"] in ("output_tokens_per_s", "latency_ms_p50"):
                 yield check(name, 100 * abs(own["error"]), "% out", at_most=20)
             else:
@@ -193,7 +194,7 @@ def llama_once(folder, model_file, tried, requests):
 def llama(options, scratch):
     if not options.short:
         return list(llama_once(scratch, options.model, [(1, 1), (8, 1), (4, 2)], 64))
-    # A shared machine's own speed may change between the fit and the run, so CI gets three tries. A fault fails them all.
+    # A shared machine's own speed may change between the fit and the run, so CI gets three tries.
     return [any(all(list(llama_once(scratch, options.model, [(1, 1), (8, 1)], 24))) for _ in range(3))]
 
 

@@ -131,7 +131,7 @@ def _extrapolations(fit: Fit, settings: Settings, replayed: Replayed) -> list[Ex
 
 
 def _least_kv_tokens(settings: Settings) -> float:
-    """A known size is no doubt. Else it holds one whole context, or one for each of llama.cpp's slots if they are set."""
+    """A cache of unknown size holds at least one context, or one for each of llama.cpp's slots if they are set."""
     if settings.kv_tokens:
         return math.inf
     is_by_slot = settings.server is Server.LLAMA_CPP and settings.max_seqs != DEFAULTS[Server.LLAMA_CPP].max_seqs
