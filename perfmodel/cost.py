@@ -24,7 +24,7 @@ class Cost(NamedTuple):
     request_s: float = 0  # outside the steps: the network, the template and the tokenizer
     bend: float = 0.05  # p
 
-    def of_step_s(self, tokens: int, prompt_tokens: int, decoders: int, context_tokens: float, depth: float) -> float:
+    def of_step_s(self, tokens: int, prompt_tokens: int, decoders: float, context_tokens: float, depth: float) -> float:
         step_s, experts_s, prompt_token_s, decoder_s, context_token_s, depth_token_s, prompt_step_s, _, bend = self
         return (
             step_s

@@ -57,7 +57,7 @@ def sessions_of(jobs: Sequence[Job], request_s: float, by_visitor: bool = False)
         )
         asks, last = latest.get(key, ([], None))
         if last is None or not (last.ask.is_keystroke or last.ended_s <= job.sent_s):
-            asks, ask.cached_tokens = [], job.cached_tokens
+            asks, ask.cached_tokens, ask.cached_within_tokens = [], job.cached_tokens, job.cached_within_tokens
             sessions.append(Session(job.sent_s - jobs[0].sent_s, asks, job.visitor))
         else:
             ask.pause_s = max(0, job.sent_s - (last.sent_s if last.ask.is_keystroke else last.ended_s + request_s))

@@ -67,7 +67,7 @@ class Reach(msgspec.Struct):
     """The most that one replica met."""
 
     running: int
-    prompt_tokens: int
+    context_tokens: int  # of a prompt with its reply
     step_tokens: int
     held_tokens: float
 
@@ -77,7 +77,7 @@ class Reach(msgspec.Struct):
         served = (job for replayed in replays for job in replayed.jobs if job.fate is not Fate.REFUSED)
         return cls(
             running=max(scheduler.most_running for scheduler in schedulers),
-            prompt_tokens=max((job.ask.prompt_tokens for job in served), default=0),
+            context_tokens=max((job.ask.prompt_tokens + job.generated for job in served), default=0),
             step_tokens=max((steps.tokens for scheduler in schedulers for steps in scheduler.history), default=0),
             held_tokens=max(scheduler.most_held_tokens for scheduler in schedulers),
         )

@@ -41,7 +41,7 @@ class Beyond(StrEnum):
     """What some traffic may have more of than was measured. Each is a field of `Reach`."""
 
     RUNNING = "running"
-    PROMPT_TOKENS = "prompt_tokens"
+    CONTEXT_TOKENS = "context_tokens"
     STEP_TOKENS = "step_tokens"
     HELD_TOKENS = "held_tokens"
 
@@ -140,15 +140,15 @@ def _least_kv_tokens(settings: Settings) -> float:
 
 def _drawn_models(fit: Fit, settings: Settings, extrapolations: Sequence[Extrapolation]) -> list[tuple[Settings, Cost]]:
     e_folds = {found.of: math.log(found.needed / found.measured) for found in extrapolations}
-    beyond_prompts = e_folds.get(Beyond.PROMPT_TOKENS, 0) + e_folds.get(Beyond.STEP_TOKENS, 0)
+    beyond_prompts = e_folds.get(Beyond.CONTEXT_TOKENS, 0) + e_folds.get(Beyond.STEP_TOKENS, 0)
     prefill_error = math.hypot(max(fit.prefill_error, _LEAST_ERROR), _ERROR_PER_E_FOLD * beyond_prompts)
-    beyond_decodes = e_folds.get(Beyond.RUNNING, 0) + e_folds.get(Beyond.PROMPT_TOKENS, 0)
+    beyond_decodes = e_folds.get(Beyond.RUNNING, 0) + e_folds.get(Beyond.CONTEXT_TOKENS, 0)
     decode_error = math.hypot(max(fit.decode_error, _LEAST_ERROR), _ERROR_PER_E_FOLD * beyond_decodes)
     # Evenly spaced shares, so that a few draws cover the whole range. A slower machine is slower at both.
     random, shares = np.random.default_rng(0), (np.arange(len(fit.draws)) + 0.5) / len(fit.draws)
     normal = np.array([statistics.NormalDist().inv_cdf(share) for share in shares])
     prefills, decodes = np.exp(prefill_error * normal), np.exp(decode_error * normal)
-    longest = max((found.needed for found in extrapolations if found.of is Beyond.PROMPT_TOKENS), default=0)
+    longest = max((found.needed for found in extrapolations if found.of is Beyond.CONTEXT_TOKENS), default=0)
     least = max(fit.reach.held_tokens, _least_kv_tokens(settings) or _KV_TOKENS[0], _WELL_WITHIN * longest)
     models, most = [], max(_KV_TOKENS[1], least)
     for cost, prefill, decode, kv_share in zip(fit.draws, prefills, decodes, random.permutation(shares), strict=True):

@@ -108,7 +108,7 @@ def _copied(session: Session, copy: int, at_s: float) -> Session:
 
 
 def _with_rests(sessions: list[Session], jobs: Sequence[Job], users: int, length_s: float) -> list[Session]:
-    """One session for each user of a closed load, with a pause for the part of the stretch in which it asked nothing."""
+    """One session for each user of a closed load, with a pause for the part of the stretch in which it was idle."""
     ended_s = {job.visitor: job.ended_s - jobs[0].sent_s for job in jobs}
     rested = []
     for session in sessions:

@@ -42,6 +42,7 @@ class Ask(msgspec.Struct, gc=False):
     is_blit_if_answered: bool = False  # it is not sent if the keystroke before it has its reply
     # Known only of a request that really happened
     cached_tokens: int | None = None
+    cached_within_tokens: float = 0  # a KV cache that is smaller than this would not have had them
     replica: int | None = None
     is_under_way: bool = False  # it was decoding when its episode began, so its prompt is not read again
 

@@ -22,7 +22,6 @@ from telemetry.records import LoadModel, ServerProtocol
 from telemetry.units import CHARS_PER_TOKEN
 
 TOOL_CALL_TOKENS, ANOTHER_CALL_CHANCE = 30, 0.4
-FPGA_REPLY_CHARS = 100
 Texts = list[tuple[int, int]]  # each one's number, and its tokens
 
 
@@ -57,16 +56,17 @@ def _shifts_s(stages: Sequence[Stage]) -> list[tuple[float, float]]:
     return sorted(shifts + [(from_s, math.inf) for from_s in began_s])
 
 
-def scenario_sessions(plan: Plan, seed: int) -> Iterator[Session]:
+def scenario_sessions(plan: Plan, seed: int, reply_chars: int) -> Iterator[Session]:
+    """`reply_chars` is for the FPGA server, which chooses its replies' length itself."""
     mix, random = plan.scenario.mix, Random(seed)
     numbers = itertools.count(len(mix))  # the first are the system prompts'
     for index in deal([traffic.weight for traffic in mix]):
         traffic = mix[index]
         if plan.target.protocol is ServerProtocol.FPGA:
             asks = (
-                _visit(traffic, random)
+                _visit(traffic, reply_chars, random)
                 if isinstance(traffic, scenario.Chat)
-                else [Ask(1, FPGA_REPLY_CHARS, kind=traffic.name or "synthetic")]
+                else [Ask(1, reply_chars, kind=traffic.name or "synthetic")]
             )
         else:
             asks = list(_asks(traffic, index, lambda: next(numbers), random))
@@ -125,16 +125,16 @@ def _task(traffic: scenario.Agent, system: int, new_text: Callable[[], int], ran
         pause_s += draw(traffic.human_s, random) if random.random() < traffic.human_share else 0
 
 
-def _visit(traffic: scenario.Chat, random: Random) -> list[Ask]:
+def _visit(traffic: scenario.Chat, reply_chars: int, random: Random) -> list[Ask]:
     def typed(pause_s: float) -> list[Ask]:
         chars = draw_count(traffic.prompt_tokens or scenario.TYPED_CHARS, random)
         text = random.choice(traffic.prompts).strip() if traffic.prompts else prose.phrase(str(random.random()), chars)
         waits_s = [wait_s for wait_s, _ in typist.keystrokes(text, traffic.key_gap_s, random)]
-        keys = [Ask(1, FPGA_REPLY_CHARS, pause_s=wait_s, kind="speculation", is_keystroke=True) for wait_s in waits_s]
+        keys = [Ask(1, reply_chars, pause_s=wait_s, kind="speculation", is_keystroke=True) for wait_s in waits_s]
         gap_s = typist.enter_gap_s(traffic.key_gap_s, random)
         return [
             *keys,
-            Ask(1, FPGA_REPLY_CHARS, pause_s=gap_s, kind="enter", is_blit_if_answered=True),
+            Ask(1, reply_chars, pause_s=gap_s, kind="enter", is_blit_if_answered=True),
             Ask(0, 0, pause_s=pause_s),
         ]
 
@@ -156,9 +156,9 @@ def _visit(traffic: scenario.Chat, random: Random) -> list[Ask]:
 class TraceSessions:
     """A trace's rows as sessions. Requests that the fitted model would not serve are left as pauses."""
 
-    def __init__(self, plan: Plan, is_served: Callable[[Turn], bool]) -> None:
+    def __init__(self, plan: Plan, is_served: Callable[[Turn], bool], reply_chars: int) -> None:
         assert plan.trace
-        self._span, self._is_served = plan.trace, is_served
+        self._span, self._is_served, self._reply_chars = plan.trace, is_served, reply_chars
         self._is_fpga, self._may_stream = plan.target.protocol is ServerProtocol.FPGA, plan.target.stream
         self._numbers = itertools.count(1 << 40)  # past those of a trace's own texts
         self._sessions: list[Session] = []
@@ -183,7 +183,7 @@ class TraceSessions:
 
     def _asks(self, row: TraceRow) -> list[Ask]:
         if self._is_fpga:
-            return [Ask(1, FPGA_REPLY_CHARS, kind=row.kind, is_keystroke=row.kind == "speculation")]
+            return [Ask(1, self._reply_chars, kind=row.kind, is_keystroke=row.kind == "speculation")]
         if row.session:
             return list(map(self._ask, row.session))
         if row.turns:

@@ -40,6 +40,7 @@ class Job(msgspec.Struct, eq=False, gc=False):
     first_s: float = math.nan
     ended_s: float = math.nan
     cached_tokens: int = 0
+    cached_within_tokens: float = 0  # where the KV cache's size is unknown: about the least that those need
     is_lumped: bool = False  # its reply left in one piece
     longest_pause_s: float = 0  # between two tokens, while it was preempted
     # Its scheduler's own notes
@@ -57,7 +58,7 @@ class Steps(NamedTuple):
     number: int
     tokens: int
     prompt_tokens: int
-    decoders: int
+    decoders: float
     context_tokens: float
     depth: float
 

@@ -168,7 +168,8 @@ class BatchingScheduler(Scheduler):
             return False
         tokens = job.ask.prompt_tokens + job.generated
         if math.isnan(job.admitted_s):
-            if job.ask.cached_tokens is not None and self.settings.prefix_cache:
+            is_kept = self.settings.prefix_cache and job.ask.cached_within_tokens <= self._kv_tokens
+            if job.ask.cached_tokens is not None and is_kept:
                 cached = job.ask.cached_tokens
             elif self.settings.prefix_cache:
                 cached = max(cached, self.settings.template_tokens)

@@ -111,7 +111,7 @@ class VisitorQueue(Generic[T]):
 
 
 class FpgaScheduler(Scheduler):
-    """The board writes one character at a time, so a batch is one step with a decoder for each of its characters."""
+    """The board runs a batch's jobs one after another. Each is a step, with a decoder for each of its characters."""
 
     def __init__(self, settings: Settings, cost: Cost) -> None:
         super().__init__(settings, cost)
@@ -137,9 +137,9 @@ class FpgaScheduler(Scheduler):
             self._end_s = tick_s
             return tick_s
         self._batch = [work.prompt for work in self._queue.take_batch(max(now_s, self._queue.next_ready_s))]
-        chars = sum(job.ask.output_tokens for job in self._batch)
-        self._end_s = now_s + self.cost.of_step_s(1, 0, chars, 0, 0)
-        self.history.append(Steps(now_s, self._end_s, 1, 1, 0, chars, 0, 0))
+        chars = sum(job.ask.output_tokens for job in self._batch) / len(self._batch)
+        self._end_s = now_s + len(self._batch) * self.cost.of_step_s(1, 0, chars, 0, 0)
+        self.history.append(Steps(now_s, self._end_s, len(self._batch), 1, 0, chars, 0, 0))
         self.most_running = max(self.most_running, len(self._batch))
         for job in self._batch:
             job.is_lumped = len(self._batch) > 1 or job.ask.is_keystroke

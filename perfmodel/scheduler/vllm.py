@@ -22,6 +22,9 @@ class VllmScheduler(BatchingScheduler):
         self._pinned: dict[int, list[int]] = {}  # by key: its tokens, and how many running requests hold them
         self._free: OrderedDict[int, int] = OrderedDict()  # by key: its tokens. The oldest come first
         self._pinned_tokens = self._free_tokens = 0
+        # With no known size nothing is evicted, so these tell how large the pool would have had to be.
+        self._freed_tokens = 0
+        self._freed_at: dict[int, int] = {}
 
     @property
     def held_tokens(self) -> float:
@@ -35,6 +38,8 @@ class VllmScheduler(BatchingScheduler):
             if self.running and self.held_tokens + wanted + self._decoders > self._kv_tokens:
                 return None
             self._evict()
+        elif self.settings.prefix_cache:
+            self._note_reuse(job)
         cached, is_unbroken = 0, True
         for key, tokens in job.prefix:
             if entry := pinned.get(key):
@@ -85,6 +90,13 @@ class VllmScheduler(BatchingScheduler):
         had = self._free.pop(key, 0)
         self._free[key] = max(had, tokens)
         self._free_tokens += max(0, tokens - had)
+        if not self.settings.kv_tokens:
+            self._freed_at[key], self._freed_tokens = self._freed_tokens, self._freed_tokens + tokens
+
+    def _note_reuse(self, job: Job) -> None:
+        if freed_at := [self._freed_at[key] for key, _ in job.prefix if key in self._free]:
+            job.cached_within_tokens = self.held_tokens + min(self._free_tokens, self._freed_tokens - min(freed_at))
+            self.most_held_tokens = max(self.most_held_tokens, job.cached_within_tokens)
 
     def _evict(self) -> None:
         """What the running requests have written over since it was last asked."""

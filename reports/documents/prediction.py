@@ -21,9 +21,9 @@ from telemetry.records import RunSource
 _POOR_FIT = 0.25  # a median miss
 _BEYOND = {
     Beyond.RUNNING: "{needed} requests would run at once on a replica, and at most {measured} were measured",
-    Beyond.PROMPT_TOKENS: "prompts reach {needed} tokens, and the longest that was measured had {measured}",
+    Beyond.CONTEXT_TOKENS: "contexts reach {needed} tokens, and the longest that was measured had {measured}",
     Beyond.STEP_TOKENS: "a step would take {needed} tokens, and the largest that was measured had {measured}",
-    Beyond.HELD_TOKENS: "the KV cache would hold {needed} tokens, and is known to hold only {measured}",
+    Beyond.HELD_TOKENS: "the KV cache would need to hold {needed} tokens, and is known to hold only {measured}",
 }
 _BASES = {
     Basis.GIVEN: "from --was",
@@ -209,7 +209,9 @@ def grid_command(found: Predictions) -> str | None:
     replicas = fitted.fit.settings.replicas
     users = int(needed.get(Beyond.RUNNING, fitted.fit.reach.running))
     prompt_tokens = int(max(needed.get(Beyond.STEP_TOKENS, 0) / users, 1024))
-    depth = max(needed.get(Beyond.PROMPT_TOKENS, 0), needed.get(Beyond.HELD_TOKENS, 0) / users) - prompt_tokens
+    # vLLM tells a grid the size of its KV cache. Another server's must be filled to be known.
+    held_tokens = 0 if fitted.fit.settings.server is Server.VLLM else needed.get(Beyond.HELD_TOKENS, 0)
+    depth = max(needed.get(Beyond.CONTEXT_TOKENS, 0), held_tokens / users) - prompt_tokens
     target = next((run.target for run in fitted.runs if run.target and run.source is not RunSource.IMPORT), "URL")
     depths = ",".join(map(str, dict.fromkeys((0, max(0, math.ceil(depth))))))
     counts = ",".join(map(str, sorted({1, max(1, users // 3) * replicas, users * replicas})))
@@ -229,6 +231,8 @@ def _extrapolation_blocks(found: Predictions) -> Iterator[Block]:
             f"To settle it, run this{f' on a server started with {flags}' if flags else ''}, and add --fit wider:"
         )
         yield Text(command)
+        if any(own.of is Beyond.HELD_TOKENS for prediction, _ in beyond for own in prediction.extrapolations):
+            yield Text("A proxy hides the KV cache's size. Add --replica URL there, or give --was kv_tokens=N here.")
 
 
 def _fit_blocks(fitted: Fitted) -> Iterator[Block]:

@@ -1,6 +1,7 @@
 """Fits the model to stored runs. Each may have been served under other settings, and they share one cost."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,7 @@ from telemetry.records import Run, RunSource, ServerProtocol
 from telemetry.store.db import Db
 
 FEWEST_REQUESTS = 15
+_SHORTEST_TELLING_REPLY_TOKENS = 4
 _BUDGETS = (512, 1024, 2048, 4096, 8192, 16384)
 _REPEATS_OF_A_CELL = 3  # llama-benchy's default. Its tables do not say
 
@@ -31,6 +33,7 @@ class Fitted:
     fit: Fit
     bases: dict[str, Basis]  # of each of its settings
     requests: int  # whose times it was fitted to
+    output_tokens: int  # their mean
     limited_runs: list[Run]  # whose generator was the limit
 
 
@@ -59,6 +62,9 @@ def fit_runs(
             f"separate tests. A fit needs {FEWEST_REQUESTS}, in {FEWEST_EPISODES}. "
             "Measure with 'tidegauge grid --target URL --profile fit'."
         )
+    lengths = [ask.output_tokens for episode in episodes for reading in episode.readings for ask in reading.asks]
+    if max(lengths) < _SHORTEST_TELLING_REPLY_TOKENS:
+        raise CannotMeasure("Those replies are too short to show how fast the server writes. Add a --fit with longer.")
     for source in sources:
         whole.known |= source.known
     if len({source.known["server"].value for source in sources if "server" in source.known}) > 1:
@@ -73,7 +79,7 @@ def fit_runs(
         name: whole.known[name].basis if name in whole.known else Basis.ASSUMED for name in Settings.__struct_fields__
     }
     limited = [run for run in runs if generator_figures(db, Scope.of(run)).limited]
-    return Fitted(runs, model, found, bases, whole.requests, limited)
+    return Fitted(runs, model, found, bases, whole.requests, round(statistics.fmean(lengths)), limited)
 
 
 def _fit_and_infer(source: _Source, guesses: Mapping[str, Sequence[object]], progress: Callable[[str], None]) -> Fit:

@@ -74,7 +74,7 @@ def _full_at(db: Db, scope: Scope) -> float | None:
 
 
 def _template_tokens(requests: Requests) -> int:
-    """What the server found cached of nearly every prompt, if that is too little to be a system prompt of the user's."""
+    """What the server found cached of nearly every prompt, if that is too little to be a user's system prompt."""
     counted = requests.cached_tokens[np.isfinite(requests.cached_tokens)]
     tokens = int(np.quantile(counted, 0.25)) if len(counted) else 0
     return tokens if tokens <= _LONGEST_TEMPLATE_TOKENS else 0

@@ -15,6 +15,8 @@ from perfmodel.work import Workload
 from reports.analysis.prediction.fitting import fit_runs
 from support.commands import Cli
 from support.modelled import COST, conversations, plant_modelled
+from support.rows import T0, plant
+from telemetry.records import Outcome, Request
 from telemetry.store.access import find_run, writing
 
 DAY = "replay --from-run day --fit day"
@@ -29,7 +31,7 @@ def predicted(tmp_path_factory):
     """A store with a day at 4 sequences, and predictions of it."""
     cli = Cli(tmp_path_factory.mktemp("predicted"))
     with writing(cli.store) as db:
-        plant_modelled(db, "day", max_seqs=4)
+        plant_modelled(db, "day", max_seqs=4, facts={"cache.kv_cache_size_tokens": "760000"})
     return cli.store, json.loads(cli.here(f"predict {DAY} --set max_seqs=4,16,64 --slo ttft.p95<3s --json").out)
 
 
@@ -113,6 +115,7 @@ def test_bad_flags(cli, found, flags, words):
     assert len(cli.runs()) == 4
 
 
+@pytest.mark.e2e
 def test_headroom_is_where_more_of_the_same_load_stops_passing(cli, found):
     def predicted(users):
         line = f"predict chat --users {users} --duration 4m --fit day --set max_seqs=8 --slo ttft.p95<2s --json"
@@ -125,10 +128,35 @@ def test_headroom_is_where_more_of_the_same_load_stops_passing(cli, found):
     ]
 
 
+@pytest.mark.e2e
 def test_requests_that_all_come_at_once_have_a_headroom(cli, found):
     (cli.folder / "t.jsonl").write_text('{"timestamp": 0, "input_length": 100, "output_length": 50}\n' * 40)
     [prediction] = json.loads(cli.here("predict replay --trace t.jsonl --fit day --json").out)["predictions"]
     assert 0 < prediction["headroom"]["value"] < 1
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("requests", [1200, 1600])
+def test_turns_that_count_on_a_kv_cache_of_unknown_size_do_not_pass(cli, requests):
+    with writing(cli.store) as db:
+        plant_modelled(db, "day", sessions=30, length_s=40)
+    (cli.folder / "s.toml").write_text(
+        '[[mix]]\nkind = "chat"\nturns = 20\nthink_s = {min = 0, max = 1200}\n'
+        "prompt_tokens = 300\noutput_tokens = 20\ncancel_share = 0"
+    )
+    line = f"predict s.toml --users 60 --requests {requests} --fit day --slo ttft.p50<250ms --json"
+    [unknown] = json.loads(cli.here(line, status=3).out)["predictions"]
+    assert any("KV cache" in reason for reason in unknown["extrapolated"])
+    assert json.loads(cli.here(f"{line} --was kv_tokens=2000000").out)["verdict"] == "pass"
+
+
+def test_the_fpga_is_predicted_with_replies_as_long_as_its_own(cli):
+    with writing(cli.store) as db:
+        times = {"latency_ms": 30, "ttft_ms": 30, "infer_ms": 2.5, "output_tokens": 50}
+        rows = [Request(str(n), T0 + n * 0.373, "speculation", Outcome.OK, visitor=str(n), **times) for n in range(60)]
+        plant(db, "light", run={"protocol": "fpga"}, requests=rows)
+    found = json.loads(cli.here("predict synthetic --users 160 --requests 1200 --fit light --json").out)
+    assert 399 <= found["predictions"][0]["latency_ms_p50"]["value"] <= 510  # ten batches of 40 ms, in whole ticks
 
 
 def test_too_little_data_is_refused(cli):
@@ -149,6 +177,7 @@ def test_the_fit_finds_the_costs_despite_stray_slow_requests(db):
         assert found.cost.of_step_s(*step) == pytest.approx(COST.of_step_s(*step), rel=0.1)
 
 
+@pytest.mark.e2e
 def test_the_token_budget_is_inferred_and_the_cache_is_worked_out_from_hashes(db):
     uncounted = {"change": lambda request: setattr(request, "cached_tokens", None)}
     plant_modelled(db, "day", length_s=150, token_budget=512, prompt_tokens=1500, **uncounted)
@@ -161,6 +190,7 @@ def test_the_token_budget_is_inferred_and_the_cache_is_worked_out_from_hashes(db
     assert all(miss.median < 0.1 for miss in found.fit.misses)
 
 
+@pytest.mark.e2e
 def test_runs_under_different_settings_share_one_fit(db):
     facts = {"cache.enable_prefix_caching": "True", "cache.num_gpu_blocks": "900 / 1000", "cache.block_size": "16"}
     plant_modelled(db, "two", sessions=40, length_s=40, max_seqs=2)
@@ -178,9 +208,8 @@ def test_a_grid_on_the_simulator_predicts_a_replay_on_another_setting(cli):
         + "".join(f"{n * 0.15},{300 + n % 7 * 200},{40 + n % 5 * 30}\n" for n in range(60))
     )
     with simulator("gb10", speed=5, replicas=1) as gb10:
-        cli(
-            f"grid --target {gb10.replicas[0]} --depth 0,4096 --users 1,4,8 --prompt-tokens 512 --output-tokens 48 --repeats 2 --name box"
-        )
+        sizes = "--depth 0,4096 --users 1,4,8 --prompt-tokens 512 --output-tokens 48"
+        cli(f"grid --target {gb10.replicas[0]} {sizes} --repeats 2 --name box")
     with simulator("gb10", speed=5, replicas=1, max_sequences=2) as gb10:
         cli(f"run replay --trace t.csv --target {gb10.replicas[0]} --name real")
     load = tidegauge.Load("replay", "", trace=str(cli.folder / "t.csv"), name="predicted")

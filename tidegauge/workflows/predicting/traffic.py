@@ -10,6 +10,7 @@ from loadgen.traffic.modelled import ANOTHER_CALL_CHANCE, TOOL_CALL_TOKENS, Trac
 from loadgen.traffic.sessions import Turn
 from loadgen.traffic.traces import TraceRow
 from perfmodel.forecast import Traffic
+from reports.analysis.prediction.fitting import Fitted
 from telemetry.errors import BadInput
 from telemetry.records import ServerProtocol
 from telemetry.wire.apis import api_named
@@ -19,14 +20,14 @@ from tidegauge.workflows.load_tests.replay import prepare_trace
 MOST_REQUESTS = 1_000_000
 
 
-def traffic_of(planned: Planned, store: Path, model: str | None) -> Traffic:
-    plan = planned.plan
+def traffic_of(planned: Planned, store: Path, fitted: Fitted) -> Traffic:
+    plan, model = planned.plan, fitted.model
     if plan.locustfile:
         raise BadInput(
             "A locustfile can be known only by running it. Run it once, then predict 'replay --from-run RUN'."
         )
     if planned.load.scenario == "replay":
-        sessions = _trace_sessions(planned, store, model)
+        sessions = _trace_sessions(planned, store, fitted)
         return lambda seed: workload(plan, iter(sessions), seed)
     for traffic in plan.scenario.mix:
         if traffic.model not in (None, model) or not api_named(traffic.api or "chat").generates:
@@ -43,10 +44,11 @@ def traffic_of(planned: Planned, store: Path, model: str | None) -> Traffic:
                 f"An agent is taken to begin with a tool call of {TOOL_CALL_TOKENS} tokens, and to be "
                 f"{ANOTHER_CALL_CHANCE:.0%} as likely to make each further one."
             )
-    return lambda seed: workload(plan, scenario_sessions(plan, seed), seed)
+    return lambda seed: workload(plan, scenario_sessions(plan, seed, fitted.output_tokens), seed)
 
 
-def _trace_sessions(planned: Planned, store: Path, model: str | None) -> TraceSessions:
+def _trace_sessions(planned: Planned, store: Path, fitted: Fitted) -> TraceSessions:
+    model = fitted.model
     with tempfile.TemporaryFile() as file:
         prepare_trace(planned, store, file)
         # A recording of one model stands for any. Of several, only the fitted one's requests reach this server.
@@ -60,7 +62,7 @@ def _trace_sessions(planned: Planned, store: Path, model: str | None) -> TraceSe
         assert planned.plan.trace
         if planned.plan.trace.rows > MOST_REQUESTS:
             raise BadInput(f"The trace has over {MOST_REQUESTS:,} rows, which is the limit. Narrow it with --trace-to.")
-        sessions = TraceSessions(planned.plan, is_served)
+        sessions = TraceSessions(planned.plan, is_served, fitted.output_tokens)
         file.seek(0)
         for row in map(msgspec.json.Decoder(TraceRow).decode, file):
             sessions.add(row)
