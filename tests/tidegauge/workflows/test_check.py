@@ -5,7 +5,6 @@ import json
 import re
 import signal
 import threading
-from random import Random
 
 import pytest
 
@@ -136,12 +135,18 @@ def test_ctrl_c_gives_what_there_is_and_no_pass(cli):
 
 @pytest.mark.e2e
 def test_a_night_holds_a_check_to_its_first_until_that_is_accepted(cli):
-    random, spoiled = Random(0), threading.Event()
+    spoiled = threading.Event()
+    shares = (number * 0.618 % 1 for number in itertools.count())  # evenly spread, so that no part is unlucky
+    lock = threading.Lock()
+
+    def spoil(text, _):
+        with lock:
+            return "no" if spoiled.is_set() and next(shares) < 0.3 else text
 
     def night(**options):
         return tidegauge.nightly(cli.folder / "n.toml", **options)["results"][0]
 
-    with scripted(answering(lambda text, _: "no" if spoiled.is_set() and random.random() < 0.3 else text)) as server:
+    with scripted(answering(spoil)) as server:
         (cli.folder / "n.toml").write_text(f'[[check]]\nname = "c"\ntarget = "{server.url}"\nduration = "2s"\n')
         assert night()["verdict"] == "pass"
         spoiled.set()
