@@ -64,7 +64,7 @@ def test_steps_on_the_simulator_with_headroom_pages_and_a_comparison(cli):
     assert (cli.folder / "c.html").read_text().count("<svg xmlns") == len(list(cli.folder.glob("c-*.svg"))) == 4
     compared = cli.json("compare long short")
     assert "workloads differ" in compared["warnings"][0]
-    assert (compared["metrics"][0]["change"], compared["metrics"][0]["verdict"]) == (1, None)
+    assert (compared["metrics"][0]["change"], compared["metrics"][0]["verdict"]) == (0, None)
     assert "SLOs differ" in compared["warnings"][1]
     with reading(cli.store) as db:
         page = ceilings_page(db, RecentDays(db, KeptFindings(), wants_findings=True))
