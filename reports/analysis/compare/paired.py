@@ -7,13 +7,14 @@ requests at a time, and a change is real if swapping hardly ever makes one as la
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from reports.analysis.compare.changes import CONFIDENCE, Change, narrowed_to
+from reports.analysis.compare.verdict import ChangeVerdict
 from telemetry.figures.scope import Scope
-from telemetry.metrics import Percentile, Timing
+from telemetry.metrics import LATENCY, TPOT, TTFT, Percentile, Timing
 from telemetry.sql import TIMED
 from telemetry.store.db import Db
 
@@ -38,6 +39,21 @@ class Pairing:
     requests: int
     tallies: list[Tally]
     changes: list[Change]
+    has_equal_replies: bool  # in length
+
+    def with_trade_off(self, changes: list[Change]) -> list[Change]:
+        """If equal replies begin no later and end sooner, every token comes sooner, and a slower pace harms nobody.
+
+        That is what a higher limit on sequences does to a queue.
+        """
+        verdicts = {change.metric: change.verdict for change in changes}
+        first, whole = (verdicts.get(timing.percentile(50)) for timing in (TTFT, LATENCY))
+        if not (self.has_equal_replies and whole is ChangeVerdict.BETTER and first is not ChangeVerdict.WORSE):
+            return changes
+        pace = TPOT.percentile(50)
+        return [
+            replace(c, verdict=None) if (c.metric, c.verdict) == (pace, ChangeVerdict.WORSE) else c for c in changes
+        ]
 
 
 def paired(db: Db, a: Scope, b: Scope, changes: list[Change], min_change: float) -> Pairing | None:
@@ -64,12 +80,14 @@ def paired(db: Db, a: Scope, b: Scope, changes: list[Change], min_change: float)
         if logs.shape[1] >= _FEWEST_BLOCKS * _LEAST_IN_A_BLOCK:
             own = [c for c in changes if isinstance(c.metric, Percentile) and c.metric.timing is timing]
             judged |= {c.metric.key: c for c in _judged(own, logs[:, :: 1 + logs.shape[1] // _MOST_PAIRS], min_change)}
-    return Pairing(matched, tallies, [judged.get(change.metric.key, change) for change in changes])
+    equal_share = db.value(f"SELECT avg((a.output_tokens = b.output_tokens)::INTEGER) FROM {pairs}") or 0
+    narrowed = [judged.get(change.metric.key, change) for change in changes]
+    return Pairing(matched, tallies, narrowed, equal_share >= _LEAST_MATCHED_SHARE)
 
 
 def _keyed(scope: Scope, timings: list[Timing]) -> str:
     """A session's id is its run's salt, and then its place in the plan."""
-    return f"""SELECT regexp_replace(session_id, '^[^-]*-', '') AS session, sent_at,
+    return f"""SELECT regexp_replace(session_id, '^[^-]*-', '') AS session, sent_at, output_tokens,
             row_number() OVER (PARTITION BY session_id ORDER BY sent_at) AS turn,
             {", ".join(f"{timing.sql} AS {timing.key}" for timing in timings)}
         FROM {scope.requests} QUALIFY {TIMED}"""

@@ -137,9 +137,10 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE, model: 
         cached_a, cached_b = (cached_share(db, scope) or 0 for scope in scopes)
         if workload or abs(cached_a - cached_b) > _SAME_CACHED_SHARE:  # a shorter prefill is slower for each token
             found = [replace(c, verdict=None) if c.metric == PREFILL_SPEED.percentile(50) else c for c in found]
-        if _have_the_same_arrivals(a, b, workload) and (pairing := paired(db, in_a, in_b, found, min_change)):
-            found = pairing.changes
         by_kind, by_model = _by_kind(db, in_a, in_b, min_change), _by_model(db, in_a, in_b, min_change)
+        if _have_the_same_arrivals(a, b, workload) and (pairing := paired(db, in_a, in_b, found, min_change)):
+            found = pairing.with_trade_off(pairing.changes)
+            by_kind = {kind: pairing.with_trade_off(own) for kind, own in by_kind.items()}
         if has_mix_changed := _has_mix_changed(db, in_a, in_b):
             found = [change if isinstance(change.metric, Share) else replace(change, verdict=None) for change in found]
         pruned = (is_pruned(db, in_a), is_pruned(db, in_b))

@@ -36,3 +36,12 @@ def test_157_slow_first_tokens_against_14_is_a_change(db):
 @pytest.mark.parametrize("seed", range(3))
 def test_two_replays_on_one_server_are_the_same(db, seed):
     assert compare_runs(db, replay(db, "a", (), seed), replay(db, "b", (), seed + 10)).verdict == "same"
+
+
+@pytest.mark.parametrize(("output_tokens", "verdict"), [(100, "better"), (50, "worse")])
+def test_a_slower_pace_is_no_harm_only_if_equal_replies_end_sooner(db, output_tokens, verdict):
+    eight, twelve = replay(db, "a", range(747), 1), replay(db, "b", (), 2)
+    for name, tokens, tpot_ms in (("a", 100, 10), ("b", output_tokens, 13)):
+        times = f"tpot_ms = {tpot_ms}, output_tokens = {tokens}, latency_ms = ttft_ms + {tpot_ms * tokens}"
+        db.execute(f"UPDATE requests SET {times} WHERE run_id = ?", name)
+    assert compare_runs(db, eight, twelve).verdict == verdict
