@@ -97,11 +97,14 @@ def _judged(changes: list[Change], logs: "np.typing.NDArray[np.float64]", min_ch
     count = logs.shape[1]
     blocks = min(_BLOCKS, count // _LEAST_IN_A_BLOCK)
     swapped = (np.random.default_rng(0).random((_SWAPS, blocks)) < 0.5)[:, np.arange(count) * blocks // count]
-    in_a, in_b = (np.sort(np.where(swapped, logs[1 - side], logs[side]), axis=1) for side in (0, 1))
+    # What all the pairs changed by is no doubt. Left in, it would make each swap of steady times look like a change.
+    level = logs - [[0], [np.median(logs[1] - logs[0])]]
+    in_a, in_b = (np.sort(np.where(swapped, level[1 - side], level[side]), axis=1) for side in (0, 1))
     for change in changes:
         # One that is not judged, or that has too few requests beyond it, stays so.
         if change.verdict and change.interval and isinstance(change.metric, Percentile):
             rank = math.ceil(count * change.metric.percent / 100) - 1
             chance = np.quantile(np.abs(in_b[:, rank] - in_a[:, rank]), CONFIDENCE, method="higher")
             a, b = np.sort(logs, axis=1)[:, rank]
-            yield narrowed_to(change, float(a), float(b), float(chance), min_change)
+            narrowed = narrowed_to(change, float(a), float(b), float(chance), min_change)
+            yield change if narrowed.verdict is ChangeVerdict.UNKNOWN else narrowed

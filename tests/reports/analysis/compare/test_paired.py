@@ -45,3 +45,9 @@ def test_a_slower_pace_is_no_harm_only_if_equal_replies_end_sooner(db, output_to
         times = f"tpot_ms = {tpot_ms}, output_tokens = {tokens}, latency_ms = ttft_ms + {tpot_ms * tokens}"
         db.execute(f"UPDATE requests SET {times} WHERE run_id = ?", name)
     assert compare_runs(db, eight, twelve).verdict == verdict
+
+
+def test_steady_times_that_all_rise_are_worse(db):
+    runs = replay(db, "a", (), 1), replay(db, "b", (), 2)
+    db.execute("UPDATE requests SET ttft_ms = if(run_id = 'a', 100, 110) + latency_ms % 1")
+    assert [c.verdict for c in compare_runs(db, *runs).changes if c.metric.key.startswith("ttft")] == ["worse"] * 2
