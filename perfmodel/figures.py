@@ -23,6 +23,7 @@ from telemetry.metrics import (
 )
 from telemetry.records import FAILURES, Cancellation, Outcome, Request
 from telemetry.slo import Slo
+from telemetry.units import ratio
 
 PREDICTABLE = (TTFT, LATENCY, TPOT, MAX_GAP, ERROR_SHARE, OUTPUT_RATE, GOODPUT_RATE, GOODPUT_SHARE, CACHED)
 _ENDINGS: dict[Fate, tuple[Outcome, str | None]] = {
@@ -47,7 +48,7 @@ class Seen:
         from_s = max(warmup_s, replayed.jobs[0].sent_s if replayed.jobs else 0)
         until_s = max([replayed.stopped_s, *(job.ended_s + replayed.request_s for job in replayed.jobs)])
         requests = [request for request in records_of(replayed, timeout_s) if request.sent_at >= warmup_s]
-        return cls(requests, until_s - from_s)
+        return cls(requests, max(0, until_s - from_s))
 
     @classmethod
     def pooled(cls, parts: Sequence["Seen"]) -> "Seen":
@@ -57,7 +58,7 @@ class Seen:
         """A request that would time out counts with its whole wait, so that overload does not look quick."""
         metric, percent = HEADLINES[name]
         if not isinstance(metric, Timing):
-            return self._per_s(sum(request.output_tokens or 0 for request in self.requests))
+            return ratio(sum(request.output_tokens or 0 for request in self.requests), self.length_s)
         answered = (request for request in self.requests if request.outcome in (Outcome.OK, Outcome.TIMEOUT))
         return _percentile([ms for ms in map(metric.of_request, answered) if ms is not None], percent)
 
@@ -70,7 +71,7 @@ class Seen:
             times_ms = [ms for ms in map(slo.metric.of_request, ok) if ms is not None]
             return _percentile(times_ms + [math.inf] * failed, slo.percent) if times_ms or not ok else None
         if slo.metric is OUTPUT_RATE:
-            return self._per_s(sum(request.output_tokens or 0 for request in own))
+            return ratio(sum(request.output_tokens or 0 for request in own), self.length_s)
         if not (ok or failed):
             return None
         if slo.metric is ERROR_SHARE:
@@ -78,10 +79,7 @@ class Seen:
         if slo.metric is CACHED:
             return sum(r.cached_tokens or 0 for r in ok) / max(1, sum(r.prompt_tokens or 0 for r in ok))
         good = sum(all(_is_within(request, limit) for limit in slos) for request in ok)
-        return good / (len(ok) + failed) if slo.metric is GOODPUT_SHARE else self._per_s(good)
-
-    def _per_s(self, amount: float) -> float | None:
-        return amount / self.length_s if self.length_s > 0 else None
+        return good / (len(ok) + failed) if slo.metric is GOODPUT_SHARE else ratio(good, self.length_s)
 
 
 def _is_within(request: Request, slo: Slo) -> bool:

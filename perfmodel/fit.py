@@ -21,10 +21,11 @@ from scipy.optimize import nnls
 
 from perfmodel.cost import Cost
 from perfmodel.evidence import Episode, Span
-from perfmodel.linear import BENDS, LEAST_S, TERMS, Floats, Linear, linearise
+from perfmodel.linear import BENDS, LEAST_S, TERMS, Linear, linearise
 from perfmodel.replay import Replayed
 from perfmodel.scheduler.base import Fate
 from perfmodel.settings import Settings
+from telemetry.scan import Floats
 
 DRAWS = 24
 FEWEST_EPISODES = 4  # one in so many is held out
@@ -102,7 +103,6 @@ class Fit:
     decode_error: float
     misses: list[Miss]
     reach: Reach
-    readings: int
 
 
 def fit(
@@ -122,8 +122,9 @@ def fit(
         tried = [_settle(kept, option, best.cost, _ROUNDS_TO_CHOOSE) for option in options]
         usual = _settle(kept, best.settings, best.cost, _ROUNDS_TO_CHOOSE)
         rival = min(tried, key=lambda found: found.loss, default=usual)
-        best = rival if rival.loss < _CLEARLY_BETTER * usual.loss else usual
-        if best is rival is not usual or usual.loss < _CLEARLY_BETTER * rival.loss:
+        is_beaten = rival.loss < _CLEARLY_BETTER * usual.loss
+        best = rival if is_beaten else usual
+        if is_beaten or usual.loss < _CLEARLY_BETTER * rival.loss:
             inferred.append(name)
     progress("Fitting: testing on what was held out")
     best = _settle(kept, best.settings, best.cost, _ROUNDS_TO_CHOOSE)
@@ -139,7 +140,6 @@ def fit(
         decode_error=_own_error(tested, ~is_first_token),
         misses=_misses(tested),
         reach=Reach.of(best.linear.replays),
-        readings=len(best.linear.seen_s),
     )
 
 

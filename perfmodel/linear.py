@@ -13,11 +13,10 @@ from perfmodel.scheduler.base import Fate
 from perfmodel.settings import Settings
 from perfmodel.work import Workload
 from telemetry.errors import CannotMeasure
+from telemetry.scan import Floats
 
-Floats = NDArray[np.float64]
-BENDS = np.array(
-    [0.01, 0.02, 0.03, 0.045, 0.065, 0.09, 0.13, 0.2, 0.3]
-)  # the time is not linear in p, so each is tried
+# The time is not linear in p, so each of these is tried.
+BENDS = np.array([0.01, 0.02, 0.03, 0.045, 0.065, 0.09, 0.13, 0.2, 0.3])
 TERMS = len(Cost._fields) - 1
 LEAST_S = 1e-6
 _WEIGHTS = {Span.DECODE: 2}  # it is a mean over many steps, and so is steadier than a first token's time

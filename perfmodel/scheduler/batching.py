@@ -86,7 +86,6 @@ class BatchingScheduler(Scheduler):
         decoders = self._decoders
         tokens = decoders * (1 + settings.draft_tokens)
         prompt_tokens, depth, steps = 0, 0.0, self.most_steps if has_room else 1
-        self._chunks = []
         if self._reading or self.waiting:
             is_planned = self.plans_ahead and self.running and now_s == self._end_s
             known_s = self._last_start_s + _PLANNING_S if is_planned else now_s

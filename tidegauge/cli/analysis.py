@@ -16,6 +16,7 @@ from tidegauge.cli.options import (
     Slos,
     Store,
     Until,
+    all_but,
     flag,
     run_argument,
     takes_load,
@@ -83,7 +84,7 @@ def compare(
 
 
 @app.command()
-@takes_load(*(field.name for field in dataclasses.fields(Load) if field.name not in _FOR_A_PREDICTION), target="")
+@takes_load(*all_but(_FOR_A_PREDICTION), target="")
 def predict(
     load: Load,
     fit: Annotated[

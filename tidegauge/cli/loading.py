@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from telemetry.errors import BadInput
-from tidegauge.cli.options import STORE, Html, Json, Junit, Markdown, Store, flag, numbers, takes_load
+from tidegauge.cli.options import STORE, Html, Json, Junit, Markdown, Store, all_but, flag, numbers, takes_load
 from tidegauge.cli.output import check_outputs, finish, junit_of_errors, print_json, write_junit
 from tidegauge.load import Load
 
@@ -127,7 +127,7 @@ def grid(
 
 
 @app.command()
-@takes_load(*(field.name for field in dataclasses.fields(Load) if field.name not in _FOR_A_CHECK), scenario="check")
+@takes_load(*all_but(_FOR_A_CHECK), scenario="check")
 def check(
     load: Load,
     against: Annotated[str | None, flag("Hold the answers to those of this earlier check.", "RUN")] = None,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -117,6 +117,11 @@ NoReplyChecks = Annotated[bool, _option("no_reply_checks")]
 DateOrder = Annotated[str | None, _option("date_order")]
 
 Command = Callable[..., None]
+
+
+def all_but(kept: Sequence[str]) -> list[str]:
+    """The fields of Load that a command leaves out, if it takes only those."""
+    return [field.name for field in dataclasses.fields(Load) if field.name not in kept]
 
 
 def takes_load(*left_out: str, **defaults: Any) -> Callable[[Command], Command]:

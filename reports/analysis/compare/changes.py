@@ -34,7 +34,7 @@ from telemetry.units import Quotient, pooled
 T = TypeVar("T")
 CONFIDENCE = 0.99  # each, so that the verdict over all of them raises under 5% false alarms
 _FEWEST_BEYOND_PERCENTILE = 5
-_LEAST_MS = 1e-3  # so that a timing of zero has a logarithm
+LEAST_MS = 1e-3  # so that a timing of zero has a logarithm
 _LARGEST_LOG = 100  # so that an interval's edge stays a finite number
 
 
@@ -110,21 +110,12 @@ def repeated_change(metric: Metric, a: Sequence[float], b: Sequence[float], min_
     """Of a figure that each side measured a few times, independently."""
 
     def measured(values: Sequence[float]) -> _Measured:
-        logs = [math.log(max(value, _LEAST_MS)) for value in values]
+        logs = [math.log(max(value, LEAST_MS)) for value in values]
         error = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else None
         mean = statistics.fmean(logs)
         return _Measured(mean, None if error is None else Estimate(mean, error, len(logs) - 1))
 
     return _change(metric, [measured(a), measured(b)], min_change) if a and b else Change(metric, None, None)
-
-
-def narrowed_to(change: Change, log_a: float, log_b: float, half_width: float, min_change: float) -> Change:
-    """The same timing, as another method measures it."""
-    difference = log_b - log_a
-    interval = math.expm1(difference - half_width), math.expm1(min(difference + half_width, _LARGEST_LOG))
-    verdict = _verdict(change.metric, math.expm1(difference), interval, min_change)
-    a, b = (round(math.exp(log), 6) for log in (log_a, log_b))
-    return Change(change.metric, a, b, math.expm1(difference), interval, verdict)
 
 
 def overall_of_all(found: Sequence[Change]) -> ChangeVerdict:
@@ -160,7 +151,7 @@ def _measure(blocks: Sequence[T], statistic: Callable[[Sequence[T]], float | Non
 def _log_percentile(histograms: Histograms, percent: float) -> _Measured:
     def statistic(blocks: Sequence[list[int]]) -> float | None:
         value = pooled_percentile(histograms.edges, blocks, percent)
-        return None if value is None else math.log(max(value, _LEAST_MS))
+        return None if value is None else math.log(max(value, LEAST_MS))
 
     measured, count = _measure(histograms.blocks, statistic), sum(block[-1] for block in histograms.blocks)
     return measured if count * (100 - percent) / 100 >= _FEWEST_BEYOND_PERCENTILE else replace(measured, estimate=None)
@@ -183,15 +174,20 @@ def _share(blocks: Sequence[Quotient]) -> _Measured:
 
 def _change(metric: Metric, sides: list[_Measured], min_change: float) -> Change:
     a, b = sides
+    half = margin(a.estimate, b.estimate, CONFIDENCE) if a.estimate and b.estimate else None
+    return change_between(metric, a.value, b.value, half, min_change)
+
+
+def change_between(metric: Metric, a: float, b: float, half: float | None, min_change: float) -> Change:
+    """`a` and `b` are shares, or else logarithms. `half` is half the width of their difference's interval, if known."""
     as_change, as_value = (float, float) if metric.unit is Unit.SHARE else (math.expm1, math.exp)
-    difference = b.value - a.value
-    found = Change(metric, round(as_value(a.value), 6), round(as_value(b.value), 6), as_change(difference))
-    if a.estimate and b.estimate:
-        half = margin(a.estimate, b.estimate, CONFIDENCE)
+    difference = b - a
+    found = Change(metric, round(as_value(a), 6), round(as_value(b), 6), as_change(difference))
+    if half is not None:
         found.interval = (as_change(difference - half), as_change(min(difference + half, _LARGEST_LOG)))
         found.verdict = _verdict(metric, as_change(difference), found.interval, min_change)
         if metric.unit is Unit.SHARE:  # A and either edge must add up to a share
-            found.interval = (max(found.interval[0], 0 - a.value), min(found.interval[1], 1 - a.value))
+            found.interval = (max(found.interval[0], 0 - a), min(found.interval[1], 1 - a))
     return found
 
 

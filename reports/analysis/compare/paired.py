@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from reports.analysis.compare.changes import CONFIDENCE, Change, narrowed_to
+from reports.analysis.compare.changes import CONFIDENCE, LEAST_MS, Change, change_between
 from reports.analysis.compare.verdict import ChangeVerdict
 from telemetry.figures.scope import Scope
 from telemetry.metrics import LATENCY, TPOT, TTFT, Percentile, Timing
+from telemetry.scan import Floats
 from telemetry.sql import TIMED
 from telemetry.store.db import Db
 
@@ -22,7 +23,6 @@ _LEAST_MATCHED_SHARE = 0.9  # of each run's answered requests
 _BLOCKS, _LEAST_IN_A_BLOCK, _FEWEST_BLOCKS = 60, 4, 10
 _SWAPS, _MOST_PAIRS = 600, 20_000
 FAR_SLOWER = 2  # times
-_LEAST_MS = 1e-3
 
 
 @dataclass
@@ -63,8 +63,9 @@ def paired(db: Db, a: Scope, b: Scope, changes: list[Change], min_change: float)
         return None
     sides = [f"({_keyed(scope, timings)})" for scope in (a, b)]
     pairs = f"{sides[0]} a JOIN {sides[1]} b USING (session, turn)"
-    matched, most = db.values(
-        f"SELECT count(*), greatest((SELECT count(*) FROM {sides[0]}), (SELECT count(*) FROM {sides[1]})) FROM {pairs}"
+    matched, equal_share, most = db.values(
+        f"""SELECT count(*), coalesce(avg((a.output_tokens = b.output_tokens)::INTEGER), 0),
+            greatest((SELECT count(*) FROM {sides[0]}), (SELECT count(*) FROM {sides[1]})) FROM {pairs}"""
     )
     if matched < max(_LEAST_MATCHED_SHARE * most, _FEWEST_BLOCKS * _LEAST_IN_A_BLOCK):
         return None
@@ -72,7 +73,7 @@ def paired(db: Db, a: Scope, b: Scope, changes: list[Change], min_change: float)
     arrays = db.arrays(f"SELECT {columns} FROM {pairs} ORDER BY a.sent_at")
     tallies, judged = [], dict[str, Change]()
     for timing in timings:
-        logs = np.log(np.maximum([arrays[f"{side}_{timing.key}"] for side in "ab"], _LEAST_MS))
+        logs = np.log(np.maximum([arrays[f"{side}_{timing.key}"] for side in "ab"], LEAST_MS))
         logs = logs[:, np.isfinite(logs).all(axis=0)]
         if timing.counts_from_send:
             rises = logs[1] - logs[0]
@@ -80,7 +81,6 @@ def paired(db: Db, a: Scope, b: Scope, changes: list[Change], min_change: float)
         if logs.shape[1] >= _FEWEST_BLOCKS * _LEAST_IN_A_BLOCK:
             own = [c for c in changes if isinstance(c.metric, Percentile) and c.metric.timing is timing]
             judged |= {c.metric.key: c for c in _judged(own, logs[:, :: 1 + logs.shape[1] // _MOST_PAIRS], min_change)}
-    equal_share = db.value(f"SELECT avg((a.output_tokens = b.output_tokens)::INTEGER) FROM {pairs}") or 0
     narrowed = [judged.get(change.metric.key, change) for change in changes]
     return Pairing(matched, tallies, narrowed, equal_share >= _LEAST_MATCHED_SHARE)
 
@@ -93,7 +93,7 @@ def _keyed(scope: Scope, timings: list[Timing]) -> str:
         FROM {scope.requests} QUALIFY {TIMED}"""
 
 
-def _judged(changes: list[Change], logs: "np.typing.NDArray[np.float64]", min_change: float) -> Iterator[Change]:
+def _judged(changes: list[Change], logs: Floats, min_change: float) -> Iterator[Change]:
     count = logs.shape[1]
     blocks = min(_BLOCKS, count // _LEAST_IN_A_BLOCK)
     swapped = (np.random.default_rng(0).random((_SWAPS, blocks)) < 0.5)[:, np.arange(count) * blocks // count]
@@ -106,5 +106,5 @@ def _judged(changes: list[Change], logs: "np.typing.NDArray[np.float64]", min_ch
             rank = math.ceil(count * change.metric.percent / 100) - 1
             chance = np.quantile(np.abs(in_b[:, rank] - in_a[:, rank]), CONFIDENCE, method="higher")
             a, b = np.sort(logs, axis=1)[:, rank]
-            narrowed = narrowed_to(change, float(a), float(b), float(chance), min_change)
+            narrowed = change_between(change.metric, float(a), float(b), float(chance), min_change)
             yield change if narrowed.verdict is ChangeVerdict.UNKNOWN else narrowed

@@ -57,17 +57,8 @@ ADDED_WORKLOAD = (
 _COMPARED_BY_KIND = (*(timing.percentile(50) for timing in (LATENCY, TTFT, TPOT)), ERROR_SHARE)
 _MOST_KINDS, _SAME_CACHED_SHARE, _SAME_MIX_SHARE = 10, 0.05, 0.02
 _MOSTLY_DOWN = {RunProblem.NONE_SUCCEEDED, RunProblem.MOSTLY_FAILED}
-_UNREMARKABLE = {
-    "name",
-    "notes",
-    "tag",
-    "duration",
-    "warmup",
-    "timeout",
-    "grace",
-    "predicted",
-    "surely_met",
-}  # or shown elsewhere
+# Settings that do not matter, or that are shown elsewhere.
+_UNREMARKABLE = {"name", "notes", "tag", "duration", "warmup", "timeout", "grace", "predicted", "surely_met"}
 
 
 @dataclass(kw_only=True)
@@ -173,10 +164,14 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE, model: 
         by_model=by_model,
         has_mix_changed=has_mix_changed,
         pairing=pairing,
-        outturns=[]
-        if a.is_predicted == b.is_predicted
-        else outturns(db, *((a, scopes[1]) if a.is_predicted else (b, scopes[0]))),
+        outturns=_outturns(db, a, b, scopes),
     )
+
+
+def _outturns(db: Db, a: Run, b: Run, scopes: list[Scope]) -> list[Outturn]:
+    if a.is_predicted == b.is_predicted:
+        return []
+    return outturns(db, a, scopes[1]) if a.is_predicted else outturns(db, b, scopes[0])
 
 
 def _have_the_same_arrivals(a: Run, b: Run, workload_differences: list[str]) -> bool:

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perfmodel.evidence import Episode, Reading, Span
-from perfmodel.linear import Floats
 from perfmodel.work import Ask, Session
 from telemetry.figures.scope import Scope
+from telemetry.scan import Floats
 from telemetry.sql import TIMED
 from telemetry.store.db import Db
 from telemetry.wire.apis import APIS
