@@ -5,12 +5,12 @@ import msgspec
 from telemetry.metrics import LATENCY, OUTPUT_RATE, TPOT, TTFT, Metric
 
 COVERAGE = 0.8  # of an interval
-THROUGHPUT, SLOW_REPLIES = "output_tokens_per_s", "latency_ms_p95"
+THROUGHPUT, SLOW_REPLIES, SLOW_FIRST_TOKENS = "output_tokens_per_s", "latency_ms_p95", "ttft_ms_p95"
 # By name: the metric, and its percentile
 HEADLINES: dict[str, tuple[Metric, int]] = {
     THROUGHPUT: (OUTPUT_RATE, 0),
     "ttft_ms_p50": (TTFT, 50),
-    "ttft_ms_p95": (TTFT, 95),
+    SLOW_FIRST_TOKENS: (TTFT, 95),
     "tpot_ms_p50": (TPOT, 50),
     "latency_ms_p50": (LATENCY, 50),
     SLOW_REPLIES: (LATENCY, 95),

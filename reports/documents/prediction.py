@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Callable, Iterator
 
-from perfmodel.estimates import COVERAGE, HEADLINES, SLOW_REPLIES, THROUGHPUT, Estimate
+from perfmodel.estimates import COVERAGE, HEADLINES, SLOW_FIRST_TOKENS, SLOW_REPLIES, THROUGHPUT, Estimate
 from perfmodel.evidence import Span
 from perfmodel.forecast import Beyond
 from perfmodel.headroom import LEAST_TIMES
@@ -24,6 +24,11 @@ _BEYOND = {
     Beyond.CONTEXT_TOKENS: "contexts reach {needed} tokens, and the longest that was measured had {measured}",
     Beyond.STEP_TOKENS: "a step would take {needed} tokens, and the largest that was measured had {measured}",
     Beyond.HELD_TOKENS: "the KV cache would need to hold {needed} tokens, and is known to hold only {measured}",
+}
+_BEST = {
+    THROUGHPUT: "has the most throughput",
+    SLOW_REPLIES: "has the quickest whole replies at p95",
+    SLOW_FIRST_TOKENS: "has the quickest first tokens at p95 of those that are otherwise as good",
 }
 _BASES = {
     Basis.GIVEN: "from --was",
@@ -113,9 +118,7 @@ def choice_sentence(found: Predictions) -> str:
         if found.slos and any(p.settings.replicas > chosen.settings.replicas for p in found.predictions):
             reasons = ["meets the SLOs with the fewest replicas"]
         if choice.by:
-            reasons.append(
-                f"has the {'most throughput' if choice.by == THROUGHPUT else 'quickest whole replies at p95'}"
-            )
+            reasons.append(_BEST[choice.by])
         others = listed([_name(found, other) for other in choice.as_good])
         tie = f" The data cannot tell it from {others}." if others else ""
         why = listed(reasons) or "fails the fewest requests"

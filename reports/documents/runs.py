@@ -13,19 +13,12 @@ def runs_table(listing: Sequence[ListedRun]) -> Table:
 
 def _row(listed: ListedRun) -> list[str]:
     run = listed.run
+    labels = ("(predicted)" if run.is_predicted else None, "(simulated)" if run.simulated else None)
     return [
         run.run_id,
         run.name or "",
         moment(run.began_s),
-        " ".join(
-            filter(
-                None,
-                (
-                    *dict.fromkeys((run.source, run.scenario)),
-                    "(predicted)" if run.is_predicted else "(simulated)" if run.simulated else None,
-                ),
-            )
-        ),
+        " ".join(filter(None, (*dict.fromkeys((run.source, run.scenario)), *labels))),
         run.target or "",
         f"{number(listed.requests)} left after pruning" if listed.pruned else number(listed.requests),
         run.status,

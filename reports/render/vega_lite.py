@@ -27,6 +27,7 @@ _HOURS_SHOWN_UNDER_S = 4 * DAY_S
 _TIME_LABEL = f"""utcFormat(datum.value, span[1] - span[0] < 5000 ? '%H:%M:%S.%L' : span[1] - span[0] < 900000
     ? '%H:%M:%S' : span[1] - span[0] < {DAY_S * 1000} ? '%H:%M' : '%d %b %H:%M')"""
 _DASHES = [[1, 0], [7, 5], [2, 6], [1, 10]]
+_LEGEND_ROWS = 4
 _SHARED_TO_HIDE = 0.3
 _NIGHT_MARKS: list[tuple[str, Spec]] = [
     (Verdict.FAIL, {"type": "rule", "color": _RED, "strokeWidth": 8, "opacity": 0.3}),
@@ -258,7 +259,9 @@ def _trade_off(data: TradeOff) -> Spec:
     values = [dict(zip(names, (*p.x, *p.y), strict=True), name=_shown(p.name)) for p in data.points]
     x: Spec = {"field": "x", "type": "quantitative", "title": data.x_unit, "axis": {"tickCount": 8, "format": ",~f"}}
     y, colour = _y(data.y_unit, values), _styles({point.name: [] for point in data.points})["color"]
-    colour["legend"] = {"title": None, "symbolType": "stroke", "columns": 4, "labelLimit": 400}
+    # The usual legend has one row, which many long names overflow. This corner is usually empty.
+    columns = 1 + (len(values) - 1) // _LEGEND_ROWS
+    colour["legend"] = {"title": None, "orient": "bottom-left", "symbolSize": 40, "rowPadding": 0, "columns": columns}
     x["scale"] = {"zero": False, "padding": 12}
     marks: list[tuple[Spec, Spec]] = [
         ({"type": "rule"}, {"x": x | {"field": "x_low"}, "x2": {"field": "x_high"}, "y": y}),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from perfmodel.estimates import SLOW_REPLIES, THROUGHPUT, Estimate
+from perfmodel.estimates import SLOW_FIRST_TOKENS, SLOW_REPLIES, THROUGHPUT, Estimate
 from perfmodel.forecast import Extrapolation, Forecast
 from perfmodel.settings import Settings
 from reports.analysis.prediction.fitting import Fitted
@@ -101,7 +101,7 @@ def _judge(slo: Slo, found: Forecast) -> Verdict:
 
 
 def choose(predictions: Sequence[Prediction], is_closed_load: bool) -> Choice:
-    """Of those that pass with the fewest replicas, the quickest. A tie goes to the one that is best known.
+    """Of those that pass with the fewest replicas, the quickest. A tie goes by first tokens, then to the best known.
 
     A closed load's users each wait for a reply, so there the quickest is the one with the most throughput.
     """
@@ -116,12 +116,19 @@ def choose(predictions: Sequence[Prediction], is_closed_load: bool) -> Choice:
             return Choice(None, NoChoice.NONE_PASSES, closest=min(may, key=lambda p: _slowness(p, by), default=None))
         fewest = min(prediction.settings.replicas for prediction in sound)
         sound = [prediction for prediction in sound if prediction.settings.replicas == fewest]
-    best = min(sound, key=lambda prediction: _slowness(prediction, by))
-    tied = [prediction for prediction in sound if not _surely_beats(best, prediction, by)]
+    tied, deciding = sound, None
+    for figure in (by, SLOW_FIRST_TOKENS):
+        if len(unbeaten := _unbeaten(tied, figure)) < len(tied):
+            tied, deciding = unbeaten, figure
     if len(tied) == len(predictions):
-        return Choice(None, NoChoice.CANNOT_TELL, by)
+        return Choice(None, NoChoice.CANNOT_TELL)
     chosen = min(tied, key=lambda p: (p.settings.replicas, len(p.extrapolations), p.settings.max_seqs))
-    return Choice(chosen, None, by if len(tied) < len(sound) else None, [p for p in tied if p is not chosen])
+    return Choice(chosen, None, deciding, [p for p in tied if p is not chosen])
+
+
+def _unbeaten(predictions: Sequence[Prediction], by: str) -> list[Prediction]:
+    best = min(predictions, key=lambda prediction: _slowness(prediction, by))
+    return [prediction for prediction in predictions if not _surely_beats(best, prediction, by)]
 
 
 def _as_slowness(value: float | None, by: str) -> float:
