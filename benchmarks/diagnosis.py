@@ -14,8 +14,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from rig import check
-from virtual_days import FAULTS, NOISY, T0, Day
-from virtual_readings import harmless_events, readings
+from virtual_days import ALSO_ERRORS, FAULTS, NOISY, T0, Day
+from virtual_readings import events_of_the_fault, harmless_events, readings
 
 from reports.analysis.diagnosis.postmortem import diagnose
 from telemetry.figures.scope import Scope
@@ -24,7 +24,8 @@ from telemetry.store.db import in_memory
 from telemetry.store.unanswered import mark_unanswered_sql
 
 FACTOR_BANDS = (1.2, 1.5, 1.75, 2, 3, math.inf)
-SHORT_DAYS, BY_CHANCE = 4, 0.05
+SHORT_DAYS, BY_CHANCE = 2, 0.01
+SAID_BY_A_SERVER = ("failed_start", "config_change", "draft_collapse")
 # The target is not met yet, so CI guards against a fall from a looser level.
 FALSE_INCIDENT_PERCENT, CI_FALSE_INCIDENT_PERCENT = 1, 2
 SHARE_BANDS = (0.01, 0.03, 0.05, 0.1, 0.3, 1.01)
@@ -41,6 +42,8 @@ class Trial:
     is_right: bool = False
     strays: int = 0  # incidents at other times
     is_quiet: bool = False
+    is_sure: bool = False  # the cause was called certain or likely
+    is_ruled_out: bool = False  # the true cause was
 
     @property
     def is_strong(self):
@@ -57,6 +60,8 @@ def stored(day, jobs):
             db.insert("samples", "day", list(readings(own, own_jobs)))
     if day.is_watched:
         db.insert("events", "day", list(harmless_events(day)))
+    if day.fault:
+        db.insert("events", "day", list(events_of_the_fault(day)))
     db.execute(mark_unanswered_sql("true"))
     return db, run
 
@@ -68,6 +73,10 @@ def diagnosed(day, jobs):
     return diagnosis
 
 
+def is_harmed(fault, job):
+    return fault.replica in (None, job.replica) or fault.does("dropped replica")
+
+
 def strength(day, jobs):
     """The median latency over what the same requests take without the fault, and the share that it failed."""
     fault = day.fault
@@ -77,28 +86,41 @@ def strength(day, jobs):
     factors = []
     for job in during:
         twin = job.number and healthy.get(job.number)
-        if twin and twin.first_s and job.status == 200 and fault.replica in (None, job.replica):
+        if twin and twin.first_s and job.status == 200 and is_harmed(fault, job):
             # A longer reply is not a slower one.
             usual_s = twin.first_s - twin.sent_s + (twin.end_s - twin.first_s) * job.output / twin.output
             factors.append((job.end_s - job.sent_s) / usual_s)
-    failed = sum(job.status != 200 or job.gave_up for job in during)
+    # Of a double fault, the failures are always many, and the delay decides whether there are two things to find.
+    failed = 0 if fault.name in ALSO_ERRORS else sum(job.status != 200 or job.gave_up for job in during)
     return statistics.median(factors or [1]), failed / max(len(during), 1)
 
 
 def trial(seed, fault_name):
     day = Day(seed, fault_name)
-    jobs, fault = day.simulate(day.fault), day.fault
-    diagnosis = diagnosed(day, jobs)
-    result = Trial(seed, fault_name, day.view, strays=len(diagnosis.incidents), is_quiet=diagnosis.is_quiet)
+    jobs = day.simulate(day.fault)
+    return judge(day, diagnosed(day, jobs), *(strength(day, jobs) if day.fault else ()))
+
+
+def judge(day, diagnosis, factor=1.0, failed_share=0.0):
+    fault, incidents = day.fault, diagnosis.incidents
+    result = Trial(
+        day.seed, day.fault_name, day.view, factor, failed_share, strays=len(incidents), is_quiet=diagnosis.is_quiet
+    )
     if fault is None:
-        result.cause = next((incident.cause.code for incident in diagnosis.incidents), None)
+        result.cause = next((incident.cause.code for incident in incidents), None)
         return result
-    result.factor, result.failed_share = strength(day, jobs)
-    then = [i for i in diagnosis.incidents if i.start_s <= T0 + fault.end_s and T0 + fault.start_s <= i.end_s]
-    if then:
-        subject = NOISY if fault_name == "noisy client" else day.address(fault.replica)
-        result.cause, result.strays = then[0].cause.code, result.strays - len(then)
-        result.is_right = (result.cause, then[0].subject) == (FAULTS[fault_name][0], subject)
+    cause = FAULTS[fault.name][0]
+    result.is_ruled_out = any(item.code == cause for item in diagnosis.ruled_out)
+    if then := [i for i in incidents if i.start_s <= T0 + fault.end_s and T0 + fault.start_s <= i.end_s]:
+        named = [(blame.finding.code, blame.subject) for blame in then[0].causes]
+        subject = NOISY if cause in ("noisy_client", "long_prefill") else day.address(fault.replica)
+        # What a server says of itself has that server as its subject.
+        planted = {(cause, subject), *([(cause, day.address(0))] if cause in SAID_BY_A_SERVER else [])}
+        result.cause, result.strays = named[0][0], result.strays - len(then)
+        result.is_right = named[0] in planted
+        if fault.name in ALSO_ERRORS:
+            result.is_right = not planted.isdisjoint(named[:2]) and "errors" in dict(named[:2])
+        result.is_sure = then[0].confidence != "possible"
     return result
 
 
@@ -107,14 +129,12 @@ def share(trials, holds):
 
 
 def print_confusion(strong, healthy):
-    causes = [*dict.fromkeys([cause for cause, _ in FAULTS.values()] + [t.cause for t in strong + healthy if t.cause])]
-    print(f"| Planted | Days | {' | '.join(causes)} | none | Cause and subject right |\n{'|---' * (len(causes) + 4)}|")
+    print("| Planted | Days | Right | Named in its place |\n|---|---|---|---|")
     for name in (*FAULTS, None):
         own = [one for one in strong if one.fault == name] if name else healthy
-        counts = Counter(one.cause for one in own)
-        cells = " | ".join(str(counts[cause] or "") for cause in (*causes, None))
-        right = sum(one.is_right for one in own) if name else ""
-        print(f"| {name or 'nothing'} | {len(own)} | {cells} | {right} |")
+        wrong = [one.cause for one in own if (not one.is_right if name else one.cause)]
+        others = ", ".join(f"{cause or 'nothing'} {days}" for cause, days in Counter(wrong).most_common())
+        print(f"| {name or 'nothing'} | {len(own)} | {len(own) - len(wrong)} | {others} |")
 
 
 def print_sensitivity(trials, label, value, bands):
@@ -153,6 +173,10 @@ def main():
     plan = [(seed, name) for seed, name in plan if not flags.only or (name or "healthy") in flags.only]
     with concurrent.futures.ProcessPoolExecutor() as pool:
         trials = list(pool.map(trial, *zip(*plan, strict=True), chunksize=4))
+    sys.exit(not report(trials, flags))
+
+
+def report(trials, flags):
     faulty, healthy = [one for one in trials if one.fault], [one for one in trials if not one.fault]
     strong = [one for one in faulty if one.is_strong]
     print_confusion(strong, healthy)
@@ -172,14 +196,17 @@ def main():
     if flags.misses:
         print(*(one for one in strong + healthy if (not one.is_right if one.fault else one.strays)), sep="\n")
     right, found = (sum(map(holds, strong)) for holds in (lambda one: one.is_right, lambda one: one.cause is not None))
+    sure_and_wrong = sum(one.is_sure and not one.is_right for one in strong)
+    print(f"strong faults whose cause was ruled out: {sum(one.is_ruled_out for one in strong)} of {len(strong)}")
     alarms = sum(one.strays > 0 for one in healthy)
     most_alarms = CI_FALSE_INCIDENT_PERCENT if flags.short else FALSE_INCIDENT_PERCENT
     results = [
         judged("cause and subject right", right, len(strong), flags.short, at_least=90),
+        judged("wrong, and certain or likely", sure_and_wrong, len(strong), flags.short, at_most=3),
         judged("harm found", found, len(strong), flags.short, at_least=98),
         judged("healthy days with an incident", alarms, len(healthy), flags.short, at_most=most_alarms),
     ]
-    sys.exit(not all(results))
+    return all(results)
 
 
 if __name__ == "__main__":

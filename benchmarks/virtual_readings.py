@@ -20,12 +20,22 @@ def readings(day, jobs):
         prompts = _open_at(times_s, [(job.first_s, np.inf) for job in own if job.first_s is not None]) * day.prompt
         # A prompt fills the cache while it is computed, so the cache moves whenever the engine does.
         kv_shares = np.minimum(0.8, 0.02 * running) + 1e-4 * (_worked_s(times_s, day, replica) % 97) * (running > 0)
-        for at_s, held, total, prompt, kv_share in zip(times_s, running, tokens, prompts, kv_shares, strict=True):
+        columns = (times_s, running, tokens, prompts, kv_shares, *_drafts(times_s, day, tokens))
+        for at_s, held, total, prompt, kv_share, drafted, accepted in zip(*columns, strict=True):
             yield Sample(
                 T0 + day.start_s + float(at_s), day.address(replica), healthy=True, running=float(held), waiting=0,
                 output_tokens_total=float(total), prompt_tokens_total=float(prompt), kv_used_share=float(kv_share),
-                interval_s=step_s,
+                interval_s=step_s, draft_tokens_total=drafted, accepted_tokens_total=accepted,
             )  # fmt: skip
+
+
+def _drafts(times_s, day, tokens):
+    """Each step drafts 8 tokens, and gains one more than it accepts."""
+    if not (day.fault and day.fault.does("lost drafts")):
+        return [None] * len(times_s), [None] * len(times_s)
+    gains = np.where([day.fault.is_on(at_s) for at_s in times_s], 1, day.fault.strength)
+    steps = np.diff(tokens, prepend=0) / gains
+    return np.floor(np.cumsum(8 * steps)).tolist(), np.floor(np.cumsum(steps * (gains - 1))).tolist()
 
 
 def _open_at(times_s, spans_s):
@@ -70,3 +80,22 @@ def harmless_events(day):
         (EventCode.UNIT_STARTED, "Started Rotate log files.", "logrotate.service"),
     ):
         yield Event(T0 + random.uniform(0, day.length_s), "systemd host", code, text, subject)
+
+
+def events_of_the_fault(day):
+    fault = day.fault
+    start_s, end_s, server = T0 + fault.start_s, T0 + fault.end_s, day.address(0)
+    if fault.name == "failed start":
+        yield Event(start_s - 0.5, "vLLM", EventCode.SERVER_STOPPING, "Shutting down", server)
+        yield Event(start_s + 1, "vLLM", EventCode.SERVER_STARTING, "non-default args", server)
+        yield Event(start_s + 3, "vLLM", EventCode.SERVER_DIED, "ValueError: no such quantization", server)
+        yield Event(end_s - 4, "vLLM", EventCode.SERVER_STARTING, "non-default args", server)
+        yield Event(end_s, "vLLM", EventCode.SERVER_READY, "Application startup complete", server)
+    elif fault.name == "fewer slots":
+        for replica in map(day.address, range(len(day.speeds))):
+            yield Event(start_s, "scraper", EventCode.CONFIG_CHANGED, f"slots from {day.slots} to fewer", replica)
+            yield Event(end_s, "scraper", EventCode.CONFIG_CHANGED, f"slots from fewer to {day.slots}", replica)
+    elif fault.name == "slower, beside a crash loop":
+        for at_s in (T0 + np.arange(1, day.length_s, max(20, day.length_s / 40))).tolist():
+            yield Event(at_s, "systemd host", EventCode.UNIT_EXITED, "Main process exited", "backup.service")
+            yield Event(at_s + 5, "systemd host", EventCode.UNIT_STARTED, "Started backup", "backup.service")

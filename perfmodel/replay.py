@@ -15,7 +15,7 @@ from perfmodel.routing import Router
 from perfmodel.scheduler import SCHEDULERS
 from perfmodel.scheduler.base import Fate, Job, Scheduler
 from perfmodel.settings import Settings
-from perfmodel.work import Ask, Session, Workload
+from perfmodel.work import Ask, Session, SpeedChange, Workload
 from telemetry.errors import BadInput
 
 _FAILURE_PAUSE_S = 0.1  # or a user whose every request is refused would never let the time pass
@@ -55,7 +55,7 @@ def replay(workload: Workload, settings: Settings, cost: Cost) -> Replayed:
 class _Replay:
     def __init__(self, workload: Workload, settings: Settings, cost: Cost) -> None:
         self._workload, self._sessions = workload, iter(workload.sessions)
-        self._request_s, self._shares_prefixes = cost.request_s, settings.prefix_cache
+        self._cost, self._request_s, self._shares_prefixes = cost, cost.request_s, settings.prefix_cache
         self._schedulers = [SCHEDULERS[settings.server](settings, cost) for _ in range(settings.replicas)]
         self._free_s = [math.inf] * settings.replicas  # when each one's work ends
         self._router = Router(settings.routing, settings.replicas)
@@ -65,6 +65,8 @@ class _Replay:
         self._talks: dict[Job, _Talk] = {}  # of each open request
 
     def run(self) -> Replayed:
+        for change in self._workload.speeds:
+            self._at(change.at_s, self._change_speed, change)
         for number, (from_s, until_s) in enumerate(self._workload.shifts_s):
             self._next_session(from_s, f"u{number}", until_s)
         if not self._workload.shifts_s:
@@ -88,6 +90,10 @@ class _Replay:
 
     def _at(self, at_s: float, act: Callable[[Any, float], None], subject: object) -> None:
         heapq.heappush(self._due, (at_s, next(self._order), act, subject))
+
+    def _change_speed(self, change: SpeedChange, now_s: float) -> None:
+        self._wake(change.replica, now_s)
+        self._schedulers[change.replica].cost = self._cost.scaled(change.times_slower, change.times_slower)
 
     def _is_over(self, now_s: float) -> bool:
         return now_s >= self._workload.duration_s or len(self._jobs) >= self._workload.requests

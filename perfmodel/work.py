@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
@@ -54,6 +55,12 @@ class Session(msgspec.Struct, gc=False):
     copy: int = 0  # sessions share prefixes only within one copy of the traffic
 
 
+class SpeedChange(NamedTuple):
+    at_s: float
+    replica: int
+    times_slower: float  # than its costs say
+
+
 @dataclass
 class Workload:
     """Open load sends each session at its own time. Closed load gives the next one to whichever user is free."""
@@ -63,3 +70,4 @@ class Workload:
     duration_s: float = math.inf
     requests: float = math.inf
     most_requests: float = math.inf  # with more it is refused, so that the work is bounded
+    speeds: Sequence[SpeedChange] = ()  # of traffic that really happened

@@ -22,6 +22,7 @@ from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.postmortem import Diagnosis
 from reports.analysis.diagnosis.targets import TargetDiagnoses
+from reports.analysis.explanation import Explanation, Pause
 from reports.analysis.grid import CELL_FIGURES, GRID_CONFIDENCE, Cell, Grid, Repeated
 from reports.analysis.nights import JobResult
 from reports.analysis.report import Report
@@ -29,12 +30,13 @@ from reports.analysis.trends import NightRecord
 from reports.documents.ceiling import SEARCH_ENDS, step_gaps, step_reason
 from reports.documents.check import changed_words, check_reasons
 from reports.documents.comparison import compared_at, comparison_warnings
+from reports.documents.explanation import explanation_summary
 from reports.documents.generator import generator_reasons
 from reports.documents.grid import grid_warnings
 from reports.documents.night import BASELINE_NOTES, night_news
 from reports.documents.phrases import SOURCE_WORDS, slo_reason
 from reports.documents.postmortem.accounts import ground_words, need_words
-from reports.documents.postmortem.sentences import incident_sentence, wording
+from reports.documents.postmortem.sentences import incident_sentence, remedy_of, wording
 from reports.documents.report import report_notes
 from telemetry.records import Probe, Run
 from telemetry.results import (
@@ -352,6 +354,10 @@ def _incident(diagnosis: Diagnosis, incident: Incident, number: int) -> JsonObje
         "model": incident.service.model or None,
         "cause": incident.cause.code.value,
         **attributes(incident, "harm", "subject", "confidence", "requests_affected"),
+        "causes": [
+            {"cause": one.finding.code.value, "subject": one.subject, "share": round(one.share, 3)}
+            for one in incident.causes
+        ],
         "summary": incident_sentence(diagnosis, incident),
     }
 
@@ -364,6 +370,25 @@ def _finding(diagnosis: Diagnosis, finding: Finding, incident: int | None) -> Js
         "end": iso(finding.end_s),
         "duration_s": round(finding.duration_s, 3),
         **attributes(finding, "subject", "query"),
-        **attributes(wording(diagnosis, finding), "title", "observed", "inferred", "remedy"),
+        **attributes(wording(diagnosis, finding), "title", "observed", "inferred"),
+        "remedy": remedy_of(diagnosis, finding),
         "evidence": _encode(finding.facts),
+    }
+
+
+# Explanations
+
+
+@_encode.register
+def _explanation(found: Explanation) -> JsonObject:
+    return {
+        "run": _run(found.run),
+        "session_id": found.session_id,
+        "summary": explanation_summary(found),
+        "fitted_on": found.fitted_on,
+        **{f"{pause.value}_ms": found.paused_ms(pause) for pause in Pause},
+        "requests": [
+            {"sent_at": iso(turn.start_s), **_fields(turn, without=["start_s", "before_first_token_ms"])}
+            for turn in found.turns
+        ],
     }

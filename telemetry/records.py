@@ -145,11 +145,15 @@ class EventCode(StrEnum):
     SERVER_DIED = "server_died"
     SERVER_ERROR = "server_error"  # it answered a request with a 5xx
     ENGINE_SILENT = "engine_silent"  # it says that its engine does not answer, or it fails a health check
+    START_ERROR = "start_error"  # what it said went wrong before it was ready
+    KV_FULL = "kv_full"
+    CONFIG_CHANGED = "config_changed"  # it came back from a restart with other facts
     # A host's
     HOST_SHUTDOWN = "host_shutdown"
     HOST_LAST_SEEN = "host_last_seen"  # the journal's last line before a boot
     HOST_BOOTED = "host_booted"
     OOM_KILL = "oom_kill"
+    MEMORY_SHORT = "memory_short"  # the GPU's driver or the journal could not get memory
     GPU_XID = "gpu_xid"
     # systemd's
     UNIT_STARTING = "unit_starting"
@@ -314,6 +318,10 @@ class Request(Record):
     checked: bool | None = None  # whether what it said was looked at for flaws
     flaw: Flaw | None = None
     answered_by: str | None = None  # the model that the reply names, if that is not the one asked for
+    # By the server's own word
+    queue_ms: float | None = None
+    prefill_ms: float | None = None
+    changed_in: str | None = None  # the first part of its session's last prompt that this one does not repeat
 
     @property
     def is_timed(self) -> bool:

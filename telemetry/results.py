@@ -373,6 +373,26 @@ class ServerTotals(Struct):
     worst_rollup: WorstRollup | None
 
 
+class MissReason(StrEnum):
+    PROMPT_CHANGED = "prompt_changed"
+    OTHER_REPLICA = "other_replica"
+    EVICTED = "evicted"
+    SERVER_MISS = "server_miss"
+
+
+class CacheMiss(Struct, kw_only=True):
+    """Tokens that a session's last turn had, and that were computed again: in one request, or in several alike."""
+
+    client: str | None
+    reason: MissReason
+    requests: int
+    tokens: int
+    lost_ms: float | None  # estimated
+    changed_in: str | None  # the commonest part, if the prompt changed and was recorded
+    changed_at_token: int | None  # about
+    prompts_compared: bool  # without their hashes, a prompt that changed passes for an eviction or a server's miss
+
+
 class Figures(Struct, kw_only=True):
     """Every fact about some runs over some span. It holds no verdict."""
 
@@ -395,6 +415,7 @@ class Figures(Struct, kw_only=True):
     other_names: list[OtherName] = []
     canaries: list[CanaryFigures] = []
     unread_posts: list[UnreadPosts] = []
+    cache_misses: list[CacheMiss] = []  # the most tokens first
     replicas: Replicas | None
     gpus: list[GpuFigures] = []
     joules_per_output_token: float | None = None

@@ -23,6 +23,7 @@ _HOMES = {
     "ceiling": "tidegauge.api",
     "check": "tidegauge.api",
     "compare": "tidegauge.api",
+    "explain": "tidegauge.api",
     "grid": "tidegauge.api",
     "import_files": "tidegauge.api",
     "nightly": "tidegauge.api",

@@ -129,6 +129,13 @@ def postmortem(
         return _as_json(diagnosis)
 
 
+def explain(request_or_session_id: str, store: str | Path = DEFAULT_STORE) -> dict[str, Any]:
+    """Where the time of one request or session went."""
+    from tidegauge.workflows.judging import read_explanation
+
+    return _as_json(read_explanation(request_or_session_id, Path(store)))
+
+
 def compare(
     a: str, b: str, store: str | Path = DEFAULT_STORE, *, min_change: float = MIN_CHANGE, model: str | None = None
 ) -> dict[str, Any]:

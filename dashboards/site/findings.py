@@ -74,7 +74,7 @@ class KeptFindings:
     def find(self, db: Db, run: Run, scope: Scope, key: object, with_apart: bool = False) -> Findings:
         began_s, diagnosis = time.monotonic(), diagnose(db, [run], scope)
         since_s, until_s = scope.since_s or diagnosis.span_s[0], scope.until_s or diagnosis.span_s[1] + 1
-        apart = list(apart_blocks(set_apart(diagnosis.context.traffic, since_s, until_s))) if with_apart else []
+        apart = list(apart_blocks(set_apart(diagnosis.context, since_s, until_s))) if with_apart else []
         life_s = max(_LEAST_LIFE_S, _LIFE_IN_COSTS * (time.monotonic() - began_s))
         found = self._kept[run.run_ids, run.status, run.ended_at, key] = Findings(
             report=diagnosis.report,

@@ -91,4 +91,18 @@ class TradeOff:
     y_unit: str
 
 
-ChartData = OverTime | HeatMap | OverLoad | OverDepth | OverNights | Intervals | TradeOff
+@dataclass
+class Bar:
+    row: str
+    part: str
+    from_s: float
+    to_s: float
+
+
+@dataclass
+class Waterfall:
+    bars: Sequence[Bar]
+    parts: Sequence[str]  # all that a bar could be, so that each keeps its colour
+
+
+ChartData = Waterfall | OverTime | HeatMap | OverLoad | OverDepth | OverNights | Intervals | TradeOff

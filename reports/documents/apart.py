@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from reports.analysis.diagnosis.apart import FEWEST_COMPARED, Apart, Difference, Grouping, Trait
-from reports.analysis.diagnosis.contrast import Size
+from reports.analysis.diagnosis.causes.heavier_requests import Size
 from reports.blocks import Block, Heading, Table, Text
+from reports.documents.postmortem.wording import code_name
 from reports.words import listed, ms, number, percent
 
 _MOST_TOLD = 10
@@ -26,9 +27,11 @@ def apart_blocks(apart: Apart | None) -> Iterator[Block]:
     if apart is None:
         yield Text(f"Unknown: it takes {FEWEST_COMPARED} requests in the span, and as many outside it.")
         return
+    if rows := [[code_name(one.suspect.code), one.suspect.subject or "", percent(one.share)] for one in apart.causes]:
+        yield Table(["cause", "which", "share of its delay (modelled)"], rows)
     if rows := list(map(_row, apart.differences[:_MOST_TOLD])):
         yield Table(["which", "figure", "in this span", "in the rest"], rows)
-    else:
+    elif not apart.causes:
         yield Text("Its requests differ from the rest by no more than chance would make them.")
     if unknown := [what if isinstance(what, Grouping) else "prompt size" for what in apart.unknown]:
         yield Text(f"Not compared, since the requests do not say: {listed(unknown)}.")

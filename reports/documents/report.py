@@ -7,6 +7,7 @@ from reports.analysis.report import Report
 from reports.analysis.verdicts import RunProblem
 from reports.blocks import Block, Bullets, Chart, Document, Heading, Table, Text, Tiles
 from reports.documents.agents import agent_blocks
+from reports.documents.cache_misses import cache_miss_blocks
 from reports.documents.ceiling import ceiling_blocks
 from reports.documents.check import check_blocks
 from reports.documents.flaws import canary_blocks, flaw_rows, flaw_warnings
@@ -166,6 +167,7 @@ def report_blocks(report: Report, charts: Sequence[Chart] = ()) -> Iterator[Bloc
     if usage := list(usage_tables(figures.by_client, figures.by_model)):
         yield Heading("Who used it")
         yield from usage
+    yield from cache_miss_blocks(figures.cache_misses)
     if figures.errors:
         rows = [[number(e.requests), e.outcome, str(e.http_status or ""), e.error or ""] for e in figures.errors]
         yield from (Heading("Commonest failures"), Table(["requests", "outcome", "status", "error"], rows))

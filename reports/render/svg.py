@@ -3,10 +3,11 @@
 import vl_convert
 
 from reports.blocks import Chart
-from reports.charts.data import Intervals
+from reports.charts.data import Intervals, Waterfall
 from reports.render.vega_lite import Spec, spec_of
 
 WIDTH_PX, HEIGHT_PX = 880, 200
+_ROW_PX = 16
 _GREY = "#6b7480"
 _CONFIG = {
     "font": "Liberation Sans, Helvetica, Arial, sans-serif",
@@ -27,9 +28,10 @@ _CONFIG = {
 def framed_spec(chart: Chart) -> Spec:
     """Intervals have names on their y axis, which need more room than numbers."""
     padding = {"left": 128 if isinstance(chart.data, Intervals) else 60, "right": 16, "top": 28, "bottom": 40}
+    rows = len({bar.row for bar in chart.data.bars}) if isinstance(chart.data, Waterfall) else 0
     return spec_of(chart.data) | {
         "width": WIDTH_PX,
-        "height": HEIGHT_PX,
+        "height": max(HEIGHT_PX, _ROW_PX * rows + padding["top"] + padding["bottom"]),
         "padding": padding,
         "autosize": {"type": "none", "contains": "padding"},
         "background": "transparent",

@@ -4,7 +4,18 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from reports.charts.data import ChartData, HeatMap, Intervals, Line, OverDepth, OverLoad, OverNights, OverTime, TradeOff
+from reports.charts.data import (
+    ChartData,
+    HeatMap,
+    Intervals,
+    Line,
+    OverDepth,
+    OverLoad,
+    OverNights,
+    OverTime,
+    TradeOff,
+    Waterfall,
+)
 from reports.words import printable
 from telemetry.results import Verdict
 from telemetry.units import DAY_S
@@ -19,6 +30,8 @@ _FIXED_COLOURS = {
     "no answer": _RED,
     "all": _GREY,
     "the others": _GREY,
+    "held by others": _RED,
+    "unexplained": _GREY,
 }
 _DASHED_RULE = {"type": "rule", "color": "#888", "strokeDash": [3, 3]}
 _MOST_LINES, _MOST_MARKS, _MOST_NAME_CHARS = 17, 60, 60
@@ -52,6 +65,8 @@ def spec_of(data: ChartData) -> Spec:
             return _intervals(data)
         case TradeOff():
             return _trade_off(data)
+        case Waterfall():
+            return _waterfall(data)
 
 
 def _styles(lines: Mapping[str, Line], replicas: Sequence[str] = ()) -> Spec:
@@ -269,3 +284,14 @@ def _trade_off(data: TradeOff) -> Spec:
         ({"type": "circle", "size": 70, "opacity": 1}, {"x": x, "y": y}),
     ]
     return {"data": {"values": values}, "layer": [{"mark": m, "encoding": e | {"color": colour}} for m, e in marks]}
+
+
+def _waterfall(data: Waterfall) -> Spec:
+    values = [{"row": bar.row, "name": bar.part, "from": bar.from_s, "to": bar.to_s} for bar in data.bars]
+    encoding = {
+        "y": {"field": "row", "type": "nominal", "title": None, "sort": None, "axis": {"labelOverlap": True}},
+        "x": {"field": "from", "type": "quantitative", "title": "seconds", "axis": {"tickCount": 8}},
+        "x2": {"field": "to"},
+        "color": _styles({part: [] for part in data.parts})["color"],
+    }
+    return {"data": {"values": values}, "layer": [{"mark": {"type": "bar"}, "encoding": encoding}]}

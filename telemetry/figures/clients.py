@@ -11,7 +11,7 @@ MOST_LISTED = 50
 OTHERS, UNNAMED = "(all others)", "(unknown)"
 
 
-def _named(db: Db, expression: str) -> str:
+def named(db: Db, expression: str) -> str:
     cases = "".join(f" WHEN {quote(client)} THEN {quote(name)}" for client, name in client_names(db).items())
     return f"CASE {expression}{cases} ELSE {expression} END" if cases else expression
 
@@ -23,11 +23,11 @@ def sender_sql(db: Db, scope: Scope) -> str:
     """
     own_client = "if(log_role IS NULL, client, NULL)"
     [(tells_apart,)] = db.remembered(f"SELECT min({own_client}) != max({own_client}) FROM {scope.requests}")
-    return _named(db, f"coalesce({own_client}, visitor)" if tells_apart else "visitor")
+    return named(db, f"coalesce({own_client}, visitor)" if tells_apart else "visitor")
 
 
 def usage_by_client(db: Db, scope: Scope) -> dict[str, Usage]:
-    return _usage(db, scope, _named(db, "client")) if db.value(f"SELECT count(client) FROM {scope.requests}") else {}
+    return _usage(db, scope, named(db, "client")) if db.value(f"SELECT count(client) FROM {scope.requests}") else {}
 
 
 def usage_by_model(db: Db, scope: Scope) -> dict[str, Usage]:

@@ -62,6 +62,8 @@ _UNNOTED = (
     EventCode.UNREAD_POST,
     EventCode.SERVER_ERROR,
     EventCode.ENGINE_SILENT,
+    EventCode.KV_FULL,
+    EventCode.MEMORY_SHORT,
     *ALERT_CODES,
 )
 

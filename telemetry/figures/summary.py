@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from telemetry.figures import behaviour, flaws, overlap, totals, visitors, windows
+from telemetry.figures.cache_misses import cache_misses
 from telemetry.figures.clients import usage_by_client, usage_by_model
 from telemetry.figures.drift import latency_drift
 from telemetry.figures.fpga_server import server_totals
@@ -52,6 +53,7 @@ def summarize(db: Db, scope: Scope, by_kind: bool = True, with_peaks: bool = Tru
         other_names=flaws.other_names(db, scope),
         canaries=flaws.canaries(db, scope),
         unread_posts=behaviour.unread_posts(db, scope),
+        cache_misses=cache_misses(db, scope) if by_kind and with_peaks else [],
         replicas=replicas,
         gpus=gpus,
         joules_per_output_token=joules_per_output_token(db, scope, gpus, whole.totals, replicas),

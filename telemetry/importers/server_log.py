@@ -21,6 +21,14 @@ _UVICORN_SIGNS = {
     EventCode.SERVER_READY: re.compile(r"Application startup complete"),
     EventCode.SERVER_STOPPING: re.compile(r"Shutting down$"),
 }
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception): .+")
+_PROCESS = re.compile(r"(?:\([^)]*+\) )*")
+# An error may quote the server's arguments, and its keys among them.
+_MAY_BE_SECRET = re.compile(
+    r"\s*\[type=.*|(?i:(key|token|secret|password)\b['\"]?\s*[=:].*)|\b(hf_|sk-)[\w-]+|//[^/\s]*@"
+)
+_MOST_ERROR_CHARS = 300
+_STATES = (EventCode.SERVER_STARTING, EventCode.SERVER_READY, EventCode.SERVER_STOPPING, EventCode.SERVER_DIED)
 _ENDS = (EventCode.SERVER_STOPPING, EventCode.SERVER_DIED)
 _ONE_START_S = 10
 _TELLS_APART_S = 1e-5  # two readings of a replica at one time would be stored as one
@@ -40,6 +48,9 @@ class Replica:
     last_s: float = 0
     state: Event | None = None
     last_kept: dict[int, Sample] = field(default_factory=dict)  # by engine
+    is_starting: bool = False  # it has served nothing since, so its errors hold no prompt
+    has_told_error: bool = False  # of this start
+    drafts: tuple[int, int] = (0, 0)  # accepted and drafted
     busy_slots: set[str] = field(default_factory=set)
 
 
@@ -51,6 +62,7 @@ class Server:
     message: Callable[[re.Match[str], Line, TimeReader], Message]
     signs: Mapping[EventCode, re.Pattern[str]]  # each matches from the start of a message
     read: Callable[[Message, Replica], Sample | None]
+    start_error: re.Pattern[str] = _EXCEPTION
 
     def log_format(self) -> LogFormat:
         def parser_for(line: Line, file: LogFile) -> LineParser | None:
@@ -78,10 +90,13 @@ class _ServerLogParser:
         elif name in self._replicas and line.program not in ("systemd", "kernel"):
             replica, web = self._replicas[name], _UVICORN.match(line.text)
             at_s = line.stamped_s(times) if line.stamp else replica.last_s
-            message = Message(line.text[web.end() if web else 0 :], at_s)
+            message = Message(line.text[web.end() :] if web else _PROCESS.sub("", line.text, 1), at_s)
             # Outside its logger only uvicorn speaks, or a crash.
             signs = _UVICORN_SIGNS if web else {code: signs[code] for code in signs if code is EventCode.SERVER_DIED}
-            if not web and not any(sign.match(message.text) for sign in signs.values()):
+            is_known = any(sign.match(message.text) for sign in signs.values()) or self._start_error(
+                replica, message, line
+            )
+            if not web and not is_known:
                 raise ValueError(f"the line is not from {self._server.program}")
         elif _UVICORN.match(line.text):
             return None  # another web program's
@@ -89,7 +104,11 @@ class _ServerLogParser:
             raise ValueError(f"the line is not from {self._server.program}")
         replica.last_s = message.at_s
         if sample := self._server.read(message, replica):
-            return self._once_a_second(sample, message, replica)
+            replica.is_starting = False
+            return sample if sample.draft_tokens_total else self._once_a_second(sample, message, replica)
+        if error := self._start_error(replica, message, line):
+            replica.has_told_error = True
+            return Event(message.at_s + _TELLS_APART_S, self._server.program, EventCode.START_ERROR, error, name)
         if failed := _SERVER_ERROR.match(message.text):
             return Event(message.at_s, self._server.program, EventCode.SERVER_ERROR, " ".join(failed.groups()), name)
         if failed := _FAILED_HEALTH.match(message.text):
@@ -97,8 +116,13 @@ class _ServerLogParser:
         for code, sign in signs.items():
             if said := sign.match(message.text):
                 event = Event(message.at_s, self._server.program, code, said[0], name)
-                return event if code is EventCode.ENGINE_SILENT else self._change(replica, event)
+                return self._change(replica, event) if code in _STATES else event
         return None
+
+    def _start_error(self, replica: Replica, message: Message, line: Line) -> str | None:
+        """The first of a start, since the later ones only pass it on."""
+        said = replica.is_starting and not replica.has_told_error and self._server.start_error.match(message.text)
+        return _MAY_BE_SECRET.sub("…", said[0])[:_MOST_ERROR_CHARS] if said and "WARNING" not in line.text else None
 
     def _once_a_second(self, sample: Sample, message: Message, replica: Replica) -> Sample | None:
         """A second reading in one second is kept only if it is busier, so that the peak is not lost."""
@@ -115,9 +139,13 @@ class _ServerLogParser:
     def _change(self, replica: Replica, event: Event) -> Event | None:
         """A death takes many lines, and a shutdown follows it. A shutdown is followed by talk of dead workers."""
         if last := replica.state:
-            is_new_start = event.code == EventCode.SERVER_STARTING and event.ts - last.ts > _ONE_START_S
+            is_new_start = event.code == EventCode.SERVER_STARTING and (
+                replica.has_told_error or event.ts - last.ts > _ONE_START_S
+            )
             if (event.code == last.code and not is_new_start) or (event.code in _ENDS and last.code in _ENDS):
                 return None
         replica.state = event
+        if event.code != EventCode.SERVER_DIED:
+            replica.is_starting, replica.has_told_error = event.code == EventCode.SERVER_STARTING, False
         replica.busy_slots.clear()
         return event

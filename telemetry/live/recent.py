@@ -25,7 +25,10 @@ _KEPT_OF_AN_INCIDENT = 0.15  # of the usual span, at each of its ends
 _TRIM_EVERY_S = 30
 _MOST_WAITING = 5000  # requests, and batches. Past that, the oldest go unseen
 _UNEASY_FOR_S, _LOOK_EVERY_S = 20, 1
+EARLIER = "earlier"  # in place of the run's id, on the requests that are kept only to show what is usual
+_KEPT_HOURS, _KEPT_OF_AN_HOUR = 12, 128
 _STILL_HOLDS = {
+    "requests": f"run_id = '{EARLIER}'",
     "open_requests": "true",
     "connections": "closed_at IS NULL",
     "events": is_one_of("code", (EventCode.REPLICA_ADDRESS, EventCode.PROXIED_SCRAPE)),
@@ -110,6 +113,7 @@ class RecentRows:
         )
         span_s = max(_SHORTEST_S, self._least_s, min(_LONGEST_S, end_s - (oldest_s or 0)))
         edge_s = _KEPT_OF_AN_INCIDENT * span_s
+        self._keep_as_earlier(end_s - span_s)
         for table, column in TIME_COLUMNS.items():
             at_s = f"epoch({column})"
             is_kept = (
@@ -117,6 +121,16 @@ class RecentRows:
             )
             still_holds = _STILL_HOLDS.get(table, "false")
             self.db.execute(f"CREATE OR REPLACE TABLE {table} AS FROM {table} WHERE {is_kept} OR {still_holds}")
+
+    def _keep_as_earlier(self, before_s: float) -> None:
+        """The first requests of each hour outlive the rest, so that a creep of hours does not become the usual."""
+        self.db.execute(
+            f"""CREATE OR REPLACE TABLE requests AS
+                SELECT * REPLACE (if(epoch(sent_at) < {before_s}, '{EARLIER}', run_id) AS run_id) FROM requests
+                QUALIFY epoch(sent_at) >= {before_s} OR (
+                    row_number() OVER (PARTITION BY floor(epoch(sent_at) / 3600) ORDER BY sent_at) <= {_KEPT_OF_AN_HOUR}
+                    AND dense_rank() OVER (ORDER BY floor(epoch(sent_at) / 3600) DESC) <= {_KEPT_HOURS})"""
+        )
 
 
 def _is_amiss(request: Request) -> bool:

@@ -1,18 +1,16 @@
 """What the recorder keeps of a request: who sent it, what it asked for, and its session. Never its text."""
 
-import hashlib
-from collections import OrderedDict
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from telemetry.recorder.buffer import RecordBuffer, as_text
+from telemetry.recorder.sessions import Sessions
 from telemetry.records import Request
 from telemetry.wire.api import Api
-from telemetry.wire.prefixes import earlier_prompt_bytes, prefix_hashes, prompt_bytes
+from telemetry.wire.prefixes import prefix_hashes, prompt_parts
 
-_REMEMBERED_PROMPTS = 50_000
 _KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key")
 _ID_HEADERS = ("X-Request-Id", "X-Client-Request-Id")
 _MOST_MODEL_CHARS, _MOST_ID_CHARS, _MOST_TOKENS = 200, 200, 2**31
@@ -22,7 +20,7 @@ _decode = msgspec.json.Decoder(dict[str, Any]).decode
 class RequestReader:
     def __init__(self, salt: str, buffer: RecordBuffer) -> None:
         self._salt, self._buffer = salt, buffer
-        self._sessions: OrderedDict[bytes, str] = OrderedDict()  # by the digest of a prompt that was answered in each
+        self._sessions = Sessions()
 
     def identify(self, request: web.Request, record: Request, user: object = None) -> None:
         """Who sent it. Its `user` is known only once its body has been read."""
@@ -38,7 +36,7 @@ class RequestReader:
         """Returns the body's fields. One that is not JSON, such as a compressed one, leaves all of this unknown."""
         try:
             fields = _decode(body)
-            prompt, earlier = prompt_bytes(fields, api.prompt_fields), earlier_prompt_bytes(fields, api.prompt_fields)
+            parts = prompt_parts(fields, api.prompt_fields)
         except (ValueError, RecursionError):
             return None
         self.identify(request, record, fields.get("user"))
@@ -47,14 +45,6 @@ class RequestReader:
         record.streamed = fields.get("stream") is True if record.streamed is None else record.streamed
         record.asked_output_tokens = next((n for n in limits if type(n) is int and 0 < n < _MOST_TOKENS), None)
         record.forced_length = fields.get("ignore_eos") is True
-        record.prefix_hashes = prefix_hashes(prompt, self._salt)
-        session = None if earlier is None else self._sessions.get(_digest(earlier, record))
-        record.session_id = self._sessions[_digest(prompt, record)] = session or record.request_id
-        if len(self._sessions) > _REMEMBERED_PROMPTS:
-            self._sessions.popitem(last=False)
+        record.prefix_hashes = prefix_hashes(b"".join(part.text for part in parts), self._salt)
+        record.session_id, record.changed_in = self._sessions.turn_of(parts, record.visitor or "", record.request_id)
         return fields
-
-
-def _digest(prompt: bytes, record: Request) -> bytes:
-    """Two visitors may well open with the same words."""
-    return hashlib.blake2b(prompt + (record.visitor or "").encode(), digest_size=12).digest()

@@ -21,7 +21,7 @@ from telemetry.scrape.gpu_meter import GpuMeter
 from telemetry.scrape.gpu_page import GPU_NAMES, gpus_in
 from telemetry.scrape.health import HealthProbe
 from telemetry.scrape.page import read_page, read_signals
-from telemetry.scrape.server_facts import Facts, read_facts
+from telemetry.scrape.server_facts import Facts, FactsWatch, read_facts
 from telemetry.serving import SIMULATED_HEADER, read_body
 from telemetry.signals import PROCESS_STARTED
 from telemetry.units import Timeline
@@ -118,12 +118,15 @@ class Scraper:
         detector, is_last, addresses = ProxyDetector(), False, list[str]()
         headers = bearer_token(self.key) if self.key and has_health else {}
         health = HealthProbe(session, f"{_root(url)}/health", headers)
+        facts = FactsWatch(session, _root(url), headers)
         while not is_last:
             sample, is_last = Sample(self._timeline.now(), replica_name(url)), self._stopping.is_set()
             page = await self._read_metrics(session, _root(url), headers, sample)
             if has_health:
                 sample.healthy = await health.verdict(page.text, page.error)
             batch = Batch(samples=[sample])
+            if has_health and not detector.is_proxy:
+                batch.events += facts.observe(sample)
             if has_health and not addresses and not sample.error:
                 addresses = await _addresses(url)
                 others = [address for address in addresses if address != sample.replica]
@@ -145,6 +148,7 @@ class Scraper:
             is_last |= self._stopping.is_set() and sample.error is not None
             await self._next_second()
         await health.close()
+        await facts.close()
 
     async def _poll_gpus(self, session: aiohttp.ClientSession, url: str) -> None:
         from telemetry.scrape.local_gpu import LocalGpus  # NVML's bindings are slow to import

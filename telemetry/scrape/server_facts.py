@@ -5,22 +5,30 @@ Only known fields are kept, since these pages may also hold a prompt template or
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 
 import aiohttp
 
 from telemetry.importers.lines import json_object
+from telemetry.records import Event, EventCode, Sample
+from telemetry.scrape.counters import SAME_START_S
 from telemetry.scrape.page import names_pattern, plain_metric, read_page
 from telemetry.serving import read_body
 from telemetry.wire.upstreams import UPSTREAM_HEADERS
 
 Facts = dict[str, str]
 _TIMEOUT = aiohttp.ClientTimeout(total=2)
-_MOST_CACHE_SETTINGS, _MOST_CHARS = 60, 200
+_MOST_CACHE_SETTINGS, _MOST_CHARS, _MOST_CHANGES = 60, 200, 5
 _CACHE_CONFIG = "vllm:cache_config_info"
 # For each page of JSON, the path to each fact. Of two pages that have one, the later counts.
 _PLACES: dict[str, dict[str, tuple[str, ...]]] = {
-    "/v1/models": {"model_file": ("root",), "context": ("max_model_len",), "model_bytes": ("meta", "size")},
+    "/v1/models": {
+        "program": ("owned_by",),
+        "model_file": ("root",),
+        "context": ("max_model_len",),
+        "model_bytes": ("meta", "size"),
+    },
     "/version": {"version": ("version",)},
     "/props": {
         "version": ("build_info",),
@@ -76,3 +84,50 @@ def _at(value: object, steps: Sequence[str]) -> object:
     for step in steps:
         value = value.get(step) if isinstance(value, dict) else None
     return value
+
+
+def changes(before: Facts, now: Facts) -> str:
+    """In words. A fact that only one has may just not have been read."""
+    changed = [name for name in before if name in now and not _are_alike(before[name], now[name])]
+    return ", ".join(f"{name} from {before[name]} to {now[name]}" for name in changed[:_MOST_CHANGES])
+
+
+def _are_alike(before: str, now: str) -> bool:
+    """The size of a cache depends a little on the memory that was free at the start."""
+    return before == now or (
+        before.isdecimal() and now.isdecimal() and math.isclose(int(before), int(now), rel_tol=0.05)
+    )
+
+
+class FactsWatch:
+    """Reads a replica's facts at first, and again whenever it may have restarted. No reading waits for that."""
+
+    def __init__(self, session: aiohttp.ClientSession, root: str, headers: Mapping[str, str]) -> None:
+        self._session, self._roots, self._known = session, {root: headers}, Facts()
+        self._last: Sample | None = None  # None after a reading that failed
+        self._reading: tuple[float, asyncio.Task[Facts]] | None = None
+
+    def observe(self, sample: Sample) -> list[Event]:
+        events = []
+        if self._reading and self._reading[1].done():
+            (at_s, task), self._reading = self._reading, None
+            if changed := changes(self._known, task.result()):
+                events.append(Event(at_s, "tidegauge", EventCode.CONFIG_CHANGED, changed, sample.replica))
+            self._known |= task.result()
+        if sample.error:
+            self._last = None
+        elif not self._reading:
+            last, self._last = self._last, sample
+            has_fallen = last and (sample.output_tokens_total or 0) < (last.output_tokens_total or 0)
+            if (
+                not last
+                or has_fallen
+                or abs((sample.process_started_s or 0) - (last.process_started_s or 0)) > SAME_START_S
+            ):
+                self._reading = sample.ts, asyncio.create_task(read_facts(self._session, self._roots))
+        return events
+
+    async def close(self) -> None:
+        if self._reading:
+            self._reading[1].cancel()
+            await asyncio.wait([self._reading[1]])

@@ -153,7 +153,14 @@ _VERSION_9 = ""
 _VERSION_10 = "".join(
     f"ALTER TABLE {table} ADD COLUMN {column};"
     for table in ("requests", "open_requests", "other_requests")
-    for column in ("checked BOOLEAN", "flaw VARCHAR", "answered_by VARCHAR")
+    for column in (
+        "checked BOOLEAN",
+        "flaw VARCHAR",
+        "answered_by VARCHAR",
+        "queue_ms DOUBLE",
+        "prefill_ms DOUBLE",
+        "changed_in VARCHAR",
+    )
 ) + (
     """
 ALTER TABLE tool_calls ADD COLUMN arguments VARCHAR;

@@ -9,7 +9,7 @@ import bisect
 import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -18,6 +18,7 @@ _SHORTEST_BLOCK_BYTES, _BLOCK_SHARE, _LONGEST_PROMPT_BYTES = 32, 0.02, 1 << 27
 # Clients move these about between turns, and the model never reads them.
 _UNREAD_KEYS = frozenset(("type", "cache_control", "status", "annotations", "signature", "encrypted_content"))
 _MEDIA_KEYS, _MEDIA_CHARS = frozenset(("data", "url", "image_url", "file_data")), 1000  # far fewer tokens than bytes
+_SYSTEM = "the system prompt"
 _MODELS_OWN_ITEMS = ("function_call", "custom_tool_call", "reasoning")
 
 
@@ -42,14 +43,38 @@ def _texts(value: Any) -> Iterator[str]:
         yield value if isinstance(value, str) else f"{value:>4}"  # such as a token's id
 
 
-def prompt_bytes(body: Mapping[str, Any], fields: Sequence[str]) -> bytes:
+class PromptPart(NamedTuple):
+    name: str  # as a person would point to it
+    text: bytes
+    is_turn: bool = False  # of the conversation
+    is_the_models: bool = False
+
+
+def prompt_parts(body: Mapping[str, Any], fields: Sequence[str]) -> list[PromptPart]:
     """A template writes out tools as JSON, keys and all."""
-    parts = (
-        msgspec.json.encode(body[name]) if name == "tools" else "".join(_texts(body[name])).encode(errors="replace")
-        for name in fields
-        if body.get(name)
-    )
-    return b"".join(parts)
+    parts = []
+    for name, value in ((name, body[name]) for name in fields if body.get(name)):
+        if name == "tools":
+            parts.append(PromptPart("the tools", msgspec.json.encode(value)))
+        elif name != fields[-1]:
+            parts.append(PromptPart(_SYSTEM, _joined(value)))
+        elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
+            for number, turn in enumerate(value, 1):
+                is_system = number == 1 and turn.get("role") in ("system", "developer")
+                is_the_models = turn.get("role") == "assistant" or turn.get("type") in _MODELS_OWN_ITEMS
+                label = _SYSTEM if is_system else f"message {number}"
+                parts.append(PromptPart(label, _joined(turn), not is_system, is_the_models and number > 1))
+        else:
+            parts.append(PromptPart("the prompt", _joined(value)))
+    return parts
+
+
+def _joined(value: Any) -> bytes:
+    return "".join(_texts(value)).encode(errors="replace")
+
+
+def prompt_bytes(body: Mapping[str, Any], fields: Sequence[str]) -> bytes:
+    return b"".join(part.text for part in prompt_parts(body, fields))
 
 
 def prefix_hashes(prompt: bytes, salt: str) -> str:
@@ -74,16 +99,3 @@ def prompt_size_bytes(blocks: int) -> float:
     """The likeliest size of a prompt with so many whole blocks."""
     blocks = min(blocks, len(BLOCK_ENDS) - 1)
     return ((BLOCK_ENDS[blocks - 1] if blocks else 0) + BLOCK_ENDS[blocks]) / 2
-
-
-def earlier_prompt_bytes(body: Mapping[str, Any], fields: Sequence[str]) -> bytes | None:
-    """The prompt that the model's latest turn in this one answered. None if it has had no turn."""
-    turns = body.get(fields[-1]) if fields else None
-    if not isinstance(turns, list):
-        return None
-    is_models = [
-        isinstance(turn, dict) and (turn.get("role") == "assistant" or turn.get("type") in _MODELS_OWN_ITEMS)
-        for turn in turns
-    ]
-    starts = [place for place in range(1, len(turns)) if is_models[place] and not is_models[place - 1]]
-    return prompt_bytes({**body, fields[-1]: turns[: starts[-1]]}, fields) if starts else None

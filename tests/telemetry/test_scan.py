@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reports.analysis.diagnosis.cost_model import fit_cost
 from telemetry.scan import bursts, climbs, threshold_for
 
 
@@ -35,14 +34,3 @@ def test_a_burst_of_any_length_is_found_once(share, length):
     hits = (random.random(len(shares)) < shares).astype(float)
     ((first, stop),) = bursts(hits, np.ones(len(hits)), 0.005, threshold_for(len(hits)))
     assert [first, stop] == pytest.approx([9000, 9000 + length], abs=length / 4)
-
-
-def test_an_incident_teaches_the_cost_model_nothing():
-    random = np.random.default_rng(3)
-    size, load = 600 + random.lognormal(4, 1, 2000), random.poisson(2, 2000).astype(float)
-    alone = 50 + 3 * (size - 600)
-    times = alone * (1 + 0.2 * load) * random.lognormal(0, 0.1, 2000)
-    times[500:1200] *= 8
-    model = fit_cost(times, [size], [load], np.zeros(2000, np.intp))
-    assert model.slopes[0] == pytest.approx(0.2, rel=0.15)
-    assert np.log(model.for_size / alone).std() < 0.05

@@ -139,3 +139,21 @@ def postmortem(
     with open_diagnosis(run, store, since, until, threshold or (), model) as diagnosis:
         document = postmortem_document(diagnosis, charts=bool(html or markdown))
     finish(diagnosis, document, as_json, None, html, markdown)
+
+
+@app.command()
+def explain(
+    wanted: Annotated[
+        str, typer.Argument(help="A request's id, its client's own id for it, or a session's id.", metavar="ID")
+    ],
+    html: Html = None,
+    markdown: Markdown = None,
+    store: Store = STORE,
+    as_json: Json = False,
+) -> None:
+    """Say where the time of one request or session went, and who held it up."""
+    from reports.documents.explanation import explanation_document
+    from tidegauge.workflows.judging import read_explanation
+
+    found = read_explanation(wanted, store)
+    finish(found, explanation_document(found), as_json, None, html, markdown)

@@ -28,6 +28,7 @@ JOBS = {
     "Understand it": {
         "report tuesday": "Give a run's figures and verdict",
         "postmortem tuesday --html tuesday.html": "Explain what went wrong, and why",
+        "explain REQUEST_OR_SESSION_ID": "Say why one turn or session was slow",
         "compare before after": "Say whether one run is worse than another",
         "predict replay --from-run tuesday --fit box --set max_seqs=8,12": "Predict settings that you have not tried",
         "clients --since 24h": "List who uses the server",

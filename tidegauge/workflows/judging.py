@@ -1,4 +1,4 @@
-"""Comparisons and post-mortems. They need numpy, which a plain report should not have to load."""
+"""Comparisons, explanations and post-mortems. They need numpy, which a plain report should not have to load."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from reports.analysis.compare.runs import Comparison, compare_runs
 from reports.analysis.diagnosis.postmortem import Diagnosis, diagnose
 from reports.analysis.diagnosis.targets import TargetDiagnoses, diagnose_targets
 from reports.analysis.diagnosis.thresholds import parse_thresholds
+from reports.analysis.explanation import Explanation, explain
 from telemetry.errors import CannotMeasure
 from telemetry.figures.models import for_model
 from telemetry.figures.scope import Scope
@@ -21,6 +22,11 @@ from tidegauge.workflows.reporting import narrowed
 def read_comparison(a: str, b: str, store: Path, min_change: float, model: str | None = None) -> Comparison:
     with reading(store) as db:
         return compare_runs(db, find_history(db, a), find_history(db, b), min_change, model)
+
+
+def read_explanation(wanted: str, store: Path) -> Explanation:
+    with reading(store) as db:
+        return explain(db, wanted.strip())
 
 
 @contextmanager

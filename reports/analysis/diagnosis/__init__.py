@@ -1,6 +1,6 @@
-"""From the store to the incidents in it, in four steps.
+"""From the store to the incidents in it. `docs/architecture.md` has the whole of it on a page.
 
-`expectation` learns what a request should cost. `harms` finds the spans in which users suffered, whatever the reason.
-`causes` says why, from how each span differs from the calm time around it, and from what the `checks` saw in the
-servers' own readings and logs. `reports.documents` then tells it.
+`lanes` fits the performance model to each model's requests. `harms` finds the spans in which users suffered, whatever
+the reason. `attribution` replays each with one of the `causes` put back, which gives that cause's share. `on_record`
+names a cause more exactly from what the `checks` saw in readings and logs. `reports.documents` then tells it.
 """

@@ -1,7 +1,7 @@
 """What sets the requests of a chosen span apart from the rest of their run.
 
-Work is compared as it is for an incident. Each replica, client and kind is compared too, by its share of the requests,
-its failures and its latency. A difference is told only if it is large, and beyond chance among all that were tried.
+Its delay is shared among causes as an incident's is. Its work is compared too, and each replica, client and kind, by
+its share of the requests, its failures and its latency. A difference is told only if it is large, and beyond chance.
 """
 
 import math
@@ -11,7 +11,12 @@ from enum import StrEnum
 
 import numpy as np
 
-from reports.analysis.diagnosis.contrast import LEAST_RISE, Calm, Change, Size, shift_score
+from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution, Share
+from reports.analysis.diagnosis.causes.cache_loss import CacheLoss
+from reports.analysis.diagnosis.causes.case import LEAST_RISE, Case, count_score, shift_score
+from reports.analysis.diagnosis.causes.heavier_requests import Size
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.lanes import Measure
 from reports.analysis.diagnosis.traffic import Traffic
 from telemetry.scan import Indexes, Mask, median, threshold_for
 from telemetry.service.requests import UNNAMED
@@ -39,6 +44,17 @@ class Trait(StrEnum):
 
 
 @dataclass
+class Change:
+    before: float
+    during: float
+    score: float
+
+    @property
+    def ratio(self) -> float:
+        return self.during / self.before if self.before else math.inf
+
+
+@dataclass
 class Difference:
     trait: Trait | Size
     change: Change  # from the rest to the span
@@ -50,38 +66,53 @@ class Difference:
 class Apart:
     differences: list[Difference]  # the surest first
     unknown: list[Grouping | Size]  # what the requests do not say
+    causes: list[Share]  # of its delay, the largest first
 
 
-def set_apart(traffic: Traffic, start_s: float, end_s: float) -> Apart | None:
+def set_apart(context: CheckContext, start_s: float, end_s: float) -> Apart | None:
     """None if the span, or the rest, has too few requests."""
+    traffic = context.traffic
     is_inside = (traffic.sent_s >= start_s) & (traffic.sent_s < end_s)
     inside, rest = np.flatnonzero(is_inside), np.flatnonzero(~is_inside)
     if min(len(inside), len(rest)) < FEWEST_COMPARED:
         return None
     found = [*_of_work(traffic, inside, rest, start_s, end_s)]
+    cases = (Case(context, lane, start_s, end_s, (), looks_far=True) for lane in context.lanes)
+    attributions = [Attribution(case, Measure.REPLY, None) for case in cases if len(case.rows) >= FEWEST_COMPARED]
+    for suspect in (suspect for one in attributions for suspect in one.suspects):
+        if isinstance(facts := suspect.facts, CacheLoss):
+            found.append(
+                Difference(Trait.CACHED, Change(facts.cached_share_before, facts.cached_share_during, suspect.score))
+            )
     for grouping in Grouping:
         found += _of_groups(traffic, grouping, inside, rest)
     least_score = threshold_for(len(Grouping) + len(Size))
     found = sorted((one for one in found if one.change.score >= least_score), key=lambda one: -one.change.score)
     unknown: list[Grouping | Size] = [grouping for grouping in Grouping if not traffic.names[grouping]]
     is_unsized = np.isnan(traffic.prompt_tokens).all() and np.isnan(traffic.request_bytes).all()
-    return Apart(found, unknown + [Size.PROMPT_TOKENS] * bool(is_unsized))
+    shares = (share for one in attributions if one.delay >= math.log(_OVER_THE_OTHERS) for share in one.shares)
+    causes = [one for one in shares if one.share >= REAL_SHARE and one.suspect.score >= least_score]
+    return Apart(found, unknown + [Size.PROMPT_TOKENS] * bool(is_unsized), sorted(causes, key=lambda one: -one.share))
 
 
 def _of_work(traffic: Traffic, inside: Indexes, rest: Indexes, start_s: float, end_s: float) -> Iterator[Difference]:
-    start_s, end_s = max(start_s, traffic.sent_s[0]), min(end_s, traffic.sent_s[-1])
-    contrast = Calm(traffic, [(start_s, end_s)]).contrast(start_s, end_s, far=True)
-    if len(contrast.before) >= FEWEST_COMPARED and _is_large(rate := contrast.rate(inside, max(end_s - start_s, 1))):
+    whole_s = max(traffic.sent_s[-1] - traffic.sent_s[0], 2)
+    length_s = float(np.clip(min(end_s, traffic.sent_s[-1]) - max(start_s, traffic.sent_s[0]), 1, whole_s - 1))
+    counts = np.bincount(((traffic.sent_s[rest] - traffic.sent_s[0]) // min(length_s, whole_s / 8)).astype(np.intp))
+    score = count_score(
+        len(rest), len(inside), length_s / whole_s, counts[counts > 0].var() / counts[counts > 0].mean()
+    )
+    rates = (len(rows) * traffic.stride / time_s for rows, time_s in ((rest, whole_s - length_s), (inside, length_s)))
+    if _is_large(rate := Change(next(rates), next(rates), score)):
         yield Difference(Trait.RATE, rate)
     for size in Size:
-        before, during = (known[~np.isnan(known)] for known in (contrast.sizes(size, rows) for rows in (rest, inside)))
+        sizes = np.where(traffic.is_ok, getattr(traffic, size), math.nan)
+        before, during = (known[~np.isnan(known)] for known in (sizes[rest], sizes[inside]))
         if min(len(before), len(during)) >= _FEWEST_IN_A_GROUP:
             logs = np.log1p(before), np.log1p(during)
             score = max(shift_score(sign * logs[0], sign * logs[1], _LEAST_LOG_DEVIATION) for sign in (1, -1))
             if _is_large(change := Change(float(before.mean()), float(during.mean()), score)):
                 yield Difference(size, change)
-    if len(contrast.before) >= FEWEST_COMPARED and (cached := contrast.cache(inside, max(end_s - start_s, 1))):
-        yield Difference(Trait.CACHED, cached)
     if (failed := _share_change(traffic.is_failed[rest], traffic.is_failed[inside])).during >= (
         failed.before + _LEAST_FAILED_RISE
     ):

@@ -8,7 +8,11 @@ class FindingCode(StrEnum):
     BUFFERING = "buffering"
     BYPASS = "bypass"
     CACHE_LOSS = "cache_loss"
+    COLD_START = "cold_start"
+    CONFIG_CHANGE = "config_change"
+    DRAFT_COLLAPSE = "draft_collapse"
     ERRORS = "errors"
+    FAILED_START = "failed_start"
     GENERATOR_LIMITED = "generator_limited"
     GPU_CONTENTION = "gpu_contention"
     GPU_THROTTLED = "gpu_throttled"
@@ -16,8 +20,10 @@ class FindingCode(StrEnum):
     IMBALANCE = "imbalance"
     KV_PRESSURE = "kv_pressure"
     LONG_PREFILL = "long_prefill"
+    LOST_CAPACITY = "lost_capacity"
     MEMORY_PRESSURE = "memory_pressure"
     MIXED_COUNTERS = "mixed_counters"
+    NETWORK_DELAY = "network_delay"
     NOISY_CLIENT = "noisy_client"
     OUTAGE = "outage"
     PAST_KNEE = "past_knee"
@@ -44,8 +50,8 @@ class HarmKind(StrEnum):
 
 class Confidence(StrEnum):
     CERTAIN = "certain"  # the cause itself is in the data
-    LIKELY = "likely"  # it changed with the harm, and its rivals did not
-    POSSIBLE = "possible"  # it fits, but a rival could not be checked
+    LIKELY = "likely"  # it explains much of the delay, and far more than any rival
+    POSSIBLE = "possible"  # it fits, but a rival explains nearly as much, or could not be checked
 
 
 class Need(Enum):
@@ -54,9 +60,12 @@ class Need(Enum):
     ACCESS_LOG_FOR_OTHERS = auto()
     CACHED_TOKENS = auto()
     CHECKED_REPLIES = auto()
+    CLEARER_SPAN = auto()
     CLIENTS = auto()
     CLOSER_REQUESTS = auto()
     COUNTERS_AND_BACKENDS = auto()
+    DRAFT_COUNTS = auto()
+    FIRST_TOKENS = auto()
     FPGA_LOG = auto()
     GPU_CLOCKS = auto()
     GPU_PROCESSES = auto()
@@ -75,6 +84,8 @@ class Need(Enum):
     REQUESTS_BESIDES_HEALTH = auto()
     REQUESTS_OR_FPGA_LOG = auto()
     ROTATION_LOG = auto()
+    SERVERS_FACTS = auto()
+    SERVERS_LOG = auto()
     SIZES = auto()
     STREAMS = auto()
     TIMED_REQUESTS = auto()
@@ -87,6 +98,8 @@ class Ground(Enum):
     CLOCKS_HELD = auto()
     COUNTERS_KEPT = auto()
     COUNTS_AGREE = auto()
+    DRAFTS_ACCEPTED = auto()
+    FACTS_KEPT = auto()
     FAILURES_SCATTERED = auto()
     GAUGES_CLEAR = auto()
     GENERATOR_KEPT_UP = auto()
@@ -94,6 +107,7 @@ class Ground(Enum):
     KV_HAD_ROOM = auto()
     LOAD_EVEN = auto()
     MEMORY_HAD_ROOM = auto()
+    NO_FAILED_START = auto()
     NO_FLAWS = auto()
     NO_LONG_PROMPT = auto()
     NO_LOOP = auto()
@@ -104,11 +118,13 @@ class Ground(Enum):
     NO_SILENT_REPLICA = auto()
     NO_SLOW_SPAN = auto()
     NO_SWITCH = auto()
+    NO_WAIT_AFTER_IDLE = auto()
     ONE_PROCESS_EACH = auto()
     OUTSIDE_THE_SPAN = auto()
     OTHER_CAUSE = auto()
     REFUSALS_ENDED = auto()
     SERVICE_WENT_ON = auto()
+    SMALL_SHARE = auto()
     STREAMS_SPREAD = auto()
     THROUGHPUT_HELD = auto()
     WAITS_STAYED_SHORT = auto()

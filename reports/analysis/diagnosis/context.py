@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.expectation import Expectation, Measure, learn
+from reports.analysis.diagnosis.lanes import FEWEST_TO_LEARN, LaneModel, grouped, is_timed
 from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.diagnosis.traffic import Traffic, read_traffic
 from reports.analysis.report import Report
@@ -26,6 +26,9 @@ from telemetry.service.spells import WHOLE, Lane, Limits, Spell, State
 from telemetry.service.timeline import Timeline, timeline_of
 from telemetry.sql import FAILED, SERVER_FAILED, is_one_of
 from telemetry.store.db import Db
+
+PROGRAMS = VLLM, LLAMA_CPP, SGLANG = "vllm", "llama.cpp", "sglang"
+_CLOSE_UP_CALM, _CLOSE_UP_HARMED = 3000, 1500  # requests
 
 
 class Served(Struct):
@@ -46,6 +49,7 @@ class CheckContext:
     is_closed_load: bool  # our own users, who send less when the server is slow
     limits: Thresholds
     is_live: bool = False
+    earlier: Scope | None = None  # requests from before `scope`, which show how fast its servers can be
 
     @property
     def figures(self) -> Figures:
@@ -55,6 +59,18 @@ class CheckContext:
     def sender(self) -> str:
         """SQL for the name that a request's client has in `traffic`."""
         return sender_sql(self.db, self.scope)
+
+    @functools.cached_property
+    def program(self) -> str | None:
+        """The model server, by what it said of itself or by its log. None unless there is just one."""
+        said = self.db.value(
+            f"""SELECT lower(string_agg(said, ' ')) FROM (
+                SELECT coalesce(server->>'program', if((server->>'slots') NOT NULL, '{LLAMA_CPP}', NULL)) AS said
+                FROM runs WHERE {self.scope.runs}
+                UNION SELECT format FROM imports WHERE {self.scope.runs})"""
+        )
+        named = [program for program in PROGRAMS if program.replace(".", "") in (said or "").replace(".", "")]
+        return named[0] if len(named) == 1 else None
 
     @functools.cached_property
     def timeline(self) -> Timeline:
@@ -68,7 +84,9 @@ class CheckContext:
 
     @functools.cached_property
     def traffic(self) -> Traffic:
-        traffic = read_traffic(self.db, self.scope, self.cells.sent.sum())
+        return self._with_holds(read_traffic(self.db, self.scope, self.cells.sent.sum()))
+
+    def _with_holds(self, traffic: Traffic) -> Traffic:
         for spell in self.timeline.spells:
             if spell.state is State.SILENT:
                 traffic.is_held[self.open_in(spell, traffic)] = True
@@ -102,8 +120,32 @@ class CheckContext:
         return read_traffic(self.db, self.scope, self.cells.failed.sum(), SERVER_FAILED)
 
     @functools.cached_property
-    def expectations(self) -> dict[Measure, Expectation]:
-        return learn(self.traffic)
+    def lanes(self) -> list[LaneModel]:
+        earlier = read_traffic(self.db, self.earlier, 0) if self.earlier else None
+        return self._lanes_of(self.traffic, earlier if self.traffic.stride == 1 else None)
+
+    def _lanes_of(self, traffic: Traffic, earlier: Traffic | None) -> list[LaneModel]:
+        lanes = []
+        for rows in grouped(traffic.service, np.flatnonzero(~traffic.is_refused)):
+            own, place = traffic.take(rows), int(traffic.service[rows[0]])
+            if earlier:
+                both = own.after(earlier)
+                is_alike = np.isin(both.workload, own.workload) & (both.service == place) & ~both.is_refused
+                own = both.take(np.flatnonzero(is_alike & (~both.is_earlier | (both.end_s < own.sent_s[0]))))
+            if (is_timed(own) & ~own.is_earlier).sum() >= FEWEST_TO_LEARN:
+                lanes.append(LaneModel(self.service_of(traffic, place), own, rows, self.is_fpga, self.is_closed_load))
+        return lanes
+
+    def close_up(self, lane: LaneModel, onset_s: float, from_s: float) -> LaneModel | None:
+        """A sample cannot be replayed. This has every request from just before the onset, and just after `from_s`."""
+        sent_s, stride = lane.traffic.sent_s, lane.traffic.stride
+        first, last = (
+            np.searchsorted(sent_s, [onset_s, from_s]) + np.array([-_CLOSE_UP_CALM, _CLOSE_UP_HARMED]) // stride
+        )
+        spans_s = (sent_s[max(first, 0)], onset_s), (from_s, sent_s[min(last, len(sent_s) - 1)])
+        windows = " OR ".join(f"({self.during(*span_s).where('requests')})" for span_s in spans_s)
+        traffic = self._with_holds(read_traffic(self.db, self.during(spans_s[0][0], spans_s[1][1]), 0, windows))
+        return next((own for own in self._lanes_of(traffic, None) if own.service == lane.service), None)
 
     @functools.cached_property
     def readings(self) -> Readings:
@@ -165,6 +207,13 @@ class CheckContext:
         """The FROM and WHERE of an evidence query."""
         near = self.during(math.floor(start_s - margin_s), math.ceil(end_s + margin_s))
         return f"FROM {table} WHERE {near.where(table)}"
+
+    def in_steps(self, columns: str, start_s: float, end_s: float) -> str:
+        """An evidence query: the aggregate `columns` of the requests, in steps through a span and around it."""
+        length_s, tables = end_s - start_s, ("requests", "other_requests")[: 1 + bool(self.traffic.is_other.any())]
+        rows = " UNION ALL ".join(self.where(table, start_s, end_s, length_s) for table in tables)
+        step = f"time_bucket(INTERVAL {max(1, math.ceil(length_s / 5))} SECONDS, sent_at)"
+        return f"SELECT {step} AS start, {columns} FROM ({rows}) GROUP BY ALL ORDER BY ALL"
 
     def served(self, start_s: float, end_s: float) -> Served:
         counts = f"count(*) FILTER (outcome = 'ok'), count(*) FILTER ({FAILED})"

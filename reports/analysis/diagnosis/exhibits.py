@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.expectation import Excess, Expectation
 from reports.analysis.diagnosis.incidents import Incident
+from reports.analysis.diagnosis.lanes import Excess
 from reports.analysis.diagnosis.traffic import Traffic
+from reports.analysis.diagnosis.usual import Calm, calm_rows, nearest
 from telemetry.figures.replicas import TIME_SPENT_SQL
 from telemetry.figures.series import Lines, Points
 from telemetry.scan import (
@@ -23,6 +24,7 @@ from telemetry.service.requests import UNNAMED
 from telemetry.sql import is_one_of
 
 _MOST_STEPS, _FEWEST_A_STEP = 120, 2
+_MOST_PIECES = 20  # of calm time
 _FEWEST_IN_A_TABLE = 3  # the one request that got through an outage says nothing of it
 
 
@@ -46,14 +48,28 @@ class Drawn(NamedTuple):
     step_s: int
 
 
-def before_and_during(traffic: Traffic, incident: Incident) -> tuple[Conditions, Conditions] | None:
+def _calm_around(context: CheckContext, incident: Incident) -> Calm:
+    traffic = context.traffic
+    calm = context.on(
+        incident.service, traffic, calm_rows(traffic, incident.suspect_s) if incident.harms else np.empty(0, np.intp)
+    )
+    return Calm.of(
+        traffic, nearest(calm, traffic.sent_in(incident.start_s, math.inf)[: incident.requests_affected or 1])
+    )
+
+
+def before_and_during(context: CheckContext, incident: Incident) -> tuple[Conditions, Conditions] | None:
     """On the incident's replica alone, if it had one. "Before" is the calm time nearest to it, on either side."""
-    if not (contrast := incident.contrast) or not len(contrast.before):
+    traffic, calm = context.traffic, _calm_around(context, incident)
+    if not calm.length_s:
         return None
     end_s = incident.slow.last_sent_s if incident.slow and len(incident.harms) == 1 else incident.end_s
     sides = [
-        (contrast.before, contrast.calm_s),
-        (traffic.sent_in(incident.start_s, end_s), max(end_s - incident.start_s, 1)),
+        (calm.rows, calm.length_s),
+        (
+            context.on(incident.service, traffic, traffic.sent_in(incident.start_s, end_s)),
+            max(end_s - incident.start_s, 1),
+        ),
     ]
     if incident.subject in traffic.replicas:
         sides = [(rows[traffic.replica[rows] == traffic.replicas.index(incident.subject)], s) for rows, s in sides]
@@ -64,7 +80,11 @@ def before_and_during(traffic: Traffic, incident: Incident) -> tuple[Conditions,
 def time_spent(context: CheckContext, incident: Incident) -> list[tuple[float | None, ...]]:
     """Before it and during it, a request's mean ms queued, in prefill and in decode, by the replicas' counters."""
     replicas = [incident.subject] if incident.subject in context.replicas else ["", *context.replicas]
-    sides = [incident.contrast.pieces if incident.contrast else [], [(incident.start_s, incident.end_s)]]
+    around_s = _calm_around(context, incident).spans_s
+    sides = [
+        [(start_s, end_s) for start_s, end_s in around_s if end_s > start_s][:_MOST_PIECES],
+        [(incident.start_s, incident.end_s)],
+    ]
     return [
         context.db.values(
             f"SELECT {TIME_SPENT_SQL} FROM {context.readings.during(spans)} WHERE {is_one_of('replica', replicas)}"
@@ -96,6 +116,7 @@ class Steps:
 
     def __init__(self, traffic: Traffic, start_s: float, end_s: float) -> None:
         self._traffic, self._first_s, self._rows = traffic, math.floor(start_s), traffic.sent_in(start_s, end_s)
+        self.span_s = start_s, end_s
         steps = min(_MOST_STEPS, max(1, len(self._rows) // (_FEWEST_A_STEP * max(1, len(traffic.replicas)))))
         self._step_s = max(1, math.ceil((end_s - start_s) / steps))
         edges = self._first_s + self._step_s * np.arange(1, (end_s - self._first_s) // self._step_s + 1)
@@ -105,12 +126,11 @@ class Steps:
         values = ((self._first_s + n * self._step_s, value(rows)) for n, rows in enumerate(self._parts))
         return [(at_s, None if math.isnan(found) else found) for at_s, found in values]
 
-    def against_expected(self, expectation: Expectation, excess: Excess) -> Drawn:
-        observed = self._line(lambda rows: median(expectation.observed_ms[excess.known(rows)]))
-        return Drawn(
-            {"observed": observed, "expected": self._line(lambda rows: median(expectation.expected_ms(excess, rows)))},
-            self._step_s,
-        )
+    def against_expected(self, excess: Excess) -> Drawn:
+        def line(times_s: Floats) -> Points:
+            return self._line(lambda rows: 1000 * median(times_s[excess.known(rows)]))
+
+        return Drawn({"observed": line(excess.seen_s), "expected": line(excess.seen_s - excess.added_s)}, self._step_s)
 
     def against_other_replicas(self, replica: str, times_ms: Floats, worst: bool) -> Drawn:
         traffic = self._traffic

@@ -1,6 +1,6 @@
 """What the steps of a diagnosis give back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,6 +17,11 @@ class Finding:
     subject: str | None = None
     facts: Struct  # its type decides the words, and its fields are the JSON's `evidence`
     query: str
+    spells_s: Sequence[tuple[float, float]] = ()  # if it came and went
+
+    @property
+    def spans_s(self) -> Sequence[tuple[float, float]]:
+        return self.spells_s or [(self.start_s, self.end_s)]
 
     @property
     def duration_s(self) -> float:

@@ -1,7 +1,7 @@
-"""Harms and findings, joined into incidents with one cause each.
+"""Harms and findings, joined into incidents.
 
-Harms that run into each other are one case, and the causes are asked about each case. Findings from the same time
-become its symptoms. What is left over hurt nobody that we saw, and is told as a risk.
+Harms that run into each other are one incident, and so are those with one cause. Findings from the same time become its
+symptoms. What is left over hurt nobody that we saw, and is told as a risk.
 """
 
 from collections.abc import Sequence
@@ -10,17 +10,16 @@ from typing import TypeVar
 
 import numpy as np
 
-from reports.analysis.diagnosis.causes import CAUSES, unexplained
-from reports.analysis.diagnosis.causes.case import Case, Explanation
-from reports.analysis.diagnosis.causes.events import subject_of
+from reports.analysis.diagnosis.attribution import Attribution
+from reports.analysis.diagnosis.blame import Blame, Blamer, merged, subject_of
+from reports.analysis.diagnosis.checks.backlog import queue_in
 from reports.analysis.diagnosis.checks.buffering import Lumps
+from reports.analysis.diagnosis.checks.kv_pressure import KvPressure
 from reports.analysis.diagnosis.checks.lesser_flaws import LesserFlaws
 from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.contrast import Calm, Contrast
 from reports.analysis.diagnosis.findings import Finding, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, widest_slow_harm
-from reports.analysis.diagnosis.queueing import queue_in
 from telemetry.service.spells import WHOLE, Lane, Sign, Spell
 from telemetry.spans import join_neighbours
 
@@ -30,10 +29,11 @@ _FEW_FAILED_SHARE, _BRIEF_SHARE = 0.1, 0.75
 _QUICK_PERCENT, _FELT_WAIT_MS = 5, 1000
 # These are settings or states, which neither follow from a harm nor lead to a symptom.
 _STANDING = (FindingCode.BAD_REPLIES, FindingCode.BUFFERING, FindingCode.MEMORY_PRESSURE, FindingCode.MIXED_COUNTERS)
-_EVENTS = (FindingCode.ROTATION, FindingCode.RESTART_LOOP, FindingCode.RESTART, FindingCode.BYPASS)
-_SLOWER = (FindingCode.GPU_CONTENTION, FindingCode.GPU_THROTTLED, FindingCode.SLOWDOWN)
+_DOWN = (FindingCode.ROTATION, FindingCode.FAILED_START, FindingCode.RESTART_LOOP, FindingCode.RESTART)
+_EVENTS = (*_DOWN, FindingCode.BYPASS)
+_SLOWER = (FindingCode.GPU_CONTENTION, FindingCode.GPU_THROTTLED, FindingCode.DRAFT_COLLAPSE, FindingCode.SLOWDOWN)
 # With any of these, output falls and requests pile up at once, which is no sign of a knee.
-_MIMIC_A_KNEE = (FindingCode.ERRORS, FindingCode.OUTAGE, FindingCode.STALL, *_SLOWER, *_EVENTS[:3])
+_MIMIC_A_KNEE = (FindingCode.ERRORS, FindingCode.OUTAGE, FindingCode.STALL, *_SLOWER, *_DOWN)
 
 
 @dataclass(kw_only=True)
@@ -41,21 +41,32 @@ class Incident:
     start_s: float
     end_s: float
     harm: HarmKind
-    cause: Finding
-    subject: str | None
-    confidence: Confidence
+    causes: list[Blame]  # the largest first
     requests_affected: int | None
     requests_failed: int = 0  # among them
     requests_held: int = 0  # and those that waited through an outage or a stall
     service: Lane = WHOLE
     harms: list[Harm]  # none for a risk
     symptoms: list[Finding]
-    contrast: Contrast | None = None
+    attribution: Attribution | None = None  # of its widest slow harm
+    suspect_s: Sequence[tuple[float, float]] = ()  # every harm's span, its own and the others'
+
+    @property
+    def cause(self) -> Finding:
+        return self.causes[0].finding
+
+    @property
+    def subject(self) -> str | None:
+        return self.causes[0].subject
+
+    @property
+    def confidence(self) -> Confidence:
+        return self.causes[0].confidence
 
     @property
     def findings(self) -> list[Finding]:
         return [
-            self.cause,
+            *(blame.finding for blame in self.causes),
             *sorted(self.symptoms, key=lambda finding: (finding.start_s, finding.code, finding.subject or "")),
         ]
 
@@ -71,35 +82,35 @@ class Incident:
         return widest_slow_harm(self.harms)
 
 
-def find_incidents(
-    context: CheckContext, calm: Calm, harms: Sequence[Harm], findings: Sequence[Finding]
-) -> list[Incident]:
-    incidents: dict[int, Incident] = {}  # by their cause's identity, since one restart loop may bring many harms
-    related = [finding for finding in findings if finding.code not in _STANDING]
-    for group in (part for whole in _in_groups(harms) for part in _by_service(whole)):
-        start_s, end_s = group[0].start_s, max(harm.end_s for harm in group)
-        near = [finding for finding in related if overlaps(start_s, end_s, [finding], SAME_INCIDENT_S)]
-        incident = _explained(Case(context, calm.among(context.rows_of(_service_of(group))), group, near))
-        if earlier := incidents.get(id(incident.cause)):
-            incident = _incident(
-                context,
-                earlier.harms + incident.harms,
-                Explanation(incident.cause, incident.confidence, incident.subject),
-                earlier.symptoms + incident.symptoms,
-                earlier.contrast,
-            )
-        incidents[id(incident.cause)] = incident
-    left = []
-    for finding in (finding for finding in related if id(finding) not in incidents):
-        owners = (
-            i for i in incidents.values() if overlaps(finding.start_s, finding.end_s, [i, i.cause], SAME_INCIDENT_S)
-        )
-        if (owner := next(owners, None)) is None:
+def find_incidents(blamer: Blamer, scattered: Sequence[Harm]) -> list[Incident]:
+    """Scattered failures lie all over the time, so nothing else belongs with them for being there too."""
+    context, related = blamer.context, [finding for finding in blamer.findings if finding.code not in _STANDING]
+    # By their cause's identity, since one restart loop may bring many harms.
+    cases: dict[int, tuple[list[Harm], list[Blame]]] = {}
+    for group in (part for whole in _in_groups(blamer.harms) for part in _by_service(whole)):
+        blames = blamer.blames(group)
+        harms, earlier = cases.setdefault(id(merged(blames)[0].finding), ([], []))
+        harms += group
+        earlier += blames
+    incidents, left = [_incident(blamer, *case) for case in cases.values()], []
+    told = {id(finding) for incident in incidents for finding in incident.findings}
+    for finding in (finding for finding in related if id(finding) not in told):
+        if (owner := next((one for one in incidents if _came_with(one, finding)), None)) is None:
             left.append(finding)
         elif _adds_to(owner, finding):
             owner.symptoms.append(finding)
-    risks = [*_in_groups(left), *([finding] for finding in findings if finding.code in _STANDING)]
-    return [*incidents.values(), *(_risk(context, group) for group in risks)]
+    incidents += [_incident(blamer, [harm], blamer.blames([harm])) for harm in scattered]
+    risks = [group for group in _in_groups(left) if any(one.code is not FindingCode.CONFIG_CHANGE for one in group)]
+    risks += ([finding] for finding in blamer.findings if finding.code in _STANDING)
+    return [*incidents, *(_risk(context, group) for group in risks)]
+
+
+def _came_with(incident: Incident, finding: Finding) -> bool:
+    spans_s = [*incident.cause.spans_s, *((harm.start_s, harm.end_s) for harm in incident.harms)]
+    return any(
+        start_s - SAME_INCIDENT_S <= finding.end_s and finding.start_s <= end_s + SAME_INCIDENT_S
+        for start_s, end_s in spans_s
+    )
 
 
 def _in_groups(spans: Sequence[_Spanning]) -> list[list[_Spanning]]:
@@ -122,50 +133,56 @@ def _by_service(group: list[Harm]) -> list[list[Harm]]:
     return [own for part in parts.values() for own in _in_groups(part)]
 
 
-def _explained(case: Case) -> Incident:
-    queue = queue_in(case) if case.first.kind is not HarmKind.OUTAGE or case.work else None
-    case.findings[:0] = [queue] if queue else []
-    explanation = next(filter(None, (cause.explain(case) for cause in CAUSES)), None) or unexplained.explain(
-        case, CAUSES
-    )
-    symptoms = [finding for finding in (*(harm.finding for harm in case.harms), queue) if finding]
-    return _incident(case.context, case.harms, explanation, symptoms, case.contrast)
-
-
-def _incident(
-    context: CheckContext,
-    harms: list[Harm],
-    explanation: Explanation,
-    symptoms: list[Finding],
-    contrast: Contrast | None,
-) -> Incident:
-    spells = [harm.spell for harm in harms if harm.spell]
-    failed, held = sum(spell.failed for spell in spells), sum(spell.held for spell in spells)
-    slow = {row for harm in harms if harm.kind is HarmKind.SLOW for row in harm.delayed.tolist()}
-    affected = failed + held + len(slow) * context.traffic.stride or sum(_counted(spell) for spell in spells)
-    kinds = {harm.kind for harm in harms}
-    if explanation.finding.code is FindingCode.STALL:
+def _incident(blamer: Blamer, harms: list[Harm], blames: list[Blame]) -> Incident:
+    context, (lead, *rest) = blamer.context, merged(blames)
+    causes = [lead, *(blame for blame in rest if blame.share >= _FEW_FAILED_SHARE or _has_its_own_harm(blame, lead))]
+    failed, held, affected = counts_of(context, harms)
+    kinds, code = {harm.kind for harm in harms}, lead.finding.code
+    if code in (FindingCode.COLD_START, FindingCode.LONG_PREFILL) and not failed:
+        kinds = {HarmKind.SLOW}  # the server was at work
+    elif code is FindingCode.STALL:
         kinds = kinds - {HarmKind.ERRORS} | {HarmKind.STALL}
     elif (
-        explanation.finding.code not in (FindingCode.ERRORS, FindingCode.BAD_REPLIES)
+        code not in (FindingCode.ERRORS, FindingCode.BAD_REPLIES)
         and HarmKind.SLOW in kinds
         and failed < _FEW_FAILED_SHARE * affected
     ):
         kinds -= {HarmKind.ERRORS}
+    widest = widest_slow_harm(harms)
+    attribution = blamer.attributions.get(widest) if widest else None
+    symptoms = [*(harm.finding for harm in harms), *(symptom for blame in causes for symptom in blame.symptoms)]
+    if attribution and code is not FindingCode.SATURATION:
+        symptoms.append(queue_in(attribution))
+    unique = {id(one): one for one in symptoms if one and all(one is not blame.finding for blame in causes)}
     return Incident(
         start_s=min(harm.start_s for harm in harms),
         end_s=max(harm.end_s for harm in harms),
         harm=min(kinds, key=list(HarmKind).index),
-        cause=explanation.finding,
-        subject=explanation.subject,
-        confidence=explanation.confidence,
+        causes=causes,
         requests_affected=affected or (0 if len(context.traffic) else None),
         requests_failed=failed,
         requests_held=held,
         service=_service_of(harms),
         harms=harms,
-        symptoms=[finding for finding in symptoms if finding is not explanation.finding],
-        contrast=contrast,
+        symptoms=list(unique.values()),
+        attribution=attribution,
+        suspect_s=blamer.suspect_s,
+    )
+
+
+def counts_of(context: CheckContext, harms: Sequence[Harm]) -> tuple[int, int, int]:
+    """The requests that failed, those that were held, and all that were affected."""
+    spells = [harm.spell for harm in harms if harm.spell]
+    failed = sum(harm.spell.failed if harm.spell else len(harm.failed) * context.failures.stride for harm in harms)
+    held = sum(spell.held for spell in spells)
+    slow = {row for harm in harms if harm.kind is HarmKind.SLOW for row in harm.delayed.tolist()}
+    slow -= {row for harm in harms if harm.spell for row in harm.delayed.tolist()}
+    return failed, held, failed + held + len(slow) * context.traffic.stride or sum(map(_counted, spells))
+
+
+def _has_its_own_harm(blame: Blame, lead: Blame) -> bool:
+    return blame.finding.code not in (FindingCode.UNEXPLAINED, FindingCode.SATURATION) and set(blame.harms).isdisjoint(
+        lead.harms
     )
 
 
@@ -191,21 +208,23 @@ def _adds_to(incident: Incident, finding: Finding) -> bool:
 def _risk(context: CheckContext, group: list[Finding]) -> Incident:
     """An event is the cause of what came with it. Otherwise a low clock or a queue is, or else whatever came first."""
     order = (*_EVENTS, FindingCode.GPU_THROTTLED, FindingCode.SATURATION)
-    cause = min(group, key=lambda finding: (*order, finding.code).index(finding.code))
+    risks = [finding for finding in group if finding.code is not FindingCode.CONFIG_CHANGE]
+    cause = min(risks, key=lambda finding: (*order, finding.code).index(finding.code))
     has_queued = cause.code is FindingCode.SATURATION
     affected = _queued(context, cause) if has_queued else 0 if len(context.traffic) else None
     is_felt = cause.code is FindingCode.BUFFERING or (has_queued and affected != 0)
-    if isinstance(cause.facts, Lumps):
+    harm = HarmKind.SLOW if is_felt else HarmKind.RISK
+    if isinstance(cause.facts, KvPressure) and cause.facts.failed:
+        harm, affected = HarmKind.ERRORS, cause.facts.failed
+    elif isinstance(cause.facts, Lumps):
         affected = cause.facts.lumps
     elif isinstance(cause.facts, LesserFlaws):
         affected = cause.facts.flawed
     return Incident(
         start_s=cause.start_s,
         end_s=cause.end_s,
-        harm=HarmKind.SLOW if is_felt else HarmKind.RISK,
-        cause=cause,
-        subject=subject_of(context, cause),
-        confidence=Confidence.CERTAIN,
+        harm=harm,
+        causes=[Blame(cause, subject_of(context, cause), Confidence.CERTAIN, affected or 0, [], share=1)],
         requests_affected=affected,
         harms=[],
         symptoms=[finding for finding in group if finding is not cause],

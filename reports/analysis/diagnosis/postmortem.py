@@ -11,25 +11,28 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import numpy as np
-
 from reports.analysis.capacity.ceiling import headroom
 from reports.analysis.capacity.results import Ceiling, Headroom
 from reports.analysis.capacity.stored import latest_ceiling
+from reports.analysis.diagnosis.attribution import REAL_SHARE
+from reports.analysis.diagnosis.blame import Blamer
 from reports.analysis.diagnosis.causes import CAUSES
+from reports.analysis.diagnosis.causes.case import FEWEST_REQUESTS
 from reports.analysis.diagnosis.checks import CHECKS
 from reports.analysis.diagnosis.codes import Doubt, FindingCode, Ground, HarmKind, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.contrast import Calm
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, Spanning, overlaps
 from reports.analysis.diagnosis.harms.bad_replies import without_bad_replies
-from reports.analysis.diagnosis.harms.harm import Harm
-from reports.analysis.diagnosis.harms.long_prefill import long_prefills
+from reports.analysis.diagnosis.harms.cold_start import cold_starts, without_cold_start
+from reports.analysis.diagnosis.harms.errors import scattered_failures
+from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
+from reports.analysis.diagnosis.harms.long_prefill import long_prefills, without_long_prefill
 from reports.analysis.diagnosis.harms.slow import find_slow
-from reports.analysis.diagnosis.harms.slow_spans import FEWEST_SLOW, SlowSpan, could_find_slow
+from reports.analysis.diagnosis.harms.slow_spans import SlowSpan, could_find_slow
 from reports.analysis.diagnosis.harms.unserved import harms_of_the_timeline, without_outage, without_stall
 from reports.analysis.diagnosis.impact import Impact, impact_of
 from reports.analysis.diagnosis.incidents import Incident, find_incidents, severity
+from reports.analysis.diagnosis.remedies import Trial, trials
 from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.report import Report, run_report
 from telemetry.errors import BadInput, CannotMeasure
@@ -46,9 +49,16 @@ T = TypeVar("T")
 _QUIET_FAILED_SHARE = 0.01
 _QUIET_FLAWED_SHARE = 0.001  # as many as may be flagged in error
 _MOST_ERROR_CHARS = 250
-_NOT_ON_AN_FPGA = (FindingCode.CACHE_LOSS, FindingCode.GPU_CONTENTION)
+_NOT_ON_AN_FPGA = (
+    FindingCode.CACHE_LOSS,
+    FindingCode.GPU_CONTENTION,
+    FindingCode.LOST_CAPACITY,
+    FindingCode.NETWORK_DELAY,
+)
 _OF_THE_TIMELINE = (FindingCode.OUTAGE, FindingCode.ERRORS, FindingCode.STALL, FindingCode.BAD_REPLIES)
-_SLOW_CAUSES = tuple(cause.code for cause in CAUSES if cause.needs)
+_SLOW_CAUSES = (*dict.fromkeys(code for cause in CAUSES for code in cause.codes), FindingCode.GPU_CONTENTION)
+_MOST_TRIED = 12
+_EARLIER_REQUESTS, _EARLIER_DAYS = 1500, 7
 
 
 @dataclass
@@ -84,6 +94,11 @@ class Diagnosis:
     def searched_span_s(self) -> tuple[float, float]:
         return extent(self.context.db, self.context.scope) or self.span_s
 
+    @functools.cached_property
+    def trials(self) -> dict[int, list[Trial]]:
+        """By the identity of each incident's cause. Each takes several replays, so only the worst have them."""
+        return {id(incident.cause): trials(self.context, incident) for incident in self.incidents[:_MOST_TRIED]}
+
     def series(self, start_s: float, end_s: float) -> Series:
         """For a chart of that span. A rate needs the reading before the span's first."""
         margin_s = 2 * self.context.step_s
@@ -91,9 +106,17 @@ class Diagnosis:
 
 
 def diagnose(
-    db: Db, runs: Sequence[Run], scope: Scope, limits: Thresholds | None = None, is_live: bool = False
+    db: Db,
+    runs: Sequence[Run],
+    scope: Scope,
+    limits: Thresholds | None = None,
+    is_live: bool = False,
+    earlier: Scope | None = None,
 ) -> Diagnosis:
-    """A live search is one of many in a day. It goes without the report's peaks, which are costly."""
+    """A live search is one of many in a day. It goes without the report's peaks, which are costly.
+
+    `earlier` has requests that show how fast the target can be. By default they are its latest before the search.
+    """
     if runs[0].is_predicted:
         raise BadInput(
             f"{runs[0].title} is a prediction, so nothing happened in it. 'tidegauge report' has its figures."
@@ -108,7 +131,8 @@ def diagnose(
     is_closed_load = any(run.known_settings.load_model in (LoadModel.USERS, LoadModel.LOCUST) for run in runs)
     with ThreadPoolExecutor(1) as helper:  # much of the search runs on one core
         report = helper.submit(db.beside, run_report, runs[0], scope, (), not is_live, not is_live)
-        context = CheckContext(db, searched, report, is_fpga, is_closed_load, limits or Thresholds(), is_live)
+        earlier = earlier or earlier_scope(db, runs[0], searched.since_s or (extent(db, searched) or span_s)[0])
+        context = CheckContext(db, searched, report, is_fpga, is_closed_load, limits or Thresholds(), is_live, earlier)
         search = _Search(context)
         everywhere = search.incidents()
     since_s, until_s = scope.since_s or -math.inf, scope.until_s or math.inf
@@ -138,6 +162,19 @@ def diagnose(
     )
 
 
+def earlier_scope(db: Db, run: Run, before_s: float) -> Scope | None:
+    """The latest requests of the same kind of run, at the same target."""
+    alike = db.tuples(
+        """SELECT run_id FROM runs WHERE (target = $1 OR run_id = $2) AND source = $3
+            AND scenario IS NOT DISTINCT FROM $4""",
+        run.target, run.run_id, run.source, run.scenario,
+    )  # fmt: skip
+    scope = Scope(tuple(run_id for (run_id,) in alike)).within(before_s - _EARLIER_DAYS * DAY_S, before_s - 0.001)
+    latest = f"SELECT sent_at FROM {scope.requests} ORDER BY sent_at DESC LIMIT {_EARLIER_REQUESTS}"
+    since_s = alike and db.value(f"SELECT epoch(min(sent_at)) FROM ({latest})")
+    return scope.within(since_s, None) if since_s else None
+
+
 def _headroom(db: Db, scope: Scope, ceiling: Ceiling, report: Report) -> Headroom:
     is_mixed = len(report.figures.by_model) > 1 and (own := loaded_like(db, scope, ceiling.run)) != scope
     return headroom(ceiling, (summarize(db, own, by_kind=False) if is_mixed else report.figures).peaks)
@@ -164,22 +201,31 @@ class _Search:
         try:
             return step()
         except Exception as error:
-            why = f"{type(error).__name__}: {error}"[:_MOST_ERROR_CHARS]
-            self.results += [NotChecked(code, Need.MENDED_CHECK, error=why) for code in codes]
+            self._crashed(codes, error)
             return None
+
+    def _crashed(self, codes: Sequence[FindingCode], error: Exception) -> None:
+        why = f"{type(error).__name__}: {error}"[:_MOST_ERROR_CHARS]
+        self.results += [NotChecked(code, Need.MENDED_CHECK, error=why) for code in codes]
 
     def incidents(self) -> list[Incident]:
         context = self.context
         harms = self._guarded(_OF_THE_TIMELINE, lambda: list(harms_of_the_timeline(context))) or []
+        for code, find in ((FindingCode.LONG_PREFILL, long_prefills), (FindingCode.COLD_START, cold_starts)):
+            harms += self._guarded([code], functools.partial(_listed, find, context)) or []
         if slow := self._guarded(_SLOW_CAUSES, lambda: find_slow(context, harms)):
             harms += slow.harms
             self.one_client, self.unproven = slow.one_client, slow.unproven
+        scattered = self._guarded([FindingCode.ERRORS], lambda: list(scattered_failures(context, harms))) or []
+        within = [one for one in scattered if any(_is_mostly_in(one, harm) for harm in harms)]
+        harms, scattered = harms + within, [one for one in scattered if one not in within]
         self.results += self._guarded([], lambda: list(self._without_findings(harms))) or []
         for check in CHECKS:
             self.results += self._guarded(check.codes, functools.partial(_listed, check.run, context)) or []
         findings = [r for r in self.results if isinstance(r, Finding) and r.code is not FindingCode.GENERATOR_LIMITED]
-        found = find_incidents(context, slow.calm if slow else Calm(context.traffic, []), harms, findings)
-        found += self._guarded([FindingCode.LONG_PREFILL], lambda: list(long_prefills(context, found))) or []
+        blamer = Blamer(context, harms, findings, functools.partial(self._crashed, _SLOW_CAUSES))
+        found = find_incidents(blamer, scattered)
+        self.results += self._guarded(_SLOW_CAUSES, lambda: list(self._without_slow_causes(blamer))) or []
         return sorted(found, key=severity)
 
     def _without_findings(self, harms: Sequence[Harm]) -> Iterator[RuledOut | NotChecked]:
@@ -196,20 +242,25 @@ class _Search:
             yield from [RuledOut(FindingCode.OUTAGE, Ground.OTHER_CAUSE)] if harm.kind is HarmKind.OUTAGE else ()
         if not context.is_fpga:
             yield without_stall(context)
-            is_sized = (
-                np.isfinite(context.traffic.prompt_tokens).any() or np.isfinite(context.traffic.request_bytes).any()
-            )
-            yield (
-                RuledOut(FindingCode.LONG_PREFILL, Ground.NO_LONG_PROMPT)
-                if is_sized
-                else NotChecked(FindingCode.LONG_PREFILL, Need.SIZES)
-            )
-        ground = Ground.OTHER_CAUSE if any(harm.kind is HarmKind.SLOW for harm in harms) else Ground.NO_SLOW_SPAN
-        can_judge = ground is Ground.OTHER_CAUSE or could_find_slow(context)
-        for cause in CAUSES:
-            if cause.needs and not (context.is_fpga and cause.code in _NOT_ON_AN_FPGA):
-                need = cause.needs(context) if can_judge else Need.TIMED_REQUESTS
-                yield NotChecked(cause.code, need) if need else RuledOut(cause.code, ground)
+            yield without_long_prefill(context, harms)
+            yield without_cold_start(context, harms)
+
+    def _without_slow_causes(self, blamer: Blamer) -> Iterator[RuledOut | NotChecked]:
+        """A cause is ruled out if nothing was slow, or if it was measured wherever something was, and was small."""
+        context, slow = self.context, [harm for harm in blamer.harms if isinstance(harm, SlowHarm)]
+        needs = {code: cause.needs(context) for cause in CAUSES for code in cause.codes}
+        needs[FindingCode.GPU_CONTENTION] = None if context.has("gpu_processes") else Need.GPU_PROCESSES
+        is_unclear = bool(blamer.unsure or self.unproven or self.one_client)
+        for code, need in needs.items():
+            share = max((one.largest_shares.get(code, 0) for one in blamer.attributions.values()), default=0)
+            if context.is_fpga and code in _NOT_ON_AN_FPGA:
+                continue
+            if not (slow or could_find_slow(context)):
+                yield NotChecked(code, Need.TIMED_REQUESTS)
+            elif need or is_unclear or share >= REAL_SHARE:
+                yield NotChecked(code, need or Need.CLEARER_SPAN)
+            else:
+                yield RuledOut(code, Ground.SMALL_SHARE, (share,)) if slow else RuledOut(code, Ground.NO_SLOW_SPAN)
 
     def doubts(self, asked: Scope, span_s: tuple[float, float], incidents: Sequence[Incident]) -> list[Doubt]:
         context, totals, generator = self.context, self.context.figures.totals, self.context.figures.generator
@@ -226,7 +277,7 @@ class _Search:
             Doubt.TOO_FEW_REQUESTS: totals.requests
             and not has_crashed
             and (is_timed or not totals.ok)
-            and (totals.latency_ms.count < FEWEST_SLOW or not could_find_slow(context)),
+            and (totals.latency_ms.count < FEWEST_REQUESTS or not could_find_slow(context)),
             Doubt.ONE_CLIENT_SLOW: overlaps(*span_s, self.one_client),
             Doubt.SLOW_SPELLS: overlaps(*span_s, self.unproven),
             Doubt.SCATTERED_FAILURES: totals.failed - explained > _QUIET_FAILED_SHARE * totals.requests,
@@ -252,7 +303,11 @@ class _Search:
         return [doubt for doubt, is_found in found.items() if is_found]
 
 
-def _listed(check: Callable[[CheckContext], Iterable[CheckResult]], context: CheckContext) -> list[CheckResult]:
+def _is_mostly_in(part: Harm, whole: Harm) -> bool:
+    return 2 * (min(part.end_s, whole.end_s) - max(part.start_s, whole.start_s)) >= part.end_s - part.start_s
+
+
+def _listed(check: Callable[[CheckContext], Iterable[T]], context: CheckContext) -> list[T]:
     return list(check(context))
 
 

@@ -1,36 +1,39 @@
 """The requests under diagnosis, as arrays in the order that they were sent. What is unknown is NaN."""
 
-import copy
 import dataclasses
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from telemetry.figures.clients import sender_sql
 from telemetry.figures.replicas import as_scraped
 from telemetry.figures.scope import Scope
+from telemetry.live.recent import EARLIER
 from telemetry.records import NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE
 from telemetry.scan import Floats, Indexes, Mask
 from telemetry.service.requests import UNNAMED
 from telemetry.sql import OTHER_WORK, REPLICA, SERVER_FAILED, SERVICE, STALLED, UNANSWERED, is_one_of
 from telemetry.store.db import Db
-
-Intervals = tuple[Floats, Floats]  # each request's start and end
+from telemetry.wire.pace import LUMP_TPOT_MS
 
 MOST_ROWS = 200_000  # beyond this, an even sample stands for them all
 UNANSWERED_KIND = "unanswered"  # in place of the outcome `cancelled`
-_WHOLE_REPLY_SHARE = 0.95  # a first token this late in a reply came with the rest of it
 
 _FIRST_MS = "coalesce(ttft_ms, header_ms)"
+# A first token that is followed so closely by the end came with the rest of its reply.
+_LUMP_MS = f"least(0.05 * latency_ms, greatest(5, {LUMP_TPOT_MS} * output_tokens))"
 _NUMBERS = {
     "sent_s": "epoch(sent_at)",
     "latency_ms": "latency_ms",
-    "first_ms": f"if({_FIRST_MS} < {_WHOLE_REPLY_SHARE} * latency_ms OR output_tokens = 1, {_FIRST_MS}, NULL)",
+    "first_ms": f"if(latency_ms - {_FIRST_MS} > {_LUMP_MS} OR output_tokens = 1, {_FIRST_MS}, NULL)",
     "ttft_ms": "ttft_ms",
     "tpot_ms": "tpot_ms",
     "infer_ms": "infer_ms",
+    "queue_ms": "queue_ms",
+    "prefill_ms": "prefill_ms",
     "max_gap_ms": "max_gap_ms",
     "doubt_ms": "doubt_ms",
     "prompt_tokens": "coalesce(prompt_tokens, asked_prompt_tokens)",
@@ -48,6 +51,9 @@ _FLAGS = {
     "is_unreached": f"http_status = 502 OR {is_one_of('error', (NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE))}",
     "is_superseded": "outcome = 'superseded'",
     "is_other": "is_other",
+    "is_refused": "outcome IN ('http_error', 'connect_error') AND http_status IS DISTINCT FROM 504",
+    "is_held": "false",
+    "is_earlier": "false",
 }
 _LABELS = {
     "kind": "kind",
@@ -66,6 +72,8 @@ class Traffic:
     ttft_ms: Floats
     tpot_ms: Floats
     infer_ms: Floats
+    queue_ms: Floats
+    prefill_ms: Floats
     max_gap_ms: Floats
     doubt_ms: Floats
     prompt_tokens: Floats
@@ -81,23 +89,24 @@ class Traffic:
     is_unreached: Mask  # a proxy could get no reply from a replica
     is_superseded: Mask
     is_other: Mask  # another client's, from a log that was added to a run of ours
+    is_refused: Mask  # so it gave the server no work
+    is_held: Mask  # it waited through a silence, so its time says nothing of speed
+    is_earlier: Mask  # it is from before the time that is searched, and shows only what is usual
     # Each of these holds places in `names`.
     replica: Indexes
     client: Indexes
     kind: Indexes
     flaw: Indexes
     service: Indexes
+    request: Indexes  # its id, if those were asked for
     outcome: Indexes
     workload: Indexes  # requests of one workload can be expected to cost alike
     names: dict[str, list[str]]
     stride: int  # how many requests each row stands for
-    end_s: Floats = dataclasses.field(init=False)
-    is_among: Mask | None = None  # if set, `sent_in` gives only these
-    is_held: Mask = dataclasses.field(init=False)  # it waited through a silence, so its time says nothing of speed
 
-    def __post_init__(self) -> None:
-        self.end_s = self.sent_s + np.nan_to_num(self.latency_ms) / 1000
-        self.is_held = np.zeros(len(self), bool)
+    @functools.cached_property
+    def end_s(self) -> Floats:
+        return self.sent_s + np.nan_to_num(self.latency_ms) / 1000
 
     def __len__(self) -> int:
         return len(self.sent_s)
@@ -120,30 +129,31 @@ class Traffic:
 
     def sent_in(self, start_s: float, end_s: float) -> Indexes:
         """Both ends count."""
-        rows = np.arange(np.searchsorted(self.sent_s, start_s), np.searchsorted(self.sent_s, end_s, "right"))
-        return rows if self.is_among is None else rows[self.is_among[rows]]
+        return np.arange(np.searchsorted(self.sent_s, start_s), np.searchsorted(self.sent_s, end_s, "right"))
 
-    def among(self, rows: Indexes) -> "Traffic":
-        """One model's, with every row still in its place."""
-        view = copy.copy(self)
-        view.is_among = np.zeros(len(self), bool)
-        view.is_among[rows] = True
-        return view
+    def open_in(self, start_s: float, end_s: float) -> Indexes:
+        rows = self.sent_in(start_s - self.longest_s, end_s)
+        return np.compress(self.end_s[rows] >= start_s, rows)
 
-    def sharing(self, own: Intervals, others: Intervals) -> Floats:
-        """How many requests on its replica were within `others`, on average over each request's `own` interval."""
-        sharing, (own_from_s, own_to_s), (from_s, to_s) = np.full(len(self), math.nan), own, others
-        is_counted, is_asked = (to_s > from_s) & ~self.is_failed, (own_to_s > own_from_s) & ~self.is_failed
-        for replica in np.unique(self.replica[is_counted]):
-            counted, asked = (mask & (self.replica == replica) for mask in (is_counted, is_asked))
-            moments = np.concatenate((from_s[counted], to_s[counted]))
-            order = np.argsort(moments, kind="stable")
-            level, moments = np.cumsum(np.where(order < counted.sum(), 1, -1)), moments[order]
-            area = np.concatenate(([0], np.cumsum(level[:-1] * np.diff(moments))))
-            shared_s = np.interp(own_to_s[asked], moments, area) - np.interp(own_from_s[asked], moments, area)
-            itself_s = np.fmax(0, np.minimum(own_to_s, to_s) - np.maximum(own_from_s, from_s))[asked]
-            sharing[asked] = np.maximum(0, shared_s - itself_s) / (own_to_s - own_from_s)[asked] * self.stride
-        return sharing
+    def take(self, rows: Indexes) -> "Traffic":
+        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in self._columns})
+
+    def after(self, earlier: "Traffic") -> "Traffic":
+        """With those rows before its own. Its labels keep their places."""
+        columns, names = {name: getattr(earlier, name) for name in self._columns}, {}
+        columns["is_earlier"] = np.ones(len(earlier), bool)
+        for label, own in self.names.items():
+            places = {name: place for place, name in enumerate(dict.fromkeys([*own, *earlier.names[label]]))}
+            columns[label] = np.array([*map(places.get, earlier.names[label]), UNNAMED])[columns[label]]
+            names[label] = list(places)
+        joined: dict[str, Any] = {
+            name: np.concatenate((values, getattr(self, name))) for name, values in columns.items()
+        }
+        return dataclasses.replace(self, names=names, **joined)
+
+    @property
+    def _columns(self) -> list[str]:
+        return [*_NUMBERS, *_FLAGS, *self.names]
 
 
 def _all_requests(scope: Scope) -> str:
@@ -164,14 +174,18 @@ def _labelled(db: Db, table: str, column: str) -> tuple[list[str], Indexes]:
     return [name for (name,) in db.tuples(f"SELECT name FROM {names} ORDER BY place")], places["place"]
 
 
-def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true") -> Traffic:
+def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true", with_ids: bool = False) -> Traffic:
     """The `count` requests that meet `condition`."""
     stride = max(1, math.ceil(count / MOST_ROWS))
     columns = [f"coalesce(({sql})::DOUBLE, 'nan') AS _{name}" for name, sql in _NUMBERS.items()]
     columns += [f"coalesce({sql}, false) AS _{name}" for name, sql in _FLAGS.items()]
     labels = {"replica": as_scraped(db, scope, REPLICA), "client": sender_sql(db, scope)} | _LABELS
+    labels |= {"request": "request_id", "client": f"coalesce({labels['client']}, client)"} if with_ids else {}
     columns += [f"{sql} AS _{name}" for name, sql in labels.items()]
-    workloads = "SELECT run_id, concat_ws(' ', source, scenario, coalesce(target, name, run_id)) AS workload FROM runs"
+    workload = "concat_ws(' ', source, scenario, coalesce(target, name, run_id))"
+    workloads = (
+        f"SELECT run_id, {workload} AS workload FROM runs UNION ALL SELECT '{EARLIER}', min({workload}) FROM runs"
+    )
     db.execute(
         f"""CREATE OR REPLACE TEMP TABLE _traffic AS SELECT {", ".join(columns)}
             FROM (FROM {_all_requests(scope)} WHERE {condition} AND hash(sent_at, latency_ms) % {stride} = 0)
@@ -182,4 +196,6 @@ def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true") ->
     for label in labels:
         names[label], arrays[label] = _labelled(db, "_traffic", f"_{label}")
     db.execute("DROP TABLE _traffic")
+    arrays.setdefault("request", np.full(len(arrays["sent_s"]), UNNAMED))
+    names.setdefault("request", [])
     return Traffic(names=names, stride=stride, **arrays)

@@ -18,9 +18,12 @@ _NEEDS = {
     ),
     Need.CACHED_TOKENS: f"replies that count their cached tokens (a run, or 'tidegauge record'), or {_SCRAPE}",
     Need.CHECKED_REPLIES: "replies whose text was seen (a run, 'tidegauge record', or --canary)",
+    Need.CLEARER_SPAN: "more requests, or more of each one's figures: something was slow, and this may have had a part",
     Need.CLIENTS: "requests from more than one known client",
     Need.CLOSER_REQUESTS: "the proxy's error log, and requests under 35 s apart while the 502s last",
     Need.COUNTERS_AND_BACKENDS: f"both {_SCRAPE} with a request counter, and {_NAMING_LOG}",
+    Need.DRAFT_COUNTS: f"a server that speculates, and its log or {_SCRAPE}",
+    Need.FIRST_TOKENS: "the times of first tokens or of headers (a run, 'tidegauge record', or $upstream_header_time)",
     Need.FPGA_LOG: "the server's per-second log",
     Need.GPU_CLOCKS: "a GPU's clock and use while it is busy (--gpu, or a log of 'nvidia-smi --query-gpu')",
     Need.GPU_PROCESSES: "the processes on each GPU (--gpu local, or a log of 'nvidia-smi --query-compute-apps')",
@@ -38,6 +41,8 @@ _NEEDS = {
     Need.REQUESTS_BESIDES_HEALTH: "requests: /health always passed somewhere, but it passes on a hung engine too",
     Need.REQUESTS_OR_FPGA_LOG: f"{_REQUESTS}, or the FPGA server's per-second log",
     Need.ROTATION_LOG: "the rotation's event log",
+    Need.SERVERS_FACTS: "what each replica says of itself (--replica on a run or a recording, or 'tidegauge watch')",
+    Need.SERVERS_LOG: "the server's own log",
     Need.SIZES: "each request's size: its tokens (a run, or 'tidegauge record'), or $request_length in the log",
     Need.STREAMS: (
         f"at least {FEWEST_STREAMS} streamed replies with a first token after 100 ms (a run, or 'tidegauge record')"
@@ -75,6 +80,8 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         Ground.COUNTS_AGREE: (
             f"the replicas counted {number(first)} requests, and {number(second)} came through the proxy"
         ),
+        Ground.DRAFTS_ACCEPTED: "the share of drafts that were accepted never fell far below its usual",
+        Ground.FACTS_KEPT: "no replica came back with another version, model file, context or number of slots",
         Ground.FAILURES_SCATTERED: f"{failed}, with no burst of them while others were served",
         Ground.GAUGES_CLEAR: f"the server's own gauges never showed a backlog for {lasting}",
         Ground.GENERATOR_KEPT_UP: f"the busiest worker used {percent(first)} of a core and kept its schedule",
@@ -82,9 +89,10 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         Ground.KV_HAD_ROOM: f"KV use peaked at {percent(first)}{', with no preemption' * (second == 0)}",
         Ground.LOAD_EVEN: f"no replica held {number(limits.imbalance_ratio)} times another's requests for {lasting}",
         Ground.MEMORY_HAD_ROOM: f"available memory never fell below {number(first)} GiB ({percent(second)})",
+        Ground.NO_FAILED_START: "in the servers' own logs, no start ended in an error",
         Ground.NO_FLAWS: "there was no burst of garbled or looping replies, and no canary raised an alarm",
         Ground.NO_LONG_PROMPT: "no long prompt kept other requests waiting by itself",
-        Ground.NO_LOOP: f"nothing restarted {number(limits.loop_restarts)} times in a row",
+        Ground.NO_LOOP: f"no server restarted {number(limits.loop_restarts)} times in a row",
         Ground.NO_MONITOR_IN_LOG: "the proxy's log shows no client reading /metrics from several replicas",
         Ground.NO_REFUSALS: "no proxy kept refusing requests for want of a replica",
         Ground.NO_RESTART: "a rotation restarts the server, and it never restarted",
@@ -94,11 +102,17 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
             f"replies were never {number(limits.least_factor)} times slower than usual for {lasting}, beyond chance"
         ),
         Ground.NO_SWITCH: "the rotation log shows no switch",
+        Ground.NO_WAIT_AFTER_IDLE: "the requests that found the server longest idle did not wait for it",
         Ground.ONE_PROCESS_EACH: "each scraped URL stayed one process (other monitors show only in the proxy's log)",
         Ground.OTHER_CAUSE: "it was not what lay behind any harm that was found",
         Ground.OUTSIDE_THE_SPAN: "it was found only outside this span",
         Ground.REFUSALS_ENDED: f"the refusals ended within {span(limits.proxy_lag_s)} of a replica's return",
         Ground.SERVICE_WENT_ON: f"{failed}, and service never stopped",
+        Ground.SMALL_SHARE: (
+            f"in a replay it explains {percent(first)} of a delay at most"
+            if first
+            else "it did not change for the worse"
+        ),
         Ground.STREAMS_SPREAD: f"the tokens of {count(first, 'stream')} came spread over time",
         Ground.THROUGHPUT_HELD: "throughput did not fall at the higher levels of concurrency that were seen",
         Ground.WAITS_STAYED_SHORT: f"no queue kept waits at {number(limits.slow_factor)} times the usual for {lasting}",
@@ -115,7 +129,9 @@ def doubt_words(diagnosis: Diagnosis) -> list[str]:
         Doubt.ONE_CLIENT_SLOW: (
             "one client's requests were slow for a time, with no sizes and no other client to judge them by"
         ),
-        Doubt.SLOW_SPELLS: "some spells were twice as slow as usual or worse, within what luck can do to this traffic",
+        Doubt.SLOW_SPELLS: (
+            "some requests were twice as slow as usual or worse, within what luck can do to this traffic"
+        ),
         Doubt.SCATTERED_FAILURES: (
             f"{count(totals.failed, 'request')} ({percent(totals.error_share)}) "
             f"failed{', not all of them in an incident' * bool(diagnosis.incidents)}"

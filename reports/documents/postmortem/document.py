@@ -16,7 +16,7 @@ from reports.documents.peaks import peak_rows
 from reports.documents.phrases import describe, missing_records, simulated_label
 from reports.documents.postmortem.accounts import doubt_words, ground_words, need_words
 from reports.documents.postmortem.exhibits import conditions_table, harm_marks, incident_chart
-from reports.documents.postmortem.sentences import clock_of, incident_sentence, wording
+from reports.documents.postmortem.sentences import clock_of, incident_sentence, remedy_of, wording
 from reports.documents.postmortem.wording import code_name
 from reports.words import capitalised, count, moment, ms, number, percent, span
 
@@ -118,7 +118,7 @@ def _coverage(diagnosis: Diagnosis) -> str:
 
 
 def _incident(diagnosis: Diagnosis, index: int, incident: Incident, charts: bool) -> Iterator[Block]:
-    cause, *symptoms = incident.findings
+    cause, symptoms = incident.cause, incident.findings[len(incident.causes) :]
     words, clock = wording(diagnosis, cause), clock_of(diagnosis)
     yield Heading(f"{index}. {capitalised(words.title)}")
     if charts and (chart := incident_chart(diagnosis, incident)):
@@ -128,6 +128,12 @@ def _incident(diagnosis: Diagnosis, index: int, incident: Incident, charts: bool
     yield Text(words.observed, label="Observed:")
     if words.inferred:
         yield Text(words.inferred, label="Inferred:")
+    if incident.causes[1:] or incident.causes[0].share < 1:
+        rows = [
+            [capitalised(wording(diagnosis, one.finding).title), percent(one.share), one.confidence]
+            for one in incident.causes
+        ]
+        yield Table(["cause", "share of the harm (modelled)", "confidence"], rows)
     if symptoms:
         told = [(finding, wording(diagnosis, finding)) for finding in symptoms[:_TOLD_SYMPTOMS]]
         more = [f"And {number(len(symptoms) - len(told))} more, in --json."] * (len(symptoms) > len(told))
@@ -135,7 +141,9 @@ def _incident(diagnosis: Diagnosis, index: int, incident: Incident, charts: bool
         yield Bullets(
             [f"From {clock(finding.start_s)}, {said.title}. {said.observed}" for finding, said in told] + more
         )
-    yield Text(wording(diagnosis, _to_remedy(incident)).remedy, label="Remedy:")
+    others = (one.finding for one in incident.causes[1:] if one.finding.code is not FindingCode.UNEXPLAINED)
+    for remedy in dict.fromkeys(remedy_of(diagnosis, finding) for finding in (_to_remedy(incident), *others)):
+        yield Text(remedy, label="Remedy:")
     yield Code(cause.query, "The evidence, as a query for 'tidegauge sql'")
 
 

@@ -3,6 +3,7 @@
 from reports.analysis.diagnosis.harms.errors import Errors, Maker, Pattern
 from reports.analysis.diagnosis.traffic import UNANSWERED_KIND
 from reports.charts.panels import Panel
+from reports.documents.postmortem.flags import Knob
 from reports.documents.postmortem.wording import Setting, Wording, words_for
 from reports.words import capitalised, count, listed, number, span
 
@@ -17,11 +18,17 @@ def how_they_failed(failures: dict[str, int]) -> str:
     return listed(ways) if ways[1:] else f"all {way(next(iter(failures)))}"
 
 
-def _error_reason_and_remedy(facts: Errors) -> tuple[str, str]:
+def _error_reason_and_remedy(facts: Errors, setting: Setting) -> tuple[str, str]:
     kind = next(iter(facts.failures))
     who = {Maker.PROXY: "the proxy", Maker.SERVER: "the server"}.get(facts.made_by, "the server or its proxy")
     after = f" after {span(facts.limit_s)}" if facts.limit_s else ""
     return {
+        Pattern.IDLE_RESET: (
+            f"each was reset at once with {kind}, {span(facts.idle_s)} after a reply had ended, "
+            "as when a server closes an idle connection just as it is used again",
+            f"Have the proxy close idle connections first (in nginx's upstream block, a keepalive_timeout under "
+            f"{span(facts.idle_s)}), or have the server keep them longer (VLLM_HTTP_TIMEOUT_KEEP_ALIVE in vLLM).",
+        ),
         Pattern.RATE_LIMIT: (
             f"{who} refused them at once with {kind}, as a limit on rate or connections does",
             (
@@ -32,7 +39,7 @@ def _error_reason_and_remedy(facts: Errors) -> tuple[str, str]:
         Pattern.SIZE_LIMIT: (
             f"{who} refused them as too large, with {kind}",
             (
-                "Raise client_max_body_size in the proxy or --max-model-len in the server, "
+                f"Raise client_max_body_size in the proxy or {setting.flag(Knob.CONTEXT)} in the server, "
                 "whichever refused them, or send less."
             ),
         ),
@@ -74,19 +81,24 @@ def _error_reason_and_remedy(facts: Errors) -> tuple[str, str]:
 
 @words_for.register
 def _errors(facts: Errors, setting: Setting) -> Wording:
-    reason, remedy = _error_reason_and_remedy(facts)
+    reason, remedy = _error_reason_and_remedy(facts, setting)
     shared = [f"nearly all came from {facts.client}"] if facts.client else []
     if facts.replica:
         shared.append(f"nearly all were on {facts.replica}")
     elif len(facts.replicas) > 1:
         are_few = len(facts.replicas) <= MOST_NAMED
         shared.append(f"they were on {listed(facts.replicas) if are_few else count(len(facts.replicas), 'replica')}")
+    logged = [f"The proxy's log says '{facts.logged}'."] * bool(facts.logged)
     failed = f"{number(facts.failed)} of {count(facts.requests, 'request')} failed"
     return Wording(
         title=f"{failed} in {setting.lasting}",
         reason="; ".join([reason, *shared]),
         observed=" ".join(
-            [f"{failed}, {how_they_failed(facts.failures)}.", *(f"{capitalised(clause)}." for clause in shared)]
+            [
+                f"{failed}, {how_they_failed(facts.failures)}.",
+                *(f"{capitalised(clause)}." for clause in shared),
+                *logged,
+            ]
         ),
         inferred=f"{capitalised(reason)}.",
         remedy=remedy,

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 
+from reports.analysis.diagnosis.causes.case import LEAST_RISE
 from reports.analysis.diagnosis.causes.heavier_requests import HeavierRequests
-from reports.analysis.diagnosis.causes.slowdown import Slowdown
 from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.exhibits import Conditions, Drawn, Steps, before_and_during, time_spent
-from reports.analysis.diagnosis.expectation import Measure
 from reports.analysis.diagnosis.incidents import Incident
+from reports.analysis.diagnosis.lanes import Measure
 from reports.analysis.diagnosis.postmortem import Diagnosis
 from reports.blocks import Chart, Table
 from reports.charts.data import Mark, OverTime
@@ -36,14 +36,13 @@ _TIMES = {
     Measure.REPLY: "Whole reply",
     Measure.ANY_REPLY: "Whole reply",
     Measure.FIRST_TOKEN: "Time to first token",
-    Measure.ANY_FIRST_TOKEN: "Time to first token",
-    Measure.PACE: "Time per token",
+    Measure.PACE: "Time from the first token to the last",
     Measure.COMPUTE: "The server's own time for a job",
 }
 
 
 def conditions_table(diagnosis: Diagnosis, incident: Incident) -> Table | None:
-    if not (sides := before_and_during(diagnosis.context.traffic, incident)):
+    if not (sides := before_and_during(diagnosis.context, incident)):
         return None
     rows = [
         [_ROWS[name][0], *("-" if math.isnan(value) else _ROWS[name][1](value) for value in values)]
@@ -103,23 +102,10 @@ def _from_requests(diagnosis: Diagnosis, incident: Incident, steps: Steps) -> tu
         return "Cached share of prompts", "%", steps.cached_percent()
     if not slow or incident.harm is not HarmKind.SLOW:
         return None
-    measure = cause.facts.measure if isinstance(cause.facts, Slowdown) else slow.slowness.measure
-    expectation = context.expectations[measure]
-    name = (
-        "Time per kilobyte of a stream"
-        if measure is Measure.PACE and context.traffic.lacks_token_times
-        else _TIMES[measure]
-    )
+    lane, is_the_servers = slow.lane, cause.code in (FindingCode.SLOWDOWN, FindingCode.GPU_CONTENTION)
+    excess = lane.speed if is_the_servers and lane.speed.factor(slow.rows) >= LEAST_RISE else slow.felt
+    steps, name = Steps(lane.traffic, *steps.span_s), _TIMES[excess.measure]
     if replica and slow.replica:
-        return (
-            f"{name}, median",
-            "ms",
-            steps.against_other_replicas(replica, expectation.observed_ms, worst=False),
-        )
-    if cause.code in (FindingCode.SLOWDOWN, FindingCode.GPU_CONTENTION):
-        return (
-            f"{name}, against what that load usually gives",
-            "ms",
-            steps.against_expected(expectation, expectation.at_equal_load),
-        )
-    return f"{name}, against the usual", "ms", steps.against_expected(expectation, expectation.usual)
+        return f"{name}, median", "ms", steps.against_other_replicas(replica, 1000 * excess.seen_s, worst=False)
+    against = "what the model gives for that load" if excess is lane.speed else "the usual"
+    return f"{name}, against {against}", "ms", steps.against_expected(excess)

@@ -1,7 +1,7 @@
 """Findings about a GPU."""
 
-from reports.analysis.diagnosis.causes.gpu import Neighbour
 from reports.analysis.diagnosis.checks.gpu_clock import HeldBy, LowClock
+from reports.analysis.diagnosis.neighbour import Neighbour
 from reports.charts.panels import Panel
 from reports.documents.postmortem.wording import Setting, Wording, words_for
 from reports.words import number, percent

@@ -1,20 +1,23 @@
 """Findings about load and speed."""
 
+from reports.analysis.diagnosis.blame import Unexplained
 from reports.analysis.diagnosis.causes.cache_loss import CacheLoss
-from reports.analysis.diagnosis.causes.heavier_requests import HeavierRequests
+from reports.analysis.diagnosis.causes.heavier_requests import HeavierRequests, Size
+from reports.analysis.diagnosis.causes.lost_capacity import LostCapacity
+from reports.analysis.diagnosis.causes.network_delay import NetworkDelay
 from reports.analysis.diagnosis.causes.noisy_client import NoisyClient
 from reports.analysis.diagnosis.causes.slowdown import Slowdown
 from reports.analysis.diagnosis.causes.traffic_surge import Surge
-from reports.analysis.diagnosis.causes.unexplained import Unexplained
 from reports.analysis.diagnosis.checks.backlog import Saturation
 from reports.analysis.diagnosis.checks.bypass import Bypass
+from reports.analysis.diagnosis.checks.drafts import DraftCollapse
 from reports.analysis.diagnosis.checks.imbalance import Imbalance
 from reports.analysis.diagnosis.checks.kv_pressure import KvPressure
 from reports.analysis.diagnosis.checks.past_knee import PastKnee
-from reports.analysis.diagnosis.contrast import LEAST_RISE, Size
-from reports.analysis.diagnosis.expectation import Measure
+from reports.analysis.diagnosis.lanes import Measure
 from reports.charts.panels import Panel
-from reports.documents.postmortem.wording import Setting, Wording, code_name, times, words_for
+from reports.documents.postmortem.flags import Knob
+from reports.documents.postmortem.wording import Setting, Wording, times, words_for
 from reports.words import capitalised, count, listed, ms, number, percent
 from telemetry.signals import KV_USED
 
@@ -44,8 +47,6 @@ def _slowdown(facts: Slowdown, setting: Setting) -> Wording:
         f"{_MEASURED[facts.measure]} took {times(facts.factor)} as long as "
         f"usual at the same load{' by the end' * facts.is_creep}."
     )
-    if facts.factor < LEAST_RISE:
-        reason, observed = f"{who} was slower, with no more work than usual", "No more requests came than usual."
     if normal:
         reason += f"; {listed(normal)} {'were' if normal[1:] else 'was'} normal"
     inferred = (
@@ -119,23 +120,66 @@ def _cache_loss(facts: CacheLoss, _: Setting) -> Wording:
         observed=f"{capitalised(fell)}.",
         inferred="What had come from the prefix cache was computed again for each request.",
         remedy=(
-            "Look for a change at the start of the prompts, such as a timestamp, "
-            "for sessions that no longer stay on one replica, and for a cache that was full or turned off."
+            "'tidegauge report' says why the cache missed: a prompt that changed, a session that moved to another "
+            "replica, or a cache that was full or turned off."
         ),
         panel=Panel.TTFT,
     )
 
 
 @words_for.register
+def _lost_capacity(facts: LostCapacity, setting: Setting) -> Wording:
+    return Wording(
+        title=f"{setting.subject} took no requests, which left them all to the others",
+        observed=(
+            f"It usually takes {percent(facts.usual_share)} of the requests, and took none of {number(facts.requests)}."
+        ),
+        inferred="It was down, or the proxy had stopped using it.",
+        remedy=(
+            f"Read the proxy's log and its upstream block for why it left {setting.subject} out, "
+            "and that replica's journal."
+        ),
+        panel=Panel.LOAD,
+    )
+
+
+@words_for.register
+def _network_delay(facts: NetworkDelay, setting: Setting) -> Wording:
+    where = f"on the way to or from {setting.subject or 'the server'}"
+    others = f" {listed(facts.normal_replicas)} had no such delay." if facts.normal_replicas else ""
+    return Wording(
+        title=f"each request lost {ms(facts.added_ms)} {where}",
+        observed=(
+            f"First tokens came {ms(facts.added_ms)} late, whatever the prompt, and the rest kept their pace.{others}"
+        ),
+        inferred="That time was spent outside the engine: in the network, a proxy, or the server's own front end.",
+        remedy=f"Time a ping and a request for /health {where}, and look for a slow link, a VPN or a busy proxy.",
+        panel=Panel.TTFT,
+    )
+
+
+@words_for.register
+def _draft_collapse(facts: DraftCollapse, setting: Setting) -> Wording:
+    fell = (
+        f"draft acceptance fell from {percent(facts.accepted_share_before)} to {percent(facts.accepted_share_during)}"
+    )
+    return Wording(
+        title=fell,
+        observed=f"On {setting.subject}, {fell} for {setting.lasting}.",
+        inferred="Each step still paid for its drafts, and gained little more than one token.",
+        remedy=(
+            "Restart that replica. If it happens again, draft fewer tokens or turn speculation off, "
+            "and report it upstream."
+        ),
+        panel=Panel.TOKENS,
+    )
+
+
+@words_for.register
 def _unexplained(facts: Unexplained, setting: Setting) -> Wording:
-    observed = [
-        f"{label}: {listed([code_name(code).lower().replace('gpu', 'GPU') for code in codes])}."
-        for label, codes in (("Ruled out", facts.ruled_out), ("Not checked", facts.not_checked))
-        if codes
-    ]
     return Wording(
         title=f"requests were slow for {setting.lasting}, and no cause was found",
-        observed=" ".join(observed),
+        observed=f"In a replay, all that was seen to change explains {percent(facts.explained_share)} of the delay.",
         remedy=(
             "Collect more for next time: 'tidegauge record' for each request's tokens and replica, "
             "and 'tidegauge watch' on each replica and its host."
@@ -216,14 +260,19 @@ def _imbalance(facts: Imbalance, setting: Setting) -> Wording:
 
 @words_for.register
 def _kv_pressure(facts: KvPressure, setting: Setting) -> Wording:
+    preempted = "" if facts.preemptions is None else f", with {count(facts.preemptions, 'preemption')}"
+    failed = f"{count(facts.failed, 'request')} failed"
+    observed = (
+        (f"KV use reached {percent(facts.kv_used_max)}{preempted}.", facts.kv_used_max is not None),
+        (f"Its log says '{facts.logged}'.", facts.logged),
+        (f"By that log, {failed}.", facts.failed),
+    )
     return Wording(
-        title=f"{setting.subject} ran short of KV cache for {setting.lasting}",
-        observed=f"KV use reached {percent(facts.kv_used_max)}"
-        + ("." if facts.preemptions is None else f", with {count(facts.preemptions, 'preemption')}."),
-        inferred="New requests wait for space, and a preempted one has its prompt computed again.",
+        title=f"{setting.subject} ran short of KV cache for {setting.lasting}{f', and {failed}' * bool(facts.failed)}",
+        observed=" ".join(sentence for sentence, is_known in observed if is_known),
+        inferred="New requests wait for space or are refused, and a preempted one has its prompt computed again.",
         remedy=(
-            "Lower --max-num-seqs or --max-model-len, "
-            "or raise --gpu-memory-utilization if the host has memory to spare."
+            f"Lower {setting.flag(Knob.SEATS)}, or raise {setting.flag(Knob.MEMORY)} if the host has memory to spare."
         ),
         panel=KV_USED,
     )
@@ -239,7 +288,7 @@ def _past_knee(facts: PastKnee, setting: Setting) -> Wording:
         ),
         inferred="If the traffic was alike at both times, the extra requests slowed all of them down.",
         remedy=(
-            f"Set --max-num-seqs near {number(facts.best_running)}, "
+            f"Set {setting.flag(Knob.SEATS)} near {number(facts.best_running)}, "
             "and confirm with 'tidegauge ceiling' on your own traffic."
         ),
         panel=Panel.TOKENS,

@@ -3,9 +3,11 @@
 import re
 from dataclasses import replace
 
+from reports.analysis.diagnosis.checks.failed_start import FailedStart
 from reports.analysis.diagnosis.checks.restart import Restart, RestartLoop
 from reports.analysis.diagnosis.checks.restart_signs import HostFate, RestartSign
 from reports.charts.panels import Panel
+from reports.documents.postmortem.flags import Knob
 from reports.documents.postmortem.wording import Setting, Wording, words_for
 from reports.words import count, listed, number, span
 
@@ -66,10 +68,6 @@ def _restart_title_and_observed(facts: Restart, setting: Setting) -> tuple[str, 
         ),
         RestartSign.HOST_JOURNAL: (restarted, f"Its journal's last line was at {start}, and it booted at {end}."),
         RestartSign.HOST_BOOT_TIME: (restarted, f"It was last read at {last_up}, and booted at {end}."),
-        RestartSign.NO_REQUESTS: (
-            f"{name} was out of service",
-            "It usually takes a share of the requests, and took none.",
-        ),
     }[facts.seen_by]
 
 
@@ -94,29 +92,34 @@ def _restart(facts: Restart, setting: Setting) -> Wording:
         ),
         panel=Panel.LOAD,
     )
-    return _with_its_cause(words, facts.killed_by, facts.host_fate, f"the host {facts.host}")
+    return _with_its_cause(words, facts.killed_by, facts.host_fate, f"the host {facts.host}", setting)
 
 
-def _with_its_cause(words: Wording, killed_by: str | None, fate: HostFate | None, host: str) -> Wording:
+def _with_its_cause(
+    words: Wording, killed_by: str | None, fate: HostFate | None, host: str, setting: Setting
+) -> Wording:
     if killed_by:
         words = replace(
             words,
             reason=f"{words.title}, after '{killed_by}'",
             observed=f"{words.observed} Just before, a log said '{killed_by}'.",
-            remedy=_remedy_for(killed_by),
+            remedy=_remedy_for(killed_by, setting),
         )
     if fate:
         what, inferred, remedy = _FATES[fate]
         inferred = " ".join(filter(None, (inferred, words.inferred)))
-        words = replace(words, title=f"{host} {what}", reason="", inferred=inferred, remedy=remedy)
+        title = f"{host} {what}" + f", after '{killed_by}'" * bool(killed_by)
+        words = replace(words, title=title, reason="", inferred=inferred, remedy=words.remedy if killed_by else remedy)
     return words
 
 
-def _remedy_for(line: str) -> str:
+def _remedy_for(line: str, setting: Setting) -> str:
     if "Xid" in line:
         return "Look that Xid up in NVIDIA's catalogue, which says whether the program, the driver or the card failed."
-    if re.search(r"of memory|OOM|Killed|SIG(TERM|KILL) to", line):
-        return "Lower --gpu-memory-utilization, or move other work off that host. On a GB10 the GPU shares its memory."
+    if re.search(r"of memory|memory pressure|OOM|Killed|SIG(TERM|KILL) to", line):
+        return (
+            f"Lower {setting.flag(Knob.MEMORY)}, or move other work off that host. On a GB10 the GPU shares its memory."
+        )
     return "Read the server's own log from just before that line for the first error, and have a supervisor restart it."
 
 
@@ -145,4 +148,16 @@ def _restart_loop(facts: RestartLoop, setting: Setting) -> Wording:
     )
     if suspects:
         return words
-    return replace(_with_its_cause(words, facts.killed_by, facts.host_fate, "its host"), title=words.title)
+    return replace(_with_its_cause(words, facts.killed_by, facts.host_fate, "its host", setting), title=words.title)
+
+
+@words_for.register
+def _failed_start(facts: FailedStart, setting: Setting) -> Wording:
+    again = f" {facts.attempts} times" * (facts.attempts > 1)
+    end = f"It was ready at {setting.clock(setting.finding.end_s)}." if facts.came_back else "It never became ready."
+    return Wording(
+        title=f"{_named(setting.subject)} failed to start{again}, with '{facts.error}'",
+        observed=f"Its own log says '{facts.error}'. {end}",
+        remedy="Mend what that error names. Try a new configuration on one replica while another serves.",
+        panel=Panel.OUTCOMES,
+    )

@@ -1,15 +1,17 @@
 """The one sentence for an incident: when, what users suffered, the cause, and how sure we are."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from reports.analysis.diagnosis.causes.slowdown import Slowdown
+from reports.analysis.diagnosis.blame import Blame
+from reports.analysis.diagnosis.causes.slowdown import Slowdown, last_of
 from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
-from reports.analysis.diagnosis.expectation import Measure
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.harms.errors import Errors
 from reports.analysis.diagnosis.harms.harm import SlowHarm
 from reports.analysis.diagnosis.impact import longest_wait_s
-from reports.analysis.diagnosis.incidents import Incident
+from reports.analysis.diagnosis.incidents import Incident, counts_of
+from reports.analysis.diagnosis.lanes import Measure
 from reports.analysis.diagnosis.postmortem import Diagnosis
 from reports.documents.postmortem import (  # noqa: F401  (they register their words)
     error_words,
@@ -20,15 +22,16 @@ from reports.documents.postmortem import (  # noqa: F401  (they register their w
     service_words,
     setup_words,
 )
+from reports.documents.postmortem.flags import tried
 from reports.documents.postmortem.wording import Setting, Wording, times, words_for
-from reports.words import clock_within, count, number, span
+from reports.words import clock_within, count, number, percent, span
 
+_MOST_TOLD = 3  # causes
 _BECAUSE = {Confidence.CERTAIN: "because", Confidence.LIKELY: "likely because", Confidence.POSSIBLE: "possibly because"}
 _WHAT_WAS_SLOW = {
     Measure.REPLY: "replies",
     Measure.ANY_REPLY: "replies",
     Measure.FIRST_TOKEN: "first tokens",
-    Measure.ANY_FIRST_TOKEN: "first tokens",
     Measure.PACE: "tokens",
     Measure.COMPUTE: "jobs",
 }
@@ -41,7 +44,13 @@ def clock_of(diagnosis: Diagnosis) -> Callable[[float], str]:
 
 def wording(diagnosis: Diagnosis, finding: Finding) -> Wording:
     burst = diagnosis.report.figures.peaks.heaviest_burst
-    return words_for(finding.facts, Setting(finding, diagnosis.context.is_fpga, clock_of(diagnosis), burst))
+    context = diagnosis.context
+    return words_for(finding.facts, Setting(finding, context.is_fpga, clock_of(diagnosis), burst, context.program))
+
+
+def remedy_of(diagnosis: Diagnosis, finding: Finding) -> str:
+    sentences = tried(diagnosis.trials.get(id(finding), []), diagnosis.context.program)
+    return " ".join([wording(diagnosis, finding).remedy, *sentences])
 
 
 def incident_sentence(diagnosis: Diagnosis, incident: Incident) -> str:
@@ -54,7 +63,29 @@ def incident_sentence(diagnosis: Diagnosis, incident: Incident) -> str:
         return f"{when}, {words.title}{no_harm}."
     if incident.cause.code is FindingCode.UNEXPLAINED:
         return f"{when}, {_suffering(diagnosis, incident)}, and no cause was found."
-    return f"{when}, {_suffering(diagnosis, incident)}, {_BECAUSE[incident.confidence]} {words.reason or words.title}."
+    lead, *others = (blame for blame in incident.causes if blame.finding.code is not FindingCode.UNEXPLAINED)
+    if not (others := others[: _MOST_TOLD - 1]):
+        return f"{when}, {_suffering(diagnosis, incident)}, {_because(diagnosis, lead)}."
+    if not set(lead.harms).isdisjoint(others[0].harms):
+        reasons = (f"{_because(diagnosis, blame)} ({percent(blame.share)} of it)" for blame in (lead, *others))
+        return f"{when}, {_suffering(diagnosis, incident)}, {', and '.join(reasons)}."
+    first, *rest = (
+        f"{_its_harm(diagnosis, incident, blame)}, {_because(diagnosis, blame)}." for blame in (lead, *others)
+    )
+    return " ".join([f"{when}, {first}", *(f"Besides, {sentence}" for sentence in rest)])
+
+
+def _because(diagnosis: Diagnosis, blame: Blame) -> str:
+    words = wording(diagnosis, blame.finding)
+    return f"{_BECAUSE[blame.confidence]} {words.reason or words.title}"
+
+
+def _its_harm(diagnosis: Diagnosis, incident: Incident, blame: Blame) -> str:
+    """So that one fault is never given as the reason for another's harm."""
+    failed, held, affected = counts_of(diagnosis.context, blame.harms)
+    harm = min((harm.kind for harm in blame.harms), key=list(HarmKind).index)
+    part = replace(incident, causes=[blame], harms=blame.harms, harm=harm)
+    return _suffering(diagnosis, replace(part, requests_failed=failed, requests_held=held, requests_affected=affected))
 
 
 def _suffering(diagnosis: Diagnosis, incident: Incident) -> str:
@@ -81,7 +112,11 @@ def _suffering(diagnosis: Diagnosis, incident: Incident) -> str:
     if isinstance(facts := incident.cause.facts, Errors) and len(incident.harms) == 1:
         return f"{number(facts.failed)} of {count(facts.requests, 'request')} failed"
     if not (slow := incident.slow):
-        return some_failed
+        waited = (
+            f"{count(incident.requests_affected, 'request')} waited up to "
+            f"{span(longest_wait_s(diagnosis.context, incident))}"
+        )
+        return some_failed if incident.requests_failed else waited
     how_many = f"{about}{number(incident.requests_affected)} " * slow.is_patchy
     return how_many + _slowness(incident, slow) + f" and {some_failed}" * bool(incident.requests_failed)
 
@@ -93,7 +128,7 @@ def _downtime(incident: Incident) -> str:
 
 
 def _slowness(incident: Incident, slow: SlowHarm) -> str:
-    what = _WHAT_WAS_SLOW[slow.slowness.measure] + (f" from {slow.replica}" if slow.replica else "")
+    what = _WHAT_WAS_SLOW[slow.felt.measure] + (f" from {slow.replica}" if slow.replica else "")
     if isinstance(facts := incident.cause.facts, Slowdown) and facts.is_creep:
-        return f"{what} came to take {times(max(slow.final_factor, slow.slowness.factor))} as long as usual"
-    return f"{what} took {times(slow.slowness.factor)} as long as usual"
+        return f"{what} came to take {times(max(slow.felt.factor(last_of(slow.rows)), slow.factor))} as long as usual"
+    return f"{what} took {times(slow.factor)} as long as usual"

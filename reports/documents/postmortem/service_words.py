@@ -2,6 +2,7 @@
 
 from reports.analysis.diagnosis.checks.proxy_lag import HealthSign, ProxyLag
 from reports.analysis.diagnosis.checks.rotation import Rotation, RotationFailure, RotationSign
+from reports.analysis.diagnosis.harms.cold_start import ColdStart
 from reports.analysis.diagnosis.harms.long_prefill import LongPrefill
 from reports.analysis.diagnosis.harms.unserved import (
     AllFrozen,
@@ -16,6 +17,7 @@ from reports.analysis.diagnosis.harms.unserved import (
 from reports.analysis.diagnosis.traffic import UNANSWERED_KIND
 from reports.charts.panels import Panel
 from reports.documents.postmortem.error_words import MOST_NAMED, how_they_failed
+from reports.documents.postmortem.flags import Knob
 from reports.documents.postmortem.wording import Setting, Wording, words_for
 from reports.words import capitalised, count, listed, number, percent, span
 from telemetry.records import Outcome
@@ -226,11 +228,32 @@ def _long_prefill(facts: LongPrefill, setting: Setting) -> Wording:
     sender = f" It came from {setting.subject}." if setting.finding.subject else ""
     return Wording(
         title=f"{prompt} held up {count(facts.held, 'other request')} for {setting.lasting}",
-        observed=f"Nothing came out meanwhile. The usual prompt has {number(facts.usual_prompt_tokens)}.{sender}",
+        reason=f"{prompt}{f' from {setting.subject}' * bool(setting.subject)} held them up",
+        observed=(
+            f"Little or nothing came out meanwhile. The usual prompt has {number(facts.usual_prompt_tokens)}.{sender}"
+        ),
         inferred="The server was at work, and not hung.",
         remedy=(
-            "Have the server take long prompts in smaller pieces (in vLLM, --long-prefill-token-threshold; in "
-            "llama.cpp, a lower --batch-size), or send them to a replica of their own."
+            f"Have the server take long prompts in smaller pieces with {setting.flag(Knob.PIECE)}, "
+            "or send them to a replica of their own."
         ),
         panel=Panel.LATENCY,
+    )
+
+
+@words_for.register
+def _cold_start(facts: ColdStart, _: Setting) -> Wording:
+    idle = f"after {span(facts.least_idle_s)} or more of idleness" if facts.least_idle_s else "at its first request"
+    return Wording(
+        title=f"the server took about {span(facts.wait_s)} to wake, {count(facts.starts, 'time')}, {idle}",
+        observed=(
+            f"{count(facts.starts, 'request')} that found it idle for longest waited {span(facts.wait_s)} more than "
+            f"usual. After up to {span(facts.warm_idle_s)} of idleness it answered as usual."
+        ),
+        inferred="The model was unloaded, or its server was stopped, while nobody used it.",
+        remedy=(
+            "Keep the model loaded: OLLAMA_KEEP_ALIVE=-1 in Ollama, no ttl in llama-swap, "
+            "no --sleep-idle-seconds in llama.cpp."
+        ),
+        panel=Panel.TTFT,
     )

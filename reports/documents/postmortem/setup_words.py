@@ -1,10 +1,12 @@
 """Findings about how things are set up."""
 
 from reports.analysis.diagnosis.checks.buffering import Lumps
-from reports.analysis.diagnosis.checks.memory_pressure import LowMemory, OomKills
+from reports.analysis.diagnosis.checks.config_change import ConfigChange
+from reports.analysis.diagnosis.checks.memory_pressure import LowMemory, OomKills, RefusedMemory
 from reports.analysis.diagnosis.checks.mixed_counters import MixedCounters
 from reports.charts.panels import Panel
 from reports.documents.generator import generator_reasons
+from reports.documents.postmortem.flags import Knob
 from reports.documents.postmortem.wording import Setting, Wording, words_for
 from reports.words import count, listed, ms, number, percent
 from telemetry.results import GeneratorFigures
@@ -36,7 +38,7 @@ def _low_memory(facts: LowMemory, setting: Setting) -> Wording:
         + (f" Up to {number(facts.swap_used_gib)} GiB was swapped out." if facts.swap_used_gib else ""),
         inferred="Other work shares this machine with the model. If memory runs out, the whole host can hang.",
         remedy=(
-            "Lower that copy's --gpu-memory-utilization (0.04 frees 5 GiB of 128) and restart it while "
+            f"Lower that copy's {setting.flag(Knob.MEMORY)} and restart it while "
             "another serves, or move the other work."
         ),
         panel=MEMORY_AVAILABLE,
@@ -49,8 +51,32 @@ def _oom_kills(facts: OomKills, setting: Setting) -> Wording:
         title=f"{setting.subject} ran out of memory, and killed {'a process' if facts.kills == 1 else 'processes'}",
         observed=f"Its journal says '{facts.first_line}'.",
         inferred="The largest process is the likeliest to be killed, and that is usually the model server.",
-        remedy="Lower the server's --gpu-memory-utilization or raise its memory limit, or move the other work.",
+        remedy=f"Lower the server's {setting.flag(Knob.MEMORY)} or raise its memory limit, or move the other work.",
         panel=MEMORY_AVAILABLE,
+    )
+
+
+@words_for.register
+def _refused_memory(facts: RefusedMemory, setting: Setting) -> Wording:
+    return Wording(
+        title=f"{setting.subject} was short of memory for {setting.lasting}",
+        observed=f"Its journal has {count(facts.lines, 'line')} such as '{facts.first_line}'.",
+        inferred="On a GB10 the GPU shares the host's memory, and the whole machine can hang when it runs out.",
+        remedy=f"Lower the server's {setting.flag(Knob.MEMORY)}, or move other work off that host.",
+        panel=MEMORY_AVAILABLE,
+    )
+
+
+@words_for.register
+def _config_change(facts: ConfigChange, setting: Setting) -> Wording:
+    who = setting.subject or "the server"
+    return Wording(
+        title=f"{who} came back with other settings ({facts.changes})",
+        observed=(
+            f"At {setting.clock(setting.finding.start_s)}, what {who} says of itself had changed: {facts.changes}."
+        ),
+        remedy="Unless that was meant, put the settings back. 'tidegauge predict' can price a change beforehand.",
+        panel=Panel.LATENCY,
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.findings import Finding
 from reports.charts.panels import Panel
+from reports.documents.postmortem.flags import Knob, flag
 from reports.words import span
 from telemetry.results import Burst
 from telemetry.signals import Signal
@@ -28,6 +29,10 @@ class Setting:
     is_fpga: bool
     clock: Callable[[float], str]
     heaviest_burst: Burst | None
+    program: str | None
+
+    def flag(self, knob: Knob) -> str:
+        return flag(knob, self.program)
 
     @property
     def subject(self) -> str:

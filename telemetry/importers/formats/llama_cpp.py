@@ -15,11 +15,14 @@ _SIGNS = {
     EventCode.SERVER_STARTING: re.compile(rf"{_SOURCE}loading model"),
     EventCode.SERVER_READY: re.compile(rf"{_SOURCE}(model loaded|server is listening)"),
     EventCode.SERVER_STOPPING: re.compile(r"srv +[\w()]*: .{0,20}cleaning up before exit"),
+    EventCode.KV_FULL: re.compile(rf"{_SOURCE}failed to find free space in the KV cache"),
+    EventCode.SERVER_ERROR: re.compile(r"srv +send_error: task id = \d+, error: Context size has been exceeded"),
     EventCode.SERVER_DIED: re.compile(
         r"\S*\s?GGML_ASSERT|\S*\s?CUDA error|terminate called|Segmentation fault"
         rf"|{_SOURCE}failed to load model|.{{0,20}}exiting due to \w+ loading error"
     ),
 }
+_START_ERROR = re.compile(r"\w+: (error loading model|failed to (open|allocate|initialize)).*")
 
 
 def _message(prefix: re.Match[str], line: Line, times: TimeReader) -> Message:
@@ -35,4 +38,6 @@ def _read(message: Message, replica: Replica) -> Sample | None:
     return Sample(message.at_s, replica.name, running=len(replica.busy_slots))
 
 
-FORMAT = Server(program="llama.cpp", prefix=_PREFIX, message=_message, signs=_SIGNS, read=_read).log_format()
+FORMAT = Server(
+    program="llama.cpp", prefix=_PREFIX, message=_message, signs=_SIGNS, read=_read, start_error=_START_ERROR
+).log_format()

@@ -22,6 +22,7 @@ _SIGNS = {
     EventCode.SERVER_READY: re.compile(r"The server is fired up"),
     EventCode.SERVER_STOPPING: re.compile(r"SIGTERM received|Gracefully exiting|Shutting down$"),
     EventCode.ENGINE_SILENT: re.compile(r"Health check failed"),
+    EventCode.KV_FULL: re.compile(r"KV cache pool is full|Decode out of memory happened"),
     EventCode.SERVER_DIED: re.compile(
         r"\w+ hit an exception|Received sigquit|SIGQUIT received|(Scheduler )?[Ww]atchdog timeout|Fatal Python error"
     ),

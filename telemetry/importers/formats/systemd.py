@@ -37,10 +37,12 @@ _HOST_SIGNS = {
     },
     "systemd-logind": {EventCode.HOST_SHUTDOWN: re.compile(r"System is (rebooting|powering down|halting)")},
     "systemd-shutdown": {EventCode.HOST_SHUTDOWN: re.compile(r"Syncing filesystems")},
+    "systemd-journald": {EventCode.MEMORY_SHORT: re.compile(r"Under memory pressure")},
     "systemd-oomd": {EventCode.OOM_KILL: re.compile(r"Killed \S+ due to")},
     "earlyoom": {EventCode.OOM_KILL: re.compile(r'sending SIG\w+ to process \d+ uid \d+ "[^"]*"')},
     "kernel": {
         EventCode.OOM_KILL: re.compile(r"(Memory cgroup o|O)ut of memory: Kill(ed)? process \d+ \([^)]*\)"),
+        EventCode.MEMORY_SHORT: re.compile(r"Out of memory \[NV_ERR_NO_MEMORY\]"),
         EventCode.GPU_XID: re.compile(r"NVRM: Xid \([^)]*\): \d+.{0,150}"),
     },
 }

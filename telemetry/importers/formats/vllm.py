@@ -16,10 +16,13 @@ _READING = re.compile(
     r"Avg prompt throughput: ([\d.]+) (?:tokens/s, Avg generation throughput: ([\d.]+) )?"
     r".*?Running: (\d+) reqs, .*?(?:Waiting|Pending): (\d+) reqs, .*?KV cache usage: ([\d.]+)%"
 )
+_DRAFTS = re.compile(r"SpecDecoding metrics: .*?Accepted: (\d{1,9}) tokens, Drafted: (\d{1,9}) tokens")
+_AFTER_ITS_READING_S = 0.001
 _SIGNS = {
     EventCode.SERVER_STARTING: re.compile(r"vLLM (API )?server version|non-default args"),
     EventCode.SERVER_STOPPING: re.compile(r"Shutting down FastAPI|Shutdown initiated"),
     EventCode.ENGINE_SILENT: re.compile(r"No available shared memory broadcast block found in \d+ seconds"),
+    EventCode.KV_FULL: re.compile(r"Sequence group \S+ is preempted by \S+ mode because there is not enough KV cache"),
     EventCode.SERVER_DIED: re.compile(
         r"[\w.]*EngineDeadError|EngineCore (encountered a fatal error|failed to start|hit an exception)"
         r"|(Engine core proc|Worker proc) \S+ died unexpectedly|Engine background task failed"
@@ -34,6 +37,12 @@ def _message(prefix: re.Match[str], line: Line, times: TimeReader) -> Message:
 
 
 def _read(message: Message, replica: Replica) -> Sample | None:
+    if drafts := _DRAFTS.match(message.text[:1000]):
+        accepted, drafted = replica.drafts = replica.drafts[0] + int(drafts[1]), replica.drafts[1] + int(drafts[2])
+        at_s = message.at_s + _AFTER_ITS_READING_S * (1 + message.engine)
+        return (
+            Sample(at_s, replica.name, draft_tokens_total=drafted, accepted_tokens_total=accepted) if drafted else None
+        )
     if not (found := _READING.match(message.text[:1000])):
         return None
     running, waiting, kv_percent = map(float, found.groups()[2:])

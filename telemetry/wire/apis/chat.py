@@ -61,6 +61,7 @@ class _Timings(msgspec.Struct, gc=False):
     cache_n: Count | None = None
     prompt_n: Count | None = None
     predicted_n: Count | None = None
+    prompt_ms: Any = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -69,6 +70,7 @@ class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     timings: _Timings | None = None
+    metrics: Any = None  # vLLM's, with --enable-per-request-metrics
     error: Any = None
     message: Any = None  # vLLM 0.9 puts its errors at the top level
 
@@ -94,11 +96,17 @@ class _TextChunk(msgspec.Struct, gc=False):
     choices: tuple[_TextChoice]
     usage: _Usage | None = None
     timings: None = None
+    metrics: None = None
     error: None = None
 
 
+_LONGEST_MS = 1e9
 _decode = msgspec.json.Decoder(_Chunk).decode
 _decode_text_chunks = msgspec.json.Decoder(list[_TextChunk]).decode
+
+
+def _time_ms(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and 0 <= value < _LONGEST_MS else None
 
 
 def _text_in(parts: str | list[_Part] | None) -> str:
@@ -136,6 +144,11 @@ class ChatReply(HttpReply):
                 self.finish(choice.finish_reason, at_s)
         if chunk.error or (chunk.message and not chunk.choices):
             self.error = error_message(data)
+        if chunk.timings:
+            self.record.prefill_ms = _time_ms(chunk.timings.prompt_ms)
+        elif isinstance(metrics := chunk.metrics, dict):
+            self.record.queue_ms = _time_ms(metrics.get("queue_time_ms"))
+            self.record.prefill_ms = _time_ms(metrics.get("time_to_first_token_ms"))  # which starts after the queue
         if chunk.usage:
             self._take_usage(chunk.usage, at_s)
         elif (timings := chunk.timings) and not self.is_counted:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from support.servers import free_port
+from support.servers import free_port, scripted, stop, wait_for
 
 
 @pytest.mark.e2e
@@ -19,3 +19,28 @@ def test_watch_reads_replicas_hosts_and_stats_and_warns_of_a_proxy(cli, gb10, fp
     assert cli.sql("SELECT max(memory_total_bytes) AS b, count(running) FILTER (NOT healthy) AS n FROM samples") == [
         {"b": 128 << 30, "n": 0}
     ]
+
+
+@pytest.mark.e2e
+def test_a_replicas_facts_are_read_again_when_it_is_back(cli):
+    def pages(slots):
+        props = json.dumps({"total_slots": slots, "build_info": "b1"}).encode()
+        return {"/metrics": (200, b"llamacpp:requests_processing 0\n"), "/health": (200, b"{}"), "/props": (200, props)}
+
+    with scripted(**pages(8)) as server:
+        process = cli.start(f"watch --replica {server.url} --json")
+        for state in (pages(8), {"/metrics": (503, b""), "/health": (503, b"")}, pages(2)):
+            server.pages = seen = Counted(state)
+            wait_for(lambda seen=seen: seen.asked.count("/metrics") >= 4)
+        stop(cli, process)
+    assert cli.sql("SELECT text FROM events WHERE code = 'config_changed'") == [{"text": "slots from 8 to 2"}]
+
+
+class Counted(dict):
+    def __init__(self, pages):
+        super().__init__(pages)
+        self.asked = []
+
+    def get(self, path, default):
+        self.asked.append(path)
+        return super().get(path, default)

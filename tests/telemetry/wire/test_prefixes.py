@@ -1,10 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from telemetry.recorder.sessions import Sessions
 from telemetry.wire.prefixes import (
-    earlier_prompt_bytes,
     prefix_hashes,
-    prompt_bytes,
+    prompt_parts,
     prompt_size_bytes,
     split_hashes,
 )
@@ -32,8 +32,9 @@ def test_a_turn_names_the_prompt_that_it_follows_however_the_client_marks_it():
         {"role": "assistant", "content": "Hi"},
         {"role": "user", "content": "?"},
     ]
-    assert earlier_prompt_bytes(first, fields) is None
-    assert earlier_prompt_bytes(first | {"messages": turns}, fields) == prompt_bytes(first, fields)
+    sessions = Sessions()
+    for request_id, body in enumerate((first, first | {"messages": turns})):
+        assert sessions.turn_of(prompt_parts(body, fields), "visitor", str(request_id)) == ("0", None)
 
 
 def test_retry_after():

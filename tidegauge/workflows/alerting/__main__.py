@@ -10,11 +10,13 @@ import msgspec
 
 from dashboards.status import StatusLine
 from reports.analysis.alerts import AlertState, Announcement
+from reports.analysis.diagnosis.postmortem import earlier_scope
 from reports.documents.alerts import alert_text
 from reports.render.console import outliving_the_terminal, say
 from telemetry.errors import TidegaugeError
 from telemetry.journal import ALERTS, MAIN, SCRAPER, JournalReader, JournalWriter, journal_path
-from telemetry.records import Batch, Event, EventCode, Run
+from telemetry.live.recent import EARLIER
+from telemetry.records import Batch, Event, EventCode, Request, Run
 from telemetry.store.db import connect
 from telemetry.store.labels import client_names, name_clients
 from telemetry.units import Timeline, iso
@@ -27,6 +29,7 @@ from tidegauge.workflows.alerting.saved_alerts import SavedAlerts
 _PAUSE_S = 1.5  # between looks, so that the monitor leaves most of a core to others
 _NAMES_EVERY_S = 60
 _NICENESS = 5
+_COLUMNS = ", ".join(f"epoch({name}) AS {name}" if name == "sent_at" else name for name in Request.__struct_fields__)
 
 
 class Announcer:
@@ -73,6 +76,15 @@ def _learn_names(monitor: Monitor, store: Path) -> None:
         name_clients(monitor.rows.db, dict.fromkeys(client_names(monitor.rows.db), "") | client_names(db))
 
 
+def _learn_the_usual(monitor: Monitor, store: Path, run: Run) -> None:
+    """From the target's earlier runs, if the store is free just now."""
+    with contextlib.suppress(TidegaugeError), connect(store, write=False, wait_s=0) as db:
+        if earlier := earlier_scope(db, run, run.created_at):
+            monitor.rows.db.insert(
+                "requests", EARLIER, db.structs(Request, f"SELECT {_COLUMNS} FROM {earlier.requests}")
+            )
+
+
 def main() -> None:
     # Unbuffered, or a second line could be read ahead and never wake `select`.
     orders = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)
@@ -83,6 +95,7 @@ def main() -> None:
         return
     os.nice(_NICENESS)
     monitor, announcer, named_s, is_last = Monitor(run, settings.slo_window_s), Announcer(settings), 0.0, False
+    _learn_the_usual(monitor, store, run)
     monitor.alerts = (saved := SavedAlerts(store, run)).load()
     for alert in () if settings.restarts else monitor.alerts.open:  # so that this run's pages show them too
         announcer.keep(run, Announcement(AlertState.FIRING, alert), timeline.now())

@@ -15,7 +15,7 @@ from reports.documents.postmortem.sentences import incident_sentence
 from telemetry.figures.generator import generator_figures
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import extent
-from telemetry.live.recent import RecentRows
+from telemetry.live.recent import EARLIER, RecentRows
 from telemetry.records import Batch, Run
 from telemetry.results import SloResult
 from telemetry.service.requests import with_open
@@ -66,7 +66,8 @@ class Monitor:
     def _find_incidents(self, now_s: float) -> Iterator[Sighting]:
         if not extent(self.rows.db, self._scope):
             return
-        diagnosis = diagnose(self.rows.db, [self._run], self._scope, is_live=True)
+        earlier = Scope((EARLIER,)) if self.rows.db.exists("FROM requests WHERE run_id = ?", EARLIER) else None
+        diagnosis = diagnose(self.rows.db, [self._run], self._scope, is_live=True, earlier=earlier)
         self.has_crashed_check = Doubt.CHECK_CRASHED in diagnosis.doubts
         self._timeline = diagnosis.context.timeline
         self.stats.present = self._timeline.present(now_s)
@@ -83,7 +84,10 @@ class Monitor:
         db, since_s = self.rows.db, now_s - self._window_s
         if not (slos := own_slos(self._run)):
             return []
-        window, ended = self._scope.within(since_s, now_s), f"(FROM requests WHERE {LAST_SEEN_US} >= {since_s * 1e6})"
+        window, ended = (
+            self._scope.within(since_s, now_s),
+            f"(FROM {self._scope.requests} WHERE {LAST_SEEN_US} >= {since_s * 1e6})",
+        )
         requests = with_open(db, ended, self.stats.cut_now())
         results = judge_slos(db, window, slos, generator_figures(db, window), requests)
         return [r for r in results if r.slo.is_of_each_request or since_s >= (self._run.started_at or 0)]

@@ -1,37 +1,26 @@
-"""Why a harm happened. Each cause is asked in turn, and the first that explains the case is its cause.
-
-The order is that of how directly each is seen. An event that came first is on record. A change in the work offered is
-measured, and would explain any delay that follows it. Only then is the server itself blamed.
-"""
+"""What may change with a slow span, and how each is put back to its usual. A replay then gives each its share."""
 
 from reports.analysis.diagnosis.causes import (
     cache_loss,
-    events,
-    failures,
-    gpu,
     heavier_requests,
+    lost_capacity,
+    network_delay,
     noisy_client,
     slowdown,
     traffic_surge,
-    unexplained,
 )
 
+# The client is asked first only so that the others can leave its requests out.
 CAUSES = (
-    failures.BAD_REPLIES,
-    events.ROTATION,
-    events.RESTART_LOOP,
-    events.RESTART,
-    events.BYPASS,
-    cache_loss.CAUSE,
     noisy_client.CAUSE,
-    traffic_surge.CAUSE,
-    heavier_requests.CAUSE,
-    failures.OUTAGE,
-    failures.STALL,
-    events.MISSING_REPLICA,
-    failures.ERRORS,
-    gpu.THROTTLED,
-    gpu.CONTENTION,
+    cache_loss.CAUSE,
+    heavier_requests.PROMPTS,
+    heavier_requests.REPLIES,
+    lost_capacity.CAUSE,
+    network_delay.CAUSE,
     slowdown.CAUSE,
-    unexplained.SATURATION,
+    traffic_surge.CAUSE,
 )
+WORK = {
+    code for cause in CAUSES if not cause.is_the_servers and cause is not lost_capacity.CAUSE for code in cause.codes
+}

@@ -1,17 +1,25 @@
 """The cached share of prompts fell, so more of each had to be computed."""
 
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator
 
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.causes.case import REAL_SCORE, Case, Cause, Explanation, timed_requests
+from perfmodel.what_if import World
+from reports.analysis.diagnosis.causes.case import (
+    FEWEST_REQUESTS,
+    LEAST_RISE,
+    Case,
+    Cause,
+    Suspect,
+    shift_score,
+    strongest,
+)
+from reports.analysis.diagnosis.causes.heavier_requests import as_usual
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.contrast import LEAST_RISE, Change, has_cache_fallen
-
-_FEWEST_COUNTED_TOKENS = 1000
+from telemetry.scan import Indexes
 
 
 class CacheLoss(Struct):
@@ -19,45 +27,39 @@ class CacheLoss(Struct):
     cached_share_during: float
 
 
-def _explain(case: Case) -> Explanation | None:
-    if not case.work:
-        return None
-    change = case.work.cached_share or _by_counters(case)
-    if not change or change.score < REAL_SCORE:
-        return None
-    columns = "sum(cached_tokens) / sum(prompt_tokens) AS cached_share, median(ttft_ms) AS ttft_ms"
-    finding = case.finding(FindingCode.CACHE_LOSS, CacheLoss(change.before, change.during), columns)
-    return Explanation(finding, case.confidence(change.score), case.first.replica)
+def _losses(case: Case) -> Iterator[Suspect]:
+    """Longer prompts lower the share too, so the share is of no more than the usual prompt."""
+    prompts, cached = case.lane.prompt_tokens, case.lane.traffic.cached_tokens
 
+    def counted(rows: Indexes) -> Indexes:
+        return case.unaccused(rows[~np.isnan(cached[rows])])
 
-def _by_counters(case: Case) -> Change | None:
-    """Where replies do not say what was cached. Counters give no spread, so this is never more than possible."""
-    context, contrast = case.context, case.contrast
-    if not context.readings.has_counters or not np.isnan(context.traffic.cached_tokens[contrast.before]).all():
-        return None
+    def put_back(world: World, part: Indexes) -> None:
+        is_changed = case.changed_with(part)
+        usual = before * as_usual(world.prompt_tokens[is_changed], prompts[calm])
+        world.cached_tokens[is_changed] = np.maximum(world.cached_tokens[is_changed], usual)
 
-    def counted(spans: Sequence[tuple[float, float]]) -> tuple[float, float]:
-        hits, queries = context.db.values(
-            f"SELECT sum(prefix_hits), sum(prefix_queries) FROM {context.readings.during(spans)}"
-        )
-        is_enough = (queries or 0) >= _FEWEST_COUNTED_TOKENS and hits is not None
-        return (
-            (hits / queries, hits / sum(end_s - start_s for start_s, end_s in spans))
-            if is_enough
-            else (math.nan, math.nan)
-        )
-
-    (before, hits_before), (during, hits_during) = (
-        counted(contrast.pieces),
-        counted([(contrast.start_s, contrast.end_s)]),
-    )
-    is_lost = has_cache_fallen(before, during) and hits_during * LEAST_RISE <= hits_before
-    return Change(before, during, REAL_SCORE) if is_lost else None
+    if len(calm := counted(case.calm.rows)) < FEWEST_REQUESTS:
+        return
+    before = float(cached[calm].sum() / prompts[calm].sum())
+    for part, _ in case.parts():
+        if len(rows := counted(part)) < FEWEST_REQUESTS:
+            continue
+        sizes = as_usual(prompts[rows], prompts[calm])
+        shares = np.minimum(cached[rows] / sizes, 1)
+        if 1 - cached[rows].sum() / sizes.sum() >= LEAST_RISE * (1 - before):
+            yield Suspect(
+                code=FindingCode.CACHE_LOSS,
+                facts=CacheLoss(before, float(cached[rows].sum() / prompts[rows].sum())),
+                score=shift_score(-cached[calm] / prompts[calm], -shares),
+                put_back=functools.partial(put_back, part=part),
+                columns="sum(cached_tokens) / sum(prompt_tokens) AS cached_share, median(ttft_ms) AS ttft_ms",
+            )
 
 
 def _needs(context: CheckContext) -> Need | None:
     is_known = not np.isnan(context.traffic.cached_tokens).all() or context.has("samples", "prefix_hits_total NOT NULL")
-    return timed_requests(context) or (None if is_known or context.is_fpga else Need.CACHED_TOKENS)
+    return None if is_known else Need.CACHED_TOKENS
 
 
-CAUSE = Cause(FindingCode.CACHE_LOSS, _explain, _needs)
+CAUSE = Cause((FindingCode.CACHE_LOSS,), lambda case: strongest(_losses(case)), _needs)

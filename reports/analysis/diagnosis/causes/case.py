@@ -1,184 +1,178 @@
-"""What a cause is given, and what it gives back."""
+"""What a cause is given, and what it gives back.
+
+A change has a score: the log of how much likelier the data is if the change is real. Traffic comes in clumps, such as
+an agent's turns, so each score is divided by how clumped the calm time was.
+"""
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind, Need
+from perfmodel.what_if import World
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.contrast import LEAST_RISE, Calm, Contrast, WorkChange
-from reports.analysis.diagnosis.expectation import Measure
-from reports.analysis.diagnosis.findings import Finding
-from reports.analysis.diagnosis.harms.errors import Errors, Pattern
-from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, Slowness, widest_slow_harm
+from reports.analysis.diagnosis.findings import Spanning
+from reports.analysis.diagnosis.lanes import LaneModel
+from reports.analysis.diagnosis.usual import Calm, calm_rows, farthest, nearest
+from telemetry.scan import Floats, Indexes, Mask, clumping, median
+from telemetry.service.requests import UNNAMED
 
-REAL_SCORE = 5.0  # a change in the work, once the harm itself is beyond chance: about three standard errors
-_SURE_SCORE = 10.0
-_SUDDEN_HEAD_START_S = 5
-_SUDDEN = (HarmKind.OUTAGE, HarmKind.STALL)
-_LEAST_FAILED_TO_OUTWEIGH = 0.05  # of the slow requests
-_STICKY_SHARE = 0.8
-_SLOW_SHARE_OF_FAILED = 0.3
-_FOLLOW_FROM_DELAY = (Pattern.TIME_LIMIT, Pattern.NO_ANSWER, Pattern.RATE_LIMIT, Pattern.LOST_BATCHES)
-_USUAL_REPLICA_SHARE, _ABSENT_BY_CHANCE = 0.1, 0.001
+FEWEST_REQUESTS = 5
+REAL_SCORE = 5.0  # once the harm itself is beyond chance: about three standard errors
+LEAST_RISE = 1.15  # a smaller change is not worth a replay
+DRIFT = 0.05  # a log ratio, by which anything may move with no reason, however many requests show it
+_MOST_REPLAYED = 1000  # requests, from the span's start. As many again may be in their way
+_SHORTEST_ONSET_S = 8
+_FEWEST_BINS, _MOST_BINS = 8, 64
+_AT_ITS_HEELS_S = 0.25  # a client that sends again so soon was waiting for the reply
+_WAITING_SHARE = 0.6  # of the requests of a client that does so
+_TRIES_AGAIN_WITHIN_S = 2
 
 
-class Explanation(NamedTuple):
-    finding: Finding
-    confidence: Confidence
+@dataclass(kw_only=True)
+class Suspect:
+    """Something that changed with a span."""
+
+    code: FindingCode
     subject: str | None = None
+    facts: Struct
+    score: float
+    put_back: Callable[[World], None]
+    columns: str  # of the query that shows it
+    brings: tuple[FindingCode, ...] = ()  # what it may have brought about, in ways that a replay does not follow
+    is_mimicked: bool = False  # something that could not be measured would look the same
+    is_unsized: bool = False  # it was work of unknown size, so a replay cannot show all that it did
 
 
 @dataclass
 class Case:
-    """Harms that ran into each other, and the findings from the same time."""
+    """A span of one lane, and the calm time around it. Rows are the lane's."""
 
     context: CheckContext
-    calm: Calm
-    harms: list[Harm]
-    findings: list[Finding]
+    lane: LaneModel
+    start_s: float
+    last_sent_s: float
+    harms: Sequence[Spanning]  # whose time is not calm
+    looks_far: bool = False  # for its calm time
+    accused: set[int] = field(default_factory=set)  # a client that is a suspect itself, so the others' work is judged
 
     @functools.cached_property
-    def slow(self) -> SlowHarm | None:
-        return widest_slow_harm(self.harms)
+    def calm(self) -> Calm:
+        spans_s = [(self.start_s, self.last_sent_s), *((harm.start_s, harm.end_s) for harm in self.harms)]
+        choose = farthest if self.looks_far else nearest
+        return Calm.of(self.lane.traffic, choose(calm_rows(self.lane.traffic, spans_s), self.rows))
 
     @functools.cached_property
-    def first(self) -> Harm:
-        """The harm that the others followed from."""
-        for harm in self.harms:
-            if harm.kind is HarmKind.OUTAGE and self._is_refusal(harm):
-                return harm
-            if harm.kind is HarmKind.ERRORS and self._outweighs_slowness(harm):
-                return harm
-
-        def began_s(harm: Harm) -> float:
-            return harm.evident_s - _SUDDEN_HEAD_START_S * (harm.kind in _SUDDEN)
-
-        first = min(self.harms, key=began_s)
-        return self.slow if self.slow and first.kind is HarmKind.ERRORS and self._follows_from_delay(first) else first
-
-    def _is_refusal(self, harm: Harm) -> bool:
-        """That is no delay, however long the server had been slow before it."""
-        return bool(2 * self.context.failures.is_silent[harm.failed].sum() < len(harm.failed))
-
-    def _outweighs_slowness(self, harm: Harm) -> bool:
-        """A mildly slow spell does not explain refusals."""
-        if not self.slow or len(harm.failed) < _LEAST_FAILED_TO_OUTWEIGH * len(self.slow.delayed):
-            return False
-        is_mild = self.slow.slowness.factor < self.context.limits.slow_factor
-        is_alone = all(other.kind in (HarmKind.ERRORS, HarmKind.SLOW) for other in self.harms)
-        return is_mild and is_alone and self._is_refusal(harm)
-
-    def _follows_from_delay(self, harm: Harm) -> bool:
-        """Whether its failures are of a kind that a slow server brings, and plenty of requests were indeed slow."""
-        context, facts = self.context, harm.finding and harm.finding.facts
-        delayed = len(self.slow.delayed) * context.traffic.stride if self.slow else 0
-        if harm.kind is not HarmKind.ERRORS:
-            if not (self.slow and self.slow.start_s < harm.start_s + _SUDDEN_HEAD_START_S and len(harm.failed)):
-                return False
-            is_outnumbered = delayed > 2 * len(harm.delayed) * context.traffic.stride + len(harm.failed)
-            return is_outnumbered and bool(context.failures.is_silent[harm.failed].all())
-        is_of_that_kind = isinstance(facts, Errors) and facts.pattern in _FOLLOW_FROM_DELAY
-        delayed -= context.traffic.stride * sum(len(h.delayed) for h in self.harms if h.kind is HarmKind.STALL)
-        return is_of_that_kind and delayed >= _SLOW_SHARE_OF_FAILED * len(harm.failed) * context.failures.stride
+    def rows(self) -> Indexes:
+        return self.lane.traffic.sent_in(self.start_s, self.last_sent_s)
 
     @functools.cached_property
-    def contrast(self) -> Contrast:
-        if self.slow:
-            return self.calm.contrast(min(self.slow.start_s, self.first.start_s), self.slow.last_sent_s)
-        return self.calm.contrast(self.first.start_s, self.first.end_s)
+    def replayed(self) -> Indexes:
+        """With those that were still open at the start, and those that came before the last was answered."""
+        traffic, own = self.lane.traffic, self.judged
+        first = max(traffic.open_in(self.from_s, self.from_s).min(initial=own[0]), own[0] - _MOST_REPLAYED // 2)
+        stop = np.searchsorted(traffic.sent_s, median(traffic.end_s[own[-FEWEST_REQUESTS:]]), "right")
+        return np.arange(max(first, self.lane.rows[0]), np.clip(stop, own[-1] + 1, own[-1] + _MOST_REPLAYED // 2))
 
     @functools.cached_property
-    def work(self) -> WorkChange | None:
-        """How the work offered changed, if that could be behind the harm."""
-        if not self.slow or not (self.first.kind is HarmKind.SLOW or self._follows_from_delay(self.first)):
-            return self._work_before_giving_up()
-        near = self.contrast.work
-        if near and self.slow.replica:
-            return self._work_on_one_replica(near, self.slow.replica)
-        if near is None or near.score >= REAL_SCORE or self.is_slower_at_equal_load:
-            return near
-        # Load that ramps up differs little from the time just before it.
-        return self.calm.contrast(self.contrast.start_s, self.contrast.end_s, far=True).work
-
-    def _work_before_giving_up(self) -> WorkChange | None:
-        """An overload may be so deep that its clients give up, and too few are served to look slow.
-
-        Those clients may try again, so only what was sent before the first of them gave up can be the cause.
-        """
-        first = self.first
-        if first.replica or not len(first.failed) or self._is_refusal(first):
-            return None
-        span_s = min(harm.start_s for harm in self.harms), float(self.context.failures.end_s[first.failed].min())
-        return self.contrast.work if self.calm.has_more_work(*span_s) else None
-
-    def _work_on_one_replica(self, work: WorkChange, replica: str) -> WorkChange:
-        """Whatever reached the replicas that stayed fast as well is not to blame."""
-        traffic, client = self.context.traffic, work.client
-        if client:
-            rows = traffic.sent_in(self.contrast.start_s, self.contrast.end_s)
-            replicas = traffic.replica[rows[traffic.client[rows] == traffic.clients.index(client.client)]]
-            client = client if (replicas == traffic.replicas.index(replica)).mean() >= _STICKY_SHARE else None
-        return replace(work, rate=None, sizes={}, client=client)
+    def judged(self) -> Indexes:
+        return self.lane.traffic.sent_in(self.from_s, self.last_sent_s)[:_MOST_REPLAYED]
 
     @functools.cached_property
-    def speed(self) -> Slowness | None:
-        """How much slower the server was at equal load, by the measure that a queue touches least."""
-        for measure in (Measure.COMPUTE, Measure.PACE, Measure.REPLY):
-            if not (self.slow and (expectation := self.context.expectations.get(measure))):
-                continue
-            if 2 * len(rows := expectation.at_equal_load.known(self.slow.rows)) >= len(self.slow.rows):
-                return Slowness(measure, expectation.at_equal_load.factor(rows))
-        return None
-
-    @property
-    def is_slower_at_equal_load(self) -> bool:
-        return self.speed is not None and self.speed.factor >= LEAST_RISE
-
-    @functools.cached_property
-    def absent_replica(self) -> str | None:
-        """The one replica that usually takes a share of the requests, and served none of these."""
-        traffic = self.context.traffic
-        before = self.context.on(self.first.service, traffic, self.contrast.before)
-        start_s, end_s = self.contrast.start_s, self.contrast.end_s
-        margin_s = (end_s - start_s) / 5  # the harm's edges are not quite the fault's
-        during = self.context.on(self.first.service, traffic, traffic.sent_in(start_s + margin_s, end_s - margin_s))
-        usual, served = (
-            np.bincount(traffic.replica[rows[traffic.is_ok[rows]]] + 1, minlength=len(traffic.replicas) + 1)[1:]
-            for rows in (before, during)
+    def from_s(self) -> float:
+        """Only so much can be replayed: its start, unless that was mild beside its end."""
+        opening, ending = self.rows[:_MOST_REPLAYED], self.rows[-_MOST_REPLAYED:]
+        is_creep = (
+            self.lane.reply.factor(opening) ** 2 < self.lane.reply.factor(ending) and len(self.rows) > _MOST_REPLAYED
         )
-        shares = usual / max(usual.sum(), 1)
-        absent = np.flatnonzero(
-            (served == 0) & (shares >= _USUAL_REPLICA_SHARE) & ((1 - shares) ** served.sum() < _ABSENT_BY_CHANCE)
-        )
-        return traffic.replicas[absent[0]] if len(absent) == 1 else None
+        return float(self.lane.traffic.sent_s[ending[0]]) if is_creep else self.start_s
 
-    def finding(self, code: FindingCode, facts: Struct, columns: str, subject: str | None = None) -> Finding:
-        """For a cause of the slow span. Its query gives the aggregate `columns` in steps through and around it."""
-        harm = self.slow or self.first
-        length_s = harm.end_s - harm.start_s
-        step, rows = f"time_bucket(INTERVAL {math.ceil(length_s / 5)} SECONDS, sent_at)", ""
-        for table in ("requests", "other_requests")[: 1 + bool(self.context.traffic.is_other.any())]:
-            rows += " UNION ALL " * bool(rows) + self.context.where(table, harm.start_s, harm.end_s, length_s)
-        query = f"SELECT {step} AS start, {columns} FROM ({rows}) GROUP BY ALL ORDER BY ALL"
-        return Finding(code=code, start_s=harm.start_s, end_s=harm.end_s, subject=subject, facts=facts, query=query)
+    def parts(self) -> Iterator[tuple[Indexes, float]]:
+        """Its rows and length, and those of shorter and shorter openings. A queue outlasts the work that made it."""
+        traffic = self.lane.traffic
+        whole_s = length_s = max(float(traffic.sent_s[self.judged[-1]]) - self.from_s, 1)
+        while length_s == whole_s or length_s >= _SHORTEST_ONSET_S:
+            if len(rows := traffic.sent_in(self.from_s, self.from_s + length_s)) >= FEWEST_REQUESTS:
+                yield rows, length_s
+            length_s /= 2
 
-    def confidence(self, score: float) -> Confidence:
-        return Confidence.LIKELY if score >= _SURE_SCORE else Confidence.POSSIBLE
+    def unaccused(self, rows: Indexes) -> Indexes:
+        return rows[~np.isin(self.lane.traffic.client[rows], list(self.accused))]
+
+    def changed_with(self, part: Indexes) -> Mask:
+        """Of the replayed rows, those that a change in that part applies to."""
+        is_whole = part[-1] >= self.judged[-1]
+        return np.isin(self.replayed, self.unaccused(self.replayed[is_whole | (self.replayed <= part[-1])]))
+
+    @functools.cached_property
+    def follows(self) -> Indexes:
+        """For each row that is compared or replayed, the one whose reply its client was waiting for, or its own."""
+        lane, traffic = self.lane, self.lane.traffic
+        follows, waiting = np.arange(len(traffic)), dict[int, list[tuple[float, int]]]()
+        longest_s = math.inf if lane.is_closed_load else _AT_ITS_HEELS_S
+        rows = np.union1d(self.calm.rows, self.replayed)
+        columns = rows, traffic.client[rows], traffic.sent_s[rows], traffic.end_s[rows]
+        for row, client, sent_s, end_s in zip(*(column.tolist() for column in columns), strict=True):
+            if client != UNNAMED and not lane.is_fpga:
+                own = waiting[client] = [one for one in waiting.get(client, ()) if sent_s - one[0] < longest_s]
+                if own and (first := min(own))[0] <= sent_s + 0.002:
+                    follows[row] = own.pop(own.index(first))[1]
+                own.append((end_s, row))
+        # In heavy traffic, a request may come just after a reply by chance.
+        clients = traffic.client[self.replayed] + 1
+        waits = np.bincount(clients, follows[self.replayed] != self.replayed, len(traffic.clients) + 1)
+        is_waiting = waits >= _WAITING_SHARE * np.bincount(clients, minlength=len(waits))
+        return np.where(is_waiting[traffic.client + 1] | lane.is_closed_load, follows, np.arange(len(traffic)))
+
+    @functools.cached_property
+    def is_another_try(self) -> Mask:
+        """Of each row: whether it is its client's first request just after one that failed."""
+        traffic = self.lane.traffic
+        found = np.zeros(len(traffic), bool)
+        for row in self.replayed[traffic.is_failed[self.replayed]]:
+            after = traffic.sent_in(traffic.end_s[row], traffic.end_s[row] + _TRIES_AGAIN_WITHIN_S)
+            found[after[(traffic.client[after] == traffic.client[row]) & ~found[after]][:1]] = True
+        return found
+
+    def demand(self, rows: Indexes) -> Floats:
+        """How many requests each stands for. A client that waits for its replies sends fewer to a slow server."""
+        traffic, before = self.lane.traffic, self.follows[rows]
+        usual_s = traffic.sent_s[rows] - traffic.end_s[before] + self.lane.usual_reply_s[before]
+        cycle_s = traffic.sent_s[rows] - traffic.sent_s[before]
+        return np.where(before == rows, 1, np.maximum(cycle_s / np.maximum(usual_s, 1e-3), 1))
+
+    def calm_bins(self, length_s: float) -> tuple[Indexes, int]:
+        """The bin of each calm request, and their number. They are that long, if that leaves enough."""
+        count = int(np.clip(self.calm.length_s // length_s, _FEWEST_BINS, _MOST_BINS))
+        elapsed = (np.cumsum(self.calm.gaps_s) - self.calm.gaps_s) / self.calm.length_s
+        return np.minimum((elapsed * count).astype(np.intp), count - 1), count
 
 
-def timed_requests(context: CheckContext) -> Need | None:
-    return None if context.expectations else Need.TIMED_REQUESTS
+def count_score(before: float, during: float, expected_share: float, dispersion: float) -> float:
+    """For a rise in a count, of which `expected_share` should have been during the span."""
+    sides = ((during, expected_share), (before, 1 - expected_share))
+    score = sum(seen * math.log(seen / (share * (before + during))) for seen, share in sides if seen > 0)
+    return score / max(dispersion, 1) if during > expected_share * (before + during) else 0
+
+
+def shift_score(before: Floats, during: Floats, least_deviation: float = 0.1) -> float:
+    """For a rise in the mean of some logs."""
+    spread = max(float(before.std()), least_deviation)
+    variance = spread**2 * clumping(before, spread) * (1 / len(before) + 1 / len(during)) + DRIFT**2
+    return max(0.0, float(during.mean() - before.mean())) ** 2 / (2 * variance)
+
+
+def strongest(suspects: Iterator[Suspect]) -> Suspect | None:
+    return max(suspects, key=lambda suspect: suspect.score, default=None)
 
 
 @dataclass(frozen=True)
 class Cause:
-    code: FindingCode
-    explain: Callable[[Case], Explanation | None]
-    # The evidence that it lacks, if any. Left out where a check or a harm's own search answers for the code.
-    needs: Callable[[CheckContext], Need | None] | None = None
+    codes: tuple[FindingCode, ...]  # that it answers for
+    suspect: Callable[[Case], Suspect | None]  # None if it did not change for the worse
+    needs: Callable[[CheckContext], Need | None] = lambda _: None  # the evidence that it lacks
+    is_the_servers: bool = False  # and not the traffic's

@@ -1,12 +1,32 @@
-"""About as many requests came, with longer prompts or replies."""
+"""Prompts or replies grew longer."""
 
+import functools
+from collections.abc import Iterator
+from enum import StrEnum
+
+import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.causes.case import REAL_SCORE, Case, Cause, Explanation, timed_requests
+from perfmodel.what_if import World
+from reports.analysis.diagnosis.causes.case import (
+    FEWEST_REQUESTS,
+    LEAST_RISE,
+    Case,
+    Cause,
+    Suspect,
+    shift_score,
+    strongest,
+)
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.contrast import Size
-from reports.analysis.diagnosis.expectation import Measure
+from telemetry.scan import Floats, Indexes, mean
+
+
+class Size(StrEnum):
+    PROMPT_TOKENS = "prompt_tokens"
+    OUTPUT_TOKENS = "output_tokens"
+    REQUEST_BYTES = "request_bytes"
+    BODY_BYTES = "body_bytes"
 
 
 class HeavierRequests(Struct):
@@ -15,25 +35,51 @@ class HeavierRequests(Struct):
     mean_during: float
 
 
-def _explain(case: Case) -> Explanation | None:
-    grown = (
-        {size: change for size, change in case.work.sizes.items() if change.score >= REAL_SCORE} if case.work else {}
-    )
-    if not grown:
-        return None
-    in_tokens = {size: change for size, change in grown.items() if size in (Size.PROMPT_TOKENS, Size.OUTPUT_TOKENS)}
-    size, change = max((in_tokens or grown).items(), key=lambda item: item[1].ratio)
-    columns = f"count(*) AS requests, avg({size}) AS {size}, median(latency_ms) AS latency_ms"
-    finding = case.finding(FindingCode.HEAVIER_REQUESTS, HeavierRequests(size, change.before, change.during), columns)
-    return Explanation(finding, case.confidence(change.score))
+def as_usual(sizes: Floats, usual: Floats) -> Floats:
+    """Each takes the usual size of its rank, unless it is smaller already."""
+    ranks = (np.argsort(np.argsort(sizes, kind="stable")) + 0.5) / max(len(sizes), 1)
+    usual_sizes: Floats = np.minimum(sizes, np.quantile(usual, ranks))
+    return usual_sizes
+
+
+def _grown(case: Case, is_prompt: bool) -> Iterator[Suspect]:
+    lane, traffic = case.lane, case.lane.traffic
+    names = (Size.PROMPT_TOKENS, Size.REQUEST_BYTES) if is_prompt else (Size.OUTPUT_TOKENS, Size.BODY_BYTES)
+    tokens = lane.prompt_tokens if is_prompt else lane.observed.output_tokens
+
+    def known(rows: Indexes) -> Indexes:
+        """A reply that was cut off has the size that it got to, and not the one that it was to have."""
+        is_known = np.isfinite(np.fmax(*(getattr(traffic, name)[rows] for name in names)))
+        return case.unaccused(rows[is_known & (is_prompt | traffic.is_ok[rows])])
+
+    def put_back(world: World, part: Indexes) -> None:
+        is_changed = case.changed_with(part)
+        sizes = world.prompt_tokens if is_prompt else world.output_tokens
+        sizes[is_changed] = as_usual(sizes[is_changed], tokens[calm])
+        cached_share = lane.observed.cached_tokens[calm].sum() / lane.prompt_tokens[calm].sum()
+        is_shortened = world.prompt_tokens < lane.prompt_tokens[case.replayed]
+        world.cached_tokens[is_shortened] = np.minimum(world.cached_tokens, cached_share * world.prompt_tokens)[
+            is_shortened
+        ]
+
+    calm = known(case.calm.rows)
+    for part, _ in case.parts():
+        rows = known(part)
+        if min(len(calm), len(rows)) >= FEWEST_REQUESTS and tokens[rows].mean() >= LEAST_RISE * tokens[calm].mean():
+            name = names[0] if np.isfinite(getattr(traffic, names[0])[rows]).any() else names[1]
+            yield Suspect(
+                code=FindingCode.HEAVIER_REQUESTS,
+                facts=HeavierRequests(name, *(mean(getattr(traffic, name)[side]) for side in (calm, rows))),
+                score=shift_score(np.log(tokens[calm]), np.log(tokens[rows])),
+                put_back=functools.partial(put_back, part=part),
+                columns=f"count(*) AS requests, avg({name}) AS {name}, median(latency_ms) AS latency_ms",
+            )
 
 
 def _needs(context: CheckContext) -> Need | None:
-    return timed_requests(context) or (
-        None
-        if any(e.is_sized_row.any() for e in context.expectations.values() if e.measure is Measure.REPLY)
-        else Need.SIZES
-    )
+    is_sized = (lane.has_prompt_sizes(lane.rows) and lane.has_reply_sizes(lane.rows) for lane in context.lanes)
+    return None if all(is_sized) else Need.SIZES
 
 
-CAUSE = Cause(FindingCode.HEAVIER_REQUESTS, _explain, _needs)
+PROMPTS = Cause((FindingCode.HEAVIER_REQUESTS,), lambda case: strongest(_grown(case, is_prompt=True)), _needs)
+REPLIES = Cause((FindingCode.HEAVIER_REQUESTS,), lambda case: strongest(_grown(case, is_prompt=False)), _needs)

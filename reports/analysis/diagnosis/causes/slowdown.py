@@ -5,17 +5,15 @@ import math
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.causes.case import Case, Cause, Explanation, timed_requests
-from reports.analysis.diagnosis.codes import Confidence, FindingCode
-from reports.analysis.diagnosis.contrast import LEAST_RISE
-from reports.analysis.diagnosis.expectation import Measure
-from reports.analysis.diagnosis.harms.harm import SlowHarm
-from reports.analysis.diagnosis.harms.slow_spans import FEWEST_SLOW, last_of
+from perfmodel.what_if import World
+from reports.analysis.diagnosis.causes.case import DRIFT, FEWEST_REQUESTS, LEAST_RISE, REAL_SCORE, Case, Cause, Suspect
+from reports.analysis.diagnosis.codes import FindingCode
+from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, Excess, Measure
 from telemetry.scan import Indexes
 
-_FLAT_RATE = 1.15
 _CREEP_GROWTH = 1.25  # from the span's first third to its last
 _CREEP_START_SHARE = 0.7  # of its last third's excess, at most, in its first
+COLUMNS = "backend, count(*) AS requests, median(latency_ms) AS latency_ms, median(ttft_ms) AS ttft_ms"
 
 
 class Slowdown(Struct):
@@ -26,48 +24,49 @@ class Slowdown(Struct):
     sizes_known: bool
 
 
-def _explain(case: Case) -> Explanation | None:
-    slow, context = case.slow, case.context
-    if not slow or slow.is_patchy or not (found := _slower_by(case, slow)):
+def last_of(rows: Indexes) -> Indexes:
+    """The last tenth, which shows where a creep had got to."""
+    return rows[-max(FEWEST_REQUESTS, len(rows) // 10) :]
+
+
+def slower(case: Case, excess: Excess) -> tuple[Slowdown, str | None, Indexes, float] | None:
+    """By that measure: the facts, the replica, the rows that show it, and its score."""
+    lane, best = case.lane, None
+    for part in (case.rows, *(rows for rows, _ in case.parts())):
+        replica, normal = lane.odd_replica(excess, part)
+        rows = excess.known(lane.on(replica, part))
+        if len(rows) >= FEWEST_TO_COMPARE and (factor := excess.factor(rows)) >= LEAST_RISE:
+            score = math.log(factor) ** 2 / (excess.deviation**2 * excess.clumping / len(rows) + DRIFT**2) / 2
+            # The whole span speaks for itself, unless it is in doubt and its opening is far clearer.
+            best = (score, replica, normal, rows) if best is None or 2 * best[0] < min(score, 8 * REAL_SCORE) else best
+    if best is None:
         return None
-    measure, excess = found[0], context.expectations[found[0]].at_equal_load
-    rows = excess.known(found[1])
-    early, _, late = map(excess.factor, np.array_split(rows, 3)) if len(rows) >= 3 * FEWEST_SLOW else (1.0, 1.0, 1.0)
+    score, replica, normal, rows = best
+    early, _, late = map(excess.factor, np.array_split(rows, 3)) if len(rows) >= 3 * FEWEST_REQUESTS else (1, 1, 1)
     is_creep = late >= _CREEP_GROWTH * early and math.log(early) <= _CREEP_START_SHARE * math.log(late)
-    sizes_known = context.expectations[measure].is_sized(rows)
+    is_sized = lane.is_sized(excess.measure, rows)
     factor = excess.factor(last_of(rows) if is_creep else rows)
-    facts = Slowdown(measure, factor, is_creep, slow.normal_replicas, sizes_known)
-    columns = "backend, count(*) AS requests, median(latency_ms) AS latency_ms, median(tpot_ms) AS tpot_ms"
-    columns += ", median(infer_ms) AS infer_ms" * context.is_fpga
-    # Where only one replica was slow, the others show that the traffic was not to blame.
-    is_sure = (
-        facts.factor >= LEAST_RISE and (sizes_known or bool(slow.replica)) and not context.figures.generator.limited
+    return Slowdown(excess.measure, factor, is_creep, normal, is_sized), replica, rows, score
+
+
+def _suspect(case: Case) -> Suspect | None:
+    def put_back(world: World) -> None:
+        world.slowness[:] = np.minimum(world.slowness, 0)
+
+    if not (found := slower(case, case.lane.speed)):
+        return None
+    facts, replica, _, score = found
+    own_time = "infer_ms" if facts.measure is Measure.COMPUTE else "tpot_ms"
+    return Suspect(
+        code=FindingCode.SLOWDOWN,
+        subject=replica,
+        facts=facts,
+        score=score,
+        put_back=put_back,
+        columns=f"{COLUMNS}, median({own_time}) AS {own_time}",
+        # Where only one replica was slow, the others show that the traffic was not to blame.
+        is_mimicked=not (facts.sizes_known or replica),
     )
-    finding = case.finding(FindingCode.SLOWDOWN, facts, columns, slow.replica)
-    return Explanation(finding, Confidence.LIKELY if is_sure else Confidence.POSSIBLE, slow.replica)
 
 
-def _slower_by(case: Case, slow: SlowHarm) -> tuple[Measure, Indexes] | None:
-    """The measure by which the server was slower, and the requests that show it."""
-    if case.speed and case.is_slower_at_equal_load:
-        return case.speed.measure, slow.rows
-    if case.speed:  # a queue outlasts the slowness that made it
-        onset = slow.rows[: max(FEWEST_SLOW, len(slow.rows) // 3)]
-        if (
-            case.context.expectations[case.speed.measure].at_equal_load.factor(onset)
-            >= case.context.limits.least_factor
-        ):
-            return case.speed.measure, onset
-    if first_token := case.context.expectations.get(Measure.FIRST_TOKEN):
-        rows = first_token.at_equal_load.known(slow.rows)
-        if (
-            2 * len(rows) >= len(slow.rows)
-            and first_token.at_equal_load.factor(rows) >= case.context.limits.least_factor
-        ):
-            return Measure.FIRST_TOKEN, slow.rows
-    # A slower server holds more requests, which then seem to explain its delay. But no more of them came.
-    is_flat = case.work and case.work.rate_ratio <= _FLAT_RATE and not case.context.is_closed_load
-    return (Measure.REPLY, slow.rows) if is_flat and case.speed and case.speed.measure is Measure.REPLY else None
-
-
-CAUSE = Cause(FindingCode.SLOWDOWN, _explain, timed_requests)
+CAUSE = Cause((FindingCode.SLOWDOWN,), _suspect, is_the_servers=True)

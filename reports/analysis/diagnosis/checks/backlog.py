@@ -1,16 +1,26 @@
-"""The server's own gauges show a backlog. Requests show one by their waits, which is `harms.slow`'s business."""
+"""A backlog, as the server's own gauges show it, or the waits of a slow span's requests."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
 from msgspec import Struct
 
+from reports.analysis.diagnosis.attribution import Attribution
+from reports.analysis.diagnosis.causes.case import Case
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.stretches import Stretch
+from telemetry.scan import median
+from telemetry.service.requests import UNNAMED
+from telemetry.sql import WAITED_MS, quote
 
 FEWEST_FOR_A_QUEUE = 30  # requests
+_FEWEST_WAITING = 2
+_CULPRIT_SHARE, _BURST_SHARE = 0.5, 0.25
 _BUSY, _NEARLY_BUSY = 0.8, 0.7
 
 
@@ -38,7 +48,7 @@ class Saturation(Struct, kw_only=True):
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
     yield from (f for f in (*_queued(context), *_busy_board(context)) if f.duration_s >= context.limits.sustained_s)
-    if context.expectations and context.traffic.is_ok.sum() >= FEWEST_FOR_A_QUEUE:
+    if context.lanes and context.traffic.is_ok.sum() >= FEWEST_FOR_A_QUEUE:
         yield RuledOut(FindingCode.SATURATION, Ground.WAITS_STAYED_SHORT)
     elif context.db.exists(f"FROM {context.readings.rows} WHERE waiting NOT NULL") or context.has("fpga_samples"):
         yield RuledOut(FindingCode.SATURATION, Ground.GAUGES_CLEAR)
@@ -54,7 +64,7 @@ def _finding(context: CheckContext, stretch: Stretch, facts: Saturation, columns
 def _queued(context: CheckContext) -> Iterator[Finding]:
     moments = f"""SELECT 0 AS subject, at_s, sum(waiting) AS waiting FROM (
         SELECT {context.readings.moment}::DOUBLE AS at_s, max(waiting) AS waiting FROM {context.readings.rows}
-        WHERE waiting > 0 GROUP BY at_s, replica) GROUP BY at_s HAVING sum(waiting) >= 2"""
+        WHERE waiting > 0 GROUP BY at_s, replica) GROUP BY at_s HAVING sum(waiting) >= {_FEWEST_WAITING}"""
     for stretch in context.stretches(moments, 2 * context.step_s, "max(waiting)"):
         if stretch.moments == 1:  # it may have been an instant, however long it was until the next reading
             continue
@@ -79,3 +89,44 @@ def _busy_board(context: CheckContext) -> Iterator[Finding]:
             )
             facts = Saturation(busy_share=busy_share, typists=typists, best_rollup_ms=best_ms, worst_rollup_ms=worst_ms)
             yield _finding(context, stretch, facts, "ts, busy_share, slot_fill_share, active_users", "fpga_samples")
+
+
+def queue_in(attribution: Attribution) -> Finding | None:
+    case, context, traffic = attribution.case, attribution.case.context, attribution.case.lane.traffic
+    rows, calm = (own[traffic.is_ok[own]] for own in (case.rows, case.calm.rows))
+    if len(rows) < FEWEST_FOR_A_QUEUE:
+        return None
+    usual_ms, wait_ms = (median(np.fmin(traffic.ttft_ms[own], traffic.latency_ms[own])) for own in (calm, rows))
+    start_s, end_s = case.start_s, max(case.last_sent_s, float(traffic.end_s[rows[-1]]))
+    waiting = len(rows) * traffic.stride / (end_s - start_s) * wait_ms / 1000  # Little's law
+    unqueued_ms = usual_ms
+    # A server that is slower in itself makes each wait longer by as much, with no queue at all.
+    if not any(one.suspect.is_unsized for one in attribution.shares):
+        slowness, late_s = (max(0, median(values[rows])) for values in (case.lane.slowness, case.lane.late_s))
+        unqueued_ms = math.exp(slowness) * (usual_ms + 1000 * late_s)
+    if not wait_ms >= context.limits.slow_factor * unqueued_ms or waiting < _FEWEST_WAITING:
+        return None
+    load_from, burst = _load_from(case), context.figures.peaks.heaviest_burst
+    facts = Saturation(
+        requests=len(rows) * traffic.stride,
+        usual_wait_ms=usual_ms,
+        wait_ms=wait_ms,
+        load_from=load_from,
+        heaviest_burst_was_the_cause=bool(load_from and load_from.burst_share >= _BURST_SHARE) if burst else None,
+    )
+    columns = f"count(*) AS sent, median({WAITED_MS}) AS wait_ms, mode({context.sender}) AS busiest"
+    culprit = load_from.visitor if load_from and load_from.share >= _CULPRIT_SHARE else None
+    query = context.in_steps(columns, start_s, end_s)
+    return Finding(code=FindingCode.SATURATION, start_s=start_s, end_s=end_s, subject=culprit, facts=facts, query=query)
+
+
+def _load_from(case: Case) -> LoadFrom | None:
+    context, traffic, burst = case.context, case.lane.traffic, case.context.figures.peaks.heaviest_burst
+    counts = Counter(traffic.clients[client] for client in traffic.client[case.rows] if client != UNNAMED)
+    if not counts:
+        return None
+    busiest, total = min(counts, key=lambda name: (-counts[name], name)), counts.total()
+    bursting = burst and context.db.remembered(
+        f"SELECT {context.sender} FROM {context.scope.requests} WHERE visitor = {quote(burst.visitor)} LIMIT 1"
+    )
+    return LoadFrom(busiest, counts[busiest] / total, len(counts), counts[bursting[0][0]] / total if bursting else 0)

@@ -7,10 +7,12 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from telemetry.scan import median
 from telemetry.sql import quote
 
 _LOADED = 4  # requests; below that, an idle neighbour costs little
 _LOPSIDED_SHARE = 0.7  # of a stretch's seconds
+_REPLIES_IN_A_ROW = 3
 
 
 class Imbalance(Struct):
@@ -37,10 +39,11 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             AND most >= {_LOADED} AND least * {context.limits.imbalance_ratio} <= most"""
     for stretch in context.stretches(lopsided, 3 * step_s, "avg(most)", "avg(least)"):
         start_s, end_s = stretch.start_s, stretch.end_s + step_s
-        # Chance makes a few readings lopsided, however far apart they are.
-        if stretch.moments >= context.limits.sustained_s and stretch.moments * step_s >= _LOPSIDED_SHARE * (
-            end_s - start_s
-        ):
+        # Chance makes a few readings lopsided, however far apart they are, and for as long as a few replies take.
+        is_steady = stretch.moments * step_s >= _LOPSIDED_SHARE * (end_s - start_s)
+        reply_s = median(context.traffic.latency_ms[context.traffic.open_in(start_s, end_s)]) / 1000
+        is_brief = stretch.moments < context.limits.sustained_s or end_s - start_s < _REPLIES_IN_A_ROW * reply_s
+        if is_steady and not is_brief:
             yield Finding(
                 code=FindingCode.IMBALANCE,
                 start_s=start_s,

@@ -6,18 +6,26 @@ from msgspec import Struct
 
 from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, overlaps
+from telemetry.records import EventCode
 from telemetry.scrape.counters import gap_s
+from telemetry.sql import is_one_of, quote
+
+_LINES_APART_S = 300
 
 
 class KvPressure(Struct):
     kv_used_max: float | None
     preemptions: float | None
+    logged: str | None = None  # the server's own words for it
+    failed: int = 0  # requests, by its own log
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
     if context.is_fpga:
         return
+    logged = list(_logged(context))
+    yield from logged
     highest, preemptions = context.db.values(f"SELECT max(kv_used_share), sum(preemptions) FROM {context.growth}")
     if highest is None:
         yield NotChecked(FindingCode.KV_PRESSURE, Need.KV_READINGS)
@@ -28,7 +36,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     )
     for stretch in context.stretches(tight, max(30, gap_s(context.step_s)), "max(kv_used_share)", "sum(preemptions)"):
         facts, start_s, end_s = KvPressure(*stretch.aggregates), stretch.start_s - context.step_s, stretch.end_s
-        if facts.preemptions or context.is_sustained(stretch):
+        if (facts.preemptions or context.is_sustained(stretch)) and not overlaps(start_s, end_s, logged):
             yield Finding(
                 code=FindingCode.KV_PRESSURE,
                 start_s=start_s,
@@ -41,3 +49,24 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
                 ),
             )
     yield RuledOut(FindingCode.KV_PRESSURE, Ground.KV_HAD_ROOM, (highest, preemptions))
+
+
+def _logged(context: CheckContext) -> Iterator[Finding]:
+    is_full = f"code = {quote(EventCode.KV_FULL)}"
+    lines = f"SELECT subject, epoch(ts) AS at_s, text FROM {context.scope.table('events')} WHERE {is_full}"
+    for stretch in context.stretches(lines, _LINES_APART_S, "arg_min(text, at_s)"):
+        start_s, end_s = stretch.start_s, stretch.end_s
+        during, own = context.during(start_s - 1, end_s + 1), quote(stretch.subject)
+        failed = context.db.value(
+            f"SELECT count(*) FROM {during.table('events')} WHERE code = ? AND subject = {own}", EventCode.SERVER_ERROR
+        )
+        highest = context.db.value(f"SELECT max(kv_used_share) FROM {during.table('samples')} WHERE replica = {own}")
+        codes = is_one_of("code", (EventCode.KV_FULL, EventCode.SERVER_ERROR))
+        yield Finding(
+            code=FindingCode.KV_PRESSURE,
+            start_s=start_s,
+            end_s=end_s,
+            subject=stretch.subject,
+            facts=KvPressure(highest, None, str(stretch.aggregates[0]), failed),
+            query=f"SELECT ts, subject, text {context.where('events', start_s, end_s)} AND {codes} ORDER BY ts",
+        )

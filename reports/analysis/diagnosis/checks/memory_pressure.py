@@ -26,10 +26,16 @@ class OomKills(Struct):
     first_line: str
 
 
+class RefusedMemory(Struct):
+    lines: int
+    first_line: str
+
+
 def check(context: CheckContext) -> Iterator[CheckResult]:
     if context.is_fpga:
         return
     yield from _oom_kills(context)
+    yield from _refusals(context)
     readings = f"""SELECT replica AS subject, epoch(ts) AS at_s, memory_available_bytes / 2**30 AS gib,
         memory_available_bytes / nullif(memory_total_bytes, 0) AS share,
         ({SWAP_TOTAL.sql} - {SWAP_FREE.sql}) / 2**30 AS swapped_gib FROM {context.scope.table("samples")}"""
@@ -69,3 +75,20 @@ def _oom_kills(context: CheckContext) -> Iterator[Finding]:
             facts=OomKills(int(stretch.aggregates[0]), str(stretch.aggregates[1])),
             query=f"SELECT ts, subject, text {where} AND {is_kill} ORDER BY ts",
         )
+
+
+def _refusals(context: CheckContext) -> Iterator[Finding]:
+    """A few such lines are usual while a model loads, so they count only if they go on."""
+    is_short = f"code = {quote(EventCode.MEMORY_SHORT)}"
+    lines = f"SELECT subject, epoch(ts) AS at_s, text FROM {context.scope.table('events')} WHERE {is_short}"
+    for stretch in context.stretches(lines, _APART_S, "count(*)", "arg_min(text, at_s)"):
+        if stretch.end_s - stretch.start_s >= _APART_S:
+            where = context.where("events", stretch.start_s, stretch.end_s)
+            yield Finding(
+                code=FindingCode.MEMORY_PRESSURE,
+                start_s=stretch.start_s,
+                end_s=stretch.end_s,
+                subject=stretch.subject,
+                facts=RefusedMemory(int(stretch.aggregates[0]), str(stretch.aggregates[1])),
+                query=f"SELECT ts, subject, text {where} AND {is_short} ORDER BY ts",
+            )

@@ -20,7 +20,8 @@ from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.records import EventCode
 
-_KILLERS = (EventCode.GPU_XID, EventCode.OOM_KILL, EventCode.SERVER_DIED)  # each may lead to the next
+# Each may lead to the next.
+_KILLERS = (EventCode.GPU_XID, EventCode.OOM_KILL, EventCode.MEMORY_SHORT, EventCode.SERVER_DIED)
 _KILLED_WITHIN_S = 60
 _FROM_EVENTS = (RestartSign.SERVER_LOG, RestartSign.UNIT_STARTED, RestartSign.UNIT_FAILED, RestartSign.HOST_JOURNAL)
 
@@ -146,4 +147,5 @@ def _loop(context: CheckContext, restarts: list[Seen]) -> Finding:
         subject=subject,
         facts=RestartLoop(len(restarts), every_s, unit, suspects, killed_by, fate),
         query=f"SELECT * {context.where(table, start_s, end_s, SAME_MOMENT_S)} ORDER BY ts",
+        spells_s=[(restart.start_s, restart.end_s) for restart in restarts],
     )

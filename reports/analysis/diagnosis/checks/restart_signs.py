@@ -19,6 +19,7 @@ SAME_MOMENT_S = 5
 STOPS = (EventCode.UNIT_STOPPED, EventCode.UNIT_EXITED)
 SERVER_STATES = (EventCode.SERVER_STARTING, EventCode.SERVER_READY, EventCode.SERVER_STOPPING, EventCode.SERVER_DIED)
 _ROUTINE_UNITS = re.compile(r"user[@-]|systemd-|(serial-)?getty@|sshd?@|modprobe@")  # these come and go all day
+_SERVING_UNITS = re.compile(r"llm|llama|sglang|nginx|caddy|haproxy|traefik", re.IGNORECASE)
 _SHUTDOWN_S = 120  # the longest from a sign of a shutdown to the journal's last line
 _LONGEST_SILENT_DEATH_S = 600  # a log that was silent for longer was probably idle
 _SAME_BOOT_S = 30  # a boot time moves when the clock is set
@@ -34,7 +35,6 @@ class RestartSign(StrEnum):
     UNIT_FAILED = "unit_failed"
     HOST_JOURNAL = "host_journal"
     HOST_BOOT_TIME = "host_boot_time"
-    NO_REQUESTS = "no_requests"  # a replica that usually serves took none
 
 
 class HostFate(StrEnum):
@@ -61,6 +61,7 @@ def restarts_seen(context: CheckContext) -> list[Seen]:
     boots += [boot for boot in _of_boot_times(context) if not overlaps(boot.start_s, boot.end_s, boots)]
     # Every unit stops for a reboot.
     units = [unit for unit in _of_units(context) if not any(_holds(unit, b) and unit.host == b.host for b in boots)]
+    units = [unit for own in _by_name(units) if _may_serve(context, own) for unit in own]
     for source in (list(_of_server_logs(context)), units):
         seen += [one for one in source if not overlaps(one.start_s, one.end_s, seen, SAME_MOMENT_S)]
     for boot in boots:
@@ -70,6 +71,23 @@ def restarts_seen(context: CheckContext) -> list[Seen]:
         told = [replace(one, host=boot.host, host_fate=boot.host_fate) for one in own]
         seen = [one for one in seen if one not in own] + (told or [boot])
     return seen
+
+
+def _by_name(units: list[Seen]) -> Iterator[list[Seen]]:
+    for name in dict.fromkeys((unit.host, unit.subject) for unit in units):
+        yield [unit for unit in units if (unit.host, unit.subject) == name]
+
+
+def _may_serve(context: CheckContext, restarts: list[Seen]) -> bool:
+    """A unit with a name of its own has nothing to do with the server if service went on through most of its stops."""
+    spans_s = [(one.start_s - 1, one.end_s + SAME_MOMENT_S) for one in restarts]
+    was_felt = [overlaps(*span_s, context.timeline.spells) for span_s in spans_s]
+    unfelt = sum(
+        context.traffic.is_ok[context.traffic.open_in(*span_s)].any()
+        for span_s, felt in zip(spans_s, was_felt, strict=True)
+        if not felt
+    )
+    return bool(_SERVING_UNITS.search(restarts[0].subject) or unfelt <= sum(was_felt))
 
 
 def _holds(restart: Seen, boot: Seen) -> bool:

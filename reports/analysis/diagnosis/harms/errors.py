@@ -1,7 +1,8 @@
-"""What the failures of a burst have in common."""
+"""What failures have in common: those of a burst, or scattered ones that share a signature."""
 
 import math
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 
 import numpy as np
@@ -12,26 +13,25 @@ from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.harms.harm import Harm
+from reports.analysis.diagnosis.lanes import grouped
 from reports.analysis.diagnosis.traffic import UNANSWERED_KIND, Traffic
 from telemetry.records import EventCode, Outcome
-from telemetry.scan import (
-    Floats,
-    Indexes,
-    deviation,
-    median,
-)
+from telemetry.scan import Floats, Indexes, deviation, median, threshold_for
 from telemetry.service.requests import UNNAMED
-from telemetry.service.spells import FEWEST_FAILURES, Spell
+from telemetry.service.spells import FEWEST_FAILURES, Lane, Spell
 
 _CONFINED_SHARE, _CONFINED_BY_CHANCE = 0.9, 0.05
 _AT_ONCE_MS, _ALIKE_SHARE = 100, 0.05
 _LARGER_THAN_PERCENT = 90
 _EDGE_S = 2
+_FEWEST_TO_SIGN = 5
+_LONGEST_IDLE_S, _IDLE_WITHIN_S = 120, 0.05
 
 
 class Pattern(StrEnum):
     """What the failures have in common."""
 
+    IDLE_RESET = "idle_reset"
     RATE_LIMIT = "rate_limit"
     SIZE_LIMIT = "size_limit"
     TIME_LIMIT = "time_limit"
@@ -62,6 +62,8 @@ class Errors(Struct, kw_only=True):
     replicas: list[str]
     replica: str | None  # if they were confined to one
     client: str | None  # the same
+    idle_s: float | None = None  # how long after a reply's end they all came, if they came alike
+    logged: str | None = None  # the commonest error in the proxy's log then
 
 
 def failure_kinds(failures: Traffic, rows: Indexes) -> dict[str, int]:
@@ -79,22 +81,46 @@ def failure_kinds(failures: Traffic, rows: Indexes) -> dict[str, int]:
 
 def errors_harm(context: CheckContext, spell: Spell) -> Harm | None:
     """For a lane that was failing, or a replica that went down with requests in hand."""
-    failures, traffic = context.failures, context.traffic
     edge_s = _EDGE_S + context.step_s if spell.lane.replica else 0.002
-    rows = context.open_in(replace(spell, start_s=spell.start_s - edge_s, end_s=spell.end_s + edge_s), failures)
-    if not len(rows):
-        return None
+    rows = context.open_in(replace(spell, start_s=spell.start_s - edge_s, end_s=spell.end_s + edge_s), context.failures)
+    return _harm(context, rows, spell.lane, spell) if len(rows) else None
+
+
+def scattered_failures(context: CheckContext, harms: Sequence[Harm]) -> Iterator[Harm]:
+    """Those of one kind that lie in no other harm, if a setting shows in every one of them."""
+    failures, is_left = context.failures, np.ones(len(context.failures), bool)
+    for harm in harms:
+        rows = failures.open_in(harm.start_s, harm.end_s)
+        is_left[harm.failed] = is_left[rows[failures.is_silent[rows] | (harm.kind is not HarmKind.SLOW)]] = False
+    for alike in grouped(_kinds(failures), np.flatnonzero(is_left)):
+        for rows in grouped(failures.service, alike):
+            if len(rows) >= _FEWEST_TO_SIGN:
+                harm = _harm(context, rows, context.service_of(failures, int(failures.service[rows[0]])), None)
+                facts = harm.finding and harm.finding.facts
+                assert isinstance(facts, Errors)
+                is_timed_out = facts.pattern is Pattern.TIME_LIMIT and facts.limit_s
+                yield from [harm] * bool(is_timed_out or facts.pattern in (Pattern.IDLE_RESET, Pattern.SIZE_LIMIT))
+
+
+def _kinds(failures: Traffic) -> Indexes:
+    return np.nan_to_num(failures.http_status).astype(np.intp) * len(failures.names["outcome"]) + failures.outcome
+
+
+def _harm(context: CheckContext, rows: Indexes, lane: Lane, spell: Spell | None) -> Harm:
+    failures, traffic = context.failures, context.traffic
     start_s, last_s = float(failures.sent_s[rows[0]]), float(failures.sent_s[rows[-1]])
     end_s = max(float(failures.end_s[rows[-1]]), start_s + 1)
-    around = context.on(spell.lane.service, traffic, traffic.sent_in(start_s, last_s))
-    served = around[traffic.is_ok[around]]
+    around = context.on(lane.service, traffic, traffic.sent_in(start_s, last_s))
+    served, failed = around[traffic.is_ok[around]], spell.failed if spell else len(rows) * failures.stride
     pattern, made_by = _pattern(context, rows, served)
+    if idle_s := pattern in (Pattern.UNREACHABLE, Pattern.SERVER_ERROR) and _common_idle_s(context, rows, served):
+        pattern, made_by = Pattern.IDLE_RESET, Maker.SERVER
     replica, client = (confined_to(context, rows, served, label) for label in ("replica", "client"))
-    replica = spell.lane.replica or replica
+    replica = lane.replica or replica
     is_the_requests_doing = pattern in (Pattern.RATE_LIMIT, Pattern.SIZE_LIMIT, Pattern.BAD_REQUEST)
     facts = Errors(
-        failed=spell.failed,
-        requests=spell.failed + spell.served,
+        failed=failed,
+        requests=failed + (spell.served if spell else len(served) * traffic.stride),
         usual_share=context.timeline.usual_failed_share,
         failures=failure_kinds(failures, rows),
         pattern=pattern,
@@ -103,6 +129,8 @@ def errors_harm(context: CheckContext, spell: Spell) -> Harm | None:
         replicas=[failures.replicas[place] for place in np.unique(failures.replica[rows]) if place != UNNAMED],
         replica=None if client and is_the_requests_doing else replica,
         client=None if replica and not is_the_requests_doing else client,
+        idle_s=idle_s or None,
+        logged=_logged(context, start_s, end_s) if idle_s else None,
     )
     table = "other_requests" if failures.is_other[rows].all() else "requests"
     query = (
@@ -115,7 +143,7 @@ def errors_harm(context: CheckContext, spell: Spell) -> Harm | None:
         start_s=start_s,
         end_s=end_s,
         evident_s=float(np.sort(failures.end_s[rows])[:FEWEST_FAILURES][-1]),
-        service=spell.lane.service,
+        service=lane.service,
         spell=spell,
         replica=facts.replica,
         failed=rows,
@@ -145,10 +173,36 @@ def _common_limit_s(latencies_ms: Floats) -> float | None:
     return round(middle_ms / 1000, 1) if is_alike else None
 
 
+def _common_idle_s(context: CheckContext, rows: Indexes, served: Indexes) -> float | None:
+    """A server closes a kept connection a set time after its last reply, and a request sent just then is reset."""
+    failures, traffic = context.failures, context.traffic
+    if median(failures.latency_ms[rows]) > _AT_ONCE_MS or len(rows) < _FEWEST_TO_SIGN or not len(served):
+        return None
+    ends_s, sent_s = np.sort(traffic.end_s[traffic.is_ok]), failures.sent_s[rows]
+
+    def share_at(idle_s: float, sent_s: Floats) -> float:
+        first, stop = (
+            np.searchsorted(ends_s, sent_s - idle_s + edge_s) for edge_s in (-_IDLE_WITHIN_S, _IDLE_WITHIN_S)
+        )
+        return float((stop > first).mean())
+
+    # Servers are given such a time in whole seconds.
+    idle_s = max(range(1, _LONGEST_IDLE_S + 1), key=lambda idle_s: share_at(idle_s, sent_s))
+    share, by_chance = share_at(idle_s, sent_s), max(share_at(idle_s, traffic.sent_s[served]), 1 / len(served))
+    score = len(rows) * (share * math.log(max(share, by_chance) / by_chance) - math.log(2) * (share < 1))
+    return idle_s if share >= _CONFINED_SHARE and score >= threshold_for(_LONGEST_IDLE_S) else None
+
+
+def _logged(context: CheckContext, start_s: float, end_s: float) -> str | None:
+    events = context.during(start_s - 1, end_s + 1).table("events")
+    said: str | None = context.db.value(f"SELECT mode(text) FROM {events} WHERE code = ?", EventCode.UPSTREAM_FAILED)
+    return said
+
+
 def _pattern(context: CheckContext, rows: Indexes, served: Indexes) -> tuple[Pattern, Maker]:
     """By the commonest kind of failure."""
     failures, traffic = context.failures, context.traffic
-    keys = np.nan_to_num(failures.http_status[rows]) * len(failures.names["outcome"]) + failures.outcome[rows]
+    keys = _kinds(failures)[rows]
     rows = rows[keys == Counter(keys.tolist()).most_common(1)[0][0]]
     status, outcome = failures.http_status[rows[0]], failures.names["outcome"][failures.outcome[rows[0]]]
     reached_a_replica = (failures.replica[rows] != UNNAMED).mean() > 0.5

@@ -1,13 +1,19 @@
-"""One long prompt kept the others waiting. The timeline sees the harm and its cause together."""
+"""One long prompt kept the others waiting. The harm and its cause are seen together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
+from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import Finding, overlaps
-from reports.analysis.diagnosis.incidents import Incident
+from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut, overlaps
+from reports.analysis.diagnosis.harms.harm import Harm
+from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, FEWEST_TO_LEARN, LaneModel
+from telemetry.scan import median
+from telemetry.service.spells import HeldUp
+
+_FEWEST_HELD = 2
 
 
 class LongPrefill(Struct):
@@ -16,31 +22,85 @@ class LongPrefill(Struct):
     held: int
 
 
-def long_prefills(context: CheckContext, others: list[Incident]) -> Iterator[Incident]:
-    """Those that are no part of a larger incident."""
-    for held_up in context.timeline.held_up:
-        if overlaps(held_up.start_s, held_up.end_s, (other for other in others if other.harms)):
-            continue
-        sent = context.during(held_up.sent_s - 0.001, held_up.sent_s + 0.001).requests
-        client = context.db.value(f"SELECT coalesce({context.sender}, client) FROM {sent}")
-        columns = "sent_at, client, prompt_tokens, ttft_ms, max_gap_ms, latency_ms"
-        finding = Finding(
-            code=FindingCode.LONG_PREFILL,
-            start_s=held_up.start_s,
-            end_s=held_up.end_s,
-            subject=client,
-            facts=LongPrefill(held_up.prompt_tokens, held_up.usual_prompt_tokens, held_up.held),
-            query=f"SELECT {columns} {context.where('requests', held_up.sent_s, held_up.end_s, 10)} ORDER BY sent_at",
+def long_prefills(context: CheckContext) -> Iterator[Harm]:
+    """The timeline has those in which nothing came out, even where too few requests were served for a model."""
+    seen = [one for lane in context.lanes if not lane.is_fpga for one in _crawls(context, lane)]
+    seen += [one for one in context.timeline.held_up if not overlaps(one.start_s, one.end_s, seen)]
+    traffic, columns = context.traffic, "sent_at, client, prompt_tokens, ttft_ms, max_gap_ms, latency_ms"
+    for one in (one for one in seen if not _was_slow_already(context, one)):
+        sent = context.during(one.sent_s - 0.001, one.sent_s + 0.001).requests
+        rows = context.on(one.lane.service, traffic, traffic.open_in(one.start_s, one.end_s))
+        rows = rows[np.abs(traffic.sent_s[rows] - one.sent_s) > 0.001]
+        if one.lane.replica in traffic.replicas:
+            rows = rows[traffic.replica[rows] == traffic.replicas.index(one.lane.replica)]
+        yield Harm(
+            kind=HarmKind.SLOW,
+            start_s=one.start_s,
+            end_s=one.end_s,
+            evident_s=one.start_s,
+            service=one.lane.service,
+            replica=one.lane.replica,
+            delayed=rows[np.argsort(-traffic.latency_ms[rows])[: one.held]],
+            finding=Finding(
+                code=FindingCode.LONG_PREFILL,
+                start_s=one.start_s,
+                end_s=one.end_s,
+                subject=context.db.value(f"SELECT coalesce({context.sender}, client) FROM {sent}"),
+                facts=LongPrefill(one.prompt_tokens, one.usual_prompt_tokens, one.held),
+                query=f"SELECT {columns} {context.where('requests', one.sent_s, one.end_s, 10)} ORDER BY sent_at",
+            ),
         )
-        yield Incident(
-            start_s=held_up.start_s,
-            end_s=held_up.end_s,
-            harm=HarmKind.SLOW,
-            cause=finding,
-            subject=client,
-            confidence=Confidence.LIKELY,
-            requests_affected=held_up.held,
-            service=held_up.lane.service,
-            harms=[],
-            symptoms=[],
+
+
+def _was_slow_already(context: CheckContext, held_up: HeldUp) -> bool:
+    """In a busy spell everybody waits, and some prompt is always the longest."""
+    for lane in (lane for lane in context.lanes if held_up.lane.service.contains(lane.service)):
+        rows = lane.on(held_up.lane.replica, lane.reply.known(lane.rows))
+        before = rows[lane.traffic.end_s[rows] < held_up.start_s][-FEWEST_TO_LEARN:]
+        if (
+            max(lane.reply.factor(before), lane.reply.factor(before[-FEWEST_TO_COMPARE:]))
+            >= context.limits.least_factor
+        ):
+            return True
+    return False
+
+
+def _crawls(context: CheckContext, lane: LaneModel) -> Iterator[HeldUp]:
+    """Most of the others lost about as much time as they shared with its prefill, and no other prompt was like it."""
+    traffic, unread, prefill = lane.traffic, lane.observed.unread_tokens, lane.fit.work.prefill
+    is_long = lane.observed.is_long & ~traffic.is_held & (prefill.seen_s >= context.limits.sustained_s)
+    for row in lane.rows[is_long[lane.rows]]:
+        start_s, end_s, length_s = (
+            *(at_s[row] + traffic.sent_s[0] for at_s in (prefill.from_s, prefill.to_s)),
+            prefill.seen_s[row],
         )
+        around = traffic.sent_in(start_s - length_s, end_s + length_s)
+        rows = np.setdiff1d(traffic.open_in(start_s, end_s), row)
+        rows = rows[traffic.replica[rows] == traffic.replica[row]]
+        shared_s = np.minimum(traffic.end_s[rows], end_s) - np.maximum(traffic.sent_s[rows], start_s)
+        lost_s = traffic.latency_ms[rows] / 1000 - lane.usual_reply_s[rows]
+        held = int((lost_s >= np.maximum(shared_s / 2, context.limits.slow_factor * lane.usual_reply_s[rows])).sum())
+        if (
+            held >= max(_FEWEST_HELD, len(rows) / 2)
+            and 2 * unread[row] > unread[around] @ lane.observed.is_long[around]
+        ):
+            yield HeldUp(
+                lane=lane.lane_of(row),
+                start_s=float(start_s),
+                end_s=float(end_s),
+                held=held * traffic.stride,
+                sent_s=float(traffic.sent_s[row]),
+                prompt_tokens=round(lane.prompt_tokens[row]),
+                usual_prompt_tokens=round(median(lane.prompt_tokens)),
+            )
+
+
+def without_long_prefill(context: CheckContext, harms: Sequence[Harm]) -> RuledOut | NotChecked:
+    onsets = (
+        lane.observed.is_long[lane.traffic.open_in(h.start_s, h.evident_s)] for lane in context.lanes for h in harms
+    )
+    if any(is_long.any() for is_long in onsets):
+        return NotChecked(FindingCode.LONG_PREFILL, Need.CLEARER_SPAN)
+    if np.isfinite(np.fmax(context.traffic.prompt_tokens, context.traffic.request_bytes)).any():
+        return RuledOut(FindingCode.LONG_PREFILL, Ground.NO_LONG_PROMPT)
+    return NotChecked(FindingCode.LONG_PREFILL, Need.SIZES)

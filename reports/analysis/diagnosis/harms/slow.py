@@ -3,65 +3,52 @@
 `slow_spans` finds the candidates, and those that overlap are joined. A busy server is slow now and then by luck, so a
 joined span is a harm only if one of these holds:
 
-- it was slower than usual at equal load, beyond chance;
+- the server was slower than usual at equal load, beyond chance;
 - it was so much slower than usual that the reason does not matter;
-- the work offered rose beyond chance, so that the load which explains the delay was no luck.
+- something changed with it beyond chance, and a replay shows that this change brought the delay.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution
+from reports.analysis.diagnosis.causes import WORK
+from reports.analysis.diagnosis.causes.case import FEWEST_REQUESTS, REAL_SCORE, Case
 from reports.analysis.diagnosis.codes import HarmKind
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.contrast import Calm
-from reports.analysis.diagnosis.expectation import DOUBLE, FIRST_TOKENS, Expectation, Measure
-from reports.analysis.diagnosis.findings import Spanning
-from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, Slowness
-from reports.analysis.diagnosis.harms.slow_spans import (
-    FEWEST_SLOW,
-    NEARLY_DOUBLE,
-    SlowSpan,
-    far_slower,
-    last_of,
-    slow_spans,
-)
-from reports.analysis.diagnosis.traffic import Traffic
+from reports.analysis.diagnosis.findings import Spanning, overlaps
+from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
+from reports.analysis.diagnosis.harms.slow_spans import SlowSpan, slow_spans
+from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, Excess, LaneModel, Measure
+from reports.analysis.diagnosis.usual import DOUBLE
 from telemetry.scan import Indexes, median
 from telemetry.service.requests import UNNAMED
 from telemetry.spans import join_neighbours
 
-_FEWEST_TO_COMPARE = 3
 _APART_S, _APART_SHARE = 5, 0.25
-_NORMAL_SHARE_OF_EXCESS = 0.4
 _DOMINANT_SHARE = 0.35
 _FEWEST_PRECEDENTS = 2
+_CHOSEN_SPAN_MARGIN = 2.5  # a span was chosen for being slow, so it is likely to hold more work than most
+_NEARLY_DOUBLE, _MILD = 1.9, 2.5
+_STRAY_SHARE = 0.01
 
 
 @dataclass
 class SlowSearch:
-    harms: list[SlowHarm]
-    calm: Calm
-    one_client: list[SlowSpan]  # it was slow, with no other client to compare it with
-    unproven: list[SlowSpan]  # slower than usual, but within what luck can do to this traffic
+    harms: list[SlowHarm] = field(default_factory=list)
+    one_client: list[SlowSpan] = field(default_factory=list)  # it was slow, with no other client to compare it with
+    unproven: list[SlowSpan] = field(default_factory=list)  # slower than usual, but within what luck can do
 
 
-@dataclass
+@dataclass(eq=False)
 class _Group:
     spans: list[SlowSpan]
     start_s: float
     last_sent_s: float
     end_s: float
-
-    @classmethod
-    def of(cls, span: SlowSpan) -> "_Group":
-        return cls([span], span.start_s, span.last_sent_s, span.end_s)
-
-    @property
-    def service(self) -> int:
-        return self.spans[0].service
 
     @property
     def is_proven(self) -> bool:
@@ -73,179 +60,143 @@ class _Group:
 
 
 def find_slow(context: CheckContext, other_harms: Sequence[Harm]) -> SlowSearch:
-    traffic, (spans, one_client) = context.traffic, _shared_spans(context)
-    singles = [_Group.of(span) for span in sorted(spans, key=lambda span: (span.service, span.start_s))]
-    groups = join_neighbours(
-        singles, lambda a, b: a.service == b.service and b.start_s - a.end_s <= _APART_S, _Group.__add__
-    )
-    _doubt_what_recurs(context, groups)
-    # The spans in doubt stay in the calm time that each of them is judged by: they show what luck can do.
-    calm = _calm_without(traffic, [*other_harms, *(group for group in groups if group.is_proven)])
-    harmful, unproven = [], []
-    for group in groups:
-        felt = [span for span in group.spans if _matters(context, span)]
-        own = np.flatnonzero(traffic.service == group.service)
-        if group.is_proven or (felt and calm.among(own).has_more_work(group.start_s, group.last_sent_s)):
-            harmful.append(group)
-        else:
-            unproven += felt
-    harmful = join_neighbours(harmful, _are_near, _Group.__add__)
-    harms = [_harm(context, group) for group in harmful]
-    return SlowSearch(harms, _calm_without(traffic, [*other_harms, *harms]), one_client, unproven)
+    search = SlowSearch()
+    for lane in context.lanes:
+        spans = sorted(_shared(lane, slow_spans(context, lane), search), key=lambda span: span.start_s)
+        # Large prompts make long stretches look slow by the last measure, so it speaks only where no other does.
+        sized = _groups([span for span in spans if span.excess is not lane.felt[-1]])
+        # Where milder spells of queueing come again and again, a worse one is expected too, and proves nothing.
+        if sum(not group.is_proven for group in sized) >= _FEWEST_PRECEDENTS:
+            for span in (span for span in spans if span.excess is lane.reply and not span.is_patchy):
+                span.is_proven &= lane.reply.factor(span.rows) >= 2 * context.limits.slow_factor
+        # The spans in doubt stay in the calm time that each of them is judged by: they show what luck can do.
+        known: list[Spanning] = [*other_harms, *(group for group in sized if group.is_proven)]
+        harmful: list[_Group] = []
+        for group in (*sized, *_groups([span for span in spans if span.excess is lane.felt[-1]])):
+            if group not in sized and overlaps(group.start_s, group.end_s, harmful):
+                continue
+            felt = [span for span in group.spans if _matters(context, span)]
+            if group.is_proven or (felt and _has_a_cause(context, _harm(lane, group), known)):
+                harmful.append(group)
+            else:
+                search.unproven += felt
+        harmful.sort(key=lambda group: group.start_s)
+        harms = [_harm(lane, group) for group in join_neighbours(harmful, _are_near, _Group.__add__)]
+        search.harms += harms
+        search.unproven += _strays(context, lane, [*other_harms, *harms])
+    return search
 
 
-def _doubt_what_recurs(context: CheckContext, groups: list[_Group]) -> None:
-    """Where milder spells of queueing come again and again, a worse one is expected too, and proves nothing."""
-    if sum(not group.is_proven for group in groups) >= _FEWEST_PRECEDENTS:
-        for span in (span for group in groups for span in group.spans if not span.evidence and not span.is_patchy):
-            span.is_proven &= span.slowness.factor >= 2 * far_slower(context, span.slowness.measure)
+def _groups(spans: list[SlowSpan]) -> list[_Group]:
+    singles = [_Group([span], span.start_s, span.last_sent_s, span.end_s) for span in spans]
+    return join_neighbours(singles, lambda a, b: b.start_s - a.end_s <= _APART_S, _Group.__add__)
 
 
 def _matters(context: CheckContext, span: SlowSpan) -> bool:
     """For a delay that the load explains. A first token that only doubles is hardly felt."""
     limits = context.limits
-    least = limits.slow_factor if span.slowness.measure in FIRST_TOKENS else max(limits.least_factor, NEARLY_DOUBLE)
-    return span.slowness.factor >= least
+    is_first = span.excess.measure is Measure.FIRST_TOKEN
+    return span.factor >= (limits.slow_factor if is_first else max(limits.least_factor, _NEARLY_DOUBLE))
 
 
-def _calm_without(traffic: Traffic, spans: Sequence[Spanning]) -> Calm:
-    return Calm(traffic, [(span.start_s, span.end_s) for span in spans])
+def _has_a_cause(context: CheckContext, harm: SlowHarm, known: Sequence[Spanning]) -> bool:
+    case = Case(context, harm.lane, harm.lead_in_s, harm.last_sent_s, known)
+    attribution = Attribution(case, harm.felt.measure, harm.replica)
+    of_work = _CHOSEN_SPAN_MARGIN * context.threshold(len(harm.lane.rows))
+    plain = [one for one in attribution.suspects if one.score >= (of_work if one.code in WORK else 2 * REAL_SCORE)]
+    is_noticed = 1000 * median(harm.felt.added_s[harm.rows]) >= context.limits.noticed_ms
+    plain = [one for one in plain if is_noticed or one.code in WORK]
+    return bool(plain) and any(attribution.largest_shares.get(one.code, 0) >= REAL_SHARE for one in plain)
 
 
-def _shared_spans(context: CheckContext) -> tuple[list[SlowSpan], list[SlowSpan]]:
-    """The spans that were not just one client's, and those of which that cannot be told."""
-    shared, one_client = [], []
-    for expectation in context.expectations.values():
-        for span in slow_spans(context, expectation):
-            others = _other_clients(context.traffic, expectation, span)
-            if others is not None and len(others) < _FEWEST_TO_COMPARE:
-                one_client += [span] * span.is_proven
-            elif others is None:
-                shared.append(span)
-            elif (factor := expectation.usual.factor(others)) > math.exp(DOUBLE / 2):
-                shared.append(replace(span, slowness=Slowness(expectation.measure, min(factor, span.slowness.factor))))
-    return shared, one_client
+def _shared(lane: LaneModel, spans: Iterator[SlowSpan], search: SlowSearch) -> Iterator[SlowSpan]:
+    """The spans that were not just one client's."""
+    for span in spans:
+        others = _other_clients(lane, span)
+        if others is not None and len(others) < FEWEST_TO_COMPARE:
+            search.one_client += [span] * span.is_proven
+        elif others is None or span.excess.factor(others) > math.exp(DOUBLE / 2):
+            yield span
 
 
-def _other_clients(traffic: Traffic, expectation: Expectation, span: SlowSpan) -> Indexes | None:
+def _other_clients(lane: LaneModel, span: SlowSpan) -> Indexes | None:
     """One client's slow requests may just be large, or be waiting for each other. Only the others' can then tell."""
-    if (expectation.is_sized(span.rows) and span.is_proven) or not traffic.clients:
-        return None
+    traffic = lane.traffic
     clients, counts = np.unique(traffic.client[span.rows], return_counts=True)
-    top = clients[counts.argmax()]
-    if top == UNNAMED or counts.max() < _DOMINANT_SHARE * len(span.rows):
+    top, is_plain = clients[counts.argmax()], span.is_proven and lane.is_sized(span.excess.measure, span.rows)
+    if is_plain or top == UNNAMED or counts.max() < _DOMINANT_SHARE * len(span.rows):
         return None
-    meanwhile = expectation.usual.known(traffic.sent_in(span.start_s, span.last_sent_s))
-    elsewhere = (traffic.client == top).sum() - (traffic.client[meanwhile] == top).sum()
-    is_the_usual_client = 2 * elsewhere >= len(traffic) - len(meanwhile)
+    meanwhile = span.excess.known(traffic.sent_in(span.start_s, span.last_sent_s))
+    elsewhere = (traffic.client[lane.rows] == top).sum() - (traffic.client[meanwhile] == top).sum()
+    is_the_usual_client = 2 * elsewhere >= len(lane.rows) - len(meanwhile)
     return None if is_the_usual_client else np.compress(traffic.client[meanwhile] != top, meanwhile)
+
+
+def _strays(context: CheckContext, lane: LaneModel, harms: Sequence[Harm]) -> list[SlowSpan]:
+    """Requests that were each far too slow, here and there. They make no span, and they are no quiet day either."""
+    limits, excess = context.limits, lane.reply
+    is_stray = (excess.logs > 2 * math.log(limits.slow_factor)) & (excess.added_s >= limits.sustained_s)
+    for harm in harms:
+        is_stray[lane.traffic.open_in(harm.start_s, harm.end_s)] = False
+    rows = lane.rows[is_stray[lane.rows]]
+    return [SlowSpan.of(lane, rows, excess)] if len(rows) > _STRAY_SHARE * len(lane.rows) else []
 
 
 def _are_near(earlier: _Group, later: _Group) -> bool:
     lengths_s = earlier.end_s - earlier.start_s + later.end_s - later.start_s
-    return earlier.service == later.service and later.start_s - earlier.end_s <= max(_APART_S, _APART_SHARE * lengths_s)
+    return later.start_s - earlier.end_s <= max(_APART_S, _APART_SHARE * lengths_s)
 
 
-def _harm(context: CheckContext, group: _Group) -> SlowHarm:
-    traffic = context.traffic
-    replica, normal = _slow_replica(context, _served_in(traffic, group))
-    # One replica's fault may lie within a longer, milder spell of the others'.
-    clearest = max(group.spans, key=lambda span: span.evidence)
-    if replica is None and clearest.evidence and _is_mild_but_for(context, group, clearest):
-        replica, normal = _slow_replica(context, _served_in(traffic, core := _Group.of(clearest)))
-        group = group if replica is None else core
-    rows = _served_in(traffic, group)
+def _harm(lane: LaneModel, group: _Group) -> SlowHarm:
+    traffic = lane.traffic
+    rows = traffic.sent_in(group.start_s, group.last_sent_s)
+    rows = rows[lane.observed.is_timed[rows]]
+    # The server's own fault may follow a mild spell of bad luck, which is then no part of it.
+    own = [span for span in group.spans if span.is_proven and span.excess not in lane.felt]
+    first = min((span.rows[0] for span in own), default=0)
+    if lane.reply.factor(rows[rows < first]) < _MILD:
+        rows = rows[rows >= first]
+    replica = lane.odd_replica(lane.speed, rows)[0] or lane.odd_replica(lane.lateness, rows)[0]
     is_patchy = replica is None and all(span.is_patchy for span in group.spans)
-    if is_patchy:
-        rows = np.unique(np.concatenate([span.rows for span in group.spans]))
-    elif replica is not None:
-        rows = rows[traffic.replica[rows] == replica]
-    rows = _from_the_leap(context, rows)
-    rows = _from_the_onset(context, rows, _as_felt(context, group, rows).measure)
-    slowness = _as_felt(context, group, rows)
-    expectation = context.expectations[slowness.measure]
-    is_delayed = np.fmax(expectation.usual.logs[rows], expectation.at_equal_load.logs[rows]) > DOUBLE / 2
-    delayed = rows[is_delayed] if is_delayed.any() else rows
-    is_plain = expectation.usual.logs[delayed] >= math.log(slowness.factor) / 2
-    plain = delayed[is_plain] if is_plain.any() else delayed
+    rows = np.unique(np.concatenate([span.rows for span in group.spans])) if is_patchy else lane.on(replica, rows)
+    rows = _from_the_onset(_most_felt(lane, group, rows), rows)
+    felt = _most_felt(lane, group, rows)
+    delayed = rows[is_late] if (is_late := felt.logs[rows] > DOUBLE / 2).any() else rows
+    plain = (
+        delayed[is_plain]
+        if (is_plain := felt.logs[delayed] >= min(median(felt.logs[rows]) / 2, 1.5 * DOUBLE)).any()
+        else delayed
+    )
     return SlowHarm(
         kind=HarmKind.SLOW,
         start_s=float(traffic.sent_s[rows[0]]),
         end_s=group.end_s,
-        last_sent_s=group.last_sent_s,
-        evident_s=float(np.sort(traffic.end_s[plain])[:FEWEST_SLOW][-1]),
-        service=context.service_of(traffic, group.service),
-        replica=None if replica is None else traffic.replicas[replica],
+        evident_s=float(np.sort(traffic.end_s[plain])[:FEWEST_REQUESTS][-1]),
+        service=lane.service,
+        replica=replica,
+        delayed=lane.in_context(delayed),
+        lane=lane,
         rows=rows,
-        delayed=delayed,
-        slowness=slowness,
-        final_factor=expectation.usual.factor(last_of(expectation.usual.known(rows))),
-        normal_replicas=[traffic.replicas[place] for place in normal],
+        last_sent_s=group.last_sent_s,
+        felt=felt,
         is_patchy=is_patchy,
     )
 
 
-def _is_mild_but_for(context: CheckContext, group: _Group, span: SlowSpan) -> bool:
-    rest = np.setdiff1d(_served_in(context.traffic, group), span.rows)
-    factors = (context.expectations[other.slowness.measure].usual.factor(rest) for other in group.spans)
-    return not any(factor >= context.limits.slow_factor for factor in factors)
-
-
-def _served_in(traffic: Traffic, group: _Group) -> Indexes:
-    rows = traffic.sent_in(group.start_s, group.last_sent_s)
-    return np.compress(traffic.is_ok[rows] & (traffic.service[rows] == group.service), rows)
-
-
-def _from_the_leap(context: CheckContext, rows: Indexes) -> Indexes:
-    """A sudden, large delay may follow a mild spell of bad luck, which is then no part of it."""
-    if not (reply := context.expectations.get(Measure.REPLY)) or len(known := reply.usual.known(rows)) < FEWEST_SLOW:
-        return rows
-    leap = int(np.argmin(np.cumsum(reply.usual.logs[known] - DOUBLE))) + 1
-    before, after = known[:leap][-FEWEST_SLOW:], known[leap:][:FEWEST_SLOW]
-    is_leap = (
-        len(after) == FEWEST_SLOW
-        and reply.usual.factor(known[:leap]) < context.limits.least_factor
-        and reply.usual.factor(after) >= context.limits.slow_factor * reply.usual.factor(before)
-    )
-    return np.compress(rows >= after[0], rows) if is_leap else rows
-
-
-def _from_the_onset(context: CheckContext, rows: Indexes, measure: Measure) -> Indexes:
+def _from_the_onset(excess: Excess, rows: Indexes) -> Indexes:
     """The scan is tuned to a doubling, so a few unlucky requests before a larger delay can start its span early."""
-    excess = context.expectations[measure].usual
-    if len(known := excess.known(rows)) < 3 * FEWEST_SLOW:
+    if len(known := excess.known(rows)) < 3 * FEWEST_REQUESTS:
         return rows
-    opening = known[: len(known) // 3]
-    if (level := median(excess.logs[opening])) < DOUBLE:  # a creep is meant to start mildly
+    opening = known[: len(known) // 2]
+    if (level := median(excess.logs[opening[len(opening) // 2 :]])) < DOUBLE:  # a creep is meant to start mildly
         return rows
     onset = int(np.argmin(np.cumsum([0, *(excess.logs[opening] - level / 2)])))
-    was_normal = 0 < onset < len(opening) and median(excess.logs[opening[:onset]]) < DOUBLE / 2
+    was_normal = 0 < onset < len(opening) and median(excess.logs[opening[:onset]]) < min(level / 3, DOUBLE)
     return np.compress(rows >= known[onset], rows) if was_normal else rows
 
 
-def _as_felt(context: CheckContext, group: _Group, rows: Indexes) -> Slowness:
-    """By the whole reply if that was slow, and otherwise by the measure that was slowest."""
-    measures = dict.fromkeys([Measure.REPLY, *(span.slowness.measure for span in group.spans)])
-    felt = [Slowness(m, context.expectations[m].usual.factor(rows)) for m in measures if m in context.expectations]
-    felt = [slowness for slowness in felt if slowness.factor >= math.exp(DOUBLE / 2)]
-    if felt and felt[0].measure is Measure.REPLY:
-        return felt[0]
-    return max(felt or [span.slowness for span in group.spans], key=lambda slowness: slowness.factor)
-
-
-def _slow_replica(context: CheckContext, rows: Indexes) -> tuple[int | None, list[int]]:
-    """The one replica that was slow, if the others were seen not to be; and those others."""
-    traffic = context.traffic
-    for measure in (Measure.PACE, Measure.REPLY):
-        if expectation := context.expectations.get(measure):
-            known = expectation.at_equal_load.known(rows)
-            logs = {
-                int(replica): median(expectation.at_equal_load.logs[own])
-                for replica in np.unique(traffic.replica[known])
-                if replica != UNNAMED and len(own := known[traffic.replica[known] == replica]) >= _FEWEST_TO_COMPARE
-            }
-            if len(logs) > 1 and (worst := max(logs.values())) > DOUBLE / 2:
-                most = min(_NORMAL_SHARE_OF_EXCESS * worst, DOUBLE)
-                normal = [replica for replica, log in logs.items() if log < most]
-                return (max(logs, key=logs.__getitem__), normal) if len(normal) == len(logs) - 1 else (None, [])
-    return None, []
+def _most_felt(lane: LaneModel, group: _Group, rows: Indexes) -> Excess:
+    """The whole reply if that was slow, and otherwise the measure that was slowest."""
+    if lane.reply.factor(rows) >= math.exp(DOUBLE / 2):
+        return lane.reply
+    return max((span.excess for span in group.spans), key=lambda excess: np.nan_to_num(excess.factor(rows)))

@@ -1,7 +1,6 @@
-"""The spans in which requests took longer than expected, by one measure of time.
+"""The spans in which a lane's requests took longer than expected, on all its replicas or on one.
 
-The measure is scanned against each of its expectations, overall and on each replica. A span is kept if it lasted, and
-if its delay was large enough for a person to notice.
+A span is kept if it lasted, and if its delay was large enough for a person to notice.
 """
 
 import math
@@ -10,24 +9,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reports.analysis.diagnosis.causes.case import FEWEST_REQUESTS
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.expectation import ANY_PROMPT, DOUBLE, FIRST_TOKENS, Excess, Expectation, Measure
-from reports.analysis.diagnosis.harms.harm import Slowness
-from reports.analysis.diagnosis.traffic import Traffic
+from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure, grouped
+from reports.analysis.diagnosis.usual import DOUBLE
 from telemetry.scan import Climb, Indexes, bursts, climbs, median, threshold_for
-from telemetry.service.requests import UNNAMED
 from telemetry.spans import join_neighbours
 
-FEWEST_SLOW = 5
 _FEWEST_FOR_THIRDS = 60
-NEARLY_DOUBLE, _SLOWER = 1.9, 1.35
-# A model of a real server errs by nearly a doubling, and by more if it lacks a size. Such delays need more evidence.
-_MODEL_ERROR_MARGIN = 3.5
+MODEL_ERROR_MARGIN = 3.5  # a model of a real server errs by nearly a doubling, so such delays need more evidence
 _LUCK_MARGIN = 2  # for a delay that the load explains: a queue's bad luck has a long tail
-_LEAST_SHARE_OF_REPLY, _ALWAYS_NOTICED_MS = 0.1, 1000  # for a first token's delay
-_NOTICED_SHARE_IF_EXPLAINED = 0.2  # a smaller delay counts where the server's own time or the load accounts for it
-_NOTICED_SHARE_IF_MANY = 0.5  # and where very many requests have it
-_OUTLIER_LOG, _OUTLIER_DEVIATIONS, _LEAST_OUTLIER_SHARE, _MOST_OUTLIER_SHARE = math.log(4), 4, 0.005, 0.05
+_LEAST_SHARE_OF_REPLY, _ALWAYS_NOTICED_MS = 0.1, 1000
+_NOTICED_SHARE_IF_EXPLAINED, _NOTICED_SHARE_IF_MANY = 0.2, 0.5  # a smaller delay counts in those cases
+_OUTLIER_DEVIATIONS, _USUAL_OUTLIER_SHARES = 4, (0.005, 0.05)
 
 
 @dataclass
@@ -36,149 +30,98 @@ class SlowSpan:
     end_s: float
     last_sent_s: float
     rows: Indexes
-    service: int
-    slowness: Slowness
-    is_proven: bool = False  # without a look at the work offered
+    excess: Excess
+    is_proven: bool = False  # without a look at what changed with it
     is_patchy: bool = False
-    evidence: float = 0  # that the server was slower in itself, over the threshold
+
+    @classmethod
+    def of(cls, lane: LaneModel, rows: Indexes, excess: Excess) -> "SlowSpan":
+        start_s, last_sent_s = lane.traffic.sent_s[rows[[0, -1]]].tolist()
+        end_s = max(last_sent_s, median(lane.traffic.end_s[rows[-FEWEST_REQUESTS:]]))
+        return cls(start_s, end_s, last_sent_s, rows, excess)
+
+    @property
+    def factor(self) -> float:
+        """A creep is mild for most of its length, so a long span is judged by its worst third."""
+        return max(map(self.excess.factor, np.array_split(self.rows, 3 if len(self.rows) >= _FEWEST_FOR_THIRDS else 1)))
 
 
-def slow_spans(context: CheckContext, expectation: Expectation) -> Iterator[SlowSpan]:
-    yield from _climbs(context, expectation, expectation.usual)
-    if expectation.measure not in ANY_PROMPT:
-        yield from _climbs(context, expectation, expectation.at_equal_load)
-    if expectation.against_peers:
-        yield from _climbs(context, expectation, expectation.against_peers)
-    if expectation.measure is Measure.REPLY:
-        traffic = context.traffic
-        known = expectation.at_equal_load.known(np.arange(len(traffic)))
-        for service in np.unique(traffic.service[known]):
-            yield from _patches(context, expectation, known[traffic.service[known] == service])
+def slow_spans(context: CheckContext, lane: LaneModel) -> Iterator[SlowSpan]:
+    for excess in (*lane.felt, lane.speed, lane.against_peers, lane.lateness):
+        rows = excess.known(lane.rows)
+        parts = grouped(lane.traffic.replica, rows)
+        for part in [rows, *parts] if len(parts) > 1 else parts:
+            yield from _climbs(context, lane, excess, part, context.threshold(len(rows)))
+    yield from _patches(context, lane)
 
 
 def could_find_slow(context: CheckContext) -> bool:
     """Whether a doubling that lasted for half of the requests would have been found."""
-    for expectation in context.expectations.values():
-        for excess in (expectation.usual, expectation.at_equal_load):
-            count = int((~np.isnan(excess.logs)).sum())
-            score = count / 2 * DOUBLE**2 / (2 * excess.deviation**2 * excess.clumping)
-            if score >= threshold_for(count) and expectation.measure not in ANY_PROMPT:
-                return True
-    return False
+    counts = ((one, len(one.known(lane.rows))) for lane in context.lanes for one in (lane.reply, lane.speed))
+    return any(n / 2 * DOUBLE**2 / (2 * one.deviation**2 * one.clumping) >= threshold_for(n) for one, n in counts)
 
 
-def far_slower(context: CheckContext, measure: Measure) -> float:
-    """A wait is short until the last slot is taken, so a little bad luck multiplies it."""
-    return context.limits.slow_factor ** (2 if measure in FIRST_TOKENS else 1)
-
-
-def last_of(rows: Indexes) -> Indexes:
-    """The last tenth, which shows where a creep had got to."""
-    return rows[-max(FEWEST_SLOW, len(rows) // 10) :]
-
-
-def _climbs(context: CheckContext, expectation: Expectation, excess: Excess) -> Iterator[SlowSpan]:
-    traffic, limits, measure = context.traffic, context.limits, expectation.measure
-    rows = excess.known(np.arange(len(traffic)))
-    threshold = context.threshold(len(rows))
-    for lane in _lanes(traffic, rows, with_whole_services=excess is not expectation.against_peers):
-        noise = excess.by_service.get(int(traffic.service[lane[0]]), excess)
-        scores = noise.scores(lane)
-        found = climbs(scores, threshold * math.sqrt(noise.clumping))
-        for climb in _joined_if_brief(context, lane, found) if excess is expectation.usual else found:
-            own = lane[slice(*climb)]
-            if len(own) < FEWEST_SLOW or _worst_factor(excess, own) < limits.least_factor:
-                continue
-            span, felt = _span(traffic, own, measure, excess), _felt_share(context, expectation, excess, own)
-            if felt >= _NOTICED_SHARE_IF_EXPLAINED and span.end_s - span.start_s >= limits.sustained_s:
-                evidence = float(scores[slice(*climb)].sum()) / noise.clumping / threshold
-                adds_up = felt >= _NOTICED_SHARE_IF_MANY and felt * evidence >= _MODEL_ERROR_MARGIN
-                is_felt = felt >= 1 or adds_up or measure is Measure.COMPUTE
-                span.is_proven = is_felt and _is_proven(context, expectation, excess, span, evidence)
-                span.evidence = evidence if span.is_proven and excess is not expectation.usual else 0
-                yield span
-
-
-def _lanes(traffic: Traffic, rows: Indexes, with_whole_services: bool) -> Iterator[Indexes]:
-    for service in np.unique(traffic.service[rows]):
-        own = rows[traffic.service[rows] == service]
-        if with_whole_services:
-            yield own
-        if len(replicas := np.setdiff1d(traffic.replica[own], UNNAMED)) > 1:
-            yield from (own[traffic.replica[own] == replica] for replica in replicas)
-
-
-def _joined_if_brief(context: CheckContext, lane: Indexes, found: list[Climb]) -> list[Climb]:
-    """A fast server's queue may empty and fill again many times in one spell."""
-    sent_s = context.traffic.sent_s[lane]
+def _climbs(context: CheckContext, lane: LaneModel, excess: Excess, rows: Indexes, least: float) -> Iterator[SlowSpan]:
+    limits, scores, sent_s = context.limits, excess.scores(rows), lane.traffic.sent_s[rows]
 
     def belong(earlier: Climb, later: Climb) -> bool:
-        is_brief = sent_s[later.stop - 1] - sent_s[later.first] < context.limits.sustained_s
+        """A fast server's queue may empty and fill again many times in one spell."""
+        is_brief = sent_s[later.stop - 1] - sent_s[later.first] < limits.sustained_s
         return bool(is_brief and later.first - earlier.stop <= later.stop - later.first)
 
-    return join_neighbours(found, belong, lambda earlier, later: Climb(earlier.first, later.stop))
+    found = climbs(scores, least * math.sqrt(excess.clumping))
+    for climb in join_neighbours(found, belong, lambda earlier, later: Climb(earlier.first, later.stop)):
+        span = SlowSpan.of(lane, rows[slice(*climb)], excess)
+        is_lasting = len(span.rows) >= FEWEST_REQUESTS and span.end_s - span.start_s >= limits.sustained_s
+        were_the_others_fast = excess is lane.against_peers and lane.speed.factor(span.rows) < limits.least_factor
+        if is_lasting and span.factor >= limits.least_factor and not were_the_others_fast:
+            felt, evidence = (
+                _felt_share(context, lane, span),
+                float(scores[slice(*climb)].sum()) / excess.clumping / least,
+            )
+            adds_up = felt >= _NOTICED_SHARE_IF_MANY and felt * evidence >= MODEL_ERROR_MARGIN
+            is_felt = felt >= 1 or adds_up or excess.measure is Measure.COMPUTE
+            span.is_proven = is_felt and _is_proven(context, lane, span, evidence)
+            is_hidden = (
+                excess not in lane.felt and not span.is_proven and lane.reply.factor(span.rows) < limits.least_factor
+            )
+            yield from [span] * (felt >= _NOTICED_SHARE_IF_EXPLAINED and not is_hidden)
 
 
-def _is_proven(context: CheckContext, expected: Expectation, excess: Excess, span: SlowSpan, evidence: float) -> bool:
+def _is_proven(context: CheckContext, lane: LaneModel, span: SlowSpan, evidence: float) -> bool:
     """`evidence` is its score for a doubling, over the threshold. A larger delay is stronger evidence than that."""
-    limits, factor = context.limits, span.slowness.factor
+    factor, far = span.excess.factor(span.rows), context.limits.slow_factor
     evidence *= max(1, math.log(factor) / DOUBLE)
-    if expected.measure in ANY_PROMPT:  # longer prompts are no fault of the server's
-        return False
-    if excess is expected.usual:
-        if factor >= far_slower(context, expected.measure):
-            return evidence >= _LUCK_MARGIN
-        return evidence >= _MODEL_ERROR_MARGIN and _is_amplified(expected, span)
-    if excess is expected.against_peers and expected.at_equal_load.factor(span.rows) < limits.least_factor:
-        return False  # the others were fast
-    is_clear = factor >= math.exp(DOUBLE)
-    if not expected.is_sized(span.rows):  # a few very slow requests may be just a few large ones
-        is_clear = factor >= far_slower(context, expected.measure) and len(span.rows) >= 2 * FEWEST_SLOW
-    return evidence >= (1 if is_clear else _MODEL_ERROR_MARGIN)
+    # A few very slow requests may be just a few large ones.
+    is_sized, are_many = lane.is_sized(span.excess.measure, span.rows), len(span.rows) >= 2 * FEWEST_REQUESTS
+    if span.excess in lane.felt:  # longer prompts are no fault of the server's
+        return span.excess is lane.reply and factor >= far and evidence >= _LUCK_MARGIN and (is_sized or are_many)
+    is_clear = factor >= 2 if is_sized else factor >= far ** (1 + (span.excess is lane.lateness)) and are_many
+    return evidence >= (1 if is_clear else MODEL_ERROR_MARGIN)
 
 
-def _is_amplified(expected: Expectation, span: SlowSpan) -> bool:
-    """A server that is a little slower holds more requests, and the two together double the time."""
-    rows = np.array_split(span.rows, 3)[-1] if len(span.rows) >= _FEWEST_FOR_THIRDS else span.rows
-    is_judged = expected.is_sized(rows) and expected.measure not in FIRST_TOKENS and len(rows) >= _FEWEST_FOR_THIRDS / 3
-    return is_judged and expected.usual.factor(rows) >= NEARLY_DOUBLE and expected.at_equal_load.factor(rows) >= _SLOWER
-
-
-def _patches(context: CheckContext, expectation: Expectation, rows: Indexes) -> Iterator[SlowSpan]:
+def _patches(context: CheckContext, lane: LaneModel) -> Iterator[SlowSpan]:
     """A minority of very slow requests, as from one of several replicas that are not named."""
-    excess = expectation.at_equal_load
-    excess = excess.by_service.get(int(context.traffic.service[rows[0]]), excess)
-    is_outlier = excess.logs[rows] > max(_OUTLIER_LOG, _OUTLIER_DEVIATIONS * excess.deviation)
-    usual_share = float(np.clip(is_outlier.mean(), _LEAST_OUTLIER_SHARE, _MOST_OUTLIER_SHARE))
+    rows, excess = lane.reply.known(lane.speed.known(lane.rows)), lane.speed
+    if not len(rows):
+        return
+    is_outlier = np.fmin(excess.logs[rows], lane.reply.logs[rows]) > max(
+        2 * DOUBLE, _OUTLIER_DEVIATIONS * excess.deviation
+    )
+    usual_share = float(np.clip(is_outlier.mean(), *_USUAL_OUTLIER_SHARES))
     threshold = context.threshold(len(rows)) * math.sqrt(excess.clumping)
     for burst in bursts(is_outlier.astype(float), np.ones(len(rows)), usual_share, threshold):
-        own = rows[slice(*burst)][is_outlier[slice(*burst)]]
-        span = _span(context.traffic, own, Measure.REPLY, expectation.usual)
-        is_lasting = span.end_s - span.start_s >= context.limits.sustained_s
-        if len(own) >= FEWEST_SLOW and is_lasting and _felt_share(context, expectation, excess, own) >= 1:
+        span = SlowSpan.of(lane, rows[slice(*burst)][is_outlier[slice(*burst)]], lane.reply)
+        is_lasting = len(span.rows) >= FEWEST_REQUESTS and span.end_s - span.start_s >= context.limits.sustained_s
+        if is_lasting and _felt_share(context, lane, span) >= 1:
             span.is_proven = span.is_patchy = True
             yield span
 
 
-def _span(traffic: Traffic, rows: Indexes, measure: Measure, excess: Excess) -> SlowSpan:
-    start_s, last_sent_s = traffic.sent_s[rows[[0, -1]]].tolist()
-    end_s = max(last_sent_s, median(traffic.end_s[rows[-FEWEST_SLOW:]]))
-    return SlowSpan(
-        start_s, end_s, last_sent_s, rows, int(traffic.service[rows[0]]), Slowness(measure, excess.factor(rows))
-    )
-
-
-def _worst_factor(excess: Excess, rows: Indexes) -> float:
-    """A creep is mild for most of its length, so a long span is judged by its worst third."""
-    return max(map(excess.factor, np.array_split(rows, 3 if len(rows) >= _FEWEST_FOR_THIRDS else 1)))
-
-
-def _felt_share(context: CheckContext, expectation: Expectation, excess: Excess, rows: Indexes) -> float:
+def _felt_share(context: CheckContext, lane: LaneModel, span: SlowSpan) -> float:
     """The delay that users had, over the least that they would notice."""
-    traffic, noticed_ms = context.traffic, context.limits.noticed_ms
-    is_pace, latency_ms = expectation.measure is Measure.PACE, median(traffic.latency_ms[rows])
-    took_ms = traffic.latency_ms[rows] - traffic.first_ms[rows] if is_pace else expectation.observed_ms[rows]
-    added_ms = median(took_ms * (1 - np.exp(-excess.logs[rows])))
-    if expectation.measure in FIRST_TOKENS:
+    noticed_ms, latency_ms = context.limits.noticed_ms, median(lane.traffic.latency_ms[span.rows])
+    added_ms = 1000 * median(span.excess.added_s[span.rows])
+    if span.excess.measure is Measure.FIRST_TOKEN:
         noticed_ms = max(noticed_ms, min(_LEAST_SHARE_OF_REPLY * latency_ms, _ALWAYS_NOTICED_MS))
     return added_ms / noticed_ms if added_ms >= _LEAST_SHARE_OF_REPLY * min(latency_ms, _ALWAYS_NOTICED_MS) else 0

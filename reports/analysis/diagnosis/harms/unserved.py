@@ -177,7 +177,7 @@ def without_outage(context: CheckContext) -> RuledOut | NotChecked:
 
 def without_stall(context: CheckContext) -> RuledOut | NotChecked:
     if (len(context.replicas) > 1 and context.readings.has_counters) or (
-        len(context.traffic.replicas) > 1 and context.expectations
+        len(context.traffic.replicas) > 1 and context.lanes
     ):
         return RuledOut(FindingCode.STALL, Ground.NO_SILENT_REPLICA)
     return NotChecked(FindingCode.STALL, Need.REPLICAS_NAMED)

@@ -5,18 +5,19 @@ from random import Random
 import pytest
 
 from reports.analysis.diagnosis.apart import set_apart
-from reports.analysis.diagnosis.traffic import read_traffic
+from reports.analysis.diagnosis.postmortem import diagnose
 from support.rows import T0, plant
 from support.served import END_S, START_S, B, served
 from telemetry.figures.scope import Scope
 
 
-def traffic_of(db, rows):
-    return read_traffic(db, Scope.of(plant(db, requests=rows)), len(rows))
+def context_of(db, rows):
+    run = plant(db, requests=rows)
+    return diagnose(db, [run], Scope.of(run)).context
 
 
-def found(traffic, start_s=START_S, end_s=END_S):
-    return [(d.grouping, d.name, d.trait) for d in set_apart(traffic, T0 + start_s, T0 + end_s).differences]
+def found(context, start_s=START_S, end_s=END_S):
+    return [(d.grouping, d.name, d.trait) for d in set_apart(context, T0 + start_s, T0 + end_s).differences]
 
 
 @pytest.mark.parametrize(
@@ -30,18 +31,18 @@ def found(traffic, start_s=START_S, end_s=END_S):
     ],
 )
 def test_the_planted_difference_is_named(db, fault, expected):
-    assert expected in found(traffic_of(db, served(**fault)))
+    assert expected in found(context_of(db, served(**fault)))
 
 
 def test_so_is_a_kind_that_came_only_then(db):
     rows = served()
     for row in rows[::2]:
         row.kind = "agent" if START_S <= row.sent_at - T0 < END_S else row.kind
-    assert ("kind", "agent", "share") in found(traffic_of(db, rows))
+    assert ("kind", "agent", "share") in found(context_of(db, rows))
 
 
 def test_ordinary_spans_differ_in_nothing_and_a_tiny_one_is_unknown(db):
-    traffic, random = traffic_of(db, served()), Random(1)
+    context, random = context_of(db, served()), Random(1)
     starts_s = [random.uniform(0, 700) for _ in range(40)]
-    assert [one for at_s in starts_s for one in found(traffic, at_s, at_s + random.uniform(30, 200))] == []
-    assert set_apart(traffic, T0 + 10, T0 + 12) is None
+    assert [one for at_s in starts_s for one in found(context, at_s, at_s + random.uniform(30, 200))] == []
+    assert set_apart(context, T0 + 10, T0 + 12) is None

@@ -82,10 +82,11 @@ def test_slots_that_fill_and_empty_within_a_second_still_count_for_the_peak(load
     assert load.report()["peak_inferences"] == 3
 
 
-def test_a_model_that_never_loads_is_a_restart_loop(load):
+def test_a_model_that_never_loads_is_a_failed_start_that_loops(load):
     failing = ["starting", "srv    load_model: failed to load model, '/models/m.gguf'", "stops"]
     report = from_log(load, LLAMA_CPP, [(30 * n + k, what) for n in range(5) for k, what in enumerate(failing)])
-    assert [code for code, *_ in spans(report)] == ["restart_loop"]
+    assert [code for code, *_ in spans(report)] == ["failed_start", "restart_loop"]
+    assert "failed to start 5 times" in report["incidents"][0]["summary"]
 
 
 def test_vllms_log_of_a_full_cache_and_a_death(load):
@@ -184,3 +185,19 @@ def test_a_new_boot_time_names_the_host_as_the_reason_for_its_replicas_restart(d
     report = explain(db, samples=samples)
     restarts = [finding for finding in report["findings"] if finding["code"] == "restart"]
     assert [(f["subject"], f["title"]) for f in restarts] == [("box:8000", "the host box:9100 booted again")]
+
+
+@pytest.mark.parametrize("words", [VLLM, SGLANG], ids=["vLLM", "SGLang"])
+def test_a_failed_start_quotes_its_first_error_and_no_key(load, words):
+    errors = [(1, "ValueError: no such dtype; api_key='abc123' hf_secret"), (2, "RuntimeError: see above")]
+    report = from_log(load, words, [(0, "starting"), *errors, (40, "starting"), (60, "ready"), *busy(70, 100)])
+    assert [(i["cause"], "'ValueError: no such dtype" in i["summary"]) for i in report["incidents"]] == [
+        ("failed_start", True)
+    ]
+    assert "abc123" not in str(load.sql("FROM events")) and "hf_secret" not in str(load.sql("FROM events"))
+
+
+def test_an_error_is_no_failed_start_if_the_server_comes_up_and_is_not_kept_once_it_serves(load):
+    story = [(0, "starting"), (1, "ImportError: no flash"), (9, "ready"), *busy(10, 50), (55, "ValueError: my prompt")]
+    assert spans(from_log(load, VLLM, story)) == []
+    assert "my prompt" not in str(load.sql("FROM events"))

@@ -10,11 +10,12 @@ import tidegauge
 from support.paths import CAPTURES
 
 INCIDENTS = CAPTURES / "incidents"
+CONVERSATIONS = CAPTURES / "conversations"
 SLACK = timedelta(seconds=5)
 
 
-def load(cli, name, with_store=True):
-    folder = INCIDENTS / name
+def load(cli, name, with_store=True, under=INCIDENTS):
+    folder = under / name
     logs, into = [*folder.glob("*.log"), *folder.glob("*.jsonl.gz"), *folder.glob("*.csv")], None
     if with_store and (folder / "store.duckdb.gz").exists():
         cli.store.write_bytes(gzip.decompress((folder / "store.duckdb.gz").read_bytes()))
@@ -57,6 +58,28 @@ def test_all_the_evidence_gives_the_cause_and_zooming_in_hides_nothing(cli, name
 def test_the_proxys_log_alone_gives_it_too(cli, name):
     truth = load(cli, name, with_store=False)
     assert_tells(tidegauge.postmortem(store=cli.store), truth)
+
+
+@pytest.mark.parametrize("name", sorted(folder.name for folder in CONVERSATIONS.iterdir()))
+@pytest.mark.e2e
+def test_faults_under_real_conversations(cli, name):
+    truth, report = load(cli, name, under=CONVERSATIONS), tidegauge.postmortem(store=cli.store)
+    assert len(report["incidents"]) == bool(truth["causes"])
+    assert set(truth["causes"]).isdisjoint(item["code"] for item in report["ruled_out"])
+    for incident in report["incidents"]:
+        named = [(one["cause"], one["subject"]) for one in incident["causes"]]
+        assert (truth["causes"][0], truth["subject"]) in named[: 1 + truth.get("all", False)]
+        assert {cause for cause, _ in named} == set(truth["causes"]) or not truth.get("all")
+        assert edges(incident)[0] < edges(truth)[1] and edges(truth)[0] < edges(incident)[1]
+
+
+def test_each_of_two_faults_is_the_reason_for_its_own_harm(cli):
+    load(cli, "two-at-once", with_store=False, under=CONVERSATIONS)
+    (incident,) = tidegauge.postmortem(store=cli.store)["incidents"]
+    failed, slow = incident["summary"].split("Besides")
+    assert ("HTTP 413" in failed, "as long as usual" in failed) == (True, False)
+    assert ("HTTP 413" in slow, "as long as usual" in slow) == (False, True)
+    assert 0.9 < sum(one["share"] for one in incident["causes"]) <= 1
 
 
 def day(cli, name):

@@ -204,3 +204,12 @@ def test_an_slo_is_judged_over_the_window():
     assert (firing[:3], resolved[1]) == ((50, "firing", "slo"), "resolved")
     assert "Over the last 30 s, FAIL ttft.p95<120ms: 140 ms" in firing[3]
     assert 80 <= resolved[0] <= 95
+
+
+def test_a_creep_of_hours_is_told_though_no_twenty_minutes_show_it():
+    def crept(at_s):
+        tpot_ms, tokens = 40 * 3 ** (max(0, at_s - 3600) / 14_400), 11 + at_s // 20 % 4 * 10
+        return request(at_s, tpot_ms * (9 + tokens), ttft_ms=10 * tpot_ms, tpot_ms=tpot_ms, output_tokens=tokens)
+
+    said = told([crept(at_s) for at_s in range(0, 18_000, 20)], [1500, 3600, 17_000, 17_906, 17_913])
+    assert [(at_s, cause) for at_s, _, cause, _ in said] == [(17_913, "slowdown")]

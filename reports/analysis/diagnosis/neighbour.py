@@ -1,23 +1,29 @@
-"""The server was slower because of its GPU: the clock was held down, or another process shared it."""
+"""The server was slower because another process shared its GPU."""
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.causes import slowdown
-from reports.analysis.diagnosis.causes.case import Case, Cause, Explanation, timed_requests
-from reports.analysis.diagnosis.codes import Confidence, FindingCode, Need
+from reports.analysis.diagnosis.attribution import Attribution
+from reports.analysis.diagnosis.causes.case import Case
+from reports.analysis.diagnosis.codes import Confidence, FindingCode
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding
-from reports.analysis.diagnosis.harms.harm import SlowHarm
+from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
+from reports.analysis.diagnosis.on_record import LEAD_S, is_on_lane
 from telemetry.scrape.counters import gap_s
 from telemetry.sql import quote
 
-_LEAD_S = 120  # how long before the harm its cause may begin: a neighbour must load, and a queue must build
 _IN_STEP_S = 15
 _LEAST_POWER_RISE = 1.2
 _MODEL_SERVER = re.compile(r"vllm|sglang|llama-server", re.IGNORECASE)
+
+
+class Contention(NamedTuple):
+    finding: Finding
+    confidence: Confidence
 
 
 class Neighbour(Struct):
@@ -50,38 +56,17 @@ class _Stay(Struct):
         return self.is_new or self.has_left
 
 
-def _is_on_slow_replica(case: Case, slow: SlowHarm, host: str) -> bool:
-    replica = case.context.replica_on(host)
-    return slow.replica is None or replica == slow.replica or replica not in case.context.traffic.replicas
-
-
 def _fills(slow: SlowHarm, start_s: float, end_s: float) -> bool:
     """Whether it was there at the slow span's start, or for half of it. A queue may outlast its cause by far."""
     shared_s = min(end_s, slow.last_sent_s) - max(start_s, slow.start_s)
     return start_s - _IN_STEP_S <= slow.start_s < end_s or 2 * shared_s >= slow.last_sent_s - slow.start_s
 
 
-def _throttled(case: Case) -> Explanation | None:
-    """A clock that was low long before the harm did not bring it."""
-    if not (slow := case.slow):
+def neighbour_in(attribution: Attribution | None, slow: Harm) -> Contention | None:
+    if not attribution or not isinstance(slow, SlowHarm):
         return None
-    for finding in case.findings:
-        if (
-            finding.code is FindingCode.GPU_THROTTLED
-            and _is_on_slow_replica(case, slow, finding.subject or "")
-            and _fills(slow, finding.start_s, finding.end_s)
-            and finding.start_s >= slow.start_s - max(_LEAD_S, slow.end_s - slow.start_s)
-        ):
-            return Explanation(
-                finding, Confidence.LIKELY, slow.replica or case.context.replica_on(finding.subject or "")
-            )
-    return None
-
-
-def _contention(case: Case) -> Explanation | None:
-    if not (slow := case.slow) or _needs(case.context) or not slowdown.CAUSE.explain(case):
-        return None
-    stays = [stay for stay in _stays(case.context) if _is_on_slow_replica(case, slow, stay.host)]
+    case = attribution.case
+    stays = [stay for stay in _stays(case.context) if is_on_lane(case.context, stay.host, slow)]
     present = [stay for stay in stays if _fills(slow, stay.start_s, stay.end_s)]
     judged = [found for stay in present if _is_neighbour(stay, present) and (found := _judge(case, slow, stay))]
     return min(judged, key=lambda found: list(Confidence).index(found.confidence), default=None)
@@ -112,13 +97,13 @@ def _is_neighbour(stay: _Stay, present: list[_Stay]) -> bool:
     return stay is not max(sharing, key=claim) and not is_part_of_server
 
 
-def _judge(case: Case, slow: SlowHarm, stay: _Stay) -> Explanation | None:
+def _judge(case: Case, slow: SlowHarm, stay: _Stay) -> Contention | None:
     """A process may hold a GPU without using it. It takes more power, or a stay in step with the harm, to blame it."""
     context, slack_s = case.context, _IN_STEP_S + gap_s(stay.step_s)
-    before_w = _power_w(context, stay, case.contrast.pieces)
+    before_w = _power_w(context, stay, case.calm.spans_s)
     during_w = _power_w(context, stay, [(slow.start_s, slow.last_sent_s)])
     drew_more = bool(before_w and during_w and during_w >= _LEAST_POWER_RISE * before_w)
-    has_just_come = stay.is_new and slow.start_s - stay.start_s <= _LEAD_S
+    has_just_come = stay.is_new and slow.start_s - stay.start_s <= LEAD_S
     is_in_step = (stay.is_new and abs(slow.start_s - stay.start_s) <= slack_s) or (
         stay.has_left and abs(slow.last_sent_s - stay.end_s) <= slack_s
     )
@@ -133,11 +118,11 @@ def _judge(case: Case, slow: SlowHarm, stay: _Stay) -> Explanation | None:
         facts=Neighbour(stay.host, stay.pid, stay.name, stay.memory_bytes, came_s, left_s, before_w, during_w),
         query=(
             "SELECT host, pid, name, min(ts) AS first_seen, max(ts) AS last_seen, max(memory_bytes) AS memory_bytes "
-            f"{context.where('gpu_processes', slow.start_s, slow.end_s, _LEAD_S)} GROUP BY ALL ORDER BY first_seen"
+            f"{context.where('gpu_processes', slow.start_s, slow.end_s, LEAD_S)} GROUP BY ALL ORDER BY first_seen"
         ),
     )
     is_likely = is_in_step or (stay.is_visit and drew_more)
-    return Explanation(finding, Confidence.LIKELY if is_likely else Confidence.POSSIBLE, slow.replica)
+    return Contention(finding, Confidence.LIKELY if is_likely else Confidence.POSSIBLE)
 
 
 def _power_w(context: CheckContext, stay: _Stay, spans_s: Sequence[tuple[float, float]]) -> float | None:
@@ -146,11 +131,3 @@ def _power_w(context: CheckContext, stay: _Stay, spans_s: Sequence[tuple[float, 
     parts = " UNION ALL ".join(f"FROM {context.during(*span_s).table('gpu_samples')}" for span_s in spans_s)
     mean = f"SELECT coalesce(avg(power_w) FILTER ({own}), avg(power_w)) FROM ({parts})"
     return context.db.value(mean) if spans_s else None
-
-
-def _needs(context: CheckContext) -> Need | None:
-    return timed_requests(context) or (None if context.has("gpu_processes") else Need.GPU_PROCESSES)
-
-
-THROTTLED = Cause(FindingCode.GPU_THROTTLED, _throttled)
-CONTENTION = Cause(FindingCode.GPU_CONTENTION, _contention, _needs)

@@ -1,0 +1,162 @@
+"""Real requests sent through the fitted server again, as they were or with something changed."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from perfmodel.cost import Cost
+from perfmodel.observed import Term
+from perfmodel.observed_fit import ObservedFit
+from perfmodel.replay import Replayed, replay
+from perfmodel.scheduler.base import Fate
+from perfmodel.settings import DEFAULTS, Server, Settings
+from perfmodel.work import Ask, Session, SpeedChange, Workload
+from telemetry.scan import Floats, Indexes, Mask, median
+
+ANY_REPLICA = -1
+_FEWEST_STEPS = 20  # of a typical request. With fewer, steps are split, or rounding would change its time
+
+
+@dataclass
+class World:
+    """One version of some traffic, with a row for each request in the order sent."""
+
+    sent_s: Floats
+    is_sent: Mask
+    follows: Indexes  # the row whose reply its client was waiting for, or its own
+    pause_s: Floats  # after that reply
+    visitor: Indexes
+    is_keystroke: Mask
+    prompt_tokens: Floats
+    cached_tokens: Floats
+    output_tokens: Floats
+    patience_s: Floats  # NaN if its client did not leave
+    replica: Indexes
+    slowness: Floats  # the log of how much slower than usual its replica was
+    late_s: Floats  # that was added to its first token, outside the steps
+
+    def copy(self) -> "World":
+        return copy.deepcopy(self)
+
+    def thin(self, among: Mask, kept_share: float) -> None:
+        """Evenly. Requests that follow each other stay or go together."""
+        first = self.follows.copy()
+        while (first != first[first]).any():
+            first = first[first]
+        chains = np.unique(first[among])
+        is_kept = np.diff(np.floor(np.arange(len(chains) + 1) * min(kept_share, 1) + 0.5)) > 0
+        self.is_sent &= ~(among & np.isin(first, chains[~is_kept]))
+
+
+@dataclass
+class Outcome:
+    """By row. NaN for a request that was not sent."""
+
+    first_s: Floats
+    latency_s: Floats
+    longest_silence_s: Floats
+
+
+@dataclass
+class Stage:
+    """What every version of the traffic shares."""
+
+    fit: ObservedFit
+    settings: Settings
+    admitted_s: Floats  # as it happened, which is when each row's `slowness` was measured
+    replica: Indexes  # the same
+    levels: Floats  # for each replica, the log of its usual time over the costs
+    long_tokens: float
+
+    def play(self, world: World, settings: Settings | None = None) -> Outcome:
+        settings, costs_s = settings or self.settings, self.fit.costs_s
+        unread = np.maximum(world.prompt_tokens - world.cached_tokens, 1)
+        # Only a part of a prompt's time holds the others up. The rest is spent as if it were decoding.
+        others_s = costs_s[np.where(unread >= self.long_tokens, Term.OTHER_LONG_PROMPT_TOKEN, Term.OTHER_PROMPT_TOKEN)]
+        blocking = np.minimum(others_s / costs_s[Term.PROMPT_TOKEN], 1)
+        token_s = costs_s[Term.PROMPT_TOKEN] + costs_s[Term.DEPTH_TOKEN] * (world.cached_tokens + unread / 2)
+        spare_steps = (costs_s[Term.REQUEST] + (1 - blocking) * unread * token_s) / costs_s[Term.STEP]
+        steps = world.output_tokens + (0 if settings.server is Server.FPGA else spare_steps)
+        split = _FEWEST_STEPS / median(steps) if settings.server is not Server.FPGA else 1
+        split = split if not 1 / _FEWEST_STEPS < split < 1 else 1
+        asks = {
+            row: Ask(
+                prompt_tokens=math.ceil(world.prompt_tokens[row]),
+                output_tokens=max(1, round(steps[row] * split)),
+                cached_tokens=int(world.prompt_tokens[row] - blocking[row] * unread[row]),
+                patience_s=None if math.isnan(world.patience_s[row]) else float(world.patience_s[row]),
+                replica=None if world.replica[row] == ANY_REPLICA else int(world.replica[row]),
+                is_keystroke=bool(world.is_keystroke[row]),
+            )
+            for row in np.flatnonzero(world.is_sent).tolist()
+        }
+        workload = Workload(_sessions(world, asks), speeds=self._speeds(world, settings))
+        replayed = replay(workload, settings, self._cost(settings, split, median(unread)))
+        return _outcome(world, asks, replayed, np.minimum(spare_steps / steps, 1))
+
+    def _cost(self, settings: Settings, split: float, usual_unread: float) -> Cost:
+        costs_s = self.fit.costs_s.tolist()
+        if settings.server is Server.FPGA:
+            job_s = costs_s[Term.REQUEST] + costs_s[Term.PROMPT_TOKEN] * usual_unread
+            return Cost(step_s=job_s, decoder_s=costs_s[Term.STEP])
+        decoder_s = min(costs_s[Term.OTHER_DECODER], costs_s[Term.STEP])
+        return Cost(
+            step_s=(costs_s[Term.STEP] - decoder_s) / split,
+            experts_s=costs_s[Term.EXPERTS] / split,
+            prompt_token_s=costs_s[Term.PROMPT_TOKEN],
+            decoder_s=decoder_s / split,
+            context_token_s=costs_s[Term.CONTEXT_TOKEN] / split,
+            depth_token_s=costs_s[Term.DEPTH_TOKEN],
+        )
+
+    def _speeds(self, world: World, settings: Settings) -> list[SpeedChange]:
+        changes = []
+        for replica in range(settings.replicas):
+            level, own = self.levels[replica % len(self.levels)], np.flatnonzero(self.replica == replica)
+            changes.append(SpeedChange(-1, replica, math.exp(level)))
+            for row in own[np.diff(world.slowness[own], prepend=0) != 0]:
+                at_s = float(self.admitted_s[row] - world.sent_s[0])
+                changes.append(SpeedChange(at_s, replica, math.exp(level + world.slowness[row])))
+        return changes
+
+
+def settings_of(fit: ObservedFit, is_fpga: bool, replicas: int, requests: int) -> Settings:
+    """The servers that batch differ only in their caches, and the replay is told what was cached."""
+    if is_fpga:
+        return replace(DEFAULTS[Server.FPGA], replicas=replicas)
+    usual, seats = DEFAULTS[Server.VLLM], fit.seats or requests
+    return replace(usual, max_seqs=seats, token_budget=max(usual.token_budget, 2 * seats), replicas=replicas)
+
+
+def _sessions(world: World, asks: dict[int, Ask]) -> list[Session]:
+    sessions: list[Session] = []
+    turns: dict[int, list[Ask]] = {}
+    for row, ask in asks.items():
+        if (before := int(world.follows[row])) in turns:
+            ask.pause_s, turns[row] = float(world.pause_s[row] + world.late_s[before]), turns[before]
+        else:
+            turns[row] = []
+            sessions.append(Session(float(world.sent_s[row] - world.sent_s[0]), turns[row], str(world.visitor[row])))
+        turns[row].append(ask)
+    return sessions
+
+
+def _outcome(world: World, asks: dict[int, Ask], replayed: Replayed, spare_shares: Floats) -> Outcome:
+    jobs = {id(job.ask): job for job in replayed.jobs if job.fate is not Fate.SUPERSEDED}
+    times_s = np.full((4, len(world.sent_s)), math.nan)
+    for row, ask in asks.items():
+        if job := jobs.get(id(ask)):
+            times_s[:, row] = job.sent_s, job.first_s, job.ended_s, job.replica
+    sent_s, first_s, ended_s, replica = times_s
+    first_s = np.fmin(first_s, ended_s)
+    first_s += spare_shares * (ended_s - first_s)
+    silence_s = first_s - sent_s
+    for place, scheduler in enumerate(replayed.schedulers):
+        starts_s, ends_s, counts = np.array([steps[:3] for steps in scheduler.history]).reshape(-1, 3).T
+        step_s, own = np.append((ends_s - starts_s) / counts, 0), np.flatnonzero(replica == place)
+        spans = np.column_stack((np.searchsorted(starts_s, first_s[own]), np.searchsorted(starts_s, ended_s[own])))
+        silence_s[own] = np.maximum(silence_s[own], np.maximum.reduceat(step_s, spans.ravel())[::2])
+    return Outcome(first_s - sent_s + world.late_s, ended_s - sent_s + world.late_s, silence_s)

@@ -1,0 +1,173 @@
+"""Shares a span's delay among the things that changed with it, by replaying it with each put back to its usual.
+
+Delay is the mean log of each request's time over its usual, so that one very long wait does not outweigh the rest. Two
+changes may each be enough to bring a queue, so a change's share is the mean of what goes when it is put back first and
+when it is put back last. Only differences between replays count, so most of the model's own error drops out.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from perfmodel.what_if import ANY_REPLICA, Outcome, Stage, World, settings_of
+from reports.analysis.diagnosis.causes import CAUSES
+from reports.analysis.diagnosis.causes.case import FEWEST_REQUESTS, REAL_SCORE, Case, Suspect
+from reports.analysis.diagnosis.codes import FindingCode
+from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, Measure
+from telemetry.scan import Floats, Indexes, mean, median
+from telemetry.service.requests import UNNAMED
+
+REAL_SHARE = 0.25  # of a delay. A cause with less is not told as one
+_SURE_MARGIN = 2  # over a rival's share, and over the score that makes a change real
+
+
+@dataclass
+class Share:
+    suspect: Suspect
+    share: float
+    brought: list[Suspect] = field(default_factory=list)
+
+    @property
+    def is_real(self) -> bool:
+        return self.suspect.score >= REAL_SCORE
+
+
+class Attribution:
+    """For the delay of the requests on `replica`, or on all, by that measure. `harmed` narrows them further."""
+
+    def __init__(self, case: Case, measure: Measure, replica: str | None, harmed: Indexes | None = None) -> None:
+        self.case, self.measure, self._replica, self._harmed = case, measure, replica, harmed
+        self.is_measured = len(case.rows) >= FEWEST_TO_COMPARE and len(case.calm.rows) >= 2 * FEWEST_REQUESTS
+        self.is_measured = self.is_measured and case.calm.length_s > 0
+        # Whether a server was slower needs no calm time to tell.
+        causes = [cause for cause in CAUSES if self.is_measured or (cause.is_the_servers and len(case.rows))]
+        self.suspects = [suspect for cause in causes if (suspect := cause.suspect(case))]
+
+    @functools.cached_property
+    def victims(self) -> Indexes:
+        """A client that is a suspect is judged by what it did to the others."""
+        own = self.case.lane.on(self._replica, self.case.judged)
+        own = own if self._harmed is None else np.intersect1d(own, self._harmed)
+        own = own[~self.case.lane.traffic.is_superseded[own]]
+        return others if len(others := self.case.unaccused(own)) >= FEWEST_TO_COMPARE else own
+
+    @functools.cached_property
+    def delay(self) -> float:
+        lane, calm = self.case.lane, self.case.calm.rows
+        traffic = lane.traffic
+        waited_s = np.fmin(lane.observed.first_s - lane.observed.sent_s, traffic.latency_ms / 1000)
+        during, usual = (
+            mean(self._logs(rows, waited_s[rows], traffic.latency_ms[rows] / 1000, lane.observed.output_tokens[rows]))
+            for rows in (self.victims, calm[traffic.is_ok[calm]])
+        )
+        return during - float(np.nan_to_num(usual))
+
+    def _logs(self, rows: Indexes, first_s: Floats, latency_s: Floats, output_tokens: Floats) -> Floats:
+        """A longer reply is not a slower one."""
+        lane = self.case.lane
+        if self.measure is Measure.FIRST_TOKEN:
+            return np.log(np.maximum(first_s, 1e-3) / lane.usual_first_s[rows])
+        length = 1 + lane.decode_share[rows] * (output_tokens / lane.observed.output_tokens[rows] - 1)
+        return np.log(np.maximum(latency_s, 1e-3) / (lane.usual_any_s[rows] * length))
+
+    @functools.cached_property
+    def shares(self) -> list[Share]:
+        """The largest first. Those of the changes that are beyond chance add up to 1 at most."""
+        real = [suspect for suspect in self.suspects if suspect.score >= REAL_SCORE]
+        brought = {id(one): [other for other in real if other.code in one.brings] for one in real}
+        leading = [one for one in real if not any(one is other for own in brought.values() for other in own)]
+        groups = [[one, *brought[id(one)]] for one in leading]
+        chancy = [[one] for one in self.suspects if one.score < REAL_SCORE]
+        if not (groups or chancy) or not self.delay > 0:
+            return []
+        if self.case.lane.traffic.stride > 1:  # a sample cannot be replayed, so all that changed shares alike
+            return [Share(own[0], 1 / len(groups), own[1:]) for own in groups]
+        as_it_was, all_back = self._replayed([]), self._replayed(real)
+        gains = []
+        for group in groups:
+            rest = [one for other in groups if other is not group for one in other]
+            first = self._replayed(group) if rest else all_back
+            last = self._replayed(rest) if rest else as_it_was
+            gains.append(max(0, _gain(as_it_was, first) + _gain(last, all_back)) / 2)
+        whole = max(self.delay, sum(gains))
+        gains = [gain + (whole - sum(gains)) * own[0].is_unsized for own, gain in zip(groups, gains, strict=True)]
+        gains += [max(0, _gain(all_back, self._replayed([*real, *one]))) for one in chancy]
+        found = (Share(own[0], min(gain / whole, 1), own[1:]) for own, gain in zip(groups + chancy, gains, strict=True))
+        return sorted(found, key=lambda one: -one.share)
+
+    def stands_out(self, one: Share) -> bool:
+        rivals = (other.share for other in self.shares if other.suspect.code is not one.suspect.code and other.is_real)
+        is_ahead = one.share >= _SURE_MARGIN * max(REAL_SHARE, *rivals, 0)
+        return (
+            is_ahead
+            and one.suspect.score >= _SURE_MARGIN * REAL_SCORE
+            and not (one.suspect.is_mimicked or one.suspect.is_unsized)
+        )
+
+    @property
+    def is_clear(self) -> bool:
+        return any(map(self.stands_out, self.shares))
+
+    @functools.cached_property
+    def largest_shares(self) -> dict[FindingCode, float]:
+        pairs = ((one.code, share.share) for share in reversed(self.shares) for one in (share.suspect, *share.brought))
+        return dict(pairs)
+
+    def _replayed(self, put_back: Sequence[Suspect]) -> Floats:
+        world = self.world.copy()
+        for suspect in put_back:
+            suspect.put_back(world)
+        outcome, places = self.stage.play(world), self.victims - self.case.replayed[0]
+        return self._logs(self.victims, outcome.first_s[places], outcome.latency_s[places], world.output_tokens[places])
+
+    @functools.cached_property
+    def as_it_was(self) -> Outcome:
+        return self.stage.play(self.world)
+
+    @functools.cached_property
+    def _replicas(self) -> Indexes:
+        lane = self.case.lane
+        return np.setdiff1d(lane.traffic.replica[np.union1d(self.case.calm.rows, self.case.replayed)], UNNAMED)
+
+    @functools.cached_property
+    def stage(self) -> Stage:
+        lane, rows = self.case.lane, self.case.replayed
+        places = self._replicas if len(self._replicas) else [UNNAMED]
+        return Stage(
+            fit=lane.fit,
+            settings=settings_of(lane.fit, lane.is_fpga, len(places), len(rows)),
+            admitted_s=lane.fit.work.prefill.from_s[rows] + lane.traffic.sent_s[0],
+            replica=self.world.replica,
+            levels=np.array([median(lane.levels[lane.traffic.replica == place]) for place in places]),
+            long_tokens=lane.long_tokens,
+        )
+
+    @functools.cached_property
+    def world(self) -> World:
+        lane, traffic, rows = self.case.lane, self.case.lane.traffic, self.case.replayed
+        before = np.where(self.case.follows[rows] < rows[0], rows, self.case.follows[rows])
+        is_routed = (traffic.replica[rows] == UNNAMED) & (len(self._replicas) > 1)
+        keystrokes = [place for place, kind in enumerate(traffic.names["kind"]) if kind == "speculation"]
+        return World(
+            sent_s=traffic.sent_s[rows],
+            is_sent=np.ones(len(rows), bool),
+            follows=before - rows[0],
+            pause_s=np.maximum(traffic.sent_s[rows] - traffic.end_s[before], 0),
+            visitor=np.where(traffic.client[rows] == UNNAMED, -1 - rows, traffic.client[rows]),
+            is_keystroke=lane.is_fpga & np.isin(traffic.kind[rows], keystrokes),
+            prompt_tokens=lane.prompt_tokens[rows],
+            cached_tokens=lane.observed.cached_tokens[rows],
+            output_tokens=lane.observed.output_tokens[rows],
+            patience_s=np.where(traffic.is_ok[rows] | lane.is_fpga, math.nan, traffic.latency_ms[rows] / 1000),
+            replica=np.where(is_routed, ANY_REPLICA, np.searchsorted(self._replicas, traffic.replica[rows])),
+            slowness=lane.slowness[rows],
+            late_s=np.maximum(lane.late_s[rows], 0),
+        )
+
+
+def _gain(logs: Floats, better: Floats) -> float:
+    """Over the requests that were sent in both."""
+    return float(np.nan_to_num(mean(logs - better)))

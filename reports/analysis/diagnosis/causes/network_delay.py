@@ -1,0 +1,74 @@
+"""First tokens came late, though the tokens after them kept their pace.
+
+A time that is the same for every request was spent outside the engine. One that grows with the prompt was spent reading
+it: the cache was lost unseen, or the server was slower at it.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from perfmodel.what_if import World
+from reports.analysis.diagnosis.causes.cache_loss import CacheLoss
+from reports.analysis.diagnosis.causes.case import LEAST_RISE, Case, Cause, Suspect
+from reports.analysis.diagnosis.causes.slowdown import COLUMNS, slower
+from reports.analysis.diagnosis.codes import FindingCode, Need
+from reports.analysis.diagnosis.context import CheckContext
+from telemetry.scan import Floats, deviation, median
+
+_MOST_SPREAD_SHARE = 0.3  # of a delay that is the same for all
+_FEWEST_COUNTED_TOKENS = 1000
+
+
+class NetworkDelay(Struct):
+    added_ms: float
+    normal_replicas: list[str]
+
+
+def _spread_share(values: Floats) -> float:
+    return deviation(values) / max(median(values), 1e-9)
+
+
+def _suspect(case: Case) -> Suspect | None:
+    def put_back(world: World) -> None:
+        world.late_s[:] = np.minimum(world.late_s, 0)
+
+    lane, late = case.lane, case.lane.lateness
+    if not (found := slower(case, late)):
+        return None
+    slowdown, replica, rows, score = found
+    suspect = Suspect(
+        code=FindingCode.SLOWDOWN, subject=replica, facts=slowdown, score=score, put_back=put_back, columns=COLUMNS
+    )
+    is_cache_unseen = bool(np.isnan(lane.traffic.cached_tokens[rows]).all())
+    is_fixed = _spread_share(late.added_s[rows]) < min(_MOST_SPREAD_SHARE, 2 * _spread_share(np.expm1(late.logs[rows])))
+    if is_cache_unseen and (loss := _loss_by_counters(case)):
+        suspect.code, suspect.facts = FindingCode.CACHE_LOSS, loss
+    elif is_fixed:
+        suspect.code = FindingCode.NETWORK_DELAY
+        suspect.facts = NetworkDelay(1000 * median(late.added_s[rows]), slowdown.normal_replicas)
+        suspect.is_mimicked = not (replica or lane.is_early_header[rows].all() or not is_cache_unseen)
+    else:
+        suspect.is_mimicked = True
+    return suspect
+
+
+def _loss_by_counters(case: Case) -> CacheLoss | None:
+    def cached_share(spans_s: Sequence[tuple[float, float]]) -> float:
+        growth = case.context.readings.during(spans_s)
+        hits, queries = case.context.db.values(f"SELECT sum(prefix_hits), sum(prefix_queries) FROM {growth}")
+        return hits / queries if (queries or 0) >= _FEWEST_COUNTED_TOKENS and hits is not None else math.nan
+
+    if not case.context.readings.has_counters:
+        return None
+    before, during = cached_share(case.calm.spans_s), cached_share([(case.start_s, case.last_sent_s)])
+    return CacheLoss(before, during) if 1 - during >= LEAST_RISE**2 * (1 - before) else None
+
+
+def _needs(context: CheckContext) -> Need | None:
+    return None if all(np.isfinite(lane.lateness.logs).any() for lane in context.lanes) else Need.FIRST_TOKENS
+
+
+CAUSE = Cause((FindingCode.NETWORK_DELAY,), _suspect, _needs, is_the_servers=True)

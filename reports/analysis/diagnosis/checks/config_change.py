@@ -1,0 +1,43 @@
+"""A server came back from a restart with other facts, or a run found other facts than the one before it."""
+
+import json
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from telemetry.records import EventCode
+from telemetry.scrape.server_facts import changes
+from telemetry.sql import is_one_of
+
+
+class ConfigChange(Struct):
+    changes: str  # such as "slots from 8 to 2"
+
+
+def check(context: CheckContext) -> Iterator[CheckResult]:
+    if context.is_fpga:
+        return
+    for event in context.events_of(EventCode.CONFIG_CHANGED):
+        query = f"SELECT ts, subject, text {context.where('events', event.ts, event.ts)} ORDER BY ts"
+        yield _finding(event.ts, event.subject, event.text, query)
+    run_ids = {*context.scope.run_ids, *(context.earlier.run_ids if context.earlier else ())}
+    known = f"FROM runs WHERE {is_one_of('run_id', sorted(run_ids))} AND server NOT NULL AND started_at NOT NULL"
+    runs = context.db.tuples(
+        f"SELECT run_id, epoch(started_at), lag(server) OVER (ORDER BY started_at), server {known}"
+    )
+    own = [run[1:] for run in runs if run[0] in context.scope.run_ids]
+    for at_s, before, now in own:
+        if before and (changed := changes(json.loads(before), json.loads(now))):
+            yield _finding(at_s, None, changed, f"SELECT started_at, server {known} ORDER BY started_at")
+    if own and context.readings.has_counters:
+        yield RuledOut(FindingCode.CONFIG_CHANGE, Ground.FACTS_KEPT)
+    else:
+        yield NotChecked(FindingCode.CONFIG_CHANGE, Need.SERVERS_FACTS)
+
+
+def _finding(at_s: float, subject: str | None, changed: str, query: str) -> Finding:
+    code, facts = FindingCode.CONFIG_CHANGE, ConfigChange(changed)
+    return Finding(code=code, start_s=at_s, end_s=at_s, subject=subject, facts=facts, query=query)

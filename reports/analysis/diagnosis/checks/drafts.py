@@ -1,0 +1,62 @@
+"""Speculation stopped paying: the model accepted far fewer of the drafted tokens than it usually does."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+
+from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from telemetry.scan import climbs
+
+_MOST_STEPS = 5000
+_FEWEST_DRAFTED = 200  # tokens, for a share to say anything
+_USUAL_PERCENT, _COLLAPSED_SHARE = 90, 0.3  # prose is accepted half as often as code, which is no fault
+
+
+class DraftCollapse(Struct):
+    accepted_share_before: float
+    accepted_share_during: float
+
+
+def check(context: CheckContext) -> Iterator[CheckResult]:
+    if context.is_fpga:
+        return
+    counted = f"(FROM {context.scope.table('samples')} WHERE draft_tokens_total > 0 AND accepted_tokens_total NOT NULL)"
+    spans = context.db.tuples(f"SELECT replica, epoch(max(ts) - min(ts)) FROM {counted} GROUP BY 1 ORDER BY 1")
+    for replica, length_s in spans:
+        yield from _collapses(context, counted, replica, max(1, math.ceil(length_s / _MOST_STEPS)))
+    code = FindingCode.DRAFT_COLLAPSE
+    yield RuledOut(code, Ground.DRAFTS_ACCEPTED) if spans else NotChecked(code, Need.DRAFT_COUNTS)
+
+
+def _collapses(context: CheckContext, counted: str, replica: str, step_s: int) -> Iterator[Finding]:
+    totals = context.db.tuples(
+        f"""SELECT epoch(max(ts)), max(draft_tokens_total), max(accepted_tokens_total) FROM {counted}
+            WHERE replica = ? GROUP BY epoch_ms(ts) // {1000 * step_s} ORDER BY 1""",
+        replica,
+    )
+    at_s, *counts = np.array(totals).T
+    drafted, accepted = np.where((np.diff(counts) >= 0).all(axis=0), np.diff(counts), 0)  # not across a restart
+    blocks = (np.cumsum(drafted) // _FEWEST_DRAFTED).astype(np.intp)
+    sizes = np.bincount(blocks, drafted)
+    if not sizes.any():
+        return
+    usual = float(np.percentile(np.bincount(blocks, accepted)[sizes > 0] / sizes[sizes > 0], _USUAL_PERCENT))
+    for first, stop in climbs(
+        _COLLAPSED_SHARE * usual * drafted - accepted, _COLLAPSED_SHARE * usual * _FEWEST_DRAFTED + 1
+    ):
+        first += int(np.flatnonzero(drafted[first:stop])[0])
+        start_s, end_s = float(at_s[first]), float(at_s[stop])
+        if end_s - start_s >= context.limits.sustained_s:
+            rows = context.where("samples", start_s, end_s, end_s - start_s)
+            yield Finding(
+                code=FindingCode.DRAFT_COLLAPSE,
+                start_s=start_s,
+                end_s=end_s,
+                subject=replica,
+                facts=DraftCollapse(usual, float(accepted[first:stop].sum() / drafted[first:stop].sum())),
+                query=f"SELECT ts, replica, draft_tokens_total, accepted_tokens_total {rows} ORDER BY replica, ts",
+            )

@@ -1,0 +1,96 @@
+"""The requests that found the server longest idle waited far longer than the rest, as for a model to be loaded."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
+from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut, overlaps
+from reports.analysis.diagnosis.harms.harm import Harm
+from reports.analysis.diagnosis.lanes import LaneModel
+from telemetry.scan import Floats, median, threshold_for
+
+_FEWEST_WARM = 2  # of the longest idle spells, that must be followed by no harm for it to be ruled out
+_SLOW_ODDS = 3  # of a request that waits, against one that does not, after that much idleness
+
+
+class ColdStart(Struct):
+    starts: int
+    wait_s: float  # that a start added, at the median
+    least_idle_s: float | None  # before one. None if only the first request of all met one
+    warm_idle_s: float  # the longest idleness after which none was needed
+
+
+def cold_starts(context: CheckContext) -> Iterator[Harm]:
+    for lane in context.lanes:
+        if lane.traffic.stride == 1 and not lane.is_fpga:
+            yield from _of_lane(context, lane)
+
+
+def _idle_s(lane: LaneModel) -> Floats:
+    """Before each request, on its replica. Nothing is known to have come before the first."""
+    traffic, idle_s = lane.traffic, np.zeros(len(lane.traffic))
+    for rows in lane.observed.by_replica:
+        idle_s[rows] = traffic.sent_s[rows] - np.append(-math.inf, np.maximum.accumulate(traffic.end_s[rows])[:-1])
+    return idle_s
+
+
+def _of_lane(context: CheckContext, lane: LaneModel) -> Iterator[Harm]:
+    traffic, limits, idle_s = lane.traffic, context.limits, _idle_s(lane)
+    took_s, alone_s = traffic.latency_ms / 1000, lane.prefill_s + lane.decode_s
+    is_streamed = ~np.isnan(first_s := lane.observed.first_s - lane.observed.sent_s)
+    waited_s, usual_s = np.where(is_streamed, first_s, took_s), np.where(is_streamed, lane.prefill_s, alone_s)
+    is_slow = (waited_s >= limits.slow_factor * usual_s) & (waited_s - usual_s >= np.maximum(limits.outage_s, alone_s))
+    waking = lane.rows[(idle_s[lane.rows] > 0) & (traffic.is_ok | traffic.is_silent)[lane.rows]]
+    waking = waking[np.isfinite(idle_s[waking]) | is_slow[waking]]  # the server may have been busy before the first
+    waking = waking[np.argsort(-idle_s[waking], kind="stable")]
+    count = int(np.argmax(np.cumsum([0, *np.where(is_slow[waking], 1, -_SLOW_ODDS)])))
+    cold, warm = np.sort(waking[:count][is_slow[waking[:count]]]), waking[count:]
+    # Only a request that was answered in the end shows a start, and not a hang.
+    shown = int(traffic.is_ok[cold].sum()) - np.isinf(idle_s[cold]).sum() / 2
+    chance = (is_slow[warm].sum() + 1) / (len(warm) + 1)
+    if shown < 1 or idle_s[cold].min() < limits.sustained_s or -shown * math.log(chance) < threshold_for(1):
+        return
+    starts_s, ends_s = traffic.sent_s[cold], traffic.sent_s[cold] + waited_s[cold]
+    least_s, spells_s = float(idle_s[cold].min()), list(zip(starts_s.tolist(), ends_s.tolist(), strict=True))
+    warm_s = float(idle_s[warm][np.isfinite(idle_s[warm])].max(initial=0))
+    idle = (
+        "epoch(sent_at) - max(epoch(sent_at) + latency_ms / 1000) OVER (ORDER BY sent_at ROWS UNBOUNDED "
+        "PRECEDING EXCLUDE CURRENT ROW)"
+    )
+    finding = Finding(
+        code=FindingCode.COLD_START,
+        start_s=spells_s[0][0],
+        end_s=spells_s[-1][1],
+        facts=ColdStart(len(cold), median((waited_s - usual_s)[cold]), least_s if least_s < math.inf else None, warm_s),
+        query=(
+            f"SELECT sent_at, {idle} AS idle_s, ttft_ms, latency_ms FROM requests WHERE "
+            f"{context.scope.where('requests')} "
+            "ORDER BY idle_s DESC NULLS FIRST LIMIT 50"
+        ),
+        spells_s=spells_s,
+    )
+    for row, (start_s, end_s) in zip(cold, spells_s, strict=True):
+        rows = traffic.sent_in(start_s, end_s)
+        yield Harm(
+            kind=HarmKind.SLOW,
+            start_s=start_s,
+            end_s=end_s,
+            evident_s=start_s,
+            service=lane.service,
+            delayed=lane.in_context(rows[is_slow[rows] & (traffic.replica[rows] == traffic.replica[row])]),
+            finding=finding,
+        )
+
+
+def without_cold_start(context: CheckContext, harms: Sequence[Harm]) -> RuledOut | NotChecked:
+    if not context.lanes:
+        return NotChecked(FindingCode.COLD_START, Need.TIMED_REQUESTS)
+    for lane in context.lanes:
+        waking_s = lane.traffic.sent_s[np.argsort(-_idle_s(lane))[: len(lane.traffic.replicas) + _FEWEST_WARM]]
+        if any(overlaps(at_s, at_s, harms, 1) for at_s in waking_s):
+            return NotChecked(FindingCode.COLD_START, Need.CLEARER_SPAN)
+    return RuledOut(FindingCode.COLD_START, Ground.NO_WAIT_AFTER_IDLE)

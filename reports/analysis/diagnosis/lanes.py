@@ -1,0 +1,290 @@
+"""One model's requests beside the performance model: how fast its server was, and how slow it felt.
+
+A request's *speed* is what it took over what the model gives for the very load that it met, so it shows a slower server
+and not a busier one. What it *felt* is what it took over what such a request usually takes, whatever the reason.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+from msgspec.structs import replace
+
+from perfmodel.observed import Observed
+from perfmodel.observed_fit import JITTER_S, Readings, fit_observed
+from reports.analysis.diagnosis.traffic import Traffic
+from reports.analysis.diagnosis.usual import DOUBLE, block_medians, usual_crowding, usual_level
+from telemetry.scan import Floats, Indexes, Mask, clumping, deviation, median
+from telemetry.service.requests import UNNAMED
+from telemetry.service.spells import Lane
+
+FEWEST_TO_LEARN, FEWEST_TO_COMPARE = 15, 3
+_LEAST_DEVIATION = 0.25  # real machines wander this much, however steady a short run looks
+_CLIPPED_DEVIATIONS = 2.5
+_MOST_DOUBT_SHARE = 0.25  # of a time, that may be our generator's own delay
+_AT_ONCE_MS = 50  # headers that often come sooner do not wait for the first token
+_BYTES_A_PROMPT_TOKEN, _NOMINAL_TOKENS = 4, 100
+_ENVELOPE_SHARES = (0, 0.5, 0.8, 0.9, 0.95)  # of the smallest reply
+_LONG_PROMPT_TIMES, _SHORTEST_LONG_PROMPT_TOKENS = 8, 1024
+_MOST_UNEQUAL = math.log(3)  # a replica that is slower still than another is slow, not just a smaller machine
+_NORMAL_SHARE_OF_EXCESS = 0.4
+
+
+class Measure(StrEnum):
+    REPLY = "reply"  # the whole reply, for its size
+    FIRST_TOKEN = "first_token"
+    ANY_REPLY = "any_reply"  # the whole reply, whatever its prompt
+    PACE = "pace"  # the time for each token, or for each kilobyte of a logged stream
+    COMPUTE = "compute"  # the server's own time for the job
+
+
+@dataclass(eq=False)
+class Excess:
+    """For every request, the log of what it took over what was expected. NaN where that says nothing."""
+
+    measure: Measure
+    seen_s: Floats
+    logs: Floats
+
+    @functools.cached_property
+    def deviation(self) -> float:
+        """From each request to the next, so that an incident does not widen it."""
+        return float(np.fmax(deviation(np.diff(self.logs[~np.isnan(self.logs)])) / math.sqrt(2), _LEAST_DEVIATION))
+
+    @functools.cached_property
+    def clumping(self) -> float:
+        known = self.logs[~np.isnan(self.logs)]
+        calm = known[np.abs(block_medians(known)) < DOUBLE]
+        return clumping(self._clipped(calm - median(calm)), self.deviation)
+
+    def _clipped(self, logs: Floats) -> Floats:
+        return np.clip(logs, -_CLIPPED_DEVIATIONS * self.deviation, _CLIPPED_DEVIATIONS * self.deviation)
+
+    def scores(self, rows: Indexes) -> Floats:
+        """For a doubling against no change, as if the requests were independent. No one request counts for much."""
+        return self._clipped(self.logs[rows] - DOUBLE / 2) * DOUBLE / self.deviation**2
+
+    def factor(self, rows: Indexes) -> float:
+        return math.exp(median(self.logs[rows]))
+
+    def known(self, rows: Indexes) -> Indexes:
+        return rows[~np.isnan(self.logs[rows])]
+
+    @functools.cached_property
+    def added_s(self) -> Floats:
+        added_s: Floats = self.seen_s * (1 - np.exp(-self.logs))
+        return added_s
+
+
+class LaneModel:
+    """Its rows are those of its own `traffic`: the requests that reached a server, after any from earlier times."""
+
+    def __init__(self, service: Lane, traffic: Traffic, places: Indexes, is_fpga: bool, is_closed_load: bool) -> None:
+        self.service, self.traffic, self.is_fpga, self.is_closed_load = service, traffic, is_fpga, is_closed_load
+        self.rows, self._places = np.flatnonzero(~traffic.is_earlier), places
+        self.prompt_tokens = _filled(traffic.prompt_tokens, traffic.request_bytes, _BYTES_A_PROMPT_TOKEN)
+        cached = (
+            np.where(traffic.is_ok, 0, _of_neighbours(traffic.cached_tokens / self.prompt_tokens, 0))
+            * self.prompt_tokens
+        )
+        cached = np.minimum(
+            np.where(np.isnan(traffic.cached_tokens), cached, traffic.cached_tokens), self.prompt_tokens - 1
+        )
+        self.usual_unread_tokens = median((self.prompt_tokens - cached)[traffic.is_ok])
+        self.long_tokens = max(_LONG_PROMPT_TIMES * self.usual_unread_tokens, _SHORTEST_LONG_PROMPT_TOKENS)
+        self.is_early_header = _are_early_headers(traffic, self.prompt_tokens)
+        self.observed = self._observed(cached)
+        self.fit = fit_observed(self.observed)
+        self._judge_speed()
+        self._judge_feel()
+
+    def _observed(self, cached: Floats) -> Observed:
+        traffic = self.traffic
+        sent_s, first_s = traffic.sent_s - traffic.sent_s[0], traffic.first_ms / 1000
+        end_s = sent_s + traffic.latency_ms / 1000
+        admitted_s = np.maximum(sent_s, end_s - np.where(traffic.is_ok, traffic.infer_ms, 0) / 1000)
+        unread = self.prompt_tokens - cached
+        return Observed(
+            sent_s=sent_s,
+            admitted_s=np.where(self.is_fpga and not np.isnan(traffic.infer_ms).all(), admitted_s, math.nan),
+            first_s=np.where(self.is_early_header | self.is_fpga, math.nan, sent_s + first_s),
+            # Headers that come at once show how long the request took to get there and back.
+            end_s=end_s - np.where(self.is_early_header, first_s, 0),
+            unread_tokens=unread,
+            cached_tokens=cached,
+            output_tokens=_output_tokens(traffic),
+            replica=traffic.replica,
+            is_long=unread >= self.long_tokens,
+            is_whole=traffic.is_ok,
+            is_timed=is_timed(traffic),
+            stride=traffic.stride,
+        )
+
+    def _judge_speed(self) -> None:
+        observed, traffic, is_header = self.observed, self.traffic, self.is_early_header
+        readings = Readings.of(observed, self.fit.work)
+        first, rest = readings.log_ratios(self.fit.costs_s)
+        rest = np.where(observed.output_tokens > 1, rest, np.fmax(rest, first))
+        units = 2 * np.isnan(traffic.output_tokens) + np.isnan(traffic.first_ms)
+        self.levels = self._levels(rest, units)
+        measure = Measure.PACE if 2 * np.isfinite(first).sum() > observed.is_timed.sum() else Measure.REPLY
+        measure = Measure.COMPUTE if np.isfinite(observed.admitted_s).any() else measure
+        self.speed = Excess(measure, readings.rest_s, rest - self.levels)
+        self.slowness = self._smoothed(self.speed.logs)
+
+        # A wait leaps when the last seat is taken, so only a request that surely had one says how late it was.
+        first[observed.open_ahead() * traffic.stride >= self.fit.fewest_seats] = math.nan
+        first_s = np.where(is_header & observed.is_timed, traffic.first_ms / 1000, readings.first_s)
+        first = np.where(is_header, np.log(first_s + JITTER_S), first)
+        first -= self._levels(first, 2 * units + is_header) + np.where(is_header, 0, np.fmax(self.slowness, 0))
+        self.lateness = Excess(Measure.FIRST_TOKEN, first_s, first)  # past what a slower server accounts for
+        self.late_s = self._smoothed(self.lateness.added_s)
+
+    def _levels(self, logs: Floats, units: Indexes) -> Floats:
+        """Each replica's usual. Sizes in tokens, in a stream's bytes and in a whole reply's each have their own."""
+        levels = np.zeros(len(logs))
+        for alike in grouped(units, np.arange(len(logs))):
+            parts, whole = grouped(self.traffic.replica, alike), usual_level(logs[alike])
+            own = [usual_level(logs[at]) if np.isfinite(logs[at]).sum() >= FEWEST_TO_LEARN else whole for at in parts]
+            for rows, level in zip(parts, own, strict=True):
+                levels[rows] = min(own) if level - min(own) > _MOST_UNEQUAL else level
+        return levels
+
+    def _smoothed(self, values: Floats) -> Floats:
+        """On each replica. A request that has no value takes its neighbours'."""
+        found = np.zeros(len(values))
+        for rows in self.observed.by_replica:
+            found[rows] = _of_neighbours(values[rows], 0)
+        return found
+
+    def _judge_feel(self) -> None:
+        traffic, work, observed = self.traffic, self.fit.work, self.observed
+        self.prefill_s, self.decode_s = (
+            phase.own @ self.fit.costs_s * np.exp(self.levels) for phase in (work.prefill, work.decode)
+        )
+        self._workloads, usual_prefill_s = grouped(traffic.workload, self.rows), self.prefill_s.copy()
+        for rows in self._workloads:
+            usual_prefill_s[rows] = median(self.prefill_s[rows])
+        latency_s, first_s = traffic.latency_ms / 1000, observed.first_s - observed.sent_s
+        self.reply, self.usual_reply_s = self._felt(Measure.REPLY, latency_s, self.prefill_s + self.decode_s)
+        self.any_reply, self.usual_any_s = self._felt(Measure.ANY_REPLY, latency_s, usual_prefill_s + self.decode_s)
+        self.first_token, self.usual_first_s = self._felt(Measure.FIRST_TOKEN, first_s, usual_prefill_s)
+        self.decode_share = self.decode_s / (usual_prefill_s + self.decode_s)
+
+    def _felt(self, measure: Measure, seen_s: Floats, alone_s: Floats) -> tuple[Excess, Floats]:
+        """Against the usual speed, which earlier runs help to show, and this time's own usual load."""
+        logs = np.where(self.observed.is_timed, np.log((seen_s + JITTER_S) / (alone_s + JITTER_S)), math.nan)
+        crowding = np.full(len(logs), math.nan)
+        for rows in self._workloads:
+            if np.isfinite(logs[rows]).sum() >= FEWEST_TO_LEARN:
+                normal = np.where(self.slowness[rows] < DOUBLE / 2, logs[rows], math.nan)
+                own = normal if np.isfinite(normal).sum() >= FEWEST_TO_LEARN else logs[rows] - self.slowness[rows]
+                crowding[rows] = usual_crowding(self.traffic.sent_s[rows], own)
+        return Excess(measure, seen_s, logs - crowding), (alone_s + JITTER_S) * np.exp(np.nan_to_num(crowding))
+
+    @functools.cached_property
+    def against_peers(self) -> Excess:
+        """Its speed over the other replicas' at the time, which leaves out what they share, such as a busy host."""
+        logs, sent_s = np.full(len(self.traffic), math.nan), self.traffic.sent_s
+        known = self.speed.known(np.flatnonzero(self.traffic.replica != UNNAMED))
+        for rows in grouped(self.traffic.replica, known):
+            if len(others := np.setdiff1d(known, rows)):
+                peers = np.interp(sent_s[rows], sent_s[others], block_medians(self.speed.logs[others]))
+                logs[rows] = self.speed.logs[rows] - peers
+        return Excess(self.speed.measure, self.speed.seen_s, logs)
+
+    @property
+    def felt(self) -> list[Excess]:
+        """A lost cache or longer prompts show only in the second."""
+        return [self.reply, self.first_token if self.speed.measure is Measure.PACE else self.any_reply]
+
+    def has_prompt_sizes(self, rows: Indexes) -> bool:
+        return self.is_fpga or _are_mostly_known(self.traffic.prompt_tokens, self.traffic.request_bytes, rows)
+
+    def has_reply_sizes(self, rows: Indexes) -> bool:
+        return _are_mostly_known(self.traffic.output_tokens, self.traffic.body_bytes, rows[self.traffic.is_ok[rows]])
+
+    def is_sized(self, measure: Measure, rows: Indexes) -> bool:
+        """Whether the sizes are known that bear on that measure."""
+        has_prompts = measure is Measure.PACE or self.has_prompt_sizes(rows)
+        return has_prompts and (measure is Measure.FIRST_TOKEN or self.has_reply_sizes(rows))
+
+    def odd_replica(self, excess: Excess, rows: Indexes) -> tuple[str | None, list[str]]:
+        """The one replica that was slow, if the others were seen not to be; and those others."""
+        places, names = self.traffic.replica, self.traffic.replicas
+        parts = [own for own in grouped(places, excess.known(rows)) if len(own) >= FEWEST_TO_COMPARE]
+        logs = {names[places[own[0]]]: median(excess.logs[own]) for own in parts if places[own[0]] != UNNAMED}
+        worst = max(logs.values(), default=0)
+        normal = [name for name, log in logs.items() if log < min(_NORMAL_SHARE_OF_EXCESS * worst, DOUBLE)]
+        is_odd = worst > DOUBLE / 2 and len(normal) == len(logs) - 1 > 0
+        return (max(logs, key=logs.__getitem__), normal) if is_odd else (None, [])
+
+    def lane_of(self, row: int) -> Lane:
+        place = self.traffic.replica[row]
+        return replace(self.service, replica=None if place == UNNAMED else self.traffic.replicas[place])
+
+    def in_context(self, rows: Indexes) -> Indexes:
+        """The same requests, as rows of all the traffic."""
+        return self._places[rows - int(self.rows[0])]
+
+    def on(self, replica: str | None, rows: Indexes) -> Indexes:
+        names = self.traffic.replicas
+        return np.compress(self.traffic.replica[rows] == names.index(replica), rows) if replica in names else rows
+
+
+def _are_early_headers(traffic: Traffic, prompt_tokens: Floats) -> Mask:
+    """Some servers send them at once, however long the prompt is. Others send them with the first token."""
+    is_header: Mask = np.isnan(traffic.ttft_ms) & ~np.isnan(traffic.first_ms)
+    times_ms, tokens = traffic.first_ms[is_header], prompt_tokens[is_header]
+    largest = tokens >= np.sort(tokens)[-FEWEST_TO_LEARN // 2 :][:1].sum()
+    return is_header & all(4 * (some < _AT_ONCE_MS).sum() > len(some) for some in (times_ms, times_ms[largest]))
+
+
+def is_timed(traffic: Traffic) -> Mask:
+    is_in_doubt = traffic.doubt_ms > _MOST_DOUBT_SHARE * traffic.latency_ms
+    return traffic.is_ok & (traffic.latency_ms >= 0) & ~(traffic.is_held | traffic.is_other_work | is_in_doubt)
+
+
+def grouped(labels: Indexes, rows: Indexes) -> list[Indexes]:
+    """Those rows, by their labels."""
+    rows = rows[np.argsort(labels[rows], kind="stable")]
+    return np.split(rows, np.flatnonzero(np.diff(labels[rows])) + 1) if len(rows) else []
+
+
+def _are_mostly_known(tokens: Floats, size_bytes: Floats, rows: Indexes) -> bool:
+    return bool(2 * np.isfinite(np.fmax(tokens[rows], size_bytes[rows])).sum() > len(rows))
+
+
+def _filled(tokens: Floats, size_bytes: Floats, bytes_a_token: float | None = None) -> Floats:
+    """A log's bytes stand in for tokens. A request with neither, such as one that failed, is like its neighbours."""
+    usual = float(np.nan_to_num(median(tokens), nan=_NOMINAL_TOKENS))
+    rate = median(size_bytes / np.maximum(tokens, 1))
+    rate = rate if rate > 0 else bytes_a_token or max(median(size_bytes), 1) / max(usual, 1)
+    tokens = np.where(np.isnan(tokens), size_bytes / rate, tokens)
+    return np.maximum(np.where(np.isnan(tokens), _of_neighbours(tokens, usual), tokens), 1)
+
+
+def _of_neighbours(values: Floats, unknown: float) -> Floats:
+    """For each row, the median of the known values around it."""
+    if not len(known := np.flatnonzero(~np.isnan(values))):
+        return np.full(len(values), unknown)
+    return block_medians(values[known])[np.minimum(np.searchsorted(known, np.arange(len(values))), len(known) - 1)]
+
+
+def _output_tokens(traffic: Traffic) -> Floats:
+    """A stream takes far more bytes for a token than a whole reply does."""
+    tokens, is_stream = np.where(traffic.is_ok, traffic.output_tokens, math.nan), ~np.isnan(traffic.first_ms)
+    streams, wholes = (np.where(own & traffic.is_ok, traffic.body_bytes, math.nan) for own in (is_stream, ~is_stream))
+    return np.where(is_stream, _filled(tokens, streams), _filled(tokens, _less_envelope(wholes, traffic.latency_ms)))
+
+
+def _less_envelope(size_bytes: Floats, latency_ms: Floats) -> Floats:
+    """Most of a short whole reply is its envelope. That has the size which leaves the rest most like the times."""
+    if (is_known := (size_bytes > 0) & (latency_ms > 0)).sum() < FEWEST_TO_LEARN:
+        return size_bytes
+    envelopes = np.array(_ENVELOPE_SHARES) * size_bytes[is_known].min()
+    misses = [np.log(latency_ms[is_known] / (size_bytes[is_known] - one)).std() for one in envelopes]
+    texts: Floats = size_bytes - envelopes[np.argmin(misses)]
+    return texts
