@@ -47,7 +47,7 @@ class Blame:
     subject: str | None  # a replica or a client
     confidence: Confidence
     weight: float  # the requests that it harmed. A slow one counts for the share of its time that was lost
-    harms: list[Harm]
+    harms: list[Harm]  # the one that it weighs most in comes first
     share: float = 0  # of its incident
     symptoms: list[Finding] = field(default_factory=list)
 

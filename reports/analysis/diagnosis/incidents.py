@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from reports.analysis.diagnosis.attribution import Attribution
+from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution
 from reports.analysis.diagnosis.blame import Blame, Blamer, merged, subject_of
 from reports.analysis.diagnosis.checks.backlog import queue_in
 from reports.analysis.diagnosis.checks.buffering import Lumps
@@ -26,6 +26,7 @@ from telemetry.spans import join_neighbours
 _Spanning = TypeVar("_Spanning", Harm, Finding)
 SAME_INCIDENT_S = 5
 _FEW_FAILED_SHARE, _BRIEF_SHARE = 0.1, 0.75
+_LEAST_TOLD_SHARE = 0.05
 _QUICK_PERCENT, _FELT_WAIT_MS = 5, 1000
 # These are settings or states, which neither follow from a harm nor lead to a symptom.
 _STANDING = (FindingCode.BAD_REPLIES, FindingCode.BUFFERING, FindingCode.MEMORY_PRESSURE, FindingCode.MIXED_COUNTERS)
@@ -135,7 +136,7 @@ def _by_service(group: list[Harm]) -> list[list[Harm]]:
 
 def _incident(blamer: Blamer, harms: list[Harm], blames: list[Blame]) -> Incident:
     context, (lead, *rest) = blamer.context, merged(blames)
-    causes = [lead, *(blame for blame in rest if blame.share >= _FEW_FAILED_SHARE or _has_its_own_harm(blame, lead))]
+    causes = [lead, *(blame for blame in rest if _is_worth_telling(blame, lead))]
     failed, held, affected = counts_of(context, harms)
     kinds, code = {harm.kind for harm in harms}, lead.finding.code
     if code in (FindingCode.COLD_START, FindingCode.LONG_PREFILL) and not failed:
@@ -180,10 +181,11 @@ def counts_of(context: CheckContext, harms: Sequence[Harm]) -> tuple[int, int, i
     return failed, held, failed + held + len(slow) * context.traffic.stride or sum(map(_counted, spells))
 
 
-def _has_its_own_harm(blame: Blame, lead: Blame) -> bool:
-    return blame.finding.code not in (FindingCode.UNEXPLAINED, FindingCode.SATURATION) and set(blame.harms).isdisjoint(
-        lead.harms
-    )
+def _is_worth_telling(blame: Blame, lead: Blame) -> bool:
+    """A fault with a harm of its own always is, however small that is beside the first's."""
+    if blame.finding.code in (FindingCode.UNEXPLAINED, FindingCode.SATURATION):
+        return blame.share >= REAL_SHARE
+    return blame.share >= _LEAST_TOLD_SHARE or set(blame.harms).isdisjoint(lead.harms)
 
 
 def _service_of(harms: Sequence[Harm]) -> Lane:

@@ -89,7 +89,7 @@ def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         Ground.KV_HAD_ROOM: f"KV use peaked at {percent(first)}{', with no preemption' * (second == 0)}",
         Ground.LOAD_EVEN: f"no replica held {number(limits.imbalance_ratio)} times another's requests for {lasting}",
         Ground.MEMORY_HAD_ROOM: f"available memory never fell below {number(first)} GiB ({percent(second)})",
-        Ground.NO_FAILED_START: "in the servers' own logs, no start ended in an error",
+        Ground.NO_FAILED_START: "in the servers' own logs, no start was seen to fail",
         Ground.NO_FLAWS: "there was no burst of garbled or looping replies, and no canary raised an alarm",
         Ground.NO_LONG_PROMPT: "no long prompt kept other requests waiting by itself",
         Ground.NO_LOOP: f"no server restarted {number(limits.loop_restarts)} times in a row",

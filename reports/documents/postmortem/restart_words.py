@@ -154,10 +154,13 @@ def _restart_loop(facts: RestartLoop, setting: Setting) -> Wording:
 @words_for.register
 def _failed_start(facts: FailedStart, setting: Setting) -> Wording:
     again = f" {facts.attempts} times" * (facts.attempts > 1)
+    said, mend = f"Its own log says '{facts.error}'.", "Mend what that error names."
+    if not facts.error:
+        said, mend = "Its log breaks off, and another start follows.", "Read its host's journal for what ended it."
     end = f"It was ready at {setting.clock(setting.finding.end_s)}." if facts.came_back else "It never became ready."
     return Wording(
-        title=f"{_named(setting.subject)} failed to start{again}, with '{facts.error}'",
-        observed=f"Its own log says '{facts.error}'. {end}",
-        remedy="Mend what that error names. Try a new configuration on one replica while another serves.",
+        title=f"{_named(setting.subject)} failed to start{again}" + f", with '{facts.error}'" * bool(facts.error),
+        observed=f"{said} {end}",
+        remedy=f"{mend} Try a new configuration on one replica while another serves.",
         panel=Panel.OUTCOMES,
     )

@@ -66,7 +66,7 @@ def incident_sentence(diagnosis: Diagnosis, incident: Incident) -> str:
     lead, *others = (blame for blame in incident.causes if blame.finding.code is not FindingCode.UNEXPLAINED)
     if not (others := others[: _MOST_TOLD - 1]):
         return f"{when}, {_suffering(diagnosis, incident)}, {_because(diagnosis, lead)}."
-    if not set(lead.harms).isdisjoint(others[0].harms):
+    if lead.harms[0] is others[0].harms[0]:
         reasons = (f"{_because(diagnosis, blame)} ({percent(blame.share)} of it)" for blame in (lead, *others))
         return f"{when}, {_suffering(diagnosis, incident)}, {', and '.join(reasons)}."
     first, *rest = (
@@ -82,9 +82,11 @@ def _because(diagnosis: Diagnosis, blame: Blame) -> str:
 
 def _its_harm(diagnosis: Diagnosis, incident: Incident, blame: Blame) -> str:
     """So that one fault is never given as the reason for another's harm."""
-    failed, held, affected = counts_of(diagnosis.context, blame.harms)
-    harm = min((harm.kind for harm in blame.harms), key=list(HarmKind).index)
-    part = replace(incident, causes=[blame], harms=blame.harms, harm=harm)
+    theirs = {other.harms[0] for other in incident.causes} - {blame.harms[0]}
+    harms = [harm for harm in blame.harms if harm not in theirs]
+    failed, held, affected = counts_of(diagnosis.context, harms)
+    harm = min((harm.kind for harm in harms), key=list(HarmKind).index)
+    part = replace(incident, causes=[blame], harms=harms, harm=harm)
     return _suffering(diagnosis, replace(part, requests_failed=failed, requests_held=held, requests_affected=affected))
 
 

@@ -16,7 +16,7 @@ from telemetry.scrape.counters import IS_READING_SQL
 
 class FailedStart(Struct):
     attempts: int
-    error: str
+    error: str | None
     came_back: bool
 
 
@@ -36,29 +36,33 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
 
 
 def _failed(context: CheckContext, downtime: Sequence[Event], ready_s: float | None) -> Iterator[Finding]:
-    """An error was harmless if the server then became ready, or was read."""
+    """A start failed if it died. One with no word of a death did if nothing was served before the next, or the end."""
     starts = [place for place, event in enumerate(downtime) if event.code == EventCode.SERVER_STARTING]
-    errors = []
+    errors: list[tuple[Event, Event | None]] = []
     for first, stop in itertools.pairwise([*starts, len(downtime)]):
         start, *rest = downtime[first:stop]
         said = [e for code in (EventCode.START_ERROR, EventCode.SERVER_DIED) for e in rest if e.code == code]
-        next_s = downtime[stop].ts if stop < len(downtime) else ready_s
-        has_died, samples = bool(said) and said[-1].code == EventCode.SERVER_DIED, context.during(start.ts, next_s)
-        is_last_word = bool(said) and (stop < len(downtime) or ready_s is None)
-        was_read = f"FROM {samples.table('samples')} WHERE replica = ? AND {IS_READING_SQL}"
-        if has_died or (is_last_word and not context.db.exists(was_read, start.subject)):
-            errors.append((start, said[0]))
+        has_next, during = (
+            stop < len(downtime),
+            context.during(start.ts, downtime[stop].ts if stop < len(downtime) else None),
+        )
+        is_suspect = (has_next and not rest) or (bool(said) and (has_next or ready_s is None))
+        was_read = f"FROM {during.table('samples')} WHERE replica = ? AND {IS_READING_SQL}"
+        if (said and said[-1].code == EventCode.SERVER_DIED) or (
+            is_suspect and not context.db.exists(was_read, start.subject)
+        ):
+            errors.append((start, said[0] if said else None))
     if errors:
-        start, error = errors[0]
+        start, error = errors[0][0], next((error for _, error in errors if error), None)
         is_from_a_stop = start is downtime[starts[0]] and start.ts - downtime[0].ts <= context.limits.loop_gap_s
         start_s = downtime[0].ts if is_from_a_stop else start.ts
-        end_s = ready_s or (extent(context.db, context.scope) or (0, error.ts))[1]
+        end_s = ready_s or (extent(context.db, context.scope) or (0, start.ts))[1]
         yield Finding(
             code=FindingCode.FAILED_START,
             start_s=start_s,
             end_s=end_s,
             subject=start.subject,
-            facts=FailedStart(len(errors), error.text, ready_s is not None),
+            facts=FailedStart(len(errors), error.text if error else None, ready_s is not None),
             query=(
                 f"SELECT ts, subject, code, text {context.where('events', start_s, end_s, SAME_MOMENT_S)} ORDER BY ts"
             ),

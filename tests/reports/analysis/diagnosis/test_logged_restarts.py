@@ -201,3 +201,14 @@ def test_an_error_is_no_failed_start_if_the_server_comes_up_and_is_not_kept_once
     story = [(0, "starting"), (1, "ImportError: no flash"), (9, "ready"), *busy(10, 50), (55, "ValueError: my prompt")]
     assert spans(from_log(load, VLLM, story)) == []
     assert "my prompt" not in str(load.sql("FROM events"))
+
+
+def test_a_start_that_breaks_off_without_a_word_has_failed(load):
+    report = from_log(load, LLAMA_CPP, [(0, "starting"), (20, "starting"), (30, "ready"), *busy(40, 100)])
+    assert [(i["cause"], "with '" in i["summary"]) for i in report["incidents"]] == [("failed_start", False)]
+
+
+def test_llama_cpps_own_words_for_a_model_that_is_missing_are_quoted(load):
+    error = "0.00.006.100 E gguf_init_from_file: failed to open GGUF file '/m.gguf' (No such file or directory)"
+    (incident,) = from_log(load, LLAMA_CPP, [(0, "starting"), (1, error)])["incidents"]
+    assert "failed to open GGUF file '/m.gguf'" in incident["summary"]
