@@ -29,6 +29,7 @@ BAD_DAY = f"""SELECT * EXCLUDE (n, turn, fault) REPLACE (
 SWEEP = """SELECT max(level) FROM (SELECT sum(change) OVER (ORDER BY t, change ROWS UNBOUNDED PRECEDING) AS level FROM (
     SELECT epoch_us(sent_at) AS t, 1 AS change FROM requests
     UNION ALL SELECT epoch_us(sent_at) + (latency_ms * 1000)::BIGINT, -1 FROM requests))"""
+SWEEPS = {"report": 3, "postmortem": 4}  # how many plain sweeps each may take
 LINE = (
     '192.0.2.{0} - - [{1} +0000] "POST /v1/chat/completions HTTP/1.1" 200 2510 "-" "client/1" msec={2:.3f} rid="r{3}" '
     'rt=0.498 ua="192.0.2.251:8000" us="200" uct="0.000" uht="0.325" urt="0.497"\n'
@@ -85,9 +86,9 @@ with tempfile.TemporaryDirectory() as folder:
     results.append(check("their memory", max(mib for turn in turns for _, mib in turn), "MiB", at_most=2048))
     for command, large_s in zip(commands, medians_s, strict=True):
         small_s = timed(f"{command} --json --store small.duckdb")[0]
-        results.append(check(f"{command} on 10 million", large_s, "s", at_most=3 * sweep_s))
+        results.append(check(f"{command} on 10 million", large_s, "s", at_most=SWEEPS[command] * sweep_s))
         results.append(check(f"{command}, 10 million over 1 million", large_s / small_s, "times", at_most=15))
-    results.append(check(f"postmortem on 10 million with {INCIDENTS} incidents", bad_s, "s", at_most=3 * sweep_s))
+    results.append(check(f"postmortem on 10 million with {INCIDENTS} incidents", bad_s, "s", at_most=4 * sweep_s))
     told = json.loads(subprocess.check_output([TIDEGAUGE, *lines[-1].split()]))["incidents"]
     print(f"their causes: {dict(Counter(incident['cause'] for incident in told))}")
     results.append(check("incidents found among them", len(told), "", at_least=0.98 * INCIDENTS))

@@ -83,7 +83,8 @@ class Attribution:
         chancy = [[one] for one in self.suspects if one.score < REAL_SCORE]
         if not (groups or chancy) or not self.delay > 0:
             return []
-        if self.case.lane.traffic.stride > 1:  # a sample cannot be replayed, so all that changed shares alike
+        if self.case.lane.traffic.stride > 1:  # a sample cannot be replayed, so all that surely changed shares alike
+            groups = [own for own in groups if not own[0].is_mimicked] or groups
             return [Share(own[0], 1 / len(groups), own[1:]) for own in groups]
         as_it_was, all_back = self._replayed([]), self._replayed(real)
         gains = []

@@ -79,6 +79,8 @@ def before_and_during(context: CheckContext, incident: Incident) -> tuple[Condit
 
 def time_spent(context: CheckContext, incident: Incident) -> list[tuple[float | None, ...]]:
     """Before it and during it, a request's mean ms queued, in prefill and in decode, by the replicas' counters."""
+    if not context.has("samples"):
+        return [(None, None, None)] * 2
     replicas = [incident.subject] if incident.subject in context.replicas else ["", *context.replicas]
     around_s = _calm_around(context, incident).spans_s
     sides = [

@@ -79,8 +79,10 @@ class Calm:
 
 def calm_rows(traffic: Traffic, suspect_s: Iterable[tuple[float, float]]) -> Indexes:
     is_calm: Mask = ~traffic.is_earlier
-    for span_s in suspect_s:
-        is_calm[traffic.sent_in(*span_s)] = False
+    starts_s, ends_s = np.array(list(suspect_s)).reshape(-1, 2).T
+    firsts, stops = np.searchsorted(traffic.sent_s, starts_s), np.searchsorted(traffic.sent_s, ends_s, "right")
+    for first, stop in zip(firsts.tolist(), stops.tolist(), strict=True):
+        is_calm[first:stop] = False
     return np.flatnonzero(is_calm[:-1])
 
 

@@ -113,6 +113,8 @@ class Case:
         """For each row that is compared or replayed, the one whose reply its client was waiting for, or its own."""
         lane, traffic = self.lane, self.lane.traffic
         follows, waiting = np.arange(len(traffic)), dict[int, list[tuple[float, int]]]()
+        if traffic.stride > 1:  # a sample seldom holds two requests in a row
+            return follows
         longest_s = math.inf if lane.is_closed_load else _AT_ITS_HEELS_S
         rows = np.union1d(self.calm.rows, self.replayed)
         columns = rows, traffic.client[rows], traffic.sent_s[rows], traffic.end_s[rows]

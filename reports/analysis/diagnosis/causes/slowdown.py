@@ -53,7 +53,9 @@ def _suspect(case: Case) -> Suspect | None:
     def put_back(world: World) -> None:
         world.slowness[:] = np.minimum(world.slowness, 0)
 
-    if not (found := slower(case, case.lane.speed)):
+    # A sample shows only roughly what load each request met, so there any slow reply may be the server's doing.
+    is_sampled = case.lane.traffic.stride > 1
+    if not (found := slower(case, case.lane.reply if is_sampled else case.lane.speed)):
         return None
     facts, replica, _, score = found
     own_time = "infer_ms" if facts.measure is Measure.COMPUTE else "tpot_ms"
@@ -65,7 +67,7 @@ def _suspect(case: Case) -> Suspect | None:
         put_back=put_back,
         columns=f"{COLUMNS}, median({own_time}) AS {own_time}",
         # Where only one replica was slow, the others show that the traffic was not to blame.
-        is_mimicked=not (facts.sizes_known or replica),
+        is_mimicked=not (replica or (facts.sizes_known and not is_sampled)),
     )
 
 

@@ -105,7 +105,7 @@ def _has_a_cause(context: CheckContext, harm: SlowHarm, known: Sequence[Spanning
     of_work = _CHOSEN_SPAN_MARGIN * context.threshold(len(harm.lane.rows))
     plain = [one for one in attribution.suspects if one.score >= (of_work if one.code in WORK else 2 * REAL_SCORE)]
     is_noticed = 1000 * median(harm.felt.added_s[harm.rows]) >= context.limits.noticed_ms
-    plain = [one for one in plain if is_noticed or one.code in WORK]
+    plain = [one for one in plain if (is_noticed and harm.lane.traffic.stride == 1) or one.code in WORK]
     return bool(plain) and any(attribution.largest_shares.get(one.code, 0) >= REAL_SHARE for one in plain)
 
 

@@ -82,9 +82,8 @@ def _climbs(context: CheckContext, lane: LaneModel, excess: Excess, rows: Indexe
             adds_up = felt >= _NOTICED_SHARE_IF_MANY and felt * evidence >= MODEL_ERROR_MARGIN
             is_felt = felt >= 1 or adds_up or excess.measure is Measure.COMPUTE
             span.is_proven = is_felt and _is_proven(context, lane, span, evidence)
-            is_hidden = (
-                excess not in lane.felt and not span.is_proven and lane.reply.factor(span.rows) < limits.least_factor
-            )
+            may_be_noise = lane.traffic.stride > 1 or lane.reply.factor(span.rows) < limits.least_factor
+            is_hidden = excess not in lane.felt and not span.is_proven and may_be_noise
             yield from [span] * (felt >= _NOTICED_SHARE_IF_EXPLAINED and not is_hidden)
 
 
@@ -96,6 +95,7 @@ def _is_proven(context: CheckContext, lane: LaneModel, span: SlowSpan, evidence:
     is_sized, are_many = lane.is_sized(span.excess.measure, span.rows), len(span.rows) >= 2 * FEWEST_REQUESTS
     if span.excess in lane.felt:  # longer prompts are no fault of the server's
         return span.excess is lane.reply and factor >= far and evidence >= _LUCK_MARGIN and (is_sized or are_many)
+    is_sized &= lane.traffic.stride == 1  # a sample shows only roughly what load each request met
     is_clear = factor >= 2 if is_sized else factor >= far ** (1 + (span.excess is lane.lateness)) and are_many
     return evidence >= (1 if is_clear else MODEL_ERROR_MARGIN)
 
