@@ -26,7 +26,7 @@ jobs:
         env:
           SOURCE: ${{ vars.TIDEGAUGE_SOURCE }}
 
-      - uses: actions/cache@v4 # saved only when every step has passed
+      - uses: actions/cache@v5 # saved only when every step has passed
         with:
           path: baseline.tgrun
           key: tidegauge-${{ github.run_id }}
@@ -51,7 +51,7 @@ jobs:
             tidegauge export candidate -o baseline.tgrun
           fi
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: tidegauge

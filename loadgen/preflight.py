@@ -59,10 +59,9 @@ async def check_target(target: Target, replicas: Sequence[str] = (), replica_key
         except TimeoutError:
             raise CannotMeasure(f"{url} did not answer within {TIMEOUT_S:g} s. Check that the server is up.") from None
         except aiohttp.ClientConnectorCertificateError as error:
-            why = getattr(error.certificate_error, "verify_message", "")
-            raise CannotMeasure(
-                f"The certificate of {url} is not trusted ({why}). Give its CA with --ca-cert."
-            ) from None
+            why = getattr(error.certificate_error, "verify_message", "").rstrip(".")
+            advice = _certificate_advice(why, target)
+            raise CannotMeasure(f"The certificate of {url} is not trusted ({why}). {advice}") from None
         except aiohttp.ClientSSLError:
             raise CannotMeasure(f"{url} does not speak TLS. Try http:// or ws://.") from None
         except aiohttp.ClientConnectorError as error:
@@ -74,6 +73,19 @@ async def check_target(target: Target, replicas: Sequence[str] = (), replica_key
             await asyncio.gather(
                 _try_to_calibrate(session, target), _learn_facts(session, target, replicas, replica_key)
             )
+
+
+def _certificate_advice(why: str, target: Target) -> str:
+    if "mismatch" in why:
+        return (
+            "Put a name that is on the certificate in --target, or make one for this address. "
+            "'openssl x509 -noout -subject -ext subjectAltName -in FILE' shows its names."
+        )
+    if "expired" in why or "not yet valid" in why:
+        return "Renew it, or check this machine's clock."
+    if target.ca_pem:
+        return "It was not signed by the CA in --ca-cert. Give the right one, with any intermediate certificates."
+    return "Give its CA with --ca-cert."
 
 
 async def _learn_facts(
@@ -128,7 +140,8 @@ async def _check_openai(session: aiohttp.ClientSession, target: Target, url: str
         raise CannotMeasure(f"{url} is not ready ({said}). Wait until a model is loaded.")
     if 400 <= status < 500 and target.model:
         return  # some gateways list no models
-    listed = _json(body).get("data")
+    listed = _json(body).get("data", False)
+    listed = [] if listed is None else listed  # as Ollama writes an empty list
     if status != 200 or not isinstance(listed, list):
         raise CannotMeasure(
             f"{url} does not look like an OpenAI-compatible server: /v1/models gave no model list ({said}). "

@@ -11,10 +11,12 @@ from loadgen.traffic import tools as toolbox
 from loadgen.traffic.arrivals import Stage
 from loadgen.traffic.lengths import Amount, Distribution, Varying
 from loadgen.traffic.prompt_files import read_prompts
+from loadgen.traffic.prose import TextKind
 from loadgen.traffic.tools import AgentTask, Tool
 from telemetry.errors import BadInput, suggestion
 from telemetry.files.config import Strict, read_toml
 from telemetry.files.text import read_small
+from telemetry.names import NAME_CHARS
 from telemetry.records import REFUSED_SOCKET, LoadModel, ServerProtocol
 from telemetry.units import parse_duration_s
 from telemetry.wire.apis import api_named
@@ -37,18 +39,26 @@ def _tail(median: float, p95: float, most: float) -> Varying:
 
 class Traffic(Strict, tag_field="kind", kw_only=True):
     weight: Annotated[float, msgspec.Meta(gt=0, le=1e9)] = 1
-    name: Annotated[str, msgspec.Meta(pattern=r"^[\w-]{1,40}$")] | None = None  # stored as the requests' kind
+    name: Annotated[str, msgspec.Meta(pattern=rf"^[{NAME_CHARS}-]{{1,40}}$")] | None = (
+        None  # stored as the requests' kind
+    )
     prompt_file: str | None = None
     prompts: list[str] = []
     model: Annotated[str, msgspec.Meta(min_length=1, max_length=200)] | None = None
     api: str | None = None
     no_stream: bool = False
+    text: TextKind = TextKind.PROSE
+
+    @property
+    def stored_kind(self) -> str:
+        tag = str(self.__struct_config__.tag)
+        return self.name or (tag if self.text is TextKind.PROSE else f"{tag}-{self.text}")
 
     def kinds(self, protocol: ServerProtocol) -> list[str]:
         """What its requests are stored as, where that is known ahead."""
         if isinstance(self, Chat) and protocol == ServerProtocol.FPGA:
             return ["speculation", "enter", REFUSED_SOCKET]
-        return [] if isinstance(self, Replay) else [self.name or str(self.__struct_config__.tag)]
+        return [] if isinstance(self, Replay) else [self.stored_kind]
 
 
 class Synthetic(Traffic, tag="synthetic"):

@@ -120,7 +120,8 @@ class Target(msgspec.Struct, kw_only=True):
         """An endpoint such as `/v1/models`. If the URL ends in an API's path, whatever precedes that stands for /v1."""
         parts = parse_url(self.url)
         path, api = parts.path.rstrip("/"), api_ending(parts.path)
-        base = path.removesuffix(api.ending) if api else path.removesuffix("/v1") + "/v1"
+        stem = path.removesuffix(api.ending) if api else path
+        base = stem if api and api.is_versioned else stem.removesuffix("/v1") + "/v1"
         is_versioned = endpoint.startswith("/v1/")
         whole = base + endpoint.removeprefix("/v1") if is_versioned else base.removesuffix("/v1") + endpoint
         return quote(whole + (f"?{parts.query}" if parts.query else ""), safe="/?&=%:@+,;")

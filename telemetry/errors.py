@@ -29,8 +29,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 class AmbiguousDate(ValueError):
-    """A date that could be day first or month first. A reader stops at one, where it would pass over a bad row."""
+    """A date that could be day first or month first. Or a time whose zone is in doubt."""
 
 
 class UnreadableFile(Exception):
-    """No line of a file can be read, for one reason. Whoever knows the file's name makes a BadInput of it."""
+    """A line lacks what none can be read without. If most do, the file is refused with this reason."""

@@ -111,6 +111,19 @@ class Share(Metric):
         return self.least_change is not None
 
 
+@dataclass(frozen=True, kw_only=True)
+class TokenShare(Share):
+    """The sum of `part_sql` over the sum of `whole_sql`."""
+
+    @property
+    def counts_sql(self) -> str:
+        return f"coalesce(sum({self.part_sql}), 0), coalesce(sum({self.whole_sql}), 0)"
+
+
+def _by_the_server(key: str, label: str) -> Timing:
+    return Timing(key=key, label=f"{label}, by the server", sql=key, of_request=operator.attrgetter(key))
+
+
 def _has_failed(request: Request) -> bool | None:
     return False if request.outcome == Outcome.OK else True if request.outcome in FAILURES else None
 
@@ -194,6 +207,14 @@ FLAWED_SHARE = Share(
     of_request=lambda request: request.flaw is not None if request.checked else None,
     least_change=0.01,
 )
+DRAFT_ACCEPTANCE = TokenShare(
+    key="draft_acceptance",
+    label="Drafts accepted",
+    part_sql="accepted_tokens",
+    whole_sql="draft_tokens",
+    more_is_better=True,
+    is_detail=True,
+)
 VALID_TOOL_CALLS = Share(
     key="valid_tool_calls",
     label="Valid tool calls",
@@ -238,9 +259,14 @@ METRICS = (
     TPOT,
     MAX_GAP,
     WAIT,
+    _by_the_server("load_ms", "Model load"),
+    _by_the_server("queue_ms", "Queue"),
+    _by_the_server("prefill_ms", "Prefill"),
+    _by_the_server("decode_ms", "Decode"),
     ERROR_SHARE,
     STALLED_SHARE,
     FLAWED_SHARE,
+    DRAFT_ACCEPTANCE,
     VALID_TOOL_CALLS,
     EXPECTED_TOOL,
     OUTPUT_RATE,

@@ -88,6 +88,7 @@ class RunSource(StrEnum):
 
 
 OBSERVED = (RunSource.IMPORT, RunSource.RECORD, RunSource.WATCH)  # their traffic is not ours
+WITHOUT_OWN_ROWS = (RunSource.IMPORT, RunSource.WATCH)  # we did not see their requests pass
 OVERLOADED_ON_PURPOSE = (RunSource.CEILING, RunSource.GRID, RunSource.CHECK)
 
 
@@ -147,6 +148,9 @@ class EventCode(StrEnum):
     ENGINE_SILENT = "engine_silent"  # it says that its engine does not answer, or it fails a health check
     START_ERROR = "start_error"  # what it said went wrong before it was ready
     KV_FULL = "kv_full"
+    MODEL_LOADED = "model_loaded"  # by a server that loads models as they are asked for
+    MODEL_UNLOADED = "model_unloaded"
+    PROMPT_CUT = "prompt_cut"
     CONFIG_CHANGED = "config_changed"  # it came back from a restart with other facts
     # A host's
     HOST_SHUTDOWN = "host_shutdown"
@@ -322,6 +326,11 @@ class Request(Record):
     queue_ms: float | None = None
     prefill_ms: float | None = None
     changed_in: str | None = None  # the first part of its session's last prompt that this one does not repeat
+    # By the server's own word too
+    load_ms: float | None = None  # until its model was in memory
+    decode_ms: float | None = None
+    draft_tokens: int | None = None
+    accepted_tokens: int | None = None
 
     @property
     def is_timed(self) -> bool:

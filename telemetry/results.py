@@ -344,6 +344,7 @@ class HiddenFailures(Struct):
     logged_by_servers: int = 0  # replies of 5xx in the servers' own logs, beyond the failures that were counted
     unverified: int = 0  # ok only by a log that would show a dead stream as ok too
     short_replies: list[ShortReplies] = []  # among those
+    cut_prompts: int = 0  # in the servers' own logs, beyond those that were flagged
 
 
 class Trend(StrEnum):

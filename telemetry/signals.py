@@ -34,6 +34,7 @@ class Signal:
     kind: SignalKind
     # Its names in each exporter. The first that a page has is used, matched exactly: counters have `_created` twins.
     exporter_names: tuple[str, ...]
+    summed_names: tuple[str, ...] = ()  # for an exporter that has it only in parts
     combine: Callable[[list[float]], float] = sum  # over its labels, such as a server's engines
     can_fall: bool = False  # a counter whose fall is no sign of a restart
     of_host: bool = False  # a host's signal is a resource that runs out, so its chart keeps the lowest values
@@ -150,21 +151,32 @@ SIGNALS = (
     PROCESS_STARTED,
     OUTPUT_TOKENS,
     PROMPT_TOKENS,
-    _counter(
-        "prefix_queries_total",
-        "vllm:prefix_cache_queries_total",
-        "vllm:gpu_prefix_cache_queries_total",
-        "sglang:prompt_tokens_total",
+    Signal(
+        name="prefix_queries_total",
+        kind=SignalKind.COUNTER,
+        exporter_names=(
+            "vllm:prefix_cache_queries_total",
+            "vllm:gpu_prefix_cache_queries_total",
+            "sglang:prompt_tokens_total",
+        ),
+        summed_names=("llamacpp:prompt_tokens_total", "llamacpp:prompt_tokens_cached_total"),
     ),
     _counter(
         "prefix_hits_total",
         "vllm:prefix_cache_hits_total",
         "vllm:gpu_prefix_cache_hits_total",
         "sglang:cached_tokens_total",
+        "llamacpp:prompt_tokens_cached_total",
     ),
     PREEMPTIONS,
-    _counter("draft_tokens_total", "vllm:spec_decode_num_draft_tokens_total"),
-    _counter("accepted_tokens_total", "vllm:spec_decode_num_accepted_tokens_total"),
+    _counter(
+        "draft_tokens_total", "vllm:spec_decode_num_draft_tokens_total", "llamacpp:spec_decode_num_draft_tokens_total"
+    ),
+    _counter(
+        "accepted_tokens_total",
+        "vllm:spec_decode_num_accepted_tokens_total",
+        "llamacpp:spec_decode_num_accepted_tokens_total",
+    ),
     REQUESTS,
     *map(_time_spent, PHASES),
     _counter("finished_total", "vllm:request_queue_time_seconds_count"),

@@ -1,6 +1,8 @@
 """Pieces of SQL that many queries share. It imports no database, so Locust's processes can load it too."""
 
-from collections.abc import Iterable
+import json
+import re
+from collections.abc import Iterable, Mapping
 
 from telemetry.records import (
     CUT_OFF_REASONS,
@@ -56,3 +58,19 @@ WAITED_MS = "coalesce(ttft_ms, latency_ms)"  # until anything came, whatever the
 CACHED_SHARE = "sum(cached_tokens) / nullif(sum(prompt_tokens) FILTER (cached_tokens IS NOT NULL), 0)"
 
 FROM_ACCESS_LOG = f"log_role = {quote(LogRole.PROXY_ACCESS)}"
+
+
+def plain_pattern(pattern: str) -> str:
+    """A Python pattern as a literal for DuckDB, which never backtracks far, and so has no possessive forms."""
+    return quote(re.sub(r"(?<!\\)([*+])\+", r"\1", pattern))
+
+
+def named_groups(text: str, pattern: str) -> str:
+    """A struct of the pattern's groups, which must all have names. They are empty where it does not match."""
+    return f"regexp_extract({text}, {plain_pattern(pattern)}, {list(re.compile(pattern).groupindex)})"
+
+
+def json_fields(text: str, shape: Mapping[str, object]) -> str:
+    """A struct of that shape, which is NULL where the text is no JSON object."""
+    may_be_one = f"starts_with({text}, '{{') AND ends_with({text}, '}}')"
+    return f"try(from_json(if({may_be_one}, {text}, NULL), {quote(json.dumps(shape))}))"

@@ -80,8 +80,7 @@ class Asker:
         return asked
 
     def body(self, prompt: Prompt, **fields: object) -> dict[str, Any]:
-        merged = self.target.api.encode(prompt) | {"temperature": 0} | fields | self.target.extra_body
-        return {key: value for key, value in merged.items() if value is not None}
+        return self.target.api.body(prompt, {"temperature": 0}, fields, self.target.extra_body)
 
     async def post(self, data: bytes) -> aiohttp.ClientResponse:
         target = self.target

@@ -141,7 +141,7 @@ class Questions:
         between = round(_FAR_SHARE * filler / _FACTS)
         lengths = [*[between] * _FACTS, filler - between * _FACTS]
         parts = (
-            f"Ticket {code} was issued.{prose(code, n).rstrip('.')}. " for code, n in zip(codes, lengths, strict=True)
+            f"Ticket {code} was issued.{prose(code, n).rstrip('.,?')}. " for code, n in zip(codes, lengths, strict=True)
         )
 
         def which(code: str) -> str:

@@ -28,9 +28,9 @@ _UNUSED_RANDOM = Random(0)
 _ROUND = 60  # sessions
 
 
-def _as_sent(traffic: scenario.Traffic, kind: str) -> dict[str, Any]:
+def _as_sent(traffic: scenario.Traffic) -> dict[str, Any]:
     """The arguments of `chat` that are the same for all of this traffic."""
-    return {"kind": traffic.name or kind, "api": traffic.api, "stream": not traffic.no_stream}
+    return {"kind": traffic.stored_kind, "api": traffic.api, "stream": not traffic.no_stream}
 
 
 class SizedUser(OpenAIUser):
@@ -43,7 +43,7 @@ class SizedUser(OpenAIUser):
             text.lstrip(), asked_prompt_tokens=prompt_tokens, max_tokens=output_tokens, ignore_eos=True, **options
         )
         if tokens := answer.counted_prompt_tokens:
-            self.about_model.calibration.observe(pieces, tokens, "usage")
+            self.calibration.observe(pieces, tokens, "usage")
 
 
 class SyntheticUser(SizedUser):
@@ -53,15 +53,16 @@ class SyntheticUser(SizedUser):
     @task
     def ask(self) -> None:
         self.new_session()
-        traffic, options = self.traffic, _as_sent(self.traffic, "synthetic")
+        traffic, options = self.traffic, _as_sent(self.traffic)
         output_tokens = self._count(traffic.output_tokens)
         if traffic.prompts:
             prompt = f"[{self.worker_run.salt}] {self.random.choice(traffic.prompts)}"
             self.chat(prompt, max_tokens=output_tokens, ignore_eos=True, **options)
             return
         prompt_tokens = self._count(traffic.prompt_tokens or scenario.SYNTHETIC_PROMPT_TOKENS[ServerProtocol.OPENAI])
-        pieces = self.about_model.calibration.prompt_pieces(prompt_tokens)
-        self.ask_sized(prose.prose(self.session_id, pieces), pieces, prompt_tokens, output_tokens, **options)
+        pieces, job = self.calibration.prompt_pieces(prompt_tokens), prose.TASKS[traffic.text]
+        text = prose.prose(self.session_id, max(1, pieces - prose.count_pieces(job, traffic.text)), traffic.text)
+        self.ask_sized(text + job, pieces, prompt_tokens, output_tokens, **options)
 
     def _count(self, size: Varying) -> int:
         """Seeding `self.random` is slow, and a fixed size does not need it."""
@@ -86,12 +87,12 @@ class ChatUser(OpenAIUser):
                 self.about_model.context_tokens or math.inf
             ):
                 return  # as a chat page would start afresh
-            said = random.choice(traffic.prompts) if traffic.prompts else self.text(tokens)
+            said = random.choice(traffic.prompts) if traffic.prompts else self.text(tokens) + prose.TASKS[traffic.text]
             messages.append({"role": "user", "content": said})
             patience = (
                 max(1, limit * random.uniform(*scenario.CANCEL_BETWEEN_SHARES)) if turn == cancelled_turn else math.inf
             )
-            answer = self.chat(messages, max_tokens=limit, cancel_after_tokens=patience, **_as_sent(traffic, "chat"))
+            answer = self.chat(messages, max_tokens=limit, cancel_after_tokens=patience, **_as_sent(traffic))
             if not turn and not traffic.prompts:
                 _calibrate(self, messages, answer)
             if answer.record.outcome not in (Outcome.OK, Outcome.CANCELLED):
@@ -113,7 +114,7 @@ class AgentUser(OpenAIUser):
         messages = _system_prompt(self, traffic.system_tokens)
         messages.append({"role": "user", "content": f"Background:\n{context}\n\nTask: {job.prompt}"})
         began_s = self.arrives_s or monotonic()
-        record = Task(self.session_id, traffic.name or "agent", self.worker_run.unix_s(began_s), False, 0, 0, 0, 0, 0)
+        record = Task(self.session_id, traffic.stored_kind, self.worker_run.unix_s(began_s), False, 0, 0, 0, 0, 0)
         record.expected_tool = job.expect
         try:
             self._loop(messages, record)
@@ -126,7 +127,7 @@ class AgentUser(OpenAIUser):
         traffic, offers = self.traffic, [tool.offer() for tool in self.traffic.tools]
         while record.turns < traffic.max_turns:
             limit = draw_count(traffic.output_tokens, self.random)
-            answer = self.chat(messages, max_tokens=limit, tools=offers, **_as_sent(traffic, "agent"))
+            answer = self.chat(messages, max_tokens=limit, tools=offers, **_as_sent(traffic))
             record.turns += 1
             record.model_ms += (answer.record.wait_ms or 0) + (answer.record.latency_ms or 0)
             if record.turns == 1:
@@ -176,10 +177,10 @@ def _system_prompt(user: OpenAIUser, tokens: float) -> list[Message]:
 
 def _calibrate(user: OpenAIUser, messages: list[Message], answer: Answer, offers: Sequence[object] = ()) -> None:
     """Learn from an opening prompt, which is nearly all our prose. Tool schemas can only be guessed at."""
-    pieces = sum(prose.count_pieces(message["content"]) for message in messages)
+    pieces = sum(prose.count_pieces(message["content"], user.text_kind) for message in messages)
     schema_tokens = len(msgspec.json.encode(offers)) // CHARS_PER_TOKEN
     if (tokens := answer.counted_prompt_tokens) and schema_tokens < _MOST_SCHEMA_SHARE * pieces:
-        user.about_model.calibration.observe(pieces, tokens - schema_tokens, "usage")
+        user.calibration.observe(pieces, tokens - schema_tokens, "usage")
 
 
 class RequesterUser(FpgaUser):
@@ -196,7 +197,7 @@ class RequesterUser(FpgaUser):
                 self.traffic.prompt_tokens or scenario.SYNTHETIC_PROMPT_TOKENS[ServerProtocol.FPGA], self.random
             ),
         )
-        self.enter(prompt, kind=self.traffic.name or "synthetic")
+        self.enter(prompt, kind=self.traffic.stored_kind)
 
 
 class VisitorUser(FpgaUser):
@@ -289,7 +290,7 @@ def user_class(traffic: scenario.Traffic, protocol: ServerProtocol, number: int)
     return type(
         f"{base.__name__}{number or ''}",
         (base,),
-        {"traffic": traffic, "weight": traffic.weight, "model": traffic.model},
+        {"traffic": traffic, "weight": traffic.weight, "model": traffic.model, "text_kind": traffic.text},
     )
 
 

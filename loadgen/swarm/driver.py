@@ -26,7 +26,7 @@ from loadgen.swarm.spare_greenlets import SpareGreenlets
 from loadgen.swarm.users import YIELD_S, RecordedUser
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.traffic.arrivals import Stage, arrival_times, deal, level_at, share_of
-from loadgen.traffic.prose import prose
+from loadgen.traffic.prose import TextKind, write_ahead
 from telemetry.records import LoadModel
 
 _SPAWNS_PER_TURN, _ARRIVALS_PER_ROUND = 8, 16
@@ -47,7 +47,8 @@ class Driver:
         self._pacer: gevent.Greenlet | None = None
         self._left_in_round, self._round_ends_s = 0, 0.0
         self._spare_greenlets = SpareGreenlets(runner.user_greenlets)
-        prose("warm", 1)  # builds the corpus now, and not during the first request
+        for kind in {TextKind.PROSE, *(traffic.text for traffic in worker_run.plan.scenario.mix)}:
+            write_ahead(kind)
 
     def _user_classes(self) -> list[type[RecordedUser]]:
         plan, protocol = self._worker_run.plan, self._worker_run.target.protocol

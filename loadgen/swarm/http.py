@@ -81,8 +81,7 @@ class HttpClient:
 
     def encode(self, api: Api, prompt: Prompt, fields: dict[str, Any]) -> Encoded:
         """`fields` go into the body as they are. A null there, or in --extra-body, removes that field."""
-        merged = api.encode(prompt) | fields | self.worker_run.target.extra_body
-        kept = self._with_accepted_limit(api, {key: value for key, value in merged.items() if value is not None})
+        kept = self._with_accepted_limit(api, api.body(prompt, fields, self.worker_run.target.extra_body))
         hashes = prefix_hashes(prompt_bytes(kept, api.prompt_fields), self.worker_run.plan.prefix_salt)
         return Encoded(api, kept, msgspec.json.encode(kept), hashes)
 

@@ -21,7 +21,8 @@ from loadgen.swarm.http_connection import Patience
 from loadgen.swarm.websocket import FpgaSocket, Refused
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.target import OtherModel, Target
-from loadgen.traffic.prose import prose
+from loadgen.traffic.calibration import Calibration
+from loadgen.traffic.prose import TextKind, prose
 from telemetry.records import (
     FAILURES,
     OTHER_WORK_FLAWS,
@@ -156,15 +157,20 @@ class OpenAIUser(RecordedUser):
     protocol = ServerProtocol.OPENAI
     keeps_replies = True
     model: str | None = None  # by default, the target's
+    text_kind = TextKind.PROSE
 
     @property
     def about_model(self) -> Target | OtherModel:
         return self.worker_run.target.about(self.model)
 
+    @property
+    def calibration(self) -> Calibration:
+        return self.about_model.calibration.of(self.text_kind)
+
     def text(self, tokens: float, shared_as: str | None = None) -> str:
         """Filler of about this many tokens: new each time, or the same for all who share its name."""
         key = f"{self.worker_run.salt}/{shared_as}" if shared_as else self.worker_run.new_id("t")
-        return prose(key, self.about_model.calibration.pieces(tokens)).lstrip()
+        return prose(key, self.calibration.pieces(tokens), self.text_kind).lstrip()
 
     def chat(
         self,

@@ -6,6 +6,8 @@ goes through the shortest and the longest prompt that the server has counted.
 
 import msgspec
 
+from loadgen.traffic.prose import TextKind
+
 PLAUSIBLE_TOKENS_PER_PIECE = (0.5, 8.0)
 TOLERANCE = 0.02  # a change moves every block boundary, which costs one round of cache misses
 _MOST_TEMPLATE_TOKENS, _USUAL_TEMPLATE_TOKENS = 200, 30
@@ -18,6 +20,13 @@ class Calibration(msgspec.Struct):
     source: str | None = None
     shortest: tuple[int, int] | None = None
     longest: tuple[int, int] | None = None
+    other_kinds: "dict[TextKind, Calibration]" = {}
+
+    def of(self, kind: TextKind) -> "Calibration":
+        """Code and JSON start from the line for prose, and then learn their own."""
+        if kind is not TextKind.PROSE and kind not in self.other_kinds:
+            self.other_kinds[kind] = Calibration(self.tokens_per_piece, self.template_tokens)
+        return self.other_kinds.get(kind, self)
 
     def pieces(self, tokens: float) -> int:
         """For a part of a prompt."""

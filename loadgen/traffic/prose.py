@@ -1,59 +1,69 @@
-"""Natural-looking text of a chosen length, cut from a corpus of our own making.
+"""Prose, code or JSON of a chosen length, cut from passages of our own making.
 
-Lengths count pieces: a short common word or a punctuation mark, which most tokenizers make one token.
+Lengths count pieces: a common word, a digit or a punctuation mark, which most tokenizers make one token.
 """
 
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Iterator, Sequence
+from enum import StrEnum
 from random import Random
 
-_WORDS = {
-    "who": "team,manager,teacher,driver,doctor,writer,student,owner,farmer,captain,client,nurse,pilot,judge,guest",
-    "did": "checked,moved,found,opened,changed,shared,signed,ordered,fixed,wrote,read,sent,kept,built,lost,sold,saw",
-    "how": "new,old,small,large,final,early,simple,long,short,green,public,local,second,main,full,open,heavy,clean",
-    "what": "report,letter,plan,budget,bridge,garden,engine,window,table,map,contract,list,box,road,book,boat,door",
-    "where": "office,station,market,river,school,kitchen,village,library,airport,park,hotel,factory,coast,farm",
-    "when": "morning,meeting,storm,holiday,review,weekend,winter,visit,election,summer,lunch,trip,game,night",
+from loadgen.traffic.writing import english, json_records, python
+
+
+class TextKind(StrEnum):
+    PROSE = "prose"
+    CODE = "code"
+    JSON = "json"
+
+
+_WRITERS = {TextKind.PROSE: english.write, TextKind.CODE: python.write, TextKind.JSON: json_records.write}
+# A server drafts the reply's tokens, so the reply must be of the same kind as the prompt.
+TASKS = {
+    TextKind.PROSE: "",
+    TextKind.CODE: "\n\nWrite the next functions of this module. Reply with code only.",
+    TextKind.JSON: "\n\nWrite more records like these. Reply with JSON only.",
 }
-_SENTENCES = (
-    "The {who} {did} the {how} {what} before the {when} .",
-    "After the {when} , our {who} {did} a {what} near the {where} .",
-    "Please explain why the {who} {did} the {what} at the {where} .",
-    "We think that the {how} {what} from the {where} is ready for the {when} .",
-    "One {who} {did} the {what} , and another {did} the {how} {what} .",
-    "Nobody at the {where} {did} the {what} during the {when} .",
-)
-_CORPUS_PIECES = 16_384
-_RUN_PIECES = 400
+_PIECE = re.compile(r" ?[A-Za-z]+|\d|\s*\n *(?= )| ?[^\sA-Za-z\d]{1,2}|\s")
+_PAGES, _RUN_PIECES = 163, 400  # so that two bytes choose a page and a place in it
 _OPENING_RUNS = (3, 3, 3, 3)  # short cuts first, so that two texts part ways before a cache block ends
 
 
 @functools.cache
-def _corpus() -> tuple[str, list[int]]:
-    random, choices = Random(0), {f"{{{slot}}}": words.split(",") for slot, words in _WORDS.items()}
-    pieces: list[str] = []
-    while len(pieces) < _CORPUS_PIECES + _RUN_PIECES:
-        for word in random.choice(_SENTENCES).split():
-            word = random.choice(choices[word]) if word in choices else word
-            pieces.append(word if word in ".," else f" {word}")
+def _page(kind: TextKind, number: int) -> tuple[str, list[int]]:
+    """Its text twice over, so that a run can start anywhere in it, and where each piece starts."""
+    random, pieces = Random(number), list[str]()
+    while len(pieces) < _RUN_PIECES:
+        pieces += _PIECE.findall(_WRITERS[kind](random))
+    pieces = pieces[:_RUN_PIECES] * 2
     return "".join(pieces), list(itertools.accumulate(map(len, pieces), initial=0))
 
 
-def prose(key: str, pieces: int) -> str:
+def write_ahead(kind: TextKind) -> None:
+    """So that no request waits for a page."""
+    for number in range(_PAGES):
+        _page(kind, number)
+
+
+def prose(key: str, pieces: int, kind: TextKind = TextKind.PROSE) -> str:
     """The same key gives the same text, and a shorter text is a prefix of a longer one."""
-    text, offsets = _corpus()
-    runs = list(_run_lengths(pieces))
-    starts = memoryview(hashlib.shake_128(key.encode()).digest(2 * len(runs))).cast("H")
-    return "".join(
-        text[offsets[start % _CORPUS_PIECES] : offsets[start % _CORPUS_PIECES + run]]
-        for start, run in zip(starts, runs, strict=True)
-    )
+    runs, cuts = list(_run_lengths(pieces)), []
+    for start, run in zip(
+        memoryview(hashlib.shake_128(key.encode()).digest(2 * len(runs))).cast("H"), runs, strict=True
+    ):
+        number, first = divmod(start, _RUN_PIECES)
+        text, offsets = _page(kind, number % _PAGES)
+        cuts.append(text[offsets[first] : offsets[first + run]])
+    return "".join(cuts)
 
 
-def count_pieces(text: str) -> int:
-    return sum(map(text.count, " .,")) + (not text.startswith(" "))
+def count_pieces(text: str, kind: TextKind = TextKind.PROSE) -> int:
+    if kind is TextKind.PROSE:  # far quicker, for a replay's long prompts
+        return sum(map(text.count, " .,?")) + (text[:1] not in " .,?")
+    return len(_PIECE.findall(text))
 
 
 def _run_lengths(pieces: int) -> Iterator[int]:
@@ -74,5 +84,5 @@ def blocks(salt: str, ids: Sequence[int], block_pieces: float, pieces: int) -> I
 
 def phrase(key: str, chars: int) -> str:
     """Lower-case words, as typed into the FPGA's page."""
-    words = prose(key, chars + 2).lower().replace(".", "").replace(",", "").strip()[:chars]
+    words = re.sub("[.,?]", "", prose(key, chars + 2).lower()).strip()[:chars]
     return words if words == words.rstrip() else words[:-1] + "s"

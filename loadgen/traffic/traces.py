@@ -46,7 +46,10 @@ _CSV_COLUMNS = {
     "Azure": ("timestamp", "contexttokens", "generatedtokens"),
     "BurstGPT": ("timestamp", "requesttokens", "responsetokens"),
 }
-_FORMATS = "Mooncake or Bailian (JSON Lines), Azure or BurstGPT (CSV), ShareGPT (a JSON array) or WEKA (a JSON object)"
+_FORMATS = (
+    "Mooncake or Bailian (JSON Lines), Azure or BurstGPT (CSV), ShareGPT (a JSON array), WEKA (a JSON object), "
+    "or the files of Claude Code, Codex or opencode"
+)
 
 _SAMPLED_ROWS = 200
 _MOST_PLAUSIBLE_PER_S = 200  # the busiest public trace has under 10

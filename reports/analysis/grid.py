@@ -5,6 +5,7 @@ first first token to the last token. Each is a total over the users, and also a 
 """
 
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -30,7 +31,7 @@ CELL_FIGURES = (
     "ttft_ms",
 )  # fmt: skip
 _CACHED_SHARE = 0.9  # of the context
-_LARGEST_BLOCK_TOKENS = 256  # servers cache whole blocks only
+_USUAL_BLOCK_TOKENS = 256  # at the most. Servers cache whole blocks only, and a hybrid model's are far larger
 _LEAST_TELLING_MS = 50  # a context that loads quicker is lost in a request's other costs
 _LITTLE, _MOST = 0.4, 0.7  # of the context. Prefill slows with depth, so what lies between says nothing
 _GPU_MARGIN_S = 0.5
@@ -41,6 +42,7 @@ class Cache(StrEnum):
 
     MISSED = "missed"
     UNKNOWN = "unknown"
+    PARTLY = "partly"  # much of it, or all of its whole blocks
     LIKELY = "likely"  # the server does not say, and the prompt was too quick to have read the context again
     CONFIRMED = "confirmed"
 
@@ -49,7 +51,7 @@ class Repeated(Struct):
     """One figure, as each repeat measured it."""
 
     values: list[float]
-    stated_deviation: float | None = None  # of an imported figure, whose one value is its mean
+    stated_deviation: float | None = None  # over all requests; or of an imported figure, whose one value is its mean
 
     @property
     def mean(self) -> float | None:
@@ -57,14 +59,15 @@ class Repeated(Struct):
 
     @property
     def deviation(self) -> float | None:
-        return statistics.stdev(self.values) if len(self.values) > 1 else self.stated_deviation
+        """The population's, as llama-benchy has it."""
+        is_known = self.stated_deviation is not None or len(self.values) < 2
+        return self.stated_deviation if is_known else statistics.pstdev(self.values)
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        if self.mean is None or self.deviation is None or len(self.values) < 2:
+        if self.mean is None or (count := len(self.values)) < 2:
             return None
-        count = len(self.values)
-        half = t_quantile((1 + GRID_CONFIDENCE) / 2, count - 1) * self.deviation / math.sqrt(count)
+        half = t_quantile((1 + GRID_CONFIDENCE) / 2, count - 1) * statistics.stdev(self.values) / math.sqrt(count)
         return max(0.0, self.mean - half), self.mean + half
 
 
@@ -95,6 +98,7 @@ class Cell(Struct, kw_only=True):
     clock_mhz: float | None
     temperature_c: float | None
     imported: ImportedCell | None = None
+    new_share: float = 1  # of the tokens that were read, where some of the context was read again
 
 
 class SkippedDepth(Struct):
@@ -147,6 +151,14 @@ class Grid(Struct, kw_only=True):
         return found
 
 
+@dataclass(frozen=True)
+class _Caching:
+    """What is known of the server's cache."""
+
+    block_tokens: int = 0
+    counts: bool = True  # it names its blocks, or has said that something was cached. Some servers always say 0
+
+
 @dataclass
 class _Measured:
     """One trial in which every request succeeded."""
@@ -159,25 +171,32 @@ class _Measured:
     def span_s(self) -> tuple[float, float]:
         return min(r.sent_at for r in self.requests), max(r.sent_at + (r.latency_ms or 0) / 1000 for r in self.requests)
 
+    def by_user(self) -> dict[str, list[float]]:
+        """By the names in `CELL_FIGURES`."""
+        ttfts_ms = [request.ttft_ms or 0 for request in self.requests]
+        paces_ms = [request.tpot_ms for request in self.requests if request.tpot_ms]
+        return {
+            "prefill_tokens_per_s_per_user": [
+                1000 * n / ms for n, ms in zip(self.computed_tokens, ttfts_ms, strict=True)
+            ],
+            "decode_tokens_per_s_per_user": [1000 / ms for ms in paces_ms if len(paces_ms) == len(ttfts_ms)],
+            "ttft_ms": ttfts_ms,
+        }
+
     def figures(self) -> dict[str, float | None]:
         """By the names in `CELL_FIGURES`."""
         requests, firsts_s = self.requests, [_first_token_s(request) for request in self.requests]
-        ttfts_ms = [request.ttft_ms or 0 for request in requests]
         later_tokens = [(request.output_tokens or 1) - 1 for request in requests]
         paces_ms = [request.tpot_ms for request in requests if request.tpot_ms]
         decode_s = None
         if len(paces_ms) == len(requests):
             lasts_s = (s + n * ms / 1000 for s, n, ms in zip(firsts_s, later_tokens, paces_ms, strict=True))
             decode_s = max(lasts_s) - min(firsts_s)
-        own_prefills = (1000 * tokens / ms for tokens, ms in zip(self.computed_tokens, ttfts_ms, strict=True))
-        values = (
-            ratio(sum(self.computed_tokens), max(firsts_s) - self.span_s[0]),
-            statistics.fmean(own_prefills),
-            ratio(sum(later_tokens), decode_s),
-            statistics.fmean(1000 / ms for ms in paces_ms) if decode_s else None,
-            statistics.fmean(ttfts_ms),
-        )
-        return dict(zip(CELL_FIGURES, values, strict=True))
+        return {
+            "prefill_tokens_per_s": ratio(sum(self.computed_tokens), max(firsts_s) - self.span_s[0]),
+            "decode_tokens_per_s": ratio(sum(later_tokens), decode_s),
+            **{name: statistics.fmean(values) if values else None for name, values in self.by_user().items()},
+        }
 
 
 def _first_token_s(request: Request) -> float:
@@ -196,13 +215,17 @@ def stored_grid(db: Db, run: Run) -> Grid:
             FROM {scope.requests} r ORDER BY r.sent_at""",
     ):
         sessions[request.session_id].append(request)
+    block_tokens = max(map(int, re.findall(r"\d{1,9}", (run.server or {}).get("cache.block_size", ""))), default=0)
+    caching = _Caching(
+        block_tokens, bool(block_tokens) or any(r.cached_tokens for session in sessions.values() for r in session)
+    )
     cells, skipped = [], [SkippedDepth(depth) for depth in plan.too_deep]
     for depth in plan.depths:
         trials = {
             users: [[sessions[Trial(depth, users, r).session_id(u)] for u in range(users)] for r in range(plan.repeats)]
             for users in plan.users
         }
-        own = [_cell(db, scope, plan, depth, users, trials[users]) for users in plan.users]
+        own = [_cell(db, scope, plan, depth, trials[users], caching) for users in plan.users]
         refusal = next((cell.error for cell in own if "context" in (cell.error or "").lower()), None)
         sent = (r for each in trials.values() for trial in each for session in trial for r in session)
         if cut := [request.prompt_tokens for request in sent if request.flaw == Flaw.PROMPT_CUT]:
@@ -223,28 +246,41 @@ def stored_grid(db: Db, run: Run) -> Grid:
     )
 
 
-def _cell(db: Db, scope: Scope, plan: GridPlan, depth: int, users: int, trials: list[list[list[Request]]]) -> Cell:
+def _cell(
+    db: Db, scope: Scope, plan: GridPlan, depth: int, trials: list[list[list[Request]]], caching: _Caching
+) -> Cell:
     """Each trial has each user's requests."""
-    whole = [found for sessions in trials if (found := _measured(plan, depth, sessions))]
+    whole = [found for sessions in trials if (found := _measured(plan, depth, sessions, caching))]
     requests, figures = [r for trial in whole for r in trial.requests], [trial.figures() for trial in whole]
     sent = (request for sessions in trials for session in sessions for request in session)
     failed = [r for r in sent if _has_failed(r)]
-    cached = [min(1, r.cached_tokens / depth) for r in requests if depth and r.cached_tokens is not None]
+    cached = [
+        min(1, r.cached_tokens / depth) for r in requests if depth and caching.counts and r.cached_tokens is not None
+    ]
     clock_mhz, temperature_c = _gpu_during(db, scope, [trial.span_s for trial in whole])
+    cache = min((trial.cache for trial in whole if trial.cache), key=list(Cache).index, default=None)
+    read_tokens = sum(tokens for trial in whole for tokens in trial.computed_tokens)
+
+    def repeated(name: str) -> Repeated:
+        of_all = [value for trial in whole for value in trial.by_user().get(name, ())]
+        deviation = statistics.pstdev(of_all) if len(of_all) > 1 else None
+        return Repeated([value for each in figures if (value := each[name])], deviation)
+
     return Cell(
         depth=depth,
-        users=users,
-        **{name: Repeated([value for each in figures if (value := each[name])]) for name in CELL_FIGURES},
+        users=len(trials[0]),
+        **{name: repeated(name) for name in CELL_FIGURES},
         repeats=len(whole),
         failed=len(failed),
         error=next((request.error or request.flaw or request.outcome for request in failed), None),
-        cache=min((trial.cache for trial in whole if trial.cache), key=list(Cache).index, default=None),
+        cache=cache,
         cached_share=statistics.fmean(cached) if cached else None,
         length_ratio=ratio(sum(r.output_tokens or 0 for r in requests), plan.output_tokens * len(requests)),
         tokens_estimated=any(request.tokens_estimated or request.prompt_tokens is None for request in requests),
         clock_mhz=clock_mhz,
         temperature_c=temperature_c,
         imported=None,
+        new_share=plan.prompt_tokens * len(requests) / read_tokens if cache in (Cache.MISSED, Cache.PARTLY) else 1,
     )
 
 
@@ -253,22 +289,30 @@ def _has_failed(request: Request) -> bool:
     return is_lost or request.flaw == Flaw.OTHER_MODEL
 
 
-def _measured(plan: GridPlan, depth: int, sessions: Sequence[list[Request]]) -> _Measured | None:
+def _measured(
+    plan: GridPlan, depth: int, sessions: Sequence[list[Request]], caching: _Caching | None = None
+) -> _Measured | None:
     requests = [r for session in sessions for r in session if r.kind == MEASURED and r.is_timed and r.ttft_ms]
     if len(requests) < len(sessions):
         return None
     prompts = [request.prompt_tokens or depth + plan.prompt_tokens for request in requests]
     # The context's own count is the server's, and may be a little off what was asked.
     contexts = [depth and (session[0].prompt_tokens or depth) for session in sessions]
-    if not depth or all(request.cached_tokens is not None for request in requests):
+    caching = caching or _Caching()
+    if not depth or (caching.counts and all(request.cached_tokens is not None for request in requests)):
         cached = [request.cached_tokens or 0 for request in requests]
-        enough = (min(_CACHED_SHARE * n, n - _LARGEST_BLOCK_TOKENS) for n in contexts)
-        is_cached = all(got >= max(1, least) for got, least in zip(cached, enough, strict=True))
-        cache = (Cache.CONFIRMED if is_cached else Cache.MISSED) if depth else None
+        each = (_cache_by_count(got, n, caching.block_tokens) for got, n in zip(cached, contexts, strict=True))
+        cache = min(each, key=list(Cache).index) if depth else None
     else:
         cache = _cache_by_timing(sessions, requests, sum(contexts), sum(prompts))
         cached = [0] * len(requests) if cache is Cache.MISSED else contexts
     return _Measured(requests, cache, [max(1, n - skipped) for n, skipped in zip(prompts, cached, strict=True)])
+
+
+def _cache_by_count(cached: int, context: int, block_tokens: int) -> Cache:
+    if cached >= max(1, min(_CACHED_SHARE * context, context - _USUAL_BLOCK_TOKENS)):
+        return Cache.CONFIRMED
+    return Cache.PARTLY if cached > min(_LITTLE * context, context - block_tokens) else Cache.MISSED
 
 
 def _cache_by_timing(sessions: Sequence[list[Request]], requests: list[Request], context: int, whole: int) -> Cache:

@@ -33,6 +33,7 @@ from telemetry.figures.scope import Scope
 from telemetry.metrics import (
     CEILING,
     COMPARED_PERCENTILES,
+    DRAFT_ACCEPTANCE,
     ERROR_SHARE,
     EXPECTED_TOOL,
     OF_MODEL,
@@ -152,6 +153,8 @@ def _followed_values(report: Report) -> dict[str, int | float]:
         metric.key: totals.timings[metric.timing.key].at(metric.percent) for metric in COMPARED_PERCENTILES
     }
     values |= {share.key: totals.shares.get(share.key) for share in REQUEST_SHARES if share is not STALLED_SHARE}
+    if values[DRAFT_ACCEPTANCE.key] is None and (replicas := report.figures.replicas) and replicas.sum.readings:
+        values[DRAFT_ACCEPTANCE.key] = replicas.sum.readings.draft_acceptance
     if agents:
         values |= {VALID_TOOL_CALLS.key: agents.valid_share, EXPECTED_TOOL.key: agents.expected_tool_share}
     if report.run.source not in OBSERVED:  # real traffic has no stop to hang at

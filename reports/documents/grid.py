@@ -11,6 +11,7 @@ from reports.documents.server import server_blocks
 from reports.words import UNKNOWN, count, listed, number, percent
 
 _MOST_NAMED = 6
+_CACHE_NOTES: dict[Cache | None, str] = {Cache.MISSED: "context not cached", Cache.PARTLY: "context partly cached"}
 
 
 def grid_document(grid: Grid) -> Document:
@@ -38,7 +39,7 @@ def grid_blocks(grid: Grid) -> Iterator[Block]:
     yield from (
         Heading("As llama-benchy's rows"),
         _benchy_table(grid),
-        Text("In this table, as in llama-benchy's, ± is the standard deviation."),
+        Text("In this table, as in llama-benchy's, ± is the standard deviation, and prefill counts only new tokens."),
     )
 
 
@@ -66,6 +67,12 @@ def grid_warnings(grid: Grid) -> Iterator[str]:
         yield (
             f"The context was not cached {at}, so prefill there is of the whole prompt, and first tokens are late. "
             "Turn prefix caching on, and check that the cache and the slots can hold every user's context."
+        )
+    if at := where(lambda cell: cell.cache is Cache.PARTLY):
+        block = (grid.run.server or {}).get("cache.block_size")
+        yield (
+            f"The context was only partly cached {at}, so the rest was read again, and first tokens are late. "
+            f"A server caches whole blocks{f', here of {block} tokens' if block else ', which may be large'}."
         )
     if at := where(lambda cell: cell.cache is Cache.UNKNOWN):
         yield (
@@ -113,17 +120,18 @@ def _cells_table(grid: Grid) -> Table:
 
 
 def _benchy_table(grid: Grid) -> Table:
-    def spread(figure: Repeated) -> str:
+    def spread(figure: Repeated, scale: float = 1) -> str:
         if figure.mean is None:
             return UNKNOWN
-        return f"{figure.mean:.2f}" + ("" if figure.deviation is None else f" ± {figure.deviation:.2f}")
+        return f"{scale * figure.mean:.2f}" + ("" if figure.deviation is None else f" ± {scale * figure.deviation:.2f}")
 
     rows, model = [], (grid.run.model or "") + " (simulated)" * bool(grid.run.simulated)
     with_users = any(cell.users > 1 for cell in grid.cells)
     for cell in grid.cells:
         # A pasted table loses the warnings above it.
-        note = "context not cached" if cell.cache is Cache.MISSED else ""
-        prefill = map(spread, (cell.prefill_tokens_per_s, cell.prefill_tokens_per_s_per_user, cell.ttft_ms))
+        note = _CACHE_NOTES.get(cell.cache, "")
+        speeds = cell.prefill_tokens_per_s, cell.prefill_tokens_per_s_per_user
+        prefill = *(spread(speed, cell.new_share) for speed in speeds), spread(cell.ttft_ms)
         decode = map(spread, (cell.decode_tokens_per_s, cell.decode_tokens_per_s_per_user))
         rows += [
             [model, grid.row_name("pp", cell, with_users), *prefill, note],

@@ -10,7 +10,7 @@ from reports.documents.phrases import SOURCE_WORDS
 from reports.words import UNKNOWN, clock_within, count, ms, number, percent, span
 from telemetry.figures.visitors import BURST_S, HALF_HOUR_S
 from telemetry.figures.windows import ENOUGH_FOR_P95, WINDOW_S
-from telemetry.records import ServerProtocol
+from telemetry.records import WITHOUT_OWN_ROWS, ServerProtocol
 from telemetry.results import Burst, ErrorWindow, FigureSource, LatencyWindow
 
 _RECORD = "put 'tidegauge record' in front of the server"
@@ -23,12 +23,14 @@ def peak_rows(report: Report, span_s: float = math.inf) -> Iterator[list[str]]:
     Those about a window longer than `span_s` are left out.
     """
     peaks, sources, drift = report.figures.peaks, report.figures.peaks.sources, report.figures.drift
-    gauges = _RECORD if report.run.protocol is ServerProtocol.FPGA else "scrape each replica with --replica"
+    is_fpga = report.run.protocol is ServerProtocol.FPGA
+    gauges = _to_get_rows(report, _RECORD) if is_fpga else "scrape each replica with --replica"
+    sockets = _to_get_rows(report, _RECORD) if is_fpga else "only WebSocket connections are counted"
     if span_s >= WINDOW_S:
         yield from _worst_windows(report)
     for label, value, as_words, source, advice in (
-        ("Most requests in flight", peaks.peak_in_flight, number, None, _TIMING_LOG),
-        ("Most connections at once", peaks.peak_connections, number, sources.peak_connections, _RECORD),
+        ("Most requests in flight", peaks.peak_in_flight, number, None, _to_get_rows(report, _TIMING_LOG)),
+        ("Most connections at once", peaks.peak_connections, number, sources.peak_connections, sockets),
         ("Most inferences at once", peaks.peak_inferences, number, sources.peak_inferences, gauges),
         ("Time with an empty queue", peaks.queue_empty_share, percent, sources.queue_empty_share, gauges),
     ):
@@ -40,11 +42,17 @@ def peak_rows(report: Report, span_s: float = math.inf) -> Iterator[list[str]]:
     if span_s >= BURST_S:
         yield [
             "Heaviest burst",
-            _answer(_burst(peaks.heaviest_burst, report) if peaks.heaviest_burst else None, _RECORD),
+            _answer(
+                _burst(peaks.heaviest_burst, report) if peaks.heaviest_burst else None, _to_get_rows(report, _RECORD)
+            ),
         ]
     trend = f"{drift.trend}: median {ms(drift.early_p50_ms)} early, {ms(drift.late_p50_ms)} late" if drift else None
     if span_s >= BURST_S:
         yield ["Latency over time", _answer(trend, "too few timed requests")]
+
+
+def _to_get_rows(report: Report, advice: str) -> str:
+    return advice if report.run.source in WITHOUT_OWN_ROWS else "there was too little traffic"
 
 
 def _clock(report: Report) -> Callable[[float | datetime], str]:
@@ -90,8 +98,8 @@ def _worst_windows(report: Report) -> Iterator[list[str]]:
     elif totals.latency_ms.count:
         yield ["Worst 30 s p95", _answer(None, "the span holds no whole 30 s with a timed request")]
     else:
-        advice = "no request succeeded" if totals.requests and not totals.ok else _TIMING_LOG
-        yield ["Worst 30 s p95", _answer(None, _RECORD if own else advice)]
+        advice = "no request succeeded" if totals.requests and not totals.ok else _to_get_rows(report, _TIMING_LOG)
+        yield ["Worst 30 s p95", _answer(None, _to_get_rows(report, _RECORD) if own else advice)]
     if (sound := peaks.worst_window_min20) and sound != worst:
         text = f"{ms(sound.p95_ms)}, {during(sound)} ({count(sound.requests, 'request')})"
         yield ["Worst with 20+ requests", window_text(text, sound)]

@@ -134,6 +134,9 @@ def hidden_failure_words(hidden: HiddenFailures) -> Iterator[str]:
         )
     if hidden.logged_by_servers:
         yield f"the servers' own logs have {count(hidden.logged_by_servers, 'failed request')} that the figures lack"
+    if hidden.cut_prompts:
+        cut = count(hidden.cut_prompts, "prompt")
+        yield f"the server's log says that it cut {cut} to fit its context, and answered as if nothing were missing"
     for spell in hidden.short_replies:
         clock = clock_within(spell.start.timestamp(), spell.end.timestamp())
         source = f" from {spell.replica}" if spell.replica else ""

@@ -31,7 +31,7 @@ from reports.documents.present import trouble_words
 from reports.documents.server import server_blocks
 from reports.documents.usage import usage_tables
 from reports.words import UNKNOWN, capitalised, count, ms, number, percent, span
-from telemetry.metrics import FLAWED_SHARE, REQUEST_SHARES, STALLED_SHARE, TIMINGS
+from telemetry.metrics import DRAFT_ACCEPTANCE, FLAWED_SHARE, REQUEST_SHARES, STALLED_SHARE, TIMINGS
 from telemetry.records import OBSERVED, LoadModel, Run, RunSource, RunStatus
 from telemetry.results import Figures, KindFigures, ReplicaFigures, Replicas, Totals, Typing
 from telemetry.service.spells import Present
@@ -203,7 +203,7 @@ def _timings(totals: Totals) -> Iterator[Block]:
     rows = [
         [timing.label, *map(ms, (spread.p50, spread.p95, spread.p99, spread.max)), number(spread.count)]
         for timing in TIMINGS
-        if (spread := totals.timings[timing.key]).count
+        if (spread := totals.timings.get(timing.key)) and spread.count
     ]
     if rows:
         yield from (Heading("Timing of ok requests"), Table(["", "p50", "p95", "p99", "max", "samples"], rows))
@@ -222,8 +222,9 @@ def _traffic(figures: Figures) -> Iterator[list[str]]:
     outcomes = ", ".join(f"{number(amount)} {outcome}" for outcome, amount in totals.outcomes.items())
     yield ["Requests", f"{number(totals.requests)} in {span(totals.duration_s)}: {outcomes}"]
     for share in REQUEST_SHARES:
-        if share not in (STALLED_SHARE, FLAWED_SHARE):  # these have words of their own
-            yield [share.label, percent(totals.shares[share.key])]
+        value, has_own_words = totals.shares.get(share.key), share in (STALLED_SHARE, FLAWED_SHARE)
+        if not has_own_words and (value is not None or share is not DRAFT_ACCEPTANCE):
+            yield [share.label, percent(value)]
     yield from flaw_rows(figures)
     yield ["Rate", f"{number(totals.sent_per_s)}/s sent, {number(totals.requests_per_s)}/s ok"]
     tokens = f"{number(totals.output_tokens)}, or {number(totals.output_tokens_per_s)}/s"
@@ -231,7 +232,8 @@ def _traffic(figures: Figures) -> Iterator[list[str]]:
         tokens += f" (estimated from chunks for {count(estimated, 'request')} without the server's count)"
     yield ["Output tokens", UNKNOWN if totals.output_tokens is None else tokens]
     if totals.cached_share is not None:
-        yield ["Prompt tokens cached", percent(totals.cached_share)]
+        doubt = "" if totals.cached_share else ", says the server. Some always say so"
+        yield ["Prompt tokens cached", percent(totals.cached_share) + doubt]
     if prompts.length_ratio_p50 is not None and abs(prompts.length_ratio_p50 - 1) > LENGTH_TOLERANCE:
         yield ["Prompt length", f"{percent(prompts.length_ratio_p50)} of what was asked, by the server's count"]
     if figures.replies.whole:
@@ -253,7 +255,11 @@ def _kinds(by_kind: dict[str, KindFigures]) -> Table:
         return [kind, number(totals.requests), percent(totals.error_share), *map(ms, timings), tokens_per_s]
 
     header = ["kind", "requests", "failed", "TTFT p50", "TTFT p95", "latency p50", "latency p95", "tokens/s"]
-    return Table(header, [row(kind, figures.totals) for kind, figures in by_kind.items()])
+    rows = [row(kind, figures.totals) for kind, figures in by_kind.items()]
+    accepted = [figures.totals.shares.get(DRAFT_ACCEPTANCE.key) for figures in by_kind.values()]
+    if all(share is None for share in accepted):
+        return Table(header, rows)
+    return Table([*header, "drafts accepted"], [[*own, percent(s)] for own, s in zip(rows, accepted, strict=True)])
 
 
 def _typing(typing: Typing) -> Iterator[Block]:

@@ -15,8 +15,15 @@ def plain(text: object, style: str = "") -> RichText:
     return RichText(printable(text.text if isinstance(text, Link) else text), style=style)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit 1, which is a missed SLO."""
+        self.quiet = True
+        raise BrokenPipeError
+
+
 def make_console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, highlight=False, emoji=False, markup=False)
+    console = _Console(stderr=stderr, highlight=False, emoji=False, markup=False)
     if not console.is_terminal:
         console.width = max(console.width, 160)
     return console

@@ -15,6 +15,7 @@ from telemetry.wire.prefixes import BLOCK_ENDS, HASH_CHARS
 
 _MOST_LISTED = 200
 _LEAST_TOKENS, _LEAST_SHARE = 64, 0.05  # less is lost to whole blocks and to the template
+_UNCACHED_PACE_SHARE = 0.5
 _SURELY_KEPT_SHARE = 0.25  # of a cache's size: so little other work evicts nothing
 _SUMS = """count(*) AS requests, sum(tokens)::BIGINT AS tokens, sum(lost_ms) AS lost_ms, mode(changed_in) AS changed_in,
     median(changed_at_token)::BIGINT AS changed_at_token, bool_and(prompts_compared) AS prompts_compared"""
@@ -48,6 +49,14 @@ def _can_tell(db: Db, scope: Scope) -> bool:
 
 def _turns(db: Db, scope: Scope) -> str:
     """Each beside its session's last. Some servers leave a count of 0 out, and others never count."""
+    # Others always say 0. That is believed only if later turns were read about as slowly as first ones.
+    counting = f"""SELECT run_id, model, api, max(cached_tokens) > 0 OR median(token_ms) FILTER (turn > 1)
+            >= {_UNCACHED_PACE_SHARE} * median(token_ms) FILTER (turn = 1) AS is_believed
+        FROM (SELECT run_id, model, api, cached_tokens, coalesce(prefill_ms, ttft_ms) / prompt_tokens AS token_ms,
+                row_number() OVER (PARTITION BY run_id, session_id, model ORDER BY sent_at) AS turn
+            FROM {scope.requests} WHERE outcome = 'ok' AND prompt_tokens > 0) GROUP BY ALL"""
+    believed = f"""(SELECT r.* REPLACE (if(is_believed, cached_tokens, NULL) AS cached_tokens) FROM {scope.requests} r
+        JOIN ({counting}) c ON (r.run_id, r.model, r.api) IS NOT DISTINCT FROM (c.run_id, c.model, c.api))"""
     served = f"""SELECT run_id, request_id, session_id, model, backend, sent_at, prompt_tokens, prefix_hashes,
             changed_in, {named(db, "coalesce(client, visitor)")} AS client,
             coalesce(prefill_ms, ttft_ms) AS read_ms,
@@ -55,7 +64,7 @@ def _turns(db: Db, scope: Scope) -> str:
             sum(prompt_tokens - coalesce(cached_tokens, 0) + coalesce(output_tokens, 0))
                 OVER (PARTITION BY run_id, model, backend ORDER BY sent_at, request_id) AS written,
             prompt_tokens - coalesce(cached_tokens, 0) + coalesce(output_tokens, 0) AS own_written
-        FROM {scope.requests} WHERE outcome = 'ok' AND prompt_tokens > 0"""
+        FROM {believed} WHERE outcome = 'ok' AND prompt_tokens > 0"""
     return f"""(SELECT *, least(prompt_tokens, lag(prompt_tokens) OVER w) AS expected,
             prompt_tokens >= lag(prompt_tokens) OVER w AS has_grown, lag(prefix_hashes) OVER w AS last_hashes,
             coalesce(backend != lag(backend) OVER w, false) AS has_moved,

@@ -8,7 +8,7 @@ a spell is a stretch with more short ones than chance would put anywhere in a lo
 import math
 
 from telemetry.figures.scope import Scope
-from telemetry.records import Cancellation, EventCode, LogRole
+from telemetry.records import Cancellation, EventCode, Flaw, LogRole
 from telemetry.results import HiddenFailures, ShortReplies
 from telemetry.sql import FAILED, FROM_ACCESS_LOG, is_one_of, quote, second_of
 from telemetry.store.db import Db
@@ -23,12 +23,14 @@ _MOST_SPELLS = 5
 def hidden_failures(db: Db, scope: Scope, failed: int) -> HiddenFailures:
     broken_off = f"SELECT count(*) FROM {scope.requests} WHERE error = ? AND NOT {FAILED}"
     logged = f"SELECT count(*) FROM {scope.table('events')} WHERE code = ?"
-    is_unverified = _is_unverified(db, scope)
+    is_unverified, cuts = _is_unverified(db, scope), db.value(logged, EventCode.PROMPT_CUT)
     return HiddenFailures(
         broken_off=db.value(broken_off, Cancellation.BY_EITHER_SIDE),
         logged_by_servers=max(0, db.value(logged, EventCode.SERVER_ERROR) - failed),
         unverified=db.value(f"SELECT count(*) FROM {scope.requests} WHERE {is_unverified}") if is_unverified else 0,
         short_replies=short_replies(db, scope),
+        cut_prompts=cuts
+        and max(0, cuts - db.value(f"SELECT count(*) FROM {scope.requests} WHERE flaw = ?", Flaw.PROMPT_CUT)),
     )
 
 

@@ -7,8 +7,9 @@ the whole run, and that is enough to find a percentile of any set of blocks.
 import itertools
 from dataclasses import dataclass, field
 
+from telemetry.figures.readings import readings_in
 from telemetry.figures.scope import Scope
-from telemetry.metrics import OUTPUT_RATE, PREFILL_SPEED, SHARES, TIMINGS
+from telemetry.metrics import DRAFT_ACCEPTANCE, OUTPUT_RATE, PREFILL_SPEED, SHARES, TIMINGS
 from telemetry.sql import START_US, TIMED
 from telemetry.store.db import Db
 from telemetry.store.schema import TIME_COLUMNS
@@ -53,10 +54,16 @@ def cut_into_blocks(db: Db, scope: Scope, tokens_per_s: float | None) -> TimeBlo
         block_s = total / tokens_per_s / BLOCKS
         found.quotients[OUTPUT_RATE.key] = [Quotient(tokens.get(block, 0), block_s) for block in range(BLOCKS)]
 
-    for share in SHARES:
-        query = f"SELECT {block_of(share.table)}, {share.counts_sql} FROM {scope.table(share.table)} GROUP BY 1"
+    # Where replies do not count their drafts, the replicas' counters may.
+    grown = readings_in(db, scope).growth_by_block()
+    sources = [
+        *((share, share.table, scope.table(share.table)) for share in SHARES),
+        (DRAFT_ACCEPTANCE, "samples", grown),
+    ]
+    for share, table, rows in sources:
+        query = f"SELECT {block_of(table)}, {share.counts_sql} FROM {rows} GROUP BY 1"
         if counts := {block: Quotient(part, whole) for block, part, whole in db.tuples(query) if whole}:
-            found.quotients[share.key] = [counts.get(block, Quotient(0, 0)) for block in range(BLOCKS)]
+            found.quotients.setdefault(share.key, [counts.get(block, Quotient(0, 0)) for block in range(BLOCKS)])
 
     for timing in (timing for timing in (*TIMINGS, PREFILL_SPEED) if timing.compared_percents):
         values = f"""(SELECT {block_of("requests")} AS block, {timing.sql} AS value FROM {scope.requests}

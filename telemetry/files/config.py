@@ -43,6 +43,11 @@ def read_toml(path: Path, shape: type[T]) -> T:
         elif invalid := re.match(r"Invalid value '(.*)'", problem):
             tags = [str(s.tag) for s in _structs_at(shape, data, steps[:-1]) if s.tag]
             problem = f"there is no {steps[-1]} '{invalid[1]}'. {suggestion(invalid[1], tags)}"
+        elif choice := re.match(r"Invalid enum value '(.*)'", problem):
+            fields = (field for s in _structs_at(shape, data, steps[:-1]) for field in s.fields)
+            kinds = [f.type.cls for f in fields if f.encode_name == steps[-1] and isinstance(f.type, inspect.EnumType)]
+            values = [member.value for kind in kinds for member in kind]
+            problem = f"there is no {steps[-1]} '{choice[1]}'. {suggestion(choice[1], values)}"
         elif "matching regex" in problem:
             problem = "a name is short, and has only letters, digits, - and _"
         place = "".join(f", {part}" for part in (_line_of(text, steps), location) if part)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from telemetry.errors import BadInput
-from telemetry.files.text import MAX_LINE_CHARS, open_text
+from telemetry.files.text import MAX_LINE_BYTES, open_text
 
 
 def json_items(path: Path) -> Iterator[Any]:
@@ -21,7 +21,8 @@ def json_items(path: Path) -> Iterator[Any]:
             try:
                 item, end = decoder.raw_decode(text)
             except (ValueError, RecursionError) as error:
-                if len(text) <= MAX_LINE_CHARS and (more := file.read(max(1 << 16, len(text)))):
+                room = min(max(1 << 16, len(text)), MAX_LINE_BYTES - len(text))
+                if room > 0 and (more := file.read(room)):
                     text += more
                     continue
                 if text.strip() == closer:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from telemetry.errors import BadInput
-from telemetry.files.text import MAX_LINE_CHARS, raw_lines
+from telemetry.files.text import MAX_LINE_BYTES, raw_lines
 
 HEADER_WITHIN_LINES = 30
 GROUPED = r"[1-9]\d{0,2}\.\d{3}"  # a thousand and more, where the decimal mark is a comma
@@ -49,7 +49,7 @@ def find_header(path: Path, wanted: Callable[[list[str]], bool]) -> Header | Non
 
 def cells(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
     """Each data row with its line number. Blank rows and repeats of the header are passed over."""
-    csv.field_size_limit(MAX_LINE_CHARS)
+    csv.field_size_limit(MAX_LINE_BYTES)
     lines = itertools.islice(raw_lines(path), header.line, None)
     reader, first_line = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True), header.line + 1
     try:

@@ -1,9 +1,10 @@
 """Text files: gzip, byte-order marks, Windows encodings and line ends."""
 
-import codecs
+import collections
+import functools
 import gzip
 import io
-import json
+import itertools
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,20 +13,13 @@ from typing import IO, Any
 
 from telemetry.errors import BadInput
 
-MAX_LINE_CHARS = 4 << 20
+MAX_LINE_BYTES = 4 << 20
 MAX_SMALL_FILE_BYTES = 16 << 20
 MAX_BLANK_LINES = 100_000  # in a row
 MAX_GZIP_RATIO = 500  # a log of identical lines reaches 300, and blank lines 1,000
 _GZIP_SLACK_BYTES = 8 << 10
-
-
-def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
-    """Bytes that are not UTF-8 are Windows-1252, wherever in the file they are."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
-
-
-codecs.register_error("windows", _as_windows_text)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
+_SAMPLE_BYTES = 64 << 10
 
 
 class _Unzipped(io.RawIOBase):
@@ -47,8 +41,28 @@ class _Unzipped(io.RawIOBase):
 @contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
     with open_bytes(path) as stream:
-        # A log that was truncated under its writer starts with NULs, which say nothing of its encoding.
-        yield io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4).lstrip(b"\0")), errors="windows")
+        status = path.stat()
+        yield io.TextIOWrapper(stream, _encoding(path, status.st_size, status.st_mtime_ns), errors="replace")
+
+
+@functools.lru_cache(maxsize=16)
+def _encoding(path: Path, *_version: int) -> str:
+    """By the first lines that are not plain ASCII, wherever in the file they are."""
+    with open_bytes(path) as file:
+        samples = iter(lambda: file.read(_SAMPLE_BYTES) + file.readline(MAX_LINE_BYTES), b"")
+        sample = next(
+            (one for one in itertools.takewhile(bytes.strip, samples) if not one.isascii() or b"\n\0" in one), None
+        )
+    if sample is None:
+        return "utf_8"
+    from charset_normalizer import from_bytes  # slow to import
+
+    # A log that was truncated under its writer starts with NULs, which say nothing of its encoding.
+    whole_lines = sample.lstrip(b"\0").rpartition(b"\n")[0] or sample.lstrip(b"\0")
+    found = from_bytes(whole_lines, cp_isolation=_ENCODINGS, threshold=0.5, preemptive_behaviour=False)
+    best = found.best()
+    # Any UTF-8 is also valid Windows-1252, and a short one may look tidier that way.
+    return "utf_8_sig" if best is None or any(match.encoding == "utf_8" for match in found) else best.encoding
 
 
 @contextmanager
@@ -71,29 +85,51 @@ def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def raw_lines(path: Path) -> Iterator[str]:
+def raw_lines(path: Path, most_bytes: int = MAX_LINE_BYTES) -> Iterator[str]:
     """Every line, with its newline if it has one."""
     blank_lines = 0
     with open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
-            if len(line) > MAX_LINE_CHARS:
-                raise BadInput(f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS >> 20} MiB.")
+        for number, line in enumerate(iter(lambda: file.readline(most_bytes + 1), ""), 1):
+            if is_over(line, most_bytes):
+                raise BadInput(f"{path}, line {number}: longer than the limit of {most_bytes >> 20} MiB.")
             blank_lines = blank_lines + 1 if line.isspace() else 0
             if blank_lines > MAX_BLANK_LINES:
                 raise BadInput(f"{path}, line {number}: over {MAX_BLANK_LINES:,} blank lines in a row. Remove them.")
             yield line
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+def text_blocks(path: Path) -> Iterator[tuple[int, str]]:
+    """Whole lines, without the last one's newline, and how many came before them. The limits are the same."""
+    before = 0
+    with open_text(path) as file:
+        while block := file.read(MAX_LINE_BYTES) + file.readline(MAX_LINE_BYTES + 1):
+            block = block.removesuffix("\n")
+            if is_over(block.rpartition("\n")[2], MAX_LINE_BYTES) or "\n" * MAX_BLANK_LINES in block or block.isspace():
+                collections.deque(raw_lines(path), 0)  # which names the line
+            yield before, block
+            before += block.count("\n") + 1
+
+
+def is_over(text: str, most_bytes: int) -> bool:
+    return len(text if text.isascii() else text.encode(errors="replace")) > most_bytes
+
+
+def stripped(line: str) -> str:
+    return line.strip().strip("\ufeff\x1a")
+
+
+def numbered_lines(path: Path, most_bytes: int = MAX_LINE_BYTES) -> Iterator[tuple[int, str]]:
     """The lines that hold something, stripped."""
-    for number, line in enumerate(raw_lines(path), 1):
-        if line := line.strip().strip("\ufeff\x1a"):
+    for number, line in enumerate(raw_lines(path, most_bytes), 1):
+        if line := stripped(line):
             yield number, line
 
 
-def read_small(path: Path) -> str:
+def read_small(path: Path, most_bytes: int = MAX_SMALL_FILE_BYTES) -> str:
+    """It is measured first, so that one that is too large is never held."""
+    with open_bytes(path) as stream:
+        sizes = itertools.accumulate(map(len, iter(lambda: stream.read(1 << 20), b"")))
+        if any(size > most_bytes for size in sizes):
+            raise BadInput(f"{path} is over the limit of {most_bytes >> 20} MiB for this kind of file.")
     with open_text(path) as file:
-        text = file.read(MAX_SMALL_FILE_BYTES + 1)
-    if len(text) > MAX_SMALL_FILE_BYTES:
-        raise BadInput(f"{path} is over the limit of {MAX_SMALL_FILE_BYTES >> 20} MiB for this kind of file.")
-    return text
+        return file.read()

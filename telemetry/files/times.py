@@ -3,20 +3,20 @@
 Unix times and ISO 8601 are read by the standard library, and any other spelling by dateutil.
 """
 
+import bisect
 import re
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import NamedTuple
-from zoneinfo import ZoneInfo, available_timezones
+from zoneinfo import ZoneInfo
 
-from telemetry.errors import BadInput
+from telemetry.errors import AmbiguousDate, BadInput
 
 EARLIEST_S, LATEST_S = 1e8, 1e10  # 1973 to 2286: what tells seconds from milliseconds
 _YEARLESS = re.compile(r"(\w{2,3})[ -]+(\d\d?) (\d\d:\d\d:\d\d(?:\.\d+)?)")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MOST_OFFSETS = 32
+_DAY_S = 86_400
 
 
 def parse_zone(name: str) -> tzinfo:
@@ -39,12 +39,6 @@ def parse_date_order(order: str | None) -> str | None:
     return order
 
 
-def zone_with(offsets: Sequence[tuple[float, timedelta]]) -> tzinfo | None:
-    """A zone that had each of these offsets at its Unix time. The plainest name is taken, such as CET."""
-    zones = map(ZoneInfo, sorted(available_timezones() - {"localtime"}, key=lambda name: ("/" in name, name)))
-    return next((z for z in zones if all(datetime.fromtimestamp(t, z).utcoffset() == at for t, at in offsets)), None)
-
-
 class RepeatedTime(NamedTuple):
     """A local time that came twice, because the clock was put back."""
 
@@ -64,7 +58,9 @@ class TimeReader:
     written_by_s: float = field(default_factory=time.time)  # no time in the file is much later
     assumed_year: int | None = None  # set once a time without a year was read
     _last_local_s: float | None = None
-    _offsets: list[tuple[float, timedelta]] = field(default_factory=list)  # at both ends of each spell of one offset
+    has_spelled_dates: bool = False  # set once a time was read that is neither ISO 8601 nor a number
+    has_learned_a_change: bool = False  # of the offset, from an access log
+    _offsets: dict[tuple[timedelta, int], tuple[float, float]] = field(default_factory=dict)  # when, on each day
 
     def read(self, text: str) -> float:
         """Unix seconds. Raises ValueError."""
@@ -81,7 +77,7 @@ class TimeReader:
         except ValueError:
             from telemetry.files.spelled_times import read_spelled  # dateutil is slow to import, and seldom needed
 
-            moment = read_spelled(text, self.date_order)
+            moment, self.has_spelled_dates = read_spelled(text, self.date_order), True
         return _checked(moment.timestamp() if moment.tzinfo else self.local(moment), text)
 
     def read_yearless(self, text: str) -> float:
@@ -97,32 +93,51 @@ class TimeReader:
 
     def learn_zone(self, at_s: float, offset: timedelta) -> None:
         """From a log whose times have offsets, for those beside it whose times have none."""
-        offsets = self._offsets
-        if offsets and offsets[-1][1] == offset:
-            offsets[-1] = (at_s, offset)
-            return
-        offsets += [(at_s, offset)] * 2
-        del offsets[:-_MOST_OFFSETS]
-        is_worth_a_search = len({at for _, at in offsets}) > 1 and len(offsets) < _MOST_OFFSETS
-        self.zone = (zone_with(offsets) if is_worth_a_search else None) or timezone(offset)
-
-    @property
-    def has_learned_a_change(self) -> bool:
-        return bool(self._offsets) and isinstance(self.zone, ZoneInfo)
+        key = offset, int(at_s // _DAY_S)
+        if key not in self._offsets:
+            self.has_learned_a_change |= any(known != offset for known, _ in self._offsets)
+            self.zone = timezone(offset)
+        first_s, last_s = self._offsets.get(key, (at_s, at_s))
+        self._offsets[key] = min(first_s, at_s), max(last_s, at_s)
 
     def forget_file(self) -> None:
         """What was assumed of the last file says nothing of the next."""
         self.assumed_zone, self.assumed_year, self.repeated, self._last_local_s = False, None, [], None
+        self.has_spelled_dates = False
 
     def local(self, moment: datetime) -> float:
         """A time that came twice is taken to be the one nearer to the time read before it."""
         self.assumed_zone = True
-        at_s = moment.replace(tzinfo=self.zone).timestamp()
-        if isinstance(self.zone, ZoneInfo) and (again_s := moment.replace(tzinfo=self.zone, fold=1).timestamp()) > at_s:
+        at_s = again_s = moment.replace(tzinfo=self.zone).timestamp()
+        if self.has_learned_a_change:
+            at_s, again_s = self._by_the_access_log(moment)
+        elif isinstance(self.zone, ZoneInfo):
+            again_s = moment.replace(tzinfo=self.zone, fold=1).timestamp()
+        if again_s > at_s:
             self.repeated.append(RepeatedTime(at_s, again_s, f"{moment:%Y-%m-%d %H:%M:%S}"))
             at_s = again_s if (self._last_local_s or 0) > (at_s + again_s) / 2 else at_s
         self._last_local_s = at_s
         return at_s
+
+    def _by_the_access_log(self, moment: datetime) -> tuple[float, float]:
+        """The first and the last time that it can be. An offset holds between two lines that have it."""
+        seen = sorted((at_s, offset) for (offset, _), edges_s in self._offsets.items() for at_s in edges_s)
+        sure_s, possible_s = [], []
+        for offset in {offset for _, offset in seen}:
+            at_s = moment.replace(tzinfo=timezone(offset)).timestamp()
+            place = bisect.bisect_left(seen, (at_s,))
+            around = {other for _, other in seen[max(place - 1, 0) : place + 1]}
+            is_a_lines = any(own == offset and int(own_s) == int(at_s) for own_s, own in seen[place : place + 1])
+            if around == {offset} or is_a_lines:
+                sure_s.append(at_s)
+            elif offset in around:
+                possible_s.append(at_s)
+        if not sure_s and len(possible_s) != 1:
+            raise AmbiguousDate(
+                f"the clock was changed near {moment:%Y-%m-%d %H:%M:%S}, and the access log does not show when; "
+                "name the zone with --timezone, as in Europe/Paris"
+            )
+        return min(sure_s or possible_s), max(sure_s or possible_s)
 
 
 def _checked(epoch_s: float, text: str) -> float:

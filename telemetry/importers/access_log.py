@@ -1,7 +1,6 @@
-"""What every proxy's access log shares. A format gives an `AccessEntry` for each line, and this makes the records."""
+"""What every proxy's access log shares. A format gives an `AccessEntry` for each line."""
 
 import functools
-import hashlib
 import re
 from collections.abc import Callable
 from datetime import datetime
@@ -10,10 +9,10 @@ import msgspec
 
 from telemetry.importers.lines import Line
 from telemetry.importers.log_format import LogFile
-from telemetry.importers.staging import CLIENT_CLOSED, LARGEST_STATUS
+from telemetry.importers.staging import LARGEST_STATUS, Options
 from telemetry.privacy import MOST_CLIENT_CHARS
-from telemetry.records import NO_LIVE_UPSTREAMS, Event, EventCode, Outcome, Request
-from telemetry.wire.apis import api_at, api_ending
+from telemetry.records import Event, EventCode, Outcome
+from telemetry.wire.apis import api_at
 from telemetry.wire.upstreams import backend_of
 
 # Paths that ask a model for something, besides those of the APIs that we speak.
@@ -21,9 +20,10 @@ _INFERENCE = re.compile(
     r"/(completions?|responses|messages|embeddings|generate|chat|infill|rerank|invocations)/?(\?|$)"
 )
 BAD_GATEWAY, UNAVAILABLE = 502, 503
-_LONGEST_REQUEST_S = 1e7
+LONGEST_REQUEST_S = 1e7
 _MOST_DIGITS = 16
-_FORGET_EVERY_S = 60  # of the log's time: the counts of repeated lines are dropped, but for the current ten seconds
+_GO_UNITS_S = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_GO_PART = re.compile(r"(\d+(?:\.\d+)?)(h|ms|m|s|us|ns)")
 
 
 class AccessEntry(msgspec.Struct, kw_only=True, gc=False):
@@ -48,83 +48,39 @@ class AccessEntry(msgspec.Struct, kw_only=True, gc=False):
     outcome: Outcome | None = None
     error: str | None = None
     backend: str | None = None
+    line: int = 0  # its number, which the reader fills in
 
 
 @functools.lru_cache(maxsize=256)
-def _is_inference(path: str) -> bool:
-    return bool(_INFERENCE.search(path) or api_at(path.partition("?")[0]))
+def is_inference(path: str) -> bool:
+    """A log that has no paths is taken to hold nothing else."""
+    return bool(not path or _INFERENCE.search(path) or api_at(path.partition("?")[0]))
 
 
-@functools.lru_cache(maxsize=256)
-def _api_name(path: str) -> str | None:
-    return api.name if (api := api_ending(path.partition("?")[0])) else None
+def visitor_at(address: str, options: Options) -> str:
+    return address[:MOST_CLIENT_CHARS] if options.keep_addresses else options.pseudonyms.visitor(address)
 
 
 class AccessLogParser:
     """A line parser for one file. Only POSTs to inference paths are requests."""
 
     def __init__(self, program: str, read_entry: Callable[[Line], AccessEntry], file: LogFile) -> None:
-        self._program, self._read_entry = program, read_entry
-        self._pseudonyms, self._keep_addresses = file.options.pseudonyms, file.options.keep_addresses
-        self._repeats: dict[tuple[int, str], int] = {}
-        self._forgotten_at_s = 0
+        self._program, self._read_entry, self._options = program, read_entry, file.options
 
-    def __call__(self, line: Line) -> Request | Event | None:
+    def __call__(self, line: Line) -> AccessEntry | Event | None:
         entry = self._read_entry(line)
-        status, path, upstreams, duration_s = entry.status, entry.path, entry.upstreams, entry.duration_s
-        if not 0 <= status <= LARGEST_STATUS:
-            raise ValueError(f"{status} is not an HTTP status")
-        address = entry.forwarded_for.partition(",")[0] or entry.client_address
-        visitor = (
-            (address[:MOST_CLIENT_CHARS] if self._keep_addresses else self._pseudonyms.visitor(address))
-            if address
-            else None
-        )
-        backend = entry.backend or backend_of(upstreams)
-        if path.startswith("/metrics") and status == 200:
-            code = EventCode.METRICS_VIA_PROXY
-            return Event(entry.ended_s, self._program, code, visitor or "a client", backend)
-        if entry.method not in ("POST", "") or (path and not _is_inference(path)):
+        if not 0 <= entry.status <= LARGEST_STATUS:
+            raise ValueError(f"{entry.status} is not an HTTP status")
+        if entry.path.startswith("/metrics") and entry.status == 200:
+            address = entry.forwarded_for.partition(",")[0] or entry.client_address
+            visitor = visitor_at(address, self._options) if address else "a client"
+            backend = entry.backend or backend_of(entry.upstreams)
+            return Event(entry.ended_s, self._program, EventCode.METRICS_VIA_PROXY, visitor, backend)
+        if entry.method not in ("POST", "") or not is_inference(entry.path):
             return None
-        if duration_s is not None and not 0 <= duration_s < _LONGEST_REQUEST_S:
-            raise ValueError(f"a request time of {duration_s:g} s is out of range")
-        key, body_bytes = self._key(entry), whole_number(entry.body_bytes)
-        # A stream's headers go out before its first token, so a 200 says nothing of whether any came.
-        was_left = status == CLIENT_CLOSED or (status == 200 and body_bytes == 0)
-        outcome = Outcome.CANCELLED if was_left else Outcome.OK if 200 <= status < 300 else Outcome.HTTP_ERROR
-        return Request(
-            request_id=entry.request_id or f"{key}-{entry.exact_times}",
-            sent_at=entry.ended_s - (duration_s or 0),
-            kind="request",
-            outcome=entry.outcome or outcome,
-            visitor=visitor,
-            client=None
-            if entry.user_agent in ("", "-")
-            else self._pseudonyms.name(entry.user_agent[:MOST_CLIENT_CHARS]),
-            latency_ms=None if duration_s is None else round(duration_s * 1000, 3),
-            http_status=status,
-            error=entry.error or (_error(status, upstreams) if status >= 300 or was_left else None),
-            backend=backend if status != BAD_GATEWAY else None,
-            attempts=upstreams if ", " in upstreams or (status == BAD_GATEWAY and upstreams) else None,
-            log_key=key,
-            api=_api_name(path),
-            header_ms=None if entry.header_s is None else round(entry.header_s * 1000, 3),
-            request_bytes=entry.request_bytes,
-            body_bytes=body_bytes,
-        )
-
-    def _key(self, entry: AccessEntry) -> str:
-        """From only the fields that the barest log has, so that a richer log gives the same key for the same request.
-
-        Stores hold these keys, so what goes into one never changes.
-        """
-        second = int(entry.ended_s)
-        if abs(second - self._forgotten_at_s) > _FORGET_EVERY_S:
-            self._repeats = {line: n for line, n in self._repeats.items() if line[0] // 10 == second // 10}
-            self._forgotten_at_s = second
-        fields = f"{entry.client_address} {entry.method} {entry.status} {entry.body_bytes} {entry.path}"
-        nth = self._repeats[second, fields] = self._repeats.get((second, fields), 0) + 1
-        return self._pseudonyms.log_key(hashlib.blake2b(f"{second} {fields} {nth}".encode(), digest_size=8).hexdigest())
+        if entry.duration_s is not None and not 0 <= entry.duration_s < LONGEST_REQUEST_S:
+            raise ValueError(f"a request time of {entry.duration_s:g} s is out of range")
+        return entry
 
 
 @functools.lru_cache(maxsize=256)
@@ -139,9 +95,14 @@ def whole_number(text: str | None) -> int | None:
     return int(digits) if digits.isdecimal() and len(digits) < _MOST_DIGITS else None
 
 
-def _error(status: int, upstreams: str) -> str:
-    if status == BAD_GATEWAY and upstreams and backend_of(upstreams) is None:
-        return NO_LIVE_UPSTREAMS
-    if status == 200:
-        return "the body never came"
-    return "the client closed the connection" if status == CLIENT_CLOSED else f"HTTP {status}"
+def whole_number_sql(text: str) -> str:
+    """The same."""
+    return f"if(regexp_full_match({text}, '\\d{{1,{_MOST_DIGITS - 1}}}(\\.0)?'), try_cast({text} AS BIGINT), NULL)"
+
+
+def go_duration_s(text: str) -> float:
+    """As in 1m2.5s or 144µs. Raises ValueError."""
+    plain = re.sub(r"[^ -~]+", "u", text)
+    if not plain or _GO_PART.sub("", plain):
+        raise ValueError(f"'{text[:40]}' is not a duration")
+    return sum(float(amount) * _GO_UNITS_S[unit] for amount, unit in _GO_PART.findall(plain))

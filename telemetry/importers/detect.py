@@ -1,5 +1,6 @@
 """Telling what a file is from its first lines, and staging it."""
 
+import collections
 import functools
 import itertools
 import re
@@ -12,9 +13,11 @@ import msgspec
 
 from telemetry.errors import BadInput
 from telemetry.files import tables
-from telemetry.files.text import MAX_LINE_CHARS, MAX_SMALL_FILE_BYTES, numbered_lines, open_bytes, open_text
-from telemetry.importers.envelopes import NumberedLines, bare, likely_envelopes
-from telemetry.importers.formats import LOG_FORMATS, events, systemd
+from telemetry.files.text import MAX_LINE_BYTES, numbered_lines, open_bytes, open_text, read_small
+from telemetry.importers.access_rows import AccessRows
+from telemetry.importers.bulk import lines_left
+from telemetry.importers.envelopes import BARE, Envelope, NumberedLines, bare, likely_envelopes
+from telemetry.importers.formats import LOG_FORMATS, events, systemd, vllm_bench
 from telemetry.importers.lines import Line, json_object
 from telemetry.importers.log_format import LogFile, LogFormat
 from telemetry.importers.log_reader import LogReader
@@ -22,10 +25,13 @@ from telemetry.importers.staging import ImportTally, Options, stage
 from telemetry.importers.table import stage_table
 from telemetry.importers.table_cells import Table, TableForm, literal_path
 from telemetry.importers.table_rows import match_columns
+from telemetry.importers.unusable import refusal
 from telemetry.records import LogRole
 from telemetry.store.db import CONFIG, Db
 
 _SNIFFED_LINES, _SNIFFED_CHARS = 2000, 8 << 20  # a container may say much before its first request
+_SKIMMED_LINES, _OPENING_CHARS = 1_000_000, 4096
+_MOST_LITELLM_ROWS = 10_000  # from its older /spend/logs
 _SNIFFED_TABLE_LINES, _SNIFFED_EVENT_LINES = 30, 5
 _KEYS_BLOCK_CHARS, _MOST_KEYS = 1 << 18, 1000
 _ARRAY = re.compile(r'\s*(\{\s*"data"\s*:\s*)?\[\s*\{')
@@ -54,6 +60,7 @@ class Source:
 
 class _Page(msgspec.Struct):
     data: list[dict[str, object]]
+    total: int | None = None
 
 
 def detect(path: Path, options: Options) -> Source:
@@ -63,8 +70,12 @@ def detect(path: Path, options: Options) -> Source:
         if file.read(4) == b"PAR1":
             return _parquet(path, options)
     with open_text(path) as text:
-        if _ARRAY.match(text.read(100)):
-            return _array(path, options)
+        opening = text.read(_OPENING_CHARS)
+    if _ARRAY.match(opening):
+        return _array(path, opening, options)
+    if vllm_bench.OPENING.match(opening):
+        sent = list(enumerate(vllm_bench.request_lines(path), 1))
+        return _log(path, [vllm_bench.FORMAT], [vllm_bench.FORMAT], lambda *_: iter(sent))
     rows = _first_rows(path)
     if not rows:
         return Source(path, lambda *_: None)
@@ -82,19 +93,17 @@ def detect(path: Path, options: Options) -> Source:
     if source := _text_log(path, rows, options) or (None if objects else _csv_log(path)):
         return source
     if _claims(list(bare(rows[:_SNIFFED_TABLE_LINES])), [events.FORMAT], options):
-        return _log(path, [events.FORMAT], [events.FORMAT], lambda: bare(numbered_lines(path)))
+        return _log(path, [events.FORMAT], [events.FORMAT], lambda *_: bare(numbered_lines(path)))
     if not objects and events.is_event_text(lines[:_SNIFFED_EVENT_LINES]):
         as_text = [events.TEXT_FORMAT]
-        return _log(path, as_text, as_text, lambda: bare(numbered_lines(path)))
-    if lines[0] == "{" or re.match(r"\[ *\d+\.\d{6}\] |__CURSOR=", lines[0]):
-        raise BadInput(
-            f"{path} has records over several lines, or times with no date. Put one JSON object on each line, as "
-            "jq -c does; for a journal, use journalctl -o json or -o short-iso."
-        )
-    raise BadInput(
-        f"{path} is in no format that tidegauge knows. A request table needs the columns sent_at and latency_ms "
-        "(name others with --map sent_at=THEIRS); for an nginx log in your own format, give --log-format."
+        return _log(path, as_text, as_text, lambda *_: bare(numbered_lines(path)))
+    # Another program may have had much to say first.
+    later = list(
+        collections.deque(itertools.islice(numbered_lines(path), _SNIFFED_LINES, _SKIMMED_LINES), _SNIFFED_LINES)
     )
+    if later and (source := _text_log(path, later, options)):
+        return source
+    raise refusal(path, "\n".join(line[:_OPENING_CHARS] for line in lines))
 
 
 def _first_rows(path: Path) -> list[tuple[int, str]]:
@@ -119,18 +128,36 @@ def _claims(lines: list[tuple[int, Line]], formats: Sequence[LogFormat], options
 
 
 def _text_log(path: Path, rows: list[tuple[int, str]], options: Options) -> Source | None:
-    envelopes = [*likely_envelopes(rows), bare]
+    envelopes = [*likely_envelopes(rows), BARE]
     if options.log_format:  # which may itself begin with a time
-        envelopes.insert(0, bare)
+        envelopes.insert(0, BARE)
     for envelope in envelopes:
-        lines = list(envelope(rows))
+        lines = list(envelope.unwrap(rows))
         if claims := _claims(lines, LOG_FORMATS, options) or [systemd.FORMAT for _, line in lines if line.journal][:1]:
-            source = _log(path, LOG_FORMATS, claims, lambda: envelope(numbered_lines(path)), envelope is not bare)  # noqa: B023
+            read_lines = functools.partial(_text_lines, path, envelope, lines, claims[-1])
+            source = _log(path, LOG_FORMATS, claims, read_lines, envelope is not BARE)
             source.simulated = any(
                 "simulated" in line.fields or line.text.endswith(" simulated=1") for _, line in lines
             )
             return source
     return None
+
+
+def _text_lines(
+    path: Path,
+    envelope: Envelope,
+    opening: list[tuple[int, Line]],
+    log: LogFormat,
+    db: Db,
+    file: LogFile,
+    rows: AccessRows,
+) -> NumberedLines:
+    """Those that Python is to read. DuckDB takes the lines of an access log that are like its first."""
+    file.opening = [line for _, line in opening]
+    own = (pair for pair in opening if _claims([pair], LOG_FORMATS, file.options) == [log])
+    if log.role is LogRole.PROXY_ACCESS and (first := next(own, None)) and (bulk := log.bulk_for(first[1], file)):
+        return envelope.unwrap(lines_left(db, path, bulk, envelope, first[0], file, rows))
+    return envelope.unwrap(numbered_lines(path))
 
 
 def _csv_log(path: Path) -> Source | None:
@@ -140,7 +167,7 @@ def _csv_log(path: Path) -> Source | None:
     return None
 
 
-def _csv_rows(path: Path, header: tables.Header, is_of_events: bool) -> NumberedLines:
+def _csv_rows(path: Path, header: tables.Header, is_of_events: bool, *_: object) -> NumberedLines:
     for number, cells in tables.cells(path, header):
         try:
             row = tables.named(header, events.whole_cells(header, cells) if is_of_events else cells)
@@ -152,17 +179,26 @@ def _csv_rows(path: Path, header: tables.Header, is_of_events: bool) -> Numbered
             yield number, Line("", problem=str(error))
 
 
-def _array(path: Path, options: Options) -> Source:
+def _array(path: Path, opening: str, options: Options) -> Source:
     """As LiteLLM's API gives its rows. They are numbered as if each were a line."""
-    with open_text(path) as file:
-        text = file.read(MAX_SMALL_FILE_BYTES)
+    if '"conversations"' in opening:
+        raise refusal(path, opening)
+    text = read_small(path)
     try:
         read = msgspec.json.decode(text, type=list[dict[str, object]] | _Page)
     except (ValueError, RecursionError):
         read = []
     lines = [(n, Line("", entry)) for n, entry in enumerate(read.data if isinstance(read, _Page) else read, 1)]
+
+    def read_lines(_db: Db, file: LogFile, _rows: AccessRows) -> NumberedLines:
+        if isinstance(read, _Page) and (read.total or 0) > len(lines):
+            file.warn(f"it is one page, with {len(lines):,} of {read.total:,} rows. Import the other pages with it.")
+        elif len(lines) == _MOST_LITELLM_ROWS:
+            file.warn(f"LiteLLM's /spend/logs stops at the latest {len(lines):,} rows. Page through /spend/logs/v2.")
+        return iter(lines)
+
     if claims := _claims(lines[:1], [log for log in LOG_FORMATS if log.is_header], options):
-        return _log(path, claims, claims, lambda: iter(lines))
+        return _log(path, claims, claims, read_lines)
     raise BadInput(f"{path} is one JSON array. Put one object on each line, as jq -c '.[]' does.")
 
 
@@ -171,7 +207,7 @@ def _all_keys(path: Path) -> list[str]:
     seen: dict[str, object] = {}
     decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
     with open_text(path) as file:
-        while block := file.read(_KEYS_BLOCK_CHARS) + file.readline(MAX_LINE_CHARS):
+        while block := file.read(_KEYS_BLOCK_CHARS) + file.readline(MAX_LINE_BYTES):
             try:
                 entries = decoder.decode_lines(block)
             except (ValueError, RecursionError):
@@ -205,12 +241,15 @@ def _log(
     path: Path,
     formats: Sequence[LogFormat],
     claims: list[LogFormat],
-    read_lines: Callable[[], NumberedLines],
+    read_lines: Callable[[Db, LogFile, AccessRows], NumberedLines],
     is_wrapped: bool = False,
 ) -> Source:
     def stage_it(db: Db, file: LogFile, last_line_open: bool) -> None:
-        reader = LogReader(formats, file, is_wrapped)
-        stage(db, reader.records(read_lines(), last_line_open), file.tally, file.options)
+        reader, rows = LogReader(formats, file, is_wrapped), AccessRows(db, file)
+        records = reader.records(read_lines(db, file, rows), last_line_open)
+        stage(db, rows.taking_entries(records), file.tally, file.options)
+        if reader.ends_in_an_open_entry:
+            file.tally.last_request_id = rows.last_request_id
         source.logs = reader.found or claims
         file.tally.format = source.name
 

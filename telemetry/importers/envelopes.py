@@ -5,13 +5,13 @@ A file has one kind of envelope or none. A line that lacks it, such as the rest 
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from telemetry.files.text import MAX_LINE_CHARS
+from telemetry.files.text import MAX_LINE_BYTES
 from telemetry.importers.lines import Line, json_object
+from telemetry.sql import json_fields, plain_pattern
 
 NumberedLines = Iterator[tuple[int, Line]]
-Envelope = Callable[[Iterable[tuple[int, str]]], NumberedLines]
 # Lines of our own making, on each side of a place where the journal goes on in a new boot.
 BOOT_MARK, LAST_SEEN, BOOTED = "boot mark", "last seen", "booted"
 
@@ -26,7 +26,20 @@ _JOURNAL_TIME = (
 )
 _JOURNAL_TEXT = re.compile(rf"(?:<\d+>)?({_JOURNAL_TIME}) (?:([\w.-]++) )?([\w./@()-]++)(?:\[\d+\])?:(?: |$)")
 _SYSLOG_5424 = re.compile(rf"<\d+>1 ({_ISO}) (\S++) (\S++) \S++ \S++ - ")
+# dmesg -T, or --time-format iso, and with or without -x
+_DMESG = re.compile(
+    r"(?:\w+ *:\w+ *: )?(?:\[[A-Z][a-z]{2} ([A-Z][a-z]{2}) +(\d\d?) (\d\d:\d\d:\d\d) (\d{4})\]"
+    r"|(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d,\d{6}[+-]\d\d:?\d\d)) "
+)
+_LEFT_OUT = "the journal left out a message of over 4,096 bytes; give journalctl --all"
 _NEW_BOOT = re.compile(r"-- (Boot \w+|Reboot) --|\[[ \d.]+\] Linux version \d|Linux version \d")
+
+
+class Envelope(NamedTuple):
+    unwrap: Callable[[Iterable[tuple[int, str]]], NumberedLines]
+    # The same in SQL, for a usual line: from `raw`, its `text`, its `stamp`, and its `origin`, a host or a boot.
+    sql: str
+    has_memory: bool = False  # of earlier lines
 
 
 def _line(text: str, stamp: str = "", host: str = "", program: str = "") -> Line:
@@ -49,6 +62,15 @@ def _container(rows: Iterable[tuple[int, str]]) -> NumberedLines:
         yield number, _line(text[found.end() :], found[3] or "", "", found[1] or found[2] or "")
 
 
+def _dmesg(rows: Iterable[tuple[int, str]]) -> NumberedLines:
+    for number, text in rows:
+        if found := _DMESG.match(text := _plain(text)):
+            stamp = found[5] or f"{found[2]} {found[1]} {found[4]} {found[3]}"
+            yield number, _line(text[found.end() :], stamp, program="kernel")
+        else:
+            yield number, _line(text)
+
+
 class _Pieces:
     """A runtime cuts a long line into pieces, between which the other stream may write."""
 
@@ -57,7 +79,7 @@ class _Pieces:
 
     def whole(self, stream: str, piece: str, is_last: bool) -> str | None:
         text = self._begun.pop(stream, "") + piece
-        if is_last or len(text) > MAX_LINE_CHARS:
+        if is_last or len(text) > MAX_LINE_BYTES:
             return text
         self._begun[stream] = text
         return None
@@ -114,7 +136,7 @@ def _journal_json(rows: Iterable[tuple[int, str]]) -> NumberedLines:
             continue
         host = str(entry.get("_HOSTNAME", ""))
         line = _line(_message(entry), str(entry["__REALTIME_TIMESTAMP"]), host, _program(entry))
-        line.journal = entry
+        line.journal, line.problem = entry, _LEFT_OUT if entry.get("MESSAGE", "") is None else ""
         if (last := last_of_host.get(host)) and last.journal.get("_BOOT_ID") != entry.get("_BOOT_ID"):
             yield from _boot_marks(number, last, line)
         last_of_host[host] = line
@@ -143,11 +165,44 @@ def _boot_marks(number: int, last: Line, first: Line) -> NumberedLines:
         yield number, Line(text, stamp=beside.stamp, host=beside.host, program=BOOT_MARK)
 
 
+def _after(prefix: str, stamp: str, origin: str = "''", may_lack_it: bool = False) -> str:
+    """With no group to capture, the prefix is found far sooner."""
+    text = "raw[length(prefix) + 1 :]" if may_lack_it else "if(prefix = '', NULL, raw[length(prefix) + 1 :])"
+    return f"""regexp_extract(raw, {plain_pattern(f"^(?:{prefix})")}) AS prefix, {text} AS text,
+        regexp_extract(prefix, {plain_pattern(stamp)}) AS stamp, {origin} AS origin"""
+
+
+BARE = Envelope(bare, "raw AS text, '' AS stamp, '' AS origin")
+_JOURNAL_KEYS = ("MESSAGE", "__REALTIME_TIMESTAMP", "_HOSTNAME", "_BOOT_ID")
+_ENVELOPES = (
+    Envelope(
+        _journal_json,
+        f"""{json_fields("raw", dict.fromkeys(_JOURNAL_KEYS, "VARCHAR"))} AS j, j['__REALTIME_TIMESTAMP'] AS stamp,
+            if(stamp NOT NULL, j['MESSAGE'], NULL) AS text, concat(j['_HOSTNAME'], j['_BOOT_ID']) AS origin""",
+        has_memory=True,
+    ),
+    Envelope(
+        _docker_json,
+        f"""{json_fields("raw", {"log": "VARCHAR", "time": "VARCHAR"})} AS j, coalesce(j['time'], '') AS stamp,
+            if(ends_with(j['log'], chr(10)), rtrim(j['log'], chr(13) || chr(10)), NULL) AS text, '' AS origin""",
+        has_memory=True,
+    ),
+    Envelope(_cri, _after(rf"{_ISO} std(?:out|err) F ", _ISO), has_memory=True),
+    Envelope(
+        _journal_text,
+        _after(f"{_JOURNAL_TEXT.pattern}|{_SYSLOG_5424.pattern}", _JOURNAL_TIME, "split_part(prefix, ' ', -3)"),
+        has_memory=True,
+    ),
+    Envelope(_dmesg, "NULL::VARCHAR AS text, '' AS stamp, '' AS origin"),
+    Envelope(_container, _after(_CONTAINER.pattern, _ISO, may_lack_it=True)),
+)
+
+
 def likely_envelopes(rows: Sequence[tuple[int, str]]) -> list[Envelope]:
     """Those that fit these first lines. One may fit by chance, as it does a list of events."""
 
     def fits(envelope: Envelope) -> bool:
         # A stack trace can outnumber the lines that have one, so a tenth is enough.
-        return 10 * sum(bool(line.stamp or line.program) for _, line in envelope(rows)) >= len(rows)
+        return 10 * sum(bool(line.stamp or line.program) for _, line in envelope.unwrap(rows)) >= len(rows)
 
-    return list(filter(fits, (_journal_json, _docker_json, _cri, _journal_text, _container)))
+    return list(filter(fits, _ENVELOPES))

@@ -16,6 +16,8 @@ from telemetry.store.access import find_run
 from telemetry.store.db import Db
 from telemetry.store.personal import hide_in_events
 
+_CHANGING_ZONE = "the access log's time"
+
 
 @dataclass
 class BatchFile:
@@ -106,14 +108,17 @@ def _host_of(path: Path, paths: list[Path]) -> str:
 
 def _flags(source: Source, options: Options) -> dict[str, str]:
     mapping = ",".join(map("=".join, sorted(options.columns.items()))) if source.table else ""
-    flags = {"--timezone": zone_name(options.times.zone), "--map": mapping}
+    flags = {
+        "--timezone": _CHANGING_ZONE if options.times.has_learned_a_change else zone_name(options.times.zone),
+        "--map": mapping,
+    }
     return flags | ({"--host": options.host} if options.host else {})
 
 
 def _refuse_another_reading(source: Source, earlier: dict[str, str], options: Options) -> None:
     """Its rows would come out different, and be stored beside the old ones."""
     for flag, value in _flags(source, options).items():
-        if earlier.get(flag, value) != value and (options.zone_given or flag != "--timezone"):
+        if earlier.get(flag, value) not in (value, _CHANGING_ZONE) and (options.zone_given or flag != "--timezone"):
             raise BadInput(
                 f"{source.path} was imported before, with {flag} {earlier[flag] or 'left out'}. "
                 "Give the same again, or read it afresh into a new run with a new --name."
@@ -126,13 +131,20 @@ def _stage(db: Db, source: Source, identity: history.Identity, file: LogFile, ea
     options.progress(f"{source.path.name}: reading")
     times.forget_file()
     times.written_by_s = source.path.stat().st_mtime
-    # A fixed offset that it was read with gives way to a zone which an access log has since shown to change its clock.
+    # A fixed offset that it was read with gives way once an access log has shown a change of the clock.
     keeps_zone = "--timezone" in earlier and not times.has_learned_a_change
+    if keeps_zone and earlier["--timezone"] == _CHANGING_ZONE:
+        if not options.zone_given:
+            raise BadInput(
+                f"{source.path} spans a change of the clock, which only its access log showed. "
+                "Import that with it, or name the zone with --timezone, as in Europe/Paris."
+            )
+        keeps_zone = False
     if keeps_zone:
         times.zone = parse_zone(earlier["--timezone"])
     open_staging(db, tally)
     source.stage(db, file, identity.last_line_open)
-    tally.refuse_if_mostly_bad()
+    tally.refuse_if_unreadable(times.has_spelled_dates)
     if times.repeated:
         tally.repeated_times = times.repeated
         file.warn(

@@ -8,9 +8,9 @@ import msgspec
 
 from telemetry.files.times import TimeReader
 
-_ZONE_STEP_S = 900  # every zone's offset is a whole number of these
+ZONE_STEP_S = 900  # every zone's offset is a whole number of these
 _SYSLOG_TIME = re.compile(r"[A-Za-z]{3} +\d\d? ")
-_HAS_ZONE = re.compile(r"(Z|UTC|[+-]\d\d:?\d\d)$|^[\d.]+$")
+HAS_ZONE = re.compile(r"(Z|UTC|[+-]\d\d:?\d\d)$|^[\d.]+$")
 
 
 class Line(msgspec.Struct, gc=False):
@@ -28,14 +28,14 @@ class Line(msgspec.Struct, gc=False):
 
     @property
     def has_exact_stamp(self) -> bool:
-        return bool(_HAS_ZONE.search(self.stamp))
+        return bool(HAS_ZONE.search(self.stamp))
 
     def local_s(self, moment: datetime, times: TimeReader) -> float:
         """The program's own time for this line, which names no zone. The envelope's time tells which it is."""
         if not self.has_exact_stamp:
             return times.local(moment)
         as_utc_s = moment.replace(tzinfo=UTC).timestamp()
-        return as_utc_s - round((as_utc_s - times.read(self.stamp)) / _ZONE_STEP_S) * _ZONE_STEP_S
+        return as_utc_s - round((as_utc_s - times.read(self.stamp)) / ZONE_STEP_S) * ZONE_STEP_S
 
 
 def json_object(text: str) -> dict[str, Any]:

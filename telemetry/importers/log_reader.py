@@ -7,15 +7,17 @@ and never if it looks like a request: no request is dropped without being counte
 import re
 from collections.abc import Iterator, Sequence
 
-from telemetry.errors import AmbiguousDate, BadInput, UnreadableFile
+from telemetry.errors import AmbiguousDate, UnreadableFile
+from telemetry.importers.access_log import AccessEntry
 from telemetry.importers.envelopes import NumberedLines
 from telemetry.importers.lines import Line
 from telemetry.importers.log_format import LineParser, LogFile, LogFormat
 from telemetry.importers.staging import SHOWN_BAD_ROWS, ParsedRecord
-from telemetry.records import Event, Request, Sample
+from telemetry.records import Event, LogRole, Request, Sample
 from telemetry.results import BadRow
 
 _UNREADABLE = (ValueError, RecursionError, OverflowError)
+_LIKE_AN_ACCESS_LINE = re.compile(r'\[\d\d/\w{3}/\d{4}:|^\{"')
 _LIKE_A_REQUEST = re.compile(r"\bPOST\b.{0,12}/|\[\d\d/\w{3}/\d{4}:")
 # A container's start-up scripts, and a Kubernetes controller
 _KNOWN_CHATTER = re.compile(r"(/docker-entrypoint|\d\d-[\w-]+)\.sh: |[IWEF]\d{4} \d\d:\d\d:\d\d\.|-- .* --$")
@@ -31,6 +33,7 @@ class LogReader:
     def __init__(self, formats: Sequence[LogFormat], file: LogFile, is_wrapped: bool = False) -> None:
         self._formats, self._file, self._is_wrapped = formats, file, is_wrapped
         self._parsers: list[tuple[LogFormat, LineParser]] = []
+        self.ends_in_an_open_entry = False  # on a last line that has no newline
         self._strays = 0
         self._first_strays: list[BadRow] = []
 
@@ -38,7 +41,7 @@ class LogReader:
     def found(self) -> list[LogFormat]:
         return list(dict.fromkeys(log for log, _ in self._parsers))
 
-    def records(self, lines: NumberedLines, last_line_open: bool) -> Iterator[ParsedRecord]:
+    def records(self, lines: NumberedLines, last_line_open: bool) -> Iterator[ParsedRecord | AccessEntry]:
         tally, record = self._file.tally, None
         failed: tuple[int, Line, Exception] | None = None  # rejected only once a line follows: the last may be torn
         for number, line in lines:
@@ -46,25 +49,27 @@ class LogReader:
                 self._reject(*failed)
             try:
                 failed, record = None, self._parse(line)
-            except _UNREADABLE as error:
+            except (*_UNREADABLE, UnreadableFile) as error:
                 failed, record = (number, line, error), None
-            except UnreadableFile as error:
-                raise BadInput(f"{tally.file}, line {number}: {error}.") from None
-            if record and number > tally.known_lines:
+            if isinstance(record, AccessEntry):
+                record.line = number
+                yield record
+            elif record and number > tally.known_lines:
                 yield record
             elif record:
                 tally.rows += 1
             elif not failed:
                 tally.passed_over += 1
-        if failed and last_line_open and not isinstance(failed[2], AmbiguousDate):
+        if failed and last_line_open and not isinstance(failed[2], AmbiguousDate | UnreadableFile):
             tally.torn_last_line = True
         elif failed:
             self._reject(*failed)
         if last_line_open and isinstance(record, Request):
             tally.last_request_id = record.request_id
+        self.ends_in_an_open_entry = last_line_open and isinstance(record, AccessEntry)
         self._settle_strays()
 
-    def _parse(self, line: Line) -> ParsedRecord | None:
+    def _parse(self, line: Line) -> ParsedRecord | AccessEntry | None:
         if line.problem:
             raise ValueError(line.problem)
         if not (line.text or line.fields):
@@ -93,6 +98,9 @@ class LogReader:
 
     def _reject(self, number: int, line: Line, error: Exception) -> None:
         if not isinstance(error, _Unclaimed) or _may_be_a_request(line):
+            has_access_lines = any(log.role is LogRole.PROXY_ACCESS for log in self.found)
+            may_be_the_proxys = has_access_lines and _LIKE_AN_ACCESS_LINE.search(line.text[:_LOOKED_AT_CHARS])
+            self._file.tally.foreign += isinstance(error, _Unclaimed) and not may_be_the_proxys
             self._file.tally.reject(number, error)
         elif _KNOWN_CHATTER.match(line.text[:_LOOKED_AT_CHARS]):
             self._file.tally.passed_over += 1
@@ -107,7 +115,7 @@ class LogReader:
         if self._is_wrapped or len(self.found) > 1 or any(log.is_chatty for log in self.found):
             tally.passed_over += self._strays
         else:
-            tally.bad += self._strays
+            tally.bad, tally.foreign = tally.bad + self._strays, tally.foreign + self._strays
             tally.bad_rows = sorted(tally.bad_rows + self._first_strays, key=lambda row: row.line)[:SHOWN_BAD_ROWS]
 
 
@@ -116,7 +124,7 @@ def _may_be_a_request(line: Line) -> bool:
     return is_broken_json or bool(_LIKE_A_REQUEST.search(line.text[:_LOOKED_AT_CHARS]))
 
 
-def _with_role(record: ParsedRecord | None, log: LogFormat) -> ParsedRecord | None:
+def _with_role(record: ParsedRecord | AccessEntry | None, log: LogFormat) -> ParsedRecord | AccessEntry | None:
     if isinstance(record, _HAVE_A_ROLE):
         record.log_role = log.role
     return record

@@ -28,7 +28,7 @@ LONGEST_SPAN_S = 400 * DAY_S
 _OF_REPLICAS = names_pattern((*RUNNING.exporter_names, *OUTPUT_TOKENS.exporter_names))
 _OF_HOSTS = names_pattern(MEMORY_AVAILABLE.exporter_names)
 _USUAL_INTERVAL_S = 15
-_MOST_TARGETS = 1000
+_MOST_TARGETS, _MOST_WARNINGS = 1000, 3
 
 
 class _Target(NamedTuple):
@@ -78,6 +78,8 @@ class Backfill:
                 f"--prometheus: {self._server.url} has no readings of vLLM, SGLang, llama.cpp, a GPU or a host from "
                 f"{since} to {until}. Check --since, and that it scrapes them."
             )
+        if said := list(self._server.warnings)[:_MOST_WARNINGS]:
+            tally.warnings.append(f"its answers may be partial, so a gap may not be an outage: {'; '.join(said)}")
         if not self._replicas:
             tally.warnings.append("it has no metrics of vLLM, SGLang or llama.cpp, so only hosts and GPUs were read.")
         for table, key in (("samples", "replica"), ("gpu_samples", "host, gpu"), ("gpu_processes", "host, pid")):

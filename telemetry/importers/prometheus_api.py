@@ -5,6 +5,7 @@ It asks for raw samples. A range query would repeat each one for five minutes, a
 
 import http.client
 import os
+import re
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
@@ -14,10 +15,12 @@ from urllib.parse import urlencode
 import msgspec
 
 from telemetry.errors import BadInput, CannotMeasure
+from telemetry.plain_http import NoRedirects
 
 T = TypeVar("T")
 Labels = dict[str, str]
 TOKEN_VARIABLES = ("TIDEGAUGE_PROMETHEUS_TOKEN", "PROMETHEUS_TOKEN")
+TENANT_VARIABLE = "TIDEGAUGE_PROMETHEUS_TENANT"  # for Mimir, Cortex and Thanos
 _TIMEOUT_S = 130  # past its own limit for a query
 _MOST_REPLY_BYTES = 64 << 20
 _LONGEST_PAGE_S = 10_800  # under its limit of 11,000 points for a series, even at one a second
@@ -35,6 +38,7 @@ class _Matrix(msgspec.Struct):
 
 class _Reply(msgspec.Struct, Generic[T]):
     data: T
+    warnings: list[str] = []
 
 
 class _Refusal(msgspec.Struct):
@@ -45,18 +49,19 @@ class _TooMuch(Exception):
     pass
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        """The token is for this host alone."""
+def _from_environment(*variables: str) -> str:
+    value = next(filter(None, map(os.environ.get, variables)), "").strip()
+    if not (value.isascii() and value.isprintable()):
+        raise BadInput(f"{variables[0]} holds a character that a header cannot. Set it to the value alone.")
+    return value
 
 
 class Prometheus:
     def __init__(self, url: str) -> None:
-        self.url = url.partition("?")[0].rstrip("/").removesuffix("/api/v1").removesuffix("/graph")
-        self._token = next(filter(None, map(os.environ.get, TOKEN_VARIABLES)), "").strip()
-        if not (self._token.isascii() and self._token.isprintable()):
-            raise BadInput(f"{TOKEN_VARIABLES[0]} holds a character that a header cannot. Set it to the token alone.")
-        self._opener = urllib.request.build_opener(_NoRedirects, urllib.request.ProxyHandler({}))
+        self.url = re.sub(r"(/api/v1|/graph|/query)?/*$", "", url.partition("?")[0], count=1)
+        self.warnings: dict[str, None] = {}  # that an answer may be partial
+        self._token, self._tenant = _from_environment(*TOKEN_VARIABLES), _from_environment(TENANT_VARIABLE)
+        self._opener = urllib.request.build_opener(NoRedirects, urllib.request.ProxyHandler({}))
 
     def series(self, selector: str, since_s: float, until_s: float) -> list[Labels]:
         try:
@@ -91,6 +96,8 @@ class Prometheus:
         if self._token:
             is_whole = self._token.startswith(("Bearer ", "Basic "))
             request.add_header("Authorization", self._token if is_whole else f"Bearer {self._token}")
+        if self._tenant:
+            request.add_header("X-Scope-OrgID", self._tenant)
         try:
             with self._opener.open(request, timeout=_TIMEOUT_S) as response:
                 body = response.read(_MOST_REPLY_BYTES + 1)
@@ -102,13 +109,19 @@ class Prometheus:
         if len(body) > _MOST_REPLY_BYTES:
             raise _TooMuch(f"over {_MOST_REPLY_BYTES >> 20} MiB")
         try:
-            data: T = msgspec.json.decode(body, type=_Reply[shape]).data  # type: ignore[valid-type]
+            reply: _Reply[T] = msgspec.json.decode(body, type=_Reply[shape])  # type: ignore[valid-type]
         except (ValueError, RecursionError):
             raise self._not_prometheus("its reply is not the API's") from None
-        return data
+        self.warnings |= dict.fromkeys(map(self._shown, reply.warnings))
+        return reply.data
+
+    def _shown(self, said: str) -> str:
+        return (said.replace(self._token, "...") if self._token else said)[:200]
 
     def _refusal(self, error: urllib.error.HTTPError) -> Exception:
         if error.code in (401, 403):
+            if b"no org id" in error.read(1 << 16).lower():
+                return BadInput(f"--prometheus: {self.url} serves several tenants. Put yours in {TENANT_VARIABLE}.")
             advice = "Check the token in" if self._token else "Put its token in"
             return BadInput(f"--prometheus: {self.url} answered {error.code}. {advice} {TOKEN_VARIABLES[0]}.")
         try:
@@ -117,7 +130,7 @@ class Prometheus:
             if error.code < 500:
                 return self._not_prometheus(f"HTTP {error.code}")
             why = f"HTTP {error.code}"
-        why = (why.replace(self._token, "...") if self._token else why)[:200]
+        why = self._shown(why)
         if any(words in why for words in ("too many", "exceed", "timed out")):
             return _TooMuch(why)
         return CannotMeasure(f"--prometheus: {self.url} refused the query ({why}). Nothing was imported.")

@@ -22,7 +22,7 @@ _UVICORN_SIGNS = {
     EventCode.SERVER_STOPPING: re.compile(r"Shutting down$"),
 }
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception): .+")
-_PROCESS = re.compile(r"(?:\([^)]*+\) )*")
+_PROCESS = re.compile(r"(?:\([^)]*+\) |\[ *\d+\] )*")
 # An error may quote the server's arguments, and its keys among them.
 _MAY_BE_SECRET = re.compile(
     r"\s*\[type=.*|(?i:(key|token|secret|password)\b['\"]?\s*[=:].*)|\b(hf_|sk-)[\w-]+|//[^/\s]*@"
@@ -32,6 +32,10 @@ _STATES = (EventCode.SERVER_STARTING, EventCode.SERVER_READY, EventCode.SERVER_S
 _ENDS = (EventCode.SERVER_STOPPING, EventCode.SERVER_DIED)
 _ONE_START_S = 10
 _TELLS_APART_S = 1e-5  # two readings of a replica at one time would be stored as one
+
+
+def quoted_error(said: str) -> str:
+    return _MAY_BE_SECRET.sub("…", said)[:_MOST_ERROR_CHARS]
 
 
 class Message(NamedTuple):
@@ -63,10 +67,13 @@ class Server:
     signs: Mapping[EventCode, re.Pattern[str]]  # each matches from the start of a message
     read: Callable[[Message, Replica], Sample | None]
     start_error: re.Pattern[str] = _EXCEPTION
+    as_text: Callable[[Line], Line] = lambda line: line  # for one that can log in JSON too
 
     def log_format(self) -> LogFormat:
         def parser_for(line: Line, file: LogFile) -> LineParser | None:
-            return _ServerLogParser(self, file) if (self.own_line or self.prefix).match(line.text) else None
+            return (
+                _ServerLogParser(self, file) if (self.own_line or self.prefix).match(self.as_text(line).text) else None
+            )
 
         return LogFormat(
             name=f"{self.program} log",
@@ -83,6 +90,7 @@ class _ServerLogParser:
         self._replicas: dict[str, Replica] = {}
 
     def __call__(self, line: Line) -> Sample | Event | None:
+        line = self._server.as_text(line)
         name, times, signs = self._file.origin_of(line), self._file.options.times, self._server.signs
         if found := self._server.prefix.match(line.text):
             replica = self._replicas.setdefault(name, Replica(name))
@@ -122,7 +130,7 @@ class _ServerLogParser:
     def _start_error(self, replica: Replica, message: Message, line: Line) -> str | None:
         """The first of a start, since the later ones only pass it on."""
         said = replica.is_starting and not replica.has_told_error and self._server.start_error.match(message.text)
-        return _MAY_BE_SECRET.sub("…", said[0])[:_MOST_ERROR_CHARS] if said and "WARNING" not in line.text else None
+        return quoted_error(said[0]) if said and "WARNING" not in line.text else None
 
     def _once_a_second(self, sample: Sample, message: Message, replica: Replica) -> Sample | None:
         """A second reading in one second is kept only if it is busier, so that the peak is not lost."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from telemetry.errors import AmbiguousDate, BadInput
+from telemetry.errors import AmbiguousDate, BadInput, UnreadableFile
 from telemetry.files.times import RepeatedTime, TimeReader
 from telemetry.privacy import Pseudonyms
 from telemetry.records import Event, FpgaRollup, FpgaSample, GpuProcess, GpuSample, Request, Sample
@@ -67,22 +67,30 @@ class ImportTally:
     keys: dict[str, str] = field(default_factory=dict)  # by table: what its rows are known by, if not by all they hold
     known_lines: int = 0  # its first lines, if they are stored under hashes that cannot be made again
     hides_dead_streams: bool = False  # without an error log beside it
+    foreign: int = 0  # of the bad rows, those that seem to be another program's
+    # Rows that a flag, or another way of saving the file, would make readable; and the first one's message
+    unclear: int = 0
+    first_unclear: str | None = None
 
     def staged(self, table: str) -> str:
         """The temporary table that holds this file's rows until every file has been read."""
         return f"_{table}_{id(self)}"
 
     def reject(self, line: int, error: Exception) -> None:
-        if isinstance(error, AmbiguousDate):
-            raise BadInput(f"{self.file}, line {line}: {error}. Nothing was imported.")
+        if isinstance(error, AmbiguousDate | UnreadableFile):
+            self.unclear += 1
+            self.first_unclear = self.first_unclear or f"{self.file}, line {line}: {error}. Nothing was imported."
         self.bad += 1
         if len(self.bad_rows) < SHOWN_BAD_ROWS:
             self.bad_rows.append(BadRow(line, str(error)[:200]))
         if self.bad > _HOPELESS_AFTER_ROWS and not self.rows + self.passed_over:
-            self.refuse_if_mostly_bad()
+            self.refuse_if_unreadable()
 
-    def refuse_if_mostly_bad(self) -> None:
-        if self.bad > self.rows + self.passed_over:
+    def refuse_if_unreadable(self, has_spelled_dates: bool = False) -> None:
+        """A few unclear dates among plain ones are mangled. Among others of their spelling, they need their order."""
+        if self.first_unclear and (has_spelled_dates or self.unclear >= self.rows):
+            raise BadInput(self.first_unclear)
+        if self.bad - (self.foreign if self.rows else 0) > self.rows + self.passed_over:
             first = self.bad_rows[0]
             raise BadInput(
                 f"{self.file} is mostly not readable as {self.format}: {self.bad:,} bad rows, the first at line "

@@ -4,7 +4,6 @@ DuckDB types the cells in bulk. Those in unusual spellings are typed by Python.
 """
 
 import re
-from datetime import UTC
 
 import duckdb
 import msgspec
@@ -13,6 +12,7 @@ from telemetry.errors import BadInput
 from telemetry.export import FORMULA_START
 from telemetry.files import tables
 from telemetry.files.times import EARLIEST_S, LATEST_S
+from telemetry.importers.sql_times import ISO_LOCAL, in_zone
 from telemetry.importers.staging import BATCH_ROWS, LARGEST_STATUS, LARGEST_VALUE, ImportTally, Options
 from telemetry.importers.table_cells import (
     Irregular,
@@ -36,7 +36,6 @@ from telemetry.sql import quote
 from telemetry.store.db import Db
 from telemetry.store.personal import hide_visitor, rewrite
 
-_ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
 _TELLS_OF_FAILURE = re.compile(
     r"status|err(or|s?\b|_)|fail|succe|exception|outcome|result|state|code|timed?_?out|(\b|_)ok\b", re.IGNORECASE
 )
@@ -105,18 +104,10 @@ def _refuse_unclear_points(db: Db, table: Table, source: str) -> None:
 def _typed(name: str, table: Table, options: Options) -> str | None:
     """SQL for a cell in a plain spelling, giving NULL for any other. None for a text column."""
     if name in TIMES:
-        zone = getattr(options.times.zone, "key", None)
-        offset = "Z" if options.times.zone is UTC else str(options.times.zone).removeprefix("UTC")
-        local = f"try_cast({name} || {quote(offset)} AS TIMESTAMPTZ)"
-        if zone:
-            # Around a change of the clock only the rows' order can tell the time, so Python reads those.
-            before, local, after = (
-                f"timezone({quote(zone)}, try_cast({name} AS TIMESTAMP) + to_hours({hours}))" for hours in (-3, 0, 3)
-            )
-            local = f"if(epoch_ms({after}) - epoch_ms({before}) = 6 * 3600000, {local}, NULL)"
+        local = in_zone(f"try_cast({name} AS TIMESTAMP)", options.times)
         return f"""CASE
-            WHEN regexp_full_match({name}, '{_ISO}(Z|[+-]\\d\\d(:?\\d\\d)?)') THEN try_cast({name} AS TIMESTAMPTZ)
-            WHEN regexp_full_match({name}, '{_ISO}') THEN {local}
+            WHEN regexp_full_match({name}, '{ISO_LOCAL}(Z|[+-]\\d\\d(:?\\d\\d)?)') THEN try_cast({name} AS TIMESTAMPTZ)
+            WHEN regexp_full_match({name}, '{ISO_LOCAL}') THEN {local}
             WHEN regexp_full_match({name}, '1\\d{{9}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE)
             WHEN regexp_full_match({name}, '1\\d{{12}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE / 1000) END"""
     if name in WHOLE or name in FRACTIONAL:

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from telemetry.files import tables
-from telemetry.files.text import MAX_LINE_CHARS, numbered_lines, open_bytes
+from telemetry.files.text import MAX_LINE_BYTES, numbered_lines, open_bytes
 from telemetry.importers.staging import ImportTally
 from telemetry.importers.table_rows import FRACTIONAL
 from telemetry.sql import quote
@@ -85,7 +85,7 @@ def _read_csv(path: str, names: list[str], settings: str) -> str:
     shape = ", ".join(f"{name}: 'VARCHAR'" for name in names)
     return (
         f"read_csv({path}, auto_detect = false, header = false, columns = {{{shape}}}, quote = '\"', escape = '\"', "
-        f"max_line_size = {MAX_LINE_CHARS}, buffer_size = {4 * MAX_LINE_CHARS}, hive_partitioning = false, {settings})"
+        f"max_line_size = {MAX_LINE_BYTES}, buffer_size = {4 * MAX_LINE_BYTES}, hive_partitioning = false, {settings})"
     )
 
 

@@ -46,8 +46,8 @@ def _api_of(request: web.Request) -> Api | None:
 
 
 def _may_be_foreign(path: str, reply: HttpReply) -> bool:
-    """Other programs have paths that end in /completions or /embeddings. Only chat's ends in /chat/completions."""
-    is_the_apis = api_at(path) or api_ending(path) is DEFAULT_API
+    """Other programs have paths that end in /completions or /api/chat. Only chat's ends in /chat/completions."""
+    is_the_apis = ((api := api_at(path)) and api.is_versioned) or api_ending(path) is DEFAULT_API
     is_understood = reply.chunks or reply.record.finish_reason or reply.error not in (None, UNREADABLE)
     return not (is_the_apis or is_understood)
 

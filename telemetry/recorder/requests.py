@@ -40,7 +40,7 @@ class RequestReader:
         except (ValueError, RecursionError):
             return None
         self.identify(request, record, fields.get("user"))
-        model, limits = fields.get("model"), (fields.get(name) for name in api.limit_fields)
+        model, limits = fields.get("model"), api.limits_in(fields)
         record.model = model[:_MOST_MODEL_CHARS] if isinstance(model, str) else None
         record.streamed = fields.get("stream") is True if record.streamed is None else record.streamed
         record.asked_output_tokens = next((n for n in limits if type(n) is int and 0 < n < _MOST_TOKENS), None)

@@ -11,15 +11,20 @@ _DCGM, _SMI = "DCGM_FI_DEV_", "nvidia_smi_"
 _REASONS = (f"{_SMI}clocks_event_reasons_", f"{_SMI}clocks_throttle_reasons_")  # by newer drivers, and by older
 _MIB = 2.0**20
 # Each quantity, and its names with the scale from each one's unit to ours. The first that a GPU has is used.
+# dcgm-exporter's names end in their unit since 4.9.
 _QUANTITIES: dict[str, Mapping[str, float]] = {
-    "clock_mhz": {f"{_DCGM}SM_CLOCK": 1, f"{_SMI}clocks_current_sm_clock_hz": 1e-6},
-    "power_w": {f"{_DCGM}POWER_USAGE": 1, f"{_SMI}power_draw_watts": 1},
-    "temperature_c": {f"{_DCGM}GPU_TEMP": 1, f"{_SMI}temperature_gpu": 1},
-    "busy_share": {f"{_DCGM}GPU_UTIL": 0.01, f"{_SMI}utilization_gpu_ratio": 1},
-    "memory_used_bytes": {f"{_DCGM}FB_USED": _MIB, f"{_SMI}memory_used_bytes": 1},
-    "memory_free_bytes": {f"{_DCGM}FB_FREE": _MIB},
-    "memory_total_bytes": {f"{_DCGM}FB_TOTAL": _MIB, f"{_SMI}memory_total_bytes": 1},
-    "energy_total_j": {f"{_DCGM}TOTAL_ENERGY_CONSUMPTION": 1e-3, f"{_SMI}energy_joules_total": 1},
+    "clock_mhz": {f"{_DCGM}SM_CLOCK": 1, f"{_DCGM}SM_CLOCK_HERTZ": 1e-6, f"{_SMI}clocks_current_sm_clock_hz": 1e-6},
+    "power_w": {f"{_DCGM}POWER_USAGE": 1, f"{_DCGM}BOARD_POWER_WATTS": 1, f"{_SMI}power_draw_watts": 1},
+    "temperature_c": {f"{_DCGM}GPU_TEMP": 1, f"{_DCGM}GPU_TEMP_CELSIUS": 1, f"{_SMI}temperature_gpu": 1},
+    "busy_share": {f"{_DCGM}GPU_UTIL": 0.01, f"{_DCGM}GPU_UTIL_RATIO": 1, f"{_SMI}utilization_gpu_ratio": 1},
+    "memory_used_bytes": {f"{_DCGM}FB_USED": _MIB, f"{_DCGM}FB_USED_BYTES": 1, f"{_SMI}memory_used_bytes": 1},
+    "memory_free_bytes": {f"{_DCGM}FB_FREE": _MIB, f"{_DCGM}FB_FREE_BYTES": 1},
+    "memory_total_bytes": {f"{_DCGM}FB_TOTAL": _MIB, f"{_DCGM}FB_CAPACITY_BYTES": 1, f"{_SMI}memory_total_bytes": 1},
+    "energy_total_j": {
+        f"{_DCGM}TOTAL_ENERGY_CONSUMPTION": 1e-3,
+        f"{_DCGM}GPU_ENERGY_JOULES_TOTAL": 1,
+        f"{_SMI}energy_joules_total": 1,
+    },
     "reasons": dict.fromkeys(
         (f"{_DCGM}CLOCKS_EVENT_REASONS", f"{_DCGM}CLOCK_THROTTLE_REASONS", *(f"{name}active" for name in _REASONS)), 1
     ),

@@ -1,7 +1,8 @@
 """A replica's /health, asked beside its readings so that a slow answer holds none of them up.
 
 SGLang's /health sends a request through its engine, and a long prompt keeps that waiting. So it is asked seldom, and
-any server's silence there says nothing for as long as its /metrics answers.
+any server's silence there says nothing for as long as its /metrics answers. LiteLLM's /health calls every model, so
+it is not asked of a URL that answers as no model server does.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ import aiohttp
 _TIMEOUT = aiohttp.ClientTimeout(total=25, sock_connect=2.5)  # SGLang gives up after 20 s
 _PROMPT_ANSWER_S = 0.5  # an answer within this belongs to the reading that asked
 _ASKS_ITS_ENGINE, _SELDOM_S = re.compile(r"^sglang[:_]", re.MULTILINE), 30
+_NOT_A_MODEL_SERVER = re.compile(r"no known metrics|HTTP (3..|404)")  # llama.cpp without --metrics answers 501
 
 
 class HealthProbe:
@@ -24,9 +26,13 @@ class HealthProbe:
         self._asking: asyncio.Task[bool | None] | None = None
         self._answer: bool | None = None
         self._asked_s = -math.inf
+        self._has_had_metrics = False
 
     async def verdict(self, metrics: str, metrics_error: str | None) -> bool | None:
         """For one reading. None where nothing is known."""
+        self._has_had_metrics |= metrics_error is None
+        if not self._has_had_metrics and _NOT_A_MODEL_SERVER.fullmatch(metrics_error or ""):
+            return None
         is_due = time.monotonic() - self._asked_s >= _SELDOM_S
         if self._asking is None and (is_due or not self._answer or not _ASKS_ITS_ENGINE.search(metrics)):
             self._asking, self._asked_s = asyncio.create_task(self._ask()), time.monotonic()

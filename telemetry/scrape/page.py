@@ -33,7 +33,7 @@ def names_pattern(names: Iterable[str]) -> str:
     return "|".join(re.escape(name).replace(":", "[:_]") for name in dict.fromkeys(names))
 
 
-SIGNAL_NAMES = names_pattern(name for signal in SIGNALS for name in signal.exporter_names)
+SIGNAL_NAMES = names_pattern(name for signal in SIGNALS for name in (*signal.exporter_names, *signal.summed_names))
 _NAMES = {signal: tuple(map(plain_metric, signal.exporter_names)) for signal in SIGNALS}
 
 
@@ -54,6 +54,8 @@ def signals_in(page: Page) -> dict[Signal, float]:
     for signal, names in _NAMES.items():
         if points := next(filter(None, map(page.get, names)), None):
             values[signal] = points[0].value if len(points) == 1 else signal.combine(_each_once(signal, points))
+        elif (parts := [page.get(plain_metric(name), []) for name in signal.summed_names]) and all(parts):
+            values[signal] = sum(signal.combine(_each_once(signal, points)) for points in parts)
     return {signal: value for signal, value in values.items() if math.isfinite(value)}
 
 

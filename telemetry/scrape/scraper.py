@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlencode, urlsplit
 
 import aiohttp
 
@@ -36,9 +36,20 @@ _KEY_REFUSALS = ("HTTP 401", "HTTP 403")
 
 
 def replica_name(url: str) -> str:
-    """HOST:PORT, as nginx names an upstream, with any path before /metrics."""
-    parts = urlsplit(_root(url))
-    return parts.netloc + parts.path
+    """HOST:PORT, as nginx names an upstream, with any path before /metrics and any model."""
+    parts, model = urlsplit(_root(url)), _routed_model(url)
+    return parts.netloc + parts.path + (f"/{model}" if model else "")
+
+
+def _routed_model(url: str) -> str | None:
+    """llama.cpp's router has a page for each of its models."""
+    return next(iter(parse_qs(urlsplit(url.strip()).query).get("model", ())), None)
+
+
+def _metrics_url(url: str) -> str:
+    """Left to itself, the router would load a model to answer."""
+    model = _routed_model(url)
+    return f"{_root(url)}/metrics" + (f"?{urlencode({'model': model, 'autoload': 'false'})}" if model else "")
 
 
 def _root(url: str) -> str:
@@ -121,9 +132,9 @@ class Scraper:
         facts = FactsWatch(session, _root(url), headers)
         while not is_last:
             sample, is_last = Sample(self._timeline.now(), replica_name(url)), self._stopping.is_set()
-            page = await self._read_metrics(session, _root(url), headers, sample)
+            page = await self._read_metrics(session, url, headers, sample)
             if has_health:
-                sample.healthy = await health.verdict(page.text, page.error)
+                sample.healthy = await health.verdict(page.text, sample.error)
             batch = Batch(samples=[sample])
             if has_health and not detector.is_proxy:
                 batch.events += facts.observe(sample)
@@ -159,7 +170,7 @@ class Scraper:
             if local:  # a driver may block, and the replicas must still be read
                 self._keep(await asyncio.to_thread(local.read, at_s))
             else:
-                page = await self._get_page(session, _root(url), {})
+                page = await self._get_page(session, url, {})
                 batch = gpus_in(read_page(page.text, GPU_NAMES), at_s, replica_name(url), meter)
                 if batch.gpu_samples:
                     self._keep(batch)
@@ -174,10 +185,10 @@ class Scraper:
             await asyncio.wait_for(self._stopping.wait(), INTERVAL_S - self._timeline.now() % INTERVAL_S)
 
     async def _read_metrics(
-        self, session: aiohttp.ClientSession, root: str, headers: dict[str, str], sample: Sample
+        self, session: aiohttp.ClientSession, url: str, headers: dict[str, str], sample: Sample
     ) -> _Fetched:
         """Fills in the sample."""
-        page = await self._get_page(session, root, headers)
+        page = await self._get_page(session, url, headers)
         values = read_signals(page.text)
         for signal, value in values.items():
             signal.write(sample, value)
@@ -185,10 +196,10 @@ class Scraper:
             sample.error = page.error or "no known metrics"
         return page
 
-    async def _get_page(self, session: aiohttp.ClientSession, root: str, headers: dict[str, str]) -> _Fetched:
+    async def _get_page(self, session: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> _Fetched:
         try:
             async with session.get(
-                f"{root}/metrics", headers=headers, timeout=_TIMEOUT, allow_redirects=False
+                _metrics_url(url), headers=headers, timeout=_TIMEOUT, allow_redirects=False
             ) as response:
                 body = await read_body(response) if response.status == 200 else b""
         except (aiohttp.ClientError, OSError) as error:

@@ -172,9 +172,16 @@ CREATE TABLE probes (
 """
 )
 
+# More of what a server says of each reply.
+_VERSION_11 = "".join(
+    f"ALTER TABLE {table} ADD COLUMN {column};"
+    for table in ("requests", "open_requests", "other_requests")
+    for column in ("load_ms DOUBLE", "decode_ms DOUBLE", "draft_tokens BIGINT", "accepted_tokens BIGINT")
+)
+
 MIGRATIONS = [
     _VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5, _VERSION_6, _VERSION_7, _VERSION_8, _VERSION_9,
-    _VERSION_10,
+    _VERSION_10, _VERSION_11,
 ]  # fmt: skip
 
 # The column that places each table's rows on the timeline.

@@ -1,5 +1,7 @@
 """What one HTTP API must say of itself. Each is a file in `apis/`."""
 
+import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,11 +43,29 @@ class Api:
     reply: type[HttpReply]  # decodes its events
     prompt_fields: tuple[str, ...] = ()  # where a body holds the prompt, in the order that a model reads it
     limit_fields: tuple[str, ...] = ("max_tokens",)  # and the reply's length. A second is tried if the first is refused
+    add_fields: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]] = operator.or_  # to a body
     key_headers: Callable[[str], dict[str, str]] = bearer_token
     headers: Mapping[str, str] = field(default_factory=dict)
     generates: bool = True  # so it can stream, and hold a conversation
     supports_tools: bool = False
     has_chat_template: bool = False  # so the server's /tokenize can count its messages before a run
+
+    def body(self, prompt: Prompt, *extras: dict[str, Any]) -> dict[str, Any]:
+        """A null among the extra fields removes that field."""
+        merged = functools.reduce(self.add_fields, extras, self.encode(prompt))
+        return {key: value for key, value in merged.items() if value is not None}
+
+    def limits_in(self, body: dict[str, Any]) -> list[object]:
+        """A dot in a field's name leads into an object."""
+
+        def step(value: Any, name: str) -> Any:
+            return value.get(name) if isinstance(value, dict) else None
+
+        return [functools.reduce(step, name.split("."), body) for name in self.limit_fields]
+
+    @property
+    def is_versioned(self) -> bool:
+        return self.path.startswith("/v1/")
 
     @property
     def ending(self) -> str:

@@ -33,6 +33,7 @@ _MAX_NAME_CHARS, _MAX_FINISH_CHARS = 200, 40
 _BYTES_PER_WIDE_CHAR = 3
 _MOST_CHUNKS_PER_TOKEN = 4 / 3
 _MAX_ERROR_BYTES = 1 << 16
+_LARGEST_FIGURE = 1e9
 _OPENS_AN_OBJECT = re.compile(rb"\s{0,4096}\{")
 _CARRIAGE_RETURN = ord("\r")
 _FEWEST_TAKEN_AT_ONCE = 3
@@ -302,6 +303,16 @@ class HttpReply(Reply, abc.ABC):
             self.record.prompt_tokens = tokens
         if cached is not None and self.record.prompt_tokens:
             self.record.cached_tokens = cached
+
+    def take_servers_times(self, **times_ms: object) -> None:
+        """By the record's names. These are extras, so one that is no time is left out, and spoils nothing."""
+        for name, value in times_ms.items():
+            if isinstance(value, int | float) and 0 <= value < _LARGEST_FIGURE:
+                setattr(self.record, name, float(value))
+
+    def count_drafts(self, drafted: object, accepted: object) -> None:
+        if type(drafted) is int and type(accepted) is int and 0 <= accepted <= drafted < _LARGEST_FIGURE:
+            self.record.draft_tokens, self.record.accepted_tokens = drafted, accepted
 
     def count_tokens(self, tokens: int | None, at_s: float) -> None:
         """The server's own count of the output so far."""

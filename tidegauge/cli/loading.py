@@ -3,9 +3,10 @@
 import dataclasses
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from telemetry.errors import BadInput
 from tidegauge.cli.options import STORE, Html, Json, Junit, Markdown, Store, all_but, flag, numbers, takes_load
@@ -159,7 +160,14 @@ def check(
     finish(found, check_document(found), as_json, found.verdict, html, markdown)
 
 
-@app.command()
+class _Nightly(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """--accept is a flag that names may follow, so Typer would refuse --accept=NAME."""
+        split = (word.split("=", 1) if word.startswith("--accept=") else [word] for word in args)
+        return super().parse_args(ctx, [word for words in split for word in words])
+
+
+@app.command(cls=_Nightly)
 def nightly(
     config: Annotated[Path, typer.Argument(metavar="CONFIG.toml", help="Targets, scenarios, ceilings, SLOs and logs.")],
     names: Annotated[

@@ -90,7 +90,11 @@ _LOAD_HELP = {
     "date_order": ("How to read a date such as 01/02/2026: dmy or mdy.", "ORDER"),
     "workers": ("Worker processes on this machine.", "N"),
     "remote_workers": ("Wait for this many 'tidegauge worker' processes.", "N"),
-    "api": ("chat, completions, messages, responses or embeddings (chat, or the one that --target ends in).", "API"),
+    "api": (
+        "chat, completions, messages, responses, embeddings, ollama-chat or ollama-generate "
+        "(chat, or the one that --target ends in).",
+        "API",
+    ),
     "no_stream": ("Ask for each reply whole. It then has no first-token time.", None),
     "replica_key_env": ("The variable that holds the key for the replicas' /metrics and /health.", "NAME"),
     "max_pause": ("Replay no pause within a session for longer than this (60s for WEKA's).", "TIME"),

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import signal
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -15,6 +17,13 @@ if TYPE_CHECKING:
     from reports.analysis.report import Report
     from reports.blocks import Document
     from telemetry.results import Verdict
+
+CLOSED_PIPE_STATUS = 128 + signal.SIGPIPE  # as a shell gives it
+
+
+def drop_output() -> None:
+    """Once its reader has gone. Python would otherwise try again at the exit, and fail there."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def print_json(value: object) -> None:
@@ -72,7 +81,9 @@ def finish(
             from reports.render.terminal import show
 
             show(document)
-    finally:  # `| head` closes standard output early, which must not cost the files
+    except BrokenPipeError:  # `| head` closes standard output early, which must not cost the verdict or the files
+        drop_output()
+    finally:
         if html or markdown:
             from reports.render.console import say
             from reports.render.files import write_document

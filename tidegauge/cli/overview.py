@@ -4,6 +4,8 @@ from typing import Any
 
 from typer.core import TyperGroup
 
+from tidegauge.cli.output import CLOSED_PIPE_STATUS, drop_output
+
 _URL = "--target http://HOST:8000"
 # Each example begins with its command's name.
 JOBS = {
@@ -55,6 +57,13 @@ class CommandsByJob(TyperGroup):
                 for example, purpose in examples.items():
                     formatter.write(f"  {example.split()[0]:{_NAME_COLUMNS}}{purpose}\n")
                     formatter.write(f"  {'':{_NAME_COLUMNS}}  tidegauge {example}\n")
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # Typer would exit 1, which is a missed SLO
+            drop_output()
+            raise SystemExit(CLOSED_PIPE_STATUS) from None
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if command := super().get_command(ctx, cmd_name):

@@ -138,10 +138,20 @@ def clients_of(store: Path, reference: str | None, since: str | None, namings: S
 
 def _naming(db: Db, store: Path, text: str) -> dict[str, str]:
     """The name for each of the forms in which that client is stored."""
-    client, _, name = (part.strip() for part in text.rpartition("="))
+    pseudonyms, names = Pseudonyms(salts_of(store)), labels.client_names(db)
+
+    def forms_of(client: str) -> list[str]:
+        """A client that has a name is listed by that, so that is what people will give."""
+        named = [own for own, given in names.items() if client in (own, given)]
+        return named or _in_use(db, [client, pseudonyms.name(client), *pseudonyms.every_pseudonym("v", client)])
+
+    # A user agent may hold an equals sign, and so may a name.
+    splits = [(text[: sign.start()].strip(), text[sign.end() :].strip()) for sign in re.finditer("=", text)] or [
+        ("", "")
+    ]
+    client, name = next((split for split in reversed(splits) if forms_of(split[0])), splits[0])
     if not client or len(name) > _MOST_NAME_CHARS:
         raise BadInput("--name: write it as CLIENT=NAME, or as '${VARIABLE}=NAME' for the key in a variable.")
-    pseudonyms = Pseudonyms(salts_of(store))
     if variable := re.fullmatch(r"\$\{(\w+)\}", client):
         if not (key := os.environ.get(variable[1], "").strip()):
             raise BadInput(f"--name: the environment variable {variable[1]} is not set.")
@@ -149,9 +159,7 @@ def _naming(db: Db, store: Path, text: str) -> dict[str, str]:
         if name and not _in_use(db, forms):
             warn(f"The key in {variable[1]} matches no client in this store. It gets its name if it is seen later.")
         return dict.fromkeys(forms, name)
-    # A client that has a name is listed by that, so that is what people will give.
-    named = [own for own, given in labels.client_names(db).items() if client in (own, given)]
-    if not (forms := named or _in_use(db, [client, pseudonyms.name(client), *pseudonyms.every_pseudonym("v", client)])):
+    if not (forms := forms_of(client)):
         raise BadInput(
             "--name: the store has no such client; 'tidegauge clients' lists them. A key is never stored: to name one, "
             "write '${VARIABLE}=NAME'."

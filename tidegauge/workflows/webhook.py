@@ -12,12 +12,16 @@ from typing import Any
 
 from reports.words import printable
 from telemetry.errors import BadInput, CannotMeasure
+from telemetry.plain_http import NoRedirects
 
 TIMEOUT_S = 10
 # Addresses copied from these services refuse our JSON. Slack's takes it as it is.
 _NEEDS_OWN_FORM = re.compile(
-    r"https://([\w.-]+\.)?(discord(app)?\.com|ntfy\.sh|webhook\.office\.com|logic\.azure\.com|powerplatform\.com)[:/]"
+    r"https://([\w.-]+\.)?(discord(app)?\.com|ntfy\.sh|chat\.googleapis\.com|logic\.azure\.com|powerplatform\.com)[:/]"
 )
+# Apprise knows only the plainest of a Discord webhook's addresses.
+_DISCORD = re.compile(r"^https://(?:\w+\.)?discord(?:app)?\.com/api(?:/v\d+)?(/webhooks/\d+/[\w-]+)(?:/slack|/github)?")
+_RETIRED_CONNECTOR = re.compile(r"https://[\w.-]*webhook\.office\.com[:/]")
 _MOST_CHAT_CHARS = 1900
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 # Within a word, as in the name of a systemd unit, an @ calls nobody. Discord makes an exception for these two.
@@ -26,7 +30,12 @@ _MENTION = re.compile(r"(?<![^\W_])@|@(?=everyone|here)")
 
 class Webhook:
     def __init__(self, variable: str, flag: str) -> None:
-        self._url = os.environ.get(variable, "").strip()
+        self._url = _DISCORD.sub(r"https://discord.com/api\1", os.environ.get(variable, "").strip())
+        if _RETIRED_CONNECTOR.match(self._url):
+            raise BadInput(
+                f"{flag} holds the address of an Office 365 connector, which Teams has retired. "
+                "Make a webhook in Teams' Workflows, and give its address."
+            )
         is_plain = self._url.startswith(("http://", "https://")) and not _NEEDS_OWN_FORM.match(self._url)
         self._service = None if is_plain or "://" not in self._url else _chat_service(self._url)
         if not is_plain and self._service is None:
@@ -47,7 +56,7 @@ class Webhook:
         headers = {"Content-Type": "application/json", "User-Agent": "tidegauge"}
         try:
             request = urllib.request.Request(self._url, json.dumps(body).encode(), headers)
-            urllib.request.urlopen(request, timeout=TIMEOUT_S).close()
+            urllib.request.build_opener(NoRedirects).open(request, timeout=TIMEOUT_S).close()
         except (OSError, ValueError, HTTPException) as error:
             raise CannotMeasure(f"The webhook failed ({getattr(error, 'code', type(error).__name__)}).") from None
 

@@ -24,12 +24,14 @@ from reports.analysis.diagnosis.harms.unserved import Stall, Unserved
 from reports.analysis.diagnosis.lanes import Measure
 from reports.analysis.diagnosis.neighbour import neighbour_in
 from reports.analysis.diagnosis.on_record import CLOCKS_APART_S, RECORDS, SLOWERS, is_at_the_onset, on_record
+from telemetry.service.spells import FEWEST_FAILURES, State
 
 _MOST_CLOSE_UPS = 5  # in traffic so heavy that it was sampled
 _PLAIN_SCORE = 5 * REAL_SCORE
 _LIMITS_ON_WAITING = (Pattern.TIME_LIMIT, Pattern.NO_ANSWER, Pattern.RATE_LIMIT, Pattern.LOST_BATCHES)
 # Work that we could not see looks like these, which are then no symptom of it.
 _OF_THE_SERVER = (FindingCode.SLOWDOWN, FindingCode.NETWORK_DELAY)
+SILENCES = (FindingCode.STALL, FindingCode.OUTAGE)
 _INFERRED = (Pattern.LOST_BATCHES, Pattern.RATE_LIMIT, Pattern.IDLE_RESET)
 
 
@@ -78,6 +80,12 @@ class Blamer:
             if (left := self._weight(harm) - sum(blame.weight for blame in blames)) > 1e-9:
                 blames += self._of_the_rest(harm, left, blames, found)
             found += [self._named(blame, harm, records) for blame in blames]
+        if any(blame.finding.code is FindingCode.SLOWDOWN for blame in found):
+            # A server that is slow enough looks silent now and then.
+            for blame in (
+                one for one in found if one.finding.code in SILENCES and is_a_wait(self.context, one.harms[0])
+            ):
+                blame.confidence = Confidence.POSSIBLE
         return found
 
     def _weight(self, harm: Harm) -> float:
@@ -210,6 +218,11 @@ def _began_s(harm: Harm, group: Sequence[Harm]) -> float:
     return harm.evident_s - CLOCKS_APART_S * (harm.spell is not None)
 
 
+def is_a_wait(context: CheckContext, harm: Harm) -> bool:
+    is_silent = context.failures.is_silent[harm.failed]
+    return bool(harm.spell and harm.spell.state is State.SILENT) or 2 * int(is_silent.sum()) > len(is_silent)
+
+
 def _is_a_run_of_bad_luck(harm: Harm, errors: Harm) -> bool:
     """Where many requests fail, now and then a few in a row do, which looks like an outage."""
     own, others = harm.finding and harm.finding.facts, errors.finding and errors.finding.facts
@@ -242,7 +255,9 @@ def _led_to(context: CheckContext, blame: Blame, harm: Harm) -> bool:
 def _own_confidence(finding: Finding) -> Confidence:
     match facts := finding.facts:
         case Stall() if not facts.failed_scrapes:
-            return Confidence.LIKELY if facts.held else Confidence.POSSIBLE
+            return Confidence.LIKELY if facts.held >= FEWEST_FAILURES else Confidence.POSSIBLE
+        case Errors(pattern=Pattern.NO_ANSWER):  # that clients gave up says nothing of why they had to wait
+            return Confidence.POSSIBLE
         case Errors() if facts.made_by is Maker.UNKNOWN or facts.pattern in _INFERRED:
             return Confidence.LIKELY
     return RECORDS[finding.code].confidence if finding.code in RECORDS else Confidence.CERTAIN

@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
+
 from reports.analysis.capacity.ceiling import headroom
 from reports.analysis.capacity.results import Ceiling, Headroom
 from reports.analysis.capacity.stored import latest_ceiling
 from reports.analysis.diagnosis.attribution import REAL_SHARE
-from reports.analysis.diagnosis.blame import Blamer
+from reports.analysis.diagnosis.blame import SILENCES, Blamer, is_a_wait
 from reports.analysis.diagnosis.causes import CAUSES
 from reports.analysis.diagnosis.causes.case import FEWEST_REQUESTS
 from reports.analysis.diagnosis.checks import CHECKS
@@ -226,6 +228,7 @@ class _Search:
         blamer = Blamer(context, harms, findings, functools.partial(self._crashed, _SLOW_CAUSES))
         found = find_incidents(blamer, scattered)
         self.results += self._guarded(_SLOW_CAUSES, lambda: list(self._without_slow_causes(blamer))) or []
+        self.results += self._guarded([], lambda: list(self._left_open(blamer))) or []
         return sorted(found, key=severity)
 
     def _without_findings(self, harms: Sequence[Harm]) -> Iterator[RuledOut | NotChecked]:
@@ -262,6 +265,23 @@ class _Search:
             else:
                 yield RuledOut(code, Ground.SMALL_SHARE, (share,)) if slow else RuledOut(code, Ground.NO_SLOW_SPAN)
 
+    def _left_open(self, blamer: Blamer) -> Iterator[NotChecked]:
+        """What was not found, and cannot be ruled out either, since something that looks like it did happen."""
+        context, failures = self.context, self.context.failures
+        is_stray = np.ones(len(failures), bool)
+        for harm in blamer.harms:
+            is_stray[harm.failed] = False
+        waits = [harm for harm in blamer.harms if harm.spell and is_a_wait(context, harm)]
+        # A request that was never answered does not show how fast the server was, or whether it had stopped.
+        has_long_waits = bool(waits) or failures.is_silent[is_stray].sum() >= FEWEST_FAILURES
+        codes = [*_SLOW_CAUSES] if has_long_waits else []
+        codes += SILENCES if blamer.unsure or any(harm.kind is HarmKind.ERRORS for harm in waits) else ()
+        codes += [FindingCode.STALL, FindingCode.COLD_START] if self.unproven else ()
+        if any(len(harm.failed) for harm in waits) or is_stray.sum() >= FEWEST_FAILURES:
+            codes.append(FindingCode.ERRORS)
+        cleared = {result.code for result in self.results if isinstance(result, RuledOut)}
+        return (NotChecked(code, Need.CLEARER_SPAN) for code in codes if code in cleared)
+
     def doubts(self, asked: Scope, span_s: tuple[float, float], incidents: Sequence[Incident]) -> list[Doubt]:
         context, totals, generator = self.context, self.context.figures.totals, self.context.figures.generator
         has_crashed = any(isinstance(result, NotChecked) and result.error for result in self.results)
@@ -296,6 +316,7 @@ class _Search:
             Doubt.UNREAD_FAILURES: any(unread.failed for unread in context.figures.unread_posts),
             Doubt.HIDDEN_FAILURES: hidden.logged_by_servers
             or hidden.unverified
+            or hidden.cut_prompts
             or hidden.broken_off > _QUIET_FAILED_SHARE * totals.requests,
             Doubt.GPU_ERRORS: context.db.exists(f"FROM {asked.table('events')} WHERE code = ?", EventCode.GPU_XID),
             Doubt.CHECK_CRASHED: has_crashed,

@@ -81,7 +81,7 @@ def calm_rows(traffic: Traffic, suspect_s: Iterable[tuple[float, float]]) -> Ind
     is_calm: Mask = ~traffic.is_earlier
     starts_s, ends_s = np.array(list(suspect_s)).reshape(-1, 2).T
     firsts, stops = np.searchsorted(traffic.sent_s, starts_s), np.searchsorted(traffic.sent_s, ends_s, "right")
-    for first, stop in zip(firsts.tolist(), stops.tolist(), strict=True):
+    for first, stop in np.column_stack((firsts, stops)).tolist():
         is_calm[first:stop] = False
     return np.flatnonzero(is_calm[:-1])
 

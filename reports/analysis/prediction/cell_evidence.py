@@ -16,6 +16,7 @@ def _episode(grid: Grid, cell: Cell) -> Episode:
     scale, chunk_ms = (cell.imported.true_over_named, cell.imported.first_chunk_ms) if cell.imported else (1, None)
     tokens = max(1, round((cell.depth + prompt_tokens) * scale))
     cached = 0 if cell.cache is Cache.MISSED else round(cell.depth * scale)
+    cached = round(cached * (cell.cached_share or 0)) if cell.cache is Cache.PARTLY else cached
     asks = [Ask(tokens, output_tokens, cached_tokens=cached) for _ in range(cell.users)]
     ttft_ms = cell.ttft_ms.mean or 0
     # A first chunk that comes long before any text is only a greeting, and not a token.

@@ -8,6 +8,7 @@ from reports.documents.flaws import flaw_words
 from reports.documents.phrases import hidden_failure_words
 from reports.documents.postmortem.sentences import clock_of
 from reports.words import count, listed, number, percent, span
+from telemetry.records import WITHOUT_OWN_ROWS
 
 _SCRAPE = "each replica's own /metrics (--replica on a run, or 'tidegauge watch')"
 _REQUESTS = "requests (a run, a recording or an access log)"
@@ -16,14 +17,16 @@ _NEEDS = {
     Need.ACCESS_LOG_FOR_OTHERS: (
         "the proxy's access log: every replica served requests that were not ours, through it or not"
     ),
-    Need.CACHED_TOKENS: f"replies that count their cached tokens (a run, or 'tidegauge record'), or {_SCRAPE}",
-    Need.CHECKED_REPLIES: "replies whose text was seen (a run, 'tidegauge record', or --canary)",
-    Need.CLEARER_SPAN: "more requests, or more of each one's figures: something was slow, and this may have had a part",
+    Need.CACHED_TOKENS: f"replies that count their cached tokens, or {_SCRAPE}",
+    Need.CHECKED_REPLIES: "replies whose text was checked, or a --canary",
+    Need.CLEARER_SPAN: (
+        "more requests, or more of each one's figures: something was slow or failed, and this may have had a part"
+    ),
     Need.CLIENTS: "requests from more than one known client",
     Need.CLOSER_REQUESTS: "the proxy's error log, and requests under 35 s apart while the 502s last",
     Need.COUNTERS_AND_BACKENDS: f"both {_SCRAPE} with a request counter, and {_NAMING_LOG}",
     Need.DRAFT_COUNTS: f"a server that speculates, and its log or {_SCRAPE}",
-    Need.FIRST_TOKENS: "the times of first tokens or of headers (a run, 'tidegauge record', or $upstream_header_time)",
+    Need.FIRST_TOKENS: "the times of first tokens or of headers ($upstream_header_time in nginx)",
     Need.FPGA_LOG: "the server's per-second log",
     Need.GPU_CLOCKS: "a GPU's clock and use while it is busy (--gpu, or a log of 'nvidia-smi --query-gpu')",
     Need.GPU_PROCESSES: "the processes on each GPU (--gpu local, or a log of 'nvidia-smi --query-compute-apps')",
@@ -43,13 +46,12 @@ _NEEDS = {
     Need.ROTATION_LOG: "the rotation's event log",
     Need.SERVERS_FACTS: "what each replica says of itself (--replica on a run or a recording, or 'tidegauge watch')",
     Need.SERVERS_LOG: "the server's own log",
-    Need.SIZES: "each request's size: its tokens (a run, or 'tidegauge record'), or $request_length in the log",
-    Need.STREAMS: (
-        f"at least {FEWEST_STREAMS} streamed replies with a first token after 100 ms (a run, or 'tidegauge record')"
-    ),
+    Need.SIZES: "each request's size: its tokens, or $request_length in the log",
+    Need.STREAMS: (f"at least {FEWEST_STREAMS} streamed replies with a first token after 100 ms"),
     Need.TIMED_REQUESTS: "more requests with their latency, enough for a doubling to show",
     Need.TIMED_REQUESTS_OR_GAUGES: "more requests with their latency, or the server's own gauges",
 }
+_MET_BY_RECORDING = (Need.CACHED_TOKENS, Need.CHECKED_REPLIES, Need.FIRST_TOKENS, Need.SIZES, Need.STREAMS)
 
 
 def need_words(diagnosis: Diagnosis, item: NotChecked) -> str:
@@ -62,7 +64,8 @@ def need_words(diagnosis: Diagnosis, item: NotChecked) -> str:
         case Need.LEVELS_OF_LOAD:
             scrape = "" if diagnosis.context.is_fpga else f", or {_SCRAPE}"
             return f"time at two or more levels of concurrency: 'tidegauge ceiling'{scrape}"
-    return _NEEDS[item.need]
+    could_record = item.need in _MET_BY_RECORDING and diagnosis.runs[0].source in WITHOUT_OWN_ROWS
+    return _NEEDS[item.need] + ("; a run or 'tidegauge record' has them" if could_record else "")
 
 
 def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:

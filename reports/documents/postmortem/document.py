@@ -19,6 +19,7 @@ from reports.documents.postmortem.exhibits import conditions_table, harm_marks, 
 from reports.documents.postmortem.sentences import clock_of, incident_sentence, remedy_of, wording
 from reports.documents.postmortem.wording import code_name
 from reports.words import capitalised, count, moment, ms, number, percent, span
+from telemetry.records import WITHOUT_OWN_ROWS
 
 _TOLD_INCIDENTS, _TOLD_SYMPTOMS, _LISTED_EVENTS = 12, 8, 15
 _EVENT_NEAR_S = 60
@@ -169,7 +170,8 @@ def _impact(diagnosis: Diagnosis) -> Iterator[list[str]]:
     else:
         yield [
             "Requests and visitors affected",
-            "unknown: there are no per-request rows ('tidegauge record' keeps them)",
+            "unknown: there are no per-request rows"
+            + (" ('tidegauge record' keeps them)" if diagnosis.runs[0].source in WITHOUT_OWN_ROWS else ""),
         ]
     known = impact.availability is not None
     yield [

@@ -181,8 +181,8 @@ def _unexplained(facts: Unexplained, setting: Setting) -> Wording:
         title=f"requests were slow for {setting.lasting}, and no cause was found",
         observed=f"In a replay, all that was seen to change explains {percent(facts.explained_share)} of the delay.",
         remedy=(
-            "Collect more for next time: 'tidegauge record' for each request's tokens and replica, "
-            "and 'tidegauge watch' on each replica and its host."
+            "Collect more for next time: each request's tokens and replica, "
+            "and readings of each replica, its host and its GPU (--replica, --node and --gpu)."
         ),
         panel=Panel.LATENCY,
     )

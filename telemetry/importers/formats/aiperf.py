@@ -12,7 +12,13 @@ from telemetry.importers.staging import LARGEST_VALUE
 from telemetry.records import Cancellation, LogRole, Outcome, Request, ServerProtocol
 
 _MS_IN = {"ns": 1e-6, "us": 1e-3, "ms": 1, "s": 1e3, "sec": 1e3}
-_FAILURES = {"Timeout": Outcome.TIMEOUT, "Connect": Outcome.CONNECT_ERROR, "Payload": Outcome.TRUNCATED}
+_FAILURES = {
+    "Timeout": Outcome.TIMEOUT,
+    "Connect": Outcome.CONNECT_ERROR,
+    "Payload": Outcome.TRUNCATED,
+    "InvalidInferenceResult": Outcome.EMPTY,
+}
+_UNDER_A_200 = ("SSEResponseError", "InvalidInferenceResultError")  # any code that these have is AIPerf's own
 
 
 class _Metadata(msgspec.Struct):
@@ -80,7 +86,8 @@ def _parse(line: Line, times: TimeReader) -> Request | None:
     if about.was_cancelled:  # by AIPerf's own schedule, not by a user who gave up
         request.outcome, request.error = Outcome.CANCELLED, Cancellation.OPEN_AT_STOP
     elif error:
-        request.http_status = error.code if error.code and 100 <= error.code < 600 else None
+        is_a_status = error.code and 100 <= error.code < 600 and error.type not in _UNDER_A_200
+        request.http_status = error.code if is_a_status else None
         named = (outcome for word, outcome in _FAILURES.items() if word in (error.type or ""))
         request.outcome = Outcome.HTTP_ERROR if request.http_status else next(named, Outcome.STREAM_ERROR)
         request.error = ": ".join(filter(None, (error.type, error.message)))[:200]

@@ -6,11 +6,10 @@ from typing import Any
 
 import msgspec
 
-from telemetry.files.times import TimeReader
-from telemetry.importers.access_log import UNAVAILABLE, AccessEntry, AccessLogParser
+from telemetry.importers.access_log import UNAVAILABLE, AccessEntry, AccessLogParser, go_duration_s
 from telemetry.importers.lines import Line, json_object
-from telemetry.importers.log_format import LineParser, LogFile, LogFormat
-from telemetry.importers.staging import CLIENT_CLOSED, MAX_PROXY_MESSAGE_CHARS
+from telemetry.importers.log_format import Bulk, LineParser, LogFile, LogFormat
+from telemetry.importers.staging import CLIENT_CLOSED, MAX_PROXY_MESSAGE_CHARS, Options
 from telemetry.records import (
     NO_LIVE_UPSTREAMS,
     Cancellation,
@@ -20,15 +19,17 @@ from telemetry.records import (
     Outcome,
     ServerProtocol,
 )
+from telemetry.sql import json_fields
 from telemetry.wire.upstreams import BACKEND_HEADERS
 
 _PROGRAM = "Caddy"
-_CONSOLE = re.compile(r"(\d{4}/\d\d/\d\d [\d:.]+|\d\.\d+e\+09)\t[A-Za-z]+\t(?:([\w.]+)\t)?([^\t]*)\t?")
+_CONSOLE = re.compile(r"(\d{4}/\d\d/\d\d [\d:.]+|\d\.\d+e\+09)\t[A-Za-z]+\t(?:([^\s{]+)\t(?!\{))?([^\t]*)\t?")
 _CLIENT_LEFT = re.compile(r"context canceled|^writing|broken pipe|client disconnected|stream closed")
 _CODES = {
     "no upstreams available": EventCode.NO_LIVE_UPSTREAMS,
     "dial ": EventCode.UPSTREAM_REFUSED,
 }
+_LONGEST_MS = 10**7
 _Headers = dict[str, list[str] | str | None]
 
 
@@ -44,7 +45,7 @@ class _Request(msgspec.Struct, gc=False):
 class _Handled(msgspec.Struct, gc=False):
     request: _Request
     status: int
-    duration: float
+    duration: float | str
     size: int
     bytes_read: int | None = None
     upstream: str = ""  # from log_append
@@ -66,25 +67,39 @@ def _fields(line: Line) -> dict[str, Any]:
     return line.fields if "ts" in line.fields and "msg" in line.fields else {}
 
 
-def _time_s(written: object, times: TimeReader) -> float:
+def _time_s(written: object, options: Options) -> float:
     text = str(written)
-    if text[4:5] == "/":  # the console's, which is UTC
-        return datetime.fromisoformat(text.replace("/", "-")).replace(tzinfo=UTC).timestamp()
-    return times.read(text)
+    if text[4:5] != "/":
+        return options.times.read(text)
+    moment = datetime.fromisoformat(text.replace("/", "-"))  # the console's, which is UTC without `time_local`
+    return options.times.local(moment) if options.zone_given else moment.replace(tzinfo=UTC).timestamp()
 
 
-def _entry(fields: dict[str, Any], times: TimeReader) -> AccessEntry:
+def _unit_s(file: LogFile) -> float:
+    """Of its durations. Seconds have fractions, and under `duration_format` ms or nano none has."""
+    durations = [fields.get("duration") for line in file.opening if _is_access(fields := _fields(line))]
+    whole = [duration for duration in durations if type(duration) is int]
+    if len(whole) < len(durations) or not any(whole):
+        return 1
+    is_nano = max(whole) >= _LONGEST_MS
+    file.warn(f"its durations are all whole numbers, so they were read as {'nano' if is_nano else 'milli'}seconds.")
+    return 1e-9 if is_nano else 1e-3
+
+
+def _entry(fields: dict[str, Any], unit_s: float, options: Options) -> AccessEntry:
     handled = msgspec.convert(fields, _Handled, strict=False)
-    request = handled.request
+    request, spent = handled.request, handled.duration
+    if isinstance(spent, str):
+        spent = go_duration_s(spent) if spent.endswith("s") else float(spent)
     # Since 2.7 a reply that was broken off is logged with no duration.
-    is_broken_off = handled.status == 200 and handled.duration == 0
+    is_broken_off = handled.status == 200 and spent == 0
     has_no_upstream = handled.status == UNAVAILABLE and not handled.size
     return AccessEntry(
-        ended_s=_time_s(fields["ts"], times),
+        ended_s=_time_s(fields["ts"], options),
         status=handled.status or CLIENT_CLOSED,
         method=request.method,
         path=request.uri,
-        duration_s=None if is_broken_off else handled.duration,
+        duration_s=None if is_broken_off else spent * unit_s,
         client_address=request.client_ip or request.remote_ip or request.remote_addr.rpartition(":")[0],
         forwarded_for=_header(request.headers, "X-Forwarded-For"),
         request_id=_header(request.headers, "X-Request-Id"),
@@ -92,13 +107,13 @@ def _entry(fields: dict[str, Any], times: TimeReader) -> AccessEntry:
         request_bytes=handled.bytes_read,
         body_bytes=str(handled.size),
         upstreams=handled.upstream or _header(handled.resp_headers, *_BACKEND_HEADERS),
-        exact_times=f"{fields['ts']}-{handled.duration}".replace(" ", "-"),
+        exact_times=f"{fields['ts']}-{spent}".replace(" ", "-"),
         outcome=Outcome.CANCELLED if is_broken_off else None,
         error=Cancellation.BY_EITHER_SIDE if is_broken_off else NO_LIVE_UPSTREAMS if has_no_upstream else None,
     )
 
 
-def _event(fields: dict[str, Any], times: TimeReader) -> Event | None:
+def _event(fields: dict[str, Any], options: Options) -> Event | None:
     message, error = str(fields["msg"]), str(fields.get("error", ""))
     if message == "aborting with incomplete response" and not _CLIENT_LEFT.search(error):
         code, message = EventCode.STREAM_DIED, f"{message}: {error}"
@@ -108,7 +123,7 @@ def _event(fields: dict[str, Any], times: TimeReader) -> Event | None:
         return None
     dialled = re.match(r"dial tcp (\S+): ", message)
     upstream = dialled[1] if dialled else str(fields.get("upstream", "")) or None
-    return Event(_time_s(fields["ts"], times), _PROGRAM, code, message[:MAX_PROXY_MESSAGE_CHARS], upstream)
+    return Event(_time_s(fields["ts"], options), _PROGRAM, code, message[:MAX_PROXY_MESSAGE_CHARS], upstream)
 
 
 def _is_access(fields: dict[str, Any]) -> bool:
@@ -119,19 +134,63 @@ def _access_parser(line: Line, file: LogFile) -> LineParser | None:
     def read_entry(line: Line) -> AccessEntry:
         if not _is_access(fields := _fields(line)):
             raise ValueError("the line is not from Caddy's access log")
-        return _entry(fields, file.options.times)
+        return _entry(fields, unit_s, file.options)
 
     if not _is_access(_fields(line)):
         return None
-    file.tally.hides_dead_streams = True
+    file.tally.hides_dead_streams, unit_s = True, _unit_s(file)
     return AccessLogParser(_PROGRAM, read_entry, file)
+
+
+def _bulk_for(line: Line, file: LogFile) -> Bulk | None:
+    """As `_entry`, for the requests that were answered to the end."""
+    fields, asked = _fields(line), ("X-Forwarded-For", "X-Request-Id", "User-Agent")
+    if any(re.search(rf'"{name}": ?"', line.text) for name in (*asked, *_BACKEND_HEADERS)):
+        return None  # a filter has put a text in place of the header's list
+    if line.fields and isinstance(fields["ts"], float):
+        text, logger, written, ended_s = "text", "f.logger", "f.ts::VARCHAR", "if(f.ts % 1 > 0, f.ts, NULL)"
+    elif not line.fields and not file.options.zone_given:
+        text, logger, time = (f"split_part(text, chr(9), {place})" for place in (5, 3, 1))
+        written = f"replace({time}, ' ', '-')"
+        ended_s = f"if(strlen({time}) = 23, epoch_us(try_cast(replace({time}, '/', '-') AS TIMESTAMP)) / 1e6, NULL)"
+    else:
+        return None
+
+    def header(group: str, *names: str) -> str:
+        return ", ".join(f'{group}."{name}"[1]' for name in names)
+
+    request = dict.fromkeys(("method", "uri", "remote_ip", "client_ip"), "VARCHAR")
+    shape = {
+        **dict.fromkeys(("ts", "duration"), "DOUBLE"),
+        **dict.fromkeys(("status", "size", "bytes_read"), "BIGINT"),
+        **dict.fromkeys(("logger", "upstream"), "VARCHAR"),
+        "request": request | {"headers": {name: ["VARCHAR"] for name in asked}},
+        "resp_headers": {name: ["VARCHAR"] for name in _BACKEND_HEADERS},
+    }
+    entry = {
+        "ended_s": ended_s,
+        "status": "f.status",
+        "method": "f.request.method",
+        "path": "f.request.uri",
+        "duration_s": f"f.duration * {_unit_s(file)}::DOUBLE",
+        "client_address": "coalesce(nullif(f.request.client_ip, ''), nullif(f.request.remote_ip, ''))",
+        "request_bytes": "f.bytes_read",
+        "body_bytes": "f.size",
+        "upstreams": f"coalesce(nullif(f.upstream, ''), {header('f.resp_headers', *_BACKEND_HEADERS)}, '')",
+        "exact_times": f"{written} || '-' || f.duration",
+    }
+    for ours, name in zip(("forwarded_for", "request_id", "user_agent"), asked, strict=True):
+        entry[ours] = f"coalesce({header('f.request.headers', name)}, '')"
+    is_usual = f"""starts_with({logger}, 'http.log.access') AND f.status NOT IN (0, {UNAVAILABLE}) AND f.duration > 0
+        AND f.size NOT NULL AND method NOT NULL AND client_address NOT NULL"""
+    return Bulk(json_fields(text, shape), is_usual, entry)
 
 
 def _runtime_parser(line: Line, file: LogFile) -> LineParser | None:
     def parse(line: Line) -> Event | None:
         if not (fields := _fields(line)) or _is_access(fields):
             raise ValueError("the line is not from Caddy's own log")
-        return _event(fields, file.options.times)
+        return _event(fields, file.options)
 
     fields = _fields(line)
     is_own = re.match(r"(http|tls|admin)\b", str(fields.get("logger"))) and not _is_access(fields)
@@ -139,6 +198,10 @@ def _runtime_parser(line: Line, file: LogFile) -> LineParser | None:
 
 
 ACCESS_FORMAT = LogFormat(
-    name="Caddy access log", role=LogRole.PROXY_ACCESS, parser_for=_access_parser, protocol=ServerProtocol.OPENAI
+    name="Caddy access log",
+    role=LogRole.PROXY_ACCESS,
+    parser_for=_access_parser,
+    bulk_for=_bulk_for,
+    protocol=ServerProtocol.OPENAI,
 )
 ERROR_FORMAT = LogFormat(name="Caddy error log", role=LogRole.PROXY_ERRORS, parser_for=_runtime_parser, is_chatty=True)

@@ -70,7 +70,8 @@ def is_event_text(lines: list[str]) -> bool:
         with contextlib.suppress(ValueError):
             event = parse_text_line(line, TimeReader(date_order="dmy"))
             read += event is None or (event.text[:1].isalpha() and not {"POST", "GET"} & set(event.text.split()))
-    return read == len(lines) and not all(line.startswith("#") for line in lines)
+    is_mangled = read == len(lines) - 1 > 1 and not any({"POST", "GET"} & set(line.split()) for line in lines)
+    return (read == len(lines) or is_mangled) and not all(line.startswith("#") for line in lines)
 
 
 def _parser_for(line: Line, file: LogFile) -> LineParser | None:

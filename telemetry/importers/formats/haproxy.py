@@ -5,11 +5,13 @@ import re
 from datetime import datetime, timedelta
 
 from telemetry.files.times import TimeReader
+from telemetry.importers import sql_times
 from telemetry.importers.access_log import UNAVAILABLE, AccessEntry, AccessLogParser
-from telemetry.importers.lines import Line
-from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.importers.lines import HAS_ZONE, ZONE_STEP_S, Line
+from telemetry.importers.log_format import Bulk, LineParser, LogFile, LogFormat
 from telemetry.importers.staging import CLIENT_CLOSED
 from telemetry.records import NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE, LogRole, Outcome, ServerProtocol
+from telemetry.sql import named_groups, quote
 
 _PROGRAM = "HAProxy"
 _LINE = re.compile(
@@ -63,6 +65,31 @@ def _read_entry(times: TimeReader, line: Line) -> AccessEntry:
     )
 
 
+def _bulk_for(_: Line, file: LogFile) -> Bulk:
+    """As `_read_entry`, for the requests that nobody broke off."""
+    total_ms = "try_cast(f.total_ms AS INT)::BIGINT"
+    ended = f"(try_strptime(f.second, '%d/%b/%Y:%H:%M:%S') + to_milliseconds(try_cast(f.ms AS INT) + {total_ms}))"
+    has_exact_stamp, as_utc_s = f"regexp_matches(stamp, {quote(HAS_ZONE.pattern)})", f"epoch_us({ended}) / 1e6"
+    stamp_s = f"coalesce({sql_times.iso_s('stamp')}, try_cast(stamp AS DOUBLE) / if(strlen(stamp) = 16, 1e6, 1))"
+    offset_s = f"round(({as_utc_s} - {stamp_s}) / {ZONE_STEP_S}) * {ZONE_STEP_S}"
+    timers = [f"try_cast(split_part(f.timers, '/', {n}) AS INT)" for n in (1, 2, 3, 4)]
+    entry = {
+        "ended_s": f"""if({has_exact_stamp}, {as_utc_s} - {offset_s},
+            epoch_us({sql_times.in_zone(ended, file.options.times)}) / 1e6)""",
+        "status": "try_cast(f.status AS INT)",
+        "method": "f.method",
+        "path": "f.path",
+        "duration_s": f"{total_ms} / 1000",
+        "client_address": "f.client",
+        "header_s": f"try({' + '.join(timers)}) / 1000",
+        "body_bytes": "try_cast(f.bytes AS BIGINT)",
+        "exact_times": f"f.ms || '-' || {total_ms}",
+        "backend": "if(starts_with(f.server, '<'), NULL, f.server)",
+    }
+    is_usual = f"f.by = '-' AND {timers[-1]} >= 0 AND header_s NOT NULL AND body_bytes NOT NULL"
+    return Bulk(named_groups("text", f"^{_LINE.pattern}"), is_usual, entry, assumes_zone=f"NOT {has_exact_stamp}")
+
+
 def _parser_for(line: Line, file: LogFile) -> LineParser | None:
     if not (found := _LINE.match(line.text)):
         return None
@@ -75,6 +102,7 @@ FORMAT = LogFormat(
     name="HAProxy log",
     role=LogRole.PROXY_ACCESS,
     parser_for=_parser_for,
+    bulk_for=_bulk_for,
     protocol=ServerProtocol.OPENAI,
     is_chatty=True,
 )

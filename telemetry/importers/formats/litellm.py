@@ -18,6 +18,7 @@ from telemetry.records import LogRole, Outcome, Request, ServerProtocol
 from telemetry.wire.upstreams import address_in
 
 _INFERENCE = re.compile(r"complet|embed|respons|messages|rerank|generat|pass_?through")
+_NOT_INFERENCE = re.compile(r"^a?(get|delete|cancel|list|retrieve)_|image|video|count_tokens")
 _FAILURES = {"Timeout": Outcome.TIMEOUT, "APIConnectionError": Outcome.CONNECT_ERROR}
 _USED = {
     "requestid": "request_id", "starttime": "sent_at", "endtime": "latency_ms", "completionstarttime": "ttft_ms",
@@ -59,7 +60,7 @@ def _parse(line: Line, times: TimeReader, pseudonyms: Pseudonyms) -> Request | N
         value = str(row.get(name)).strip()
         return "" if value.lower() in NULLS else value
 
-    if (call := text("calltype").lower()) and not _INFERENCE.search(call):
+    if (call := text("calltype").lower()) and (_NOT_INFERENCE.search(call) or not _INFERENCE.search(call)):
         return None
     sent_s, ended_s = times.read(text("starttime")), times.read(text("endtime"))
     if ended_s < sent_s:
@@ -91,6 +92,9 @@ def _parse(line: Line, times: TimeReader, pseudonyms: Pseudonyms) -> Request | N
         case "success":
             first_s = times.read(text("completionstarttime")) if text("completionstarttime") else ended_s
             _add_reply(request, first_s, whole_number(text("completiontokens")), "complet" in call)
+            # What a client had got before it left is billed as a success.
+            if (left := metadata.error_information) and whole_number(str(left.error_code)) == CLIENT_CLOSED:
+                _add_failure(request, left)
         case "failure":
             _add_failure(request, metadata.error_information or _Failure())
         case other:

@@ -8,33 +8,42 @@ from telemetry.importers.lines import Line
 from telemetry.importers.server_log import Message, Replica, Server
 from telemetry.records import EventCode, Sample
 
-_PREFIX = re.compile(r"(?:\d+\.\d\d\.\d{3}\.\d{3} [DIWE] |(?=(?:srv|slot) +\w*: |main: (?:load|model|server)))")
-_SLOT = re.compile(r"slot +(launch_slot_|release): id +(\d+) \| task +-?\d+ \| (?:processing task|stop processing)")
-_SOURCE = r"(?:srv +[\w()]*: |main: )(?:main: )?"
+_CHILD = r"(\[ *\d+\] )?"  # a router passes each model's lines on under that one's port
+_PREFIX = re.compile(
+    rf"{_CHILD}(?:\d+\.\d\d\.\d{{3}}\.\d{{3}} [DIWE] |(?=(?:srv|slot) +\w*: |main: (?:load|model|server)))"
+)
+_SLOT = re.compile(
+    rf"{_CHILD}slot +(launch_slot_|release): id +(\d+) \| task +-?\d+ \| (?:processing task|stop processing)"
+)
+_SOURCE = rf"{_CHILD}(?:srv +[\w()]*: |main: )(?:main: )?"
+_EXIT = r"srv +[\w()]*: .{0,20}cleaning up before exit"
 _SIGNS = {
     EventCode.SERVER_STARTING: re.compile(rf"{_SOURCE}loading model"),
     EventCode.SERVER_READY: re.compile(rf"{_SOURCE}(model loaded|server is listening)"),
-    EventCode.SERVER_STOPPING: re.compile(r"srv +[\w()]*: .{0,20}cleaning up before exit"),
+    EventCode.SERVER_STOPPING: re.compile(_EXIT),
+    EventCode.MODEL_UNLOADED: re.compile(_CHILD + _EXIT),
     EventCode.KV_FULL: re.compile(rf"{_SOURCE}failed to find free space in the KV cache"),
-    EventCode.SERVER_ERROR: re.compile(r"srv +send_error: task id = \d+, error: Context size has been exceeded"),
+    EventCode.SERVER_ERROR: re.compile(
+        rf"{_CHILD}srv +send_error: task id = \d+, error: Context size has been exceeded"
+    ),
     EventCode.SERVER_DIED: re.compile(
-        r"\S*\s?GGML_ASSERT|\S*\s?CUDA error|terminate called|Segmentation fault"
+        rf"{_CHILD}\S*\s?(GGML_ASSERT|CUDA error)|terminate called|Segmentation fault"
         rf"|{_SOURCE}failed to load model|.{{0,20}}exiting due to \w+ loading error"
     ),
 }
-_START_ERROR = re.compile(r"\w+: (error loading model|failed to (open|allocate|initialize)).*")
+_START_ERROR = re.compile(rf"{_CHILD}\w+: (error loading model|failed to (open|allocate|initialize)).*")
 
 
 def _message(prefix: re.Match[str], line: Line, times: TimeReader) -> Message:
     if not line.stamp:
         raise UnreadableFile("llama.cpp writes no dates. Take its log from 'docker logs -t' or from journalctl")
-    return Message(line.text[prefix.end() :], line.stamped_s(times))
+    return Message((prefix[1] or "") + line.text[prefix.end() :], line.stamped_s(times))
 
 
 def _read(message: Message, replica: Replica) -> Sample | None:
     if not (found := _SLOT.match(message.text)):
         return None
-    (replica.busy_slots.discard if found[1] == "release" else replica.busy_slots.add)(found[2])
+    (replica.busy_slots.discard if found[2] == "release" else replica.busy_slots.add)(f"{found[1]}{found[3]}")
     return Sample(message.at_s, replica.name, running=len(replica.busy_slots))
 
 

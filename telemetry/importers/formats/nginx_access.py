@@ -6,10 +6,17 @@ import re
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
-from telemetry.importers.access_log import AccessEntry, AccessLogParser, common_log_time_s, whole_number
-from telemetry.importers.formats.nginx_fields import UNNAMED, Fields, reader_for, variables_of
+from telemetry.importers import sql_times
+from telemetry.importers.access_log import (
+    AccessEntry,
+    AccessLogParser,
+    common_log_time_s,
+    whole_number,
+    whole_number_sql,
+)
+from telemetry.importers.formats.nginx_fields import UNNAMED, Fields, fields_sql, reader_for, variables_of
 from telemetry.importers.lines import Line
-from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.importers.log_format import Bulk, LineParser, LogFile, LogFormat
 from telemetry.importers.staging import Options
 from telemetry.records import LogRole, ServerProtocol
 
@@ -64,6 +71,57 @@ def _read_entry(read_fields: Callable[[Line], Fields], options: Options, line: L
     )
 
 
+def _bulk_for(line: Line, file: LogFile) -> Bulk | None:
+    """As `_read_entry`."""
+    if not (found := fields_sql(line, file.options.log_format)):
+        return None
+    struct, fields = found
+
+    def get(name: str, default: str = "''") -> str:
+        return fields.get(name, default)
+
+    def unless_dash(sql: str) -> str:
+        return f"if({sql} = '-', '', {sql})"
+
+    def seconds(sql: str) -> str:
+        return f"if(regexp_full_match({sql}, '{_SECONDS.pattern}'), try_cast({sql} AS DOUBLE), NULL)"
+
+    if "msec" in fields:
+        ended_s = (
+            f"if(regexp_full_match({get('msec')}, '\\d{{10}}\\.\\d{{1,6}}'), try_cast({get('msec')} AS DOUBLE), NULL)"
+        )
+    elif "time_local" in fields:
+        ended_s = sql_times.common_log_s(get("time_local"))
+    else:
+        ended_s = sql_times.iso_s(get("time_iso8601"))
+    zoned = f"replace(right({get('time_local', get('time_iso8601'))}, 6), ':', '')"
+    request, spent, header = get("request"), get("request_time", "'-'"), get("upstream_header_time")
+    is_a_path = f"starts_with({request}, '/')"
+    paths = (
+        *(f"nullif({get(name)}, '')" for name in ("request_uri", "uri")),
+        f"split_part({request}, ' ', if({is_a_path}, 1, 2))",
+    )
+    entry = {
+        "ended_s": ended_s,
+        "status": f"if(regexp_full_match({get('status')}, '\\d{{3}}'), try_cast({get('status')} AS INT), NULL)",
+        "method": f"coalesce(nullif({get('request_method')}, ''), if({is_a_path}, '', split_part({request}, ' ', 1)))",
+        "path": f"coalesce({', '.join(paths)})",
+        "duration_s": seconds(spent),
+        "client_address": get("remote_addr", "NULL"),
+        "forwarded_for": unless_dash(f"split_part({get('http_x_forwarded_for')}, ',', 1)"),
+        "request_id": unless_dash(get("http_x_request_id")),
+        "user_agent": get("http_user_agent"),
+        "header_s": seconds(f"split_part({header}, ' ', -1)"),
+        "request_bytes": whole_number_sql(get("request_length")),
+        "body_bytes": get("body_bytes_sent", "NULL"),
+        "upstreams": unless_dash(get("upstream_addr")),
+        "exact_times": f"{get('msec')} || '-' || {spent}",
+    }
+    is_usual = [f"({spent} IN ('-', '') OR duration_s NOT NULL)", *(f"{sql} NOT NULL" for sql in fields.values())]
+    offset_s = f"if({zoned}[-5] IN ('+', '-'), {sql_times.offset_s(zoned)}, NULL)"
+    return Bulk(struct, " AND ".join(is_usual), entry, offset_s)
+
+
 def _tell_what_is_read(line: Line, fields: Fields, file: LogFile) -> None:
     if re.search(r"\d", fields.get(UNNAMED) or "") and "request_time" not in fields:
         file.warn("its lines end with fields that have no names, which were left out. Name them with --log-format.")
@@ -93,5 +151,6 @@ FORMAT = LogFormat(
     name="nginx access log",
     role=LogRole.PROXY_ACCESS,
     parser_for=_parser_for,
+    bulk_for=_bulk_for,
     protocol=ServerProtocol.OPENAI,
 )

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from telemetry.errors import BadInput
 from telemetry.files.tables import plain_name
 from telemetry.importers.lines import Line
+from telemetry.sql import json_fields, named_groups, quote
 
 Fields = dict[str, str]
 UNNAMED = "rest"  # what is left of a line that no name could be found for
@@ -60,7 +61,14 @@ _LOCAL_TIME = re.compile(r"\d\d/\w{3}/\d{4}:")
 def compile_format(log_format: str, open_ended: bool = False) -> re.Pattern[str]:
     if log_format.lstrip().startswith(("log_format", "'")):  # pasted from nginx.conf
         log_format = "".join(a or b for a, b in re.findall(r"""'([^']*)'|"((?:[^"\\]|\\.)*)\"""", log_format))
-    parts, seen = re.split(r"\$\{?(\w+)\}?", log_format.strip()), set()
+    pattern = _pattern(log_format.strip(), open_ended)
+    if "<status>" not in pattern or not any(f"<{name}>" in pattern for name in TIMES):
+        raise BadInput("--log-format needs $status, and one of $msec, $time_local or $time_iso8601.")
+    return re.compile(pattern + (f"(?P<{UNNAMED}>.*)" if open_ended else ""))
+
+
+def _pattern(log_format: str, open_ended: bool) -> str:
+    parts, seen = re.split(r"\$\{?(\w+)\}?", log_format), set()
     pattern = re.escape(parts[0])
     for name, after in zip(parts[1::2], parts[2::2], strict=True):
         # Possessive, so that a hostile line cannot make matching slow.
@@ -71,9 +79,7 @@ def compile_format(log_format: str, open_ended: bool = False) -> re.Pattern[str]
             value = r"\S++ \S++" + (r" \S++" if name == "request" else "")
         pattern += (f"(?:{value})" if name in seen or name not in _USED else f"(?P<{name}>{value})") + re.escape(after)
         seen.add(name)
-    if "status" not in seen or not seen & TIMES:
-        raise BadInput("--log-format needs $status, and one of $msec, $time_local or $time_iso8601.")
-    return re.compile(pattern + (f"(?P<{UNNAMED}>.*)" if open_ended else ""))
+    return pattern
 
 
 @functools.lru_cache(maxsize=64)
@@ -93,6 +99,33 @@ def reader_for(line: Line, log_format: str | None) -> Callable[[Line], Fields] |
     fields = _read_json(line) if line.fields else {}
     is_of_a_request = fields.keys() & {"request", "request_uri", "request_time"}
     return _read_json if fields.keys() & TIMES and is_of_a_request and fields.get("status", "").isdecimal() else None
+
+
+def fields_sql(line: Line, log_format: str | None) -> tuple[str, Fields] | None:
+    """For lines laid out just as this one is: a struct of their `text`, and SQL for each variable in it, as `f`."""
+    if line.fields and not log_format:
+        keys = variables_of(tuple(line.fields))
+        if len({key.lower() for key in keys}) < len(keys) or any(
+            isinstance(line.fields[key], dict | list) for key in keys
+        ):
+            return None
+        fields = {name: f"struct_extract(f, {quote(key)})" for key, name in keys.items()}
+        if "time_local" in _read_json(line) and "time_local" not in fields:
+            fields["time_local"] = fields.pop("time_iso8601")
+        return json_fields("text", dict.fromkeys(keys, "VARCHAR")), fields
+    for opening in (log_format, *_OPENINGS) if log_format else _OPENINGS:
+        pattern = compile_format(opening, open_ended=opening is not log_format)
+        if (found := pattern.fullmatch(line.text)) and _is_likely(found.groupdict()):
+            rest = found.groupdict().get(UNNAMED) or ""
+            tail = _INGRESS_TAIL.match(rest) or _MAIN_TAIL.match(rest)
+            pairs = _pattern(_layout(rest[tail.end() :] if tail else rest), True)
+            whole = pattern.pattern.removesuffix(f"(?P<{UNNAMED}>.*)") + (tail.re.pattern if tail else "") + pairs
+            # A list of the replicas that were tried is rare, and is left to Python.
+            whole = whole.replace(_LIST, r"[^\s,]*").replace("(?!=)", "")
+            names = re.findall(r"\(\?P<(\w+)>", whole)
+            is_sound = len(set(names)) == len(names)
+            return (named_groups("text", f"^{whole}$"), {name: f"f.{name}" for name in names}) if is_sound else None
+    return None
 
 
 def _is_likely(fields: Fields) -> bool:

@@ -15,7 +15,8 @@ _OWN_LINE = re.compile(
     rf"{_TIME}(server_args=|(Prefill|Decode) batch|The server is fired up|Scheduler hit an exception)"
 )
 _GAUGES = tuple(
-    re.compile(pattern) for pattern in (r"#running-req: (\d+)", r"#queue-req: (\d+)", r"token usage: (\d+\.?\d*)")
+    re.compile(pattern)
+    for pattern in (r"#running-req: (\d+)", r"#queue-req: (\d+)", r"(?:token|mamba) usage: (\d+\.?\d*)")
 )
 _SIGNS = {
     EventCode.SERVER_STARTING: re.compile(r"server_args="),
@@ -37,7 +38,8 @@ def _message(prefix: re.Match[str], line: Line, times: TimeReader) -> Message:
 def _read(message: Message, replica: Replica) -> Sample | None:
     if not message.text.startswith(("Prefill batch", "Decode batch")):
         return None
-    running, waiting, used = (float(found[1]) if (found := gauge.search(message.text)) else None for gauge in _GAUGES)
+    # A model with sliding windows has several pools, and the fullest is the one that runs out.
+    running, waiting, used = (max(map(float, gauge.findall(message.text)), default=None) for gauge in _GAUGES)
     return Sample(message.at_s, replica.name, running=running, waiting=waiting, kv_used_share=used)
 
 

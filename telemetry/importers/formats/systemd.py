@@ -33,7 +33,9 @@ _HOST_SIGNS = {
         EventCode.HOST_SHUTDOWN: re.compile(
             r"Reached target (reboot|poweroff|halt|System (Reboot|Power)|Reboot|Power)"
         ),
-        EventCode.OOM_KILL: re.compile(r"\S+: A process of this unit has been killed by the OOM killer"),
+        EventCode.OOM_KILL: re.compile(
+            r"\S+: (A process of this unit has been killed by the OOM killer|The kernel OOM killer killed .{0,40})"
+        ),
     },
     "systemd-logind": {EventCode.HOST_SHUTDOWN: re.compile(r"System is (rebooting|powering down|halting)")},
     "systemd-shutdown": {EventCode.HOST_SHUTDOWN: re.compile(r"Syncing filesystems")},

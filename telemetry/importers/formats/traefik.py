@@ -6,15 +6,19 @@ import re
 import msgspec
 
 from telemetry.files.times import TimeReader
+from telemetry.importers import sql_times
 from telemetry.importers.access_log import UNAVAILABLE, AccessEntry, AccessLogParser, common_log_time_s
 from telemetry.importers.lines import Line
-from telemetry.importers.log_format import LineParser, LogFile, LogFormat
+from telemetry.importers.log_format import Bulk, LineParser, LogFile, LogFormat
 from telemetry.importers.staging import CLIENT_CLOSED
 from telemetry.records import NO_LIVE_UPSTREAMS, Cancellation, LogRole, Outcome, ServerProtocol
+from telemetry.sql import json_fields, named_groups
 from telemetry.wire.upstreams import address_in
 
 _COMMON = re.compile(
-    r'(\S++) - \S++ \[([^\]]++)\] "(\S++) (\S++)[^"]*+" (\d+|-) (\d+|-) ".*?" (\d+) "[^"]*+" "?([^" ]*+)"? (\d+)ms$'
+    r"(?P<client>(?:[^\s,]++, )*+\S++) - \S++ \[(?P<started>[^\]]++)\] "  # it has the whole of X-Forwarded-For
+    r'"(?P<method>\S++) (?P<path>\S++)[^"]*+" (?P<status>\d+|-) (?P<size>\d+|-) ".*?" (?P<count>\d+) "[^"]*+" '
+    r'"?(?P<url>[^" ]*+)"? (?P<duration_ms>\d+)ms$'
 )
 
 
@@ -79,6 +83,47 @@ def _read_entry(times: TimeReader, line: Line) -> AccessEntry:
     return _entry(logged, common_log_time_s(started))
 
 
+def _bulk_for(line: Line, _: LogFile) -> Bulk:
+    """As `_entry`, for the requests that a replica answered to the end."""
+    if line.fields:
+        numbers = "Duration DownstreamStatus OriginStatus DownstreamContentSize RequestContentSize RequestCount"
+        texts = "RequestMethod RequestPath StartUTC ClientHost ServiceAddr request_X-Request-Id request_User-Agent"
+        struct = json_fields("text", dict.fromkeys(numbers.split(), "BIGINT") | dict.fromkeys(texts.split(), "VARCHAR"))
+        is_usual = "f.OriginStatus IS DISTINCT FROM 0 AND method NOT NULL"
+        entry = {
+            "ended_s": f"{sql_times.iso_s('f.StartUTC')} + f.Duration / 1e9",
+            "status": "f.DownstreamStatus",
+            "method": "f.RequestMethod",
+            "path": "f.RequestPath",
+            "duration_s": "f.Duration / 1e9",
+            "forwarded_for": "coalesce(f.ClientHost, '')",
+            "request_id": """coalesce(nullif(f."request_X-Request-Id", 'REDACTED'), '')""",
+            "user_agent": """coalesce(nullif(f."request_User-Agent", 'REDACTED'), '')""",
+            "request_bytes": "f.RequestContentSize",
+            "body_bytes": "f.DownstreamContentSize",
+            "upstreams": "coalesce(f.ServiceAddr, '')",
+            "exact_times": "coalesce(f.RequestCount, 0)",
+        }
+    else:
+        struct, duration_s = (
+            named_groups("text", f"^{_COMMON.pattern}"),
+            "try_cast(f.duration_ms AS DOUBLE) * 1e6 / 1e9",
+        )
+        is_usual = r"regexp_full_match(f.url, 'https?://[a-z\d._-]+:[1-9]\d{0,4}') AND exact_times NOT NULL"
+        entry = {
+            "ended_s": f"{sql_times.common_log_s('f.started')} + {duration_s}",
+            "status": "try_cast(f.status AS INT)",
+            "method": "f.method",
+            "path": "f.path",
+            "duration_s": duration_s,
+            "forwarded_for": "f.client",
+            "body_bytes": "try_cast(f.size AS BIGINT)",
+            "upstreams": "split_part(f.url, '/', 3)",
+            "exact_times": "try_cast(f.count AS BIGINT)",
+        }
+    return Bulk(struct, f"{is_usual} AND status NOT IN (0, {CLIENT_CLOSED}, {UNAVAILABLE})", entry)
+
+
 def _parser_for(line: Line, file: LogFile) -> LineParser | None:
     if "DownstreamStatus" not in line.fields:
         if not (line.text.endswith("ms") and _COMMON.match(line.text)):
@@ -92,6 +137,7 @@ FORMAT = LogFormat(
     name="Traefik access log",
     role=LogRole.PROXY_ACCESS,
     parser_for=_parser_for,
+    bulk_for=_bulk_for,
     protocol=ServerProtocol.OPENAI,
     is_chatty=True,
 )

@@ -10,7 +10,7 @@ from telemetry.signals import LOGGED_TOKENS_PER_S
 
 _PREFIX = re.compile(
     r"(?:\([^)]*+\) )*(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) (\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?) \[?[\w/.-]+:\d+\] ?"
-    r"(?:Engine (\d{1,4}): )?"
+    r"(?:Engine (\d{1,4}): |\d+ Engines Aggregated: )?"
 )
 _READING = re.compile(
     r"Avg prompt throughput: ([\d.]+) (?:tokens/s, Avg generation throughput: ([\d.]+) )?"
@@ -20,7 +20,9 @@ _DRAFTS = re.compile(r"SpecDecoding metrics: .*?Accepted: (\d{1,9}) tokens, Draf
 _AFTER_ITS_READING_S = 0.001
 _SIGNS = {
     EventCode.SERVER_STARTING: re.compile(r"vLLM (API )?server version|non-default args"),
-    EventCode.SERVER_STOPPING: re.compile(r"Shutting down FastAPI|Shutdown initiated"),
+    EventCode.SERVER_STOPPING: re.compile(
+        r"Shutting down FastAPI|Shutdown initiated|\[shutdown\] API server: shutdown triggered"
+    ),
     EventCode.ENGINE_SILENT: re.compile(r"No available shared memory broadcast block found in \d+ seconds"),
     EventCode.KV_FULL: re.compile(r"Sequence group \S+ is preempted by \S+ mode because there is not enough KV cache"),
     EventCode.SERVER_DIED: re.compile(
@@ -29,6 +31,17 @@ _SIGNS = {
         r"|(MQ|Async)LLMEngine is already dead|Fatal Python error"
     ),
 }
+
+
+def _as_text(line: Line) -> Line:
+    """Its JSON formatter writes the fields of Python's log records."""
+    fields = line.fields
+    name, message = str(fields.get("name") or fields.get("logger")), fields.get("message")
+    if not (isinstance(message, str) and name.startswith(("vllm", "uvicorn"))):
+        return line
+    prefix = "INFO: " if name.startswith("uvicorn") else f"{fields.get('levelname', 'INFO')} 01-01 00:00:00 [vllm:0] "
+    stamp = line.stamp or str(fields.get("timestamp") or fields.get("asctime") or "no time")
+    return Line(prefix + message.partition("\n")[0], {}, stamp, line.host, line.program)
 
 
 def _message(prefix: re.Match[str], line: Line, times: TimeReader) -> Message:
@@ -52,4 +65,6 @@ def _read(message: Message, replica: Replica) -> Sample | None:
     return sample
 
 
-FORMAT = Server(program="vLLM", prefix=_PREFIX, message=_message, signs=_SIGNS, read=_read).log_format()
+FORMAT = Server(
+    program="vLLM", prefix=_PREFIX, message=_message, signs=_SIGNS, read=_read, as_text=_as_text
+).log_format()

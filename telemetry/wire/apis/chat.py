@@ -30,6 +30,7 @@ class _Delta(msgspec.Struct, gc=False):
     content: str | list[_Part] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    reasoning_details: Any = None  # OpenRouter's and MiniMax's
     refusal: str | None = None
     tool_calls: list[_CallDelta] | None = None
 
@@ -62,6 +63,9 @@ class _Timings(msgspec.Struct, gc=False):
     prompt_n: Count | None = None
     predicted_n: Count | None = None
     prompt_ms: Any = None
+    predicted_ms: Any = None
+    draft_n: Any = None
+    draft_n_accepted: Any = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -100,13 +104,13 @@ class _TextChunk(msgspec.Struct, gc=False):
     error: None = None
 
 
-_LONGEST_MS = 1e9
 _decode = msgspec.json.Decoder(_Chunk).decode
 _decode_text_chunks = msgspec.json.Decoder(list[_TextChunk]).decode
 
 
-def _time_ms(value: object) -> float | None:
-    return float(value) if isinstance(value, int | float) and 0 <= value < _LONGEST_MS else None
+def _detailed_reasoning(details: object) -> str:
+    parts = [part for part in details if isinstance(part, dict)] if isinstance(details, list) else []
+    return "".join(text for part in parts if isinstance(text := part.get("text") or part.get("summary"), str))
 
 
 def _text_in(parts: str | list[_Part] | None) -> str:
@@ -144,16 +148,25 @@ class ChatReply(HttpReply):
                 self.finish(choice.finish_reason, at_s)
         if chunk.error or (chunk.message and not chunk.choices):
             self.error = error_message(data)
-        if chunk.timings:
-            self.record.prefill_ms = _time_ms(chunk.timings.prompt_ms)
-        elif isinstance(metrics := chunk.metrics, dict):
-            self.record.queue_ms = _time_ms(metrics.get("queue_time_ms"))
-            self.record.prefill_ms = _time_ms(metrics.get("time_to_first_token_ms"))  # which starts after the queue
+        if timings := chunk.timings:
+            self.take_servers_times(prefill_ms=timings.prompt_ms, decode_ms=timings.predicted_ms)
+            self.count_drafts(timings.draft_n, timings.draft_n_accepted)
+        elif isinstance(chunk.metrics, dict):
+            self._take_metrics(chunk.metrics)
         if chunk.usage:
             self._take_usage(chunk.usage, at_s)
-        elif (timings := chunk.timings) and not self.is_counted:
+        elif timings and not self.is_counted:
             self.count_prompt((timings.prompt_n or 0) + (timings.cache_n or 0), timings.cache_n)
             self.count_tokens(timings.predicted_n, at_s)
+
+    def _take_metrics(self, metrics: dict[str, Any]) -> None:
+        self.take_servers_times(
+            queue_ms=metrics.get("queue_time_ms"),
+            prefill_ms=metrics.get("time_to_first_token_ms"),  # which starts after the queue
+            decode_ms=metrics.get("generation_time_ms"),
+        )
+        if isinstance(drafts := metrics.get("speculative_decoding"), dict):
+            self.count_drafts(drafts.get("num_draft_tokens"), drafts.get("num_accepted_draft_tokens"))
 
     def take_text_events(self, array: bytes, count: int, arrivals_s: list[float]) -> bool:
         try:
@@ -186,7 +199,7 @@ class ChatReply(HttpReply):
 
     def _take_any(self, delta: _Delta, at_s: float) -> None:
         text = _text_in(delta.content) or delta.refusal or ""
-        reasoning = delta.reasoning or delta.reasoning_content or ""
+        reasoning = delta.reasoning or delta.reasoning_content or _detailed_reasoning(delta.reasoning_details)
         if isinstance(delta.content, list):
             reasoning += "".join(_text_in(part.thinking) for part in delta.content)
         self.shows_reasoning |= bool(reasoning)

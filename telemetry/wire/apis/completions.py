@@ -6,12 +6,15 @@ from telemetry.wire.api import Api, Prompt, text_of
 from telemetry.wire.apis.chat import ChatReply, common_fields
 
 
-def _encode(prompt: Prompt) -> dict[str, Any]:
-    # The model's own words run straight on from its prompt, as they do in its cache.
-    turns = (
+def as_one_text(prompt: Prompt) -> str:
+    """The model's own words run straight on from its prompt, as they do in its cache."""
+    return "".join(
         text_of(m) if m["role"] == "assistant" or not n else f"\n\n{text_of(m)}" for n, m in enumerate(prompt.messages)
     )
-    return common_fields(prompt) | {"prompt": "".join(turns)}
+
+
+def _encode(prompt: Prompt) -> dict[str, Any]:
+    return common_fields(prompt) | {"prompt": as_one_text(prompt)}
 
 
 API = Api(name="completions", path="/v1/completions", encode=_encode, reply=ChatReply, prompt_fields=("prompt",))

@@ -6,12 +6,14 @@ from typing import Any
 
 import msgspec
 
+from telemetry.records import Request
 from telemetry.wire.api import Api, Message, Prompt, text_of
 from telemetry.wire.http_reply import Count, HttpReply, error_message
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _CALLS = ("function_call", "custom_tool_call")
 _CALL_DELTAS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
+_LONGEST_SUMMARY_SHARE = 0.7  # of the reasoning
 
 
 class _Part(msgspec.Struct, gc=False):
@@ -66,7 +68,11 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 
 class ResponsesReply(HttpReply):
-    __slots__ = ()
+    __slots__ = ("_summary_chunks",)
+
+    def __init__(self, record: Request, sent_s: float, keep_text: bool = False) -> None:
+        super().__init__(record, sent_s, keep_text)
+        self._summary_chunks = 0
 
     def take_event(self, data: bytes, at_s: float) -> None:
         if (event := self.decoded(_decode, data, at_s)) is None:
@@ -91,6 +97,8 @@ class ResponsesReply(HttpReply):
         elif event.type == "response.reasoning_text.delta":
             self.shows_reasoning = True
             self.keep_reasoning(text)
+        elif event.type == "response.reasoning_summary_text.delta":
+            self._summary_chunks += 1
         elif event.type in _CALL_DELTAS:
             key = event.item_id if event.item_id in self.calls else next(reversed(self.calls), None)
             self.add_to_call(key or "", None, None, text, at_s)
@@ -131,6 +139,8 @@ class ResponsesReply(HttpReply):
             self.finish("tool_calls" if self.calls else "stop", at_s)
         self.count_prompt(usage.input_tokens, (usage.input_tokens_details or _Details()).cached_tokens)
         self.reasoning_tokens = (usage.output_tokens_details or _Details()).reasoning_tokens or 0
+        # LiteLLM and SGLang send the reasoning itself as its summary.
+        self.shows_reasoning |= self._summary_chunks > _LONGEST_SUMMARY_SHARE * self.reasoning_tokens
         self.count_tokens(usage.output_tokens, at_s)
         self.done_s = at_s
         self.check_limit()

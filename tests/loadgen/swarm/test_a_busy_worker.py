@@ -87,7 +87,7 @@ class Busy(OpenAIUser):
     assert kinds["plain"]["coarse"] > kinds["tools"]["coarse"]
 
 
-@pytest.mark.parametrize("api", [api.name for api in APIS if api.generates])
+@pytest.mark.parametrize("api", [api.name for api in APIS if api.generates and api.is_versioned])  # as vLLM has
 def test_every_api_has_the_servers_count(cli, api):
     with simulator("gb10", speed=25) as sim:
         flags = f"--api {api} --users 24 --requests 72 --output-tokens 400 --prompt-tokens 20"

@@ -17,9 +17,9 @@ def test_text_reads_the_same_in_each_encoding(tmp_path, encoding, plain_lines, p
     assert read_small(tmp_path / "t") == text
 
 
-def test_one_windows_line_among_utf_8_spoils_neither(tmp_path):
-    (tmp_path / "t").write_bytes(TEXT.encode() + TEXT.encode("cp1252"))
-    assert read_small(tmp_path / "t") == TEXT * 2
+def test_windows_text_is_known_however_late_its_first_accent_comes(tmp_path):
+    (tmp_path / "t").write_bytes(b"plain\n" * 100_000 + TEXT.encode("cp1252"))
+    assert read_small(tmp_path / "t").endswith(TEXT)
 
 
 @pytest.mark.parametrize("nuls", [1, 4, 20_000])

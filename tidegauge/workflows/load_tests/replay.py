@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import IO
 
 from loadgen.plan import TraceSpan
+from loadgen.traffic.agents.calls import Agent
+from loadgen.traffic.agents.files import AgentsReader, agents_files
 from loadgen.traffic.arrivals import Stage
 from loadgen.traffic.recorded import RecordedReader, Stored
 from loadgen.traffic.sessions import PauseCap
 from loadgen.traffic.spool import Spooled, spool
+from loadgen.traffic.threads import DEFAULT_MAX_PAUSE_S
 from loadgen.traffic.traces import Rows, read_trace
-from loadgen.traffic.weka import DEFAULT_MAX_PAUSE_S, WekaReader, is_weka
+from loadgen.traffic.weka import WekaReader, is_weka
 from reports.render.console import warn
 from telemetry.errors import BadInput
 from telemetry.figures.scope import Scope
@@ -37,6 +40,8 @@ def prepare_trace(planned: Planned, store: Path, file: IO[bytes]) -> None:
     if not load.trace:
         rows = _stored_rows(planned, store, cap, from_s, to_s)
         spooled = spool(rows, file, f"The run '{load.from_run}'", 0, math.inf, load.copies)
+    elif found := agents_files(Path(load.trace)):
+        spooled = _spool_agents(planned, found, file, cap, from_s, to_s)
     elif is_weka(Path(load.trace)):
         spooled = _spool_weka(planned, Path(load.trace), file, cap, from_s, to_s)
     else:
@@ -69,11 +74,35 @@ def _spool_file(planned: Planned, path: Path, file: IO[bytes], from_s: float, to
     return spooled
 
 
-def _spool_weka(planned: Planned, path: Path, file: IO[bytes], cap: PauseCap, from_s: float, to_s: float) -> Spooled:
+def _ready_for_agents(planned: Planned, cap: PauseCap) -> None:
     if planned.plan.target.protocol is ServerProtocol.FPGA:
-        raise BadInput(f"{path} holds agents' sessions, which the FPGA server cannot take. Use an http:// target.")
+        raise BadInput(
+            f"{planned.load.trace} holds agents' sessions, which the FPGA server cannot take. Use an http:// target."
+        )
     if planned.load.max_pause is None:
         cap.longest_s = DEFAULT_MAX_PAUSE_S
+
+
+def _spool_agents(
+    planned: Planned, files: dict[Agent, list[Path]], file: IO[bytes], cap: PauseCap, from_s: float, to_s: float
+) -> Spooled:
+    _ready_for_agents(planned, cap)
+    reader, uncut = AgentsReader(files, from_s, to_s), PauseCap(math.inf)
+    # On the trace's own clock, sessions must stay in step with each other.
+    rows = reader.rows(cap, uncut) if planned.plan.model == LoadModel.TRACE else reader.rows(uncut, cap)
+    if reader.uncounted:
+        planned.notes.append(f"{reader.uncounted:,} replies in the files have no token counts, and were not sent.")
+    if unread := reader.unread.count:
+        planned.notes.append(f"{unread:,} lines of the files could not be read, and were left out.")
+        warn(f"{unread:,} lines could not be read, and are left out. The first is {reader.unread.first}.")
+    planned.notes.append(
+        "Agents' files do not say which prompts shared a prefix. Each turn is taken to extend the last."
+    )
+    return spool(rows, file, str(planned.load.trace), 0, math.inf, planned.load.copies)
+
+
+def _spool_weka(planned: Planned, path: Path, file: IO[bytes], cap: PauseCap, from_s: float, to_s: float) -> Spooled:
+    _ready_for_agents(planned, cap)
     spooled = spool(WekaReader(cap, from_s, to_s).rows(path), file, str(path), 0, math.inf, planned.load.copies)
     if spooled.rows > 1:
         _start_steadily(planned, "WEKA's sessions have no common clock")

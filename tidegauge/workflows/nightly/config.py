@@ -19,6 +19,7 @@ from telemetry.files.text import open_bytes
 from telemetry.files.times import parse_date_order, parse_zone
 from telemetry.importers.formats.nginx_fields import compile_format
 from telemetry.importers.table_rows import parse_mapping
+from telemetry.names import NAME_CHARS
 from telemetry.records import RunSource
 from telemetry.slo import parse_slo
 from telemetry.units import parse_duration_s, parse_share
@@ -31,7 +32,7 @@ from tidegauge.workflows.load_tests.planning import Planned, plan_load
 from tidegauge.workflows.targets import NAMED_KEYS, target_url, with_named_target
 from tidegauge.workflows.webhook import Webhook
 
-Name = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]{0,59}$")]
+Name = Annotated[str, msgspec.Meta(pattern=rf"^\w[{NAME_CHARS}.-]{{0,59}}$")]
 
 
 def _default(field: "dataclasses.Field[Any]") -> Any:

@@ -24,7 +24,14 @@ class DraftCollapse(Struct):
 def check(context: CheckContext) -> Iterator[CheckResult]:
     if context.is_fpga:
         return
-    counted = f"(FROM {context.scope.table('samples')} WHERE draft_tokens_total > 0 AND accepted_tokens_total NOT NULL)"
+    is_counted = "draft_tokens_total > 0 AND accepted_tokens_total NOT NULL"
+    counted = f"(FROM samples WHERE {context.scope.where('samples')} AND {is_counted})"
+    if not context.db.exists(f"FROM {counted}"):
+        counted = f"""(SELECT sent_at AS ts, coalesce(backend, '') AS replica,
+                sum(draft_tokens) OVER w AS draft_tokens_total,
+                sum(accepted_tokens) OVER w AS accepted_tokens_total FROM requests
+            WHERE {context.scope.where("requests")} AND draft_tokens > 0
+            WINDOW w AS (PARTITION BY backend ORDER BY sent_at))"""
     spans = context.db.tuples(f"SELECT replica, epoch(max(ts) - min(ts)) FROM {counted} GROUP BY 1 ORDER BY 1")
     for replica, length_s in spans:
         yield from _collapses(context, counted, replica, max(1, math.ceil(length_s / _MOST_STEPS)))
@@ -38,7 +45,7 @@ def _collapses(context: CheckContext, counted: str, replica: str, step_s: int) -
             WHERE replica = ? GROUP BY epoch_ms(ts) // {1000 * step_s} ORDER BY 1""",
         replica,
     )
-    at_s, *counts = np.array(totals).T
+    at_s, *counts = np.array(totals, float).T
     drafted, accepted = np.where((np.diff(counts) >= 0).all(axis=0), np.diff(counts), 0)  # not across a restart
     blocks = (np.cumsum(drafted) // _FEWEST_DRAFTED).astype(np.intp)
     sizes = np.bincount(blocks, drafted)
@@ -51,12 +58,12 @@ def _collapses(context: CheckContext, counted: str, replica: str, step_s: int) -
         first += int(np.flatnonzero(drafted[first:stop])[0])
         start_s, end_s = float(at_s[first]), float(at_s[stop])
         if end_s - start_s >= context.limits.sustained_s:
-            rows = context.where("samples", start_s, end_s, end_s - start_s)
+            rows = f"FROM {counted} WHERE epoch(ts) BETWEEN {2 * start_s - end_s:.0f} AND {2 * end_s - start_s:.0f}"
             yield Finding(
                 code=FindingCode.DRAFT_COLLAPSE,
                 start_s=start_s,
                 end_s=end_s,
-                subject=replica,
+                subject=replica or None,
                 facts=DraftCollapse(usual, float(accepted[first:stop].sum() / drafted[first:stop].sum())),
                 query=f"SELECT ts, replica, draft_tokens_total, accepted_tokens_total {rows} ORDER BY replica, ts",
             )

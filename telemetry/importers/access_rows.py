@@ -1,0 +1,142 @@
+"""Access logs' entries, made into requests in batches. It is the same for those that DuckDB read, and Python."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from telemetry.importers.access_log import BAD_GATEWAY, AccessEntry, is_inference, visitor_at, whole_number_sql
+from telemetry.importers.log_format import LogFile
+from telemetry.importers.staging import BATCH_ROWS, CLIENT_CLOSED, ParsedRecord
+from telemetry.privacy import MOST_CLIENT_CHARS
+from telemetry.records import NO_LIVE_UPSTREAMS, LogRole
+from telemetry.sql import quote
+from telemetry.store.db import Db
+from telemetry.wire.apis import api_ending
+from telemetry.wire.upstreams import backend_of
+
+ENTRIES = "_entries"
+ENTRY_COLUMNS = dict.fromkeys(AccessEntry.__struct_fields__, "VARCHAR") | {
+    **dict.fromkeys(("ended_s", "duration_s", "header_s"), "DOUBLE"),
+    **dict.fromkeys(("status", "request_bytes", "line"), "BIGINT"),
+}
+_FORGET_EVERY_S = 60  # of the log's time: the counts of repeated lines are dropped, but for the current ten seconds
+_NOT_INFERENCE = "-"  # in place of an API's name
+_ADDRESS = "coalesce(nullif(split_part(forwarded_for, ',', 1), ''), client_address, '')"
+
+
+def _api_name(path: str) -> str | None:
+    api = api_ending(path.partition("?")[0])
+    return _NOT_INFERENCE if not is_inference(path) else api.name if api else None
+
+
+class AccessRows:
+    """For one file."""
+
+    def __init__(self, db: Db, file: LogFile) -> None:
+        self._db, self._file, options = db, file, file.options
+        self._waiting: list[AccessEntry] = []
+        self._repeats: dict[str, int] = {}
+        self._forgotten_at_s = 0
+        self.is_in_a_block = False  # whose entries must be numbered together
+        self.last_request_id: str | None = None
+        # What Python works out, once for each value of an expression
+        self._lookups: dict[str, tuple[str, Callable[[str], str | None]]] = {
+            "visitor": (_ADDRESS, lambda address: visitor_at(address, options) if address else None),
+            "client": ("user_agent", self._client),
+            "replica": ("upstreams", backend_of),
+            "api": ("path", _api_name),
+        }
+        shape = ", ".join(f"{name} {kind}" for name, kind in ENTRY_COLUMNS.items())
+        db.execute(f"CREATE OR REPLACE TEMP TABLE {ENTRIES} (run_id VARCHAR, {shape})")
+        db.execute("CREATE OR REPLACE TEMP TABLE _lookups (run_id VARCHAR, written VARCHAR, meant VARCHAR)")
+
+    def _client(self, user_agent: str) -> str | None:
+        return None if user_agent in ("", "-") else self._file.options.pseudonyms.name(user_agent[:MOST_CLIENT_CHARS])
+
+    def taking_entries(self, records: Iterable[ParsedRecord | AccessEntry]) -> Iterator[ParsedRecord]:
+        """Passes the others on."""
+        for record in records:
+            if not isinstance(record, AccessEntry):
+                yield record
+                continue
+            self._waiting.append(record)
+            if len(self._waiting) >= BATCH_ROWS and not self.is_in_a_block:
+                self.stage()
+        self.stage()
+
+    def stage(self) -> None:
+        db, tally = self._db, self._file.tally
+        db.insert(ENTRIES, "", self._waiting)
+        self._waiting = []
+        if not db.exists(f"FROM {ENTRIES}"):
+            return
+        self._look_up()
+        is_foreign = f"path IN (SELECT written FROM _lookups WHERE run_id = 'api' AND meant = '{_NOT_INFERENCE}')"
+        tally.passed_over += db.value(f"DELETE FROM {ENTRIES} WHERE method NOT IN ('POST', '') OR {is_foreign}")
+        lines, keys = self._keys()
+        if keys:
+            rows = f"({self._requests_sql()})"
+            db.execute(
+                f"INSERT INTO {tally.staged('requests')} BY NAME SELECT * EXCLUDE (line) FROM {rows} "
+                f"WHERE line > {tally.known_lines}",
+                lines,
+                " ".join(keys),
+            )
+            own_id, times = db.values(f"SELECT request_id, exact_times FROM {ENTRIES} ORDER BY line DESC LIMIT 1")
+            self.last_request_id = own_id or f"{keys[-1]}-{times}"
+        tally.rows += len(keys)
+        db.execute(f"CREATE OR REPLACE TEMP TABLE {ENTRIES} AS FROM {ENTRIES} LIMIT 0")
+        self._file.options.progress(f"{Path(tally.file).name}: {tally.rows:,} rows")
+
+    def _look_up(self) -> None:
+        for name, (sql, meaning) in self._lookups.items():
+            new = f"SELECT DISTINCT {sql} FROM {ENTRIES} EXCEPT SELECT written FROM _lookups WHERE run_id = '{name}'"
+            self._db.insert("_lookups", name, [{"written": it, "meant": meaning(it)} for (it,) in self._db.tuples(new)])
+
+    def _keys(self) -> tuple[str, list[str]]:
+        """Each line's number, and its key, from only the fields that the barest log has.
+
+        So a richer log gives the same key for the same request. Stores hold these keys, so what goes into one never
+        changes, and DuckDB has no BLAKE2.
+        """
+        fields = "coalesce(client_address, 'None'), method, status, coalesce(body_bytes, 'None'), path"
+        columns = self._db.arrays(
+            f"""SELECT line, trunc(ended_s)::BIGINT AS second, concat_ws(' ', second, {fields}) AS mark
+                FROM {ENTRIES} ORDER BY line"""
+        )
+        keys, repeats, salted = [], self._repeats, self._file.options.pseudonyms.log_key
+        for second, mark in zip(columns["second"].tolist(), columns["mark"].tolist(), strict=True):
+            if abs(second - self._forgotten_at_s) > _FORGET_EVERY_S:
+                ten_s = str(second)[:-1]
+                repeats = {own: n for own, n in repeats.items() if own.startswith(ten_s)}
+                self._forgotten_at_s = second
+            nth = repeats[mark] = repeats.get(mark, 0) + 1
+            keys.append(salted(hashlib.blake2b(f"{mark} {nth}".encode(), digest_size=8).hexdigest()))
+        self._repeats = repeats
+        return " ".join(map(str, columns["line"].tolist())), keys
+
+    def _requests_sql(self) -> str:
+        meanings = "".join(
+            f" LEFT JOIN (SELECT written AS _{name}, meant AS {name} FROM _lookups WHERE run_id = '{name}') "
+            f"ON _{name} = {sql}"
+            for name, (sql, _) in self._lookups.items()
+        )
+        keyed = "SELECT unnest(string_split($1, ' '))::BIGINT AS line, unnest(string_split($2, ' ')) AS log_key"
+        # A stream's headers go out before its first token, so a 200 says nothing of whether any came.
+        was_left = f"status = {CLIENT_CLOSED} OR (status = 200 AND body IS NOT DISTINCT FROM 0)"
+        was_turned_away = f"status = {BAD_GATEWAY} AND upstreams != ''"
+        error = f"""CASE WHEN {was_turned_away} AND replica IS NULL THEN {quote(NO_LIVE_UPSTREAMS)}
+            WHEN status = {CLIENT_CLOSED} THEN 'the client closed the connection'
+            WHEN was_left THEN 'the body never came' WHEN status >= 300 THEN 'HTTP ' || status END"""
+        return f"""SELECT line, '' AS run_id, 'request' AS kind, {quote(LogRole.PROXY_ACCESS)} AS log_role, log_key,
+                if(request_id != '', request_id, log_key || '-' || exact_times) AS request_id,
+                make_timestamptz(round_even((ended_s - coalesce(duration_s, 0)) * 1e6, 0)::BIGINT) AS sent_at,
+                coalesce(outcome, CASE WHEN was_left THEN 'cancelled' WHEN status BETWEEN 200 AND 299 THEN 'ok'
+                    ELSE 'http_error' END) AS outcome,
+                status AS http_status, coalesce(error, {error}) AS error,
+                if(status = {BAD_GATEWAY}, NULL, coalesce(backend, replica)) AS backend,
+                if(contains(upstreams, ', ') OR ({was_turned_away}), upstreams, NULL) AS attempts,
+                round(duration_s * 1000, 3) AS latency_ms, round(header_s * 1000, 3) AS header_ms,
+                visitor, client, api, request_bytes, body AS body_bytes
+            FROM (SELECT *, {whole_number_sql("body_bytes")} AS body, {was_left} AS was_left FROM {ENTRIES})
+            JOIN ({keyed}) USING (line) {meanings} ORDER BY line"""
