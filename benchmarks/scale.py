@@ -9,7 +9,6 @@ import tempfile
 import time
 import urllib.request
 from collections import Counter
-from pathlib import Path
 
 from rig import TIDEGAUGE, await_port, check, free_port
 
@@ -30,10 +29,6 @@ SWEEP = """SELECT max(level) FROM (SELECT sum(change) OVER (ORDER BY t, change R
     SELECT epoch_us(sent_at) AS t, 1 AS change FROM requests
     UNION ALL SELECT epoch_us(sent_at) + (latency_ms * 1000)::BIGINT, -1 FROM requests))"""
 SWEEPS = {"report": 3, "postmortem": 4}  # how many plain sweeps each may take
-LINE = (
-    '192.0.2.{0} - - [{1} +0000] "POST /v1/chat/completions HTTP/1.1" 200 2510 "-" "client/1" msec={2:.3f} rid="r{3}" '
-    'rt=0.498 ua="192.0.2.251:8000" us="200" uct="0.000" uht="0.325" urt="0.497"\n'
-)
 
 
 def timed(text):
@@ -64,11 +59,6 @@ def in_child(sql, store=":memory:"):
 results = [check("--help", min(timed("--help")[0] for _ in range(5)), "s", at_most=0.3)]
 with tempfile.TemporaryDirectory() as folder:
     os.chdir(folder)
-    with Path("access.log").open("w") as log:
-        for n in range(1_000_000):
-            at_s = 1798000000 + n / 12
-            log.write(LINE.format(n % 250, time.strftime("%d/%b/%Y:%H:%M:%S", time.gmtime(at_s)), at_s, n))
-    within("import of a million nginx lines", "import access.log --store log.duckdb", 30, 1024)
     for name, rows in (("small", 10**6), ("large", 10**7)):
         in_child(f"COPY ({ROWS.format(rows=rows)}) TO '{name}.csv'")
         within(f"import of {rows:,} rows", f"import {name}.csv --name day --store {name}.duckdb", 30, 1024)

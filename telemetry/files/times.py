@@ -58,7 +58,7 @@ class TimeReader:
     written_by_s: float = field(default_factory=time.time)  # no time in the file is much later
     assumed_year: int | None = None  # set once a time without a year was read
     _last_local_s: float | None = None
-    has_spelled_dates: bool = False  # set once a time was read that is neither ISO 8601 nor a number
+    spelled: int = 0  # times that were read, and were neither ISO 8601 nor a number
     has_learned_a_change: bool = False  # of the offset, from an access log
     _offsets: dict[tuple[timedelta, int], tuple[float, float]] = field(default_factory=dict)  # when, on each day
 
@@ -77,7 +77,8 @@ class TimeReader:
         except ValueError:
             from telemetry.files.spelled_times import read_spelled  # dateutil is slow to import, and seldom needed
 
-            moment, self.has_spelled_dates = read_spelled(text, self.date_order), True
+            moment = read_spelled(text, self.date_order)
+            self.spelled += 1
         return _checked(moment.timestamp() if moment.tzinfo else self.local(moment), text)
 
     def read_yearless(self, text: str) -> float:
@@ -103,7 +104,7 @@ class TimeReader:
     def forget_file(self) -> None:
         """What was assumed of the last file says nothing of the next."""
         self.assumed_zone, self.assumed_year, self.repeated, self._last_local_s = False, None, [], None
-        self.has_spelled_dates = False
+        self.spelled = 0
 
     def local(self, moment: datetime) -> float:
         """A time that came twice is taken to be the one nearer to the time read before it."""

@@ -14,7 +14,7 @@ from telemetry.store.db import Db
 from telemetry.wire.apis import api_ending
 from telemetry.wire.upstreams import backend_of
 
-ENTRIES = "_entries"
+ENTRIES, HELD_TEXT = "_entries", "_text"
 ENTRY_COLUMNS = dict.fromkeys(AccessEntry.__struct_fields__, "VARCHAR") | {
     **dict.fromkeys(("ended_s", "duration_s", "header_s"), "DOUBLE"),
     **dict.fromkeys(("status", "request_bytes", "line"), "BIGINT"),
@@ -29,6 +29,11 @@ def _api_name(path: str) -> str | None:
     return _NOT_INFERENCE if not is_inference(path) else api.name if api else None
 
 
+def hold_text(db: Db, text: str) -> None:
+    """As the one row of a table. The planner would split a parameter itself, which is many times slower."""
+    db.execute(f"CREATE OR REPLACE TEMP TABLE {HELD_TEXT} AS SELECT ?::VARCHAR AS text", text)
+
+
 class AccessRows:
     """For one file."""
 
@@ -36,7 +41,8 @@ class AccessRows:
         self._db, self._file, options = db, file, file.options
         self._waiting: list[AccessEntry] = []
         self._repeats: dict[str, int] = {}
-        self._forgotten_at_s = 0
+        self._forgotten_at_s, self._last_key = 0, ""
+        self._has_rows = False
         self.is_in_a_block = False  # whose entries must be numbered together
         self.last_request_id: str | None = None
         # What Python works out, once for each value of an expression
@@ -64,6 +70,13 @@ class AccessRows:
                 self.stage()
         self.stage()
 
+    def join_the_rest(self) -> None:
+        """Once all is staged. These rows were kept apart, since most of a request's columns would be empty."""
+        requests, logged, others = map(self._file.tally.staged, ("requests", "logged", "others"))
+        if self._has_rows:
+            self._db.execute(f"ALTER TABLE {requests} RENAME TO {others}")
+            self._db.execute(f"CREATE TEMP VIEW {requests} AS FROM {others} UNION ALL BY NAME FROM {logged}")
+
     def stage(self) -> None:
         db, tally = self._db, self._file.tally
         db.insert(ENTRIES, "", self._waiting)
@@ -73,17 +86,13 @@ class AccessRows:
         self._look_up()
         is_foreign = f"path IN (SELECT written FROM _lookups WHERE run_id = 'api' AND meant = '{_NOT_INFERENCE}')"
         tally.passed_over += db.value(f"DELETE FROM {ENTRIES} WHERE method NOT IN ('POST', '') OR {is_foreign}")
-        lines, keys = self._keys()
-        if keys:
-            rows = f"({self._requests_sql()})"
-            db.execute(
-                f"INSERT INTO {tally.staged('requests')} BY NAME SELECT * EXCLUDE (line) FROM {rows} "
-                f"WHERE line > {tally.known_lines}",
-                lines,
-                " ".join(keys),
-            )
+        if keys := self._keys():
+            hold_text(db, " ".join(keys))
+            verb = "INSERT INTO {}" if self._has_rows else "CREATE TEMP TABLE {} AS"
+            db.execute(f"{verb.format(tally.staged('logged'))} {self._requests_sql(tally.known_lines)}")
+            self._has_rows = True
             own_id, times = db.values(f"SELECT request_id, exact_times FROM {ENTRIES} ORDER BY line DESC LIMIT 1")
-            self.last_request_id = own_id or f"{keys[-1]}-{times}"
+            self.last_request_id = own_id or f"{self._last_key}-{times}"
         tally.rows += len(keys)
         db.execute(f"CREATE OR REPLACE TEMP TABLE {ENTRIES} AS FROM {ENTRIES} LIMIT 0")
         self._file.options.progress(f"{Path(tally.file).name}: {tally.rows:,} rows")
@@ -93,42 +102,44 @@ class AccessRows:
             new = f"SELECT DISTINCT {sql} FROM {ENTRIES} EXCEPT SELECT written FROM _lookups WHERE run_id = '{name}'"
             self._db.insert("_lookups", name, [{"written": it, "meant": meaning(it)} for (it,) in self._db.tuples(new)])
 
-    def _keys(self) -> tuple[str, list[str]]:
-        """Each line's number, and its key, from only the fields that the barest log has.
+    def _keys(self) -> list[str]:
+        """Each entry's, in the table's order, from only the fields that the barest log has.
 
         So a richer log gives the same key for the same request. Stores hold these keys, so what goes into one never
         changes, and DuckDB has no BLAKE2.
         """
         fields = "coalesce(client_address, 'None'), method, status, coalesce(body_bytes, 'None'), path"
         columns = self._db.arrays(
-            f"""SELECT line, trunc(ended_s)::BIGINT AS second, concat_ws(' ', second, {fields}) AS mark
-                FROM {ENTRIES} ORDER BY line"""
+            f"SELECT line, trunc(ended_s)::BIGINT AS second, concat_ws(' ', second, {fields}) AS mark FROM {ENTRIES}"
         )
-        keys, repeats, salted = [], self._repeats, self._file.options.pseudonyms.log_key
-        for second, mark in zip(columns["second"].tolist(), columns["mark"].tolist(), strict=True):
-            if abs(second - self._forgotten_at_s) > _FORGET_EVERY_S:
-                ten_s = str(second)[:-1]
+        order = columns["line"].argsort()
+        keys, repeats, forgotten_at_s = [""] * len(order), self._repeats, self._forgotten_at_s
+        salted, blake2b = self._file.options.pseudonyms.log_key, hashlib.blake2b
+        in_order = order.tolist(), columns["second"][order].tolist(), columns["mark"][order].tolist()
+        for place, second, mark in zip(*in_order, strict=True):
+            if abs(second - forgotten_at_s) > _FORGET_EVERY_S:
+                ten_s, forgotten_at_s = str(second)[:-1], second
                 repeats = {own: n for own, n in repeats.items() if own.startswith(ten_s)}
-                self._forgotten_at_s = second
             nth = repeats[mark] = repeats.get(mark, 0) + 1
-            keys.append(salted(hashlib.blake2b(f"{mark} {nth}".encode(), digest_size=8).hexdigest()))
-        self._repeats = repeats
-        return " ".join(map(str, columns["line"].tolist())), keys
+            keys[place] = salted(blake2b(f"{mark} {nth}".encode(), digest_size=8).hexdigest())
+        self._repeats, self._forgotten_at_s = repeats, forgotten_at_s
+        self._last_key = keys[order[-1]] if keys else self._last_key
+        return keys
 
-    def _requests_sql(self) -> str:
+    def _requests_sql(self, known_lines: int) -> str:
         meanings = "".join(
             f" LEFT JOIN (SELECT written AS _{name}, meant AS {name} FROM _lookups WHERE run_id = '{name}') "
             f"ON _{name} = {sql}"
             for name, (sql, _) in self._lookups.items()
         )
-        keyed = "SELECT unnest(string_split($1, ' '))::BIGINT AS line, unnest(string_split($2, ' ')) AS log_key"
+        keyed = f"{ENTRIES} POSITIONAL JOIN (SELECT unnest(string_split(text, ' ')) AS log_key FROM {HELD_TEXT})"
         # A stream's headers go out before its first token, so a 200 says nothing of whether any came.
         was_left = f"status = {CLIENT_CLOSED} OR (status = 200 AND body IS NOT DISTINCT FROM 0)"
         was_turned_away = f"status = {BAD_GATEWAY} AND upstreams != ''"
         error = f"""CASE WHEN {was_turned_away} AND replica IS NULL THEN {quote(NO_LIVE_UPSTREAMS)}
             WHEN status = {CLIENT_CLOSED} THEN 'the client closed the connection'
             WHEN was_left THEN 'the body never came' WHEN status >= 300 THEN 'HTTP ' || status END"""
-        return f"""SELECT line, '' AS run_id, 'request' AS kind, {quote(LogRole.PROXY_ACCESS)} AS log_role, log_key,
+        return f"""SELECT '' AS run_id, 'request' AS kind, {quote(LogRole.PROXY_ACCESS)} AS log_role, log_key,
                 if(request_id != '', request_id, log_key || '-' || exact_times) AS request_id,
                 make_timestamptz(round_even((ended_s - coalesce(duration_s, 0)) * 1e6, 0)::BIGINT) AS sent_at,
                 coalesce(outcome, CASE WHEN was_left THEN 'cancelled' WHEN status BETWEEN 200 AND 299 THEN 'ok'
@@ -138,5 +149,5 @@ class AccessRows:
                 if(contains(upstreams, ', ') OR ({was_turned_away}), upstreams, NULL) AS attempts,
                 round(duration_s * 1000, 3) AS latency_ms, round(header_s * 1000, 3) AS header_ms,
                 visitor, client, api, request_bytes, body AS body_bytes
-            FROM (SELECT *, {whole_number_sql("body_bytes")} AS body, {was_left} AS was_left FROM {ENTRIES})
-            JOIN ({keyed}) USING (line) {meanings} ORDER BY line"""
+            FROM (SELECT *, {whole_number_sql("body_bytes")} AS body, {was_left} AS was_left FROM {keyed})
+            {meanings} WHERE line > {known_lines}"""

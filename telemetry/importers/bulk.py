@@ -8,8 +8,8 @@ import msgspec
 
 from telemetry.files.text import stripped, text_blocks
 from telemetry.importers.access_log import LONGEST_REQUEST_S, AccessEntry
-from telemetry.importers.access_rows import ENTRIES, ENTRY_COLUMNS, AccessRows
-from telemetry.importers.envelopes import Envelope
+from telemetry.importers.access_rows import ENTRIES, ENTRY_COLUMNS, HELD_TEXT, AccessRows, hold_text
+from telemetry.importers.envelopes import COLOUR, Envelope
 from telemetry.importers.log_format import Bulk, LogFile
 from telemetry.importers.staging import LARGEST_STATUS
 from telemetry.sql import quote
@@ -24,11 +24,13 @@ _IS_PLAIN = f"""ended_s BETWEEN 1e9 AND 4e9 AND status BETWEEN 0 AND {LARGEST_ST
 def _block_sql(bulk: Bulk, envelope: Envelope) -> str:
     values = {name: "NULL" if value is None else quote(value) for name, value in _DEFAULTS.items()} | bulk.entry
     columns = ", ".join(f"({values[name]})::{kind} AS {name}" for name, kind in ENTRY_COLUMNS.items() if name != "line")
-    raw = """SELECT $2 + generate_subscripts(lines, 1) AS line, unnest(lines) AS raw
-        FROM (SELECT string_split($1, chr(10)) AS lines)"""
-    unwrapped = f"SELECT line, {envelope.sql} FROM ({raw})"
+    raw = f"""SELECT $1 + generate_subscripts(lines, 1) AS line, unnest(lines) AS raw
+        FROM (SELECT string_split(text, chr(10)) AS lines FROM {HELD_TEXT})"""
+    uncoloured = f"if(contains(raw, chr(27)), regexp_replace(raw, {quote(COLOUR.pattern)}, '', 'g'), raw)"
+    unwrapped = f"SELECT line, {envelope.sql} FROM (SELECT line, {uncoloured} AS raw FROM ({raw}))"
     is_clean = "ascii(text) > 32 AND NOT ends_with(text, ' ') AND NOT contains(text, chr(27))"
-    entries = f"""SELECT line, origin, {columns}, {bulk.offset_s} AS offset_s, {bulk.assumes_zone} AS assumes_zone,
+    entries = f"""SELECT '' AS run_id, line, origin, {columns},
+        {bulk.offset_s} AS offset_s, {bulk.assumes_zone} AS assumes_zone,
         {is_clean} AND {bulk.is_usual} AS is_usual FROM (SELECT *, {bulk.fields} AS f FROM ({unwrapped}))"""
     return f"SELECT * REPLACE (coalesce(is_usual AND {_IS_PLAIN}, false) AS is_usual) FROM ({entries})"
 
@@ -37,31 +39,30 @@ def lines_left(
     db: Db, path: Path, bulk: Bulk, envelope: Envelope, first_line: int, file: LogFile, rows: AccessRows
 ) -> Iterator[tuple[int, str]]:
     """Numbered and stripped. `first_line` is left too, since it makes the format's parser and its warnings."""
-    create, times = f"CREATE OR REPLACE TEMP TABLE _block AS {_block_sql(bulk, envelope)}", file.options.times
+    create, times = f"CREATE OR REPLACE TEMP TABLE {ENTRIES} AS {_block_sql(bulk, envelope)}", file.options.times
     rows.is_in_a_block = True
     for before, block in text_blocks(path):
         rows.stage()  # the last block's, now that Python has added its own
-        db.execute(create, block, before)
+        hold_text(db, block)
+        db.execute(create, before)
         lines = block.split("\n")
         left = _left_for_python(db, envelope, before + 1, before + len(lines), first_line)
-        db.execute("DELETE FROM _block WHERE line IN (SELECT unnest(?::JSON::BIGINT[]))", str(left))
-        db.execute(f"INSERT INTO {ENTRIES} BY NAME SELECT {', '.join(ENTRY_COLUMNS)} FROM _block")
+        db.execute(f"DELETE FROM {ENTRIES} WHERE line IN (SELECT unnest(?::JSON::BIGINT[]))", str(left))
         for offset_s, assumes_zone, *edges_s in db.tuples(
-            """SELECT offset_s, assumes_zone, min(ended_s), max(ended_s) FROM _block
+            f"""SELECT offset_s, assumes_zone, min(ended_s), max(ended_s) FROM {ENTRIES}
                 GROUP BY offset_s, assumes_zone, floor(ended_s / 86400) ORDER BY 3"""
         ):
             times.assumed_zone |= assumes_zone
             for at_s in edges_s if offset_s is not None and not file.options.zone_given else ():
                 times.learn_zone(at_s, timedelta(seconds=offset_s))
         yield from ((number, text) for number in left if (text := stripped(lines[number - before - 1])))
-    db.execute("DROP TABLE IF EXISTS _block")
 
 
 def _left_for_python(db: Db, envelope: Envelope, first: int, last: int, first_line: int) -> list[int]:
     """A block's last line may be torn. An envelope that joins pieces, or dates a boot, needs the lines on each side."""
-    left = {first_line, last, *db.arrays("SELECT line FROM _block WHERE NOT is_usual")["line"].tolist()}
+    left = {first_line, last, *db.arrays(f"SELECT line FROM {ENTRIES} WHERE NOT is_usual")["line"].tolist()}
     if envelope.has_memory:
-        changes = "SELECT line FROM _block QUALIFY origin IS DISTINCT FROM lag(origin) OVER (ORDER BY line)"
+        changes = f"SELECT line FROM {ENTRIES} QUALIFY origin IS DISTINCT FROM lag(origin) OVER (ORDER BY line)"
         left |= {first, *db.arrays(changes)["line"].tolist()}
         left |= {number + step for number in left for step in (-1, 1)}
     return sorted(number for number in left if first <= number <= last)

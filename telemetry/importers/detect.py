@@ -247,7 +247,9 @@ def _log(
     def stage_it(db: Db, file: LogFile, last_line_open: bool) -> None:
         reader, rows = LogReader(formats, file, is_wrapped), AccessRows(db, file)
         records = reader.records(read_lines(db, file, rows), last_line_open)
-        stage(db, rows.taking_entries(records), file.tally, file.options)
+        with db.transaction():  # a commit for each batch would cost as much as its rows
+            stage(db, rows.taking_entries(records), file.tally, file.options)
+        rows.join_the_rest()
         if reader.ends_in_an_open_entry:
             file.tally.last_request_id = rows.last_request_id
         source.logs = reader.found or claims

@@ -15,7 +15,7 @@ NumberedLines = Iterator[tuple[int, Line]]
 # Lines of our own making, on each side of a place where the journal goes on in a new boot.
 BOOT_MARK, LAST_SEEN, BOOTED = "boot mark", "last seen", "booted"
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _ISO = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)"
 # Compose's `web-1 | `, or kubectl's `[pod/web/nginx] `, and then the time that -t adds.
 _CONTAINER = re.compile(rf"(?:([\w.@-]++) ++\|(?: |$)|\[pod/([^/\]]++)[^\]]*+\] )?(?:({_ISO})(?: |$))?")
@@ -48,7 +48,7 @@ def _line(text: str, stamp: str = "", host: str = "", program: str = "") -> Line
 
 
 def _plain(text: str) -> str:
-    return _COLOUR.sub("", text) if "\x1b" in text else text
+    return COLOUR.sub("", text) if "\x1b" in text else text
 
 
 def bare(rows: Iterable[tuple[int, str]]) -> NumberedLines:

@@ -144,7 +144,7 @@ def _stage(db: Db, source: Source, identity: history.Identity, file: LogFile, ea
         times.zone = parse_zone(earlier["--timezone"])
     open_staging(db, tally)
     source.stage(db, file, identity.last_line_open)
-    tally.refuse_if_unreadable(times.has_spelled_dates)
+    tally.refuse_if_unreadable(times.spelled)
     if times.repeated:
         tally.repeated_times = times.repeated
         file.warn(

@@ -85,7 +85,8 @@ def _with_unique_ids(db: Db, staged: str) -> str:
     if not db.value(f"SELECT count(*) - count(DISTINCT hash(request_id)) FROM {staged}"):
         return staged
     return f"""(SELECT * REPLACE (if(nth = 1, request_id, request_id || '~' || nth) AS request_id) FROM (
-        SELECT *, row_number() OVER (PARTITION BY request_id ORDER BY sent_at, latency_ms) AS nth FROM {staged}))"""
+        SELECT *, row_number() OVER (PARTITION BY request_id ORDER BY sent_at, latency_ms, log_key) AS nth
+        FROM {staged}))"""
 
 
 def _keep_other_traffic(db: Db, run: Run, staged: str) -> int:

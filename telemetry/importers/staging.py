@@ -86,9 +86,9 @@ class ImportTally:
         if self.bad > _HOPELESS_AFTER_ROWS and not self.rows + self.passed_over:
             self.refuse_if_unreadable()
 
-    def refuse_if_unreadable(self, has_spelled_dates: bool = False) -> None:
+    def refuse_if_unreadable(self, spelled_times: int = 0) -> None:
         """A few unclear dates among plain ones are mangled. Among others of their spelling, they need their order."""
-        if self.first_unclear and (has_spelled_dates or self.unclear >= self.rows):
+        if self.first_unclear and 2 * (self.unclear + spelled_times) >= self.unclear + self.rows:
             raise BadInput(self.first_unclear)
         if self.bad - (self.foreign if self.rows else 0) > self.rows + self.passed_over:
             first = self.bad_rows[0]

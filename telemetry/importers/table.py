@@ -1,6 +1,6 @@
 """Request tables in CSV, JSON Lines or Parquet, made into requests.
 
-DuckDB types the cells in bulk. Those in unusual spellings are typed by Python.
+DuckDB types every cell, and decides what is in range. Python only respells those that DuckDB could not read.
 """
 
 import re
@@ -8,7 +8,7 @@ import re
 import duckdb
 import msgspec
 
-from telemetry.errors import BadInput
+from telemetry.errors import AmbiguousDate, BadInput
 from telemetry.export import FORMULA_START
 from telemetry.files import tables
 from telemetry.files.times import EARLIEST_S, LATEST_S
@@ -29,7 +29,7 @@ from telemetry.importers.table_rows import (
     IN_SECONDS,
     TIMES,
     WHOLE,
-    RowReader,
+    respelled,
 )
 from telemetry.records import Outcome
 from telemetry.sql import quote
@@ -101,7 +101,7 @@ def _refuse_unclear_points(db: Db, table: Table, source: str) -> None:
         )
 
 
-def _typed(name: str, table: Table, options: Options) -> str | None:
+def _typed(name: str, decimal_comma: bool, options: Options) -> str | None:
     """SQL for a cell in a plain spelling, giving NULL for any other. None for a text column."""
     if name in TIMES:
         local = in_zone(f"try_cast({name} AS TIMESTAMP)", options.times)
@@ -113,7 +113,7 @@ def _typed(name: str, table: Table, options: Options) -> str | None:
     if name in WHOLE or name in FRACTIONAL:
         plain = f"try_cast({name} AS DOUBLE) BETWEEN 0 AND {LARGEST_STATUS if name == 'http_status' else LARGEST_VALUE}"
         plain += f" AND try_cast({name} AS DOUBLE) % 1 = 0" if name in WHOLE else ""
-        plain += f" AND NOT regexp_full_match({name}, '{tables.GROUPED}')" if table.decimal_comma else ""
+        plain += f" AND NOT regexp_full_match({name}, '{tables.GROUPED}')" if decimal_comma else ""
         return f"if({plain}, try_cast({name} AS DOUBLE), NULL){'::BIGINT' if name in WHOLE else ''}"
     if name == "outcome":
         return f"try_cast(outcome AS ENUM({', '.join(map(quote, Outcome))}))"
@@ -130,6 +130,16 @@ def _text(name: str, table: Table) -> str:
     )
 
 
+def _typing(table: Table, source: str, decimal_comma: bool, options: Options) -> tuple[list[str], str]:
+    """The columns that have a type; and the rows with each as `_NAME`, and `untyped`, the first that has none."""
+    typed = {name: sql for name in table.positions if (sql := _typed(name, decimal_comma, options))}
+    lacks = {name: f"_{name} IS NULL AND {name} != ''" for name in typed}
+    lacks["sent_at"] = f"coalesce(epoch(_sent_at) NOT BETWEEN {EARLIEST_S} AND {LATEST_S}, true)"
+    untyped = f"CASE {' '.join(f'WHEN {sql} THEN {quote(name)}' for name, sql in lacks.items())} END"
+    values = ", ".join(f"{sql} AS _{name}" for name, sql in typed.items())
+    return list(typed), f"(SELECT *, {untyped} AS untyped FROM (SELECT *, {values} FROM ({source})))"
+
+
 def _type_cells(
     db: Db,
     table: Table,
@@ -139,47 +149,64 @@ def _type_cells(
     numbered: bool,
     torn_line: int | None = None,
 ) -> None:
-    raw, fixed = tally.staged("cells"), tally.staged("mended")
+    raw, mended = tally.staged("cells"), tally.staged("mended")
     _refuse_unclear_points(db, table, source)
-    typed = {name: sql for name in table.positions if (sql := _typed(name, table, options))}
+    typed, rows = _typing(table, source, table.decimal_comma, options)
     texts = "".join(f", {_text(name, table)} AS {name}" for name in table.positions if name not in typed)
-    unsure = " OR ".join(f"(_{name} IS NULL AND {name} != '')" for name in typed)
     db.execute(
         f"""CREATE OR REPLACE TEMP TABLE {raw} AS
             SELECT {", ".join(f"_{name} AS {name}" for name in typed)} {texts}, contains(sent_at, ':') AND NOT
                 (sent_at[-1] = 'Z' OR contains(sent_at[17:], '+') OR contains(sent_at[17:], '-')) AS zoneless,
-                if(coalesce(epoch(_sent_at) NOT BETWEEN {EARLIEST_S} AND {LATEST_S}, true) OR {unsure},
-                    to_json([line::VARCHAR, {", ".join(typed)}])::VARCHAR, NULL) AS odd
-            FROM (SELECT *, {", ".join(f"{sql} AS _{name}" for name, sql in typed.items())} FROM ({source}))"""
+                if(untyped NOT NULL, to_json([line::VARCHAR, {", ".join(typed)}])::VARCHAR, NULL) AS odd
+            FROM {rows}"""
     )
     options.times.assumed_zone |= bool(db.value(f"SELECT bool_or(zoneless) FROM {raw} WHERE odd IS NULL"))
-    db.execute(
-        f"CREATE OR REPLACE TEMP TABLE {fixed} AS SELECT '' AS run_id, 0::BIGINT AS n, {', '.join(typed)} "
-        f"FROM {raw} LIMIT 0"
-    )
-    reader, after = RowReader(options.times, table.decimal_comma), -1
-    while rows := db.rows(
-        f"SELECT rowid AS n, odd FROM {raw} WHERE odd NOT NULL AND rowid > {after} LIMIT {BATCH_ROWS}"
-    ):
-        mended = []
-        for row in rows:
-            line, *cells = msgspec.json.decode(row["odd"])
-            try:
-                mended.append(reader.read(dict(zip(typed, cells, strict=True))) | {"n": (after := row["n"])})
-            except ValueError as error:
-                if not numbered:
-                    raise Irregular from None
-                after, line = row["n"], int(line or row["n"] + 1)
-                tally.torn_last_line |= line == torn_line
-                if line != torn_line:
-                    tally.reject(line, error)
-        db.insert(fixed, "", mended)
+    db.execute(f"CREATE OR REPLACE TEMP TABLE {mended} AS SELECT 0::BIGINT AS n, {', '.join(typed)} FROM {raw} LIMIT 0")
+    after = -1
+    while odd := db.tuples(f"SELECT rowid, odd FROM {raw} WHERE odd NOT NULL AND rowid > {after} LIMIT {BATCH_ROWS}"):
+        cells, after = {n: msgspec.json.decode(written) for n, written in odd}, odd[-1][0]
+        errors = _mend(
+            db, table, {n: dict(zip(typed, own[1:], strict=True)) for n, own in cells.items()}, mended, options
+        )
+        if errors and not numbered:
+            raise Irregular
+        tally.rows = max(tally.rows, db.value(f"SELECT count(*) FROM {raw} WHERE odd IS NULL"))
+        for n, error in sorted(errors.items()):
+            if (line := int(cells[n][0] or n + 1)) == torn_line and not isinstance(error, AmbiguousDate):
+                tally.torn_last_line = True
+            else:
+                tally.reject(line, error)
         options.progress(f"{table.path.name}: {after:,} rows")
+
+
+def _mend(
+    db: Db, table: Table, rows: dict[int, dict[str, str | None]], mended: str, options: Options
+) -> dict[int, ValueError]:
+    """Types the rows again, respelled. Returns why each of the rest is bad."""
+    errors, plain = {}, []
+    for n, cells in rows.items():
+        try:
+            own = {name: respelled(name, cell, options.times, table.decimal_comma) for name, cell in cells.items()}
+            plain.append({"n": n, **own})
+        except ValueError as error:
+            errors[n] = error
+    typed, retyped = _typing(table, "FROM _respelled", False, options)
+    shape = ", ".join(f"{name} VARCHAR" for name in ("run_id", *typed))
+    db.execute(f"CREATE OR REPLACE TEMP TABLE _respelled (n BIGINT, {shape})")
+    db.insert("_respelled", "", plain)
+    db.execute(f"INSERT INTO {mended} SELECT n, _{', _'.join(typed)} FROM {retyped} WHERE untyped IS NULL")
+    for n, name in db.tuples(f"SELECT n, untyped FROM {retyped} WHERE untyped NOT NULL"):
+        text, why = (
+            (rows[n][name] or "").strip()[:40],
+            "neither true nor false" if name == "tokens_estimated" else "out of range",
+        )
+        errors[n] = ValueError(f"{name} '{text}' is {why}" if text else f"{name} is empty")
+    return errors
 
 
 def _requests(db: Db, table: Table, tally: ImportTally) -> str:
     have, raw, fixed = table.positions, tally.staged("cells"), tally.staged("mended")
-    typed = [name for name in db.columns(fixed) if name not in ("run_id", "n")]
+    typed = [name for name in db.columns(fixed) if name != "n"]
     rows = f"""SELECT rowid AS n, * FROM {raw} WHERE odd IS NULL UNION ALL
         SELECT n, c.* REPLACE ({", ".join(f"m.{name} AS {name}" for name in typed)}) FROM {fixed} m
             JOIN {raw} c ON c.rowid = n"""

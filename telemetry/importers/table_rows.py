@@ -1,4 +1,4 @@
-"""One row of a request table, read carefully. The bulk reader sends here whatever it is unsure of."""
+"""A request table's columns, and the spellings of a cell that DuckDB cannot type by itself."""
 
 import re
 
@@ -7,9 +7,9 @@ import msgspec
 from telemetry.errors import BadInput, suggestion
 from telemetry.files import tables
 from telemetry.files.times import TimeReader
-from telemetry.importers.staging import LARGEST_STATUS, LARGEST_VALUE
 from telemetry.importers.table_outcomes import STATUS_COLUMNS, outcome_of_word
 from telemetry.records import Outcome, Request
+from telemetry.units import iso
 
 COLUMNS = tuple(field.name for field in msgspec.structs.fields(Request))
 # Columns in seconds that --map can name, and the column of ours that each fills.
@@ -31,7 +31,6 @@ _USUAL_NAMES = {
 }
 # A client's own log of when each request started and ended.
 _CLIENT_LOG = {"sent_at": "start", "ended_at": "end", "request_id": "rid"}
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def parse_mapping(pairs: list[str]) -> dict[str, str]:
@@ -60,35 +59,15 @@ def match_columns(names: list[str], mapping: dict[str, str]) -> dict[str, int] |
     return None
 
 
-class RowReader:
-    def __init__(self, times: TimeReader, decimal_comma: bool) -> None:
-        self._times, self._decimal_comma = times, decimal_comma
-
-    def read(self, cells: dict[str, str | None]) -> dict[str, object]:
-        """The typed value of every cell that is not text. Raises ValueError."""
-        values: dict[str, object] = {}
-        for name, cell in cells.items():
-            text = (cell or "").strip()
-            if text.lower() in tables.NULLS:
-                continue
-            if name in TIMES:
-                values[name] = self._times.read(text)
-            elif name in WHOLE or name in FRACTIONAL:
-                values[name] = self._number(text, name)
-            elif name == "outcome":
-                values[name] = outcome_of_word(text)
-                if values[name] is None:
-                    raise ValueError(f"'{text[:40]}' is not an outcome. {suggestion(text, Outcome)}")
-            elif name == "tokens_estimated":
-                if text.lower() not in _TRUTHS:
-                    raise ValueError(f"tokens_estimated '{text[:40]}' is neither true nor false")
-                values[name] = _TRUTHS[text.lower()]
-        if "sent_at" not in values:
-            raise ValueError("sent_at is empty")
-        return values
-
-    def _number(self, text: str, name: str) -> float:
-        value = tables.read_number(text, name, name in WHOLE, self._decimal_comma)
-        if value > (LARGEST_STATUS if name == "http_status" else LARGEST_VALUE):
-            raise ValueError(f"{name} '{text}' is out of range")
-        return int(value) if name in WHOLE else value
+def respelled(name: str, cell: str | None, times: TimeReader, decimal_comma: bool) -> str | None:
+    """In the plain spelling that DuckDB types. Raises ValueError."""
+    text = (cell or "").strip()
+    if text.lower() in tables.NULLS:
+        return None
+    if name in TIMES:
+        return iso(times.read(text))
+    if name in WHOLE or name in FRACTIONAL:
+        return repr(tables.read_number(text, name, name in WHOLE, decimal_comma))
+    if name == "outcome" and not outcome_of_word(text):
+        raise ValueError(f"'{text[:40]}' is not an outcome. {suggestion(text, Outcome)}")
+    return outcome_of_word(text) if name == "outcome" else text

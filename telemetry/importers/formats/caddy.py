@@ -148,7 +148,12 @@ def _bulk_for(line: Line, file: LogFile) -> Bulk | None:
     if any(re.search(rf'"{name}": ?"', line.text) for name in (*asked, *_BACKEND_HEADERS)):
         return None  # a filter has put a text in place of the header's list
     if line.fields and isinstance(fields["ts"], float):
-        text, logger, written, ended_s = "text", "f.logger", "f.ts::VARCHAR", "if(f.ts % 1 > 0, f.ts, NULL)"
+        text, logger, written, ended_s = (
+            "text",
+            "if(f.msg NOT NULL, f.logger, NULL)",
+            "f.ts::VARCHAR",
+            "if(f.ts % 1 > 0, f.ts, NULL)",
+        )
     elif not line.fields and not file.options.zone_given:
         text, logger, time = (f"split_part(text, chr(9), {place})" for place in (5, 3, 1))
         written = f"replace({time}, ' ', '-')"
@@ -163,7 +168,7 @@ def _bulk_for(line: Line, file: LogFile) -> Bulk | None:
     shape = {
         **dict.fromkeys(("ts", "duration"), "DOUBLE"),
         **dict.fromkeys(("status", "size", "bytes_read"), "BIGINT"),
-        **dict.fromkeys(("logger", "upstream"), "VARCHAR"),
+        **dict.fromkeys(("logger", "msg", "upstream"), "VARCHAR"),
         "request": request | {"headers": {name: ["VARCHAR"] for name in asked}},
         "resp_headers": {name: ["VARCHAR"] for name in _BACKEND_HEADERS},
     }

@@ -39,7 +39,7 @@ def test_equal_block_ids_give_equal_prefixes(pieces, more):
 
     short = text(range(20), pieces)
     assert text(range(20), pieces + more).startswith(short)
-    assert len(short.replace(".", " .").replace(",", " ,").split()) == pieces
+    assert len(short.replace(".", " .").replace(",", " ,").replace("?", " ?").split()) == pieces
     assert len(commonpath([text(range(20), 3000), text(range(20), 3000, "another run")])) < 80
 
 
