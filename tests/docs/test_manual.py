@@ -107,6 +107,7 @@ def test_a_pages_examples(cli, gb10, fpga, page):
         db.insert(
             "requests", "day", [request(time.time() - T0 - 9, 5, "timeout", visitor="v", client="python-requests/2.32")]
         )
+        db.insert("requests", "day", [request(time.time() - T0 - 8, request_id="869f732e19370a0d", ttft_ms=30)])
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         program, *arguments = shlex.split(shortened(localised(line, gb10, fpga)), comments=True)
         if PARSED_ONLY.match(line):

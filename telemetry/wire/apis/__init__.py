@@ -4,7 +4,15 @@ from telemetry.errors import BadInput, suggestion
 from telemetry.wire.api import Api
 from telemetry.wire.apis import chat, completions, embeddings, messages, ollama, responses
 
-APIS = (chat.API, completions.API, messages.API, responses.API, embeddings.API, ollama.CHAT, ollama.GENERATE)
+APIS = (
+    chat.API,
+    completions.API,
+    messages.API,
+    responses.API,
+    embeddings.API,
+    ollama.CHAT,
+    ollama.GENERATE,
+)
 DEFAULT_API = chat.API
 _BY_NAME = {api.name: api for api in APIS}
 

@@ -138,14 +138,12 @@ def test_a_long_prompt_is_hashed_and_an_unknown_post_is_told(cli):
         process, port = recorder(cli, server.url)
         post(port, json.dumps({"messages": [{"role": "user", "content": "word " * 500_000}]}).encode()).read()
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-            connection.request("POST", "/api/generate?key=secret", b"{}")
+            connection.request("POST", "/infill?key=secret", b"{}")
             assert connection.getresponse().status == 404
         report = stop(cli, process)
     assert len(cli.sql("FROM requests")[0]["prefix_hashes"]) > 3000
-    assert report["notes"][-1:] == [
-        "1 POST to /api/generate could not be read, and 1 of them failed. The figures lack them."
-    ]
-    assert ("/api/generate" in process.err, "unread_failures" in cli.json("postmortem")["doubts"]) == (True, True)
+    assert report["notes"][-1:] == ["1 POST to /infill could not be read, and 1 of them failed. The figures lack them."]
+    assert ("/infill" in process.err, "unread_failures" in cli.json("postmortem")["doubts"]) == (True, True)
 
 
 @pytest.mark.e2e

@@ -21,6 +21,7 @@ MODEL_ERROR_MARGIN = 3.5  # a model of a real server errs by nearly a doubling, 
 _LUCK_MARGIN = 2  # for a delay that the load explains: a queue's bad luck has a long tail
 _LEAST_SHARE_OF_REPLY, _ALWAYS_NOTICED_MS = 0.1, 1000
 _NOTICED_SHARE_IF_EXPLAINED, _NOTICED_SHARE_IF_MANY = 0.2, 0.5  # a smaller delay counts in those cases
+_LEAST_SHARE_OF_DELAY = 0.5
 _OUTLIER_DEVIATIONS, _USUAL_OUTLIER_SHARES = 4, (0.005, 0.05)
 
 
@@ -80,11 +81,17 @@ def _climbs(context: CheckContext, lane: LaneModel, excess: Excess, rows: Indexe
                 float(scores[slice(*climb)].sum()) / excess.clumping / least,
             )
             adds_up = felt >= _NOTICED_SHARE_IF_MANY and felt * evidence >= MODEL_ERROR_MARGIN
-            is_felt = felt >= 1 or adds_up or excess.measure is Measure.COMPUTE
+            is_felt = ((felt >= 1 or adds_up) and _reached_users(lane, span)) or excess.measure is Measure.COMPUTE
             span.is_proven = is_felt and _is_proven(context, lane, span, evidence)
             may_be_noise = lane.traffic.stride > 1 or lane.reply.factor(span.rows) < limits.least_factor
             is_hidden = excess not in lane.felt and not span.is_proven and may_be_noise
             yield from [span] * (felt >= _NOTICED_SHARE_IF_EXPLAINED and not is_hidden)
+
+
+def _reached_users(lane: LaneModel, span: SlowSpan) -> bool:
+    """Where the model makes too much of load, quiet spells look slow by it, though their replies took no longer."""
+    by_model_s, had_s = (median(excess.added_s[span.rows]) for excess in (span.excess, lane.reply))
+    return span.excess is not lane.speed or not had_s < _LEAST_SHARE_OF_DELAY * by_model_s
 
 
 def _is_proven(context: CheckContext, lane: LaneModel, span: SlowSpan, evidence: float) -> bool:

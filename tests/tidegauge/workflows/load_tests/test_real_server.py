@@ -28,6 +28,7 @@ def test_stored_tokens_equal_the_servers_own_counter(cli, program, model_file):
     assert (replica["replica"], replica["output_tokens_per_s"] * replica["watched_s"]) == (address, pytest.approx(48))
 
 
+@pytest.mark.alone  # a server that is short of CPU sends its few tokens in one lump
 @pytest.mark.parametrize("api", ["chat", "completions", "messages", "responses"])
 def test_so_they_do_on_each_api_streamed_and_whole(cli, program, model_file, api):
     mix = '[[mix]]\nkind = "chat"\nturns = 2\nthink_s = 0\ncancel_share = 0\nsystem_tokens = 30\nprompt_tokens = 10\n'
