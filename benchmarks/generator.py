@@ -3,12 +3,14 @@
 It needs cc and wrk. Each figure is the median of the rounds, since a shared machine's speed drifts.
 """
 
+import json
 import statistics
 import sys
 
 from rig import check, measure, tidegauge, wrk
 
 RATE, HIGHEST_RATE, SECONDS = 250, 600, 20  # each request has 100 tokens
+WITH_TOOLS = json.dumps({"tools": [{"type": "function", "function": {"name": "note"}}]})
 
 rounds = []
 for _ in range(int(sys.argv[1]) if sys.argv[1:] else 5):
@@ -17,9 +19,10 @@ for _ in range(int(sys.argv[1]) if sys.argv[1:] else 5):
             measure(tidegauge(), RATE, SECONDS),
             measure(wrk(), RATE, SECONDS),
             measure(tidegauge(), HIGHEST_RATE, SECONDS),
+            measure(tidegauge("--extra-body", WITH_TOOLS), RATE, SECONDS, modes=["TOOLS"]),
         )
     )
-    print("tidegauge: {}\nwrk: {}\nat the highest rate: {}".format(*rounds[-1]), flush=True)
+    print("tidegauge: {}\nwrk: {}\nat the highest rate: {}\nwith tools: {}".format(*rounds[-1]), flush=True)
 
 
 def median(figure) -> float:
@@ -31,12 +34,23 @@ results = [
     check("TTFT error, p99", median(lambda ours, *_: abs(ours.error_p99_ms)), "ms", at_most=0.5),
     check(
         "CPU per token",
-        median(lambda ours, wrk, _: ours.cpu_us_per_token / wrk.cpu_us_per_token),
+        median(lambda ours, wrk, *_: ours.cpu_us_per_token / wrk.cpu_us_per_token),
+        "times wrk's",
+        at_most=1.5,
+    ),
+    check(
+        "CPU per token of a tool call",
+        median(lambda _, wrk, highest, tools: tools.cpu_us_per_token / wrk.cpu_us_per_token),
         "times wrk's",
         at_most=1.5,
     ),
     check("launch to first request", median(lambda ours, *_: ours.launch_s), "s", at_most=1.8),
     check("memory", median(lambda ours, *_: ours.memory_mib), "MiB", at_most=222),
-    check("generator-limited", median(lambda ours, _, highest: ours.limited or highest.limited), "", at_most=0),
+    check(
+        "generator-limited",
+        median(lambda ours, _, highest, tools: ours.limited or highest.limited or tools.limited),
+        "",
+        at_most=0,
+    ),
 ]
 sys.exit(not all(results))

@@ -13,7 +13,8 @@
  *
  * Two variables make it less obliging. With METRONOME_STOPS, a reply has between a
  * third of TOKENS and all of them, and its finish comes ITL ms after its last token.
- * With METRONOME_NAGLE, it leaves Nagle's algorithm on.
+ * With METRONOME_NAGLE, it leaves Nagle's algorithm on. With METRONOME_TOOLS, a
+ * reply is one tool call, whose arguments come a token at a time.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -44,7 +45,7 @@ typedef struct { double due; int fd; unsigned generation; } Timer;
 
 static Conn conns[MAX_FDS];
 static Timer heap[4 * MAX_FDS];
-static int timers, tokens, stops;
+static int timers, tokens, stops, calls;
 static double ttft, itl, stall_at = -1, stall_for, epoch = -1;
 static FILE *truth;
 static volatile sig_atomic_t stopping;
@@ -89,6 +90,9 @@ static int put(int fd, const char *data, int n) {
              "\"created\":1700000000,\"model\":\"metronome\",\"choices\":["
 #define DELTA(d, why) HEAD "{\"index\":0,\"delta\":" d ",\"logprobs\":null,\"finish_reason\":" why "}]}\n\n"
 
+#define CALL(id, name, piece) \
+    "{\"tool_calls\":[{" id "\"index\":0,\"function\":{" name "\"arguments\":\"" piece "\"}}]}"
+
 static int chunk(char *out, const char *event) {
     return sprintf(out, "%zx\r\n%s\r\n", strlen(event), event);
 }
@@ -109,6 +113,11 @@ static void tick(Timer t) {
                                 "find form game give good hand head help home idea keep kind know land life line ";
     sprintf(token, last ? DELTA("{\"content\":\" %.4s\"}", "\"length\"") : DELTA("{\"content\":\" %.4s\"}", "null"),
             words + 5 * (random() % 32));
+    if (calls)
+        sprintf(token, c->sent == 1 ? DELTA(CALL("\"id\":\"call_1\",", "\"name\":\"note\",", "{\\\"text\\\":\\\"%.4s"), "null")
+                       : last       ? DELTA(CALL("", "", " %.4s\\\"}"), "\"tool_calls\"")
+                                    : DELTA(CALL("", "", " %.4s"), "null"),
+                words + 5 * (random() % 32));
     n += chunk(out + n, has_token ? token : DELTA("{}", "\"stop\""));
     if (last) {
         sprintf(usage, HEAD "],\"usage\":{\"prompt_tokens\":32,\"completion_tokens\":%d,"
@@ -193,6 +202,7 @@ int main(int argc, char **argv) {
                      "[STALL_AT_S STALL_S]\n", stderr), 2;
     ttft = atof(argv[2]) / 1e3, itl = atof(argv[3]) / 1e3, tokens = atoi(argv[4]);
     stops = getenv("METRONOME_STOPS") != NULL;
+    calls = getenv("METRONOME_TOOLS") != NULL;
     double end = now() + atof(argv[5]);
     if (argc == 9) stall_at = atof(argv[7]), stall_for = atof(argv[8]);
     if (!(truth = fopen(argv[6], "w"))) return perror(argv[6]), 1;

@@ -120,12 +120,12 @@ def metronome(
             server.terminate()
 
 
-def measure(tool: Tool, rate: float, seconds: int, front=direct, own_core: bool = False) -> Measured:
+def measure(tool: Tool, rate: float, seconds: int, front=direct, own_core: bool = False, modes=()) -> Measured:
     """`own_core` pins the metronome, which Linux otherwise tends to put on its client's core."""
     with tempfile.TemporaryDirectory() as name:
         folder, limit_s = Path(name), seconds + 150
         with (
-            metronome(folder, limit_s) as (port, server),
+            metronome(folder, limit_s, modes=modes) as (port, server),
             front(port, folder) as url,
             (folder / "stdout").open("w") as out,
             (folder / "stderr").open("w") as err,

@@ -10,6 +10,7 @@ from loadgen.traffic.arrivals import Stage
 from telemetry.errors import CannotMeasure
 from telemetry.grid import GridPlan
 from telemetry.records import LoadModel, Run, RunStatus
+from telemetry.results import Verdict
 from telemetry.service.spells import Present
 
 
@@ -71,6 +72,7 @@ class Answer(msgspec.Struct, tag=True):
     error: str | None = None
     target: str = ""  # where the load goes, without any secret
     run_time_s: float | None = None
+    warning: str | None = None  # about a run that has begun
 
 
 class Judged(msgspec.Struct, tag=True):
@@ -79,7 +81,14 @@ class Judged(msgspec.Struct, tag=True):
     present: Present
 
 
-Command = Start | SetLevel | Stop | WorkerDied | Answer | Judged
+class Reported(msgspec.Struct, tag=True):
+    """For the web UI, once a run is stored: what its report says."""
+
+    verdict: Verdict | None
+    cells: dict[str, dict[str, str]]  # the whole run's, by tab and row
+
+
+Command = Start | SetLevel | Stop | WorkerDied | Answer | Judged | Reported
 
 
 # The master to the command

@@ -16,6 +16,7 @@ from aiohttp import web
 from dashboards import guard
 from dashboards.alarms import alarms
 from dashboards.site.ceilings import ceilings_page
+from dashboards.site.explain_page import explain_page
 from dashboards.site.findings import KeptFindings
 from dashboards.site.live_runs import LiveRuns
 from dashboards.site.metrics import LiveMetrics
@@ -24,7 +25,9 @@ from dashboards.site.overview import Live, overview_blocks
 from dashboards.site.page import ALL_RUNS, Page, run_link, run_url
 from dashboards.site.recent import RecentDays
 from dashboards.site.run_list import RunList
-from dashboards.site.run_page import Now, Selection, run_page
+from dashboards.site.run_page import Now, run_page
+from dashboards.site.selection import Selection
+from dashboards.site.what_if import Predictor, WhatIf
 from reports.analysis.compare.runs import compare_runs
 from reports.analysis.diagnosis.postmortem import diagnose
 from reports.analysis.trends import stored_nights
@@ -32,9 +35,9 @@ from reports.blocks import Document, Link, Text
 from reports.documents.comparison import comparison_document
 from reports.documents.postmortem.document import postmortem_document
 from reports.render.html import charts_script, templates, vega_script
-from telemetry.errors import BadInput, TidegaugeError
+from telemetry.errors import BadInput, CannotMeasure, TidegaugeError
+from telemetry.figures.models import for_model
 from telemetry.journal import journals_by_run
-from telemetry.moments import parse_span
 from telemetry.records import Run, RunStatus
 from telemetry.serving import Listener, until_stopped
 from telemetry.store.access import find_history, list_runs, reading, reading_run
@@ -59,7 +62,8 @@ async def _guarded(request: web.Request, handler: Handler) -> web.StreamResponse
 
 
 class Site:
-    def __init__(self, store: Path) -> None:
+    def __init__(self, store: Path, predictor: Predictor) -> None:
+        self._what_if = WhatIf(store, self._whole_store, predictor)
         self._store, self._live, self._kept, self._list = store, LiveRuns(store), KeptFindings(), RunList()
         self._metrics = LiveMetrics(self._live)
         self._thread = ThreadPoolExecutor(1)  # one, since a process cannot open the store in two modes at once
@@ -75,6 +79,8 @@ class Site:
             "/runs": self._runs,
             "/runs/{run}": self._run,
             "/runs/{run}/postmortem": self._postmortem,
+            "/runs/{run}/explain": self._explain,
+            "/what-if": lambda request: self._what_if.page(request.query),
             "/compare": self._compare,
             "/ceilings": self._ceilings,
             "/nights": self._nights,
@@ -108,36 +114,48 @@ class Site:
         if "q" in request.query:
             return self._runs(request)
         with self._whole_store() as db:
-            runs, nights, recent = (
-                list_runs(db),
-                stored_nights(db),
-                RecentDays(db, self._kept, "findings" in request.query),
-            )
+            runs, nights, recent = list_runs(db), stored_nights(db), self._recent(db, request)
             with self._live.now() as live:
                 now = {run_id: Live.of(stats) for run_id, stats in live.items()}
             document = Document("Overview", "", list(overview_blocks(db, runs, nights, now, recent)))
-            rows, total = self._list.rows(db, runs, nights, "", ())
+            rows, total = self._list.rows(recent, runs, nights, "", ())
         values = {"rows": rows, "total": total, "search": ""}
         return Page(document, "runs.html", _OVERVIEW_REFRESH_S, recent.is_pending, values=values)
 
     def _runs(self, request: web.Request) -> Page:
         search, ticked = request.query.get("q", ""), request.query.getall("run", [])
         with self._whole_store() as db:
-            rows, total = self._list.rows(db, list_runs(db), stored_nights(db), search, ticked)
-        return Page(Document("Runs"), "runs.html", values={"rows": rows, "total": total, "search": search})
+            recent = self._recent(db, request)
+            rows, total = self._list.rows(recent, list_runs(db), stored_nights(db), search, ticked)
+        values = {"rows": rows, "total": total, "search": search}
+        return Page(Document("Runs"), "runs.html", is_pending=recent.is_pending, values=values)
+
+    def _recent(self, db: Db, request: web.Request) -> RecentDays:
+        return RecentDays(db, self._kept, "findings" in request.query)
 
     def _run(self, request: web.Request) -> Page:
         with reading_run(self._store, request.match_info["run"]) as (db, run):
             with self._live.now() as live:
                 now = Now.of(live[run.run_id]) if run.status is RunStatus.RUNNING and run.run_id in live else None
-            return run_page(db, run, _selection(request, run), self._kept, "findings" in request.query, now)
+            return run_page(db, run, _selection(db, request, run), self._kept, "findings" in request.query, now)
 
     def _postmortem(self, request: web.Request) -> Page:
         with reading_run(self._store, request.match_info["run"]) as (db, run):
-            selection, url = _selection(request, run), run_url(run.reference)
-            document = postmortem_document(diagnose(db, [run], selection.of(run)))
+            selection, url = _selection(db, request, run), run_url(run.reference)
+            try:
+                document = postmortem_document(diagnose(db, [run], selection.of(run)), is_zoomed=selection.is_span)
+            except CannotMeasure as error:
+                if not selection.is_span:
+                    raise
+                document = Document(f"Post-mortem: {run.title}", "", [Text(str(error))])
         document.back = [ALL_RUNS, Link(f"The run {run.title}", url + selection.query)]
-        return Page(document, span_base=f"{url}?")
+        page = Page(document, span_base=selection.span_base(url), values={"selection": selection})
+        page.explain_base = selection.span_base(f"{url}/explain")
+        return page
+
+    def _explain(self, request: web.Request) -> Page:
+        with reading_run(self._store, request.match_info["run"]) as (db, run):
+            return explain_page(db, run, request.query.get("id"), _selection(db, request, run))
 
     def _compare(self, request: web.Request) -> Page:
         if len(chosen := request.query.getall("run", [])) != 2:
@@ -147,13 +165,13 @@ class Site:
             runs = sorted((find_history(db, name) for name in chosen), key=lambda run: (run.began_s, run.created_at))
             a, b = reversed(runs) if is_swapped else runs
             document = comparison_document(compare_runs(db, a, b))
-        swap = Link("Swap A and B", f"/compare?{query}{'&swap=1' * (not is_swapped)}")
+        swap = Link("Swap A and B", f"/compare?{query}" if is_swapped else f"/compare?{query}&swap=1")
         document.back = [Link(ALL_RUNS.text, f"/runs?{query}"), run_link(a, "A: "), run_link(b, "B: "), swap]
         return Page(document)
 
     def _ceilings(self, request: web.Request) -> Page:
         with self._whole_store() as db:
-            return ceilings_page(db, RecentDays(db, self._kept, "findings" in request.query))
+            return ceilings_page(db, self._recent(db, request))
 
     def _nights(self, request: web.Request) -> Page:
         with self._whole_store() as db:
@@ -185,14 +203,17 @@ class Site:
         return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
-def _selection(request: web.Request, run: Run) -> Selection:
-    since, until = (request.query.get(name, "").strip() or None for name in ("from", "to"))
-    return Selection(*(edge and round(edge, 3) for edge in parse_span(since, until, run.began_s, names=("From", "To"))))
+def _selection(db: Db, request: web.Request, run: Run) -> Selection:
+    selection = Selection.asked(request.query, run)
+    for_model(db, selection.of(run), selection.model)  # which refuses one that the run lacks
+    return selection
 
 
-def serve_dashboard(store: Path, host: str, port: int, ready: Callable[[int], None], as_child: bool = False) -> None:
+def serve_dashboard(
+    store: Path, host: str, port: int, predictor: Predictor, ready: Callable[[int], None], as_child: bool = False
+) -> None:
     async def main() -> None:
-        listener = Listener(Site(store).app, host, port)
+        listener = Listener(Site(store, predictor).app, host, port)
         try:
             await listener.open()
             ready(listener.port)

@@ -13,15 +13,17 @@ from reports.charts.data import Mark
 from reports.documents.apart import apart_blocks
 from reports.documents.postmortem.accounts import doubt_words
 from reports.documents.postmortem.document import incident_texts, marks_of
+from reports.documents.postmortem.wording import code_name
 from reports.words import number
 from telemetry.figures.models import loaded_like
 from telemetry.figures.scope import Scope
 from telemetry.figures.windows import peak_requests_per_s
 from telemetry.records import Run, RunStatus
+from telemetry.service.strips import Strip, strips
 from telemetry.store.db import Db
 from telemetry.store.kept import kept_report
 
-_MOST_KEPT, _MOST_TOLD = 200, 5
+_MOST_KEPT, _MOST_TOLD = 1000, 5
 _LEAST_LIFE_S, _LIFE_IN_COSTS = 15, 10  # of a live run's, so that they take a tenth of the time at most
 OPEN_INCIDENT = Tile("Incidents", "open now", "bad")
 
@@ -30,10 +32,12 @@ OPEN_INCIDENT = Tile("Incidents", "open now", "bad")
 class Findings:
     report: Report
     incidents: int
+    causes: list[str]
     has_harm: bool
     texts: list[Text]
     doubts: list[str]
     marks: list[Mark]
+    strips: list[Strip]
     apart: list[Block]
     fresh_until_s: float | None  # None once the run is over
 
@@ -52,6 +56,17 @@ def incidents_tile(found: list[Findings], href: str | None = None) -> Tile:
     return Tile("Incidents", "none", "good", "", href)
 
 
+def state_of(db: Db, run: Run) -> object:
+    """What is kept of a run holds while this is the same. One that is over can still be given a log or a note."""
+    if run.status is RunStatus.RUNNING:
+        return run.run_ids
+    counted = (f"SELECT run_id, count(*), 0 FROM {table} GROUP BY 1" for table in ("events", "samples", "results"))
+    imported = "SELECT run_id, count(*), bit_xor(hash(sha256, imported_at)) FROM imports GROUP BY 1"
+    counts = db.remembered(" UNION ALL ".join((*counted, imported)))
+    names = db.remembered("SELECT bit_xor(hash(client, name)) FROM client_names")
+    return run.run_ids, run.status, run.ended_at, *names, *sorted(row for row in counts if row[0] in run.run_ids)
+
+
 class KeptFindings:
     def __init__(self) -> None:
         self._kept: OrderedDict[object, Findings] = OrderedDict()
@@ -68,21 +83,24 @@ class KeptFindings:
             self._peaks[scope] = state, peak_per_s or 0
         return self._peaks[scope][1]
 
-    def get(self, run: Run, key: object) -> Findings | None:
-        return self._kept.get((run.run_ids, run.status, run.ended_at, key))
+    def get(self, db: Db, run: Run, key: object) -> Findings | None:
+        return self._kept.get((state_of(db, run), key))
 
     def find(self, db: Db, run: Run, scope: Scope, key: object, with_apart: bool = False) -> Findings:
         began_s, diagnosis = time.monotonic(), diagnose(db, [run], scope)
         since_s, until_s = scope.since_s or diagnosis.span_s[0], scope.until_s or diagnosis.span_s[1] + 1
         apart = list(apart_blocks(set_apart(diagnosis.context, since_s, until_s))) if with_apart else []
+        replicas = diagnosis.series(*diagnosis.span_s).replicas
         life_s = max(_LEAST_LIFE_S, _LIFE_IN_COSTS * (time.monotonic() - began_s))
-        found = self._kept[run.run_ids, run.status, run.ended_at, key] = Findings(
+        found = self._kept[state_of(db, run), key] = Findings(
             report=diagnosis.report,
             incidents=len(diagnosis.incidents),
+            causes=list(dict.fromkeys(code_name(incident.cause.code).lower() for incident in diagnosis.incidents)),
             has_harm=any(incident.harm is not HarmKind.RISK for incident in diagnosis.incidents),
             texts=list(incident_texts(diagnosis, _MOST_TOLD)),
             doubts=doubt_words(diagnosis),
             marks=marks_of(diagnosis),
+            strips=strips(diagnosis.context.timeline, replicas, since_s, max(until_s, since_s + 1), scope.model),
             apart=apart,
             fresh_until_s=time.monotonic() + life_s if run.status is RunStatus.RUNNING else None,
         )

@@ -1,6 +1,7 @@
 """The front page: how each target is now, and how its last day and night went."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import quote
@@ -11,13 +12,14 @@ from dashboards.site.nights import night_text
 from dashboards.site.page import job_url, run_url
 from dashboards.site.recent import RecentDays, last_seen_s, real_traffic
 from reports.analysis.capacity.stored import latest_ceiling
+from reports.analysis.check.results import stored_check
 from reports.analysis.live import LiveStats
 from reports.analysis.trends import NightRecord
 from reports.blocks import Block, Heading, Link, SpanText, Table, Text, Tile, Tiles
 from reports.documents.phrases import TONES
-from reports.words import UNKNOWN, count, moment, ms, number, percent, span
-from telemetry.records import OVERLOADED_ON_PURPOSE, Outcome, Run, RunSource
-from telemetry.results import Verdict
+from reports.words import UNKNOWN, count, listed, moment, ms, number, percent, span
+from telemetry.records import OVERLOADED_ON_PURPOSE, Flaw, Outcome, Run, RunSource, RunStatus
+from telemetry.results import Figures, Verdict
 from telemetry.store.db import Db
 from telemetry.units import DAY_S
 
@@ -105,7 +107,9 @@ def _target_blocks(
     room = recent.headroom_tile(latest_ceiling(db, target), real)
     is_open = any(now[run.run_id].has_incident for run in runs if run.run_id in now)
     incidents = OPEN_INCIDENT if is_open else _incidents(days, len(searched), recent.is_pending)
-    yield Tiles([_now(runs, now), incidents, _last_night(last_nights), room])
+    figures = [day.report.figures for _, day in days]
+    replies = [_flaws(figures, recent.is_pending), _last_check(db, runs), _cache_misses(figures, recent.is_pending)]
+    yield Tiles([_now(runs, now), incidents, _last_night(last_nights), room, *replies])
     yield from (night_text(night) for night in last_nights if night.verdict is not Verdict.PASS)
     told = [(run, text) for run, day in days for text in day.texts]
     for run, text in sorted(told, key=lambda pair: pair[1].tone != "bad")[:_MOST_INCIDENTS]:
@@ -149,6 +153,36 @@ def _incidents(days: Sequence[tuple[Run, Findings]], runs: int, is_pending: bool
         covered += f", in {len(days)} of its {runs} runs"
         tile = replace(tile, value="none found", tone="plain") if tile.tone == "good" else tile
     return replace(tile, note=", ".join(filter(None, (covered, tile.note))))
+
+
+def _flaws(days: Sequence[Figures], is_pending: bool) -> Tile:
+    if not (checked := sum(day.checked_replies for day in days)):
+        return Tile("Flaws", "…") if is_pending else Tile("Flaws", UNKNOWN, note="no reply was checked")
+    flaws = sum((Counter(day.flaws) for day in days), Counter[Flaw]())
+    among = f"in {number(checked)} checked"
+    if not flaws:
+        return Tile("Flaws", "none", note=among)
+    kinds = listed([flaw.replace("_", " ") for flaw, _ in flaws.most_common()])
+    return Tile("Flaws", number(flaws.total()), "bad", f"{among}: {kinds}")
+
+
+def _last_check(db: Db, runs: Sequence[Run]) -> Tile:
+    checks = (run for run in runs if run.source is RunSource.CHECK and run.status is not RunStatus.RUNNING)
+    if not (run := next(checks, None)):
+        return Tile("Last check", "none", note="run 'tidegauge check'")
+    verdict = check.verdict if (check := stored_check(db, run)) else Verdict.UNKNOWN
+    return Tile("Last check", verdict.upper(), TONES[verdict], moment(last_seen_s(run), _MINUTE), run_url(run.run_id))
+
+
+def _cache_misses(days: Sequence[Figures], is_pending: bool) -> Tile:
+    label, misses = "Lost to cache misses", [miss for day in days for miss in day.cache_misses]
+    if misses:
+        lost_ms = [miss.lost_ms for miss in misses if miss.lost_ms is not None]
+        note = f"estimated, in {count(sum(miss.requests for miss in misses), 'request')}"
+        return Tile(label, ms(sum(lost_ms)) if lost_ms else UNKNOWN, "warn", note)
+    if any(day.totals.cached_share for day in days):
+        return Tile(label, "none found")
+    return Tile(label, "…") if is_pending else Tile(label, UNKNOWN, note="no cached tokens were counted")
 
 
 def _last_night(nights: Sequence[NightRecord]) -> Tile:

@@ -18,6 +18,7 @@ class Page:
     refresh_s: float | None = None
     is_pending: bool = False  # it has more to show, which takes longer. The browser then asks for its `findings`
     span_base: str | None = None  # where a link to a span of time goes
+    explain_base: str | None = None  # and where a point on a chart does
     values: dict[str, Any] = field(default_factory=dict)  # for its template
 
 
@@ -27,6 +28,10 @@ def run_url(run_id: str) -> str:
 
 def run_link(run: Run, prefix: str = "") -> Link:
     return Link(prefix + run.title, run_url(run.run_id))
+
+
+def explain_url(run: Run, request_or_session_id: str) -> str:
+    return f"{run_url(run.reference)}/explain?id={quote(request_or_session_id, safe='')}"
 
 
 def job_url(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Each target's last day of traffic, for the front page, and its headroom."""
+"""The findings that the front page and the list of runs show, and each target's headroom."""
 
 import time
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from dashboards.site.findings import Findings, KeptFindings
 from dashboards.site.page import SMALL_ROWS, run_url
+from dashboards.site.selection import Selection
 from reports.analysis.capacity.ceiling import headroom
 from reports.analysis.capacity.results import Ceiling
 from reports.blocks import Tile
@@ -42,20 +43,31 @@ class RecentDays:
     _spent_s: float = 0
 
     def of(self, run: Run) -> Findings | None:
-        """None while it is pending, and for a run with no rows."""
-        found = self.kept.get(run, _LAST_DAY)
+        """Of its last day. None while it is pending, and for a run with no rows."""
+        since_s = last_seen_s(run) - DAY_S
+        if since_s <= run.began_s:
+            return self.of_whole(run)
+        return self._found(run, Scope.of(run).within(since_s, None), _LAST_DAY)
+
+    def of_whole(self, run: Run) -> Findings | None:
+        return self._found(run, Scope.of(run), Selection())
+
+    def _found(self, run: Run, scope: Scope, key: object) -> Findings | None:
+        found = self.kept.get(self.db, run, key)
         if found and not found.is_stale:
             return found
-        scope = Scope.of(run).within(last_seen_s(run) - DAY_S, None)
+        if self._spent_s > _BUDGET_S:
+            self.is_pending = True
+            return found
         tables = ("requests", "samples", "fpga_samples")
         if not (rows := sum(self.db.value(f"SELECT count(*) FROM {scope.table(table)}") for table in tables)):
             return None
-        if self._spent_s > _BUDGET_S or (rows > SMALL_ROWS / 10 and not self.wants_findings):
+        if rows > SMALL_ROWS / 10 and not self.wants_findings:
             self.is_pending = True
             return found
         began_s = time.monotonic()
         try:
-            return self.kept.find(self.db, run, scope, _LAST_DAY)
+            return self.kept.find(self.db, run, scope, key)
         except CannotMeasure:
             return None
         finally:
@@ -76,8 +88,7 @@ class RecentDays:
             note = f"{busiest.title} has no request rate" if at_slo.requests_per_s else "the ceiling met no SLO"
             return Tile("Headroom", UNKNOWN, note=note, href=href)
         times = f"{number(at_slo.times)} times"
-        held = (
-            f"{'at least ' * (not ceiling.is_exact)}{number(at_slo.requests_per_s)} {ceiling.run.scenario} requests/s"
-        )
+        bound = "" if ceiling.is_exact else "at least "
+        held = f"{bound}{number(at_slo.requests_per_s)} {ceiling.run.scenario} requests/s"
         note = f"{held}, over a peak of {number(at_slo.peak_requests_per_s)} in the run {busiest.title}"
         return Tile("Headroom", times, "plain" if at_slo.times >= 1 else "bad", note, href)

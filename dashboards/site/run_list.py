@@ -1,25 +1,35 @@
 """The list of runs, and its search."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from dashboards.site.findings import incidents_tile, state_of
+from dashboards.site.recent import RecentDays
 from reports.analysis.capacity.stored import stored_ceiling
 from reports.analysis.check.results import stored_check
+from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.grid import stored_grid
 from reports.analysis.report import stored_run_verdict
 from reports.analysis.slo_verdict import worst_of
 from reports.analysis.trends import NightRecord
-from reports.blocks import Tone
+from reports.blocks import Tile, Tone
 from reports.documents.phrases import TONES
-from reports.words import moment, number, percent
+from reports.words import count, moment, number, percent
 from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.totals import outcome_counts
-from telemetry.records import Run, RunSource, RunStatus
+from telemetry.records import OVERLOADED_ON_PURPOSE, Run, RunSource, RunStatus
 from telemetry.results import Verdict
 from telemetry.store.db import Db
 from telemetry.units import ratio
 
 LISTED_RUNS = 100
+_MOST_CAUSES = 3
+_WORKED_OUT_WORDS = {
+    *Verdict,
+    *(word for code in FindingCode for word in code.split("_")),
+    *("no", "slo", "by", "the", "nightly", "rows", "pruned", "failed", "incident", "none", "found"),
+}
 
 
 @dataclass
@@ -34,10 +44,16 @@ class Row:
     run: Run
     began: str
     judged: Judged
+    incidents: Tile
     verdict: str
     tone: Tone
     note: str
     is_ticked: bool
+
+    @property
+    def worked_out_words(self) -> set[str]:
+        shown = (self.judged.requests, self.judged.failed, self.incidents.value, self.incidents.note)
+        return set(_words(" ".join((*shown, self.verdict, self.note))))
 
 
 class RunList:
@@ -45,51 +61,63 @@ class RunList:
         self._judged: dict[object, Judged] = {}
 
     def rows(
-        self, db: Db, runs: Sequence[Run], nights: Sequence[NightRecord], search: str, ticked: Sequence[str]
+        self, recent: RecentDays, runs: Sequence[Run], nights: Sequence[NightRecord], search: str, ticked: Sequence[str]
     ) -> tuple[list[Row], int]:
         """The newest that match, after any that are ticked, and how many match in all."""
-        by_run, words = {night.run_id: night for night in nights}, search.lower().split()
-        verdicts = set(words) & set(Verdict)
+        by_run, words = {night.run_id: night for night in nights}, _words(search)
 
         def row(run: Run) -> Row:
-            return self._row(db, run, by_run.get(run.run_id), run.run_id in ticked)
+            return self._row(recent, run, by_run.get(run.run_id), run.run_id in ticked)
 
         def matches(run: Run) -> bool:
-            missing = {word for word in words if word not in _searched_text(run)}
-            return not missing or (missing <= verdicts and missing == {row(run).verdict})
+            """Judging every run is slow, so it is done only for words that could come of it."""
+            missing = {word for word in words if word not in _stored_text(run)}
+            return not missing or (all(map(_may_be_worked_out, missing)) and missing <= row(run).worked_out_words)
 
         found = list(filter(matches, runs))
         kept = [run for run in runs if run.run_id in ticked and run not in found[:LISTED_RUNS]]
         return list(map(row, [*kept, *found[:LISTED_RUNS]])), len(found)
 
-    def _row(self, db: Db, run: Run, night: NightRecord | None, is_ticked: bool) -> Row:
-        is_live, key = run.status is RunStatus.RUNNING, (run.run_id, run.status, run.ended_at)
+    def _row(self, recent: RecentDays, run: Run, night: NightRecord | None, is_ticked: bool) -> Row:
+        is_live, key = run.status is RunStatus.RUNNING, state_of(recent.db, run)
         if not is_live and key not in self._judged:
-            self._judged[key] = _judge(db, run)
+            self._judged[key] = _judge(recent.db, run)
         judged = self._judged.get(key, Judged())
         verdict = worst_of(filter(None, (judged.verdict, night.verdict if night else None)))
-        notes = ["by the nightly"] * (verdict is not judged.verdict)
-        notes += [run.status] * (run.status is not RunStatus.FINISHED and bool(verdict or not is_live))
-        notes += ["rows pruned"] * is_pruned(db, Scope.of(run))
+        notes = {
+            "by the nightly": verdict is not judged.verdict,
+            run.status: run.status is not RunStatus.FINISHED and bool(verdict or not is_live),
+            "rows pruned": is_pruned(recent.db, Scope.of(run)),
+        }
+        note = ", ".join(text for text, applies in notes.items() if applies)
         text, tone = verdict or ("running" if is_live else "no SLO"), TONES[verdict] if verdict else "plain"
-        return Row(run, moment(run.began_s), judged, text, tone, ", ".join(notes), is_ticked)
+        return Row(run, moment(run.began_s), judged, _incidents(recent, run), text, tone, note, is_ticked)
 
 
-def _searched_text(run: Run) -> str:
+def _incidents(recent: RecentDays, run: Run) -> Tile:
+    if run.is_predicted or run.source in OVERLOADED_ON_PURPOSE:
+        return Tile("Incidents", "")
+    if not (found := recent.of_whole(run)):
+        return Tile("Incidents", "…" if recent.is_pending else "")
+    tile = replace(incidents_tile([found]), note=", ".join(found.causes[:_MOST_CAUSES]))
+    return replace(tile, value=count(found.incidents, "incident")) if found.incidents else tile
+
+
+def _words(text: str) -> list[str]:
+    words = (word.strip("(),") for word in text.lower().split())
+    return ["incident" if word == "incidents" else word for word in words if word]
+
+
+def _may_be_worked_out(word: str) -> bool:
+    return word in _WORKED_OUT_WORDS or bool(re.fullmatch(r"[<>]?[\d,.]+%?", word))
+
+
+def _stored_text(run: Run) -> str:
     tags = (f"{key}={value}" for key, value in (run.tags or {}).items())
-    dates = moment(run.began_s, "%Y-%m-%d %H:%M:%S %B")
-    own = (
-        run.run_id,
-        run.name,
-        run.target,
-        run.scenario,
-        run.source,
-        run.status,
-        run.model,
-        dates,
-        "predicted" if run.is_predicted else "",
-    )
-    return " ".join(filter(None, (*own, *tags, *run.known_settings.replica, "simulated" * bool(run.simulated)))).lower()
+    dates = moment(run.began_s, "%Y-%m-%d %H:%M:%S UTC %B")
+    labels = ("predicted" if run.is_predicted else "", "simulated" if run.simulated else "")
+    own = (run.run_id, run.name, run.target, run.scenario, run.source, run.status, run.model, dates)
+    return " ".join(filter(None, (*own, *labels, *tags, *run.known_settings.replica))).lower()
 
 
 def _judge(db: Db, run: Run) -> Judged:

@@ -1,66 +1,39 @@
 """A run's page, made of the reports' own queries, charts and blocks."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from urllib.parse import urlencode
 
 import msgspec
 
 from dashboards.site.findings import OPEN_INCIDENT, Findings, KeptFindings, incidents_tile
 from dashboards.site.nights import night_text
-from dashboards.site.page import ALL_RUNS, SMALL_ROWS, Page, job_url, run_url
+from dashboards.site.page import ALL_RUNS, SMALL_ROWS, Page, explain_url, job_url, run_url
+from dashboards.site.selection import Selection
 from reports.analysis.grid import stored_grid
 from reports.analysis.live import LiveStats
 from reports.analysis.report import Report, run_report, with_results
 from reports.analysis.slo_verdict import without_pass, worst_of
 from reports.analysis.trends import NightRecord, stored_nights
 from reports.blocks import Block, Document, Heading, Link, Table, Text, Tile, Tiles
-from reports.charts.panels import event_marks, run_charts
+from reports.charts.panels import BY_HAND, event_marks, run_charts, states_chart
 from reports.documents.grid import grid_blocks
 from reports.documents.headlines import figure_tiles, verdict_tile
 from reports.documents.phrases import TONES, describe
 from reports.documents.report import caveats, report_blocks, report_document, result_blocks
-from reports.words import clock, ms, number, span
+from reports.words import clock_within, ms, number, span
+from telemetry.figures.models import busiest_models
 from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent, noted_events
 from telemetry.figures.totals import slowest_requests
-from telemetry.records import OBSERVED, Request, Run, RunSource, RunStatus
+from telemetry.records import OBSERVED, Event, Request, Run, RunSource, RunStatus
 from telemetry.results import SloReason, Verdict
 from telemetry.store.access import history_of
 from telemetry.store.db import Db
-from telemetry.units import utc
 
 _LIVE_REFRESH_S = 0.7
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The span that the reader chose, to the millisecond."""
-
-    since_s: float | None = None
-    until_s: float | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self.since_s or self.until_s)
-
-    @property
-    def since(self) -> str:
-        return _exact(self.since_s)
-
-    @property
-    def until(self) -> str:
-        return _exact(self.until_s)
-
-    @property
-    def query(self) -> str:
-        return f"?from={self.since}&to={self.until}" if self else ""
-
-    def of(self, run: Run) -> Scope:
-        return Scope.of(run).within(self.since_s, self.until_s)
-
-
-def _exact(at_s: float | None) -> str:
-    return utc(at_s).isoformat(timespec="milliseconds").replace("+00:00", "Z") if at_s else ""
+_MOST_EVENTS = 50
 
 
 @dataclass
@@ -92,14 +65,9 @@ class Now:
 def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_findings: bool, now: Now | None) -> Page:
     scope, url, is_live = selection.of(run), run_url(run.reference), run.status is RunStatus.RUNNING
     night = next((night for night in reversed(stored_nights(db)) if night.run_id == run.run_id), None)
-    back = [ALL_RUNS]
-    if not run.is_predicted:
-        back.append(Link("Post-mortem" + " of this span" * bool(selection), f"{url}/postmortem{selection.query}"))
-    back += [Link(f"Nights of {night.name}", job_url(night.name))] if night else []
-    if not run.continues and run.name and len(history_of(db, run)) > 1:
-        back.append(Link(f"All runs called {run.name}, as one", run_url(run.name)))
-    back += [Link("Whole run", url)] * bool(selection)
-    page = Page(Document(run.title, describe(run), [], back), span_base=f"{url}?", values={"selection": selection})
+    document = Document(run.title, describe(run), [], list(_links(db, run, selection, night)))
+    page = Page(document, span_base=selection.span_base(url), values={"selection": selection})
+    page.explain_base = selection.span_base(f"{url}/explain") if db.exists(f"FROM {scope.requests}") else None
     page.refresh_s = _LIVE_REFRESH_S if is_live else None
     recorded_s = extent(db, scope)
     if not (recorded_s or now):
@@ -108,12 +76,12 @@ def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_f
     start_s, end_s = recorded_s or (run.began_s, run.began_s)
     if now:
         start_s, end_s = min(start_s, scope.since_s or run.began_s), max(end_s, now.at_s)
-    start_s, end_s = (scope.since_s or start_s, scope.until_s or end_s) if selection else (start_s, end_s)
+    start_s, end_s = (scope.since_s or start_s, scope.until_s or end_s) if selection.is_span else (start_s, end_s)
 
-    found = kept.get(run, selection)
+    found = kept.get(db, run, selection)
     is_searched = bool(recorded_s) and not run.is_predicted
     if wants_findings and is_searched:  # always afresh: the run may have been given a log or a note since
-        found = kept.find(db, run, scope, selection, with_apart=bool(selection))
+        found = kept.find(db, run, scope, selection, with_apart=selection.is_span)
     page.is_pending = is_searched and (not found or found.is_stale if is_live else not wants_findings)
     report = found.report if found and wants_findings and not is_live else _report(db, run, scope, found)
     report = with_results(db, _without_passes(report) if now and now.unheard else report, scope)
@@ -121,29 +89,68 @@ def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_f
     series = Series(db, scope, start_s, max(start_s, end_s), now.at_s if now else None)
 
     blocks = page.document.blocks
-    blocks.append(Tiles(list(_tiles(report, found, now, None if selection else night, f"{url}/postmortem"))))
+    blocks.append(
+        Tiles(
+            list(_tiles(report, found, now, None if selection.query else night, f"{url}/postmortem{selection.query}"))
+        )
+    )
     blocks += [night_text(night)] if night and night.verdict is not Verdict.PASS else []
     report.present = None  # the banner above has it
     blocks += [*caveats(report), *(found.texts if found else ())]
     blocks += found.apart if found else []
     if results := list(result_blocks(report)):
         blocks += [*results, Heading("Over time")]
-    blocks += run_charts(series, [*marks, *event_marks(noted_events(db, scope))])
-    if selection:
-        blocks += [Heading("This span"), *_span_blocks(run, selection)]
+    events = noted_events(db, scope)
+    blocks += [states_chart(found.strips, series)] if found else []
+    blocks += run_charts(series, [*marks, *event_marks(events)])
+    if selection.query:
+        blocks += [Heading("This span" if selection.is_span else "This model"), *_selection_blocks(run, selection)]
+    clock = clock_within(start_s, end_s)
+    blocks += _event_blocks(events, clock)
     blocks += report_blocks(report)
-    if rows := list(map(_request_row, slowest_requests(db, scope))):
-        header = ["sent", "latency", "TTFT", "kind", "outcome", "replica", "id"]
+    if rows := [_request_row(request, run, clock) for request in slowest_requests(db, scope)]:
+        header = ["sent", "latency", "TTFT", "kind", "outcome", "replica", "why", ""]
         blocks += [Heading("Slowest requests"), Table(header, rows)]
     return page
+
+
+def _links(db: Db, run: Run, selection: Selection, night: NightRecord | None) -> Iterator[Link]:
+    url = run_url(run.reference)
+    yield ALL_RUNS
+    if not run.is_predicted:
+        yield Link(
+            "Post-mortem of this span" if selection.is_span else "Post-mortem", f"{url}/postmortem{selection.query}"
+        )
+        yield Link("What if", f"/what-if?{urlencode({'traffic': run.run_id})}")
+    if night:
+        yield Link(f"Nights of {night.name}", job_url(night.name))
+    if not run.continues and run.name and len(history_of(db, run)) > 1:
+        yield Link(f"All runs called {run.name}, as one", run_url(run.name))
+    if selection.is_span:
+        yield Link("Whole run", url + selection.whole.query)
+    if selection.model:
+        yield Link("All models", url + replace(selection, model=None).query)
+    if len(models := busiest_models(db, Scope(run.run_ids))) > 1:
+        others = (model for model in models if model != selection.model)
+        yield from (Link(f"Only {model}", url + replace(selection, model=model).query) for model in others)
+
+
+def _event_blocks(events: Sequence[Event], clock: Callable[[float], str]) -> Iterator[Block]:
+    """A chart has room for only the first words of each."""
+    if not events:
+        return
+    shown = sorted(sorted(events, key=lambda event: event.code not in BY_HAND)[:_MOST_EVENTS], key=lambda e: e.ts)
+    yield from (Heading("Notes and events"), Table(None, [[clock(event.ts), event.text] for event in shown]))
+    if len(events) > len(shown):
+        yield Text("There are more in the events table.")
 
 
 def _without_rows(db: Db, run: Run, selection: Selection) -> list[Block]:
     if run.source is RunSource.GRID and (grid := stored_grid(db, run)).is_imported:
         return list(grid_blocks(grid))
     if not is_pruned(db, selection.of(run)):
-        return [Text("Nothing was recorded in this span." if selection else "Nothing has been recorded yet.")]
-    if selection:
+        return [Text("Nothing was recorded in this span." if selection.is_span else "Nothing has been recorded yet.")]
+    if selection.is_span:
         return [Text("The rows of this span were pruned.")]
     return report_document(run_report(db, run, Scope.of(run))).blocks
 
@@ -169,7 +176,8 @@ def _tiles(
     if night and night.verdict is not Verdict.PASS:
         worst = worst_of(filter(None, (night.verdict, report.run_verdict.verdict))) or night.verdict
         yield Tile("Verdict", worst.upper(), TONES[worst], "by the nightly", job_url(night.name))
-        yield from [verdict] * bool(report.ceiling)
+        if report.ceiling:
+            yield verdict
     else:
         yield replace(verdict, label="Verdict so far") if now and verdict.label == "Verdict" else verdict
     yield from now.tiles if now else ()
@@ -183,15 +191,16 @@ def _tiles(
         yield replace(tile, note="of those that have ended") if is_of_ended else tile
 
 
-def _span_blocks(run: Run, selection: Selection) -> Iterator[Block]:
-    yield Text(f"{selection.since or 'the start'} to {selection.until or 'the end'}.", label="Selected:")
-    edges = (("--since", selection.since), ("--until", selection.until))
-    command = " ".join(
-        ["tidegauge report", shlex.quote(run.reference), *(f"{flag} {edge}" for flag, edge in edges if edge)]
-    )
-    yield Text(command, label="The same figures:")
+def _selection_blocks(run: Run, selection: Selection) -> Iterator[Block]:
+    model = f", for {selection.model} alone" if selection.model else ""
+    yield Text(f"{selection.since or 'the start'} to {selection.until or 'the end'}{model}.", label="Selected:")
+    flags = (("--since", selection.since), ("--until", selection.until), ("--model", selection.model))
+    words = [word for flag, value in flags if value for word in (flag, value)]
+    yield Text(shlex.join(["tidegauge", "report", run.reference, *words]), label="The same figures:")
 
 
-def _request_row(request: Request) -> list[str]:
+def _request_row(request: Request, run: Run, clock: Callable[[float], str]) -> list[str | Link]:
     times = [clock(request.sent_at), ms(request.latency_ms), ms(request.ttft_ms)]
-    return [*times, request.kind, request.outcome, request.backend or "", request.request_id]
+    session = Link("its session", explain_url(run, request.session_id)) if request.session_id else ""
+    why = Link(request.request_id, explain_url(run, request.request_id))
+    return [*times, request.kind, request.outcome, request.backend or "", why, session]

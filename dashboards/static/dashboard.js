@@ -106,7 +106,9 @@ if (main.dataset.selection !== undefined) {
   document.addEventListener("zoom", (event) => {
     event.preventDefault();
     state.removeAttribute("data-settled");
-    refresh(new URLSearchParams({ from: event.detail[0], to: event.detail[1] }), false, true);
+    const query = new URLSearchParams(location.search);
+    ["from", "to"].forEach((name, side) => query.set(name, event.detail[side]));
+    refresh(query, false, true);
   });
   window.addEventListener("popstate", () => refresh(location.search));
 }

@@ -1,5 +1,5 @@
 // Our fields, in place of those in Locust's form. Locust's would close on a refusal, and offer what an edit cannot change.
-const { fields, run_id: runId, load_model: loadModel } = window.templateArgs.tidegauge;
+const { fields, run_id: runId, changes, load_model: loadModel } = window.templateArgs.tidegauge;
 const EDITABLE = { users: ["user_count", "spawn_rate"], rate: ["rate"] };
 // Filling in one of a pair empties the other, so that nothing is shown and then ignored.
 const RIVALS = { user_count: "rate", rate: "user_count", host: "simulator", simulator: "host" };
@@ -54,7 +54,7 @@ function fill(form, isEdit) {
     event.stopPropagation(); // or Locust would send it too
     const values = Object.entries(inputs).map(([name, input]) => [name, input.value]);
     [button.disabled, refusal.textContent] = [true, ""];
-    refusal.textContent = await refusalOf([...values, ["intent", isEdit ? "edit" : "start"], ["run_id", runId]]);
+    refusal.textContent = await refusalOf([...values, ["intent", isEdit ? "edit" : "start"], ["run_id", runId], ["changes", changes]]);
     if (!refusal.textContent) return location.reload(); // Locust reads the host and the state only as it loads
     button.disabled = false;
     refusal.scrollIntoView({ block: "nearest" });

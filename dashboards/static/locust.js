@@ -43,8 +43,8 @@ async function refresh() {
   if (!state) {
     const gone = "The tidegauge command is not answering, so these figures are old. See its terminal.";
     show(alarms, [part("p", gone, { className: "bad" })]);
-  } else if (state.run_id !== window.templateArgs.tidegauge.run_id && !document.querySelector("form")) {
-    location.reload(); // another tab or a script has started a run
+  } else if (state.changes !== window.templateArgs.tidegauge.changes && !document.querySelector("form")) {
+    location.reload(); // another tab or a script has started a run, or changed it
   } else {
     showState(state);
   }

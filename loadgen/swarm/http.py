@@ -146,8 +146,7 @@ class HttpClient:
         reserved: HttpConnection | None,
     ) -> None:
         api, body = request.api, request.body
-        # A tool call's pieces, and the token at which a user cancels, need their own times.
-        may_wait = patience.tokens == math.inf and "tools" not in request.fields
+        may_wait = patience.tokens == math.inf  # a user who cancels must see that token as it comes
         pacer = ReadPacer(reply, self._recent_like(reply.record), patience.awaits_end, may_wait)
         ids = f"X-Request-Id: {reply.record.request_id}\r\nContent-Length: {len(body)}\r\n\r\n"
         message = b"".join((self._head(api, bool(reply.record.streamed)), ids.encode(), body))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import gevent
 import msgspec
 import zmq
+from gevent.event import Event
 from gevent.fileobject import FileObjectPosix
 from gevent.queue import Queue
 from locust import runners
@@ -25,6 +26,7 @@ from telemetry.service.spells import Present
 runners.HEARTBEAT_LIVENESS = int(ABANDONED_S)
 
 _LAST_BATCHES_S = 0.6  # how long workers get to hand over their records once the command has gone
+_REPORT_WAIT_S = 30
 _QUIT_LINGER_MS = 200
 _JOIN_POLL_S, _END_POLL_S = 0.005, 0.05
 
@@ -67,8 +69,10 @@ class Master(runners.MasterRunner):
         self.collector = Collector(self, trace_fd)
         self.answers: Queue[plan.Answer] = Queue()
         self.present = Present()
+        self.reported: plan.Reported | None = None
         self.last_error: str | None = None
         self._watcher: gevent.Greenlet | None = None
+        self._has_shown_end = Event()
 
     def serve(self, workers: int) -> None:
         """Do as the command says until it closes the pipe."""
@@ -119,6 +123,9 @@ class Master(runners.MasterRunner):
                 self.answers.put(command)
             case plan.Judged():
                 self.present = command.present
+            case plan.Reported():
+                self.reported = command
+                self._show_end()
 
     def _begin(self, start: plan.Start) -> None:
         try:
@@ -128,7 +135,8 @@ class Master(runners.MasterRunner):
             tell(plan.Ended(str(error), error.exit_code))
             return
         self.stats.clear_all()
-        self.last_error, self.present = None, Present()
+        self.last_error, self.present, self.reported = None, Present(), None
+        self._has_shown_end.clear()
         self.update_state(runners.STATE_RUNNING)
         self.environment.events.test_start.fire(environment=self.environment)
         self._watcher = gevent.spawn(self._await_end)
@@ -139,6 +147,12 @@ class Master(runners.MasterRunner):
         if self.collector.run:
             reason, ended = self.collector.run.stop_reason, self.collector.end()
             self.last_error = reason or ended.error
-            self.update_state(runners.STATE_STOPPED)
             self.environment.events.test_stop.fire(environment=self.environment)
             tell(ended)
+            # Locust's page asks for no more figures once it has seen the run stop, so the report's must come first.
+            if not (self.environment.web_ui and self._has_shown_end.wait(_REPORT_WAIT_S)):
+                self._show_end()
+
+    def _show_end(self) -> None:
+        self.update_state(runners.STATE_STOPPED)
+        self._has_shown_end.set()

@@ -87,9 +87,9 @@ class Explanation:
         return sum(turn.pause_ms for turn in self.turns if turn.pause_for is pause)
 
 
-def explain(db: Db, wanted: str) -> Explanation:
+def explain(db: Db, wanted: str, among: Scope | None = None) -> Explanation:
     """A recorded session has the id of its first request, and is then what is meant."""
-    run, session_id, asked = _find(db, wanted)
+    run, session_id, asked = _find(db, wanted, among)
     scope, ids = _around(db, Scope((run.run_id,)), list(asked)), list(asked)
     traffic, turns, fitted_on = read_traffic(db, scope, 0, with_ids=True), dict[str, Turn](), 0
     is_asked = np.isin(traffic.request, [place for place, name in enumerate(traffic.names["request"]) if name in asked])
@@ -114,9 +114,9 @@ def explain(db: Db, wanted: str) -> Explanation:
     return Explanation(run, session_id, ordered, fitted_on)
 
 
-def _find(db: Db, wanted: str) -> tuple[Run, str | None, dict[str, bool]]:
+def _find(db: Db, wanted: str, among: Scope | None) -> tuple[Run, str | None, dict[str, bool]]:
     """In the latest run that has it. Gives each request's id in order, and whether it called a tool."""
-    match = "$1 IN (request_id, session_id, client_request_id)"
+    match = "$1 IN (request_id, session_id, client_request_id)" + (f" AND {among.runs}" if among else "")
     if not (run_id := db.value(f"SELECT arg_max(run_id, sent_at) FROM requests WHERE {match}", wanted)):
         if db.exists(f"FROM open_requests WHERE {match}", wanted):
             raise CannotMeasure(f"The request '{wanted}' has not ended. Ask again when it has.")

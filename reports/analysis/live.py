@@ -28,19 +28,20 @@ class LiveReplica:
 
     def __init__(self, sample: Sample) -> None:
         self.latest = sample
-        self.output_tokens = 0.0
+        self.measured_tokens = 0.0  # after the warm-up
         self._is_replica = False
         self._last_reading: Sample | None = None
         self._recent: deque[Quotient] = deque(maxlen=LIVE_WINDOW_S)  # for each sample, tokens over seconds
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: Sample, measured_from_s: float) -> None:
         self.latest, earlier, step = sample, self._last_reading, Quotient(0, 0)
         self._is_replica |= sample.healthy is not None or is_reading(sample)
         if is_reading(sample):
             self._last_reading = sample
             if earlier and (tokens := growth(OUTPUT_TOKENS, earlier, sample, MEAN_GAP_S)) is not None:
                 step = Quotient(tokens, sample.ts - earlier.ts)
-        self.output_tokens += step.part
+        if earlier and earlier.ts >= measured_from_s:
+            self.measured_tokens += step.part
         self._recent.append(step)
 
     @property
@@ -79,15 +80,16 @@ class LiveStats:
             self._skip_to(batch.trimmed, has_requests=batch.run is not None)
         ends_s = (told_until_s(request) for request in batch.requests[-1:])
         self.now_s = max(self.now_s, *ends_s, *(t.ts for t in batch.ticks), *(s.ts for s in batch.samples), 0)
+        from_s = self._measured_from_s if self._has_warmup else 0
         for sample in batch.samples:
-            self._replicas.setdefault(sample.replica, LiveReplica(sample)).add(sample)
+            self._replicas.setdefault(sample.replica, LiveReplica(sample)).add(sample, from_s)
         self.proxied.update(event.subject or "" for event in batch.events if event.code == EventCode.PROXIED_SCRAPE)
         self.alerts |= {event.subject: event for event in batch.events if event.code in ALERT_CODES}
         self.gaps += [event for event in batch.events if event.code in GAP_CODES]
         if batch.requests or batch.ticks or batch.tool_calls or batch.tasks:
             self._count(batch, self._this_second(), 0)
             if self.slos or self._has_warmup:
-                self._count(batch, self._measured, self._measured_from_s * self._has_warmup)
+                self._count(batch, self._measured, from_s)
         self.open.add(batch)
 
     @property

@@ -42,6 +42,17 @@ class HeatMap:
 
 
 @dataclass
+class States:
+    """Each bar's row is a model or a replica, its part is a state, and its times are Unix times."""
+
+    bars: Sequence["Bar"]
+    start_s: float
+    end_s: float
+    step_s: float  # what a point on it stands for
+    marks: Sequence[Mark] = ()
+
+
+@dataclass
 class OverLoad:
     unit: str
     lines: Mapping[str, Line]
@@ -105,4 +116,5 @@ class Waterfall:
     parts: Sequence[str]  # all that a bar could be, so that each keeps its colour
 
 
-ChartData = Waterfall | OverTime | HeatMap | OverLoad | OverDepth | OverNights | Intervals | TradeOff
+TimeChart = OverTime | HeatMap | States
+ChartData = TimeChart | Waterfall | OverLoad | OverDepth | OverNights | Intervals | TradeOff

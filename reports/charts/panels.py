@@ -1,14 +1,16 @@
 """The time charts of a run. Each panel lists its sources, and shows the first that has data."""
 
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
+from typing import NamedTuple
 
 from reports.blocks import Chart
-from reports.charts.data import HeatMap, Mark, OverTime
+from reports.charts.data import Bar, HeatMap, Mark, OverTime, States
 from telemetry.figures.series import Lines, Series
 from telemetry.metrics import LATENCY, TTFT
 from telemetry.records import BUSY_GPU_SHARE, Event, EventCode
+from telemetry.service.spells import Lane, State
+from telemetry.service.strips import Strip
 from telemetry.signals import OUTPUT_TOKENS, SIGNALS, Signal, SignalChart
 
 
@@ -25,8 +27,15 @@ class Panel(StrEnum):
     GPU_POWER = "gpu_power"
 
 
-_Source = tuple[str, str, Callable[[], Lines]]  # a title, a unit, and the query
+class _Source(NamedTuple):
+    title: str
+    unit: str
+    read: Callable[[], Lines]
+    step_s: int | None = None  # if it is not the series' own
+
+
 _RUN_PANELS = (Panel.CONCURRENCY, Panel.LATENCY, Panel.OUTCOMES, Panel.TOKENS)
+BY_HAND = (EventCode.NOTE, EventCode.LOAD_CHANGED)
 _MOST_LABEL_CHARS = 30
 _GPU_PANELS = (Panel.GPU_CLOCK, Panel.GPU_POWER)
 _FPGA_ANSWERS = {
@@ -36,8 +45,9 @@ _FPGA_ANSWERS = {
 
 
 def _label(event: Event) -> str:
-    is_by_hand = event.code in (EventCode.NOTE, EventCode.LOAD_CHANGED)
-    return textwrap.shorten(event.text, _MOST_LABEL_CHARS, placeholder="…") if is_by_hand else ""
+    if event.code not in BY_HAND:
+        return ""
+    return event.text if len(event.text) <= _MOST_LABEL_CHARS else f"{event.text[: _MOST_LABEL_CHARS - 1].rstrip()}…"
 
 
 def event_marks(events: Sequence[Event]) -> list[Mark]:
@@ -46,10 +56,11 @@ def event_marks(events: Sequence[Event]) -> list[Mark]:
 
 def panel_chart(panel: Panel | Signal, series: Series, marks: Sequence[Mark] = ()) -> Chart | None:
     """None where there is no data for it."""
-    for title, unit, read in _sources(panel, series):
+    for title, unit, read, step_s in _sources(panel, series):
         if lines := read():
             end_s = max(series.end_s, series.first_s + 1)
-            return Chart(title, OverTime(unit, lines, series.first_s, end_s, series.step_s, marks, series.replicas))
+            data = OverTime(unit, lines, series.first_s, end_s, step_s or series.step_s, marks, series.replicas)
+            return Chart(title, data)
     return None
 
 
@@ -64,38 +75,53 @@ def run_charts(series: Series, marks: Sequence[Mark] = ()) -> Iterator[Chart]:
             yield Chart("Latency of each request, by when it was sent", heat)
 
 
+def states_chart(strips: Sequence[Strip], series: Series) -> Chart:
+    def name(lane: Lane) -> str:
+        return " on ".join(filter(None, (lane.name, lane.replica))) or "the target"
+
+    bars = [
+        Bar(name(lane), "no fault seen" if state is State.IDLE and not has_requests else state, start_s, end_s)
+        for lane, stretches, has_requests in strips
+        for start_s, end_s, state in stretches
+    ]
+    return Chart("State of service", States(bars, series.first_s, max(series.end_s, series.first_s + 1), series.step_s))
+
+
 def _sources(panel: Panel | Signal, series: Series) -> list[_Source]:
     peak = f", highest in each {series.step_s} s" if series.step_s > 1 else ""
     if isinstance(panel, Signal):
         chart = panel.chart or SignalChart(panel.name, "")
-        return [(chart.title + ("" if panel.of_host else peak), chart.unit, lambda: series.signal(panel, chart.scale))]
+        title = chart.title if panel.of_host else chart.title + peak
+        return [_Source(title, chart.unit, lambda: series.signal(panel, chart.scale))]
     window = f"in {series.window_s} s windows"
     means = f", as means over {series.rate_span_s} s" if panel is Panel.TOKENS and series.rate_span_s > 1 else ""
     lowest, is_busy = peak.replace("highest", "lowest"), f"coalesce(busy_share >= {BUSY_GPU_SHARE}, true)"
     sources: dict[Panel, list[_Source]] = {
         Panel.OUTCOMES: [
-            (f"Requests by outcome{peak}", "requests/s", series.outcomes),
-            (f"Jobs, by the server's own log{peak}", "jobs/s", lambda: series.fpga(_FPGA_ANSWERS)),
+            _Source(f"Requests by outcome{peak}", "requests/s", series.outcomes),
+            _Source(f"Jobs, by the server's own log{peak}", "jobs/s", lambda: series.fpga(_FPGA_ANSWERS)),
         ],
         Panel.LATENCY: [
-            (f"Latency of ok requests, {window}", "ms", lambda: series.percentiles(LATENCY)),
-            ("Latency, by the server's own rollups", "ms", series.rollup_latency),
+            _Source(f"Latency of ok requests, {window}", "ms", lambda: series.percentiles(LATENCY), series.window_s),
+            _Source(f"Latency, by the server's own rollups{peak}", "ms", series.rollup_latency),
         ],
-        Panel.TTFT: [(f"Time to first token, {window}", "ms", lambda: series.percentiles(TTFT))],
-        Panel.CONCURRENCY: [(f"Connections and requests in flight{peak}", "count", series.concurrency)],
+        Panel.TTFT: [
+            _Source(f"Time to first token, {window}", "ms", lambda: series.percentiles(TTFT), series.window_s)
+        ],
+        Panel.CONCURRENCY: [_Source(f"Connections and requests in flight{peak}", "count", series.concurrency)],
         Panel.TOKENS: [
-            (f"Output by replica{means}{peak}", "tokens/s", lambda: series.rate(OUTPUT_TOKENS, summed=True)),
-            (f"Output{peak}", "tokens/s", series.received_tokens),
+            _Source(f"Output by replica{means}{peak}", "tokens/s", lambda: series.rate(OUTPUT_TOKENS, summed=True)),
+            _Source(f"Output{peak}", "tokens/s", series.received_tokens),
         ],
         Panel.LOAD: [
-            (
+            _Source(
                 f"Requests on each replica, running or waiting{peak}",
                 "requests",
                 lambda: series.gauge("running + coalesce(waiting, 0)"),
             ),
-            (f"Time that the board was busy{peak}", "% busy", lambda: series.fpga({"busy": "100 * busy_share"})),
+            _Source(f"Time that the board was busy{peak}", "% busy", lambda: series.fpga({"busy": "100 * busy_share"})),
         ],
-        Panel.GPU_CLOCK: [(f"GPU clock while busy{lowest}", "MHz", lambda: series.gpus("clock_mhz", is_busy))],
-        Panel.GPU_POWER: [(f"GPU power{peak}", "W", lambda: series.gpus("power_w"))],
+        Panel.GPU_CLOCK: [_Source(f"GPU clock while busy{lowest}", "MHz", lambda: series.gpus("clock_mhz", is_busy))],
+        Panel.GPU_POWER: [_Source(f"GPU power{peak}", "W", lambda: series.gpus("power_w"))],
     }
     return sources[panel]

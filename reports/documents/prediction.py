@@ -76,8 +76,17 @@ _NGINX = {
 
 
 def predictions_document(found: Predictions) -> Document:
+    stored = Table(None, [[p.run.title, p.run.run_id] for p in found.predictions])
+    fitted_on = listed([run.title for run in found.fitted.runs])
+    subtitle = " | ".join(filter(None, (f"fitted on {fitted_on}", found.fitted.model)))
+    return Document(
+        f"Prediction: {found.scenario}", subtitle, [*prediction_blocks(found), Heading("Stored as"), stored]
+    )
+
+
+def prediction_blocks(found: Predictions) -> list[Block]:
     fitted = found.fitted
-    blocks: list[Block] = [
+    return [
         Text("Predicted: no traffic was sent. Confirm the setting that you choose with one real run.", "warn"),
         *simulated_label(any(run.simulated for run in fitted.runs)),
         Text(choice_sentence(found), "good" if found.choice.chosen else "plain"),
@@ -91,16 +100,10 @@ def predictions_document(found: Predictions) -> Document:
         *_chart(found),
         *_extrapolation_blocks(found),
         *_fit_blocks(fitted),
-        Heading("Stored as"),
-        Table(None, [[p.run.title, p.run.run_id] for p in found.predictions]),
     ]
-    fitted_on = listed([run.title for run in fitted.runs])
-    return Document(
-        f"Prediction: {found.scenario}", " | ".join(filter(None, (f"fitted on {fitted_on}", fitted.model))), blocks
-    )
 
 
-def _name(found: Predictions, prediction: Prediction) -> str:
+def setting_name(found: Predictions, prediction: Prediction) -> str:
     return " ".join(as_written(prediction.settings, found.varied)) or "as fitted"
 
 
@@ -119,7 +122,7 @@ def choice_sentence(found: Predictions) -> str:
             reasons = ["meets the SLOs with the fewest replicas"]
         if choice.by:
             reasons.append(_BEST[choice.by])
-        others = listed([_name(found, other) for other in choice.as_good])
+        others = listed([setting_name(found, other) for other in choice.as_good])
         tie = f" The data cannot tell it from {others}." if others else ""
         why = listed(reasons) or "fails the fewest requests"
         return f"Recommended: {server_flags(found, chosen.settings)}. It {why}.{tie}"
@@ -152,7 +155,7 @@ def prediction_warnings(found: Predictions) -> Iterator[str]:
     for prediction in (prediction for prediction in found.predictions if prediction.failed):
         failed = f"{number(prediction.failed)} of {count(prediction.requests, 'request')} would fail"
         late = f", {number(prediction.timed_out)} of them by --timeout. The times below include their whole wait"
-        yield f"{_name(found, prediction)}: {failed}{late if prediction.timed_out else ''}."
+        yield f"{setting_name(found, prediction)}: {failed}{late if prediction.timed_out else ''}."
     usual = fitted.fit.settings
     most_budget = max(prediction.settings.token_budget for prediction in found.predictions)
     if usual.server is Server.VLLM and most_budget > usual.token_budget and "kv_tokens" not in found.varied:
@@ -166,14 +169,14 @@ def _figure_tables(found: Predictions) -> Iterator[Table]:
     """Two narrow tables, so that a terminal need not fold them."""
     for names in (list(HEADLINES)[:3], list(HEADLINES)[3:]):
         rows = [
-            [_name(found, p), *(estimate_words(p.figures[name], headline_words(name)[1]) for name in names)]
+            [setting_name(found, p), *(estimate_words(p.figures[name], headline_words(name)[1]) for name in names)]
             for p in found.predictions
         ]
         yield Table(["", *(headline_words(name)[0] for name in names)], rows)
     header = ["", "Headroom", *(slo.text for slo in found.slos)]
     verdicts = (
         [
-            _name(found, p),
+            setting_name(found, p),
             headroom_words(p),
             *(TonedText(v.upper(), TONES[v]) for v in p.slos.values()),
         ]
@@ -187,7 +190,7 @@ def _chart(found: Predictions) -> Iterator[Chart]:
         return figure.value or 0, figure.low or 0, figure.high or 0
 
     points = [
-        TradeOffPoint(_name(found, p), edges(p.figures[THROUGHPUT]), edges(p.figures[SLOW_REPLIES]))
+        TradeOffPoint(setting_name(found, p), edges(p.figures[THROUGHPUT]), edges(p.figures[SLOW_REPLIES]))
         for p in found.predictions
         if p.figures[SLOW_REPLIES].value
     ]
@@ -226,7 +229,7 @@ def _extrapolation_blocks(found: Predictions) -> Iterator[Block]:
     if command := grid_command(found):
         beyond = [(p, extrapolation_words(p)) for p in found.predictions if p.extrapolations]
         yield Heading("Outside what was measured")
-        yield Bullets([f"{_name(found, prediction)}: {'; '.join(words)}." for prediction, words in beyond])
+        yield Bullets([f"{setting_name(found, prediction)}: {'; '.join(words)}." for prediction, words in beyond])
         limits = [key for key in ("max_seqs", "token_budget") if key in found.varied]
         largest = max((prediction.settings for prediction, _ in beyond), key=lambda s: (s.max_seqs, s.token_budget))
         flags = " ".join(_FLAGS[largest.server][key](largest) for key in limits)

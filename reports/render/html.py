@@ -15,7 +15,7 @@ import vl_convert
 from markupsafe import Markup
 
 from reports.blocks import Block, Chart, Document, Heading, Table
-from reports.charts.data import HeatMap, OverTime
+from reports.charts.data import TimeChart
 from reports.render.svg import framed_spec, to_svg
 from reports.words import printable
 
@@ -81,7 +81,7 @@ def templates() -> jinja2.Environment:
 
 
 def _is_over_time(block: Block) -> bool:
-    return isinstance(block, Chart) and isinstance(block.data, OverTime | HeatMap)
+    return isinstance(block, Chart) and isinstance(block.data, TimeChart)
 
 
 def to_html(document: Document) -> str:

@@ -3,11 +3,11 @@
 import vl_convert
 
 from reports.blocks import Chart
-from reports.charts.data import Intervals, Waterfall
+from reports.charts.data import Intervals, States, Waterfall
 from reports.render.vega_lite import Spec, spec_of
 
 WIDTH_PX, HEIGHT_PX = 880, 200
-_ROW_PX = 16
+_ROW_PX, _STRIP_PX = 16, 32
 _GREY = "#6b7480"
 _CONFIG = {
     "font": "Liberation Sans, Helvetica, Arial, sans-serif",
@@ -28,10 +28,14 @@ _CONFIG = {
 def framed_spec(chart: Chart) -> Spec:
     """Intervals have names on their y axis, which need more room than numbers."""
     padding = {"left": 128 if isinstance(chart.data, Intervals) else 60, "right": 16, "top": 28, "bottom": 40}
-    rows = len({bar.row for bar in chart.data.bars}) if isinstance(chart.data, Waterfall) else 0
+    height_px = HEIGHT_PX
+    if isinstance(chart.data, Waterfall | States):
+        rows, margins_px = len({bar.row for bar in chart.data.bars}), padding["top"] + padding["bottom"]
+        is_strips = isinstance(chart.data, States)
+        height_px = _STRIP_PX * rows + margins_px if is_strips else max(HEIGHT_PX, _ROW_PX * rows + margins_px)
     return spec_of(chart.data) | {
         "width": WIDTH_PX,
-        "height": max(HEIGHT_PX, _ROW_PX * rows + padding["top"] + padding["bottom"]),
+        "height": height_px,
         "padding": padding,
         "autosize": {"type": "none", "contains": "padding"},
         "background": "transparent",

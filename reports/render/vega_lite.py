@@ -13,11 +13,14 @@ from reports.charts.data import (
     OverLoad,
     OverNights,
     OverTime,
+    States,
+    TimeChart,
     TradeOff,
     Waterfall,
 )
 from reports.words import printable
 from telemetry.results import Verdict
+from telemetry.service.spells import FAULTS
 from telemetry.units import DAY_S
 
 Spec = dict[str, Any]
@@ -32,6 +35,13 @@ _FIXED_COLOURS = {
     "the others": _GREY,
     "held by others": _RED,
     "unexplained": _GREY,
+    "serving": "#1a9e77",
+    "idle": "#b5dccf",
+    "no fault seen": "#8fb4d9",
+    "failing": _AMBER,
+    "silent": "#9467bd",
+    "down": _RED,
+    "unknown": "#c4c9ce",
 }
 _DASHED_RULE = {"type": "rule", "color": "#888", "strokeDash": [3, 3]}
 _MOST_LINES, _MOST_MARKS, _MOST_NAME_CHARS = 17, 60, 60
@@ -55,6 +65,8 @@ def spec_of(data: ChartData) -> Spec:
             return _over_time(data)
         case HeatMap():
             return _heat_map(data)
+        case States():
+            return _states(data)
         case OverLoad():
             return _over_load(data)
         case OverDepth():
@@ -107,7 +119,7 @@ def _y(unit: str, values: list[Spec]) -> Spec:
     return {"field": "y", "type": "quantitative", "title": unit, "scale": scale, "axis": axis}
 
 
-def _on_time_axis(data: OverTime | HeatMap, layer: Spec) -> Spec:
+def _on_time_axis(data: TimeChart, layer: Spec) -> Spec:
     """The span is a parameter, so that a page can move it without drawing the chart anew."""
     axis = {"labelExpr": _TIME_LABEL, "tickCount": 6, "labelOverlap": True, "labelSeparation": 8}
     scale = {"type": "utc", "domain": {"expr": "span"}}
@@ -149,7 +161,38 @@ def _heat_map(data: HeatMap) -> Spec:
     return _on_time_axis(data, {"data": {"values": values}, "mark": mark, "encoding": encoding})
 
 
-def _mark_layers(data: OverTime | HeatMap, x: Spec) -> Iterator[Spec]:
+def _states(data: States) -> Spec:
+    """Names stand over their strips, so that the time axis lines up with the other charts'."""
+    values = [
+        {"x": bar.from_s * 1000, "x2": bar.to_s * 1000, "row": printable(bar.row), "name": bar.part}
+        for bar in data.bars
+    ]
+    rows = list(dict.fromkeys(value["row"] for value in values))
+    scale = {"domain": rows, "paddingInner": 0.55, "paddingOuter": 0.35, "align": 0.9}
+    y = {"field": "row", "type": "nominal", "axis": None, "scale": scale}
+    colour = _styles({bar.part: [] for bar in data.bars})["color"]
+    # A brief fault in a long span would be too thin to see, so faults have an outline, and are drawn last.
+    values.sort(key=lambda value: value["name"] in FAULTS)
+    width = {"condition": {"test": {"field": "name", "oneOf": list(FAULTS)}, "value": 2}, "value": 0}
+    encoding = {
+        "x2": {"field": "x2"},
+        "y": y,
+        "color": colour,
+        "stroke": colour | {"legend": None},
+        "strokeWidth": width,
+    }
+    spec = _on_time_axis(
+        data, {"data": {"values": values}, "mark": {"type": "rect", "clip": True}, "encoding": encoding}
+    )
+    names = {
+        "data": {"values": [{"row": row} for row in rows]},
+        "mark": {"type": "text", "align": "left", "baseline": "bottom", "x": 0, "dy": -8, "color": _GREY},
+        "encoding": {"y": y, "text": {"field": "row"}},
+    }
+    return spec | {"layer": [names, *spec["layer"]]}
+
+
+def _mark_layers(data: TimeChart, x: Spec) -> Iterator[Spec]:
     start_s, end_s = data.start_s, data.end_s
     visible = [mark for mark in data.marks if mark.start_s <= end_s and (mark.end_s or mark.start_s) >= start_s]
     spans = [
@@ -234,8 +277,10 @@ def _over_nights(data: OverNights) -> Spec:
     }
     x = {"type": "temporal", "title": "night (UTC)", "scale": {"type": "utc", "padding": 12}, "axis": axis}
     points = _points(data.unit, x, {"": [(at_s * 1000, value) for at_s, value in data.line]})
-    for value in points["data"]["values"]:  # the line is broken where the settings changed
-        value["part"] = sum(at_s * 1000 <= value["x"] for at_s in data.changes_s)
+    # The line is broken where the settings changed, and at a night that has no value.
+    breaks_s = [*data.changes_s, *(set(data.nights_s) - {at_s for at_s, _ in data.line})]
+    for value in points["data"]["values"]:
+        value["part"] = sum(at_s * 1000 <= value["x"] for at_s in breaks_s)
     points["encoding"]["detail"] = {"field": "part", "type": "nominal"}
     marked = [(at_s, str(verdict)) for at_s, verdict in zip(data.nights_s, data.verdicts, strict=True)]
     marked += [(at_s, "new settings") for at_s in data.changes_s]

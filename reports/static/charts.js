@@ -3,6 +3,7 @@
 const TOP_PX = 18;
 const LEAST_DRAG_PX = 6;
 const KEY_STEPS = 60;
+const DAY_MS = 86_400_000;
 const charts = new Map();
 const hidden = new Set();
 let zoom = null;
@@ -21,11 +22,12 @@ const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 class Chart {
   constructor(figure) {
     this.figure = figure;
-    this.isOverTime = ["OverTime", "HeatMap"].includes(figure.dataset.kind);
+    this.isOverTime = "stepS" in figure.dataset;
     this.plot = figure.querySelector(".plot");
     this.legend = element("div", { className: "legend" });
     this.canvas = element("div");
     [this.band, this.hair, this.moment] = ["band", "hair", "moment"].map((className) => element("div", { className, hidden: true }));
+    this.link = element("a", { hidden: true });
     this.drawing = Promise.resolve();
     this.listen();
     new ResizeObserver(() => this.draw()).observe(this.plot);
@@ -75,7 +77,7 @@ class Chart {
   }
 
   mount() {
-    this.plot.replaceChildren(this.canvas, this.band, this.hair, this.moment);
+    this.plot.replaceChildren(this.canvas, this.band, this.hair, this.moment, this.link);
     this.plot.classList.add("drawn");
     if (this.legend.isConnected || !this.encoding) return;
     this.plot.before(this.legend);
@@ -130,6 +132,7 @@ class Chart {
       const requests = cells.reduce((sum, cell) => sum + cell.requests, 0);
       return requests ? `${number(requests)}, from ${number(cells[0].y)} to ${number(cells.at(-1).y2)} ms` : "none";
     }
+    if (this.figure.dataset.kind === "States") return own.filter((bar) => bar.x <= x && x < bar.x2).map((bar) => bar.row).join(", ");
     const value = own.findLast((row) => (this.isOverTime ? row.x <= x : row.x === x))?.y;
     const unit = this.encoding.y.title;
     return value == null ? "no data" : number(value) + (unit !== "count" && (this.names.length === 1 || unit === "ms") ? ` ${unit}` : "");
@@ -165,7 +168,20 @@ class Chart {
     point({ chart: this, x });
     if (anchor !== undefined && Math.abs(this.toPx(x) - this.toPx(anchor)) > LEAST_DRAG_PX) {
       choose([Math.min(x, anchor), Math.max(x, anchor)]);
+    } else if (this.isOverTime) {
+      this.offerExplanation(x);
     }
+  }
+
+  // A page that can explain a request says where. The link is for the stretch of time that the point stands for.
+  offerExplanation(x) {
+    const base = document.querySelector("main").dataset.explain;
+    if (!base) return;
+    const [firstMs, stepMs] = [JSON.parse(this.figure.dataset.spec).params[0].value[0], this.figure.dataset.stepS * 1000];
+    const fromMs = x - ((x - firstMs) % stepMs);
+    for (const chart of charts.values()) chart.link.hidden = chart !== this;
+    this.link.href = base + new URLSearchParams({ from: stamp(fromMs), to: stamp(fromMs + stepMs) });
+    this.link.textContent = `Explain the slowest request at ${stamp(fromMs).slice(11, 19)}`;
   }
 
   onKey(event) {
@@ -189,7 +205,7 @@ class Chart {
   }
 
   listen() {
-    const on = (type, handle) => this.plot.addEventListener(type, (event) => this.view && this.encoding && this.stops.length && handle(event));
+    const on = (type, handle) => this.plot.addEventListener(type, (event) => this.view && this.encoding && this.stops.length && event.target !== this.link && handle(event));
     on("pointerdown", (event) => {
       if (event.button) return;
       this.plot.setPointerCapture(event.pointerId);
@@ -230,9 +246,27 @@ function choose(span, typed = span ? span.map(stamp) : ["", ""]) {
   else if (isOurs) form.querySelector("output").value = "Write both times like 2026-12-25T04:00:00Z, the earlier one first.";
 }
 
+function wholeSpan() {
+  const spans = [...charts.values()].filter((chart) => chart.span).map((chart) => JSON.parse(chart.figure.dataset.spec).params[0].value);
+  return [Math.min(...spans.map(([from]) => from)), Math.max(...spans.map(([, to]) => to))];
+}
+
+// A time as the page writes it, with no year and perhaps no day. It must be one moment of the charts' span.
+function onlyDayWith(day, clock) {
+  const [from, to] = wholeSpan();
+  const times = [];
+  for (let ms = from; ms < to + DAY_MS; ms += DAY_MS) {
+    if (!day || new Date(ms).toUTCString().includes(day.split(" ").reverse().join(" "))) times.push(Date.parse(`${stamp(ms).slice(0, 10)}T${clock}Z`));
+  }
+  const within = times.filter((ms) => from <= ms && ms <= to);
+  const distance = (ms) => Math.max(from - ms, ms - to);
+  return within.length > 1 ? NaN : times.sort((a, b) => distance(a) - distance(b))[0];
+}
+
 function typedMs(text, side) {
-  const edges = [...charts.values()].filter((chart) => chart.span).map((chart) => JSON.parse(chart.figure.dataset.spec).params[0].value[side]);
-  if (!text) return side ? Math.max(...edges) : Math.min(...edges);
+  if (!text) return wholeSpan()[side];
+  const clock = /^(?:([A-Z][a-z]{2} \d\d) )?(\d\d:\d\d[\d:.]*)$/.exec((text = text.replace(/ ?UTC$/, "")));
+  if (clock) return onlyDayWith(clock[1], clock[2]);
   return /^\d{4}-\d\d-\d\d[T ]\d\d:/.test(text) ? Date.parse(/(Z|[+-]\d\d:\d\d)$/.test(text) ? text : `${text}Z`) : NaN;
 }
 

@@ -28,6 +28,11 @@ def services(db: Db, scope: Scope) -> dict[str, Service]:
     return found
 
 
+def busiest_models(db: Db, scope: Scope) -> list[str]:
+    named = f"SELECT model FROM {scope.requests} WHERE model != '' GROUP BY 1 ORDER BY count(*) DESC, 1"
+    return [model for (model,) in db.tuples(f"{named} LIMIT {_MOST_MODELS}")]
+
+
 def for_model(db: Db, scope: Scope, model: str | None) -> Scope:
     """As `--model` asks."""
     if model is None:

@@ -1,4 +1,7 @@
-"""Figures over time, in a bounded number of buckets. Each bucket keeps its highest value, so no spike is lost."""
+"""Figures over time, in a bounded number of buckets. Each keeps its highest value, so no spike is lost.
+
+Percentiles are the exception: each is of all the requests in its own window.
+"""
 
 import functools
 import math
@@ -96,6 +99,8 @@ class Series:
         self.buckets = int(self.end_s - self.first_s) // self.step_s + 1
         # A short span would be one or two 30 s windows, and show nothing.
         self.window_s = max(1, min(WINDOW_S, math.ceil((self.end_s - self.start_s) / _FEWEST_WINDOWS)))
+        if self.step_s > WINDOW_S:
+            self.window_s = math.ceil(self.step_s / WINDOW_S) * WINDOW_S
 
     def lines(self, rows: str, absent: float | None = None, held_s: int = 1) -> Lines:
         """From rows of `second`, `name` and `value`. Each value stands for `held_s` seconds."""
@@ -112,13 +117,27 @@ class Series:
         }
 
     def percentiles(self, timing: Timing) -> Lines:
-        window = f"({second_of('sent_at')} - {self.first_s}) // {self.window_s} * {self.window_s} + {self.first_s}"
-        return self.lines(
-            f"""SELECT second, unnest(['p50', 'p95', 'p99']) AS name, unnest(q) AS value FROM (
-                SELECT {window} AS second, quantile_disc({timing.sql}, [0.50, 0.95, 0.99]) AS q
-                FROM {self.scope.requests} WHERE {TIMED} GROUP BY ALL)""",
-            held_s=self.window_s,
-        )
+        """A point for each `window_s`. Windows that are long enough to hide a spike also give their worst 30 s."""
+
+        def by_window(window_s: int, quantiles: str) -> str:
+            return f"""SELECT ({second_of("sent_at")} - {self.first_s}) // {window_s} AS place,
+                quantile_disc({timing.sql}, {quantiles})::DOUBLE[] AS values_ms
+                FROM {self.scope.requests} WHERE {TIMED} AND {timing.sql} NOT NULL GROUP BY ALL"""
+
+        found = dict(self.db.tuples(by_window(self.window_s, "[0.50, 0.95, 0.99]")))
+        names = ["p50", "p95", "p99"] if found else []
+        if found and self.window_s > WINDOW_S:
+            names.append(f"worst {WINDOW_S} s p95")
+            worst = (
+                f"SELECT place // {self.window_s // WINDOW_S}, max(values_ms[1]) FROM ({by_window(WINDOW_S, '[0.95]')})"
+            )
+            for place, worst_ms in self.db.tuples(f"{worst} GROUP BY ALL"):
+                found[place].append(worst_ms)
+        places = range(int(self.end_s - self.first_s) // self.window_s + 1)
+        return {
+            name: [(self.first_s + n * self.window_s, found[n][column] if n in found else None) for n in places]
+            for column, name in enumerate(names)
+        }
 
     @property
     def heat_step_s(self) -> int:

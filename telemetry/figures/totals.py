@@ -9,7 +9,17 @@ from telemetry.figures.scope import Scope
 from telemetry.metrics import REQUEST_SHARES, TIMINGS
 from telemetry.records import FAILURES, Outcome, Request
 from telemetry.results import ErrorCount, OutcomeCounts, Spread, Totals
-from telemetry.sql import CACHED_SHARE, FAILED, LAST_SEEN_US, OTHER_WORK, STALLED, START_US, TIMED, UNANSWERED
+from telemetry.sql import (
+    CACHED_SHARE,
+    FAILED,
+    LAST_SEEN_US,
+    OTHER_WORK,
+    STALLED,
+    START_US,
+    TIMED,
+    UNANSWERED,
+    is_one_of,
+)
 from telemetry.store.db import Db
 from telemetry.units import ratio, utc
 
@@ -111,9 +121,22 @@ def kinds(db: Db, scope: Scope) -> list[str]:
 
 
 def slowest_requests(db: Db, scope: Scope) -> list[Request]:
-    return db.structs(
+    """Each has its `session_id` only if that session has other requests."""
+    slowest = db.structs(
         Request,
         f"""SELECT request_id, epoch(r.sent_at) AS sent_at, coalesce(kind, '') AS kind, outcome,
-            ttft_ms, latency_ms, backend FROM {scope.requests} r WHERE latency_ms IS NOT NULL
+            ttft_ms, latency_ms, backend, session_id FROM {scope.requests} r WHERE latency_ms IS NOT NULL
             ORDER BY latency_ms DESC, r.sent_at LIMIT {_SHOWN_SLOWEST}""",
     )
+    longer = sessions_of_several(db, scope, [request.session_id for request in slowest if request.session_id])
+    for request in slowest:
+        request.session_id = request.session_id if request.session_id in longer else None
+    return slowest
+
+
+def sessions_of_several(db: Db, scope: Scope, session_ids: list[str]) -> set[str]:
+    """Those that have more than one request in the scope's runs."""
+    if not session_ids:
+        return set()
+    among = f"FROM requests WHERE {scope.runs} AND {is_one_of('session_id', session_ids)}"
+    return {name for (name,) in db.tuples(f"SELECT session_id {among} GROUP BY 1 HAVING count(*) > 1")}

@@ -24,6 +24,9 @@ class State(StrEnum):
     UNKNOWN = auto()
 
 
+FAULTS = (State.FAILING, State.SILENT, State.DOWN)  # the worst last
+
+
 class Sign(StrEnum):
     """What shows a spell, the most direct first."""
 

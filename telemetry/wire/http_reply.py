@@ -150,7 +150,8 @@ class HttpReply(Reply, abc.ABC):
     def take_text_events(self, array: bytes, count: int, arrivals_s: list[float]) -> bool:
         """Decode so many events' data at once, from a JSON array, and call `take_outputs`.
 
-        An API need not do this. It returns False, having changed nothing, if any event holds more than plain text.
+        An API need not do this. It returns False, having changed nothing, if any event holds more than plain text,
+        or more of a tool call's arguments.
         """
         return False
 

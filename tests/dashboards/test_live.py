@@ -216,7 +216,7 @@ def test_a_start_time_that_wobbles_is_no_restart_and_any_counters_fall_is_one(db
 
     samples = [reading(0, 50), reading(1, 60), Sample(T0 + 2, "a:1", error="timeout"), reading(3, 70), reading(4, 5)]
     live = both(db, samples=samples).replicas["a:1"]
-    assert (live.output_tokens, live.recent_tokens_per_s) == (300, 100)
+    assert (live.measured_tokens, live.recent_tokens_per_s) == (300, 100)
     assert db.values(f"SELECT sum(output_tokens), count_if(restarted) FROM {readings_in(db, SCOPE).growth()}") == (
         300,
         1,

@@ -119,7 +119,10 @@ def dashboard(port: Port = 8088, host: Host = "127.0.0.1", store: Store = STORE)
     """A read-only site over the store, with /metrics for live runs."""
     from dashboards.site.app import serve_dashboard
     from telemetry.store.access import check_store
+    from tidegauge.workflows.ui.dashboard import answer_what_if
 
     if store.exists():
         check_store(store)
-    serve_dashboard(store, host, port, lambda bound: print(f"Dashboard: http://{host}:{bound}", flush=True))
+    serve_dashboard(
+        store, host, port, answer_what_if, lambda bound: print(f"Dashboard: http://{host}:{bound}", flush=True)
+    )

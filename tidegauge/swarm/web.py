@@ -27,6 +27,7 @@ from telemetry.records import Batch
 from telemetry.slo import parse_slo
 from tidegauge.workflows.ui.form import UiSettings, in_form_words
 
+_SCRAPES_EVERY_S = 0.5
 _OUR_HEAD = (
     b'<link rel="stylesheet" href="tidegauge/locust.css"><script type="module" src="tidegauge/locust.js"></script>'
 )
@@ -39,6 +40,8 @@ class Ui(WebUI):
         self._stats = LiveStats()
         self._scrapes: JournalReader | None = None
         self._timer: gevent.Greenlet | None = None
+        self._warning: str | None = None
+        self._changes = 0  # starts and edits, by which a tab that has missed one is known
         environment = master.environment
         environment.host = settings.target
         super().__init__(environment, settings.host, settings.port, delayed_start=True)
@@ -50,7 +53,7 @@ class Ui(WebUI):
         self.app.add_url_rule("/tidegauge/state", view_func=self._state)
         self.app.add_url_rule("/tidegauge/<any('locust.js', 'locust-form.js', 'locust.css'):name>", view_func=_static)
         environment.events.test_start.add_listener(self._follow_run)
-        environment.events.test_stop.add_listener(self._cancel_timer)
+        environment.events.test_stop.add_listener(self._end_run)
 
     def update_template_args(self) -> None:
         WebUI.update_template_args(self)
@@ -58,6 +61,7 @@ class Ui(WebUI):
         ours = {
             "fields": msgspec.to_builtins(self._settings.fields),
             "run_id": self._stats.run and self._stats.run.run_id,
+            "changes": self._changes,
             "load_model": run and run.assignment.plan.model,
         }
         self.template_args |= locust_tabs.template_arguments()
@@ -92,11 +96,11 @@ class Ui(WebUI):
         """In place of Locust's own, which knows only users. The command has acted by the time that it answers."""
         with self._asking:
             was_running = self._master.collector.run is not None
-            tell(plan.Asked(request.form.to_dict()))
-            answer = self._master.answers.get()
+            answer = self._refusal_if_stale() or self._ask()
         if error := answer.error or (not was_running and not self._master.collector.run and self._last_error):
             return jsonify(success=False, message=error, host=self.environment.host)
-        self.environment.host = answer.target
+        self.environment.host, self._changes = answer.target, self._changes + 1
+        self._warning = self._warning if was_running else answer.warning
         for field in self._settings.fields:
             value = request.form.get(field.name, field.value)
             field.value = " ".join(map(shown_url, value.split())) if field.name in ("host", "replicas") else value
@@ -105,6 +109,19 @@ class Ui(WebUI):
             self._timer = gevent.spawn_later(answer.run_time_s, self._master.finish)
         run_time = {"run_time": round(answer.run_time_s)} if answer.run_time_s else {}
         return jsonify(success=True, message="Swarming started", host=answer.target, **run_time)
+
+    def _ask(self) -> plan.Answer:
+        tell(plan.Asked(request.form.to_dict()))
+        answer: plan.Answer = self._master.answers.get()
+        return answer
+
+    def _refusal_if_stale(self) -> plan.Answer | None:
+        """An edit sends every field, so one from a tab that missed another would undo it."""
+        run, form = self._master.collector.run, request.form
+        is_edit = run and form.get("intent") == "edit" and form.get("run_id") == run.start.run.run_id
+        if is_edit and form.get("changes") != str(self._changes):
+            return plan.Answer("The load was changed elsewhere since this page was loaded. Reload it, and edit again.")
+        return None
 
     @property
     def _last_error(self) -> str:
@@ -115,7 +132,8 @@ class Ui(WebUI):
         if response.status_code == 200 and request.path == "/":
             response.set_data(response.get_data().replace(b"</head>", _OUR_HEAD + b"</head>"))
         elif response.status_code == 200 and request.path == "/stats/requests":
-            extended = locust_tabs.extended_stats(self._current_stats())
+            reported = self._master.reported
+            extended = locust_tabs.extended_stats(self._current_stats(), reported.cells if reported else None)
             return jsonify(json.loads(response.get_data()) | {"extended_stats": extended})
         return response
 
@@ -123,15 +141,20 @@ class Ui(WebUI):
         stats = self._current_stats()
         hint = "No target yet: type one under Host, or choose a simulator." if not self.environment.host else ""
         simulated = "Simulated: these figures are not from real hardware." if stats.run and stats.run.simulated else ""
-        found = [Text(f"The run broke off. {self._last_error}", "bad")] * bool(self._last_error) + list(alarms(stats))
+        found = [Text(f"The run broke off. {self._last_error}", "bad")] if self._last_error else []
+        found += alarms(stats)
+        found += [Text(self._warning, "warn")] if self._warning else []
+        run, reported = self._master.collector.run, self._master.reported
+        is_stopping = bool(run and run.assignment.stop_grace_s is not None)
         return jsonify(
             dashboard_port=self._settings.dashboard_port,
             run_id=stats.run and stats.run.run_id,
-            running=self._master.collector.run is not None,
+            running=run is not None,
+            changes=self._changes,
             hint=simulated if stats.run else hint,
             warning=" ".join(alarm.text for alarm in found),
             alarms=[{"text": alarm.text, "tone": alarm.tone} for alarm in found],
-            status=locust_tabs.status(stats),
+            status=locust_tabs.status(stats, is_stopping, reported.verdict if reported else None),
         )
 
     def _follow_run(self, **_: Any) -> None:
@@ -142,15 +165,28 @@ class Ui(WebUI):
         self._scrapes = JournalReader(Path(start.journal).with_name(journal_name(start.run.run_id, SCRAPER)))
         self._master.collector.on_batch = lambda batch: self._stats.add(msgspec.json.decode(batch, type=Batch))
         self.environment.locustfile = start.run.scenario
+        self._master.greenlet.spawn(self._follow_scrapes, self._master.collector.run)
 
-    def _cancel_timer(self, **_: Any) -> None:
+    def _follow_scrapes(self, run: object) -> None:
+        """Whether or not a page is open, since their journal goes when the run is stored."""
+        while self._master.collector.run is run:
+            self._read_scrapes()
+            gevent.sleep(_SCRAPES_EVERY_S)
+
+    def _read_scrapes(self) -> None:
+        for batch in self._scrapes.batches() if self._scrapes else ():
+            self._stats.add(batch)
+
+    def _end_run(self, **_: Any) -> None:
+        self._read_scrapes()
+        self._cancel_timer()
+
+    def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.kill(block=False)
 
     def _current_stats(self) -> LiveStats:
         if run := self._master.collector.run:
-            for batch in self._scrapes.batches() if self._scrapes else ():
-                self._stats.add(batch)
             self._stats.now_s = run.timeline.now()  # even if no worker is heard
             self._stats.present = self._master.present
         return self._stats

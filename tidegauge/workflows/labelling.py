@@ -32,16 +32,22 @@ _MOST_NAME_CHARS, _MOST_NOTE_CHARS = 100, 500
 def say_if_name_is_taken(
     store: Path, name: str | None, own_id: str | None = None, source: RunSource | None = None
 ) -> None:
-    """`own_id` is the run's own, if it is in the store already."""
+    if warning := name_warning(store, name, own_id, source):
+        say(warning)
+
+
+def name_warning(
+    store: Path, name: str | None, own_id: str | None = None, source: RunSource | None = None
+) -> str | None:
+    """If another run has that name. `own_id` is the run's own, if it is in the store already."""
     continued = source if source in (RunSource.RECORD, RunSource.WATCH) else None
     runs = [run for run in peek_runs(store) if run.name == name] if name else []
     named = [run.run_id for run in runs if run.run_id == own_id or run.source is not continued]
     if not (others := [run_id for run_id in named if run_id != own_id]):
-        return
+        return None
     if own_id and named[0] != own_id:
-        say(f"The name '{name}' still points to the newer run {named[0]}. This one is {own_id}.")
-    else:
-        say(f"The name '{name}' now points to the new run. The one that had it is still there, as {others[0]}.")
+        return f"The name '{name}' still points to the newer run {named[0]}. This one is {own_id}."
+    return f"The name '{name}' now points to the new run. The one that had it is still there, as {others[0]}."
 
 
 def tagged_runs(store: Path, tags: Sequence[str]) -> list[ListedRun]:
@@ -100,7 +106,7 @@ def note_run(store: Path, reference: str, text: str, at: str | None) -> tuple[Ru
         first_s, last_s = extent(db, Scope(run.run_ids)) or (start_s, start_s)
         is_live = run.status is RunStatus.RUNNING
         first_s, last_s = min(first_s, start_s), now_s if is_live else max(last_s, run.ended_at or 0)
-        at_s = parse_moment(at, "--at", start_s) or (now_s if is_live else first_s)
+        at_s = parse_moment(at, "--at", (start_s, last_s)) or (now_s if is_live else first_s)
         if not first_s - 1 <= at_s <= last_s + 1:
             raise BadInput(f"--at is outside the run, which lasts from {iso(round(first_s))} to {iso(round(last_s))}.")
         labels.add_note(db, run, at_s, _checked(text, "TEXT", _MOST_NOTE_CHARS))

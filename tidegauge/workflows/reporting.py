@@ -9,7 +9,7 @@ from reports.charts.panels import event_marks, run_charts
 from telemetry.figures.models import for_model
 from telemetry.figures.scope import Scope
 from telemetry.figures.series import Series, extent, noted_events
-from telemetry.moments import parse_span
+from telemetry.moments import parse_span, span_of
 from telemetry.records import Run
 from telemetry.slo import parse_slo
 from telemetry.store.access import reading, reading_run
@@ -48,4 +48,4 @@ def run_query(query: str, store: Path) -> tuple[list[str], list[SqlRow]]:
 
 
 def narrowed(run: Run, since: str | None, until: str | None) -> Scope:
-    return Scope.of(run).within(*parse_span(since, until, run.began_s))
+    return Scope.of(run).within(*parse_span(since, until, span_of(run)))

@@ -19,14 +19,18 @@ class Outturn(msgspec.Struct):
     is_within: bool  # its interval
 
 
+def measured_headline(db: Db, real: Scope, name: str) -> float | None:
+    metric, percent = HEADLINES[name]
+    if not isinstance(metric, Timing):
+        return output_tokens_per_s(db, real)
+    value_ms: float | None = db.value(f"SELECT {percentile(metric.sql, percent)} FROM {real.requests} WHERE {TIMED}")
+    return value_ms
+
+
 def outturns(db: Db, predicted: Run, real: Scope) -> list[Outturn]:
     found = []
     for name, estimate in msgspec.convert((predicted.settings or {}).get("predicted", {}), dict[str, Estimate]).items():
-        metric, percent = HEADLINES[name]
-        if isinstance(metric, Timing):
-            measured = db.value(f"SELECT {percentile(metric.sql, percent)} FROM {real.requests} WHERE {TIMED}")
-        else:
-            measured = output_tokens_per_s(db, real)
+        measured = measured_headline(db, real, name)
         if measured and estimate.value is not None:
             is_within = (estimate.low or 0) <= measured <= (estimate.high or 0)
             found.append(Outturn(name, estimate, measured, estimate.value / measured - 1, is_within))

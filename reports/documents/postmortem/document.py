@@ -8,7 +8,7 @@ from reports.analysis.diagnosis.findings import Finding, overlaps
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.postmortem import Diagnosis
 from reports.analysis.diagnosis.targets import TargetDiagnoses
-from reports.blocks import Block, Bullets, Code, Document, Heading, SpanText, Table, Text
+from reports.blocks import Block, Bullets, Chart, Code, Document, Heading, SpanText, Table, Text
 from reports.charts.data import Mark
 from reports.charts.panels import Panel, event_marks, panel_chart
 from reports.documents.ceiling import headroom_rows
@@ -27,9 +27,11 @@ _LEAST_MARGIN_S, _MARGIN_SHARE = 1, 0.1
 _NO_CEILING = "unknown: run 'tidegauge ceiling' on this target (for logs, name the target with 'import --target')"
 
 
-def postmortem_document(diagnosis: Diagnosis | TargetDiagnoses, charts: bool = True) -> Document:
+def postmortem_document(
+    diagnosis: Diagnosis | TargetDiagnoses, charts: bool = True, is_zoomed: bool = False
+) -> Document:
     if isinstance(diagnosis, Diagnosis):
-        return _of_one_target(diagnosis, charts)
+        return _of_one_target(diagnosis, charts, is_zoomed)
     names = [one.target or "runs with no target" for one in diagnosis.each]
     rows = [
         [name, number(len(one.incidents)), percent(one.impact.availability)]
@@ -37,17 +39,19 @@ def postmortem_document(diagnosis: Diagnosis | TargetDiagnoses, charts: bool = T
     ]
     blocks: list[Block] = [Table(["target", "incidents", "availability"], rows)]
     for name, one in zip(names, diagnosis.each, strict=True):
-        blocks += [Heading(f"Target: {name}"), *_of_one_target(one, charts).blocks]
+        blocks += [Heading(f"Target: {name}"), *_of_one_target(one, charts, is_zoomed).blocks]
     start_s, runs = min(one.span_s[0] for one in diagnosis.each), (run for one in diagnosis.each for run in one.runs)
     return Document(f"Post-mortem: {moment(start_s)}", f"Runs: {', '.join(run.title for run in runs)}", blocks)
 
 
-def _of_one_target(diagnosis: Diagnosis, charts: bool) -> Document:
+def _of_one_target(diagnosis: Diagnosis, charts: bool, is_zoomed: bool) -> Document:
     runs, report = diagnosis.runs, diagnosis.report
     blocks: list[Block] = [*simulated_label(any(run.simulated for run in runs)), *_opening(diagnosis)]
     blocks += missing_records(report.figures.generator.gaps)
     for index, incident in enumerate(diagnosis.incidents[:_TOLD_INCIDENTS], 1):
-        blocks += _incident(diagnosis, index, incident, charts)
+        blocks += _incident(
+            diagnosis, index, incident, incident_chart(diagnosis, incident, is_zoomed) if charts else None
+        )
     if diagnosis.incidents:
         blocks += [Heading("Impact"), Table(None, list(_impact(diagnosis)))]
     blocks += _timeline(diagnosis, charts)
@@ -118,11 +122,11 @@ def _coverage(diagnosis: Diagnosis) -> str:
     return text
 
 
-def _incident(diagnosis: Diagnosis, index: int, incident: Incident, charts: bool) -> Iterator[Block]:
+def _incident(diagnosis: Diagnosis, index: int, incident: Incident, chart: Chart | None) -> Iterator[Block]:
     cause, symptoms = incident.cause, incident.findings[len(incident.causes) :]
     words, clock = wording(diagnosis, cause), clock_of(diagnosis)
     yield Heading(f"{index}. {capitalised(words.title)}")
-    if charts and (chart := incident_chart(diagnosis, incident)):
+    if chart:
         yield chart
     if table := conditions_table(diagnosis, incident):
         yield table

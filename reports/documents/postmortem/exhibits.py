@@ -64,9 +64,12 @@ def harm_marks(incident: Incident, label: str = "") -> list[Mark]:
     return [Mark(start_s, end_s, label * (not n)) for n, (start_s, end_s) in enumerate(join_overlapping(spans))]
 
 
-def incident_chart(diagnosis: Diagnosis, incident: Incident) -> Chart | None:
+def incident_chart(diagnosis: Diagnosis, incident: Incident, is_zoomed: bool) -> Chart | None:
+    """It shows the whole incident and the time around it, unless the reader has zoomed to a span."""
     margin_s, (first_s, last_s) = max(_LEAST_MARGIN_S, incident.end_s - incident.start_s), diagnosis.searched_span_s
     start_s, end_s = max(first_s, incident.start_s - margin_s), min(last_s, incident.end_s + margin_s)
+    if is_zoomed:
+        start_s, end_s = diagnosis.span_s
     if incident.cause.code is FindingCode.GPU_THROTTLED:
         return panel_chart(Panel.GPU_CLOCK, diagnosis.series(start_s, end_s), harm_marks(incident))
     if shown := _from_requests(diagnosis, incident, Steps(diagnosis.context.traffic, start_s, end_s)):

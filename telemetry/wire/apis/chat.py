@@ -1,7 +1,7 @@
 """OpenAI's chat completions, as vLLM, llama.cpp and the gateways in front of them speak it."""
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -79,7 +79,7 @@ class _Chunk(msgspec.Struct, gc=False):
     message: Any = None  # vLLM 0.9 puts its errors at the top level
 
 
-# These three decode only a chunk that does no more than carry the text on.
+# These decode only a chunk that does no more than carry the text on.
 
 
 class _TextDelta(msgspec.Struct, gc=False, frozen=True):
@@ -96,16 +96,52 @@ class _TextChoice(msgspec.Struct, gc=False):
     finish_reason: None = None
 
 
-class _TextChunk(msgspec.Struct, gc=False):
-    choices: tuple[_TextChoice]
+class _PlainChunk(msgspec.Struct, gc=False, kw_only=True):
     usage: _Usage | None = None
     timings: None = None
     metrics: None = None
     error: None = None
 
 
+class _TextChunk(_PlainChunk):
+    choices: tuple[_TextChoice]
+
+
+# And these, one that does no more than carry a tool call's arguments on.
+
+
+class _Arguments(msgspec.Struct, gc=False):
+    arguments: str
+    name: None = None
+
+
+class _CallPiece(msgspec.Struct, gc=False):
+    function: _Arguments
+    index: int | None = None
+    id: None = None
+
+
+class _PieceDelta(msgspec.Struct, gc=False):
+    tool_calls: tuple[_CallPiece]
+    content: Literal[""] | None = None
+    reasoning: None = None
+    reasoning_content: None = None
+    reasoning_details: None = None
+    refusal: None = None
+
+
+class _PieceChoice(msgspec.Struct, gc=False):
+    delta: _PieceDelta
+    finish_reason: None = None
+
+
+class _PieceChunk(_PlainChunk):
+    choices: tuple[_PieceChoice]
+
+
 _decode = msgspec.json.Decoder(_Chunk).decode
 _decode_text_chunks = msgspec.json.Decoder(list[_TextChunk]).decode
+_decode_piece_chunks = msgspec.json.Decoder(list[_PieceChunk]).decode
 
 
 def _detailed_reasoning(details: object) -> str:
@@ -169,6 +205,8 @@ class ChatReply(HttpReply):
             self.count_drafts(drafts.get("num_draft_tokens"), drafts.get("num_accepted_draft_tokens"))
 
     def take_text_events(self, array: bytes, count: int, arrivals_s: list[float]) -> bool:
+        if self.calls:
+            return self._take_call_events(array, count, arrivals_s)
         try:
             chunks = _decode_text_chunks(array)
         except (ValueError, RecursionError):
@@ -187,6 +225,23 @@ class ChatReply(HttpReply):
             self.keep_reasoning("".join(texts))
         elif self.text is not None:
             self.keep_text("".join(texts))
+        if usage := chunks[-1].usage:
+            self._take_usage(usage, arrivals_s[-1])
+        return True
+
+    def _take_call_events(self, array: bytes, count: int, arrivals_s: list[float]) -> bool:
+        """Pieces of one call that has already begun."""
+        try:
+            chunks = _decode_piece_chunks(array)
+        except (ValueError, RecursionError):
+            return False
+        calls = [chunk.choices[0].delta.tool_calls[0] for chunk in chunks]
+        pieces = [piece for call in calls if (piece := call.function.arguments) and call.index == calls[0].index]
+        if not len(pieces) == len(calls) == count or (key := self._call_keys.get(calls[0].index)) is None:
+            return False
+        self._call_keys[None] = key
+        self.take_outputs(arrivals_s, pieces)
+        self.add_to_call(key, None, None, "".join(pieces), arrivals_s[-1])
         if usage := chunks[-1].usage:
             self._take_usage(usage, arrivals_s[-1])
         return True

@@ -3,6 +3,7 @@ import pytest
 from dashboards.site import run_page
 from dashboards.site.findings import KeptFindings
 from dashboards.site.nights import nights_page
+from dashboards.site.selection import Selection
 from reports.render.markdown import to_markdown
 from support.rows import T0, plant, request
 from support.web import fetch, serve
@@ -45,9 +46,7 @@ def test_another_address_needs_a_password(cli):
 def test_a_large_runs_peaks_come_with_its_findings(db, monkeypatch):
     monkeypatch.setattr(run_page, "SMALL_ROWS", 9)
     run = plant(db, requests=[request(n) for n in range(10)])
-    first, then = (
-        run_page.run_page(db, run, run_page.Selection(), KeptFindings(), wants, None) for wants in (False, True)
-    )
+    first, then = (run_page.run_page(db, run, Selection(), KeptFindings(), wants, None) for wants in (False, True))
     assert (first.is_pending, then.is_pending) == (True, False)
     first, then = (to_markdown(page.document, "")[0] for page in (first, then))
     assert ("Whole reply" in first, "Worst 30 s p95" in first, "Worst 30 s p95" in then) == (True, False, True)

@@ -166,6 +166,7 @@ def test_the_front_page_and_the_lists_show_bad_news(visit):
     expect(nights.nth(6)).to_contain_text("The job's settings changed")
     trend = chart(page, "night by night")
     expect(trend.locator(".mark-rule.role-mark line")).to_have_count(3)
+    expect(trend.locator(".mark-line path")).to_have_count(3)  # broken at the new settings, and the unknown night
     page.mouse.move(*spot(trend, 1))
     expect(trend).to_contain_text(re.compile("2,000 ms.*fail"))
     expect(trend.locator("svg")).to_contain_text(re.compile(r"\d\d [A-Z][a-z]{2}"))

@@ -59,7 +59,7 @@ def test_tokens_paces_and_stalls_are_as_the_server_sent_them(cli, has_tls):
     assert statistics.median(abs(ours - true) for ours, true in gaps if true < STALL_S) < 0.015
 
 
-def test_cancelling_and_tool_calls_keep_their_own_times(cli):
+def test_a_cancel_keeps_its_own_token_and_a_request_with_tools_is_read_seldom(cli):
     (cli.folder / "users.py").write_text(
         """
 from locust import task
@@ -84,7 +84,7 @@ class Busy(OpenAIUser):
     figures = "median(output_tokens) AS tokens, count(gap_doubt_ms) / count(*) AS coarse"
     kinds = {row["kind"]: row for row in cli.sql(f"SELECT kind, {figures} FROM requests GROUP BY ALL")}
     assert {kind: row["tokens"] for kind, row in kinds.items()} == {"plain": 100, "cancel": 50, "tools": 100}
-    assert kinds["plain"]["coarse"] > kinds["tools"]["coarse"]
+    assert min(kinds["plain"]["coarse"], kinds["tools"]["coarse"]) > kinds["cancel"]["coarse"]
 
 
 @pytest.mark.parametrize("api", [api.name for api in APIS if api.generates and api.is_versioned])  # as vLLM has

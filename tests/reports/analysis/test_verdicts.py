@@ -2,6 +2,8 @@
 
 import pytest
 
+from dashboards.site.findings import KeptFindings
+from dashboards.site.recent import RecentDays
 from dashboards.site.run_list import RunList
 from reports.analysis.compare.runs import compare_runs
 from reports.analysis.nights import judge_report_job
@@ -13,7 +15,7 @@ from telemetry.records import Cancellation, Event, EventCode, Tick
 
 
 def listed(db, run):
-    (row,), _ = RunList().rows(db, [run], [], "", [])
+    (row,), _ = RunList().rows(RecentDays(db, KeptFindings(), True), [run], [], "", [])
     return row
 
 

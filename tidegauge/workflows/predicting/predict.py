@@ -40,6 +40,7 @@ def predict(
     was: Sequence[str] = (),
     changes: Sequence[str] = (),
     progress: Callable[[str], None] = lambda _: None,
+    is_stored: bool = True,
 ) -> Predictions:
     if not fit:
         raise BadInput("Say what to fit on: give --fit RUN, such as a grid made with --profile fit.")
@@ -62,8 +63,9 @@ def predict(
                     filter(None, (load.name or "predicted", ",".join(as_written(settings, list(varied)))))
                 )
             predictions.append(prediction_of(run, found, planned.slos, headroom(fitted.fit, found, question)))
-            with writing(store) as db, db.transaction():
-                _store(db, predictions[-1], found, fitted, question)
+            if is_stored:
+                with writing(store) as db, db.transaction():
+                    _store(db, predictions[-1], found, fitted, question)
     choice = choose(predictions, planned.plan.model is LoadModel.USERS)
     return Predictions(fitted, load.scenario, planned.slos, list(varied), predictions, choice, planned.notes)
 

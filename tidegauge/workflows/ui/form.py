@@ -82,7 +82,7 @@ def form_fields(base: Load) -> list[Field]:
     users = base.users or (None if base.rate or is_own else 1)
     own = f" Leave this and Rate empty to follow the {'trace' if base.scenario == 'replay' else 'stages'} of the file."
     return [
-        field("host", shown_url(base.target), "The server's URL, such as http://gb10:8000 or ws://fpga:8090."),
+        field("host", shown_url(base.target), "A URL, such as http://gb10:8000, or a name from tidegauge.toml."),
         *[field("simulator", "none", "Starts one, and uses it as the host.", list(SIMULATORS))] * (not base.target),
         field("user_count", users, f"Each waits for its reply.{own * is_own}"),
         field("rate", base.rate, "Arrivals a second, instead of users."),

@@ -8,10 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect
 
+from reports.words import number, percent
 from support.browser import settle, shoot
 from support.processes import all_gone, children, wait_for
+from support.rows import plant
 from support.servers import HELLO, free_port, scripted
 from support.web import fetch, serve
+from telemetry.store.access import writing
 
 
 def locust_stats(url):
@@ -233,3 +236,62 @@ def test_a_files_stages_are_followed_and_every_reason_for_a_stop_is_shown(cli, b
         browser.expected_errors.append("ERR_")
         process.kill()
         expect(bar).to_contain_text("The tidegauge command is not answering")
+
+
+def whole_run(page, tab):
+    page.get_by_role("tab", name=tab).click()
+    rows = page.locator("tbody tr:visible")
+    expect(rows.first).to_be_visible()
+    return {cells[0]: cells[-1] for cells in (row.locator("td").all_inner_texts() for row in rows.all())}
+
+
+@pytest.mark.e2e
+def test_a_finished_runs_figures_are_its_reports_though_no_page_was_open(cli, browser, gb10):
+    replicas = ", ".join(f'"{url}"' for url in gb10.replicas)
+    (cli.folder / "tidegauge.toml").write_text(f'[targets.lab]\nurl = "{gb10.target}"\nreplica = [{replicas}]\n')
+    with writing(cli.store) as db:
+        plant(db, "earlier", {"name": "sparse"})
+    _, url = serve(cli, "ui synthetic --output-tokens 20 --warmup 2s --arrivals constant")
+    page = browser.new_page()
+    page.goto(url)
+    started(page, host="lab", rate="0.6", runTime="8s", slo="throughput>8", runName="sparse")
+    expect(page.locator("#tidegauge")).to_contain_text("The one that had it is still there, as earlier")
+    page.goto("about:blank")
+    wait_for(lambda: cli.runs()[0]["status"] == "finished")
+    page.goto(url)
+    report = cli.json("report", status=(0, 1, 3))
+    expect(page.locator("#tidegauge")).to_contain_text(f"SLOs: {report['verdict']}")
+    figures = whole_run(page, "LLM")
+    assert figures["Output tokens/s"] == number(report["output_tokens_per_s"])
+    assert figures["Requests/s"] == number(report["requests_per_s"])
+    assert whole_run(page, "SLO")["throughput>8"].startswith(report["slos"][0]["verdict"].upper())
+    assert whole_run(page, "Replicas") == {one["replica"]: percent(one["share"]) for one in report["replicas"]["each"]}
+
+
+@pytest.mark.e2e
+def test_a_ramp_is_edited_from_where_it_is_and_a_stale_tab_undoes_nothing(cli, browser):
+    with scripted(lambda handler: handler.stream([HELLO], gap_s=4)) as server:
+        _, url = serve(cli, f"ui synthetic --target {server.url}")
+        page, other = browser.new_page(), browser.new_page()
+        page.goto(url)
+        started(page, userCount="100", spawnRate="0.1")
+        other.goto(url)
+
+        def edit(tab, **values):
+            tab.get_by_role("button", name="Edit").click()
+            form_of(tab, **values).click()
+            expect(tab.locator("form")).to_have_count(0)
+
+        other.get_by_role("button", name="Edit").click()
+        edit(page, userCount="30")
+        cli.journalled("load_changed")
+        sent = len(server.seen)
+        wait_for(lambda: len(server.seen) > sent)
+        assert locust_stats(url)["user_count"] < 15
+        form_of(other, spawnRate="1").click()
+        expect(other.get_by_text("The load was changed elsewhere")).to_be_visible()
+        edit(page, spawnRate="100")
+        wait_for(lambda: locust_stats(url)["user_count"] == 30)
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator("#tidegauge")).to_contain_text("stopping")
+        expect(page.locator("#tidegauge")).to_contain_text("stopped")
