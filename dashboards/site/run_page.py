@@ -101,7 +101,8 @@ def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_f
     if results := list(result_blocks(report)):
         blocks += [*results, Heading("Over time")]
     events = noted_events(db, scope)
-    blocks += [states_chart(found.strips, series)] if found else []
+    if searched := found or kept.get(db, run, selection.whole):  # so that the strips stay through a zoom
+        blocks.append(states_chart(searched.strips, series))
     blocks += run_charts(series, [*marks, *event_marks(events)])
     if selection.query:
         blocks += [Heading("This span" if selection.is_span else "This model"), *_selection_blocks(run, selection)]

@@ -27,7 +27,7 @@ def test_a_time_as_the_reports_write_it_is_of_the_runs_own_day(text, after_midni
 
 def test_a_time_that_a_run_has_twice_needs_its_date():
     week = (MIDNIGHT_S, MIDNIGHT_S + 7 * DAY_S)
-    with pytest.raises(BadInput, match="several days. Add the date, as in '2026-12-25 04:22:15'"):
+    with pytest.raises(BadInput, match=r"several days\. Add the date, as in '2026-12-25 04:22:15'"):
         parse_moment("04:22:15", "From", week)
     assert parse_moment("Dec 27 00:00:01", "From", week) == MIDNIGHT_S + 2 * DAY_S + 1
 

@@ -259,6 +259,7 @@ def test_a_finished_runs_figures_are_its_reports_though_no_page_was_open(cli, br
     page.goto("about:blank")
     wait_for(lambda: cli.runs()[0]["status"] == "finished")
     page.goto(url)
+    page.get_by_role("button", name="New").wait_for()
     report = cli.json("report", status=(0, 1, 3))
     expect(page.locator("#tidegauge")).to_contain_text(f"SLOs: {report['verdict']}")
     figures = whole_run(page, "LLM")
