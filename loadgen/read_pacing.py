@@ -47,6 +47,11 @@ def _is_like_an_ack(delay_s: float) -> bool:
     return abs(delay_s - _ACK_DELAY_S) <= TURN_S
 
 
+def _is_our_pause(turn_s: float) -> bool:
+    """Tokens pile up in so long a turn just as if the server had held them, so it says nothing of the server."""
+    return turn_s > _LUMP_GAP_S
+
+
 class RecentReplies:
     """What the latest replies of one kind say of the next.
 
@@ -110,16 +115,18 @@ class ReadPacer:
         may_wait = is_busy and self._may_wait and record.streamed and recent.are_unhurried
         return FIRST_IN_TURN if may_wait and not recent.may_wait_for_us else AT_ONCE
 
-    def after_read(self, now_s: float, arrivals: int, received_bytes: int, is_busy: bool) -> Wait:
+    def after_read(
+        self, now_s: float, arrivals: int, received_bytes: int, is_busy: bool, longest_turn_s: float = TURN_S
+    ) -> Wait:
         """For a reply that has begun. That read's bytes came in so many `arrivals`."""
-        wait = self._next_wait(now_s, arrivals, received_bytes, is_busy)
+        wait = self._next_wait(now_s, self._learn_from_read(arrivals, longest_turn_s), received_bytes, is_busy)
         self._is_put_off = wait.arrivals > 1
         return wait
 
-    def after_end(self, ended_s: float, arrivals: int) -> None:
+    def after_end(self, ended_s: float, arrivals: int, longest_turn_s: float = TURN_S) -> None:
         """A reply that ended unread was held up by us, if its server waited for an acknowledgement."""
         reply = self._reply
-        if not self._is_put_off or reply.chunks < 2:
+        if not self._is_put_off or reply.chunks < 2 or _is_our_pause(longest_turn_s):
             return
         gap_s = (reply.last_s - reply.first_s) / (reply.chunks - 1)
         unread_chunks = reply.chunks - self._chunks
@@ -130,9 +137,8 @@ class ReadPacer:
             self._recent.observe_held_end()
             reply.record.end_doubt_ms = to_ms(_ACK_DELAY_S)
 
-    def _next_wait(self, now_s: float, arrivals: int, received_bytes: int, is_busy: bool) -> Wait:
+    def _next_wait(self, now_s: float, chunks_per_arrival: int, received_bytes: int, is_busy: bool) -> Wait:
         reply, recent = self._reply, self._recent
-        chunks_per_arrival = self._learn_from_read(arrivals)
         chunks, age_s = reply.chunks, reply.last_s - reply.first_s
         fewest_chunks = recent.fewest_chunks(reply.record, self._is_awaited)
         chunks_left = fewest_chunks - chunks
@@ -163,7 +169,7 @@ class ReadPacer:
             return ONE_TURN
         return Wait(seconds, most_arrivals, silent_s) if seconds > ROUND_S else ONE_TURN
 
-    def _learn_from_read(self, arrivals: int) -> int:
+    def _learn_from_read(self, arrivals: int, longest_turn_s: float) -> int:
         """Returns the chunks in each arrival, rounded up."""
         reply = self._reply
         chunks, span_s = reply.chunks - self._chunks, reply.last_s - self._last_s
@@ -172,7 +178,8 @@ class ReadPacer:
         if arrivals > 1:
             is_lumpy = chunks >= _LUMP_CHUNKS * arrivals and span_s > _LUMP_GAP_S * arrivals
             is_lumpy |= chunks > arrivals and _is_like_an_ack(span_s / arrivals)
-            self._recent.observe_late_read(is_lumpy)
+            if not _is_our_pause(longest_turn_s):
+                self._recent.observe_late_read(is_lumpy)
             if is_lumpy:  # our own wait may have made its gaps
                 reply.doubt_gaps(reply.max_gap_s)
         self._chunks, self._last_s = reply.chunks, reply.last_s

@@ -169,7 +169,7 @@ class HttpConnection:
         arrivals = self._feed_reply(is_last=True)
         if self._reply and self._reply.record.http_status:
             if self._pacer:
-                self._pacer.after_end(self._at_s, arrivals)
+                self._pacer.after_end(self._at_s, arrivals, self._batcher.coarseness_s)
             self._reply.end(self._at_s)
             if self._parser.should_keep_alive() and self._reply.record.http_status == 200:
                 self.used = True
@@ -196,7 +196,8 @@ class HttpConnection:
             self._check(reply, at_s)
         if self._pacer and reply.chunks and self._reply is reply and self.socket.may_read_late:
             is_busy = self._batcher.is_busy and self._is_chunked  # else its bytes do not come apart into pieces
-            self.socket.read_after(self._pacer.after_read(monotonic(), arrivals, self._received, is_busy))
+            wait = self._pacer.after_read(monotonic(), arrivals, self._received, is_busy, self._batcher.coarseness_s)
+            self.socket.read_after(wait)
         return None
 
     def _feed_reply(self, is_last: bool = False) -> int:

@@ -135,3 +135,15 @@ def test_a_server_that_takes_its_time_over_each_closing_event_was_not_held():
     stream.read(20, gap_s=0.02)
     stream.pacer.after_end(stream.now_s + 0.042, arrivals=2)
     assert stream.reply.record.end_doubt_ms is None
+
+
+@pytest.mark.parametrize(("longest_turn_s", "is_held"), [(TURN_S, True), (0.05, False)])
+def test_a_pause_of_our_own_is_not_taken_for_a_server_that_waits_for_us(longest_turn_s, is_held):
+    recent = after_replies(100)
+    for _ in range(9):
+        stream = Stream(recent)
+        stream.read(20)
+        stream.reply.feed_all([TOKEN] * 5, [stream.now_s + 0.044, stream.now_s + 0.088])
+        stream.pacer.after_end(stream.now_s + 0.088, 2, longest_turn_s)
+        stream.pacer.after_read(stream.now_s + 0.09, 2, 9000, True, longest_turn_s)
+    assert recent.may_wait_for_us is is_held
