@@ -17,7 +17,8 @@ from reports.analysis.report import Report, run_report, with_results
 from reports.analysis.slo_verdict import without_pass, worst_of
 from reports.analysis.trends import NightRecord, stored_nights
 from reports.blocks import Block, Document, Heading, Link, Table, Text, Tile, Tiles
-from reports.charts.panels import BY_HAND, event_marks, run_charts, states_chart
+from reports.charts.panels import BY_HAND, event_marks, run_charts
+from reports.charts.states import states_chart
 from reports.documents.grid import grid_blocks
 from reports.documents.headlines import figure_tiles, verdict_tile
 from reports.documents.phrases import TONES, describe

@@ -19,9 +19,7 @@ from telemetry.figures.summary import summarize
 from telemetry.records import Run, RunSource, RunStatus
 from telemetry.results import Figures, Goodput, SloReason, SloResult, Verdict
 from telemetry.service.open_requests import as_if_cut
-from telemetry.service.requests import with_open
 from telemetry.service.spells import Present
-from telemetry.service.timeline import timeline_of
 from telemetry.slo import Slo
 from telemetry.store.db import Db
 from telemetry.store.kept import kept_report
@@ -98,6 +96,10 @@ def run_report(
 
 def _as_if_it_ended_now(db: Db, scope: Scope, slos: Sequence[Slo], figures: Figures) -> tuple[Present, list[SloResult]]:
     """Figures of ended requests stand still when the server hangs, so the open ones count too."""
+    # These load NumPy, which the report of a finished run does not need.
+    from telemetry.service.requests import with_open
+    from telemetry.service.timeline import timeline_of
+
     now_s = time.time()
     timeline = timeline_of(db, scope.within(now_s - _SEARCHED_S, None), is_live=True)
     present = timeline.present(now_s)

@@ -5,12 +5,10 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from reports.blocks import Chart
-from reports.charts.data import Bar, HeatMap, Mark, OverTime, States
+from reports.charts.data import HeatMap, Mark, OverTime
 from telemetry.figures.series import Lines, Series
 from telemetry.metrics import LATENCY, TTFT
 from telemetry.records import BUSY_GPU_SHARE, Event, EventCode
-from telemetry.service.spells import Lane, State
-from telemetry.service.strips import Strip
 from telemetry.signals import OUTPUT_TOKENS, SIGNALS, Signal, SignalChart
 
 
@@ -73,18 +71,6 @@ def run_charts(series: Series, marks: Sequence[Mark] = ()) -> Iterator[Chart]:
             end_s = max(series.end_s, series.first_s + 1)
             heat = HeatMap(cells, series.first_s, end_s, series.heat_step_s, marks)
             yield Chart("Latency of each request, by when it was sent", heat)
-
-
-def states_chart(strips: Sequence[Strip], series: Series) -> Chart:
-    def name(lane: Lane) -> str:
-        return " on ".join(filter(None, (lane.name, lane.replica))) or "the target"
-
-    bars = [
-        Bar(name(lane), "no fault seen" if state is State.IDLE and not has_requests else state, start_s, end_s)
-        for lane, stretches, has_requests in strips
-        for start_s, end_s, state in stretches
-    ]
-    return Chart("State of service", States(bars, series.first_s, max(series.end_s, series.first_s + 1), series.step_s))
 
 
 def _sources(panel: Panel | Signal, series: Series) -> list[_Source]:

@@ -1,14 +1,13 @@
-"""Charts of results: a ceiling's steps, a grid's cells, a comparison's intervals, and a job's nights."""
+"""Charts of results: a ceiling's steps, a grid's cells, and a job's nights."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from reports.analysis.capacity.results import Ceiling, Step
-from reports.analysis.compare.changes import Change
 from reports.analysis.grid import Cell, Grid, Repeated
 from reports.analysis.trends import NightRecord, settings_changes_s
 from reports.blocks import Chart
-from reports.charts.data import Interval, Intervals, OverDepth, OverLoad, OverNights
+from reports.charts.data import OverDepth, OverLoad, OverNights
 from reports.words import count
 from telemetry.metrics import CEILING, ERROR_SHARE, LATENCY, METRICS_BY_KEY, OUTPUT_RATE, Unit, cell_metric
 from telemetry.records import LoadModel
@@ -56,17 +55,6 @@ def grid_charts(grids: Mapping[str, Grid]) -> Iterator[Chart]:
             for name, cells in rows.items()
         }
         yield Chart(title, OverDepth(unit, lines, intervals))
-
-
-def change_charts(changes: Sequence[Change]) -> Iterator[Chart]:
-    """Of the changes that are a share of A, and so fit one axis."""
-    rows = [
-        Interval(change.metric.label, 100 * (change.change or 0), 100 * change.interval[0], 100 * change.interval[1])
-        for change in changes
-        if change.interval and change.metric.unit not in (Unit.SHARE, Unit.SECONDS)
-    ]
-    if rows:
-        yield Chart("Changes, with their intervals", Intervals(rows))
 
 
 def trend_charts(nights: Sequence[NightRecord]) -> Iterator[Chart]:

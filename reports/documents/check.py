@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from reports.analysis.check.contrasts import group_of
-from reports.analysis.check.results import Changed, Check, CheckDoubt, Contrast, Fault, Score, Suspect
+from reports.analysis.check.results import Changed, Check, CheckDoubt, Contrast, Fault, Score, Suspect, group_of
 from reports.blocks import Block, Bullets, Document, Heading, Table, Text, TonedText
 from reports.documents.flaws import flaw_words
 from reports.documents.phrases import TONES, describe, simulated_label

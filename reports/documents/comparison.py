@@ -10,7 +10,8 @@ from reports.analysis.compare.runs import Comparison
 from reports.analysis.compare.verdict import ChangeVerdict
 from reports.analysis.verdicts import RunProblem
 from reports.blocks import Block, Bullets, Document, Heading, Table, Text, TonedText
-from reports.charts.results import ceiling_charts, change_charts, grid_charts
+from reports.charts.changes import change_charts
+from reports.charts.results import ceiling_charts, grid_charts
 from reports.documents.ceiling import ceiling_headline, load_words
 from reports.documents.grid import grid_warnings
 from reports.documents.phrases import (

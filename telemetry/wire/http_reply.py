@@ -138,11 +138,12 @@ class HttpReply(Reply, abc.ABC):
         """The same as feeding each in turn, for events that only carry the text on. Most tokens come this way."""
         if not (self._streaming and self.chunks and arrivals_s[0] - self.first_s >= SAME_MOMENT_S):
             return False
-        events = [piece[6:] for piece in pieces if piece[:6] == b"data: " and piece[-2:] == b"\n\n"]
-        size = self._size + sum(map(len, pieces))
-        if len(events) < len(pieces) or size >= MAX_REPLY_BYTES:
+        # No JSON holds a NUL, so a piece that is not one whole event leaves a seam at which decoding fails.
+        joined = b"\0".join(pieces)
+        size = self._size + len(joined) - (len(pieces) - 1)
+        if not (joined.startswith(b"data: ") and joined.endswith(b"\n\n")) or size >= MAX_REPLY_BYTES:
             return False
-        if not self.take_text_events(b"[%b]" % b",".join(events), len(events), arrivals_s):
+        if not self.take_text_events(b"[%b]" % joined[6:].replace(b"\n\n\0data: ", b","), len(pieces), arrivals_s):
             return False
         self._size = size
         return True
@@ -251,7 +252,7 @@ class HttpReply(Reply, abc.ABC):
             self._text_bytes += len(text)
         else:
             self._text_bytes += sum(len(t) if t.isascii() else _BYTES_PER_WIDE_CHAR * len(t) for t in texts)
-        self.max_gap_s = max(self.max_gap_s, *map(operator.sub, arrivals_s, [self.last_s, *arrivals_s]))
+        self.max_gap_s = max(self.max_gap_s, max(map(operator.sub, arrivals_s, [self.last_s, *arrivals_s])))
         if self.chunks == 1:
             self.second_s = arrivals_s[0]
         self.last_s = arrivals_s[-1]

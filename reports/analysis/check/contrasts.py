@@ -11,7 +11,7 @@ from reports.analysis.check.counts import (
     shared_threshold,
     usual_share,
 )
-from reports.analysis.check.results import Contrast, Score, Suspect
+from reports.analysis.check.results import Contrast, Score, Suspect, group_of
 from telemetry.records import Probe, Skill
 from telemetry.results import Verdict
 
@@ -29,10 +29,6 @@ def scores_of(probes: Sequence[Probe]) -> list[Score]:
         )
         for key in keys
     ]  # fmt: skip
-
-
-def group_of(score: Score) -> str:
-    return Skill.CASE if score.skill is Skill.CASE else score.question
 
 
 def contrasts_of(scores: Sequence[Score], earlier: Sequence[Score]) -> list[Contrast]:

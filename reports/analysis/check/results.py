@@ -104,6 +104,10 @@ class Check(Struct, kw_only=True):
     wrong_replies: list[Probe]  # a few, the most telling first
 
 
+def group_of(score: Score) -> str:
+    return Skill.CASE if score.skill is Skill.CASE else score.question
+
+
 def stored_check(db: Db, run: Run) -> Check | None:
     """None for one that crashed."""
     kept = results_of(db, run.run_id, ResultKind.CHECK, Check)

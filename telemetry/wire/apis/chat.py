@@ -213,10 +213,10 @@ class ChatReply(HttpReply):
             return False
         if len(chunks) != count or self._may_be_banner:
             return False
-        choices = [chunk.choices[0] for chunk in chunks]
-        texts = [text for choice in choices if (text := choice.delta.content or choice.text)]
+        texts = [text for chunk in chunks if (text := chunk.choices[0].delta.content or chunk.choices[0].text)]
         if is_reasoning := not texts:
-            texts = [text for choice in choices if (text := choice.delta.reasoning or choice.delta.reasoning_content)]
+            deltas = (chunk.choices[0].delta for chunk in chunks)
+            texts = [text for delta in deltas if (text := delta.reasoning or delta.reasoning_content)]
         if len(texts) < count:
             return False
         self.take_outputs(arrivals_s, texts)
