@@ -12,6 +12,7 @@ import pytest
 import typer
 
 import tidegauge
+from loadgen.sim.host import simulator
 from reports.analysis.diagnosis.codes import Doubt, FindingCode
 from reports.analysis.diagnosis.thresholds import Thresholds
 from support.paths import CAPTURES, ROOT
@@ -59,9 +60,11 @@ def localised(text, gb10, fpga):
     return text
 
 
-def shortened(line):
+def shortened(line, duration):
     line = re.sub(r"--steps \S+( --step-duration \S+)?", "--steps 4 --step-duration 1s", line)
-    line = line if "predict" in line else re.sub(r"(--duration|-t) \w+", r"\1 2s", line)
+    line = line if "predict" in line else re.sub(r"(--duration|-t) \w+", rf"\1 {duration}", line)
+    if line.startswith("tidegauge record") and "--duration" not in line:
+        return f"{line} --duration 2s"
     if "--profile fit" in line:
         return f"{line} --depth 0,1024 --users 1,4"
     if "--from-run" in line and "ws://" not in line:
@@ -72,14 +75,25 @@ def shortened(line):
 
 
 def allowed_statuses(line, output):
-    """A line whose comment says that it fails may pass here, where runs are short and the simulator is faster."""
+    """Those that its comment states. With none it must succeed, unless a run this short has too little evidence."""
+    if stated := line.partition("# exits")[2]:
+        return set(map(int, re.findall(r"\d", stated)))
     if line.startswith("tidegauge record") and "--replica" not in line:
         return {3}  # nobody visits it here
-    told = set(map(int, re.findall(r"\d", line.partition("# exits")[2])))
     may_be_unknown = re.search(
         "generator was the limit|generator-limited|a pass needs|is sure to meet", output, re.IGNORECASE
     )
-    return {0, *told, 3} if may_be_unknown else {0, *told}
+    return {0, 3} if may_be_unknown else {0}
+
+
+@pytest.fixture
+def simulated(page, gb10):
+    """The tour's verdicts hold only at the speed that it asks for, and in runs that are not too short."""
+    if page.name != "tour.md":
+        yield gb10, "2s"
+        return
+    with simulator("gb10", speed=5) as addresses:
+        yield addresses, "12s"
 
 
 def with_marks(page):
@@ -93,7 +107,8 @@ def with_marks(page):
 @pytest.mark.parametrize(
     "page", [with_marks(page) for page in PAGES if re.search("```(sh|sql|python)", page.read_text())]
 )
-def test_a_pages_examples(cli, gb10, fpga, page):
+def test_a_pages_examples(cli, simulated, fpga, page):
+    gb10, duration = simulated
     shutil.copytree(ROOT / "examples", cli.folder / "examples")
     for name, capture in FILES.items():
         shutil.copy(CAPTURES / capture, cli.folder / name)
@@ -109,7 +124,7 @@ def test_a_pages_examples(cli, gb10, fpga, page):
         )
         db.insert("requests", "day", [request(time.time() - T0 - 8, request_id="869f732e19370a0d", ttft_ms=30)])
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        program, *arguments = shlex.split(shortened(localised(line, gb10, fpga)), comments=True)
+        program, *arguments = shlex.split(shortened(localised(line, gb10, fpga), duration), comments=True)
         if PARSED_ONLY.match(line):
             parse(arguments)
         elif program in PIPED:
@@ -143,7 +158,7 @@ def anchors(page):
 
 
 def test_links_findings_thresholds_the_api_and_the_log_format_are_documented():
-    for page in PAGES:
+    for page in (*PAGES, ROOT / "CONTRIBUTING.md"):
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             assert (linked := page.parent / path if path else page).exists(), page
             assert not anchor or anchor in anchors(linked), page
