@@ -3,6 +3,7 @@
 import numpy as np
 
 from reports.analysis.compare.changes import CONFIDENCE, Change
+from reports.analysis.compare.paired import Pairing
 from reports.analysis.compare.runs import Comparison
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.incidents import Incident
@@ -34,6 +35,12 @@ def _change(change: Change) -> JsonObject:
 
 
 @encode.register
+def _pairing(pairing: Pairing) -> JsonObject:
+    tallies = {tally.timing.key: attributes(tally, "slower_in_a", "slower_in_b") for tally in pairing.tallies}
+    return {"requests": pairing.requests, **tallies}
+
+
+@encode.register
 def _comparison(comparison: Comparison) -> JsonObject:
     return attributes(
         comparison,
@@ -51,15 +58,8 @@ def _comparison(comparison: Comparison) -> JsonObject:
         "metrics": encode(comparison.changes),
         "confidence": CONFIDENCE,
         "compared_at": compared_at(comparison),
-        "paired": comparison.pairing
-        and {
-            "requests": comparison.pairing.requests,
-            **{
-                tally.timing.key: attributes(tally, "slower_in_a", "slower_in_b")
-                for tally in comparison.pairing.tallies
-            },
-        },
-        "prediction_errors": encode(comparison.outturns),
+        "paired": encode(comparison.pairing),
+        "prediction_errors": encode(comparison.prediction_errors),
         "warnings": list(comparison_warnings(comparison)),
     }
 
@@ -101,7 +101,8 @@ def _target_diagnoses(found: TargetDiagnoses) -> JsonObject:
     incidents, findings = list[JsonObject](), list[JsonObject]()
     for part in parts:
         for item in (*part["incidents"], *part["findings"]):
-            item["incident"] = item["incident"] and item["incident"] + len(incidents)
+            if item["incident"]:  # its number goes on from the earlier targets' incidents
+                item["incident"] += len(incidents)
         incidents += part["incidents"]
         findings += part["findings"]
     unchecked = {item["code"]: item for part in parts for item in part["not_checked"]}

@@ -8,7 +8,8 @@ from telemetry.errors import BadInput
 from telemetry.importers.llama_benchy import Mean, Row
 from telemetry.records import Run
 
-_STEADY = 0.1  # a time's deviation over its mean. With more, a mean speed times a mean time is no count of tokens
+# If a time deviates by more than this share of its mean, a mean speed times the mean time is no count of tokens.
+_STEADY_DEVIATION_SHARE = 0.1
 
 
 def benchy_grid(run: Run, rows: Sequence[Row]) -> Grid:
@@ -47,8 +48,10 @@ def _pairs(rows: Sequence[Row]) -> Iterator[tuple[Row, Row | None]]:
 
 
 def _named_tokens(row: Row, is_cached: bool) -> int:
-    """Those that the server had to read."""
-    return row.depth if row.is_context else row.tokens if is_cached else row.depth + row.tokens
+    """The prompt tokens that the server had to read, going by the sizes in the row's name."""
+    if row.is_context:
+        return row.depth
+    return row.tokens if is_cached else row.depth + row.tokens
 
 
 def _true_over_named(rows: Sequence[Row], cached: set[tuple[int, int]]) -> float:
@@ -56,13 +59,13 @@ def _true_over_named(rows: Sequence[Row], cached: set[tuple[int, int]]) -> float
     ratios = []
     for row in rows:
         time, named = row.figures.get("prefill_ms"), _named_tokens(row, (row.depth, row.users) in cached)
-        if row.users == 1 and time and named and (time.std or 0) < _STEADY * time.mean:
+        if row.users == 1 and time and named and (time.std or 0) < _STEADY_DEVIATION_SHARE * time.mean:
             ratios.append(row.figures["total_per_s"].mean * time.mean / 1000 / named)
     return statistics.median(ratios) if ratios else 1
 
 
 def _repeated(mean: Mean | None, is_by_repeat: bool = False) -> Repeated:
-    """Only its JSON has each repeat, and only a total has one value for each."""
+    """Only llama-benchy's JSON lists the values, and only those of a total are one for each repeat."""
     if mean is None or not mean.mean:
         return Repeated([])
     return Repeated(mean.values) if is_by_repeat and mean.values else Repeated([mean.mean], mean.std)
@@ -70,9 +73,12 @@ def _repeated(mean: Mean | None, is_by_repeat: bool = False) -> Repeated:
 
 def _cell(prefill: Row, decode: Row | None, is_cached: bool, scale: float, usual_output: int) -> Cell:
     depth, tokens = (0, prefill.depth) if prefill.is_context else (prefill.depth, prefill.tokens)
-    is_alone, decoded = prefill.users == 1, decode.figures if decode else {}
+    is_alone = prefill.users == 1
+    decoded = decode.figures if decode else {}
     each = "total_per_s" if is_alone else "each_per_s"
-    first_chunk, output_tokens = prefill.figures.get("first_chunk_ms"), (decode and decode.tokens) or usual_output
+    first_chunk = prefill.figures.get("first_chunk_ms")
+    output_tokens = decode.tokens if decode and decode.tokens else usual_output
+    cache = Cache.UNKNOWN if is_cached else Cache.MISSED
     return Cell(
         depth=depth,
         users=prefill.users,
@@ -84,7 +90,7 @@ def _cell(prefill: Row, decode: Row | None, is_cached: bool, scale: float, usual
         repeats=1,
         failed=0,
         error=None,
-        cache=(Cache.UNKNOWN if is_cached else Cache.MISSED) if depth else None,
+        cache=cache if depth else None,
         cached_share=None,
         length_ratio=None,
         tokens_estimated=False,

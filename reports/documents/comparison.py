@@ -24,6 +24,7 @@ from reports.documents.phrases import (
     value_words,
 )
 from reports.words import listed, moment, number, percent
+from telemetry.records import Run
 from telemetry.results import Verdict
 
 _SENTENCES = {
@@ -41,22 +42,18 @@ _PROBLEMS = {
     RunProblem.MOSTLY_FAILED: "had more requests that failed or hung than succeeded",
     RunProblem.MOSTLY_OTHER_WORK: "had most of its prompts cut, or answered by another model",
 }
-_MOST_SETTING_CHARS, _MOST_NAMED = 200, 8
+_MOST_SETTING_CHARS = 200
+_MOST_NAMED = 8  # of the changes that decided the verdict
 
 
 def comparison_document(comparison: Comparison) -> Document:
     a, b, verdict = comparison.a, comparison.b, comparison.verdict
-    has_changed = verdict in (ChangeVerdict.WORSE, ChangeVerdict.BETTER)
-    labels = [change.metric.label for change in comparison.changes if change.verdict is verdict]
-    for kind, found in (*comparison.by_kind.items(), *comparison.by_model.items()):
-        labels += [f"{change.metric.label} of {kind}" for change in found if change.verdict is verdict]
-    deciding = ", ".join(labels[:_MOST_NAMED]) + f" and {len(labels) - _MOST_NAMED} more" * (len(labels) > _MOST_NAMED)
     blocks: list[Block] = [
         *predicted_label(a, "A"),
         *predicted_label(b, "B"),
         *simulated_label(a.simulated or b.simulated),
-        *_outturn_blocks(comparison),
-        Text(f"{_SENTENCES[verdict]}{f': {deciding}' if has_changed else ''}.", TONES[verdict]),
+        *_prediction_error_blocks(comparison),
+        Text(_verdict_sentence(comparison), TONES[verdict]),
         *(Text(warning, "warn") for warning in comparison_warnings(comparison)),
     ]
     if level := compared_at(comparison):
@@ -89,18 +86,34 @@ def comparison_document(comparison: Comparison) -> Document:
     if differing := comparison.settings_that_differ:
         settings = [row for key, pair in differing.items() for row in _setting_rows(key, *pair)]
         blocks += [Heading("Settings that differ"), Table(["", "A", "B"], settings)]
-    name_a, name_b = (f"{' '.join(filter(None, (run.name, run.run_id)))}, from {moment(run.began_s)}" for run in (a, b))
-    return Document("Comparison", f"A: {name_a} | B: {name_b}", blocks)
+    return Document("Comparison", f"A: {_run_words(a)} | B: {_run_words(b)}", blocks)
 
 
-def _outturn_blocks(comparison: Comparison) -> Iterator[Block]:
+def _run_words(run: Run) -> str:
+    name = " ".join(filter(None, (run.name, run.run_id)))
+    return f"{name}, from {moment(run.began_s)}"
+
+
+def _verdict_sentence(comparison: Comparison) -> str:
+    """If there is a change, the sentence names the figures that show it."""
+    verdict = comparison.verdict
+    if verdict not in (ChangeVerdict.WORSE, ChangeVerdict.BETTER):
+        return f"{_SENTENCES[verdict]}."
+    labels = [change.metric.label for change in comparison.changes if change.verdict is verdict]
+    for part, found in (*comparison.by_kind.items(), *comparison.by_model.items()):
+        labels += [f"{change.metric.label} of {part}" for change in found if change.verdict is verdict]
+    deciding = ", ".join(labels[:_MOST_NAMED])
+    if len(labels) > _MOST_NAMED:
+        deciding += f" and {len(labels) - _MOST_NAMED} more"
+    return f"{_SENTENCES[verdict]}: {deciding}."
+
+
+def _prediction_error_blocks(comparison: Comparison) -> Iterator[Block]:
     rows = []
-    for outturn in comparison.outturns:
-        label, words = headline_words(outturn.figure)
-        within = TonedText("inside", "good") if outturn.is_within else TonedText("outside", "bad")
-        rows.append(
-            [label, estimate_words(outturn.predicted, words), words(outturn.measured), f"{outturn.error:+.1%}", within]
-        )
+    for miss in comparison.prediction_errors:
+        label, words = headline_words(miss.figure)
+        within = TonedText("inside", "good") if miss.is_within else TonedText("outside", "bad")
+        rows.append([label, estimate_words(miss.predicted, words), words(miss.measured), f"{miss.error:+.1%}", within])
     if rows:
         yield Table(["", "predicted", "measured", "out by", "its interval"], rows)
 
@@ -161,10 +174,10 @@ def _setting_rows(key: str, a: object, b: object) -> Iterator[list[str]]:
         for name in a:
             yield from _setting_rows(f"{key}.{name}", a[name], b[name])
     elif a != b:
-        yield [
-            key,
-            *(
-                "not set" if v is None else v if isinstance(v, str) else json.dumps(v)[:_MOST_SETTING_CHARS]
-                for v in (a, b)
-            ),
-        ]
+        yield [key, _setting_words(a), _setting_words(b)]
+
+
+def _setting_words(value: object) -> str:
+    if value is None:
+        return "not set"
+    return value if isinstance(value, str) else json.dumps(value)[:_MOST_SETTING_CHARS]

@@ -35,22 +35,27 @@ def conclude(run: Run, steps: list[Step], ended_by: SearchEnd) -> Ceiling:
     judged = sorted((step for step in steps if step.verdict is not Verdict.UNKNOWN), key=lambda step: step.level)
     usable = [step for step in judged if step.figures.totals.ok]
     failing = min((step.level for step in steps if step.verdict is Verdict.FAIL), default=math.inf)
-    passed = _highest(step for step in usable if step.verdict is Verdict.PASS and step.level < failing)
+    passing = [step for step in usable if step.verdict is Verdict.PASS and step.level < failing]
+    passed = _highest(passing)
     peak = max(usable, key=lambda step: step.throughput, default=None)
-    knee = peak and next(step for step in usable if step.throughput >= NEAR_PEAK * peak.throughput)
+    knee = _knee(usable) if usable else None
     top = passed if settings.slo or (knee and knee.level >= failing) else knee
     falls = peak and any(step.level > peak.level and has_fallen(step.throughput, peak.throughput) for step in usable)
-    lowest_failed = settings.slo and steps and failing == min(step.level for step in steps)
-    has_failed = lowest_failed or any(step.reason is StepReason.HUNG for step in steps)
     replicas = len(settings.replica) or max(map(_replicas_seen, steps), default=0)
-    advice = _best_step([step for step in usable if step.verdict is Verdict.PASS and step.level < failing], steps)
-    is_known = top and run.status is not RunStatus.INTERRUPTED
+    advice = _best_step(passing, steps)
+    lowest_failed = settings.slo and steps and failing == min(step.level for step in steps)
+    if lowest_failed or any(step.reason is StepReason.HUNG for step in steps):
+        verdict = Verdict.FAIL
+    elif top and run.status is not RunStatus.INTERRUPTED:
+        verdict = Verdict.PASS
+    else:
+        verdict = Verdict.UNKNOWN
     return Ceiling(
         run=run,
         unit=settings.load_model or LoadModel.USERS,
         steps=steps,
         ended_by=ended_by,
-        verdict=Verdict.FAIL if has_failed else Verdict.PASS if is_known else Verdict.UNKNOWN,
+        verdict=verdict,
         level=top.level if top else None,
         at_least=bool(top) and failing == math.inf and (bool(settings.slo) or top is _highest(usable)),
         slo_level=passed.level if passed and settings.slo else None,
@@ -65,12 +70,17 @@ def conclude(run: Run, steps: list[Step], ended_by: SearchEnd) -> Ceiling:
     )
 
 
+def _knee(steps: Sequence[Step]) -> Step:
+    """The first of these steps, which are sorted by level, whose throughput is near their peak."""
+    peak = max(step.throughput for step in steps)
+    return next(step for step in steps if step.throughput >= NEAR_PEAK * peak)
+
+
 def _best_step(passed: Sequence[Step], steps: Sequence[Step]) -> Step | NoAdvice:
-    """The lowest of the `passed` that is near their peak, if the next level up showed that more load does not help."""
+    """The knee of the steps that passed, if the next level up showed that more load does not help."""
     if not passed:
         return NoAdvice.NONE_PASSED
-    most = max(step.throughput for step in passed)
-    best = next(step for step in passed if step.throughput >= NEAR_PEAK * most)
+    best = _knee(passed)
     next_level = min((step.level for step in steps if step.level > best.level), default=None)
     if next_level is None:
         return NoAdvice.STILL_RISING
@@ -79,7 +89,7 @@ def _best_step(passed: Sequence[Step], steps: Sequence[Step]) -> Step | NoAdvice
 
 
 def _concurrency(step: Step, replicas: int) -> int:
-    """Requests that only stood in a replica's queue say nothing of how it would run so many."""
+    """The requests in flight on each replica. If replicas had a queue, it is at most what one was seen to run."""
     each = (step.mean_in_flight or 0) / replicas
     gauges = [replica.readings for replica in step.figures.replicas.each] if step.figures.replicas else []
     limits = [gauge.running_max for gauge in gauges if gauge and gauge.waiting_max and gauge.running_max]
@@ -87,7 +97,7 @@ def _concurrency(step: Step, replicas: int) -> int:
 
 
 def _highest(steps: Iterable[Step]) -> Step | None:
-    """Of a level that was run twice, the later."""
+    """The step at the highest level. If that level was run twice, it is the later step."""
     return max(reversed(list(steps)), key=lambda step: step.level, default=None)
 
 
@@ -105,8 +115,9 @@ def _highest_without_errors(steps: list[Step]) -> Step | None:
 
 
 def headroom(ceiling: Ceiling, real: Peaks) -> Headroom:
-    """Over the peaks of real traffic, in two ways that answer different questions."""
-    per_s, clean = ceiling.requests_per_s if ceiling.slo_level else None, ceiling.highest_without_errors
+    """The ceiling as a multiple of real traffic's peaks: its rate at the SLO, and its requesters without errors."""
+    per_s = ceiling.requests_per_s if ceiling.slo_level else None
+    clean = ceiling.highest_without_errors
     requesters, p95_ms = (clean.requesters, clean.figures.totals.latency_ms.p95) if clean else (None, None)
     return Headroom(
         HeadroomAtSlo(ratio(per_s, real.peak_requests_per_s), per_s, real.peak_requests_per_s),

@@ -13,7 +13,7 @@ Level = int | float  # users, or arrivals a second
 
 # A step with more of its requests still open than this was judged before its slow ones had ended.
 MOST_OPEN_SHARE = 0.01
-NARROW_TO = 1.07  # a search's bracket: its upper edge over its lower
+NARROW_TO = 1.07  # a search ends once its first failing level is at most this many times its last passing one
 
 
 class StepReason(StrEnum):
@@ -136,11 +136,13 @@ class Ceiling(Struct, kw_only=True):
         above = [step.level for step in self.steps if step.level > (self.level or 0)]
         if self.slo_level:
             above = [self.first_failing] if self.first_failing else []
-        return math.inf if self.at_least or not above else min(above) - (self.unit is LoadModel.USERS)
+        if self.at_least or not above:
+            return math.inf
+        return min(above) - 1 if self.unit is LoadModel.USERS else min(above)
 
     @property
     def is_exact(self) -> bool:
-        """As far as a search would narrow it."""
+        """Whether the bounds on the ceiling are as close as a search would bring them."""
         return self.level is not None and self.upper_bound <= NARROW_TO * self.level
 
     @property

@@ -16,7 +16,7 @@ from telemetry.results import Verdict
 DEFAULT_CAPS = {LoadModel.USERS: 4096, LoadModel.RATE: 1000}
 STILL_GROWING = 1.05  # what doubling the load must add to throughput
 MOST_STEPS = 30
-_LOWEST_SHARE_OF_START = 1 / 20
+_LOWEST_SHARE_OF_START = 1 / 20  # if even this little load fails, the search stops halving it
 _DRAINING_SHARE_OF_LEVEL = 1 / 4
 
 
@@ -42,6 +42,7 @@ class Search:
         last = steps[-1]
         if last.reason is StepReason.HUNG:  # a lower level would only hang too
             return SearchEnd.HUNG
+        # A search for an SLO may try a lower level after sustained errors, but not twice in a row.
         backs_off = self.has_slo and not self.levels and sum(step.sustained_errors for step in steps[-2:]) < 2
         if last.sustained_errors and not backs_off:
             return SearchEnd.SUSTAINED_ERRORS
@@ -80,7 +81,8 @@ class Search:
         if not held:
             lower = self._rounded(high / 2)
             return lower if self.start * _LOWEST_SHARE_OF_START < lower < high else SearchEnd.NO_LEVEL_PASSED
-        low, middle = max(held), self._rounded(math.sqrt(max(held) * high))
+        low = max(held)
+        middle = self._rounded(math.sqrt(low * high))
         if high / low > NARROW_TO and low < middle < high:
             return middle
         return low if held.count(low) < 2 else SearchEnd.CONFIRMED

@@ -26,16 +26,24 @@ from telemetry.store.db import Db
 from telemetry.units import ratio, utc
 
 FEWEST_REQUESTS = 4  # with no SLO to ask for more
-ERROR_SPAN_S, SUSTAINED_ERROR_SHARE = 5.0, 0.5
+# Errors are sustained when this share of the requests that ended in the last `ERROR_SPAN_S` failed.
+SUSTAINED_ERROR_SHARE = 0.5
+ERROR_SPAN_S = 5.0
 _WARMUP_SHARE = 0.2  # of the shortest step
-# The warm-up lasts until most of the step's first requests have ended. These say which are first, and what is most.
-_FIRST_REQUESTS_S, _FIRST_REQUESTS_SHARE, _FIRST_ENDED_PERCENT = 0.5, 0.1, 90
+# The warm-up lasts until this many of the step's first requests have ended.
+_FIRST_ENDED_PERCENT = 90
+# The first requests are those sent within this time, or within this share of the shortest step if that is less.
+_FIRST_REQUESTS_S = 0.5
+_FIRST_REQUESTS_SHARE = 0.1
 # A count has grown when it rose by this share and by this many standard deviations.
-_GROWTH_SHARE, _GROWTH_DEVIATIONS = 0.1, 2
-_LEAST_QUEUE_GROWTH, _QUEUE_SHARE_OF_ARRIVALS = 3, 0.03
-_MOST_OTHER_WORK_SHARE = 0.01
-_WORKER_SILENT_S = 1
-_LEARNT_FROM_S = 120  # before the step, for what is usual
+_GROWTH_SHARE = 0.1
+_GROWTH_DEVIATIONS = 2
+# A queue must also have risen by this many requests, and by this share of those that arrived.
+_LEAST_QUEUE_GROWTH = 3
+_QUEUE_SHARE_OF_ARRIVALS = 0.03
+_MOST_OTHER_WORK_SHARE = 0.01  # of the ok replies, which may have had a cut prompt or come from another model
+_WORKER_SILENT_S = 1  # a live worker sends four ticks in this time
+_TIMELINE_LOOKBACK_S = 120  # the timeline learns what silence is usual from this much time before the step
 
 
 @dataclass(frozen=True)
@@ -49,14 +57,18 @@ class StepRules:
 
 class StepJudge:
     def __init__(self, db: Db, run_id: str, rules: StepRules, level: Level, began_s: float, workers: int) -> None:
-        self._db, self._run, self._rules = db, Scope((run_id,), is_step=True), rules
-        self._level, self._began_s, self._workers = level, began_s, workers
+        self._db = db
+        self._run = Scope((run_id,), is_step=True)
+        self._rules = rules
+        self._level = level
+        self._began_s = began_s
+        self._workers = workers
         self._is_open_load = rules.unit is LoadModel.RATE
         self._from_s = began_s
         self._until_s: float | None = None  # set once the window is closed
 
     def judge(self, now_s: float) -> Step | None:
-        """The step, once it can end."""
+        """The judged step, or None if its load must go on."""
         rules = self._rules
         if self._errors_sustained(now_s):
             self._from_s = self._began_s
@@ -68,7 +80,9 @@ class StepJudge:
         if now_s - self._began_s < rules.shortest_s:
             return None
         if self._until_s is None:
-            self._from_s = min(self._warm_s(now_s), now_s - rules.shortest_s / 2 if overdue else math.inf)
+            self._from_s = self._warmup_end_s(now_s)
+            if overdue:  # there must be a window to judge, even if the warm-up never ended
+                self._from_s = min(self._from_s, now_s - rules.shortest_s / 2)
             if self._from_s >= now_s or not (overdue or self._queue_grows(now_s) or self._is_enough(now_s)):
                 return None
             self._until_s = now_s
@@ -92,15 +106,15 @@ class StepJudge:
         return bool(lasted and failed >= max(FEWEST_REQUESTS, SUSTAINED_ERROR_SHARE * ended))
 
     def _has_hung(self, is_overdue: bool) -> bool:
-        """By the timeline. Until something has been served, a first prompt has until the step's end."""
-        db, recent = self._db, self._run.within(self._began_s - _LEARNT_FROM_S, None)
+        """Whether the timeline finds hanging requests. Before any reply has come, it is asked only at the step's end."""
+        db, recent = self._db, self._run.within(self._began_s - _TIMELINE_LOOKBACK_S, None)
         if not db.exists(f"FROM {recent.table('open_requests')} WHERE latency_ms NOT NULL AND outcome != 'ok'"):
             return False
         if not (is_overdue or db.exists(f"FROM {self._run.requests} WHERE outcome = 'ok'")):
             return False
         return bool(timeline_of(db, recent, is_live=True).hanging)
 
-    def _warm_s(self, now_s: float) -> float:
+    def _warmup_end_s(self, now_s: float) -> float:
         """When the warm-up ends, as far as is known yet. While sessions build up, it is half of the step so far."""
         rules = self._rules
         if rules.warmup_s is not None:
@@ -121,7 +135,7 @@ class StepJudge:
         return self._is_open_load and bool(self._db.value(repeats))
 
     def _sent_early_and_late(self, until_s: float) -> tuple[int, int]:
-        """In the window's first third, and in its last."""
+        """How many requests were sent in the window's first third, and how many in its last."""
         third_s = (until_s - self._from_s) / 3
         early, late = (
             self._db.value(f"SELECT count(*) FROM {_sent(self._run.within(at_s, at_s + third_s))}")
@@ -136,6 +150,7 @@ class StepJudge:
         return late - early > max(_GROWTH_SHARE * early, _GROWTH_DEVIATIONS * math.sqrt(early + late))
 
     def _is_enough(self, now_s: float) -> bool:
+        """Whether the window is long enough, and holds enough requests, for a verdict on every SLO."""
         window = self._window(now_s)
         ended, usual_s = self._db.values(
             f"SELECT count(*), {percentile('latency_ms', 50)} / 1000 FROM {window.requests}"
@@ -156,7 +171,7 @@ class StepJudge:
         return True
 
     def _queue_grows(self, until_s: float) -> bool:
-        """More in flight in each third of the window than in the one before, by more than chance."""
+        """Whether each third of the window had more in flight than the one before, by more than chance."""
         if not self._is_open_load:
             return False
         third_s = (until_s - self._from_s) / 3
@@ -190,7 +205,8 @@ class StepJudge:
             {quote(Cancellation.OPEN_AT_STOP)} AS error, ({now_s} - epoch(sent_at)) * 1000 AS latency_ms)
             FROM {window.table("open_requests")})"""
         slos = [judge_slo(db, with_open_cut_off, slo, generator.limited, records_missing) for slo in self._rules.slos]
-        verdict = Verdict.FAIL if failure else worst_of(result.verdict for result in slos) or Verdict.PASS
+        slo_verdict = worst_of(result.verdict for result in slos) or Verdict.PASS
+        verdict = Verdict.FAIL if failure else slo_verdict
         too_short = verdict is not Verdict.FAIL and self._is_too_short(figures, slos, until_s)
         reason = failure
         if generator.limited:

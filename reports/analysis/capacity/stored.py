@@ -9,10 +9,8 @@ from telemetry.store.kept import results_of
 
 
 def stored_ceiling(db: Db, run: Run) -> Ceiling:
-    steps, endings = (
-        results_of(db, run.run_id, ResultKind.STEP, Step),
-        results_of(db, run.run_id, ResultKind.SEARCH, Ending),
-    )
+    steps = results_of(db, run.run_id, ResultKind.STEP, Step)
+    endings = results_of(db, run.run_id, ResultKind.SEARCH, Ending)
     return conclude(run, steps, endings[0].ended_by if endings else SearchEnd.INTERRUPT)
 
 

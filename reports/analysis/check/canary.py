@@ -7,9 +7,9 @@ from reports.analysis.check.counts import Stratum, chance_of_so_few
 from reports.analysis.check.verdict import BROKEN, is_nonsense
 from telemetry.records import Flaw, Probe
 
-_BY_CHANCE = 0.0002  # there are hundreds of rounds in a day
+_FALSE_ALARM_CHANCE = 0.0002  # there are hundreds of rounds in a day
 _FEWEST_NONSENSE = 2
-_REMEMBERED = 200  # the first so many of each question, so that a slow decay does not become the usual
+_BASELINE_ANSWERS = 200  # only a question's first answers are learnt from, so that a slow decay does not become usual
 
 
 class CanaryHistory:
@@ -31,17 +31,21 @@ class CanaryHistory:
         )
 
     def is_alarming(self, probes: Sequence[Probe]) -> bool:
-        """A round that is not alarming is learnt from."""
+        """Judges one round. Unless it is alarming, its answers join the history."""
         judged = [probe for probe in probes if probe.is_right is not None and not probe.is_twin]
-        asked, right = Counter(p.question for p in judged), Counter(p.question for p in judged if p.is_right)
+        asked = Counter(probe.question for probe in judged)
+        right = Counter(probe.question for probe in judged if probe.is_right)
         strata = [Stratum(asked[name], right[name], self._asked[name], self._right[name]) for name in asked]
-        is_alarming = (
+        together_and_apart = [strata, *([stratum] for stratum in strata)]
+        if (
             any(probe.flaw is Flaw.FOREIGN_TEXT for probe in probes)
             or sum(map(is_nonsense, probes)) >= _FEWEST_NONSENSE
             or 2 * sum(probe.outcome in BROKEN for probe in judged) > max(len(judged), _FEWEST_NONSENSE)
-            or any(chance_of_so_few(part) < _BY_CHANCE for part in (strata, *([stratum] for stratum in strata)))
-        )
-        for name in (name for name in asked if not is_alarming and self._asked[name] < _REMEMBERED):
-            self._asked[name] += asked[name]
-            self._right[name] += right[name]
-        return is_alarming
+            or any(chance_of_so_few(part) < _FALSE_ALARM_CHANCE for part in together_and_apart)
+        ):
+            return True
+        for name in asked:
+            if self._asked[name] < _BASELINE_ANSWERS:
+                self._asked[name] += asked[name]
+                self._right[name] += right[name]
+        return False

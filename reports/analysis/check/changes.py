@@ -8,7 +8,7 @@ from reports.analysis.compare.runs import changed_facts
 from telemetry.records import Run
 from telemetry.results import Fingerprint
 
-_MOVED_SHARE = 0.1  # other batch sizes and kernels move a few hundredths
+_MOVED_SHARE = 0.1  # of the first token's probability. Other batch sizes and kernels move only a few hundredths
 
 
 def changes_of(run: Run, fingerprints: Sequence[Fingerprint], earlier: Check | None) -> Iterator[Changed]:
@@ -17,8 +17,9 @@ def changes_of(run: Run, fingerprints: Sequence[Fingerprint], earlier: Check | N
     if earlier is None:
         return
     before = {fingerprint.replica: fingerprint for fingerprint in earlier.fingerprints}
-    for own in fingerprints if before else ():
-        yield from _between(before.get(own.replica, earlier.fingerprints[0]), own, None)
+    if before:
+        for own in fingerprints:
+            yield from _between(before.get(own.replica, earlier.fingerprints[0]), own, None)
     sides = ((side.server or {}) | {"model": side.model or ""} for side in (earlier.run, run))
     for fact, (was, now) in (changed_facts(*sides) or {}).items():
         yield Changed(what=fact, before=was, now=now)
@@ -37,7 +38,7 @@ def _between(before: Fingerprint, now: Fingerprint, other_replica: str | None) -
 
 
 def _moved_share(before: Mapping[str, float], now: Mapping[str, float]) -> float:
-    """The least that can have moved. A token that one side does not list may lie just below that side's last."""
+    """The least probability that can have moved. A token that a side does not list may lie just below its last."""
     floor_before, floor_now = (min(side.values(), default=0) for side in (before, now))
     gained = sum(max(0, share - before.get(token, floor_before)) for token, share in now.items())
     lost = sum(max(0, share - now.get(token, floor_now)) for token, share in before.items())

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-_ONE_SIDED_95 = 1.645
+_Z_ONE_SIDED_95 = 1.645
 
 
 class Stratum(NamedTuple):
-    """The suspect's answers, and those that they are held to."""
+    """The counts for like questions: the suspect side's answers, and the usual ones that they are compared with."""
 
     asked: int
     right: int
@@ -25,6 +25,7 @@ class Stratum(NamedTuple):
 
 
 def chance_of_so_few(strata: Sequence[Stratum]) -> float:
+    """The one-sided p-value: the chance that the suspect gets so few right, if the sides are alike."""
     chances = np.ones(1)
     for stratum in strata:
         chances = np.convolve(chances, _chances_of_each_count(stratum))
@@ -32,13 +33,13 @@ def chance_of_so_few(strata: Sequence[Stratum]) -> float:
 
 
 def least_possible_chance(strata: Sequence[Stratum]) -> float:
-    """Had every wrong answer been the suspect's."""
+    """The smallest p-value that these strata allow, which is when every wrong answer is the suspect's."""
     fewest = [max(0, s.right + s.usual_right - s.usual_asked) for s in strata]
     return math.prod(_chances_of_each_count(stratum)[own] for stratum, own in zip(strata, fewest, strict=True))
 
 
 def shared_threshold(least_chances: Sequence[float], false_alarm_chance: float) -> float:
-    """For each of several tests. By Tarone's rule, only those that could reach it share in the allowance."""
+    """The p-value at which each of several tests fails. By Tarone's rule, only those that could reach it count."""
     tests = 1
     while sum(least <= false_alarm_chance / tests for least in least_chances) > tests:
         tests += 1
@@ -60,22 +61,22 @@ def usual_share(strata: Sequence[Stratum]) -> float:
 
 
 def largest_likely_drop(strata: Sequence[Stratum]) -> float:
-    """In the share that is right, with 95% confidence, by Newcombe's method."""
-    asked, usual = sum(s.asked for s in strata), usual_share(strata)
-    share, usual_asked = (
-        sum(s.right for s in strata) / asked,
-        asked**2 / sum(s.asked**2 / s.usual_asked for s in strata),
-    )
-    doubt = math.hypot(_wilson(usual, usual_asked, 1) - usual, share - _wilson(share, asked, -1))
-    return max(0.0, min(1.0, usual - share + doubt))
+    """An upper bound, at 95% confidence, on the drop in the share that is right. This is Newcombe's method."""
+    asked = sum(s.asked for s in strata)
+    share, usual = sum(s.right for s in strata) / asked, usual_share(strata)
+    # The usual share is weighted by the suspect's questions, so it rests on this effective number of answers.
+    usual_asked = asked**2 / sum(s.asked**2 / s.usual_asked for s in strata)
+    margin = math.hypot(_wilson_bound(usual, usual_asked, 1) - usual, share - _wilson_bound(share, asked, -1))
+    return max(0.0, min(1.0, usual - share + margin))
 
 
 def largest_likely_share(found: int, among: int) -> float:
-    """With 95% confidence."""
-    return _wilson(found / among, among, 1) if found else 1 - float(0.05 ** (1 / among))
+    """An upper bound on a share, at 95% confidence. It is exact when none was found."""
+    return _wilson_bound(found / among, among, 1) if found else 1 - float(0.05 ** (1 / among))
 
 
-def _wilson(share: float, count: float, side: int) -> float:
-    z = _ONE_SIDED_95
+def _wilson_bound(share: float, count: float, side: int) -> float:
+    """An edge of Wilson's score interval: the upper if `side` is 1, and the lower if it is -1."""
+    z = _Z_ONE_SIDED_95
     spread = z * math.sqrt(max(0.0, share * (1 - share)) / count + z**2 / (4 * count**2))
     return (share + z**2 / (2 * count) + side * spread) / (1 + z**2 / count)

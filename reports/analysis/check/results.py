@@ -25,7 +25,7 @@ class Score(Struct, kw_only=True):
 
 
 class Suspect(StrEnum):
-    """Which answers are held to which."""
+    """The answers that a contrast suspects of being worse. Each comment names those that they are compared with."""
 
     LOADED = auto()  # to those asked alone
     WARM = auto()  # to the cold
@@ -105,6 +105,7 @@ class Check(Struct, kw_only=True):
 
 
 def group_of(score: Score) -> str:
+    """The row in which a score is shown and tested. The user's own cases all share one."""
     return Skill.CASE if score.skill is Skill.CASE else score.question
 
 

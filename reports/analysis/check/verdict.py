@@ -28,7 +28,9 @@ from telemetry.records import (
 from telemetry.results import Fingerprint, Verdict
 from telemetry.slo import FEWEST_SAMPLES
 
-_FEWEST_RIGHT, _FEWEST_IN_A_PART, _LEAST_FACTS_SHARE = 10, 3, 1 / 3
+_FEWEST_RIGHT = 10  # with fewer right answers, no drop could show
+_FEWEST_IN_A_PART = 3  # answers under load, and at each depth of context
+_LEAST_FACTS_SHARE = 1 / 3  # of the facts at each depth that must be recalled
 _SHOWN_REPLIES = 10
 # The server took the question, and what came of it was of no use.
 BROKEN = (Outcome.FLAWED, Outcome.EMPTY, Outcome.STREAM_ERROR, Outcome.TRUNCATED)
@@ -73,10 +75,13 @@ def judge_check(asking: Asking, earlier: Check | None) -> Check:
         CheckDoubt.STRAY_NONSENSE: bool(nonsense) and not faults,
         CheckDoubt.OTHER_WORK: any(flaws[flaw] for flaw in OTHER_WORK_FLAWS),
     }
-    has_failed = faults or any(contrast.verdict is Verdict.FAIL for contrast in contrasts)
+    if faults or any(contrast.verdict is Verdict.FAIL for contrast in contrasts):
+        verdict = Verdict.FAIL
+    else:
+        verdict = Verdict.UNKNOWN if any(doubts.values()) else Verdict.PASS
     return Check(
         run=asking.run,
-        verdict=Verdict.FAIL if has_failed else Verdict.UNKNOWN if any(doubts.values()) else Verdict.PASS,
+        verdict=verdict,
         against=earlier.run.run_id if earlier else None,
         faults=faults,
         doubts=[doubt for doubt in CheckDoubt if doubts[doubt]],
@@ -109,7 +114,8 @@ def _doubts(
     by_depth = [[score for score in scores if score.question == fact_question(d)] for d in asking.depths]
     since = [contrast for contrast in contrasts if contrast.suspect is Suspect.TODAY]
     # Where an earlier run had those questions too, it shows whether the model is only weak.
-    unexplained = [own for own in by_depth if own and not any(s.question == own[0].question for s in _of(earlier))]
+    asked_earlier = {score.question for score in earlier.scores} if earlier else set()
+    unexplained = [own for own in by_depth if own and own[0].question not in asked_earlier]
     answered_cases = {score.question for score in scores if score.skill is Skill.CASE}
     return {
         CheckDoubt.INTERRUPTED: asking.run.status is not RunStatus.FINISHED,
@@ -129,10 +135,6 @@ def _doubts(
     }
 
 
-def _of(earlier: Check | None) -> Sequence[Score]:
-    return earlier.scores if earlier else ()
-
-
 def _most_telling(probes: Sequence[Probe], contrasts: Sequence[Contrast]) -> list[Probe]:
     """Nonsense, then the answers behind a drop, then the user's own cases."""
     dropped = [contrast for contrast in contrasts if contrast.verdict is not Verdict.PASS]
@@ -146,10 +148,10 @@ def _most_telling(probes: Sequence[Probe], contrasts: Sequence[Contrast]) -> lis
     # Where the model is never right, its replies are all alike and show nothing.
     within_reach = {Skill.CASE, *(probe.skill for probe in probes if probe.is_right)}
     is_all_wrong = within_reach == {Skill.CASE}
-    wrong = (
-        probe
-        for probe in probes
-        if (probe.is_right is False and (is_all_wrong or probe.skill in within_reach or any(rank(probe))))
-        or is_nonsense(probe)
-    )
-    return sorted(wrong, key=rank, reverse=True)[:_SHOWN_REPLIES]
+
+    def is_worth_showing(probe: Probe) -> bool:
+        if is_nonsense(probe):
+            return True
+        return probe.is_right is False and (is_all_wrong or probe.skill in within_reach or any(rank(probe)))
+
+    return sorted(filter(is_worth_showing, probes), key=rank, reverse=True)[:_SHOWN_REPLIES]

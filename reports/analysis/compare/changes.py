@@ -33,7 +33,7 @@ from telemetry.units import Quotient, pooled
 
 T = TypeVar("T")
 CONFIDENCE = 0.99  # each, so that the verdict over all of them raises under 5% false alarms
-_FEWEST_BEYOND_PERCENTILE = 5
+_FEWEST_BEYOND_PERCENTILE = 5  # with fewer requests above a percentile, it gets no interval
 LEAST_MS = 1e-3  # so that a timing of zero has a logarithm
 _LARGEST_LOG = 100  # so that an interval's edge stays a finite number
 
@@ -75,11 +75,13 @@ def _as_a_burst(change: Change, a: Sequence[Quotient], b: Sequence[Quotient]) ->
 
     Were B like A, its blocks would vary only as A's do. So a rise that is beyond that is real.
     """
-    usual, count, rise = _share(a).estimate, sum(block.whole for block in b), change.change or 0
+    usual = _share(a).estimate
+    count = sum(block.whole for block in b)
+    rise = change.change or 0
     if not (usual and change.interval and change.b) or rise < (change.metric.least_change or 0):
         return change
-    by_count = math.sqrt(change.b * (1 - change.b) / count)
-    least = rise - margin(usual, replace(usual, error=max(usual.error, by_count)), CONFIDENCE)
+    binomial_error = math.sqrt(change.b * (1 - change.b) / count)
+    least = rise - margin(usual, replace(usual, error=max(usual.error, binomial_error)), CONFIDENCE)
     return replace(change, interval=(least, change.interval[1]), verdict=ChangeVerdict.WORSE) if least > 0 else change
 
 
@@ -98,7 +100,8 @@ def downtime_change(a: Timeline, b: Timeline, min_change: float) -> Change:
 def ceiling_change(a: Ceiling, b: Ceiling, min_change: float) -> Change:
     if not (a.level and b.level) or a.unit is not b.unit:
         return Change(CEILING, a.level, b.level)
-    change, (low, high) = b.level / a.level - 1, (b.level / a.upper_bound - 1, b.upper_bound / a.level - 1)
+    change = b.level / a.level - 1
+    low, high = b.level / a.upper_bound - 1, b.upper_bound / a.level - 1
     verdict = _verdict(CEILING, change, (low, high), min_change) if change else None
     interval = (low, high) if math.isfinite(high) else None
     if a.has_unjudged_step or b.has_unjudged_step:  # such a level is only the low end of a range
@@ -107,7 +110,7 @@ def ceiling_change(a: Ceiling, b: Ceiling, min_change: float) -> Change:
 
 
 def repeated_change(metric: Metric, a: Sequence[float], b: Sequence[float], min_change: float) -> Change:
-    """Of a figure that each side measured a few times, independently."""
+    """The change in a figure that each side measured a few times, independently."""
 
     def measured(values: Sequence[float]) -> _Measured:
         logs = [math.log(max(value, LEAST_MS)) for value in values]
@@ -119,7 +122,7 @@ def repeated_change(metric: Metric, a: Sequence[float], b: Sequence[float], min_
 
 
 def overall_of_all(found: Sequence[Change]) -> ChangeVerdict:
-    """For figures that all matter alike."""
+    """The verdict on figures that all matter alike, such as a grid's cells."""
     order = (ChangeVerdict.WORSE, ChangeVerdict.BETTER, ChangeVerdict.UNKNOWN, ChangeVerdict.SAME)
     return min((change.verdict for change in found if change.verdict), key=order.index, default=ChangeVerdict.UNKNOWN)
 
@@ -137,9 +140,9 @@ def overall(found: Sequence[Change]) -> ChangeVerdict:
 
 def _is_minor_doubt(change: Change) -> bool:
     """A tail, or a share of rare failures, is nearly always in doubt. That is let pass while its estimate is small."""
-    return (change.metric.is_rare or change.metric.is_detail) and abs(change.change or 0) < (
-        change.metric.least_change or 2 * MIN_CHANGE
-    )
+    metric = change.metric
+    is_small = abs(change.change or 0) < (metric.least_change or 2 * MIN_CHANGE)
+    return (metric.is_rare or metric.is_detail) and is_small
 
 
 def _measure(blocks: Sequence[T], statistic: Callable[[Sequence[T]], float | None]) -> _Measured:
@@ -153,8 +156,10 @@ def _log_percentile(histograms: Histograms, percent: float) -> _Measured:
         value = pooled_percentile(histograms.edges, blocks, percent)
         return None if value is None else math.log(max(value, LEAST_MS))
 
-    measured, count = _measure(histograms.blocks, statistic), sum(block[-1] for block in histograms.blocks)
-    return measured if count * (100 - percent) / 100 >= _FEWEST_BEYOND_PERCENTILE else replace(measured, estimate=None)
+    measured = _measure(histograms.blocks, statistic)
+    count = sum(block[-1] for block in histograms.blocks)
+    beyond = count * (100 - percent) / 100
+    return measured if beyond >= _FEWEST_BEYOND_PERCENTILE else replace(measured, estimate=None)
 
 
 def _log_quotient(blocks: Sequence[Quotient]) -> float | None:
@@ -192,7 +197,8 @@ def change_between(metric: Metric, a: float, b: float, half: float | None, min_c
 
 
 def _verdict(metric: Metric, change: float, interval: tuple[float, float], min_change: float) -> ChangeVerdict:
-    (low, high), least = interval, metric.least_change or min_change
+    low, high = interval
+    least = metric.least_change or min_change
     if abs(change) >= least and (low > 0 or high < 0):
         return ChangeVerdict.of_real_change(metric, change)
     # Under the minimum at the estimate, and under twice the minimum at worst.

@@ -20,13 +20,16 @@ from telemetry.sql import TIMED
 from telemetry.store.db import Db
 
 _LEAST_MATCHED_SHARE = 0.9  # of each run's answered requests
-_BLOCKS, _LEAST_IN_A_BLOCK, _FEWEST_BLOCKS = 60, 4, 10
-_SWAPS, _MOST_PAIRS = 600, 20_000
-FAR_SLOWER = 2  # times
+_MOST_BLOCKS = 60
+_FEWEST_BLOCKS = 10
+_LEAST_IN_A_BLOCK = 4  # requests
+_SWAPS = 600  # how many times the blocks are swapped at random
+_MOST_PAIRS = 20_000  # a longer run is thinned to this, since every swap holds a copy of its times
+FAR_SLOWER = 2  # a request that took more than this many times as long as its twin is counted
 
 
 @dataclass
-class Tally:
+class FarSlower:
     """The requests that were far slower in one run than in the other."""
 
     timing: Timing
@@ -37,7 +40,7 @@ class Tally:
 @dataclass
 class Pairing:
     requests: int
-    tallies: list[Tally]
+    tallies: list[FarSlower]
     changes: list[Change]
     has_equal_replies: bool  # in length
 
@@ -77,34 +80,39 @@ def paired(db: Db, a: Scope, b: Scope, changes: list[Change], min_change: float)
         logs = logs[:, np.isfinite(logs).all(axis=0)]
         if timing.counts_from_send:
             rises = logs[1] - logs[0]
-            tallies.append(Tally(timing, *(int((sign * rises > math.log(FAR_SLOWER)).sum()) for sign in (-1, 1))))
+            slower_in_a = int((-rises > math.log(FAR_SLOWER)).sum())
+            slower_in_b = int((rises > math.log(FAR_SLOWER)).sum())
+            tallies.append(FarSlower(timing, slower_in_a, slower_in_b))
         if logs.shape[1] >= _FEWEST_BLOCKS * _LEAST_IN_A_BLOCK:
             own = [c for c in changes if isinstance(c.metric, Percentile) and c.metric.timing is timing]
-            judged |= {c.metric.key: c for c in _judged(own, logs[:, :: 1 + logs.shape[1] // _MOST_PAIRS], min_change)}
+            stride = 1 + logs.shape[1] // _MOST_PAIRS
+            judged |= {c.metric.key: c for c in _judged_by_swapping(own, logs[:, ::stride], min_change)}
     narrowed = [judged.get(change.metric.key, change) for change in changes]
     return Pairing(matched, tallies, narrowed, equal_share >= _LEAST_MATCHED_SHARE)
 
 
 def _keyed(scope: Scope, timings: list[Timing]) -> str:
-    """A session's id is its run's salt, and then its place in the plan."""
+    """SQL that keys requests by session and turn. A session's id is its run's salt, and then its place in the plan."""
     return f"""SELECT regexp_replace(session_id, '^[^-]*-', '') AS session, sent_at, output_tokens,
             row_number() OVER (PARTITION BY session_id ORDER BY sent_at) AS turn,
             {", ".join(f"{timing.sql} AS {timing.key}" for timing in timings)}
         FROM {scope.requests} QUALIFY {TIMED}"""
 
 
-def _judged(changes: list[Change], logs: Floats, min_change: float) -> Iterator[Change]:
+def _judged_by_swapping(changes: list[Change], logs: Floats, min_change: float) -> Iterator[Change]:
+    """A permutation test of each percentile. `logs` has A's log times in its first row, and B's in its second."""
     count = logs.shape[1]
-    blocks = min(_BLOCKS, count // _LEAST_IN_A_BLOCK)
-    swapped = (np.random.default_rng(0).random((_SWAPS, blocks)) < 0.5)[:, np.arange(count) * blocks // count]
-    # What all the pairs changed by is no doubt. Left in, it would make each swap of steady times look like a change.
-    level = logs - [[0], [np.median(logs[1] - logs[0])]]
-    in_a, in_b = (np.sort(np.where(swapped, level[1 - side], level[side]), axis=1) for side in (0, 1))
+    blocks = min(_MOST_BLOCKS, count // _LEAST_IN_A_BLOCK)
+    block_of_pair = np.arange(count) * blocks // count
+    swapped = (np.random.default_rng(0).random((_SWAPS, blocks)) < 0.5)[:, block_of_pair]
+    # The shift that all pairs share is taken out of B. Left in, it would make each swap of steady times look large.
+    aligned = logs - [[0], [np.median(logs[1] - logs[0])]]
+    in_a, in_b = (np.sort(np.where(swapped, aligned[1 - side], aligned[side]), axis=1) for side in (0, 1))
     for change in changes:
         # One that is not judged, or that has too few requests beyond it, stays so.
         if change.verdict and change.interval and isinstance(change.metric, Percentile):
             rank = math.ceil(count * change.metric.percent / 100) - 1
-            chance = np.quantile(np.abs(in_b[:, rank] - in_a[:, rank]), CONFIDENCE, method="higher")
+            margin = np.quantile(np.abs(in_b[:, rank] - in_a[:, rank]), CONFIDENCE, method="higher")
             a, b = np.sort(logs, axis=1)[:, rank]
-            narrowed = change_between(change.metric, float(a), float(b), float(chance), min_change)
+            narrowed = change_between(change.metric, float(a), float(b), float(margin), min_change)
             yield change if narrowed.verdict is ChangeVerdict.UNKNOWN else narrowed

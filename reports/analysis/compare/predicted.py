@@ -11,12 +11,12 @@ from telemetry.sql import TIMED, percentile
 from telemetry.store.db import Db
 
 
-class Outturn(msgspec.Struct):
+class PredictionError(msgspec.Struct):
     figure: str
     predicted: Estimate
     measured: float
     error: float  # the prediction's, as a share of what was measured
-    is_within: bool  # its interval
+    is_within: bool  # whether the measured value lies in the prediction's interval
 
 
 def measured_headline(db: Db, real: Scope, name: str) -> float | None:
@@ -27,11 +27,11 @@ def measured_headline(db: Db, real: Scope, name: str) -> float | None:
     return value_ms
 
 
-def outturns(db: Db, predicted: Run, real: Scope) -> list[Outturn]:
+def prediction_errors(db: Db, predicted: Run, real: Scope) -> list[PredictionError]:
     found = []
     for name, estimate in msgspec.convert((predicted.settings or {}).get("predicted", {}), dict[str, Estimate]).items():
         measured = measured_headline(db, real, name)
         if measured and estimate.value is not None:
             is_within = (estimate.low or 0) <= measured <= (estimate.high or 0)
-            found.append(Outturn(name, estimate, measured, estimate.value / measured - 1, is_within))
+            found.append(PredictionError(name, estimate, measured, estimate.value / measured - 1, is_within))
     return found

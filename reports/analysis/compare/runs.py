@@ -17,7 +17,7 @@ from reports.analysis.compare.changes import (
     repeated_change,
 )
 from reports.analysis.compare.paired import Pairing, paired
-from reports.analysis.compare.predicted import Outturn, outturns
+from reports.analysis.compare.predicted import PredictionError, prediction_errors
 from reports.analysis.compare.verdict import ChangeVerdict
 from reports.analysis.grid import Grid, stored_grid
 from reports.analysis.verdicts import RunProblem, RunVerdict, judge_rows, own_slos
@@ -48,14 +48,12 @@ WORKLOAD = (
     "scenario", "load_model", "users", "rate", "arrivals", "prompt_tokens", "output_tokens", "mix", "stages",
     "extra_body", "trace_checksum", "speed", "copies", "steps",
 )  # fmt: skip
-ADDED_WORKLOAD = (
-    "api",
-    "no_stream",
-    "locust_option",
-    "load_changes",
-)  # apart, since a night's history is keyed by the list above
+# These shape the traffic too. They cannot join the list above, because the key of a night's history is made from it.
+ADDED_WORKLOAD = ("api", "no_stream", "locust_option", "load_changes")
 _COMPARED_BY_KIND = (*(timing.percentile(50) for timing in (LATENCY, TTFT, TPOT)), ERROR_SHARE)
-_MOST_KINDS, _SAME_CACHED_SHARE, _SAME_MIX_SHARE = 10, 0.05, 0.02
+_MOST_KINDS = 10
+_SAME_CACHED_SHARE = 0.05  # if the shares of cached prompt tokens differ by more, prefill speeds are not judged
+_SAME_MIX_SHARE = 0.02  # if a larger share of the traffic moved between models, the times of the whole are not judged
 _MOSTLY_DOWN = {RunProblem.NONE_SUCCEEDED, RunProblem.MOSTLY_FAILED}
 # Settings that do not matter, or that are shown elsewhere.
 _UNREMARKABLE = {"name", "notes", "tag", "duration", "warmup", "timeout", "grace", "predicted", "surely_met"}
@@ -81,7 +79,7 @@ class Comparison:
     has_mix_changed: bool = False  # of models, which moves every time of the whole
     grids: tuple[Grid, Grid] | None = None
     pairing: Pairing | None = None  # if both sent the same requests
-    outturns: list[Outturn] = field(default_factory=list)  # if just one of them is a prediction
+    prediction_errors: list[PredictionError] = field(default_factory=list)  # if just one of them is a prediction
 
     @property
     def server_changes(self) -> dict[str, tuple[str, str]] | None:
@@ -89,7 +87,7 @@ class Comparison:
 
 
 def changed_facts(a: Mapping[str, str] | None, b: Mapping[str, str] | None) -> dict[str, tuple[str, str]] | None:
-    """Of those that both have, since a page may simply have failed to load. None if they have none in common."""
+    """Only facts that both sides have count, since a page may have failed to load. None if they share none."""
     if not (a and b and a.keys() & b.keys()):
         return None
     return {name: (a[name], b[name]) for name in a if name in b and a[name] != b[name]}
@@ -101,7 +99,9 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE, model: 
             raise BadInput(f"One of these is a {source} and the other is not. Compare two runs, or two {source}s.")
     if a.source is RunSource.GRID:
         return _compare_grids(stored_grid(db, a), stored_grid(db, b), min_change)
-    differing, scopes, found = _differing_settings(a, b), [Scope.of(a), Scope.of(b)], list[Change]()
+    differing = _differing_settings(a, b)
+    scopes = [Scope.of(a), Scope.of(b)]
+    found: list[Change] = []
     workload = _workload_among(differing)
     ceilings, steps, slos_differ = None, None, False
     if a.source is RunSource.CEILING:
@@ -110,13 +110,17 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE, model: 
         change = ceiling_change(*ceilings, min_change)
         found.append(replace(change, verdict=None) if slos_differ else change)
         steps = _common_steps(*ceilings)
+        # Two ceilings with no step in common are left with no scopes, so only their levels are compared.
         scopes = [
             scope.within(step.start.timestamp(), step.end.timestamp())
             for scope, step in zip(scopes, steps or (), strict=False)
         ]
-    own, pruned = (RunVerdict(None, []), RunVerdict(None, [])), (False, False)
+    own = (RunVerdict(None, []), RunVerdict(None, []))
+    pruned = (False, False)
     by_kind: dict[str, list[Change]] = {}
-    by_model, has_mix_changed, pairing = dict[str, list[Change]](), False, None
+    by_model: dict[str, list[Change]] = {}
+    has_mix_changed = False
+    pairing = None
     if scopes:
         # Under open load, or real traffic, throughput follows the demand.
         same_closed_load = not workload and a.known_settings.load_model is LoadModel.USERS
@@ -141,8 +145,8 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE, model: 
             found.append(Change(DOWNTIME, None, None))
         own = (_own_verdict(db, a, in_a), _own_verdict(db, b, in_b))
     has_data = any(change.metric is ERROR_SHARE or (change.metric is CEILING and change.change) for change in found)
-    verdict = overall([*found, *(itertools.chain(*by_model.values()) if has_mix_changed else ())])
-    verdict = _with_kinds(_with_kinds(verdict, by_kind), by_model)
+    deciding = [*found, *itertools.chain(*by_model.values())] if has_mix_changed else found
+    verdict = _worse_if_any_part_is(overall(deciding), [*by_kind.values(), *by_model.values()])
     # When most of B's requests fail, the few that it answers may well be fast. That can only count against it.
     is_b_down = verdict is not ChangeVerdict.WORSE and not _MOSTLY_DOWN.isdisjoint(own[1].problems)
     measured = has_data and _are_sound(own) and not is_b_down
@@ -164,14 +168,14 @@ def compare_runs(db: Db, a: Run, b: Run, min_change: float = MIN_CHANGE, model: 
         by_model=by_model,
         has_mix_changed=has_mix_changed,
         pairing=pairing,
-        outturns=_outturns(db, a, b, scopes),
+        prediction_errors=_prediction_errors(db, a, b, scopes),
     )
 
 
-def _outturns(db: Db, a: Run, b: Run, scopes: list[Scope]) -> list[Outturn]:
+def _prediction_errors(db: Db, a: Run, b: Run, scopes: list[Scope]) -> list[PredictionError]:
     if a.is_predicted == b.is_predicted:
         return []
-    return outturns(db, a, scopes[1]) if a.is_predicted else outturns(db, b, scopes[0])
+    return prediction_errors(db, a, scopes[1]) if a.is_predicted else prediction_errors(db, b, scopes[0])
 
 
 def _have_the_same_arrivals(a: Run, b: Run, workload_differences: list[str]) -> bool:
@@ -183,7 +187,7 @@ def _have_the_same_arrivals(a: Run, b: Run, workload_differences: list[str]) -> 
 
 
 def _own_verdict(db: Db, run: Run, scope: Scope) -> RunVerdict:
-    """A ceiling misses its SLOs on purpose."""
+    """One side's verdict by itself. A ceiling misses its SLOs on purpose, so they are left out for it."""
     if kept_report(db, run.run_id):
         return RunVerdict(None, [])
     return judge_rows(db, run, scope, [] if run.source is RunSource.CEILING else own_slos(run))
@@ -239,9 +243,9 @@ def _has_mix_changed(db: Db, a: Scope, b: Scope) -> bool:
     return bool(shares_a & shares_b) and sum((shares_a - shares_b).values()) > _SAME_MIX_SHARE
 
 
-def _with_kinds(verdict: ChangeVerdict, by_kind: Mapping[str, list[Change]]) -> ChangeVerdict:
+def _worse_if_any_part_is(verdict: ChangeVerdict, parts: Iterable[list[Change]]) -> ChangeVerdict:
     """A rare kind or model can get far worse without moving any figure of the whole."""
-    is_worse = any(change.verdict is ChangeVerdict.WORSE for found in by_kind.values() for change in found)
+    is_worse = any(change.verdict is ChangeVerdict.WORSE for part in parts for change in part)
     return ChangeVerdict.WORSE if is_worse else verdict
 
 
@@ -270,7 +274,7 @@ def _compare_grids(a: Grid, b: Grid, min_change: float) -> Comparison:
 
 
 def _common_steps(a: Ceiling, b: Ceiling) -> tuple[Step, Step] | None:
-    """At the highest level that both ran, up to the higher of the two ceilings."""
+    """Each side's step at the highest level that both ran, up to the higher of the two ceilings."""
     in_a, in_b = ({step.level: step for step in ceiling.steps} for ceiling in (a, b))
     if a.unit is not b.unit or not (common := sorted(in_a.keys() & in_b.keys())):
         return None
