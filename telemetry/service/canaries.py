@@ -2,29 +2,36 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from telemetry.figures.scope import Scope
 from telemetry.service.spells import Lane, Sign, Spell, State
 from telemetry.store.db import Db
 
 
+class _Probe(NamedTuple):
+    replica: str
+    is_alarming: bool
+    at_s: float
+
+
 def failed_canaries(db: Db, scope: Scope) -> Iterator[Spell]:
     """Each lasts until its replica next answers a round well. A probe that got no answer says nothing either way."""
-    probes = db.tuples(
-        f"""SELECT replica, coalesce(is_alarming, false), epoch(ts), is_right FROM {scope.table("probes")}
+    rows = db.tuples(
+        f"""SELECT replica, coalesce(is_alarming, false), epoch(ts) FROM {scope.table("probes")}
             WHERE is_canary AND is_right NOT NULL ORDER BY replica, ts"""
     )
-    for replica, own in itertools.groupby(probes, key=lambda probe: probe[0]):
-        rows = [list(row) for _, row in itertools.groupby(own, key=lambda probe: probe[1])]
-        for row, later in itertools.zip_longest(rows, rows[1:]):
-            if row[0][1]:
+    for replica, probes in itertools.groupby(map(_Probe._make, rows), key=lambda probe: probe.replica):
+        streaks = [list(streak) for _, streak in itertools.groupby(probes, key=lambda probe: probe.is_alarming)]
+        for streak, next_streak in itertools.zip_longest(streaks, streaks[1:]):
+            if streak[0].is_alarming:
                 yield Spell(
                     state=State.FAILING,
                     lane=Lane(replica=replica),
-                    start_s=row[0][2],
-                    end_s=later[0][2] if later else row[-1][2],
+                    start_s=streak[0].at_s,
+                    end_s=next_streak[0].at_s if next_streak else streak[-1].at_s,
                     sign=Sign.CANARY,
-                    is_over=bool(later),
+                    is_over=bool(next_streak),
                     is_flawed=True,
-                    counted=len(row),
+                    counted=len(streak),
                 )

@@ -1,8 +1,11 @@
 """When a lane failed more requests than is usual, and when it failed them all.
 
-The share that fail is scanned against the share that fail in calm times. That usual share is capped, so a run that
-fails often from start to end is one long burst. Within a burst some failures come in a row by chance, so a lane is down
-only for a row that is too long for that, or that found nothing listening.
+1. The usual share of failures is estimated from the seconds outside any burst. It is capped, so a run that fails often
+   from start to end is one long burst.
+2. A CUSUM (`telemetry/scan.py`) finds the bursts, in which the share is well above the usual one.
+3. Within each burst, a second CUSUM finds the streaks, in which nearly every request failed.
+4. Some failures of a burst come in a row by chance. So the lane was down only in a streak that is too long for that,
+   or in which most requests found nothing listening.
 """
 
 import math
@@ -15,18 +18,25 @@ from telemetry.scan import Climb, Floats, Mask, bursts, climbs
 from telemetry.service.requests import Cells
 from telemetry.service.spells import FEWEST_FAILURES, Lane, Limits, Spell, State
 
-_PRIOR_REQUESTS = 200  # at the least usual share: a short run with no failure does not prove that none is usual
 _LEAST_USUAL_SHARE = 0.002
-_STRAY_SHARE, _FAILING_SHARE = 0.03, 0.6  # served by a lane that is down, and failed by one that is not
-_BY_CHANCE, _PRIOR_IN_A_BURST, _BEYOND_CHANCE = 0.002, 5, 25
-_MOST_STRAYS = 2  # a proxy lets a trial request through now and then
-_FEWEST_IF_SPARSE, _SPARSE_GAP_S = 8, 10  # nobody knows what would have become of a request between them
+# A short run with no failure does not prove that none is usual, so this many requests at the least share are added.
+_PRIOR_REQUESTS = 200
+# The search for streaks weighs a lane that is down against one that is only failing often.
+_SERVED_SHARE_WHILE_DOWN = 0.03
+_FAILED_SHARE_WHILE_UP = 0.6
+_FALSE_STREAK_CHANCE = 0.002  # for each burst
+_PRIOR_SUCCESSES_IN_A_BURST = 5  # so that a few failures do not make the burst's share of failures 100%
+_CERTAIN_OUTAGE_FAILURES = 25  # a streak of this many is an outage, and says nothing of the rest of its burst
+_MOST_STRAY_SUCCESSES = 2  # a proxy lets a trial request through now and then
+# Fewer failures than this, and further apart, are no outage: a request between them might have been served.
+_FEWEST_IF_SPARSE = 8
+_SPARSE_GAP_S = 10
 _LEAST_QUIET_S = 120  # after so long with no request, or ten long gaps, nobody knows whether an outage went on
 _NEXT_SUCCESS_S = 10  # a success this soon after the last failure marks the end
 
 
 @dataclass
-class Seconds:
+class LaneSeconds:
     """A lane's cells, with each second's taken together. Only seconds in which something was served or failed."""
 
     second: Floats
@@ -40,10 +50,11 @@ class Seconds:
     failed_until_s: Floats
 
     @classmethod
-    def of(cls, cells: Cells, is_own: Mask, failed: Floats) -> "Seconds":
+    def of(cls, cells: Cells, is_own: Mask, failed: Floats) -> "LaneSeconds":
         own = np.flatnonzero(is_own & (cells.served + failed > 0))
         second, firsts = np.unique(cells.second[own], return_index=True)
         is_failed = failed > 0
+        # For each field after `second`, in order: how the cells of one second are combined, and their values.
         parts = (
             (np.add, cells.served),
             (np.add, failed),
@@ -63,13 +74,19 @@ class Seconds:
         # A burst that begins or ends within a second leaves too few failures there for the scan to take that second.
         touches = (np.diff(self.second) == 1) & (self.failed[:-1] > 0) & (self.failed[1:] > 0)
         widened: list[Climb] = []
-        for (first, stop), (later, _) in zip(found, [*found[1:], (len(self.second), 0)], strict=False):
-            first -= 1 if first > (widened[-1][1] if widened else 0) and touches[first - 1] else 0
-            widened.append(Climb(first, stop + 1 if stop < later and touches[stop - 1] else stop))
+        for (first, stop), (next_first, _) in zip(found, [*found[1:], (len(self.second), 0)], strict=False):
+            previous_stop = widened[-1].stop if widened else 0
+            if first > previous_stop and touches[first - 1]:
+                first -= 1
+            if stop < next_first and touches[stop - 1]:
+                stop += 1
+            widened.append(Climb(first, stop))
         return widened
 
 
-def usual_share(whole: Seconds, threshold: float, limits: Limits) -> float:
+def usual_share(whole: LaneSeconds, threshold: float, limits: Limits) -> float:
+    """The share of requests that fail outside bursts."""
+
     def share(is_calm: Mask) -> float:
         failed, served = whole.failed[is_calm].sum(), whole.served[is_calm].sum()
         found = (failed + _LEAST_USUAL_SHARE * _PRIOR_REQUESTS) / (failed + served + _PRIOR_REQUESTS)
@@ -81,58 +98,73 @@ def usual_share(whole: Seconds, threshold: float, limits: Limits) -> float:
     return share(is_calm)
 
 
-def down_spells(seconds: Seconds, lane: Lane, found: Sequence[Climb]) -> Iterator[Spell]:
-    if not found:
+def down_spells(seconds: LaneSeconds, lane: Lane, failure_bursts: Sequence[Climb]) -> Iterator[Spell]:
+    if not failure_bursts:
         return
-    quiet_s = max(_LEAST_QUIET_S, 10 * float(np.percentile(np.diff(seconds.second, prepend=seconds.second[0]), 90)))
-    for_failure = math.log((1 - _STRAY_SHARE) / _FAILING_SHARE)
-    scores = seconds.failed * for_failure + seconds.served * math.log(_STRAY_SHARE / (1 - _FAILING_SHARE))
-    for first, stop in found:
-        rows = [
-            slice(first + a, first + b) for a, b in climbs(scores[first:stop], (FEWEST_FAILURES - 0.5) * for_failure)
-        ]
-        rows = [row for row in _across_strays(seconds, rows) if seconds.failed[row].sum() >= FEWEST_FAILURES]
-        for row in rows:
-            if _is_said(seconds, row) or _is_beyond_chance(seconds, slice(first, stop), row, rows):
-                pauses = np.flatnonzero(seconds.second[row][1:] - seconds.failed_until_s[row][:-1] > quiet_s) + 1
-                for part in np.split(np.arange(row.start, row.stop), pauses):
+    long_gap_s = float(np.percentile(np.diff(seconds.second, prepend=seconds.second[0]), 90))
+    quiet_s = max(_LEAST_QUIET_S, 10 * long_gap_s)
+    # Each score is the log of how much likelier that outcome is while the lane is down.
+    failure_score = math.log((1 - _SERVED_SHARE_WHILE_DOWN) / _FAILED_SHARE_WHILE_UP)
+    success_score = math.log(_SERVED_SHARE_WHILE_DOWN / (1 - _FAILED_SHARE_WHILE_UP))
+    scores = seconds.failed * failure_score + seconds.served * success_score
+    threshold = (FEWEST_FAILURES - 0.5) * failure_score
+    for first, stop in failure_bursts:
+        burst = slice(first, stop)
+        streaks = [slice(first + climb.first, first + climb.stop) for climb in climbs(scores[burst], threshold)]
+        streaks = _joined_across_stray_successes(seconds, streaks)
+        streaks = [streak for streak in streaks if seconds.failed[streak].sum() >= FEWEST_FAILURES]
+        for streak in streaks:
+            if _is_mostly_unconnected(seconds, streak) or _is_beyond_chance(seconds, burst, streak, streaks):
+                gaps_s = seconds.second[streak][1:] - seconds.failed_until_s[streak][:-1]
+                for part in np.split(np.arange(streak.start, streak.stop), np.flatnonzero(gaps_s > quiet_s) + 1):
                     if spell := _down(seconds, lane, int(part[0]), int(part[-1])):
                         yield spell
 
 
-def _is_said(seconds: Seconds, row: slice) -> bool:
-    return bool(2 * seconds.unconnected[row].sum() > seconds.failed[row].sum())
+def _is_mostly_unconnected(seconds: LaneSeconds, streak: slice) -> bool:
+    return bool(2 * seconds.unconnected[streak].sum() > seconds.failed[streak].sum())
 
 
-def _across_strays(seconds: Seconds, rows: list[slice]) -> list[slice]:
-    joined = rows[:1]
-    for row in rows[1:]:
-        both = slice(joined[-1].start, row.stop)
-        is_few = _is_said(seconds, both) and seconds.served[joined[-1].stop : row.start].sum() <= _MOST_STRAYS
-        if is_few or seconds.served[both].sum() <= 3 * _STRAY_SHARE * seconds.failed[both].sum():
+def _joined_across_stray_successes(seconds: LaneSeconds, streaks: list[slice]) -> list[slice]:
+    joined = streaks[:1]
+    for streak in streaks[1:]:
+        both = slice(joined[-1].start, streak.stop)
+        served_between = seconds.served[joined[-1].stop : streak.start].sum()
+        are_trial_requests = _is_mostly_unconnected(seconds, both) and served_between <= _MOST_STRAY_SUCCESSES
+        most_served = 3 * _SERVED_SHARE_WHILE_DOWN * seconds.failed[both].sum()
+        if are_trial_requests or seconds.served[both].sum() <= most_served:
             joined[-1] = both
         else:
-            joined.append(row)
+            joined.append(streak)
     return joined
 
 
-def _is_beyond_chance(seconds: Seconds, burst: slice, row: slice, rows: Sequence[slice]) -> bool:
-    """At the share that the rest of the burst failed, leaving out the rows that are plainly outages too."""
-    apart = [other for other in rows if other == row or seconds.failed[other].sum() >= _BEYOND_CHANCE]
-    rest_failed, rest_served = (
-        counts[burst].sum() - sum(counts[other].sum() for other in apart) for counts in (seconds.failed, seconds.served)
-    )
+def _is_beyond_chance(seconds: LaneSeconds, burst: slice, streak: slice, streaks: Sequence[slice]) -> bool:
+    """Whether the streak is too unlikely at the share of failures in the rest of its burst.
+
+    Other streaks that are plainly outages are left out of that share.
+    """
+    left_out = [one for one in streaks if one == streak or seconds.failed[one].sum() >= _CERTAIN_OUTAGE_FAILURES]
+    rest_failed = seconds.failed[burst].sum() - sum(seconds.failed[one].sum() for one in left_out)
+    rest_served = seconds.served[burst].sum() - sum(seconds.served[one].sum() for one in left_out)
     if not rest_failed:
         return True
-    share = rest_failed / (rest_failed + rest_served + _PRIOR_IN_A_BURST)
-    failed, served = seconds.failed[row].sum(), seconds.served[row].sum()
+    rest_share = rest_failed / (rest_failed + rest_served + _PRIOR_SUCCESSES_IN_A_BURST)
+    failed, served = seconds.failed[streak].sum(), seconds.served[streak].sum()
     own_share = failed / (failed + served)
-    surprise = failed * math.log(own_share / share) + (served and served * math.log((1 - own_share) / (1 - share)))
-    return bool(own_share > share and surprise >= math.log((seconds.failed + seconds.served)[burst].sum() / _BY_CHANCE))
+    log_likelihood_ratio = failed * math.log(own_share / rest_share)
+    if served:
+        log_likelihood_ratio += served * math.log((1 - own_share) / (1 - rest_share))
+    requests = (seconds.failed + seconds.served)[burst].sum()
+    return bool(own_share > rest_share and log_likelihood_ratio >= math.log(requests / _FALSE_STREAK_CHANCE))
 
 
-def _down(seconds: Seconds, lane: Lane, first: int, last: int) -> Spell | None:
-    """From its first failure after a success, to the next success if that came soon."""
+def _down(seconds: LaneSeconds, lane: Lane, first: int, last: int) -> Spell | None:
+    """The spell runs from the first failure after a success, to the next success if that came soon.
+
+    It may begin in the second before `first`, or end in the one after `last`, where those hold successes too. A time is
+    NaN where a second has no such request, and any comparison with it is false.
+    """
     failed = seconds.failed[first : last + 1].sum()
     if first and seconds.last_failed_s[first - 1] > seconds.last_served_s[first - 1] >= seconds.second[first] - 1:
         first -= 1

@@ -5,17 +5,19 @@ import msgspec
 from telemetry.records import Cancellation, Outcome, Request
 
 
-def told_until_s(told: Request) -> float:
-    return told.sent_at + (told.latency_ms or 0) / 1000
+def told_until_s(snapshot: Request) -> float:
+    """The last moment that this record of a request covers."""
+    return snapshot.sent_at + (snapshot.latency_ms or 0) / 1000
 
 
-def as_if_cut(told: Request, heard_s: float, is_hanging: bool = False) -> Request:
-    """`told` is what `Reply.so_far` last said of it, and `heard_s` is when its sender last spoke."""
+def as_if_cut(snapshot: Request, heard_s: float, is_hanging: bool = False) -> Request:
+    """`snapshot` is the latest from `Reply.so_far`, and `heard_s` is the time of the latest tick of its worker."""
     error = Cancellation.STALLED_AT_STOP if is_hanging else Cancellation.OPEN_AT_STOP
-    cut = msgspec.structs.replace(told, outcome=Outcome.CANCELLED, error=error)
-    cut.latency_ms = (max(told_until_s(told), heard_s) - told.sent_at) * 1000
-    if told.outcome == Outcome.OK and told.ttft_ms is not None and (told.latency_ms or 0) > told.ttft_ms:
-        # A flowing reply is told again only if it falls silent, so it has kept its pace.
-        grown = (cut.latency_ms - told.ttft_ms) / ((told.latency_ms or 0) - told.ttft_ms)
-        cut.output_tokens = told.output_tokens and round(told.output_tokens * grown)
+    cut = msgspec.structs.replace(snapshot, outcome=Outcome.CANCELLED, error=error)
+    cut.latency_ms = (max(told_until_s(snapshot), heard_s) - snapshot.sent_at) * 1000
+    ttft_ms, latency_ms = snapshot.ttft_ms, snapshot.latency_ms or 0
+    if snapshot.outcome == Outcome.OK and ttft_ms is not None and latency_ms > ttft_ms:
+        # A flowing reply gets a new snapshot only if it falls silent, so without one it has kept its pace.
+        grown = (cut.latency_ms - ttft_ms) / (latency_ms - ttft_ms)
+        cut.output_tokens = snapshot.output_tokens and round(snapshot.output_tokens * grown)
     return cut

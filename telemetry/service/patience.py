@@ -1,4 +1,4 @@
-"""The times in which each request was kept without output, and how long its work could excuse that.
+"""The times in which each request waited without output, and how long such a wait may be before it is overdue.
 
 A request is silent until its first token, and in any pause after it. Where tokens were not timed, it is silent until it
 ends. What is usual for each of those comes from the served requests of its own model. A request that is larger than
@@ -15,11 +15,12 @@ from telemetry.scan import Floats, Indexes, Mask, deviation, median
 from telemetry.service.requests import Rows
 from telemetry.service.spells import Limits
 
-_FEWEST_TO_LEARN = 3
-_TIMES_USUAL, _DEVIATIONS = 3, 3
-_TIMES_FOR_A_REPLY = 6  # with no token times, a reply from a slow replica looks like silence until it ends
+_FEWEST_TO_LEARN = 3  # served requests, to say what is usual
+_TIMES_USUAL = 3  # a wait is overdue at this many times its usual length
+_DEVIATIONS = 3  # or at this many deviations of the log of its length, where lengths vary widely
+_TIMES_USUAL_FOR_A_REPLY = 6  # with no token times, a reply from a slow replica looks like silence until it ends
 _UNKNOWN_SIZE_PERCENT = 90  # a request that never ended has no size, so it is taken for a large one
-_STREAMED_SHARE = 0.9
+_STREAMED_SHARE = 0.9  # if this share of a model's replies were streams, its unanswered requests are taken for streams
 _SLOW_PREFILL_TOKENS_PER_S = 500  # assumed until a request has been served
 
 
@@ -40,7 +41,7 @@ class Waits:
     to_s: Floats
     length_s: Floats
     patience_s: Floats  # past this, it is overdue
-    excuse_s: Floats  # for so long, its own work may keep the others waiting too
+    work_s: Floats  # the longest that its own work may plausibly take, and so keep the others waiting too
 
     def __getitem__(self, chosen: Indexes | Mask) -> "Waits":
         return Waits(*(getattr(self, field.name)[chosen] for field in fields(self)))
@@ -58,13 +59,14 @@ def waits_of(rows: Rows, is_typical: Mask, limits: Limits) -> Waits:
     flow_s, tail_s = rows.last_output_s - rows.first_s, rows.end_s - rows.last_output_s
     # A reply that fell silent for good has that silence as its longest pause too.
     pause_s = np.where(rows.pause_s <= flow_s, rows.pause_s, np.where(rows.is_ok, flow_s, 0))
-    sizes, none = [rows.prompt_size, rows.reply_size], list[Floats]()
+    by_prompt, by_reply, by_neither = [rows.prompt_size], [rows.reply_size], list[Floats]()
+    # Each kind of wait: its phase, the rows that have it, its start, end and length, and the sizes that it grows with.
     spans = (
-        (Phase.FIRST_TOKEN, is_stream, rows.sent_s, first_s, first_s - rows.sent_s, sizes[:1]),
-        (Phase.WHOLE_REPLY, ~is_stream, rows.sent_s, rows.end_s, rows.end_s - rows.sent_s, sizes),
-        (Phase.UNTIMED_STREAM, has_first & ~is_timed & rows.is_ok, rows.first_s, rows.end_s, flow_s, sizes[1:]),
-        (Phase.PAUSE, is_timed, rows.first_s, rows.last_output_s, pause_s, none),
-        (Phase.PAUSE, has_first & (rows.is_failed | rows.is_cut), rows.last_output_s, rows.end_s, tail_s, none),
+        (Phase.FIRST_TOKEN, is_stream, rows.sent_s, first_s, first_s - rows.sent_s, by_prompt),
+        (Phase.WHOLE_REPLY, ~is_stream, rows.sent_s, rows.end_s, rows.end_s - rows.sent_s, by_prompt + by_reply),
+        (Phase.UNTIMED_STREAM, has_first & ~is_timed & rows.is_ok, rows.first_s, rows.end_s, flow_s, by_reply),
+        (Phase.PAUSE, is_timed, rows.first_s, rows.last_output_s, pause_s, by_neither),
+        (Phase.PAUSE, has_first & (rows.is_failed | rows.is_cut), rows.last_output_s, rows.end_s, tail_s, by_neither),
     )
     parts = []
     for phase, has_it, from_s, to_s, length_s, own_sizes in spans:
@@ -73,9 +75,9 @@ def waits_of(rows: Rows, is_typical: Mask, limits: Limits) -> Waits:
             lengths_s, usual = (pause_s, is_timed) if phase is Phase.PAUSE else (length_s, has_it)
             if phase is Phase.WHOLE_REPLY and not (rows.is_streamed[is_own] == 0).any():
                 usual = is_own  # they may be streams like the others, whose first tokens were not timed
-            patience_s, excuse_s = _patience(phase, lengths_s, own_sizes, is_own & usual & is_served, limits)
+            patience_s, work_s = _patience(phase, lengths_s, own_sizes, is_own & usual & is_served, limits)
             own = np.flatnonzero(is_own & has_it & (length_s > 0))
-            columns = (from_s, to_s, length_s, patience_s, excuse_s)
+            columns = (from_s, to_s, length_s, patience_s, work_s)
             parts.append((own, np.full(len(own), phase), *(column[own] for column in columns)))
     waits = Waits(*map(np.concatenate, zip(*parts, strict=True)))
     return waits[np.argsort(waits.from_s, kind="stable")]
@@ -84,6 +86,7 @@ def waits_of(rows: Rows, is_typical: Mask, limits: Limits) -> Waits:
 def _patience(
     phase: Phase, lengths_s: Floats, sizes: list[Floats], is_usual: Mask, limits: Limits
 ) -> tuple[Floats, Floats]:
+    """Each row's `patience_s` and `work_s`, learnt from the rows that are `is_usual`."""
     is_reply = phase in (Phase.WHOLE_REPLY, Phase.UNTIMED_STREAM)
     if is_usual.sum() < _FEWEST_TO_LEARN:
         prefill_s = np.nan_to_num(sizes[0]) / _SLOW_PREFILL_TOKENS_PER_S if sizes else np.zeros(len(lengths_s))
@@ -98,8 +101,8 @@ def _patience(
     logs = np.log(np.maximum(lengths_s[is_usual], 1e-3) / scale[is_usual])
     # A long freeze may have held nearly half of them, so the quicker ones bound how much is taken for usual.
     quickest, quick, middle = np.percentile(logs, [5, 30, 50])
-    level = min(middle, quick + (quick - quickest))
+    usual_log = min(middle, quick + (quick - quickest))
     spread = math.exp(_DEVIATIONS * min(deviation(logs), 2 * (quick - quickest)))
-    expected_s = scale * math.exp(level)
-    times = max(_TIMES_FOR_A_REPLY if is_reply else _TIMES_USUAL, spread)
+    expected_s = scale * math.exp(usual_log)
+    times = max(_TIMES_USUAL_FOR_A_REPLY if is_reply else _TIMES_USUAL, spread)
     return np.maximum(limits.outage_s, times * expected_s), _TIMES_USUAL * expected_s

@@ -27,7 +27,7 @@ _LAST_OUTPUT_MS = "least(latency_ms, ttft_ms + coalesce(tpot_ms * (output_tokens
 _MOMENT_S = f"""CASE WHEN outcome IN ('truncated', 'stream_error') THEN {_END_S}
     WHEN (outcome = 'timeout' OR {UNANSWERED}) AND ttft_ms NOT NULL THEN {_SENT_S} + {_LAST_OUTPUT_MS} / 1000
     ELSE {_SENT_S} END"""
-_FOUND_NOBODY = f"""outcome = 'connect_error' OR error = {quote(NO_LIVE_UPSTREAMS)}
+_NOTHING_LISTENING = f"""outcome = 'connect_error' OR error = {quote(NO_LIVE_UPSTREAMS)}
     OR (http_status = 502 AND contains(attempts, ', '))"""  # the proxy tried several replicas
 _PLACES = f"_services.place AS service, coalesce(_replicas.place, {UNNAMED}) AS replica"
 _WITH_PLACES = "JOIN _services USING (service) LEFT JOIN _replicas USING (replica)"
@@ -96,7 +96,7 @@ class Requests:
                 FROM (SELECT floor(at_s) AS second, model, api, kind, backend, attempts, count(*) AS sent,
                         count(ok_s) AS served, count(failed_s) AS failed,
                         count(failed_s) FILTER (http_status BETWEEN 400 AND 498) AS rejected,
-                        count(failed_s) FILTER ({_FOUND_NOBODY}) AS unconnected,
+                        count(failed_s) FILTER ({_NOTHING_LISTENING}) AS unconnected,
                         count(failed_s) FILTER (outcome = 'flawed') AS flawed,
                         min(sent_s) AS from_s, max(end_s) AS until_s, min(ok_s) AS first_served_s,
                         max(ok_s) AS last_served_s, min(ended_s) AS first_ended_s, max(ended_s) AS last_ended_s,
@@ -123,7 +123,8 @@ class Requests:
     def _all(self) -> str:
         scope = self._scope
         sources = [(scope.requests, "NULL"), (f"{scope.table('other_requests')} WHERE outcome NOT NULL", "NULL")]
-        sources += [("_still_open", "rowid")] if self.still_open else []
+        if self.still_open:
+            sources.append(("_still_open", "rowid"))
         selects = (f"SELECT {_COLUMNS}, {place} AS open_place FROM {table}" for table, place in sources)
         return f"({' UNION ALL '.join(selects)})"
 
@@ -151,7 +152,7 @@ class Requests:
         return list(dict.fromkeys(lanes))
 
     def on(self, lane: Lane, table: Cells | Rows, or_unnamed: bool = False) -> Mask:
-        """A request that got no reply names no replica, so it may have been on any."""
+        """A mask of the entries in that lane. `or_unnamed` adds those that name no replica, and so may be on any."""
         is_on: Mask = np.array([lane.service.contains(service) for service in self.services], bool)[table.service]
         if lane.replica is None:
             return is_on
@@ -159,7 +160,7 @@ class Requests:
         return is_on & np.isin(table.replica, [*places, UNNAMED] if or_unnamed else places)
 
     def rows(self, seconds: Floats) -> Rows:
-        """Those in the cells of these seconds."""
+        """The single requests in the cells of these seconds."""
         numbers = {
             "second": "second",
             "sent_s": _SENT_S,
@@ -198,12 +199,15 @@ def _numbered(db: Db, column: str) -> list[str]:
 
 
 def _still_open(db: Db, scope: Scope) -> list[Request]:
-    """They are left in the table `_still_open` too. One that has only just been sent has nothing to tell yet."""
-    told = f"{scope.table('open_requests')} WHERE latency_ms NOT NULL"
-    if not db.exists(f"FROM {told}"):
+    """The open requests, as if they were cut off now. They are also left in the table `_still_open`.
+
+    One that has only just been sent has no latency yet, and is left out.
+    """
+    snapshots = f"{scope.table('open_requests')} WHERE latency_ms NOT NULL"
+    if not db.exists(f"FROM {snapshots}"):
         return []
     heard_s = dict(db.tuples(f"SELECT worker, epoch(max(ts)) FROM ticks WHERE {scope.runs} GROUP BY worker"))
-    requests = db.structs(Request, f"SELECT * REPLACE (epoch(sent_at) AS sent_at) FROM {told} ORDER BY request_id")
+    requests = db.structs(Request, f"SELECT * REPLACE (epoch(sent_at) AS sent_at) FROM {snapshots} ORDER BY request_id")
     cut = [as_if_cut(request, heard_s.get(request.worker, 0)) for request in requests]
     with_open(db, scope.requests, cut)
     return cut

@@ -15,12 +15,15 @@ from telemetry.store.db import Db
 
 # A long prompt gives no output either, and some engines count a reply's tokens only when it ends. Where either may be
 # the reason, the stillness must last this long.
-IN_DOUBT_S = 30
-_FEWEST_MOVING, _STEADY_SHARE = 3, 0.6
+CERTAIN_HANG_S = 30
+# An engine counts tokens as it makes them if its counter moved in this many of its busy readings, and in this share.
+_FEWEST_MOVING = 3
+_STEADY_SHARE = 0.6
 _IDLE_S = 600  # after so long with no word, nobody knows whether a server stayed as it was
-_REFUSALS_APART_S, _FPGA_GAP_S = 30, 5
-_ENDS_A_HANG = (EventCode.SERVER_DIED, EventCode.SERVER_STOPPING)
-_BEGINS_ANEW = (EventCode.SERVER_STARTING, EventCode.SERVER_READY)
+_REFUSALS_APART_S = 30  # a proxy's refusals that are at most this far apart are one outage
+_FPGA_GAP_S = 5  # the FPGA server logs each second, so a longer gap than this is a break
+_STOP_CODES = (EventCode.SERVER_DIED, EventCode.SERVER_STOPPING)
+_START_CODES = (EventCode.SERVER_STARTING, EventCode.SERVER_READY)
 
 
 def unhealthy(db: Db, readings: Readings) -> Iterator[Spell]:
@@ -60,15 +63,15 @@ def frozen(db: Db, readings: Readings, limits: Limits) -> Iterator[Spell]:
     )
     for replica, moving, busy, last_s in counts:
         own = [one for one in still if one.aggregates[0] == replica]
-        counts_steadily = moving >= max(_FEWEST_MOVING, _STEADY_SHARE * (busy - sum(one.moments for one in own)))
+        counts_each_token = moving >= max(_FEWEST_MOVING, _STEADY_SHARE * (busy - sum(one.moments for one in own)))
         for one in own:
             start_s = one.start_s - step_s
-            if one.end_s - start_s > IN_DOUBT_S or (
-                counts_steadily and not _began_in_prefill(db, growth, replica, start_s, step_s)
-            ):
+            _, most_running = one.aggregates
+            is_certain = one.end_s - start_s > CERTAIN_HANG_S
+            if is_certain or (counts_each_token and not _began_in_prefill(db, growth, replica, start_s, step_s)):
                 yield Spell(
                     state=State.SILENT, lane=Lane(replica=replica), start_s=start_s, end_s=one.end_s,
-                    sign=Sign.COUNTERS, counted=round(one.aggregates[1]), is_over=one.end_s < last_s,
+                    sign=Sign.COUNTERS, counted=round(most_running), is_over=one.end_s < last_s,
                 )  # fmt: skip
 
 
@@ -115,25 +118,30 @@ def hung_by_its_log(db: Db, scope: Scope) -> Iterator[Spell]:
                 WHEN kv_used_share = lag(kv_used_share) OVER (PARTITION BY replica ORDER BY ts) THEN 'still'
                 ELSE 'filling' END, running FROM {samples} WHERE log_role NOT NULL
             UNION ALL SELECT subject, epoch(ts), code, 0 FROM {events}
-                WHERE {is_one_of("code", (EventCode.ENGINE_SILENT, *_ENDS_A_HANG, *_BEGINS_ANEW))} ORDER BY 1, 2"""
+                WHERE {is_one_of("code", (EventCode.ENGINE_SILENT, *_STOP_CODES, *_START_CODES))} ORDER BY 1, 2"""
     )
     for replica, own in itertools.groupby(marks, key=lambda mark: mark[0]):
         yield from _hangs(Lane(replica=replica), [mark[1:] for mark in own])
 
 
 def _hangs(lane: Lane, marks: list[tuple[float, str, float]]) -> Iterator[Spell]:
-    spell, is_shown, is_running = None, False, False
+    """Walks one replica's marks, each a time, a state or an event's code, and a count of running requests.
+
+    While the server is running, any mark but `working` opens a possible hang. A `still` mark confirms it, and so does a
+    later sign of stillness or a stop. Stillness extends it, and any other mark closes it.
+    """
+    spell, is_confirmed, is_running = None, False, False
     for at_s, mark, running in [*marks, (0, "the log ends", 0)]:
         is_stillness = mark in ("still", EventCode.ENGINE_SILENT)
-        if spell and (is_stillness or mark in _ENDS_A_HANG) and at_s - spell.end_s <= _IDLE_S:
-            spell.end_s, is_shown = at_s, True
+        if spell and (is_stillness or mark in _STOP_CODES) and at_s - spell.end_s <= _IDLE_S:
+            spell.end_s, is_confirmed = at_s, True
             if is_stillness:
                 continue
-        if spell and is_shown:
-            spell.is_over = mark in ("working", "filling", *_BEGINS_ANEW)
+        if spell and is_confirmed:
+            spell.is_over = mark in ("working", "filling", *_START_CODES)
             yield spell
         is_running = mark in ("working", "still", "filling") or (is_running and is_stillness)
-        spell, is_shown = None, mark == "still"
+        spell, is_confirmed = None, mark == "still"
         if is_running and mark != "working":
             spell = Spell(
                 state=State.SILENT, lane=lane, start_s=at_s, end_s=at_s, sign=Sign.SERVER_LOG, counted=round(running)
@@ -150,7 +158,8 @@ def of_fpga_server(db: Db, scope: Scope) -> Iterator[Spell]:
     found = stretches(db, silent, _IDLE_S, "sum(inferences)", "arg_min(span_s, at_s)")
     lasting = [one for one in found if one.moments >= FEWEST_FAILURES]
     for one in joined(lasting, lambda last, after: after.start_s - last.end_s <= _FPGA_GAP_S):
-        jobs, start_s = int(one.aggregates[0]), one.start_s - one.aggregates[1]
+        inferences, first_span_s = one.aggregates
+        jobs, start_s = int(inferences), one.start_s - first_span_s
         yield Spell(
             state=State.SILENT, lane=WHOLE, start_s=start_s, end_s=one.end_s, sign=Sign.FPGA_COUNTERS, counted=jobs
         )

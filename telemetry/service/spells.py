@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 
 from msgspec import Struct
 
-FEWEST_FAILURES = 3
+FEWEST_FAILURES = 3  # fewer than this are never a burst or an outage
 
 
 class Limits(Struct, frozen=True):
@@ -56,20 +56,27 @@ class Lane(Struct, frozen=True):
 
     @property
     def service(self) -> "Lane":
-        """Over all of its replicas."""
+        """The same model and kind of API, over all of its replicas."""
         return Lane(self.model, self.is_embedding)
 
     @property
     def name(self) -> str | None:
-        """Of its service: the model, or else the kind of API."""
-        return self.model or {None: None, True: "embeddings", False: "generation"}[self.is_embedding]
+        """The name of its service: the model, or else the kind of API."""
+        if self.model:
+            return self.model
+        if self.is_embedding is None:
+            return None
+        return "embeddings" if self.is_embedding else "generation"
 
 
 WHOLE = Lane()
 
 
 def services_of(keys: Sequence[str]) -> list[Lane]:
-    """From what `SERVICE` gives. Each is named only by what tells it from the others."""
+    """A lane for each key that `sql.SERVICE` gave, which is a digit for the kind of API and then the model.
+
+    Each lane is named only by what tells it from the others.
+    """
     has_models, has_apis = len({key[1:] for key in keys}) > 1, len({key[0] for key in keys}) > 1
     return [Lane(key[1:] if has_models else None, key[0] == "1" if has_apis else None) for key in keys]
 
@@ -111,7 +118,7 @@ class HeldUp(Struct, kw_only=True):
     start_s: float
     end_s: float
     held: int
-    sent_s: float  # when that prompt was
+    sent_s: float  # when that prompt was sent
     prompt_tokens: int
     usual_prompt_tokens: int
 
@@ -121,7 +128,7 @@ class Present(Struct, kw_only=True):
 
     at_s: float = 0
     spells: list[Spell] = []  # those that are going on, the worst first
-    suspected: list[Spell] = []  # the same, on too little evidence to be told as incidents
+    suspected: list[Spell] = []  # the same, on too little evidence to be reported as incidents
     hanging: set[str] = set()  # the ids of the open requests that have been silent for too long
 
     @property
@@ -131,6 +138,6 @@ class Present(Struct, kw_only=True):
 
     @property
     def told(self) -> list[Spell]:
-        """A suspicion is told only if nothing that is shown covers it."""
+        """The spells to show a user. A suspected outage is among them only if no outage is confirmed."""
         unserved = self.unserved
         return [unserved, *self.spells] if unserved and unserved not in self.spells else self.spells

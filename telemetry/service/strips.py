@@ -31,7 +31,9 @@ def strips(timeline: Timeline, scraped: Sequence[str], start_s: float, end_s: fl
     requests, lanes = timeline.requests, []
     for service in requests.services or [WHOLE]:
         replicas = requests.replicas_of(service) or (scraped if len(requests.services) < 2 else [])
-        lanes += [service, *(Lane(service.model, service.is_embedding, name) for name in replicas if replicas[1:])]
+        lanes.append(service)
+        if len(replicas) > 1:
+            lanes += [Lane(service.model, service.is_embedding, name) for name in replicas]
     lanes += [spell.lane for spell in timeline.spells if not any(map(spell.lane.contains, lanes))]
     lanes = [lane for lane in dict.fromkeys(lanes) if lane.takes_in(model)]
     troubled = {spell.lane for spell in timeline.spells}
@@ -40,6 +42,7 @@ def strips(timeline: Timeline, scraped: Sequence[str], start_s: float, end_s: fl
 
 
 def _strip(timeline: Timeline, lane: Lane, start_s: float, end_s: float) -> Strip:
+    """Each state is painted over those before it in `layers`, so the worst state at each moment shows."""
     cells = timeline.requests.cells
     is_own = timeline.requests.on(lane, cells)
     is_served = is_own & (cells.served > 0)

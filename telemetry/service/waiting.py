@@ -1,4 +1,11 @@
-"""The silences of every lane, and which of them are a model's and which a replica's."""
+"""The silences of every lane, and which of them are a model's and which a replica's.
+
+1. The counts by the second show when a lane may have been silent. Single requests are read only around those times,
+   with an even sample of the rest from which to learn what is usual.
+2. `silences.py` finds each lane's silences among them.
+3. A silence is given to the replica or the model that the evidence points to. It is confirmed if it lasted and held
+   enough requests, or if it is one of a train of pauses. With less evidence it is only suspected.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,11 +29,13 @@ from telemetry.service.spells import HeldUp, Lane, Limits, Spell, State
 from telemetry.spans import join_neighbours
 
 _TYPICAL_REQUESTS = 3000  # of each model, to learn from
-_TRAIN_EVIDENCE, _PAUSES_APART = 7, 10  # brief silences add up, if each comes within so many of its own lengths
-_BY_CHANCE = 0.01
-_LONG_PROMPT_TIMES = 8
+_TRAIN_EVIDENCE = 7  # brief silences that recur are confirmed once their evidence adds up to this
+_PAUSES_APART = 10  # a silence recurs if it comes within this many of its own lengths after the last
+_FALSE_BLAME_CHANCE = 0.01  # that a healthy replica happened to get none of the requests that were served
+_LONG_PROMPT_TIMES = 8  # a prompt of this many times the usual size may hold up the others
 _SAME_SILENCE_S = 1  # a lone sign of life, such as a stream that a client broke off, does not end one
-_LOST_TIMES, _FEWEST_OVERTAKING = 5, 20
+_LOST_TIMES = 5  # an open request is lost once it has waited this many times as long as any that was served
+_FEWEST_OVERTAKING = 20  # and this many later requests were served
 
 
 class Waiting:
@@ -38,8 +47,8 @@ class Waiting:
         for lane in requests.lanes:
             is_own, may_be_own = requests.on(lane, cells), requests.on(lane, cells, or_unnamed=True)
             is_suspect |= may_be_silent(cells, is_own, may_be_own, limits.outage_s)
-        self._is_needed = bool(is_suspect.any())
-        if not self._is_needed:
+        self._has_rows = bool(is_suspect.any())
+        if not self._has_rows:
             return
         suspect_s = covered(cells.from_s[is_suspect], cells.until_s[is_suspect])
         is_near = touches(cells.from_s, cells.until_s, *suspect_s)
@@ -53,109 +62,102 @@ class Waiting:
             self._found += [(lane, silence) for silence in found]
 
     def spells(self) -> tuple[list[Spell], list[Spell]]:
-        """Those that are shown, and those that are only suspected."""
-        shown, suspected = list[Spell](), list[Spell]()
+        """The confirmed spells, and those that are only suspected."""
+        confirmed, suspected = list[Spell](), list[Spell]()
         for lane in reversed(self._requests.lanes):  # the replicas first
-            own = [one for where, one in self._found if where == lane and one.excused_by is None]
-            for silence, is_shown, next_s in self._weighed(
-                lane, [s for s in own if self._is_the_lanes(lane, s, shown)]
-            ):
+            own = [one for where, one in self._found if where == lane and one.busy_with_row is None]
+            own = [silence for silence in own if self._belongs_to(lane, silence, confirmed)]
+            for silence, is_confirmed, next_s in self._weighed(lane, own):
                 spell = Spell(
                     state=State.SILENT, lane=self._narrowed(lane, silence), start_s=silence.start_s,
                     end_s=silence.end_s, is_over=silence.is_over, recurs_at_s=next_s,
                 )  # fmt: skip
-                if is_shown:
-                    shown.append(spell)
+                if is_confirmed:
+                    confirmed.append(spell)
                 elif self._is_suspected(silence):
                     spell.held = len(silence.held)
                     suspected.append(spell)
-        return shown, suspected
+        return confirmed, suspected
 
     def _is_suspected(self, silence: Silence) -> bool:
-        """It was too brief, or held too few, to be shown."""
+        """For a silence that was too brief, or held too few requests, to be confirmed."""
         lasted_s, limits = silence.end_s - silence.start_s, self._limits
         if not silence.is_over:
-            return lasted_s >= limits.stall_s and (
-                bool(self._rows.is_cut[silence.overdue].any()) or silence.evidence >= FAR_OVERDUE
-            )
+            holds_an_open_request = bool(self._rows.is_cut[silence.overdue].any())
+            return lasted_s >= limits.stall_s and (holds_an_open_request or silence.evidence >= FAR_OVERDUE)
         return silence.evidence >= (FAR_OVERDUE if lasted_s >= limits.hung_s else ENOUGH_EVIDENCE)
 
-    def _is_the_lanes(self, lane: Lane, silence: Silence, shown: Sequence[Spell]) -> bool:
+    def _belongs_to(self, lane: Lane, silence: Silence, confirmed: Sequence[Spell]) -> bool:
         rows, replicas = self._rows, self._requests.replicas_of(lane.service)
         if lane.replica:
-            return silence.named_evidence >= min(silence.evidence, ENOUGH_EVIDENCE) or self._is_left_out(lane, silence)
+            is_named = silence.named_evidence >= min(silence.evidence, ENOUGH_EVIDENCE)
+            return is_named or self._had_the_unnamed(lane, silence)
         if len(replicas) <= 1:
             return True
         # With one replica stalled, the others may only have been idle.
         named = set(rows.replica[silence.overdue].tolist())
         stalled = {
             spell.lane.replica
-            for spell in shown
+            for spell in confirmed
             if spell.lane.replica in replicas and spell.overlaps(silence.start_s, silence.end_s)
         }
-        is_all_named = UNNAMED not in named
-        return (
-            len(stalled) >= len(replicas)
-            or not (stalled or (is_all_named and len(named) == 1))
-            or (len(named - {UNNAMED}) > len(stalled) > 0)
-        )
+        if len(stalled) >= len(replicas):
+            return True
+        if stalled:
+            return len(named - {UNNAMED}) > len(stalled)
+        is_on_one_replica = UNNAMED not in named and len(named) == 1
+        return not is_on_one_replica
 
-    def _is_left_out(self, lane: Lane, silence: Silence) -> bool:
+    def _had_the_unnamed(self, lane: Lane, silence: Silence) -> bool:
         """Requests that name no replica were this one's, if the others served too many for it to have had none."""
         cells = self._requests.cells
         is_own, is_services = (self._requests.on(part, cells) for part in (lane, lane.service))
         is_during = (cells.first_served_s > silence.start_s) & (cells.last_ended_s < silence.end_s)
         share = cells.served[is_own].sum() / max(cells.served[is_services & ~is_during].sum(), 1)
-        return bool((1 - min(share, 1)) ** cells.served[is_services & is_during].sum() < _BY_CHANCE)
+        return bool((1 - min(share, 1)) ** cells.served[is_services & is_during].sum() < _FALSE_BLAME_CHANCE)
 
     def _narrowed(self, lane: Lane, silence: Silence) -> Lane:
-        """The other models may only have been idle."""
+        """The one service whose requests were overdue, if there is one. The others may only have been idle."""
         services = np.unique(self._rows.service[silence.overdue])
         return self._requests.services[services[0]] if len(services) == 1 and lane.replica is None else lane
 
     def _weighed(self, lane: Lane, own: list[Silence]) -> Iterator[tuple[Silence, bool, float]]:
-        """Each with whether it is shown, and when the next of its train of pauses began."""
+        """Each silence, with whether it is confirmed, and when the next pause of its train began, or else 0."""
 
         def recurs(earlier: list[Silence], later: list[Silence]) -> bool:
             return later[0].start_s - earlier[-1].end_s <= _PAUSES_APART * (later[0].end_s - later[0].start_s)
 
         own = join_neighbours(own, lambda first, second: second.start_s - first.end_s < _SAME_SILENCE_S, _joined)
-        trains = [
-            train
-            for train in join_neighbours([[one] for one in own], recurs, list.__add__)
-            if len(train) > 1
-            and sum(one.evidence for one in train) >= _TRAIN_EVIDENCE
-            and self._is_quick_between(lane, train)
-        ]
-        next_s = {id(one): after.start_s for t in trains for one, after in zip(t, [*t[1:], t[-1]], strict=True)}
+        next_start_s: dict[int, float] = {}  # by the id of each silence that is in a train
+        for train in join_neighbours([[one] for one in own], recurs, list.__add__):
+            has_evidence = len(train) > 1 and sum(one.evidence for one in train) >= _TRAIN_EVIDENCE
+            if has_evidence and self._is_quick_between(lane, train):
+                for one, following in zip(train, [*train[1:], train[-1]], strict=True):
+                    next_start_s[id(one)] = following.start_s
         for one in own:
-            is_lasting = one.end_s - one.start_s >= self._limits.stall_s
-            yield one, (is_lasting and one.evidence >= ENOUGH_EVIDENCE) or id(one) in next_s, next_s.get(id(one), 0)
+            is_stall = one.end_s - one.start_s >= self._limits.stall_s and one.evidence >= ENOUGH_EVIDENCE
+            yield one, is_stall or id(one) in next_start_s, next_start_s.get(id(one), 0)
 
     def _is_quick_between(self, lane: Lane, train: list[Silence]) -> bool:
         """A lane that is only slow, or overloaded, keeps its requests waiting all the time."""
         waits, (starts_s, ends_s) = self._waits, np.array([(one.start_s, one.end_s) for one in train]).T
         is_between = (waits.from_s > starts_s[0]) & (waits.to_s < ends_s[-1]) & (waits.phase != Phase.PAUSE)
-        is_between &= self._requests.on(lane, self._rows)[waits.row] & ~touches(
-            waits.from_s, waits.to_s, starts_s, ends_s
-        )
+        is_between &= self._requests.on(lane, self._rows)[waits.row]
+        is_between &= ~touches(waits.from_s, waits.to_s, starts_s, ends_s)
         between = waits[is_between]
-        return len(between.row) >= len(train) and bool(np.median(between.length_s / between.excuse_s) < 1)
+        return len(between.row) >= len(train) and bool(np.median(between.length_s / between.work_s) < 1)
 
     def held_up(self) -> list[HeldUp]:
-        """The narrowest lane tells of each."""
+        """The silences that one long prompt explains. Each is given once, for the narrowest lane that had it."""
         found: dict[int, HeldUp] = {}
         for lane, one in self._found:
-            if (row := one.excused_by) is None or one.evidence < ENOUGH_EVIDENCE:
+            if (row := one.busy_with_row) is None or one.evidence < ENOUGH_EVIDENCE:
                 continue
             rows = self._rows
             usual = median(rows.prompt_size[rows.is_ok & (rows.service == rows.service[row])])
             is_prefill = not rows.first_s[row] < one.end_s - _SAME_SILENCE_S
-            if (
-                is_prefill
-                and rows.prompt_size[row] >= _LONG_PROMPT_TIMES * usual
-                and one.end_s - one.start_s >= self._limits.hung_s
-            ):
+            is_long_prompt = rows.prompt_size[row] >= _LONG_PROMPT_TIMES * usual
+            if is_prefill and is_long_prompt and one.end_s - one.start_s >= self._limits.hung_s:
                 found[row] = HeldUp(
                     lane=self._narrowed(lane, one), start_s=one.start_s, end_s=one.end_s,
                     held=len(np.setdiff1d(one.held, row)), sent_s=float(rows.sent_s[row]),
@@ -164,14 +166,14 @@ class Waiting:
         return list(found.values())
 
     def count_held(self, spells: Sequence[Spell]) -> None:
-        """Each request once, in the first spell that held it."""
-        if not self._is_needed:
+        """Sets `held` on each spell. A request counts once, in the first spell that held it."""
+        if not self._has_rows:
             return
         rows, waits = self._rows, self._waits
-        is_free = ~rows.is_failed
+        is_uncounted = ~rows.is_failed
         for spell in sorted(spells, key=lambda spell: spell.start_s):
-            held = np.unique(waits.row[self._waited_through(spell) & is_free[waits.row]])
-            spell.held, is_free[held] = len(held), False
+            held = np.unique(waits.row[self._waited_through(spell) & is_uncounted[waits.row]])
+            spell.held, is_uncounted[held] = len(held), False
 
     def _waited_through(self, spell: Spell) -> Mask:
         """A mask of the waits. A pause was this spell's only if it was about as long."""
@@ -188,7 +190,7 @@ class Waiting:
 
     def hanging(self, spells: Sequence[Spell]) -> set[str]:
         """The open requests that a silence holds, and those that were lost while many later ones were served."""
-        if not (self._is_needed and self._requests.still_open):
+        if not (self._has_rows and self._requests.still_open):
             return set()
         rows, waits, cells = self._rows, self._waits, self._requests.cells
         longest_s = waits.length_s[rows.is_ok[waits.row]].max(initial=0)
@@ -208,7 +210,7 @@ def _joined(first: Silence, second: Silence) -> Silence:
         end_s=second.end_s,
         evidence=max(first.evidence, second.evidence),
         named_evidence=max(first.named_evidence, second.named_evidence),
-        excused_by=None,
+        busy_with_row=None,
         overdue=np.union1d(first.overdue, second.overdue),
         held=np.union1d(first.held, second.held),
         is_over=second.is_over,
