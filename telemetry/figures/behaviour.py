@@ -11,7 +11,9 @@ from telemetry.units import ratio
 
 # What vLLM and llama.cpp say of a prompt that does not fit.
 _OVER_CONTEXT = "regexp_matches(error, 'maximum context length|exceeds the available context size')"
-_MOST_CHUNKS_PER_TOKEN, _MOST_PATHS, _MOST_PROBLEMS = 1.5, 10, 10
+_MOST_CHUNKS_PER_TOKEN = 1.5  # a stream with more is padded with chunks that hold no token
+_MOST_PATHS = 10  # listed in a report
+_MOST_PROBLEMS = 10  # listed in a report
 
 
 def typing(db: Db, scope: Scope) -> Typing | None:

@@ -14,8 +14,10 @@ from telemetry.store.db import Db
 from telemetry.wire.prefixes import BLOCK_ENDS, HASH_CHARS
 
 _MOST_LISTED = 200
-_LEAST_TOKENS, _LEAST_SHARE = 64, 0.05  # less is lost to whole blocks and to the template
-_UNCACHED_PACE_SHARE = 0.5
+# A loss must exceed both of these to be a miss. Less is lost anyway, to whole blocks and to the chat template.
+_LEAST_TOKENS = 64
+_LEAST_SHARE = 0.05
+_UNCACHED_PACE_SHARE = 0.5  # later turns were uncached if a token took at least this share of a first turn's time
 _SURELY_KEPT_SHARE = 0.25  # of a cache's size: so little other work evicts nothing
 _SUMS = """count(*) AS requests, sum(tokens)::BIGINT AS tokens, sum(lost_ms) AS lost_ms, mode(changed_in) AS changed_in,
     median(changed_at_token)::BIGINT AS changed_at_token, bool_and(prompts_compared) AS prompts_compared"""
@@ -48,8 +50,11 @@ def _can_tell(db: Db, scope: Scope) -> bool:
 
 
 def _turns(db: Db, scope: Scope) -> str:
-    """Each beside its session's last. Some servers leave a count of 0 out, and others never count."""
-    # Others always say 0. That is believed only if later turns were read about as slowly as first ones.
+    """SQL for each turn, beside the turn before it in its session.
+
+    Some servers leave out a count of 0 cached tokens, so a missing count is 0 if others like it have one. Other servers
+    always say 0, which is believed only if later turns were read about as slowly as first ones.
+    """
     counting = f"""SELECT run_id, model, api, max(cached_tokens) > 0 OR median(token_ms) FILTER (turn > 1)
             >= {_UNCACHED_PACE_SHARE} * median(token_ms) FILTER (turn = 1) AS is_believed
         FROM (SELECT run_id, model, api, cached_tokens, coalesce(prefill_ms, ttft_ms) / prompt_tokens AS token_ms,
@@ -75,6 +80,12 @@ def _turns(db: Db, scope: Scope) -> str:
 
 
 def _misses(db: Db, scope: Scope) -> str:
+    """SQL for the turns that missed, with the reason for each. Three counts of tokens decide it.
+
+    `expected` is what the session's last prompt could have left in the cache. `kept` is how much of that this prompt
+    repeats, by the hashes. `found` is what the server says was cached, or else `kept`.
+    """
+
     def block(hashes: str) -> str:
         return f"{hashes}[n * {HASH_CHARS} + 1 : (n + 1) * {HASH_CHARS}]"
 

@@ -8,10 +8,12 @@ from telemetry.store.db import Db
 from telemetry.store.labels import client_names
 
 MOST_LISTED = 50
-OTHERS, UNNAMED = "(all others)", "(unknown)"
+OTHERS = "(all others)"  # the row for those beyond `MOST_LISTED`
+UNNAMED = "(unknown)"
 
 
 def named(db: Db, expression: str) -> str:
+    """SQL that turns a client into the name that the user gave it, if it has one."""
     cases = "".join(f" WHEN {quote(client)} THEN {quote(name)}" for client, name in client_names(db).items())
     return f"CASE {expression}{cases} ELSE {expression} END" if cases else expression
 

@@ -8,8 +8,8 @@ from telemetry.results import Drift, Trend
 from telemetry.sql import START_US, TIMED
 from telemetry.store.db import Db
 
-DRIFT_SHARE = 0.2
-_FEWEST_A_THIRD = 20
+DRIFT_SHARE = 0.2  # medians that differ by no more than this are flat
+_FEWEST_A_THIRD = 20  # requests in each third of the time
 
 
 class _Median(NamedTuple):

@@ -59,6 +59,7 @@ def generator_figures(db: Db, scope: Scope) -> GeneratorFigures:
 
 
 def _coverage(db: Db, scope: Scope) -> GeneratorFigures:
+    """Only the figures that say whether everything was recorded."""
     since_s, until_s = scope.since_s or 0, scope.until_s or math.inf
     runs = list_runs(db, scope.runs)
     # A run that never ended is being read from a journal that goes on.

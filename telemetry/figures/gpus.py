@@ -8,9 +8,9 @@ from telemetry.sql import END_US, percentile
 from telemetry.store.db import Db
 from telemetry.units import ratio
 
-_LEAST_COVERED_SHARE = 0.9
-_SAME_SPAN_SHARE = 0.99
-_LEAST_COUNTED_SHARE = 0.99  # of the replies
+_LEAST_COVERED_SHARE = 0.9  # of the time, that each GPU must have been metered for
+_SAME_SPAN_SHARE = 0.99  # if the GPUs were read for less of the serving time, the tokens' rate is worked out again
+_LEAST_COUNTED_SHARE = 0.99  # of the ok replies, that must have a count of tokens
 
 
 def gpu_figures(db: Db, scope: Scope) -> list[GpuFigures]:
@@ -29,18 +29,20 @@ def joules_per_output_token(
     """The GPUs' power over the rate of tokens, in the time when both are known. Idle time's energy is in it."""
     if not gpus or len(gpus) < len(replicas.each if replicas else ()):
         return None
-    is_counted = bool(replicas and readings_in(db, scope).has_counters and replicas.sum.output_tokens_per_s)
-    if not is_counted and not totals.output_tokens:
+    has_token_counters = bool(replicas and readings_in(db, scope).has_counters and replicas.sum.output_tokens_per_s)
+    if not has_token_counters and not totals.output_tokens:
         return None
-    times = f"SELECT epoch(min(ts)), epoch(max(ts)) FROM {readings_in(db, scope).rows_by_block}"
-    times = times if is_counted else f"SELECT epoch(min(sent_at)), max({END_US}) / 1e6 FROM {scope.requests}"
+    if has_token_counters:
+        times = f"SELECT epoch(min(ts)), epoch(max(ts)) FROM {readings_in(db, scope).rows_by_block}"
+    else:
+        times = f"SELECT epoch(min(sent_at)), max({END_US}) / 1e6 FROM {scope.requests}"
     served_from_s, served_to_s = db.values(times)
     read_from_s, read_to_s = db.values(f"SELECT epoch(min(ts)), epoch(max(ts)) FROM {scope.table('gpu_samples')}")
     start_s, end_s = max(served_from_s, read_from_s), min(served_to_s or 0, read_to_s)
     if end_s <= start_s:
         return None
     both = scope.within(start_s, end_s + 0.001)
-    if not is_counted:
+    if not has_token_counters:
         tokens_per_s = ratio(_tokens_in_replies(db, scope, start_s, end_s), end_s - start_s)
     else:
         if end_s - start_s < _SAME_SPAN_SHARE * (served_to_s - served_from_s):

@@ -14,7 +14,8 @@ from telemetry.sql import FAILED, FROM_ACCESS_LOG, is_one_of, quote, second_of
 from telemetry.store.db import Db
 from telemetry.units import utc
 
-_SHORT_SHARE, _SHORT_SHARE_IN_A_SPELL = 0.25, 0.75
+_SHORT_SHARE = 0.25  # of replies are short in ordinary times, by definition
+_SHORT_SHARE_IN_A_SPELL = 0.75  # the share that the search takes a spell to have
 _FALSE_SPELL_CHANCE = 0.001  # for a whole log
 _FEWEST_CLIENTS = 3  # where the log has so many, since one client may simply ask for short replies for a while
 _MOST_SPELLS = 5
@@ -23,19 +24,22 @@ _MOST_SPELLS = 5
 def hidden_failures(db: Db, scope: Scope, failed: int) -> HiddenFailures:
     broken_off = f"SELECT count(*) FROM {scope.requests} WHERE error = ? AND NOT {FAILED}"
     logged = f"SELECT count(*) FROM {scope.table('events')} WHERE code = ?"
-    is_unverified, cuts = _is_unverified(db, scope), db.value(logged, EventCode.PROMPT_CUT)
+    flagged = f"SELECT count(*) FROM {scope.requests} WHERE flaw = ?"
+    is_unverified, logged_cuts = _unverified_sql(db, scope), db.value(logged, EventCode.PROMPT_CUT)
     return HiddenFailures(
         broken_off=db.value(broken_off, Cancellation.BY_EITHER_SIDE),
         logged_by_servers=max(0, db.value(logged, EventCode.SERVER_ERROR) - failed),
         unverified=db.value(f"SELECT count(*) FROM {scope.requests} WHERE {is_unverified}") if is_unverified else 0,
         short_replies=short_replies(db, scope),
-        cut_prompts=cuts
-        and max(0, cuts - db.value(f"SELECT count(*) FROM {scope.requests} WHERE flaw = ?", Flaw.PROMPT_CUT)),
+        cut_prompts=max(0, logged_cuts - db.value(flagged, Flaw.PROMPT_CUT)) if logged_cuts else 0,
     )
 
 
-def _is_unverified(db: Db, scope: Scope) -> str | None:
-    """A condition on requests, or None if no run has any. An empty file is taken for an error log with no errors."""
+def _unverified_sql(db: Db, scope: Scope) -> str | None:
+    """SQL for the requests that are ok only by a log that would hide a dead stream. None if no run has such a log.
+
+    A proxy's error log settles the doubt, and an empty file is taken for an error log with no errors.
+    """
     errors = quote(LogRole.PROXY_ERRORS)
     runs = db.remembered(
         f"""SELECT run_id FROM imports WHERE {scope.runs} GROUP BY run_id
@@ -49,7 +53,7 @@ def _is_unverified(db: Db, scope: Scope) -> str | None:
 
 def short_replies(db: Db, scope: Scope) -> list[ShortReplies]:
     """The longest spells that touch the span. They are sought in the whole runs, so that zooming in hides none."""
-    if not (is_unverified := _is_unverified(db, scope)):
+    if not (is_unverified := _unverified_sql(db, scope)):
         return []
     spells = [
         ShortReplies(utc(start_s), utc(end_s), replica, requests)

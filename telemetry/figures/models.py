@@ -34,7 +34,7 @@ def busiest_models(db: Db, scope: Scope) -> list[str]:
 
 
 def for_model(db: Db, scope: Scope, model: str | None) -> Scope:
-    """As `--model` asks."""
+    """The scope narrowed to the model that `--model` names, which some request must have asked for."""
     if model is None:
         return scope
     known = [name for (name,) in db.tuples(f"SELECT DISTINCT model FROM requests WHERE {scope.runs}") if name]

@@ -13,12 +13,12 @@ from telemetry.results import FigureSource
 from telemetry.sql import END_US, START_US, quote
 from telemetry.store.db import Db
 
-_FOREVER_US = 2**61
+_FOREVER_US = 2**61  # a time that never comes, and still fits a BIGINT once `sweep` has doubled it
 _FEWEST_STARTS_A_SLICE = 4
 
 
 @dataclass
-class Service:
+class ServiceLoad:
     """What the server had in hand, as opposed to what was waiting for it."""
 
     peak_inferences: int | None
@@ -35,7 +35,7 @@ def sweep(intervals: str) -> str:
         FROM (SELECT unnest([from_us * 2 + 1, to_us * 2]) AS key FROM ({intervals}) WHERE to_us > from_us)"""
 
 
-def _peak(db: Db, intervals: str) -> int | None:
+def _peak_level(db: Db, intervals: str) -> int | None:
     """Counting by slices gives the level at each slice's start, and that plus its starts bounds the level within it."""
     lasting = f"(FROM ({intervals}) WHERE to_us > from_us)"
     count, span_us, open_us = db.values(
@@ -62,8 +62,11 @@ def _peak(db: Db, intervals: str) -> int | None:
 
 
 def peak_in_flight(db: Db, scope: Scope) -> int | None:
-    peak = _peak(db, scope.in_flight)
-    return peak or (0 if db.value(f"SELECT count(latency_ms) FROM {scope.requests}") else None)
+    peak = _peak_level(db, scope.in_flight)
+    if peak:
+        return peak
+    has_latencies = db.value(f"SELECT count(latency_ms) FROM {scope.requests}")
+    return 0 if has_latencies else None
 
 
 def open_sockets(scope: Scope) -> str:
@@ -76,7 +79,7 @@ def open_sockets(scope: Scope) -> str:
 
 def peak_connections(db: Db, scope: Scope) -> tuple[int | None, FigureSource | None]:
     """The figure, and whose it is if not ours."""
-    if ours := _peak(db, open_sockets(scope)):
+    if ours := _peak_level(db, open_sockets(scope)):
         return ours, None
     gauges = {"fpga_samples": FigureSource.FPGA_GAUGE_BY_SECOND, "fpga_rollups": FigureSource.FPGA_GAUGE_BY_ROLLUP}
     for table, source in gauges.items():
@@ -85,7 +88,7 @@ def peak_connections(db: Db, scope: Scope) -> tuple[int | None, FigureSource | N
     return None, None
 
 
-def service(db: Db, scope: Scope) -> Service:
+def service_load(db: Db, scope: Scope) -> ServiceLoad:
     """From the best source there is: each request's service time, the replicas' gauges, or the FPGA server's."""
     everyone = replace(scope, kind=None)
     is_fpga = db.value(f"SELECT bool_and(protocol = 'fpga') FROM runs WHERE {scope.runs}")
@@ -96,12 +99,13 @@ def service(db: Db, scope: Scope) -> Service:
     if (readings := readings_in(db, scope)).replicas and (by_gauges := _from_gauges(db, readings)):
         return by_gauges
     empty_share = db.value(f"SELECT avg((queue_depth = 0)::INT) FROM {everyone.table('fpga_samples')}")
-    return Service(None, empty_share, FigureSource.FPGA_QUEUE_DEPTH)
+    return ServiceLoad(None, empty_share, FigureSource.FPGA_QUEUE_DEPTH)
 
 
-def _from_gauges(db: Db, readings: Readings) -> Service | None:
+def _from_gauges(db: Db, readings: Readings) -> ServiceLoad | None:
     """A log has no reading from when its server is idle, so it cannot say how often the queue was empty."""
     # A replica may be read twice in one moment. That is rare, and sorting it out costs more than all the rest.
+    # So each replica sets one bit, and only the moments with fewer bits than readings are sorted out.
     places = f"list_position([{', '.join(map(quote, readings.replicas))}], replica)"
     rows = f"(SELECT {readings.moment} AS moment, ts, replica, running, waiting FROM {readings.rows})"
     peak, empty_share = db.values(
@@ -116,15 +120,15 @@ def _from_gauges(db: Db, readings: Readings) -> Service | None:
                 UNION ALL SELECT sum(running), sum(waiting) FROM lasts GROUP BY moment)"""
     )
     source = FigureSource.REPLICA_GAUGES if readings.step_s == 1 else FigureSource.REPLICA_GAUGES_SELDOM
-    return None if peak is None else Service(peak, None if readings.is_logged else empty_share, source)
+    return None if peak is None else ServiceLoad(peak, None if readings.is_logged else empty_share, source)
 
 
-def _from_service_times(db: Db, scope: Scope, service_ms: str) -> Service:
+def _from_service_times(db: Db, scope: Scope, service_ms: str) -> ServiceLoad:
     timed = f"""SELECT {START_US} AS sent_us, {END_US} AS end_us,
         round(least({service_ms}, latency_ms) * 1000)::BIGINT AS service_us, {service_ms} IS NOT NULL AS served
         FROM {scope.requests} WHERE latency_ms IS NOT NULL"""
     # A batch's replies arrive a little apart, so its edges blur into the next batch's. Its middle half does not.
-    peak = _peak(
+    peak = _peak_level(
         db,
         f"""SELECT end_us - service_us * 3 // 4 - 1 AS from_us, end_us - service_us // 4 AS to_us
             FROM ({timed}) WHERE served""",
@@ -136,4 +140,4 @@ def _from_service_times(db: Db, scope: Scope, service_ms: str) -> Service:
                 AS covered_us FROM ({waiting}))"""
     )
     span_us = db.value(f"SELECT max(end_us) - min(sent_us) FROM ({timed})")
-    return Service(peak, 1 - waited_us / span_us if span_us else None, FigureSource.SERVICE_TIMES)
+    return ServiceLoad(peak, 1 - waited_us / span_us if span_us else None, FigureSource.SERVICE_TIMES)

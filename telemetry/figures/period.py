@@ -29,7 +29,7 @@ class Period:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _RunTimes:
     """One run's own times."""
 
     start_s: float
@@ -56,29 +56,29 @@ def period_of(db: Db, scope: Scope) -> Period | None:
         )
     }
     runs = {run.run_id: run for run in list_runs(db, scope.runs)}
-    whole = [found for run_id in scope.run_ids if (found := _stretch(runs.get(run_id), sent.get(run_id)))]
+    whole = [found for run_id in scope.run_ids if (found := _run_times(runs.get(run_id), sent.get(run_id)))]
     since_s = max(scope.since_s or 0, pruned_before_s(db, scope) or 0)
     until_s = scope.until_s or math.inf
-    if not (stretches := [own for own in whole if own.start_s < until_s and own.end_s >= since_s]):
+    if not (in_span := [own for own in whole if own.start_s < until_s and own.end_s >= since_s]):
         return None
 
     def length_s(spans: list[tuple[float, float]]) -> float:
         return sum(max(0, min(end_s, until_s) - max(start_s, since_s)) for start_s, end_s in join_overlapping(spans))
 
     return Period(
-        start_s=max(since_s, min(own.start_s for own in stretches)),
-        last_send_s=min(until_s, max(own.last_send_s for own in stretches)),
-        length_s=length_s([(own.start_s, own.end_s) for own in stretches]),
-        sending_s=length_s([(own.start_s, own.last_send_s if own.is_scheduled else own.end_s) for own in stretches]),
+        start_s=max(since_s, min(own.start_s for own in in_span)),
+        last_send_s=min(until_s, max(own.last_send_s for own in in_span)),
+        length_s=length_s([(own.start_s, own.end_s) for own in in_span]),
+        sending_s=length_s([(own.start_s, own.last_send_s if own.is_scheduled else own.end_s) for own in in_span]),
         is_cut_at_start=not scope.is_step and since_s > min(own.start_s + own.warmup_s for own in whole) + _ROUNDING_S,
         is_cut_at_end=not scope.is_step and until_s < max(own.last_send_s for own in whole),
     )
 
 
-def _stretch(run: Run | None, sent: _Sent | None) -> _Stretch | None:
+def _run_times(run: Run | None, sent: _Sent | None) -> _RunTimes | None:
     """A log, or a load that ended with its last request, lasted as long as its requests. Others have a clock."""
     if run is None or run.source is RunSource.IMPORT or run.started_at is None:
-        return _Stretch(sent.first_s, sent.last_s, sent.last_seen_s) if sent else None
+        return _RunTimes(sent.first_s, sent.last_s, sent.last_seen_s) if sent else None
     if run.source is RunSource.WATCH and not sent:
         return None
     settings = run.known_settings
@@ -95,6 +95,6 @@ def _stretch(run: Run | None, sent: _Sent | None) -> _Stretch | None:
         # It ran out of requests. The last of a number of arrivals has its share of the time too.
         rate = (run.settings or {}).get("rate") if is_scheduled else None
         last_send_s = sent.last_s + (1 / rate if rate else 0)
-        return _Stretch(sent.first_s, last_send_s, max(last_send_s, sent.last_seen_s), is_scheduled, settings.warmup_s)
+        return _RunTimes(sent.first_s, last_send_s, max(last_send_s, sent.last_seen_s), is_scheduled, settings.warmup_s)
     start_s, last_send_s = min(run.started_at, sent.first_s), max(stop_s, sent.last_s)
-    return _Stretch(start_s, last_send_s, max(last_send_s, sent.last_seen_s), is_scheduled, settings.warmup_s)
+    return _RunTimes(start_s, last_send_s, max(last_send_s, sent.last_seen_s), is_scheduled, settings.warmup_s)

@@ -2,11 +2,13 @@
 
 Growth needs the readings in order, and a month of them takes long to sort. So figures first cut a long span into
 blocks. A block is even if each process only went on counting upwards from the block before. It then stands as one row,
-of its last counts and its highest gauges, which leaves every sum and maximum exact.
+of its last counts and its highest gauges, which leaves every sum and maximum exact. In an uneven block something may
+have restarted, so its readings are kept one by one.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from telemetry.figures.scope import Scope
 from telemetry.records import EventCode
@@ -17,9 +19,9 @@ from telemetry.store.db import Db
 from telemetry.units import iso
 
 BLOCK_S = 300
-MOST_SORTED = 200_000  # readings
+MOST_SORTED = 200_000  # with more readings than this, they are cut into blocks
 _BLOCK = f"{second_of('ts')} // {BLOCK_S}"
-PEAKS = ("running", "waiting", "kv_used_share", "interval_s")
+PEAK_COLUMNS = ("running", "waiting", "kv_used_share", "interval_s")
 _MOST_RANGES = 50  # of time in one condition, which lets the store skip the rows outside them
 
 
@@ -30,7 +32,7 @@ class Blocks:
 
     @property
     def is_uneven(self) -> str:
-        """Of a row of either table."""
+        """SQL for whether a row, of `samples` or of `table`, lies in an uneven block."""
         firsts = sorted(block for block in self.uneven if block - 1 not in self.uneven)
         lasts = sorted(block for block in self.uneven if block + 1 not in self.uneven)
         if len(firsts) > _MOST_RANGES:
@@ -57,20 +59,24 @@ class Readings:
 
     @property
     def rows(self) -> str:
-        return f"(FROM samples WHERE {self._counts})"
+        return f"(FROM samples WHERE {self._condition})"
 
     @property
     def rows_by_block(self) -> str:
-        """For counters, and for the highest of each of `PEAKS`. A row may stand for a whole block."""
+        """For counters, and for the highest of each of `PEAK_COLUMNS`. A row may stand for a whole block."""
         if self.blocks is None:
             return self.rows
-        return f"""(FROM samples WHERE {self._counts} AND {self.blocks.is_uneven}
-            UNION ALL BY NAME FROM {self.blocks.table} WHERE {self._counts} AND NOT {self.blocks.is_uneven})"""
+        return f"""(FROM samples WHERE {self._condition} AND {self.blocks.is_uneven}
+            UNION ALL BY NAME FROM {self.blocks.table} WHERE {self._condition} AND NOT {self.blocks.is_uneven})"""
 
     @property
-    def _counts(self) -> str:
-        terms = [self.scope.where("samples"), IS_READING_SQL, *["log_role IS NULL"] * (not self.is_logged)]
-        terms += [f"NOT {is_one_of('replica', self.proxied)}"] if self.proxied else []
+    def _condition(self) -> str:
+        """SQL for the rows of `samples` that count."""
+        terms = [self.scope.where("samples"), IS_READING_SQL]
+        if not self.is_logged:
+            terms.append("log_role IS NULL")
+        if self.proxied:
+            terms.append(f"NOT {is_one_of('replica', self.proxied)}")
         return " AND ".join(terms)
 
     @property
@@ -81,7 +87,8 @@ class Readings:
     def during(self, spans_s: Iterable[tuple[float, float]]) -> str:
         """The growth of every counter in some spans, which is quick while they are short."""
         parts = [replace(self, scope=self.scope.within(start_s - self.step_s, end_s)) for start_s, end_s in spans_s]
-        return f"({' UNION ALL '.join([f'(FROM {self.growth()} WHERE false)', *(part.growth() for part in parts)])})"
+        no_rows = f"(FROM {self.growth()} WHERE false)"  # it gives the columns when there are no spans
+        return f"({' UNION ALL '.join([no_rows, *(part.growth() for part in parts)])})"
 
     def growth(self, counters: Sequence[Signal] = COUNTERS) -> str:
         """As `growth_sql` gives it."""
@@ -107,10 +114,14 @@ def readings_in(db: Db, scope: Scope) -> Readings:
     if scope.since_s is None and scope.until_s is None:
         return whole
     # A part begins and ends inside a block, and its first whole block has none before it.
-    edges = [] if scope.since_s is None else [int(scope.since_s) // BLOCK_S + shift for shift in (0, 1)]
-    edges += [] if scope.until_s is None else [int(scope.until_s) // BLOCK_S]
+    edges = []
+    if scope.since_s is not None:
+        first_block = int(scope.since_s) // BLOCK_S
+        edges += [first_block, first_block + 1]
+    if scope.until_s is not None:
+        edges.append(int(scope.until_s) // BLOCK_S)
     blocks = whole.blocks and replace(whole.blocks, uneven=whole.blocks.uneven.union(edges))
-    return _survey(db, replace(scope, kind=None), whole.proxied, blocks)
+    return _readings_of(db, replace(scope, kind=None), whole.proxied, blocks)
 
 
 def _of_runs(db: Db, scope: Scope) -> Readings:
@@ -122,28 +133,36 @@ def _of_runs(db: Db, scope: Scope) -> Readings:
         f"""{proxies_sql(samples)}
             UNION SELECT subject FROM events WHERE {scope.runs} AND code = {quote(EventCode.PROXIED_SCRAPE)}"""
     )
-    return _survey(db, scope, sorted(url for (url,) in proxied), blocks)
+    return _readings_of(db, scope, sorted(url for (url,) in proxied), blocks)
 
 
-def _sources(db: Db, scope: Scope, blocks: Blocks | None) -> list[tuple[str, bool, int, int]]:
+class _Source(NamedTuple):
+    replica: str
+    is_logged: bool
+    step_s: int
+    readings: int
+
+
+def _sources(db: Db, scope: Scope, blocks: Blocks | None) -> list[_Source]:
     is_whole = scope.since_s is None and scope.until_s is None
     rows, count = (blocks.table, "sum(readings)") if blocks and is_whole else (scope.table("samples"), "count(*)")
-    return db.remembered(
+    found = db.remembered(
         f"""SELECT replica, log_role NOT NULL, ceil(coalesce(max(interval_s), 1))::INT, {count}
             FROM {rows} WHERE {IS_READING_SQL} GROUP BY 1, 2"""
     )
+    return [_Source(*row) for row in found]
 
 
-def _survey(db: Db, scope: Scope, proxied: list[str], blocks: Blocks | None) -> Readings:
-    sources = [source for source in _sources(db, scope, blocks) if source[0] not in proxied]
-    used = [source for source in sources if not source[1]] or sources
+def _readings_of(db: Db, scope: Scope, proxied: list[str], blocks: Blocks | None) -> Readings:
+    sources = [source for source in _sources(db, scope, blocks) if source.replica not in proxied]
+    used = [source for source in sources if not source.is_logged] or sources
     return Readings(
         scope=scope,
-        replicas=sorted(replica for replica, *_ in used),
+        replicas=sorted(source.replica for source in used),
         proxied=proxied,
-        step_s=max((step_s for _, _, step_s, _ in used), default=1),
-        is_logged=any(is_logged for _, is_logged, *_ in used),
-        blocks=blocks if sum(count for *_, count in used) > MOST_SORTED else None,
+        step_s=max((source.step_s for source in used), default=1),
+        is_logged=any(source.is_logged for source in used),
+        blocks=blocks if sum(source.readings for source in used) > MOST_SORTED else None,
     )
 
 
@@ -151,7 +170,7 @@ def _blocks(db: Db, scope: Scope) -> Blocks:
     """A block is uneven if some replica's start time moved, its count of tokens fell, or its readings began anew."""
     ends = {c: f"arg_max({c.sql}, ts)" if c.can_fall else f"max({c.sql})" for c in COUNTERS}
     columns = [f"{end} AS {counter.name}" for counter, end in ends.items() if counter.has_column]
-    columns += [f"max({name}) AS {name}" for name in ("ts", "process_started_s", *PEAKS)]
+    columns += [f"max({name}) AS {name}" for name in ("ts", "process_started_s", *PEAK_COLUMNS)]
     if others := [f"{quote(counter.name)}: {end}" for counter, end in ends.items() if not counter.has_column]:
         columns.append(f"MAP {{{', '.join(others)}}} AS other_signals")
     tokens = "output_tokens_total"

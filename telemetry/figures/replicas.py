@@ -76,7 +76,8 @@ def _sum_if_all_known(values: list[float | None]) -> float | None:
 
 def replica_figures(db: Db, scope: Scope, duration_s: float | None) -> Replicas | None:
     readings = readings_in(db, scope)
-    each, proxied = _from_readings(db, readings) if readings.replicas else [], readings.proxied
+    each = _from_readings(db, readings) if readings.replicas else []
+    proxied = readings.proxied
     source = FigureSource.SERVER_LOGS if readings.is_logged else FigureSource.REPLICA_COUNTERS
     if not readings.has_counters and duration_s and (served := _from_backends(db, scope, duration_s)):
         logged = {replica.replica: replica.readings for replica in each}

@@ -47,7 +47,10 @@ class Scope:
         if self.kind is not None and table.endswith(("requests", "tasks")):
             terms.append(f"kind = {quote(self.kind)}")
         if table.endswith("requests"):
-            terms += [f"{sql} = {quote(own)}" for sql, own in (("model", self.model), (SERVICE, self.service)) if own]
+            if self.model:
+                terms.append(f"model = {quote(self.model)}")
+            if self.service:
+                terms.append(f"{SERVICE} = {quote(self.service)}")
         return " AND ".join(terms)
 
     def table(self, name: str) -> str:

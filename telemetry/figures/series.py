@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.overlap import open_sockets, sweep
-from telemetry.figures.readings import BLOCK_S, PEAKS, Readings, readings_in
+from telemetry.figures.readings import BLOCK_S, PEAK_COLUMNS, Readings, readings_in
 from telemetry.figures.scope import Scope
 from telemetry.figures.windows import WINDOW_S
 from telemetry.metrics import Timing
@@ -31,10 +31,12 @@ from telemetry.sql import (
 from telemetry.store.db import Db
 
 MOST_POINTS = 240
-_HEAT_COLUMNS, _HEAT_ROWS = 60, 16
-_LEAST_HEAT_MS, _LEAST_HEAT_RANGE = 0.1, 2
+_HEAT_COLUMNS = 60
+_HEAT_ROWS = 16
+_LEAST_HEAT_MS = 0.1  # the heat map's scale is logarithmic, so it cannot start at 0
+_LEAST_HEAT_RANGE = 2  # its top is at least this many times its bottom
 _MOST_EVENTS = 5000
-_FEWEST_WINDOWS = 60
+_FEWEST_WINDOWS = 60  # a short span gets shorter windows, so that it has about this many
 _LONGEST_ROLLUP_S = 3600
 # A second that has only a tick or two, at a run's edge, would otherwise show a burst as a high rate.
 _LEAST_TICKED_MS = 750
@@ -59,7 +61,7 @@ def extent(db: Db, scope: Scope) -> tuple[float, float] | None:
     return max(first_s, scope.since_s or 0), min(last_s, scope.until_s or math.inf)
 
 
-_UNNOTED = (
+_UNCHARTED_CODES = (
     EventCode.UNIT_STARTING,
     EventCode.REPLICA_ADDRESS,
     EventCode.UNREAD_POST,
@@ -76,7 +78,8 @@ def noted_events(db: Db, scope: Scope) -> list[Event]:
     return db.structs(
         Event,
         f"""SELECT epoch(e.ts) AS ts, source, code, subject, text FROM {scope.table("events")} e
-            WHERE NOT coalesce({is_one_of("log_role", PROXY_ROLES)}, false) AND NOT {is_one_of("code", _UNNOTED)}
+            WHERE NOT coalesce({is_one_of("log_role", PROXY_ROLES)}, false)
+                AND NOT {is_one_of("code", _UNCHARTED_CODES)}
             ORDER BY e.ts, text LIMIT {_MOST_EVENTS}""",
     )
 
@@ -268,7 +271,7 @@ class Series:
         if signal.kind is SignalKind.COUNTER:
             return self.rate(signal, scale)
         if not signal.of_host:
-            return self.gauge(f"{scale} * {signal.sql}", by_block=self._is_by_block and signal.name in PEAKS)
+            return self.gauge(f"{scale} * {signal.sql}", by_block=self._is_by_block and signal.name in PEAK_COLUMNS)
         samples = self.scope.table("samples")
         held_s = self.db.value(f"SELECT ceil(max(interval_s))::INT FROM {samples}") or 1
         known = f"(FROM {samples} WHERE {signal.sql} NOT NULL)"

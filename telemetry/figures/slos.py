@@ -44,17 +44,20 @@ def count_for_whole(db: Db, scope: Scope, slo: Slo, slos: Sequence[Slo]) -> SloC
         good_ones, samples = db.values(f"SELECT {share.counts_sql} FROM {rows}")
         value = ratio(good_ones, samples)
     elif not requests and slo.is_in_counters:
-        return SloCounts.of_the_whole(_by_replicas(db, scope, slo), 0, 0)
+        return SloCounts.of_the_whole(_from_replica_counters(db, scope, slo), 0, 0)
     elif slo.metric in (OUTPUT_RATE, CACHED):
-        figure, column = (
-            (CACHED_SHARE, "cached_tokens") if slo.metric is CACHED else ("sum(output_tokens)", "output_tokens")
-        )
+        if slo.metric is CACHED:
+            figure, column, counted = CACHED_SHARE, "cached_tokens", ok
+        else:
+            figure, column, counted = "sum(output_tokens)", "output_tokens", requests
         value, unmeasured = db.values(
             f"SELECT {figure}, count(*) FILTER (outcome = 'ok' AND {column} IS NULL) FROM {part.requests}"
         )
-        samples = ok - unmeasured if slo.metric is CACHED else requests - unmeasured
+        samples = counted - unmeasured
         if slo.metric is OUTPUT_RATE:
-            value = ratio(value if ok else value or 0, duration_s(db, scope))
+            if value is None and not ok:  # nothing was served, so the rate is known to be zero
+                value = 0
+            value = ratio(value, duration_s(db, scope))
     else:
         good = goodput(db, part, slos, duration_s(db, scope))
         if slo.metric is GOODPUT_SHARE:
@@ -65,7 +68,7 @@ def count_for_whole(db: Db, scope: Scope, slo: Slo, slos: Sequence[Slo]) -> SloC
     return SloCounts.of_the_whole(value, samples, unmeasured)
 
 
-def _by_replicas(db: Db, scope: Scope, slo: Slo) -> float | None:
+def _from_replica_counters(db: Db, scope: Scope, slo: Slo) -> float | None:
     """Where no request was seen, the servers' own counters may know."""
     if slo.metric is OUTPUT_RATE:
         return replicas.sum.output_tokens_per_s if (replicas := replica_figures(db, scope, None)) else None
@@ -103,6 +106,7 @@ def goodput(db: Db, scope: Scope, slos: Sequence[Slo], length_s: float | None) -
     conditions = [TIMED]
     for slo in slos:
         if isinstance(timing := slo.metric, Timing):
+            # A reply of one chunk has no time within its stream, and so cannot miss a limit on one.
             one_chunk = "" if timing.counts_from_send else f"{timing.felt_sql()} IS NULL OR "
             conditions.append(f"(NOT ({slo.is_about_sql}) OR {one_chunk}{slo.allows_sql(timing.felt_sql())})")
     good, unknown, ended = db.values(

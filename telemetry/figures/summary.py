@@ -70,7 +70,7 @@ def _totals_and_peaks(db: Db, scope: Scope) -> KindFigures:
         in_flight = helper.submit(db.beside, overlap.peak_in_flight, scope)
         worst = windows.window_figures(db, scope)
         callers = visitors.visitor_figures(db, scope, worst.worst_p95)
-        service = overlap.service(db, scope)
+        service = overlap.service_load(db, scope)
         connections, connections_source = overlap.peak_connections(db, scope)
     sent = sums.result()
     peaks = Peaks(

@@ -17,7 +17,7 @@ from telemetry.units import Quotient
 
 BLOCKS = 12
 _EDGE_SHARES = [rank / 400 for rank in range(1, 401)]
-_FEWEST_TICKS_A_BLOCK = 4
+_FEWEST_TICKS_A_BLOCK = 4  # with fewer, tokens are placed by their requests' send times
 
 
 @dataclass

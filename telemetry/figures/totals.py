@@ -23,7 +23,8 @@ from telemetry.sql import (
 from telemetry.store.db import Db
 from telemetry.units import ratio, utc
 
-_SHOWN_ERRORS, _SHOWN_SLOWEST = 5, 10
+_SHOWN_ERRORS = 5
+_SHOWN_SLOWEST = 10
 
 
 class _Sums(msgspec.Struct):
@@ -63,7 +64,8 @@ def totals(db: Db, scope: Scope) -> Totals:
     by_outcome = db.tuples(f"SELECT outcome, count(*) AS n FROM {scope.requests} GROUP BY ALL ORDER BY n DESC, outcome")
     outcomes = {Outcome(outcome): count for outcome, count in by_outcome}
     requests = sum(outcomes.values())
-    sums, period = _sums(db, scope), period_of(db, scope) if requests else None
+    sums = _sums(db, scope)
+    period = period_of(db, scope) if requests else None
     length_s, sending_s = (period.length_s, period.sending_s) if period else (None, None)
     counts = db.values(f"SELECT {', '.join(f'({share.counts_sql})' for share in REQUEST_SHARES)} FROM {scope.requests}")
     timings = spreads(db, [timing.sql for timing in TIMINGS], f"{scope.requests} WHERE {TIMED}")
@@ -89,7 +91,7 @@ def totals(db: Db, scope: Scope) -> Totals:
 
 
 def duration_s(db: Db, scope: Scope) -> float | None:
-    """What a rate is over."""
+    """The length of time that rates are worked out over."""
     return period.length_s if (period := period_of(db, scope)) else None
 
 
@@ -130,7 +132,8 @@ def slowest_requests(db: Db, scope: Scope) -> list[Request]:
     )
     longer = sessions_of_several(db, scope, [request.session_id for request in slowest if request.session_id])
     for request in slowest:
-        request.session_id = request.session_id if request.session_id in longer else None
+        if request.session_id not in longer:
+            request.session_id = None
     return slowest
 
 

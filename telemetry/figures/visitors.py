@@ -14,7 +14,8 @@ from telemetry.sql import START_US
 from telemetry.store.db import Db
 from telemetry.units import utc
 
-HALF_HOUR_S, BURST_S = 1800, 300
+HALF_HOUR_S = 1800
+BURST_S = 300  # the window in which one visitor's requests count as a burst
 HALF_HOUR_US = HALF_HOUR_S * 10**6
 BURST_US = BURST_S * 10**6
 

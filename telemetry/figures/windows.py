@@ -20,7 +20,7 @@ from telemetry.units import ratio, utc
 
 WINDOW_S = 30
 ENOUGH_FOR_P95 = 20
-_TRIED_PER_PASS = 4
+_TRIED_PER_PASS = 4  # windows whose p95 is taken in each pass of the search
 _TIMED = f"{TIMED} AND latency_ms IS NOT NULL"
 
 
@@ -42,12 +42,17 @@ def _sliding(per_second: str, *counts: str, first_start_s: int = 0) -> str:
 
 
 def _starts_s(period: Period | None) -> tuple[int, int]:
-    """The first and the last. A run that is shorter than a window is one window. So short a part of a run has none."""
+    """The first and the last second at which a window may start.
+
+    A whole run that is shorter than a window is one window. A part of a run that is so short has none.
+    """
     if period is None:
         return 0, -1
     first_s = math.ceil(period.start_s) if period.is_cut_at_start else math.floor(period.start_s)
     last_s = math.floor(period.last_send_s) + (0 if period.is_cut_at_end else 1) - WINDOW_S
-    return first_s, last_s if period.is_cut_at_start or period.is_cut_at_end else max(first_s, last_s)
+    if period.is_cut_at_start or period.is_cut_at_end:
+        return first_s, last_s
+    return first_s, max(first_s, last_s)
 
 
 def _make_windows(db: Db, scope: Scope, period: Period | None) -> None:

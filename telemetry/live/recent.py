@@ -20,14 +20,19 @@ from telemetry.sql import UNANSWERED, is_one_of
 if TYPE_CHECKING:
     from telemetry.store.db import Db
 
-_LONGEST_S, _SHORTEST_S, _MOST_REQUESTS = 1200, 120, 10_000
+# The span that is kept lies between these lengths, and within them is as long as this many requests took.
+_LONGEST_S = 1200
+_SHORTEST_S = 120
+_MOST_REQUESTS = 10_000
 _KEPT_OF_AN_INCIDENT = 0.15  # of the usual span, at each of its ends
 _TRIM_EVERY_S = 30
-_MOST_WAITING = 5000  # requests, and batches. Past that, the oldest go unseen
-_UNEASY_FOR_S, _LOOK_EVERY_S = 20, 1
+_MOST_PENDING = 5000  # requests, and batches. Past that, the oldest go unseen
+_WATCH_AFTER_FAULT_S = 20  # timelines go on being made for this long after the last sign of a fault
+_LOOK_EVERY_S = 1  # a new timeline is made at most this often
 EARLIER = "earlier"  # in place of the run's id, on the requests that are kept only to show what is usual
-_KEPT_HOURS, _KEPT_OF_AN_HOUR = 12, 128
-_STILL_HOLDS = {
+_KEPT_HOURS = 12  # of earlier requests
+_KEPT_OF_AN_HOUR = 128  # requests
+_KEPT_AT_ANY_AGE = {
     "requests": f"run_id = '{EARLIER}'",
     "open_requests": "true",
     "connections": "closed_at IS NULL",
@@ -38,22 +43,25 @@ _STILL_HOLDS = {
 class RecentRows:
     def __init__(self, run_id: str, least_s: float = 0) -> None:
         self.run_id, self._least_s = run_id, least_s
-        self._open, self._waiting, self._waiting_requests = OpenRequests(), deque[Batch](), 0
-        self._trimmed_s, self._amiss_s = 0.0, -math.inf
+        self._open = OpenRequests()
+        self._pending = deque[Batch]()  # not yet in `db`
+        self._pending_requests = 0
+        self._trimmed_s, self._last_fault_s = 0.0, -math.inf
         self._present = Present()
         self.unanswered = 0  # of all the requests so far, those whose clients gave up
 
     def add(self, batch: Batch) -> None:
         self._open.add(batch)
-        self._waiting.append(msgspec.structs.replace(batch, opened=[], progress=[], ongoing=None))
-        self._waiting_requests += len(batch.requests)
-        amiss_s = [told_until_s(request) for request in batch.requests if _is_amiss(request)]
-        amiss_s += [probe.ts for probe in batch.probes if probe.is_alarming]
-        self._amiss_s = max([self._amiss_s, *amiss_s, *(s.ts for s in batch.samples if s.healthy is False)])
-        while max(self._waiting_requests, len(self._waiting)) > _MOST_WAITING and len(self._waiting) > 1:
-            dropped = self._waiting.popleft()
-            self._waiting_requests -= len(dropped.requests)
-            self._waiting[0].events = [*dropped.events, *self._waiting[0].events]
+        self._pending.append(msgspec.structs.replace(batch, opened=[], progress=[], ongoing=None))
+        self._pending_requests += len(batch.requests)
+        faults_s = [told_until_s(request) for request in batch.requests if _is_fault(request)]
+        faults_s += [probe.ts for probe in batch.probes if probe.is_alarming]
+        faults_s += [sample.ts for sample in batch.samples if sample.healthy is False]
+        self._last_fault_s = max([self._last_fault_s, *faults_s])
+        while max(self._pending_requests, len(self._pending)) > _MOST_PENDING and len(self._pending) > 1:
+            dropped = self._pending.popleft()
+            self._pending_requests -= len(dropped.requests)
+            self._pending[0].events = [*dropped.events, *self._pending[0].events]
 
     @functools.cached_property
     def db(self) -> "Db":
@@ -68,8 +76,8 @@ class RecentRows:
         from telemetry.store.loader import insert_batches
         from telemetry.store.unanswered import mark_unanswered_sql
 
-        db, batches = self.db, [*self._waiting, Batch(opened=list(self._open.told.values()))]
-        self._waiting, self._waiting_requests = deque(), 0
+        db, batches = self.db, [*self._pending, Batch(opened=list(self._open.told.values()))]
+        self._pending, self._pending_requests = deque(), 0
         db.execute("DELETE FROM open_requests")
         insert_batches(db, self.run_id, batches)
         if db.exists("FROM requests WHERE outcome = 'cancelled'"):
@@ -82,7 +90,7 @@ class RecentRows:
         """Whether there is anything that a timeline could find fault with."""
         return (
             bool(self._present.spells or self._present.suspected)
-            or now_s - self._amiss_s < _UNEASY_FOR_S
+            or now_s - self._last_fault_s < _WATCH_AFTER_FAULT_S
             or any(map(_is_silent, self._open.cut_now()))
         )
 
@@ -119,8 +127,8 @@ class RecentRows:
             is_kept = (
                 f"{at_s} BETWEEN {end_s - span_s} AND {end_s + edge_s} OR {at_s} > {now_s - max(edge_s, self._least_s)}"
             )
-            still_holds = _STILL_HOLDS.get(table, "false")
-            self.db.execute(f"CREATE OR REPLACE TABLE {table} AS FROM {table} WHERE {is_kept} OR {still_holds}")
+            at_any_age = _KEPT_AT_ANY_AGE.get(table, "false")
+            self.db.execute(f"CREATE OR REPLACE TABLE {table} AS FROM {table} WHERE {is_kept} OR {at_any_age}")
 
     def _keep_as_earlier(self, before_s: float) -> None:
         """The first requests of each hour outlive the rest, so that a creep of hours does not become the usual."""
@@ -133,7 +141,7 @@ class RecentRows:
         )
 
 
-def _is_amiss(request: Request) -> bool:
+def _is_fault(request: Request) -> bool:
     return request.outcome in FAILURES or (request.outcome == Outcome.CANCELLED and _is_silent(request))
 
 

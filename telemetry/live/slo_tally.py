@@ -104,7 +104,7 @@ class SloTally:
         if metric is CACHED:
             return SloCounts.of_the_whole(ratio(part, whole), sums[_Sum.OK] - lacking, lacking)
         if lacking or not ended:
-            return SloCounts.of_the_whole(None, ended, ended * (metric is GOODPUT_SHARE))
+            return SloCounts.of_the_whole(None, ended, ended if metric is GOODPUT_SHARE else 0)
         counts = SloCounts.of_the_whole(ratio(part, ended if metric is GOODPUT_SHARE else duration_s), ended, 0)
         if metric is GOODPUT_SHARE:
             counts.value_if_stalled_failed = ratio(part, ended + sums[_Sum.STALLED])
@@ -152,7 +152,8 @@ class SloTally:
         for slo in self._slos:
             if isinstance(timing := slo.metric, Timing) and slo.is_about(request):
                 if (felt_ms := timing.felt_ms(request)) is None:
-                    is_known &= not timing.counts_from_send
+                    if timing.counts_from_send:  # a reply of one chunk rightly lacks the others
+                        is_known = False
                 elif not slo.allows(felt_ms):
                     return False
-        return is_known or None
+        return True if is_known else None

@@ -34,9 +34,10 @@ class Tally:
     def count_request(self, request: Request) -> None:
         self.outcomes[request.outcome] += 1
         self._health.count(request)
-        for timing in LIVE_TIMINGS if request.is_timed else ():
-            if (value_ms := timing.of_request(request)) is not None:
-                self._timings[timing.key][rounded(value_ms)] += 1
+        if request.is_timed:
+            for timing in LIVE_TIMINGS:
+                if (value_ms := timing.of_request(request)) is not None:
+                    self._timings[timing.key][rounded(value_ms)] += 1
         for slo in self.slos:
             slo.count(request)
 
