@@ -25,9 +25,12 @@ from telemetry.wire.reply import Reply
 
 ReadRequest = Callable[[], dict[str, Any] | None]  # fills in what a request asked for, and gives its body's fields
 FLUSH_S = 0.25
-_ONGOING_AFTER_S, _ONGOING_EVERY_S, _MOST_ONGOING = 2.0, 1.0, 500  # the oldest
+_ONGOING_AFTER_S = 2.0  # a request that has been open for this long is journalled as far as it has got
+_ONGOING_EVERY_S = 1.0
+_MOST_ONGOING = 500  # only the oldest are journalled
 MAX_UNWRITTEN_BYTES = 32 << 20
-_MOST_PATH_CHARS, _MOST_WARNED_PATHS = 100, 10
+_MOST_PATH_CHARS = 100
+_MOST_WARNED_PATHS = 10
 _UNENCODABLE = (ValueError, TypeError, OverflowError, RecursionError, msgspec.EncodeError)
 
 
@@ -42,8 +45,8 @@ def _can_encode(row: object) -> bool:
     return False
 
 
-class Trouble(Protocol):
-    """Where a spell of not being able to record is told."""
+class LossReporter(Protocol):
+    """It tells the user when records cannot be written, and when they can again."""
 
     def began(self, text: str) -> None:
         """Called again for as long as it lasts."""
@@ -58,20 +61,20 @@ class RecordBuffer:
         pseudonyms: Pseudonyms,
         keep_text: bool,
         warn: Callable[[str], None],
-        losses: Trouble,
+        losses: LossReporter,
         keep_addresses: bool = False,
         checks_replies: bool = True,
     ) -> None:
         self._warn, self._losses, self._warned_paths = warn, losses, set[str]()
         self.batch, self.keep_text, self.checks_replies = Batch(), keep_text, checks_replies
-        self.sweeps: set[Callable[[float], None]] = set()
+        self.sweeps: set[Callable[[float], None]] = set()  # each is called with the time, before a batch is taken
         self.simulated = False
         self.stats_filter = StatsFilter()
         self._run_id, self.pseudonyms, self._keep_addresses = run_id, pseudonyms, keep_addresses
         self._timeline, self._numbers = Timeline(), itertools.count(1)
         self._unannounced: dict[str, Request] = {}
         self._followed: dict[str, tuple[Reply, ReadRequest]] = {}
-        self._told_ongoing_s, self._had_ongoing = 0.0, False
+        self._reported_ongoing_s, self._had_ongoing = 0.0, False
         self._unwritten: deque[tuple[bytes, int]] = deque()
         self._unwritten_bytes = self._dropped = 0
 
@@ -95,7 +98,7 @@ class RecordBuffer:
         return record
 
     def follow(self, reply: Reply, read_request: ReadRequest = lambda: None) -> None:
-        """If it stays open, it is told as `ongoing`."""
+        """If the reply stays open, its progress is journalled in `Batch.ongoing`."""
         self._followed[reply.record.request_id] = reply, read_request
 
     def reader_of(self, reply: Reply) -> ReadRequest | None:
@@ -172,10 +175,10 @@ class RecordBuffer:
             self._dropped += self._pop()
 
     def _ongoing(self, now_s: float) -> list[Request] | None:
-        """None where there is no news."""
-        if now_s - self._told_ongoing_s < _ONGOING_EVERY_S:
+        """The requests that have been open for a while. None means that the last list still stands."""
+        if now_s - self._reported_ongoing_s < _ONGOING_EVERY_S:
             return None
-        self._told_ongoing_s, found = now_s, []
+        self._reported_ongoing_s, found = now_s, []
         for reply, read_request in itertools.islice(self._followed.values(), _MOST_ONGOING):
             if now_s - reply.sent_s > _ONGOING_AFTER_S:
                 read_request()

@@ -13,7 +13,8 @@ from aiohttp import web
 
 from telemetry.serving import Listener
 
-_LINGER_S, _POLL_S = 1.0, 0.05
+_LINGER_S = 1.0  # how long an idle connection is left open for a request that may be on its way
+_POLL_S = 0.05
 
 
 class Drain:

@@ -19,8 +19,10 @@ from telemetry.journal import journal_folder
 from telemetry.serving import Listener
 
 _FIRST_SYSTEMD_DESCRIPTOR = 3
-_ANSWER_WITHIN_S, _SERVING_WITHIN_S = 10, 60
-_MOST_BYTES, _MOST_SOCKETS = 4096, 16
+_ANSWER_WITHIN_S = 10  # for the running recorder to send its sockets
+_SERVING_WITHIN_S = 60  # for its successor to say that it is serving
+_MOST_BYTES = 4096  # in one message
+_MOST_SOCKETS = 16
 _SERVING = b"serving"
 
 
@@ -52,27 +54,27 @@ class Handover:
 
     def take_sockets(self, port: int) -> list[socket.socket]:
         """Those of the recorder that listens there, if one does. It goes on serving too, until `say_serving`."""
-        link = socket.socket(socket.AF_UNIX)
-        link.settimeout(_ANSWER_WITHIN_S)
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(_ANSWER_WITHIN_S)
         try:
             with _short_name(self._path(port)) as name:
-                link.connect(name)
+                connection.connect(name)
         except OSError:
-            link.close()
+            connection.close()
             return []
         try:
-            link.sendall(msgspec.json.encode(self._identity))
-            _, descriptors, _, _ = socket.recv_fds(link, _MOST_BYTES, _MOST_SOCKETS)
+            connection.sendall(msgspec.json.encode(self._identity))
+            _, descriptors, _, _ = socket.recv_fds(connection, _MOST_BYTES, _MOST_SOCKETS)
         except OSError:
-            link.close()
+            connection.close()
             raise CannotMeasure(f"The recorder on port {port} did not hand it over. Stop it, and try again.") from None
         if not descriptors:
-            link.close()
+            connection.close()
             raise BadInput(
                 f"Another recording is using port {port}. To take its place, give its --name or its --target. "
                 "Otherwise choose another --port."
             )
-        self._predecessor = link
+        self._predecessor = connection
         return [socket.socket(fileno=descriptor) for descriptor in descriptors]
 
     def say_serving(self) -> None:
@@ -84,37 +86,39 @@ class Handover:
     def offered(self, listener: Listener, taken_over: Callable[[], None]) -> Iterator[None]:
         path = self._path(listener.port)
         draft = path.with_name(f"{os.getpid()}.sock")
-        with socket.socket(socket.AF_UNIX) as door:
+        with socket.socket(socket.AF_UNIX) as control:
             try:
                 draft.unlink(missing_ok=True)
                 with _short_name(draft) as name:
-                    door.bind(name)
+                    control.bind(name)
                 draft.chmod(0o600)  # whoever can connect can have the port
-                door.listen()
+                control.listen()
                 own = draft.replace(path).stat()
             except OSError as error:
                 raise CannotMeasure(f"Cannot make {path}: {error.strerror}. Choose another --store.") from None
-            door.setblocking(False)
-            waiting = asyncio.create_task(self._await_successor(door, listener, taken_over))
+            control.setblocking(False)
+            waiting = asyncio.create_task(self._await_successor(control, listener, taken_over))
             try:
                 yield
             finally:
                 waiting.cancel()
-                asyncio.get_running_loop().remove_reader(door)
+                asyncio.get_running_loop().remove_reader(control)
                 with contextlib.suppress(OSError):
                     if os.path.samestat(own, path.stat()):  # or it is the successor's by now
                         path.unlink()
 
-    async def _await_successor(self, door: socket.socket, listener: Listener, taken_over: Callable[[], None]) -> None:
+    async def _await_successor(
+        self, control: socket.socket, listener: Listener, taken_over: Callable[[], None]
+    ) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            link, _ = await loop.sock_accept(door)
-            with link, contextlib.suppress(OSError, msgspec.DecodeError):
+            connection, _ = await loop.sock_accept(control)
+            with connection, contextlib.suppress(OSError, msgspec.DecodeError):
                 async with asyncio.timeout(_SERVING_WITHIN_S):
-                    successor = msgspec.json.decode(await loop.sock_recv(link, _MOST_BYTES), type=Identity)
+                    successor = msgspec.json.decode(await loop.sock_recv(connection, _MOST_BYTES), type=Identity)
                     if successor.is_restart_of(self._identity):
-                        socket.send_fds(link, [b"sockets"], listener.descriptors)
-                        if await loop.sock_recv(link, _MOST_BYTES) == _SERVING:
+                        socket.send_fds(connection, [b"sockets"], listener.descriptors)
+                        if await loop.sock_recv(connection, _MOST_BYTES) == _SERVING:
                             return taken_over()
 
 

@@ -17,7 +17,7 @@ from yarl import URL
 
 from telemetry.recorder.buffer import RecordBuffer, as_text
 from telemetry.recorder.drain import Drain
-from telemetry.recorder.requests import RequestReader
+from telemetry.recorder.requests import RequestReader, first_header
 from telemetry.recorder.slow_readers import has_stopped_reading, make_room_for_a_slow_reader
 from telemetry.recorder.sockets import pass_socket
 from telemetry.records import HUNG_UNTIL_CUT, Cancellation, GeneratorFault, Outcome
@@ -31,13 +31,13 @@ from telemetry.wire.http_reply import MAX_KEPT_CHARS, MAX_REPLY_BYTES, UNREADABL
 from telemetry.wire.tool_calls import audited_calls
 from telemetry.wire.upstreams import BACKEND_HEADERS, backend_of
 
-_ONE_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
+_HOP_BY_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
 _READ_WHOLE_BYTES = 32 << 20
 _COMMON_ENDINGS = ("/messages",)  # too common a word to be taken for the API without its /v1
 
 
 def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
-    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in _ONE_HOP)
+    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP)
 
 
 def _api_of(request: web.Request) -> Api | None:
@@ -47,12 +47,12 @@ def _api_of(request: web.Request) -> Api | None:
 
 def _may_be_foreign(path: str, reply: HttpReply) -> bool:
     """Other programs have paths that end in /completions or /api/chat. Only chat's ends in /chat/completions."""
-    is_the_apis = ((api := api_at(path)) and api.is_versioned) or api_ending(path) is DEFAULT_API
+    is_certain_path = ((api := api_at(path)) and api.is_versioned) or api_ending(path) is DEFAULT_API
     is_understood = reply.chunks or reply.record.finish_reason or reply.error not in (None, UNREADABLE)
-    return not (is_the_apis or is_understood)
+    return not (is_certain_path or is_understood)
 
 
-async def _opening_of(content: aiohttp.StreamReader) -> bytes:
+async def _read_body_start(content: aiohttp.StreamReader) -> bytes:
     """A request is timed from when it is whole, so that a slow upload does not count as the server's time."""
     opening = bytearray()
     while len(opening) <= _READ_WHOLE_BYTES and (chunk := await content.readany()):
@@ -60,7 +60,7 @@ async def _opening_of(content: aiohttp.StreamReader) -> bytes:
     return bytes(opening)
 
 
-async def _passing(opening: bytes, rest: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+async def _streamed_body(opening: bytes, rest: aiohttp.StreamReader) -> AsyncIterator[bytes]:
     """A body that is not read whole is sent on as it comes."""
     if opening:
         yield opening
@@ -106,8 +106,8 @@ class Recorder:
         if request.headers.get("Upgrade", "").lower() == "websocket":
             return await pass_socket(request, self._session, url, headers, self._buffer, self._drain)
         api, reply, status = _api_of(request), None, None
-        kept = await _opening_of(request.content) if api else b""
-        body = (kept or None) if request.content.at_eof() else _passing(kept, request.content)
+        kept = await _read_body_start(request.content) if api else b""
+        body = (kept or None) if request.content.at_eof() else _streamed_body(kept, request.content)
         if api:
             record = self._buffer.open(api.name, sent_s := monotonic(), self._buffer.visitor_of(request))
             keep_text = self._buffer.keep_text or self._buffer.checks_replies
@@ -129,7 +129,7 @@ class Recorder:
             return web.Response(status=502, text="The recorder could not reach the server.\n")
         finally:
             if reply:
-                self._settle(request, reply, kept)
+                self._finish_record(request, reply, kept)
             elif request.method == "POST":
                 self._buffer.passed_unread(request.path, status)
 
@@ -142,7 +142,7 @@ class Recorder:
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if coding in ("gzip", "deflate") else None
         if reply:
             reply.record.http_status, reply.fallbacks = answer.status, answer.headers.get(FALLBACK_HEADER)
-            reply.record.backend = backend_of(as_text(next(filter(None, map(answer.headers.get, BACKEND_HEADERS)), "")))
+            reply.record.backend = backend_of(as_text(first_header(answer.headers, BACKEND_HEADERS)))
         try:
             await response.prepare(request)
             async for chunk in answer.content.iter_any():
@@ -152,7 +152,7 @@ class Recorder:
                         reply.feed(inflater.decompress(chunk, MAX_REPLY_BYTES + 1) if inflater else chunk, at_s)
                 if reply and has_stopped_reading(request, len(chunk)):
                     # The rest would be timed by the client's pace, so its row ends here, as if it had left.
-                    self._settle(request, reply, body)
+                    self._finish_record(request, reply, body)
                     reply = None
                 await response.write(chunk)
         except aiohttp.ClientError as error:
@@ -172,7 +172,7 @@ class Recorder:
                     self._buffer.passed_unread(request.path, answer.status)
         return response
 
-    def _settle(self, request: web.Request, reply: HttpReply, body: bytes) -> None:
+    def _finish_record(self, request: web.Request, reply: HttpReply, body: bytes) -> None:
         if not (read_request := self._buffer.reader_of(reply)):
             return
         record, now_s, fields = reply.record, monotonic(), read_request()
@@ -190,10 +190,8 @@ class Recorder:
             self._judge(reply, fields, len(body))
         if self._buffer.keep_text:
             record.prompt, record.reply = body[:MAX_KEPT_CHARS].decode(errors="replace"), "".join(reply.text or ())
-        elif record.outcome in (
-            Outcome.HTTP_ERROR,
-            Outcome.STREAM_ERROR,
-        ):  # a server's error may quote the prompt or the key
+        elif record.outcome in (Outcome.HTTP_ERROR, Outcome.STREAM_ERROR):
+            # A server's error may quote the prompt or the key, so its words are not kept.
             too_long = ": maximum context length" if "context" in (record.error or "") else ""
             record.error = f"HTTP {record.http_status} with an error{too_long}"
         self._buffer.finished(reply)

@@ -1,5 +1,6 @@
 """What the recorder keeps of a request: who sent it, what it asked for, and its session. Never its text."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -13,8 +14,15 @@ from telemetry.wire.prefixes import prefix_hashes, prompt_parts
 
 _KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key")
 _ID_HEADERS = ("X-Request-Id", "X-Client-Request-Id")
-_MOST_MODEL_CHARS, _MOST_ID_CHARS, _MOST_TOKENS = 200, 200, 2**31
+_MOST_MODEL_CHARS = 200
+_MOST_ID_CHARS = 200
+_MOST_TOKENS = 2**31  # a larger limit would not fit the store's column
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+def first_header(headers: Mapping[str, str], names: Iterable[str]) -> str:
+    """The value of the first of those headers that has one, or else an empty string."""
+    return next(filter(None, map(headers.get, names)), "")
 
 
 class RequestReader:
@@ -25,11 +33,12 @@ class RequestReader:
     def identify(self, request: web.Request, record: Request, user: object = None) -> None:
         """Who sent it. Its `user` is known only once its body has been read."""
         headers = request.headers
-        key = next(filter(None, map(headers.get, _KEY_HEADERS)), "").strip().rpartition(" ")[2]
+        key = first_header(headers, _KEY_HEADERS).strip().rpartition(" ")[2]
         pseudonyms = self._buffer.pseudonyms
         client = pseudonyms.unhidden_client(user, as_text(key), as_text(headers.get("User-Agent", "")))
-        record.client, record.visitor = client and pseudonyms.name(client), self._buffer.visitor_of(request, client)
-        own_id = next(filter(None, map(headers.get, _ID_HEADERS)), "")
+        record.client = pseudonyms.name(client) if client else None
+        record.visitor = self._buffer.visitor_of(request, client)
+        own_id = first_header(headers, _ID_HEADERS)
         record.client_request_id = as_text(own_id)[:_MOST_ID_CHARS] or None
 
     def read(self, api: Api, request: web.Request, body: bytes, record: Request) -> dict[str, Any] | None:
@@ -42,7 +51,8 @@ class RequestReader:
         self.identify(request, record, fields.get("user"))
         model, limits = fields.get("model"), api.limits_in(fields)
         record.model = model[:_MOST_MODEL_CHARS] if isinstance(model, str) else None
-        record.streamed = fields.get("stream") is True if record.streamed is None else record.streamed
+        if record.streamed is None:
+            record.streamed = fields.get("stream") is True
         record.asked_output_tokens = next((n for n in limits if type(n) is int and 0 < n < _MOST_TOKENS), None)
         record.forced_length = fields.get("ignore_eos") is True
         record.prefix_hashes = prefix_hashes(b"".join(part.text for part in parts), self._salt)

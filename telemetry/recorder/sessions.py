@@ -1,6 +1,8 @@
 """Which conversation a prompt continues, and which part of that conversation's last prompt it changed.
 
-Only hashes are held, and only in memory.
+What comes before the model's latest turn in a prompt is the prompt that this turn answered. If that was seen whole, the
+session goes on unchanged. Otherwise a prompt is sought that ended with one of the same two turns and shares most of the
+others, and the first part that differs is the change. Only hashes are held, and only in memory.
 """
 
 import hashlib
@@ -12,7 +14,8 @@ from typing import NamedTuple, TypeVar
 from telemetry.wire.prefixes import PromptPart
 
 T = TypeVar("T")
-_REMEMBERED_PROMPTS, _REMEMBERED_PARTS = 50_000, 4000
+_REMEMBERED_PROMPTS = 50_000  # one short hash each
+_REMEMBERED_PARTS = 4000  # fewer, since each holds the hashes of all of a prompt's parts
 _DIGEST_BYTES = 8
 
 
@@ -32,10 +35,11 @@ class Sessions:
         self._by_turn: OrderedDict[bytes, _Prompt] = OrderedDict()  # by each of a prompt's last two turns
 
     def turn_of(self, parts: Sequence[PromptPart], visitor: str, request_id: str) -> Turn:
-        """Two visitors may well open with the same words."""
+        """Each hash covers the visitor too, since two visitors may well open with the same words."""
         digests = [_digest(part.text + visitor.encode()) for part in parts]
-        replies = [n for n in range(1, len(parts)) if parts[n].is_the_models and not parts[n - 1].is_the_models]
-        turn = (replies and self._continued(parts[: replies[-1]], digests[: replies[-1]])) or Turn(request_id)
+        replies = [n for n in range(1, len(parts)) if parts[n].is_assistant and not parts[n - 1].is_assistant]
+        continued = self._continued(parts[: replies[-1]], digests[: replies[-1]]) if replies else None
+        turn = continued or Turn(request_id)
         prompt = _Prompt(turn.session_id, b"".join(digests))
         _remember(self._by_whole, _digest(prompt.digests), turn.session_id, _REMEMBERED_PROMPTS)
         for digest in _of_turns(parts, digests)[-2:]:
@@ -43,7 +47,7 @@ class Sessions:
         return turn
 
     def _continued(self, parts: Sequence[PromptPart], digests: list[bytes]) -> Turn | None:
-        """Those are of the prompt that the model's latest turn answered, as it is sent now."""
+        """`parts` are of the prompt that the model's latest turn answered, as the client sends it now."""
         if session_id := self._by_whole.get(_digest(b"".join(digests))):
             return Turn(session_id)
         turns = _of_turns(parts, digests)
@@ -52,7 +56,8 @@ class Sessions:
             # Many conversations say "go on", so most of the turns must be the same.
             if 2 * sum(map(set(before).__contains__, turns)) > len(turns):
                 pairs = zip(parts, itertools.zip_longest(digests, before), strict=False)
-                return Turn(prompt.session_id, next((part.name for part, (a, b) in pairs if a != b), parts[-1].name))
+                changed = (part.name for part, (new, old) in pairs if new != old)
+                return Turn(prompt.session_id, next(changed, parts[-1].name))
         return None
 
 

@@ -41,7 +41,9 @@ class Conversation:
     def from_visitor(self, text: str, at_s: float) -> None:
         frame, buffer, session_id = parse_frame(text), self._buffer, self._connection.connection_id
         is_enter = frame.type == "enter"
-        if is_enter and (frame.prompt == self._last_answered if frame.blitted is None else frame.blitted):
+        # If the page does not say, it blitted when it already held the answer to this prompt.
+        is_blitted = frame.prompt == self._last_answered if frame.blitted is None else frame.blitted
+        if is_enter and is_blitted:
             buffer.batch.blits.append(Blit(buffer.unix_s(at_s), session_id, self._visitor))
         elif is_enter or frame.type == "keystroke":
             if len(self._exchange.pending) >= _MAX_PENDING:
@@ -74,7 +76,8 @@ class Conversation:
         )
 
     def _finished(self, job: Job) -> None:
-        self._last_answered = job.echo if job.completion else self._last_answered
+        if job.completion:
+            self._last_answered = job.echo
         if self._buffer.checks_replies:
             check_completion(job.record, job.echo, job.completion)
         job.record.reply = job.completion if self._buffer.keep_text else None
@@ -128,7 +131,8 @@ async def pass_socket(
         drained, why = asyncio.create_task(conversation.until_drained(drain)), str(Cancellation.ON_PURPOSE)
         try:
             ended, _ = await asyncio.wait((up, down, drained), return_when=asyncio.FIRST_COMPLETED)
-            why = why if up in ended else _SERVER_CLOSED if down in ended else GeneratorFault.CUT_BY_RECORDER
+            if up not in ended:
+                why = _SERVER_CLOSED if down in ended else GeneratorFault.CUT_BY_RECORDER
         finally:
             for task in (up, down, drained):
                 task.cancel()
@@ -138,9 +142,8 @@ async def pass_socket(
             return visitor
         last = (up if up in ended else down).result()
         if last.type == WSMsgType.CLOSE:
-            await (server if up in ended else visitor).close(
-                code=last.data or 1000, message=(last.extra or "").encode()
-            )
+            other_side = server if up in ended else visitor
+            await other_side.close(code=last.data or 1000, message=(last.extra or "").encode())
         elif request.transport:
             request.transport.close()  # no close frame came, so the visitor gets none either
     return visitor

@@ -13,7 +13,7 @@ import msgspec
 from telemetry.records import FpgaSample, Outcome, Request
 from telemetry.wire.reply import Reply
 
-ECHO_CHARS = 512
+ECHO_CHARS = 512  # a reply repeats at most this much of its prompt
 MAX_FRAME_BYTES = 1 << 20
 ENTER_TIMEOUT_S = 15.0
 
@@ -107,7 +107,7 @@ class FpgaExchange:
         matches = [j for j in self.pending if j.is_enter == is_enter and j.echo == frame.prompt and j.sent_s <= at_s]
         if not matches:
             return None
-        job, *twins = matches
+        job, *same_prompt = matches
         if frame.type == "stream":
             if frame.text:
                 job.output(at_s, len(frame.text))
@@ -115,9 +115,9 @@ class FpgaExchange:
         for earlier in self.pending[: self.pending.index(job)]:
             if not earlier.is_enter:
                 self._give_up(earlier, at_s, Outcome.SUPERSEDED, None)
-        for twin in twins:
+        for later in same_prompt:
             if not is_enter:  # this may have been its answer, so its silence is no failure
-                twin.overtaken_s = twin.overtaken_s or at_s
+                later.overtaken_s = later.overtaken_s or at_s
         self._complete(job, frame, at_s)
         return job
 
@@ -128,19 +128,23 @@ class FpgaExchange:
     def closed(self, at_s: float, why: str, cancelled: bool = False) -> None:
         self.expire(at_s)
         for job in list(self.pending):
-            self._give_up(
-                job,
-                at_s,
-                Outcome.CANCELLED if cancelled else Outcome.TRUNCATED if job.chunks else Outcome.CONNECT_ERROR,
-                why,
-            )
+            if cancelled:
+                outcome = Outcome.CANCELLED
+            elif job.chunks:
+                outcome = Outcome.TRUNCATED
+            else:
+                outcome = Outcome.CONNECT_ERROR
+            self._give_up(job, at_s, outcome, why)
 
     def _complete(self, job: Job, frame: Frame, at_s: float) -> None:
         job.completion = frame.completion
         if frame.completion and not job.chunks:
             job.output(at_s, len(frame.completion))
         job.record.infer_ms = frame.infer_ms
-        job.close(at_s, *((Outcome.OK, None) if frame.completion else (Outcome.EMPTY, "the completion was empty")))
+        if frame.completion:
+            job.close(at_s, Outcome.OK)
+        else:
+            job.close(at_s, Outcome.EMPTY, "the completion was empty")
         # The visitor gets the final text, which is trimmed. An empty one keeps what was streamed.
         job.record.output_tokens = len(frame.completion) or job.tokens
         job.record.tokens_estimated = False

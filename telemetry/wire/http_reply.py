@@ -29,14 +29,15 @@ UNREADABLE = "the server sent an event that this API does not have"
 MAX_REPLY_BYTES = 64 << 20
 MAX_KEPT_CHARS = 1 << 20
 MAX_TOOL_CALLS = 128
-_MAX_NAME_CHARS, _MAX_FINISH_CHARS = 200, 40
-_BYTES_PER_WIDE_CHAR = 3
+_MAX_NAME_CHARS = 200
+_MAX_FINISH_CHARS = 40
+_BYTES_PER_WIDE_CHAR = 3  # an estimate for text that is not ASCII, which saves encoding it
 _MOST_CHUNKS_PER_TOKEN = 4 / 3
 _MAX_ERROR_BYTES = 1 << 16
-_LARGEST_FIGURE = 1e9
+_LARGEST_FIGURE = 1e9  # a server's own time or count is nonsense from here on
 _OPENS_AN_OBJECT = re.compile(rb"\s{0,4096}\{")
 _CARRIAGE_RETURN = ord("\r")
-_FEWEST_TAKEN_AT_ONCE = 3
+_FEWEST_TAKEN_AT_ONCE = 3  # fewer events than this are decoded one by one
 _LAST_ARRIVALS = 3  # these may hold a finish or a count, which would spoil a try at taking all at once
 
 
@@ -57,10 +58,32 @@ class StreamedCall:
 
 class HttpReply(Reply, abc.ABC):
     __slots__ = (
-        "_blank_s", "_blanks", "_counted_chunks", "_events", "_finish_s", "_first_bytes", "_first_chunks",
-        "_has_running_count", "_kept_chars", "_plain", "_size", "_streaming", "_text_bytes", "calls", "done_s", "error",
-        "fallbacks", "has_split_characters", "named_model", "overflow", "reasoning", "reasoning_tokens", "retry_after",
-        "shows_reasoning", "text", "vectors",
+        "_blank_s",
+        "_blanks",
+        "_counted_chunks",
+        "_events",
+        "_finish_s",
+        "_first_bytes",
+        "_first_chunks",
+        "_has_running_count",
+        "_is_between_events",
+        "_kept_chars",
+        "_size_bytes",
+        "_text_bytes",
+        "_whole_body",
+        "calls",
+        "done_s",
+        "error",
+        "fallbacks",
+        "has_split_characters",
+        "named_model",
+        "overflow",
+        "reasoning",
+        "reasoning_tokens",
+        "retry_after",
+        "shows_reasoning",
+        "text",
+        "vectors",
     )  # fmt: skip
 
     def __init__(self, record: Request, sent_s: float, keep_text: bool = False) -> None:
@@ -78,9 +101,9 @@ class HttpReply(Reply, abc.ABC):
         self.retry_after: str | None = None  # the header's text
         self.reasoning_tokens, self.shows_reasoning = 0, False
         self._events = SseDecoder()
-        self._plain: bytearray | None = bytearray()  # the body, until it proves to be an event stream
-        self._streaming = self._has_running_count = False
-        self._size = self._kept_chars = self._text_bytes = self._first_bytes = self._blanks = 0
+        self._whole_body: bytearray | None = bytearray()  # the body, until it proves to be an event stream
+        self._is_between_events = self._has_running_count = False
+        self._size_bytes = self._kept_chars = self._text_bytes = self._first_bytes = self._blanks = 0
         self._first_chunks = 1
         self._blank_s = self._finish_s = 0.0
         self._counted_chunks = -1  # how many chunks the server's last count covers
@@ -100,7 +123,7 @@ class HttpReply(Reply, abc.ABC):
             return self.mended(decode, data, at_s)
 
     def mended(self, decode: Callable[[bytes], T], data: bytes, at_s: float) -> T | None:
-        """For an event that `decode` refused."""
+        """Handles an event that `decode` refused: the end marker, or one with bad UTF-8. Any other is an error."""
         if data.strip() == b"[DONE]":
             self.done_s = self.done_s or at_s
         elif data.strip():
@@ -113,16 +136,16 @@ class HttpReply(Reply, abc.ABC):
         return None
 
     def feed(self, body: bytes, at_s: float) -> None:
-        self._size += len(body)
+        self._size_bytes += len(body)
         # Nearly every piece is one whole event, with its data on one line.
-        if self._streaming and self._size < MAX_REPLY_BYTES and _CARRIAGE_RETURN not in body:
+        if self._is_between_events and self._size_bytes < MAX_REPLY_BYTES and _CARRIAGE_RETURN not in body:
             data, _, rest = body.partition(b"\n")
             if data[:7] == b"event: " and b"error" not in data:
                 data, _, rest = rest.partition(b"\n")
             if rest == b"\n" and data[:6] == b"data: ":
                 return self.take_event(data[6:], at_s)
         self._feed_any(body, at_s)
-        self._streaming = self._plain is None and self._events.idle
+        self._is_between_events = self._whole_body is None and self._events.idle
         return None
 
     def feed_all(self, pieces: list[bytes], arrivals_s: list[float], is_last: bool = False) -> None:
@@ -136,16 +159,16 @@ class HttpReply(Reply, abc.ABC):
 
     def _take_at_once(self, pieces: list[bytes], arrivals_s: list[float]) -> bool:
         """The same as feeding each in turn, for events that only carry the text on. Most tokens come this way."""
-        if not (self._streaming and self.chunks and arrivals_s[0] - self.first_s >= SAME_MOMENT_S):
+        if not (self._is_between_events and self.chunks and arrivals_s[0] - self.first_s >= SAME_MOMENT_S):
             return False
         # No JSON holds a NUL, so a piece that is not one whole event leaves a seam at which decoding fails.
         joined = b"\0".join(pieces)
-        size = self._size + len(joined) - (len(pieces) - 1)
+        size = self._size_bytes + len(joined) - (len(pieces) - 1)
         if not (joined.startswith(b"data: ") and joined.endswith(b"\n\n")) or size >= MAX_REPLY_BYTES:
             return False
         if not self.take_text_events(b"[%b]" % joined[6:].replace(b"\n\n\0data: ", b","), len(pieces), arrivals_s):
             return False
-        self._size = size
+        self._size_bytes = size
         return True
 
     def take_text_events(self, array: bytes, count: int, arrivals_s: list[float]) -> bool:
@@ -157,11 +180,11 @@ class HttpReply(Reply, abc.ABC):
         return False
 
     def _feed_any(self, body: bytes, at_s: float) -> None:
-        if self._size > MAX_REPLY_BYTES:
+        if self._size_bytes > MAX_REPLY_BYTES:
             self.overflow = f"the reply is over {MAX_REPLY_BYTES >> 20} MiB"
             return
-        if self._plain is not None:
-            self._plain += body
+        if self._whole_body is not None:
+            self._whole_body += body
             if self.record.http_status != 200 or self._is_whole:
                 return
         try:
@@ -169,8 +192,8 @@ class HttpReply(Reply, abc.ABC):
         except EventTooLarge as error:
             self.overflow = str(error)
             return
-        if events and self._plain is not None:
-            self._plain, self.record.streamed = None, True
+        if events and self._whole_body is not None:
+            self._whole_body, self.record.streamed = None, True
         for data, is_error in events:
             if is_error:
                 self.error = error_message(data)
@@ -179,7 +202,7 @@ class HttpReply(Reply, abc.ABC):
 
     @property
     def _is_whole(self) -> bool:
-        return self._plain is not None and _OPENS_AN_OBJECT.match(self._plain) is not None
+        return self._whole_body is not None and _OPENS_AN_OBJECT.match(self._whole_body) is not None
 
     def end(self, at_s: float, broken: str | None = None) -> None:
         """The transfer is over; `broken` says how, if it did not end cleanly."""
@@ -187,14 +210,14 @@ class HttpReply(Reply, abc.ABC):
         if status is None:
             return self.close(at_s, Outcome.CONNECT_ERROR, broken)
         if status != 200:
-            said = self.error or error_message(bytes(self._plain or b""))
+            said = self.error or error_message(bytes(self._whole_body or b""))
             return self.close(at_s, Outcome.HTTP_ERROR, said or f"HTTP {status}")
-        if self._plain and self._is_whole:
+        if self._whole_body and self._is_whole:
             self.record.streamed = False
             if broken and not self.overflow:
                 return self.close(at_s, Outcome.TRUNCATED, broken)
             if not self.overflow:
-                self.take_event(bytes(self._plain), at_s)
+                self.take_event(bytes(self._whole_body), at_s)
         finish = self.record.finish_reason
         if finish in ("error", "abort"):
             self.error = self.error or f"the server ended the request with finish_reason '{finish}'"
@@ -232,11 +255,11 @@ class HttpReply(Reply, abc.ABC):
             # Reasoning that is counted and not shown came before the first output.
             if not self.shows_reasoning and (tokens - self.reasoning_tokens) * _MOST_CHUNKS_PER_TOKEN >= self.chunks:
                 tokens -= self.reasoning_tokens
-            shown = pace.Shown(
+            shape = pace.StreamShape(
                 self.chunks, self._text_bytes, self._first_chunks, self._first_bytes, span_s,
                 self._blanks, self._blank_s - self.first_s, self._finish_s - self.first_s,
             )  # fmt: skip
-            tpot_ms = pace.from_final_count(shown, tokens)
+            tpot_ms = pace.from_final_count(shape, tokens)
         return None if tpot_ms is None or pace.is_lump(tpot_ms, span_s, self.last_s - self.sent_s) else tpot_ms
 
     def take_output(self, at_s: float, text: str) -> None:

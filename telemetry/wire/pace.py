@@ -10,14 +10,20 @@ from typing import NamedTuple
 from telemetry.wire.reply import per_token_ms
 
 SAME_MOMENT_S = 0.001  # chunks this soon after the first came with it
-LUMP_TPOT_MS, LUMP_SHARE = 0.2, 0.05  # no model is that fast, in so small a share of a reply's time
+# Output came in a lump if it was faster than any model, and took only this share of the reply's time.
+LUMP_TPOT_MS = 0.2
+LUMP_SHARE = 0.05
 _BYTES_PER_TOKEN = 3.5  # a little under ordinary text's
-_SPARE_SHARE, _SPARE_TOKENS = 1.25, 2  # a stream may hide this many and still be timed, such as its end marker
-_FEWEST_LARGE_CHUNKS = 4
-_SILENT_END_GAPS, _SILENT_END_SHARE = 3, 0.2
+# A stream may hide a few tokens, such as its end marker, and still be timed: this many times those shown, plus a few.
+_HIDDEN_FACTOR = 1.25
+_HIDDEN_TOKENS = 2
+_FEWEST_LARGE_CHUNKS = 4  # chunks of several tokens each show the pace only if there are this many
+# The model went on unseen if its finish came later than both this many mean gaps and this share of the stream's span.
+_SILENT_END_GAPS = 3
+_SILENT_END_SHARE = 0.2
 
 
-class Shown(NamedTuple):
+class StreamShape(NamedTuple):
     """What a stream showed of its tokens."""
 
     chunks: int
@@ -30,21 +36,22 @@ class Shown(NamedTuple):
     finish_span_s: float  # and to the finish reason
 
 
-def from_final_count(shown: Shown, tokens: int) -> float | None:
+def from_final_count(shape: StreamShape, tokens: int) -> float | None:
     """For a server that counts its tokens only at the end, if at all."""
-    chunks, span_s = shown.chunks, shown.span_s
+    chunks, span_s = shape.chunks, shape.span_s
     if tokens <= chunks + 1:
-        return per_token_ms(span_s, tokens - min(shown.first_chunks, round(tokens * shown.first_chunks / chunks) or 1))
-    if shown.blanks > 1:  # one is only the finish. More stand for tokens that have no text
-        chunks, span_s = chunks + shown.blanks, max(span_s, shown.blanks_span_s)
-    most_shown = _SPARE_SHARE * max(chunks, shown.text_bytes / _BYTES_PER_TOKEN) + _SPARE_TOKENS
-    came_in_few_lumps = chunks - shown.first_chunks < _FEWEST_LARGE_CHUNKS - 1 and tokens > 2 * chunks
-    silent_end_s = shown.finish_span_s - span_s
+        first_tokens = min(shape.first_chunks, round(tokens * shape.first_chunks / chunks) or 1)
+        return per_token_ms(span_s, tokens - first_tokens)
+    if shape.blanks > 1:  # one is only the finish. More stand for tokens that have no text
+        chunks, span_s = chunks + shape.blanks, max(span_s, shape.blanks_span_s)
+    most_shown = _HIDDEN_FACTOR * max(chunks, shape.text_bytes / _BYTES_PER_TOKEN) + _HIDDEN_TOKENS
+    came_in_few_lumps = chunks - shape.first_chunks < _FEWEST_LARGE_CHUNKS - 1 and tokens > 2 * chunks
+    silent_end_s = shape.finish_span_s - span_s
     went_on_unseen = silent_end_s > max(_SILENT_END_GAPS / chunks, _SILENT_END_SHARE) * span_s
     if tokens > most_shown or came_in_few_lumps or went_on_unseen:
         return None
-    by_text = round(tokens * shown.first_bytes / max(shown.text_bytes, 1)) if tokens > chunks else 0
-    return per_token_ms(span_s, tokens - max(shown.first_chunks, by_text))
+    first_tokens_by_text = round(tokens * shape.first_bytes / max(shape.text_bytes, 1)) if tokens > chunks else 0
+    return per_token_ms(span_s, tokens - max(shape.first_chunks, first_tokens_by_text))
 
 
 def is_lump(tpot_ms: float, span_s: float, latency_s: float) -> bool:

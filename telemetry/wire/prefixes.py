@@ -14,12 +14,15 @@ from typing import Any, NamedTuple
 import msgspec
 
 HASH_CHARS = 8
-_SHORTEST_BLOCK_BYTES, _BLOCK_SHARE, _LONGEST_PROMPT_BYTES = 32, 0.02, 1 << 27
+_SHORTEST_BLOCK_BYTES = 32
+_BLOCK_SHARE = 0.02  # later blocks are this share of the text before them
+_LONGEST_PROMPT_BYTES = 1 << 27
 # Clients move these about between turns, and the model never reads them.
 _UNREAD_KEYS = frozenset(("type", "cache_control", "status", "annotations", "signature", "encrypted_content"))
-_MEDIA_KEYS, _MEDIA_CHARS = frozenset(("data", "url", "image_url", "file_data")), 1000  # far fewer tokens than bytes
+_MEDIA_KEYS = frozenset(("data", "url", "image_url", "file_data"))
+_MEDIA_CHARS = 1000  # an image has far fewer tokens than bytes, so only this much of its end is kept
 _SYSTEM = "the system prompt"
-_MODELS_OWN_ITEMS = ("function_call", "custom_tool_call", "reasoning")
+_ASSISTANT_ITEMS = ("function_call", "custom_tool_call", "reasoning")
 
 
 def _block_ends() -> Iterator[int]:
@@ -47,7 +50,7 @@ class PromptPart(NamedTuple):
     name: str  # as a person would point to it
     text: bytes
     is_turn: bool = False  # of the conversation
-    is_the_models: bool = False
+    is_assistant: bool = False
 
 
 def prompt_parts(body: Mapping[str, Any], fields: Sequence[str]) -> list[PromptPart]:
@@ -61,9 +64,9 @@ def prompt_parts(body: Mapping[str, Any], fields: Sequence[str]) -> list[PromptP
         elif isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
             for number, turn in enumerate(value, 1):
                 is_system = number == 1 and turn.get("role") in ("system", "developer")
-                is_the_models = turn.get("role") == "assistant" or turn.get("type") in _MODELS_OWN_ITEMS
+                is_assistant = turn.get("role") == "assistant" or turn.get("type") in _ASSISTANT_ITEMS
                 label = _SYSTEM if is_system else f"message {number}"
-                parts.append(PromptPart(label, _joined(turn), not is_system, is_the_models and number > 1))
+                parts.append(PromptPart(label, _joined(turn), not is_system, is_assistant and number > 1))
         else:
             parts.append(PromptPart("the prompt", _joined(value)))
     return parts

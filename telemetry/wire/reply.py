@@ -6,7 +6,7 @@ from telemetry.records import Cancellation, Outcome, Request
 from telemetry.units import to_ms
 
 MAX_ERROR_CHARS = 300
-_FLOWING_S = 2.0
+_FLOWING_S = 2.0  # a reply is flowing if its last output is more recent than this
 
 
 class Reply:

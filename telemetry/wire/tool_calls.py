@@ -13,7 +13,8 @@ from telemetry.wire.http_reply import HttpReply
 
 Schemas = Mapping[str, object]  # by each tool's name. None for a tool that takes free text
 NOT_JSON, UNUSABLE_SCHEMA = "arguments are not JSON", "the tool's schema cannot be used"
-_REMEMBERED_SCHEMAS, _MOST_STEPS = 512, 5000
+_REMEMBERED_SCHEMAS = 512
+_MOST_STEPS = 5000  # of a validator, on one call against a client's schema
 _PATTERNS = ("pattern", "patternProperties")
 
 
@@ -32,7 +33,7 @@ def _schema_of(tool: dict[str, Any]) -> object:
     return tool.get("parameters") or tool.get("input_schema") or {}
 
 
-class _Steps:
+class _StepBudget:
     """A client's schema can be written to keep a validator busy for ever, and the recorder's traffic would wait."""
 
     def __init__(self) -> None:
@@ -49,11 +50,11 @@ class _Steps:
 
 
 @functools.lru_cache(_REMEMBERED_SCHEMAS)
-def _validator(schema: str, is_ours: bool) -> tuple[Any, _Steps]:
+def _validator(schema: str, is_ours: bool) -> tuple[Any, _StepBudget]:
     import jsonschema  # slow to import, and only tool calls need it
     import referencing
 
-    parsed, steps = json.loads(schema), _Steps()
+    parsed, steps = json.loads(schema), _StepBudget()
     kind = jsonschema.validators.validator_for(parsed, jsonschema.Draft202012Validator)
     if not is_ours:  # one regular expression can take for ever too
         unchecked = (*_PATTERNS, *(["additionalProperties"] if '"patternProperties"' in schema else []))

@@ -150,16 +150,18 @@ def _detailed_reasoning(details: object) -> str:
 
 
 def _text_in(parts: str | list[_Part] | None) -> str:
-    return "".join(part.text or "" for part in parts) if isinstance(parts, list) else parts or ""
+    if isinstance(parts, list):
+        return "".join(part.text or "" for part in parts)
+    return parts or ""
 
 
 class ChatReply(HttpReply):
-    __slots__ = ("_call_keys", "_may_be_banner")
+    __slots__ = ("_call_keys", "_may_be_loading_notice")
 
     def __init__(self, record: Request, sent_s: float, keep_text: bool = False) -> None:
         super().__init__(record, sent_s, keep_text)
         self._call_keys: dict[int | None, int] = {}  # the call that each index now stands for
-        self._may_be_banner = True
+        self._may_be_loading_notice = True
 
     def take_event(self, data: bytes, at_s: float) -> None:
         try:
@@ -171,9 +173,9 @@ class ChatReply(HttpReply):
         if chunk.choices:
             choice = chunk.choices[0]
             delta = choice.delta or choice.message or _Delta(choice.text)
-            if self._may_be_banner:
+            if self._may_be_loading_notice:
                 self.named_model = chunk.model
-                self._pass_banner(chunk, choice, delta)
+                self._drop_loading_notice(chunk, choice, delta)
             if (text := delta.content) and isinstance(text, str) and not delta.tool_calls:  # nearly every event
                 self.take_output(at_s, text)
                 if self.text is not None:
@@ -211,7 +213,7 @@ class ChatReply(HttpReply):
             chunks = _decode_text_chunks(array)
         except (ValueError, RecursionError):
             return False
-        if len(chunks) != count or self._may_be_banner:
+        if len(chunks) != count or self._may_be_loading_notice:
             return False
         texts = [text for chunk in chunks if (text := chunk.choices[0].delta.content or chunk.choices[0].text)]
         if is_reasoning := not texts:
@@ -246,11 +248,11 @@ class ChatReply(HttpReply):
             self._take_usage(usage, arrivals_s[-1])
         return True
 
-    def _pass_banner(self, chunk: _Chunk, choice: _Choice, delta: _Delta) -> None:
+    def _drop_loading_notice(self, chunk: _Chunk, choice: _Choice, delta: _Delta) -> None:
         """A proxy may report a model's loading as reasoning. Unlike the model's own chunks, those have no id."""
         if chunk.id and not choice.finish_reason:
             self.forget_output()
-        self._may_be_banner = not (chunk.id or delta.content or delta.tool_calls)
+        self._may_be_loading_notice = not (chunk.id or delta.content or delta.tool_calls)
 
     def _take_any(self, delta: _Delta, at_s: float) -> None:
         text = _text_in(delta.content) or delta.refusal or ""
@@ -283,8 +285,9 @@ class ChatReply(HttpReply):
         self.count_prompt(prompt, usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None)
         if output is not None and (reasoning := (details and details.reasoning_tokens) or usage.reasoning_tokens):
             self.reasoning_tokens = reasoning
-            is_counted_apart = reasoning > output or usage.total_tokens == (prompt or 0) + output + reasoning
-            output += reasoning * is_counted_apart
+            # Some servers leave the reasoning out of `completion_tokens`.
+            if reasoning > output or usage.total_tokens == (prompt or 0) + output + reasoning:
+                output += reasoning
         self.count_tokens(output, at_s)
 
 

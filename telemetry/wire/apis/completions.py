@@ -8,9 +8,12 @@ from telemetry.wire.apis.chat import ChatReply, common_fields
 
 def as_one_text(prompt: Prompt) -> str:
     """The model's own words run straight on from its prompt, as they do in its cache."""
-    return "".join(
-        text_of(m) if m["role"] == "assistant" or not n else f"\n\n{text_of(m)}" for n, m in enumerate(prompt.messages)
-    )
+    pieces = []
+    for number, message in enumerate(prompt.messages):
+        if message["role"] != "assistant" and number > 0:
+            pieces.append("\n\n")
+        pieces.append(text_of(message))
+    return "".join(pieces)
 
 
 def _encode(prompt: Prompt) -> dict[str, Any]:

@@ -105,7 +105,11 @@ def _blocks(message: Message) -> list[dict[str, Any]]:
     if message["role"] == "tool":
         return [{"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": text_of(message)}]
     content = message.get("content")
-    blocks = list(content) if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+    blocks: list[dict[str, Any]] = []
+    if isinstance(content, list):
+        blocks += content
+    elif content:
+        blocks.append({"type": "text", "text": content})
     for call in message.get("tool_calls") or ():
         name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"] or "{}")
         blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})

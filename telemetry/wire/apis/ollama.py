@@ -62,21 +62,21 @@ class OllamaReply(HttpReply):
         self._line = bytearray()
 
     def feed(self, body: bytes, at_s: float) -> None:
-        self._size += len(body)
+        self._size_bytes += len(body)
         self._line += body
         # An error's page, or an object that is laid out over several lines, is read whole at the end.
         if self.record.http_status == 200 and b"\n" in body and self._line.startswith(b'{"'):
             *lines, self._line = self._line.split(b"\n")
             for line in lines:
                 self.take_event(bytes(line), at_s)
-        if self._size > MAX_REPLY_BYTES:
+        if self._size_bytes > MAX_REPLY_BYTES:
             self.overflow = f"the reply is over {MAX_REPLY_BYTES >> 20} MiB"
         elif self.chunks and len(self._line) > MAX_EVENT_BYTES:
             self.overflow = f"an event is over {MAX_EVENT_BYTES >> 20} MiB"
 
     def end(self, at_s: float, broken: str | None = None) -> None:
         if self.record.http_status != 200:
-            self._plain = self._line
+            self._whole_body = self._line
         elif self._line.lstrip().startswith(b"{") and not (broken or self.overflow):
             self.take_event(bytes(self._line), at_s)
         super().end(at_s, broken)

@@ -13,7 +13,8 @@ from telemetry.wire.http_reply import Count, HttpReply, error_message
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _CALLS = ("function_call", "custom_tool_call")
 _CALL_DELTAS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
-_LONGEST_SUMMARY_SHARE = 0.7  # of the reasoning
+# A summary with more chunks than this share of the reasoning's tokens is the reasoning itself.
+_LONGEST_SUMMARY_SHARE = 0.7
 
 
 class _Part(msgspec.Struct, gc=False):
@@ -112,7 +113,8 @@ class ResponsesReply(HttpReply):
         piece = arguments if isinstance(arguments, str) or not arguments else msgspec.json.encode(arguments).decode()
         if piece or not known:
             self.add_to_call(key, item.call_id, item.name, piece or None, at_s)
-            self.take_output(at_s, f"{'' if known else item.name or ''}{piece or ''}")
+            new_name = None if known else item.name
+            self.take_output(at_s, f"{new_name or ''}{piece or ''}")
 
     def _take_items(self, items: list[_Item], at_s: float) -> None:
         for item in items:
@@ -121,7 +123,10 @@ class ResponsesReply(HttpReply):
                 self._take_call(item, at_s)
             elif text := "".join(part.text or part.refusal or "" for part in parts):
                 self.take_output(at_s, text)
-                (self.keep_text if item.type == "message" else self.keep_reasoning)(text)
+                if item.type == "message":
+                    self.keep_text(text)
+                else:
+                    self.keep_reasoning(text)
 
     def _take_ending(self, response: _Response, ending: str, at_s: float) -> None:
         """The response's status decides: vLLM calls the event `completed` even when the reply was cut off."""

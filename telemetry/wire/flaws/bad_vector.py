@@ -7,7 +7,8 @@ import re
 
 from telemetry.wire.flaws.exchange import Exchange
 
-_NO_NUMBER, _NOT_ZERO = re.compile(rb'null|"'), re.compile(rb"[1-9]")
+_NO_NUMBER = re.compile(rb'null|"')
+_NOT_ZERO = re.compile(rb"[1-9]")
 
 
 def is_found(exchange: Exchange) -> bool:

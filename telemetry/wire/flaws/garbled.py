@@ -28,9 +28,15 @@ _SCRIPTS = {
 _ANY_BUT_LATIN = {name: re.compile(f"[{letters}]") for name, letters in _SCRIPTS.items() if name != _LATIN}
 _RUN = re.compile("|".join(f"(?P<{name}>[{letters}]+)" for name, letters in _SCRIPTS.items()))
 _TAKE_LATIN_UNSPACED = (_EAST_ASIAN, "hangul", "thai", _GREEK)
-_FEWEST_OTHER_SCRIPTS, _FEWEST_JOINTS, _JOINTS_A_SCRIPT, _JOINTS_A_RUN = 2, 6, 1.5, 0.08
+_FEWEST_OTHER_SCRIPTS = 2  # besides Latin
+# A jumble has at least this many odd joints: in all, for each script in it, and for each run of one script's letters.
+_FEWEST_JOINTS = 6
+_JOINTS_A_SCRIPT = 1.5
+_JOINTS_A_RUN = 0.08
+# Control characters and replacement marks, without those that sound text holds, such as tabs and a terminal's escapes.
 _DEBRIS = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f\ufffd]+")
-_FEWEST_DEBRIS, _DEBRIS_SHARE = 6, 0.04
+_FEWEST_DEBRIS = 6  # characters
+_DEBRIS_SHARE = 0.04  # of the text
 
 
 def is_found(exchange: Exchange) -> bool:

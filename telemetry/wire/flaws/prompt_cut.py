@@ -7,11 +7,13 @@ import re
 
 from telemetry.wire.flaws.exchange import Exchange
 
-_KEPT_SHARE, _LEAST_LOST_TOKENS = 0.7, 256
+_KEPT_SHARE = 0.7  # a prompt was cut if the server counted at most this share of it
+_LEAST_LOST_TOKENS = 256  # and at least this many tokens fewer
 _SMALLEST_CONTEXT_TOKENS = 64  # a lower count is a placeholder, or leaves out what was cached
 _BYTES_PER_WORD = 4  # at the least, over a whole request
 _THOUGHT = re.compile(r"\A.*</think>", re.DOTALL)  # templates drop it from earlier turns
-_WIDE_CHARS, _WIDE_CHARS_PER_TOKEN = re.compile("[\u3041-\u30ff\u3400-\u9fff]+"), 2.5  # these scripts have no spaces
+_WIDE_CHARS = re.compile("[\u3041-\u30ff\u3400-\u9fff]+")  # Chinese and Japanese, which have no spaces between words
+_WIDE_CHARS_PER_TOKEN = 2.5  # at the most
 
 
 def is_found(exchange: Exchange) -> bool:

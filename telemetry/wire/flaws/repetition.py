@@ -13,9 +13,12 @@ from typing import NamedTuple
 
 from telemetry.wire.flaws.exchange import Exchange
 
-_ANCHOR_CHARS, _MOST_PERIODS_TRIED, _SEARCHED_CHARS = 12, 8, 32_768
+_ANCHOR_CHARS = 12  # the end of the text, which is looked for earlier in it
+_MOST_PERIODS_TRIED = 8
+_SEARCHED_CHARS = 32_768
 _LOOSE_END_CHARS = 4  # a loop may be followed by a full stop, or by part of a character
-_LONGEST_TOKEN_CHARS, _FEWEST_TOKENS = 16, 16
+_LONGEST_TOKEN_CHARS = 16  # a unit no longer than this may be one token
+_FEWEST_TOKENS = 16  # a reply that is nothing but one token, this many times, is stuck
 _DRAWING = re.compile(r"[\W\d_A]+")  # what rules, tables and zeros are made of, with base64's zero
 _NEVER_DRAWN = re.compile(r"[!?@\ufffd]|[^\W\d_AxXfF]")  # as one character, many times over
 _CODE = re.compile(r"[{}\[\]<>|=;\\\t/_]|\":|\",|\d[,:] ?\d|^\S+$")
@@ -27,7 +30,10 @@ class _Size(NamedTuple):
     repeats: int
 
 
-_OF_ONE_CHARACTER, _OF_WORDS, _OF_DATA = _Size(48, 48), _Size(200, 5), _Size(4096, 16)
+# The least that a loop must reach, by what it is made of. The likelier it is to be meant, the longer it must be.
+_OF_ONE_CHARACTER = _Size(chars=48, repeats=48)
+_OF_WORDS = _Size(chars=200, repeats=5)
+_OF_DATA = _Size(chars=4096, repeats=16)
 
 
 class _Loop(NamedTuple):
