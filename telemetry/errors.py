@@ -9,7 +9,7 @@ class TidegaugeError(Exception):
 
 
 class BadInput(TidegaugeError):
-    """A flag, file or setting is wrong. The message names it and the mend."""
+    """A flag, file or setting is wrong. The message names it, and says how to put it right."""
 
     exit_code = 2
 
@@ -33,4 +33,4 @@ class AmbiguousDate(ValueError):
 
 
 class UnreadableFile(Exception):
-    """A line lacks what none can be read without. If most do, the file is refused with this reason."""
+    """A line lacks a field that every line needs. If most lines do, the file is refused with this reason."""

@@ -61,14 +61,17 @@ def _column(name: str, kind: str, form: str) -> str:
 
 @contextmanager
 def _draft(output: Path | None) -> Iterator[Path]:
-    """A failed export leaves an earlier file of the same name whole."""
+    """Gives a temporary path to write, so that a failed export leaves an earlier file of the same name whole.
+
+    It then replaces a regular file. To a pipe, a device or standard output it is copied.
+    """
     if output is not None and (not output.parent.is_dir() or output.is_dir()):
         raise BadInput(f"--output: cannot write {output}. Name a file in a folder that exists.")
-    in_place = output is not None and (output.is_file() or not output.exists())
-    with tempfile.TemporaryDirectory(dir=output.parent if output and in_place else None) as folder:
+    is_regular_file = output is not None and (output.is_file() or not output.exists())
+    with tempfile.TemporaryDirectory(dir=output.parent if output and is_regular_file else None) as folder:
         draft = Path(folder).absolute() / "export"
         yield draft
-        if output and in_place:
+        if output and is_regular_file:
             draft.replace(output)
             return
         with draft.open("rb") as source, output.open("wb") if output else os.fdopen(os.dup(1), "wb") as sink:

@@ -13,15 +13,22 @@ from telemetry.records import GeneratorFault, Request
 from telemetry.sql import GENERATOR_FAULT, WAITED_MS
 
 # A first token's time is in doubt when it sat unread behind later bytes for longer than both of these.
-DOUBT_MS, DOUBT_SHARE_OF_TTFT = 5.0, 0.02
+DOUBT_MS = 5.0
+DOUBT_SHARE_OF_TTFT = 0.02
 # A send is late when our own loop held it for longer than both of these.
-LATE_MS, LATE_SHARE_OF_TTFT = 25.0, 0.05
-# A reply's end is in doubt when its server may have waited for us for more than this.
+LATE_MS = 25.0
+LATE_SHARE_OF_TTFT = 0.05
+# A reply's end is in doubt when its server may have waited for us for more than this share of its latency.
 END_DOUBT_SHARE_OF_LATENCY = 0.005
-BUSY_CPU_SHARE = 0.9
+BUSY_CPU_SHARE = 0.9  # a tick is busy if its worker used more of a core than this
 
-_MOST_DOUBTFUL_SHARE, _MOST_LATE_SHARE, _MOST_BUSY_TICK_SHARE = 0.005, 0.02, 0.25
-_FEWEST_REQUESTS, _FEWEST_TICKS = 3, 4  # one hiccup is not a limit
+# The generator is the limit once these shares of its requests, or of its ticks, show a symptom.
+_MOST_DOUBTFUL_SHARE = 0.005
+_MOST_LATE_SHARE = 0.02
+_MOST_BUSY_TICK_SHARE = 0.25
+# One hiccup is not a limit, so a symptom must also be seen this often.
+_FEWEST_REQUESTS = 3
+_FEWEST_TICKS = 4
 _GENERATOR_FAULTS = frozenset(GeneratorFault)
 
 # The counts of a GeneratorHealth that come from requests, as aggregates.

@@ -33,4 +33,5 @@ class GridPlan(msgspec.Struct, kw_only=True):
         cells = [(depth, users) for depth in self.depths for users in self.users]
         for repeat in range(self.repeats):
             first = round(repeat * len(cells) / self.repeats) % len(cells)
-            yield from (Trial(depth, users, repeat) for depth, users in (*cells[first:], *cells[:first]))
+            for depth, users in cells[first:] + cells[:first]:
+                yield Trial(depth, users, repeat)

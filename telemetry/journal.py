@@ -100,9 +100,9 @@ class JournalWriter:
             raise self._failure(error) from None
         head = msgspec.json.encode(msgspec.structs.replace(first, format=FORMAT)) + b"\n"
         self._fd = self._publish(head)
-        self.size = len(head)  # as an offset, so with what was trimmed
+        self.size = len(head)  # the offset of its end, which counts the trimmed bytes too
         self.is_behind = False
-        self._shift = 0  # an offset, less its place in the file
+        self._shift_bytes = 0  # subtracted from an offset, it gives the position in the trimmed file
 
     def append(self, batch: Batch) -> None:
         self.append_encoded(msgspec.json.encode(batch))
@@ -116,7 +116,7 @@ class JournalWriter:
                     os.fsync(self._fd)
                     self._synced_at = time.monotonic()
             except OSError as error:
-                os.ftruncate(self._fd, self.size - self._shift)
+                os.ftruncate(self._fd, self.size - self._shift_bytes)
                 raise self._failure(error) from None
             self.size += len(batch) + 1
 
@@ -124,15 +124,18 @@ class JournalWriter:
         if is_behind != self.is_behind:
             self.is_behind, mark = is_behind, self.path.with_suffix(".behind")
             with suppress(OSError):
-                mark.touch() if is_behind else mark.unlink()
+                if is_behind:
+                    mark.touch()
+                else:
+                    mark.unlink()
 
     def replace_start(self, first: Batch, trimmed: Trimmed) -> None:
         """Put one line in place of the first `trimmed.size_bytes`, or raise and leave the file as it was."""
         head = msgspec.json.encode(msgspec.structs.replace(first, format=FORMAT, trimmed=trimmed)) + b"\n"
         with self._lock:
-            rest = os.pread(self._fd, self.size - trimmed.size_bytes, trimmed.size_bytes - self._shift)
+            rest = os.pread(self._fd, self.size - trimmed.size_bytes, trimmed.size_bytes - self._shift_bytes)
             earlier_fd, self._fd = self._fd, self._publish(head + rest, sync=True)
-            self._shift = trimmed.size_bytes - len(head)
+            self._shift_bytes = trimmed.size_bytes - len(head)
             os.close(earlier_fd)
 
     def close(self) -> None:

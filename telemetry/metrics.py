@@ -61,6 +61,7 @@ class Timing(Metric):
     at_least_of: Callable[[Request], float | None] | None = None
 
     def felt_sql(self, unfinished: bool = False) -> str:
+        """The time as a user would feel it, with any wait before the send."""
         own = self.at_least_sql if unfinished and self.at_least_sql else self.sql
         return f"(coalesce(wait_ms, 0) + ({own}))" if self.counts_from_send else f"({own})"
 
@@ -125,7 +126,10 @@ def _by_the_server(key: str, label: str) -> Timing:
 
 
 def _has_failed(request: Request) -> bool | None:
-    return False if request.outcome == Outcome.OK else True if request.outcome in FAILURES else None
+    """None for a request that was cancelled or superseded, which counts neither way."""
+    if request.outcome == Outcome.OK:
+        return False
+    return True if request.outcome in FAILURES else None
 
 
 def _least_per_token_ms(request: Request) -> float | None:

@@ -11,7 +11,8 @@ from telemetry.records import Run
 from telemetry.units import DAY_S, parse_duration_s
 
 RunSpan = tuple[float, float]
-_AS_REPORTS_WRITE = re.compile(r"(?:([a-z]{3} \d\d) )?(\d\d?:\d\d(?::\d\d(?:\.\d+)?)?)(?: ?UTC|Z)?", re.IGNORECASE)
+# As reports write it, such as `04:17:05` or `Dec 25 04:17 UTC`.
+_TIME_OF_DAY = re.compile(r"(?:([a-z]{3} \d\d) )?(\d\d?:\d\d(?::\d\d(?:\.\d+)?)?)(?: ?UTC|Z)?", re.IGNORECASE)
 
 
 def span_of(run: Run) -> RunSpan:
@@ -37,7 +38,7 @@ def parse_moment(text: str | None, flag: str, run_span_s: RunSpan | None, zone: 
     if text is None:
         return None
     try:
-        if not (run_span_s and (written := _AS_REPORTS_WRITE.fullmatch(text))):
+        if not (run_span_s and (written := _TIME_OF_DAY.fullmatch(text))):
             if text.startswith("+") and run_span_s:
                 return run_span_s[0] + parse_duration_s(text[1:], flag)
             if text[-1:] in tuple("smhd"):
@@ -55,9 +56,10 @@ def parse_moment(text: str | None, flag: str, run_span_s: RunSpan | None, zone: 
 
 def _nearest_the_run_s(day: str | None, clock: str, run_span_s: RunSpan) -> list[float]:
     """Every such time within the run, or else the one that is nearest to it."""
-    (start_s, end_s), of_day = run_span_s, time_of_day.fromisoformat(clock if clock[2] == ":" else f"0{clock}")
-    eve = datetime.fromtimestamp(start_s - DAY_S, UTC).date()
-    dates = [eve + timedelta(days) for days in range(int((end_s - start_s) / DAY_S) + 4)]
+    start_s, end_s = run_span_s
+    of_day = time_of_day.fromisoformat(clock if clock[2] == ":" else f"0{clock}")
+    day_before = datetime.fromtimestamp(start_s - DAY_S, UTC).date()
+    dates = [day_before + timedelta(days) for days in range(int((end_s - start_s) / DAY_S) + 4)]
     dates = [date for date in dates if day is None or f"{date:%b %d}".lower() == day.lower()]
     times_s = [datetime.combine(date, of_day, UTC).timestamp() for date in dates]
     within_s = [at_s for at_s in times_s if start_s <= at_s <= end_s]

@@ -17,7 +17,7 @@ from telemetry.errors import CannotMeasure, StoreUnavailable
 
 MOST_CLIENT_CHARS = 100
 LOG_KEY_CHARS = 16
-_REMEMBERED = 4096
+_CACHED_NAMES = 4096
 # The instance of a systemd unit, as in vllm@0.service, has the form of an e-mail address too.
 _EMAIL = re.compile(
     r"(?<![\w.%+-])[\w.%+-]{1,64}(?:@|%40)(?:[\w-]{1,63}\.){1,8}"
@@ -50,7 +50,7 @@ def addresses_in(text: str) -> list[re.Match[str]]:
 
 
 def looks_personal(name: str) -> bool:
-    """A label such as `batch` or `alice`, an opaque id and a user agent do not."""
+    """Whether a name could identify a person. A label such as `batch` or `alice`, an id or a user agent cannot."""
     words = name.replace(",", " ").split()
     is_full_name = 2 <= len(words) <= 4 and all(
         re.sub("[-'\u2019.]", "", word).isalpha() and word[0].isupper() for word in (words[0], words[-1])
@@ -74,10 +74,10 @@ class Pseudonyms:
     def __init__(self, salts: Sequence[str], known: Collection[str] = ()) -> None:
         self.salt, *self.former_salts = salts
         self._known = known
-        self._pseudonym = functools.lru_cache(_REMEMBERED)(self._work_out)
-        self.name = functools.lru_cache(_REMEMBERED)(self._name)
+        self._pseudonym = functools.lru_cache(_CACHED_NAMES)(self._uncached_pseudonym)
+        self.name = functools.lru_cache(_CACHED_NAMES)(self._uncached_name)
 
-    def _work_out(self, prefix: str, text: str) -> str:
+    def _uncached_pseudonym(self, prefix: str, text: str) -> str:
         own, *former = self.every_pseudonym(prefix, text)
         return next((pseudonym for pseudonym in former if pseudonym in self._known), own)
 
@@ -90,15 +90,17 @@ class Pseudonyms:
     def key(self, key: str) -> str:
         return self._pseudonym("key", key)
 
-    def _name(self, name: str) -> str:
+    def _uncached_name(self, name: str) -> str:
         """A name as it is stored: itself, unless it looks personal."""
         return self._pseudonym("user", name.casefold()) if looks_personal(name) else name
 
     def client(self, user: object, key: str | None, user_agent: str | None) -> str | None:
         """The request's `user` field, else its key, else its user agent. Some send their key as their user."""
-        return (name := self.unhidden_client(user, key, user_agent)) and self.name(name)
+        name = self.unhidden_client(user, key, user_agent)
+        return self.name(name) if name else None
 
     def unhidden_client(self, user: object, key: str | None, user_agent: str | None) -> str | None:
+        """The same, before a personal name is hashed. A key is always hashed."""
         named = str(user).strip() if isinstance(user, str | int) else ""
         if key and (not named or key in named):
             return self.key(key)
@@ -114,7 +116,7 @@ class Pseudonyms:
         return text
 
     def log_key(self, unsalted: str) -> str:
-        """A log line's hash covers its address, and the row gives the rest of the line away."""
+        """Salts a log line's hash. The row shows the rest of the line, so without salt its address could be guessed."""
         return hashlib.sha256((self.salt + unsalted).encode()).hexdigest()[:LOG_KEY_CHARS]
 
     @property

@@ -256,7 +256,7 @@ class Run(Record):
 
     @property
     def reference(self) -> str:
-        """What finds it again."""
+        """What to type on the command line to select this run again."""
         return self.title if self.continues else self.run_id
 
     @property
@@ -265,7 +265,7 @@ class Run(Record):
 
     @property
     def began_s(self) -> float:
-        """When its traffic did. A log is imported long after."""
+        """When its traffic began. A log may be imported long after that."""
         return self.started_at or self.created_at
 
 
@@ -322,11 +322,11 @@ class Request(Record):
     checked: bool | None = None  # whether what it said was looked at for flaws
     flaw: Flaw | None = None
     answered_by: str | None = None  # the model that the reply names, if that is not the one asked for
-    # By the server's own word
+    # As the server reports them
     queue_ms: float | None = None
     prefill_ms: float | None = None
     changed_in: str | None = None  # the first part of its session's last prompt that this one does not repeat
-    # By the server's own word too
+    # These too are as the server reports them
     load_ms: float | None = None  # until its model was in memory
     decode_ms: float | None = None
     draft_tokens: int | None = None
@@ -634,5 +634,5 @@ class Batch(Record):
 
     @property
     def still_open(self) -> list[Request]:
-        """What it says of requests that have not ended. The last word on each counts."""
+        """The requests that have not ended. If one is listed twice, its last entry is the latest."""
         return [*self.opened, *self.progress, *(self.ongoing or ())]

@@ -233,7 +233,7 @@ class Replies(Struct):
     whole: int = 0  # not streamed
     untimed: int = 0  # streams whose time per token cannot be known
     chunks: int | None = None  # of those that had far more chunks than tokens
-    tokens: int | None = None  # of the same
+    tokens: int | None = None  # of those same streams
 
 
 class CutPrompts(Struct):
@@ -473,6 +473,7 @@ class SloCounts(Struct, kw_only=True):
 
     @classmethod
     def of_the_whole(cls, value: float | None, samples: int, unmeasured: int) -> "SloCounts":
+        """For an SLO on the traffic as a whole, such as throughput, which no one request meets or misses."""
         return cls(
             value=value, value_if_stalled_failed=value, samples=samples, missed=0, measured=max(samples, 1),
             judged=samples + unmeasured, unmeasured=unmeasured, open_past_limit=0, oldest_open_ms=None,

@@ -17,9 +17,10 @@ Indexes = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 FALSE_ALARM_CHANCE = 0.002  # aimed at for each kind of search on a healthy run, however long
-_FIRST_CHUNK = 256
-_BLOCK, _FEWEST_BLOCKS = 16, 4
-_MAD_TO_DEVIATION = 1.4826
+_FIRST_CHUNK_ITEMS = 256
+_BLOCK_ITEMS = 16  # `clumping` compares the means of blocks of this size
+_FEWEST_BLOCKS = 4  # with fewer, the variance of their means says too little
+_MAD_TO_DEVIATION = 1.4826  # a normal distribution's standard deviation over its median absolute deviation
 _FAULT_SHARES = (0.2, 0.6)  # looked for besides three times the usual share
 _LEAST_FAULT_SHARE = 0.05
 
@@ -32,6 +33,7 @@ class Climb(NamedTuple):
 
 
 def threshold_for(chances: float) -> float:
+    """The height of climb that keeps to `FALSE_ALARM_CHANCE`, in a search with so many places for one to begin."""
     return math.log(max(chances, 1) / FALSE_ALARM_CHANCE)
 
 
@@ -48,12 +50,13 @@ def climbs(scores: Floats, threshold: float) -> list[Climb]:
 
 def _next_turn(heights: Floats, start: int, threshold: float) -> tuple[int, bool]:
     """The lowest point from `start` before the heights rise by `threshold`, and whether they ever do."""
-    length = _FIRST_CHUNK
+    length = _FIRST_CHUNK_ITEMS
     while True:  # in growing chunks, so that many turns do not each cost a pass over all that follows
         chunk = heights[start : start + length]
         risen = np.flatnonzero(chunk - np.minimum.accumulate(chunk) >= threshold)
         if len(risen) or start + length >= len(heights):
-            return start + int(np.argmin(chunk[: risen[0]] if len(risen) else chunk)), bool(len(risen))
+            before_rise = chunk[: risen[0]] if len(risen) else chunk
+            return start + int(np.argmin(before_rise)), bool(len(risen))
         length *= 4
 
 
@@ -68,20 +71,20 @@ def bursts(hits: Floats, trials: Floats, usual_share: float, threshold: float) -
     for score, climb in sorted(found, reverse=True):
         # The usual share is only an estimate, so a small excess over it needs more evidence.
         is_small = hits[slice(*climb)].sum() < _LEAST_FAULT_SHARE * trials[slice(*climb)].sum()
-        if score >= threshold * (1 + is_small) and not taken[slice(*climb)].any():
+        if score >= (2 * threshold if is_small else threshold) and not taken[slice(*climb)].any():
             taken[slice(*climb)] = True
             kept.append(climb)
     return sorted(kept)
 
 
 def median(values: Floats) -> float:
-    """Of those that are known; NaN if none is."""
+    """Leaves out NaN values, and is NaN if there are no others."""
     known = values[~np.isnan(values)]
     return float(np.median(known)) if len(known) else math.nan
 
 
 def mean(values: Floats) -> float:
-    """Of those that are known; NaN if none is."""
+    """Leaves out NaN values, and is NaN if there are no others."""
     known = values[~np.isnan(values)]
     return float(known.mean()) if len(known) else math.nan
 
@@ -93,8 +96,8 @@ def deviation(values: Floats) -> float:
 
 def clumping(values: Floats, spread: float) -> float:
     """How many values in a row are worth one independent value. Requests that share a server share its luck."""
-    blocks = len(values) // _BLOCK
+    blocks = len(values) // _BLOCK_ITEMS
     if blocks < _FEWEST_BLOCKS:
         return 1.0
-    means = values[: blocks * _BLOCK].reshape(blocks, _BLOCK).mean(axis=1)
-    return float(np.clip(_BLOCK * means.var(ddof=1) / spread**2, 1, _BLOCK))
+    means = values[: blocks * _BLOCK_ITEMS].reshape(blocks, _BLOCK_ITEMS).mean(axis=1)
+    return float(np.clip(_BLOCK_ITEMS * means.var(ddof=1) / spread**2, 1, _BLOCK_ITEMS))

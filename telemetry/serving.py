@@ -75,7 +75,8 @@ class Listener:
             why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise BadInput(f"Cannot listen on {self.address}: {why}. Choose another --port or --host.") from None
         host, self.port, *_ = self._servers[0].sockets[0].getsockname()
-        self.host = host if inherited else self.host
+        if inherited:
+            self.host = host
 
     async def accept(self) -> None:
         for server in self._servers:
@@ -93,7 +94,7 @@ class Listener:
             self._servers.pop().close()
 
     async def drop(self) -> None:
-        """As if the process had been killed."""
+        """Closes the port and aborts every connection, as if the process had been killed."""
         self._close_sockets()
         for connection in self.connections:
             assert connection.transport

@@ -79,7 +79,7 @@ class Slo:
 
     @property
     def figure(self) -> str:
-        """What a request may lack."""
+        """The word for the figure that this SLO needs, for a message that says that some requests lack it."""
         return self.metric.slo_name or "count for it"
 
     @property
@@ -101,13 +101,23 @@ class Slo:
         """What a pass needs: so many that a server which misses as often as is allowed would be expected to show it."""
         if not self.counts_misses:
             return 0
-        return max(FEWEST_SAMPLES, math.ceil(round(1 / self.allowed_share, 6)) if self.allowed_share else 0)
+        samples_for_one_miss = math.ceil(round(1 / self.allowed_share, 6)) if self.allowed_share else 0
+        return max(FEWEST_SAMPLES, samples_for_one_miss)
 
     def allows(self, value: float) -> bool:
-        return self.inclusive if value == self.limit else (value > self.limit) == self.is_floor
+        if value == self.limit:
+            return self.inclusive
+        return (value > self.limit) == self.is_floor
 
     def allows_sql(self, value: str) -> str:
         return f"{value} {'<=' if self.inclusive else '<'} {self.limit}"
+
+
+def _percent_in(stat: str) -> float:
+    """The percentile that `p95`, `p99.9` or `max` names. It is 0 for anything else."""
+    if stat == "max":
+        return 100.0
+    return float(stat[1:]) if re.fullmatch(r"p\d{1,3}(\.\d{1,3})?", stat) else 0.0
 
 
 @functools.lru_cache(maxsize=256)
@@ -134,7 +144,7 @@ def parse_slo(text: str) -> Slo:
             raise wrong(f"give a percentage, as in '{metric}<1%'.")
         percent, limit = 0.0, float(form["number"]) / 100
     else:
-        percent = 100.0 if stat == "max" else float(stat[1:]) if re.fullmatch(r"p\d{1,3}(\.\d{1,3})?", stat) else 0.0
+        percent = _percent_in(stat)
         if not 0 < percent <= 100:
             raise wrong(f"name a percentile, such as {metric}.p95, {metric}.p99.9 or {metric}.max.")
         if not unit:

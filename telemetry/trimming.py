@@ -18,6 +18,7 @@ class Trimmer:
         return self._journal.size - loaded_offset(self._journal.path)
 
     def trim_if_due(self, now_s: float) -> None:
+        """Notes how far the store has loaded, and trims to that offset `KEPT_S` later."""
         if self._loaded_to <= self._trimmed_to:
             self._loaded_to, self._due_s = loaded_offset(self._journal.path), now_s + KEPT_S
         elif now_s >= self._due_s:
