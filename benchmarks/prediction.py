@@ -27,7 +27,7 @@ import tidegauge
 from loadgen.sim.engine import GB10_COST, gb10_settings
 from loadgen.sim.host import simulator
 from perfmodel.evidence import Episode, Reading, Span
-from perfmodel.figures import Seen
+from perfmodel.figures import ClientRecords
 from perfmodel.fit import fit
 from perfmodel.forecast import Question, forecast, typical_seed
 from perfmodel.replay import replay
@@ -221,7 +221,9 @@ def published(options, scratch):
     for tokens in (4000, 30_000):
         fresh = (Session(0, [Ask(tokens, 250)]) for _ in range(10**6))
         rates = [
-            Seen.of(replay(Workload(fresh, [(0, math.inf)] * n, requests=300), gb10_settings(n), GB10_COST), math.inf)
+            ClientRecords.of(
+                replay(Workload(fresh, [(0, math.inf)] * n, requests=300), gb10_settings(n), GB10_COST), math.inf
+            )
             for n in (4, 8, 12, 16)
         ]
         print(f"  new prompts of {tokens:,} tokens:", *(round(seen.headline("output_tokens_per_s")) for seen in rates))

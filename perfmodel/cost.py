@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 
 class Cost(NamedTuple):
-    """All but the last are seconds, and the time is linear in them."""
+    """The coefficients of the formula above. All but `bend` are in seconds, and a step's time is linear in them."""
 
     step_s: float = 0  # a
     experts_s: float = 0  # b

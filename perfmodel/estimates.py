@@ -4,8 +4,10 @@ import msgspec
 
 from telemetry.metrics import LATENCY, OUTPUT_RATE, TPOT, TTFT, Metric
 
-COVERAGE = 0.8  # of an interval
-THROUGHPUT, SLOW_REPLIES, SLOW_FIRST_TOKENS = "output_tokens_per_s", "latency_ms_p95", "ttft_ms_p95"
+COVERAGE = 0.8  # the share of outcomes that a predicted interval should hold
+THROUGHPUT = "output_tokens_per_s"
+SLOW_REPLIES = "latency_ms_p95"
+SLOW_FIRST_TOKENS = "ttft_ms_p95"
 # By name: the metric, and its percentile
 HEADLINES: dict[str, tuple[Metric, int]] = {
     THROUGHPUT: (OUTPUT_RATE, 0),
@@ -18,7 +20,7 @@ HEADLINES: dict[str, tuple[Metric, int]] = {
 
 
 class Estimate(msgspec.Struct):
-    """All is None where no request has that figure."""
+    """A predicted figure and its interval. All three are None if no request has that figure."""
 
     value: float | None
     low: float | None

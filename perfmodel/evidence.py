@@ -26,7 +26,7 @@ class Reading(NamedTuple):
 
 @dataclass
 class Episode:
-    """It is replayed by itself, so that a model that is a little off cannot drift far from what happened."""
+    """A short stretch of real traffic. Each is replayed alone, so that a small error in the model cannot build up."""
 
     sessions: list[Session]  # in time order. They include the requests that only got in the way
     readings: list[Reading]

@@ -37,21 +37,21 @@ _TIMED_OUT = Outcome.TIMEOUT, "the server would be silent for longer than the ti
 
 
 @dataclass
-class Seen:
-    """Some requests, and the time that they were sent and answered in."""
+class ClientRecords:
+    """The rows that a client would have kept of a replay, and the length of time over which rates are taken."""
 
     requests: list[Request]
     length_s: float
 
     @classmethod
-    def of(cls, replayed: Replayed, timeout_s: float, warmup_s: float = 0) -> "Seen":
+    def of(cls, replayed: Replayed, timeout_s: float, warmup_s: float = 0) -> "ClientRecords":
         from_s = max(warmup_s, replayed.jobs[0].sent_s if replayed.jobs else 0)
         until_s = max([replayed.stopped_s, *(job.ended_s + replayed.request_s for job in replayed.jobs)])
         requests = [request for request in records_of(replayed, timeout_s) if request.sent_at >= warmup_s]
         return cls(requests, max(0, until_s - from_s))
 
     @classmethod
-    def pooled(cls, parts: Sequence["Seen"]) -> "Seen":
+    def pooled(cls, parts: Sequence["ClientRecords"]) -> "ClientRecords":
         return cls([request for part in parts for request in part.requests], sum(part.length_s for part in parts))
 
     def headline(self, name: str) -> float | None:
@@ -69,7 +69,9 @@ class Seen:
         failed = sum(request.outcome in FAILURES for request in own)
         if isinstance(slo.metric, Timing):
             times_ms = [ms for ms in map(slo.metric.of_request, ok) if ms is not None]
-            return _percentile(times_ms + [math.inf] * failed, slo.percent) if times_ms or not ok else None
+            if ok and not times_ms:  # these replies have no such time, as when they are not streamed
+                return None
+            return _percentile(times_ms + [math.inf] * failed, slo.percent)
         if slo.metric is OUTPUT_RATE:
             return ratio(sum(request.output_tokens or 0 for request in own), self.length_s)
         if not (ok or failed):
@@ -89,7 +91,7 @@ def _is_within(request: Request, slo: Slo) -> bool:
 
 
 def _percentile(values: list[float], percent: float) -> float | None:
-    """By nearest rank, as the store has it."""
+    """Uses the nearest rank, as the store's queries do, so that predicted and measured figures can be compared."""
     return float(np.quantile(values, percent / 100, method="inverted_cdf")) if values else None
 
 
@@ -119,14 +121,18 @@ def records_of(replayed: Replayed, timeout_s: float) -> list[Request]:
 def _longest_steps_s(replayed: Replayed) -> list[float]:
     """For each job, the longest step between its first token and its last."""
     jobs = replayed.jobs
-    longest_s, spans = np.zeros(len(jobs)), np.array([(j.replica, j.first_s, j.ended_s) for j in jobs]).reshape(-1, 3)
+    longest_s = np.zeros(len(jobs))
+    spans = np.array([(job.replica, job.first_s, job.ended_s) for job in jobs]).reshape(-1, 3)
     for replica, scheduler in enumerate(replayed.schedulers):
         own = np.flatnonzero((spans[:, 0] == replica) & (spans[:, 2] > spans[:, 1]))
         if len(own):
             ends_s = [steps.end_s for steps in scheduler.history]
             step_s = [(steps.end_s - steps.start_s) / steps.number for steps in scheduler.history]
             edges = np.searchsorted(ends_s, spans[own, 1:], side="right")
-            edges = edges[order := np.argsort(edges[:, 0], kind="stable")]
+            # `reduceat` also reduces from each job's end to the next job's start. Sorting keeps those stretches
+            # short, and `[::2]` drops their results.
+            order = np.argsort(edges[:, 0], kind="stable")
+            edges = edges[order]
             longest_s[own[order]] = np.maximum.reduceat(np.append(step_s, 0), edges.ravel())[::2]
     found: list[float] = longest_s.tolist()
     return found

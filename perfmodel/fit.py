@@ -27,22 +27,26 @@ from perfmodel.scheduler.base import Fate
 from perfmodel.settings import Settings
 from telemetry.scan import Floats
 
-DRAWS = 24
+DRAWS = 24  # how many other costs are drawn. A forecast replays its traffic under each to get its intervals
 FEWEST_EPISODES = 4  # one in so many is held out
-_ROUNDS, _ROUNDS_TO_CHOOSE, _REWEIGHTINGS = 7, 2, 4
-_NOISE = 0.05  # a log ratio. A reading that is much further out counts for less and less
-_FAR = 0.5  # a log ratio past which its first-order form misleads
-_CLEARLY_BETTER = 0.8  # of the loss, for a setting to be inferred
+_ROUNDS = 7  # of replaying and solving, from the first guess
+_ROUNDS_TO_CHOOSE = 2  # from costs that already fit, as when another setting is tried
+_REWEIGHTINGS = 4  # of the least squares within one round
+_LOG_NOISE = 0.05  # a log ratio. A reading that is much further out counts for less and less
+_MOST_LINEAR_LOG_RATIO = 0.5  # past this, the first-order form of a log ratio misleads
+_CLEARLY_BETTER = 0.8  # a setting is inferred only if its loss is below this share of its rival's
 _FIRST_GUESS = Cost(step_s=0.02, prompt_token_s=2e-4, decoder_s=1e-3)
-_MEDIAN_TO_DEVIATION = 1.48  # of a normal error's size
+_MEDIAN_TO_DEVIATION = 1.48  # turns the median size of a normal error into its standard deviation
 # With a few users, the cost of one more decoder cannot be told from that of more experts, yet with many it is what
-# counts. So it is expected to be that of some prompt tokens. This number suits 19 models on a GB10 best.
-_DECODER_IN_PROMPT_TOKENS, _ITS_LOG_SPREAD = 5, 0.4
-_MOST_TIE_LOSS = 15  # that expectation is dropped if the readings fit so much better without it
-_UNTIED_EVERY = 3  # draws, since other hardware need not be like that
-_TELLING_CONTEXT_TOKENS = 4096  # context begins to cost at about this, so its terms are judged at no less
-_BY_CONTEXT = np.array(Cost(context_token_s=1, depth_token_s=1)[:TERMS], dtype=bool)
-_PULL, _USUAL_PULL_SHARE = 0.1, 0.3  # the first is of one reading's weight
+# counts. So the prior ties it to the cost of this many prompt tokens, the number that suits 19 models on a GB10 best.
+_DECODER_IN_PROMPT_TOKENS = 5
+_DECODER_LOG_SPREAD = 0.4  # the standard deviation of that number's log among the draws
+_MOST_TIE_LOSS = 15  # the tie is dropped if the readings fit so much better without it
+_UNTIED_EVERY = 3  # one draw in so many has no tie, since other hardware need not be like a GB10
+_COSTLY_CONTEXT_TOKENS = 4096  # context begins to cost at about this, so its terms are judged at no less
+_IS_CONTEXT_TERM = np.array(Cost(context_token_s=1, depth_token_s=1)[:TERMS], dtype=bool)
+_PRIOR_WEIGHT = 0.1  # where one reading has a weight of 1
+_USUAL_PRIOR_SHARE = 0.3  # see `_Prior.shares`
 
 
 @dataclass
@@ -54,18 +58,18 @@ class _Prior:
 
     @classmethod
     def usual(cls, settings: Settings) -> "_Prior":
-        return cls(_DECODER_IN_PROMPT_TOKENS + settings.draft_tokens, np.full(TERMS, _USUAL_PULL_SHARE))
+        return cls(_DECODER_IN_PROMPT_TOKENS + settings.draft_tokens, np.full(TERMS, _USUAL_PRIOR_SHARE))
 
     def tie(self, near: Cost) -> Floats:
-        """Times the costs, this is how far the decoder's is from what is expected, as if it were a log ratio."""
+        """A row whose product with the costs is the decoder cost's distance from the prior, scaled as a log ratio."""
         if not (near.prompt_token_s and self.decoder_tokens):
             return np.zeros(TERMS)
-        weight = _NOISE / near.prompt_token_s
+        weight = _LOG_NOISE / near.prompt_token_s
         return np.array(Cost(prompt_token_s=-weight * self.decoder_tokens, decoder_s=weight)[:TERMS], dtype=float)
 
 
 class Reach(msgspec.Struct):
-    """The most that one replica met."""
+    """The highest load that any one replica met. A forecast that goes beyond it is an extrapolation."""
 
     running: int
     context_tokens: int  # of a prompt with its reply
@@ -115,21 +119,21 @@ def fit(
     progress("Fitting")
     held_out = episodes[FEWEST_EPISODES // 2 :: FEWEST_EPISODES]
     kept = [episode for episode in episodes if not any(episode is other for other in held_out)]
-    best, inferred = _settle(kept, settings, _FIRST_GUESS, _ROUNDS), []
+    best, inferred = _best_round(kept, settings, _FIRST_GUESS, _ROUNDS), []
     for name, values in guesses.items():
         progress(f"Fitting: trying each {name}")
         options = (msgspec.structs.replace(best.settings, **{name: value}) for value in values)
-        tried = [_settle(kept, option, best.cost, _ROUNDS_TO_CHOOSE) for option in options]
-        usual = _settle(kept, best.settings, best.cost, _ROUNDS_TO_CHOOSE)
+        tried = [_best_round(kept, option, best.cost, _ROUNDS_TO_CHOOSE) for option in options]
+        usual = _best_round(kept, best.settings, best.cost, _ROUNDS_TO_CHOOSE)
         rival = min(tried, key=lambda found: found.loss, default=usual)
         is_beaten = rival.loss < _CLEARLY_BETTER * usual.loss
         best = rival if is_beaten else usual
         if is_beaten or usual.loss < _CLEARLY_BETTER * rival.loss:
             inferred.append(name)
     progress("Fitting: testing on what was held out")
-    best = _settle(kept, best.settings, best.cost, _ROUNDS_TO_CHOOSE)
+    best = _best_round(kept, best.settings, best.cost, _ROUNDS_TO_CHOOSE)
     tested = linearise(held_out, best.settings, best.cost)
-    best = _settle(episodes, best.settings, best.cost, _ROUNDS_TO_CHOOSE)
+    best = _best_round(episodes, best.settings, best.cost, _ROUNDS_TO_CHOOSE)
     is_first_token = tested.spans == Span.FIRST_TOKEN.value
     return Fit(
         settings=best.settings,
@@ -153,16 +157,16 @@ class _Round:
     @classmethod
     def of(cls, episodes: Sequence[Episode], settings: Settings, cost: Cost) -> "_Round":
         linear = linearise(episodes, settings, cost)
-        untied = float(_Prior.usual(settings).tie(cost) @ np.array(cost[:TERMS]))
-        loss = _loss(linear.log_ratios, linear.weights, untied) + linear.unserved_share / _NOISE
+        tie_error = float(_Prior.usual(settings).tie(cost) @ np.array(cost[:TERMS]))
+        loss = _loss(linear.log_ratios, linear.weights, tie_error) + linear.unserved_share / _LOG_NOISE
         return cls(settings, cost, linear, loss)
 
     def solved(self) -> Cost:
         return _solve(self.linear, self.cost, self.linear.weights, _Prior.usual(self.settings))
 
 
-def _settle(episodes: Sequence[Episode], settings: Settings, cost: Cost, rounds: int) -> _Round:
-    """The best that so many rounds find. A queue makes a round overshoot, so a worse one is taken half back."""
+def _best_round(episodes: Sequence[Episode], settings: Settings, cost: Cost, rounds: int) -> _Round:
+    """Replays and solves in turn. A queue makes a round overshoot, so after a worse one the step is halved."""
     best = _Round.of(episodes, settings, cost)
     aim = best.solved()
     for _ in range(rounds):
@@ -173,41 +177,42 @@ def _settle(episodes: Sequence[Episode], settings: Settings, cost: Cost, rounds:
     return best
 
 
-def _loss(log_ratios: Floats, weights: Floats, untied: float) -> float:
+def _loss(log_ratios: Floats, weights: Floats, tie_error: float) -> float:
     """Like the square of a small error, and like the size of a large one."""
-    return float(
-        (weights @ (np.hypot(1, log_ratios / _NOISE) - 1) + min((untied / _NOISE) ** 2 / 2, _MOST_TIE_LOSS))
-        / weights.sum()
-    )
+    readings_loss = weights @ (np.hypot(1, log_ratios / _LOG_NOISE) - 1)
+    tie_loss = min((tie_error / _LOG_NOISE) ** 2 / 2, _MOST_TIE_LOSS)
+    return float((readings_loss + tie_loss) / weights.sum())
 
 
 def _solve(linear: Linear, near: Cost, weights: Floats, prior: _Prior) -> Cost:
-    best, tie = (math.inf, near), prior.tie(near)
-    for (bend, work), tie_weight in itertools.product(
-        zip(BENDS, linear.work, strict=True), (1, 0) if tie.any() else (0,)
-    ):
+    """Solves by reweighted non-negative least squares for each bend, with and without the tie, and keeps the best."""
+    least_loss, best_cost = math.inf, near
+    tie = prior.tie(near)
+    tie_weights = (1, 0) if tie.any() else (0,)
+    for (bend, work), tie_weight in itertools.product(zip(BENDS, linear.work, strict=True), tie_weights):
         # Each term is solved for as a share, since their own sizes differ by a factor of a billion.
         scales = (work / linear.seen_s[:, None]).max(axis=0)
-        scales[_BY_CONTEXT] *= max(1, _TELLING_CONTEXT_TOKENS / linear.longest_tokens)
+        scales[_IS_CONTEXT_TERM] *= max(1, _COSTLY_CONTEXT_TOKENS / linear.longest_tokens)
         is_seen = scales > 0
         scaled, own_tie = work[:, is_seen] / scales[is_seen], tie[is_seen] / scales[is_seen]
         modelled_s = linear.modelled_s
         for _ in range(_REWEIGHTINGS):
             log_ratios = np.log(modelled_s / linear.seen_s)
-            is_near = np.abs(log_ratios) < _FAR
+            is_near = np.abs(log_ratios) < _MOST_LINEAR_LOG_RATIO
             aims_s = np.where(is_near, modelled_s * (1 - log_ratios), linear.seen_s)
-            by = np.sqrt(weights / np.hypot(1, log_ratios / _NOISE)) / np.where(is_near, modelled_s, linear.seen_s)
+            robust_weights = weights / np.hypot(1, log_ratios / _LOG_NOISE)
+            row_scales = np.sqrt(robust_weights) / np.where(is_near, modelled_s, linear.seen_s)
             shares, _ = nnls(
-                np.vstack([scaled * by[:, None], _PULL * np.eye(is_seen.sum()), tie_weight * own_tie]),
-                np.concatenate([(aims_s - linear.idle_s) * by, _PULL * prior.shares[is_seen], [0]]),
+                np.vstack([scaled * row_scales[:, None], _PRIOR_WEIGHT * np.eye(is_seen.sum()), tie_weight * own_tie]),
+                np.concatenate([(aims_s - linear.idle_s) * row_scales, _PRIOR_WEIGHT * prior.shares[is_seen], [0]]),
             )
             modelled_s = np.maximum(scaled @ shares + linear.idle_s, LEAST_S)
-        if (loss := _loss(np.log(modelled_s / linear.seen_s), weights, own_tie @ shares)) < best[0]:
+        if (loss := _loss(np.log(modelled_s / linear.seen_s), weights, own_tie @ shares)) < least_loss:
             terms = np.zeros(TERMS)
             terms[is_seen] = shares / scales[is_seen]
             terms[0] = max(terms[0], LEAST_S)
-            best = loss, Cost._make([*terms.tolist(), float(bend)])
-    return best[1]
+            least_loss, best_cost = loss, Cost._make([*terms.tolist(), float(bend)])
+    return best_cost
 
 
 def _draws(best: _Round) -> list[Cost]:
@@ -215,13 +220,16 @@ def _draws(best: _Round) -> list[Cost]:
     usual_tokens = _DECODER_IN_PROMPT_TOKENS + best.settings.draft_tokens
     for number in range(DRAWS):
         weights = linear.weights * random.exponential(size=linear.episodes.max() + 1)[linear.episodes]
-        decoder_tokens = usual_tokens * random.lognormal(0, _ITS_LOG_SPREAD) if number % _UNTIED_EVERY else None
+        decoder_tokens = usual_tokens * random.lognormal(0, _DECODER_LOG_SPREAD) if number % _UNTIED_EVERY else None
         draws.append(_solve(linear, best.cost, weights, _Prior(decoder_tokens, random.random(TERMS))))
     return draws
 
 
 def _own_error(tested: Linear, rows: NDArray[np.bool_]) -> float:
-    """By episode, since one request's luck averages out. Where these readings are lacking, the others stand in."""
+    """The standard deviation of the model's log error on those rows, or on the other rows if there are none.
+
+    It is taken over episodes and not over requests, since the luck of single requests averages out.
+    """
     rows = rows if rows.any() else ~rows
     episodes, log_ratios = tested.episodes[rows], tested.log_ratios[rows]
     by_episode = [np.median(log_ratios[episodes == number]) for number in np.unique(episodes)]

@@ -18,7 +18,7 @@ import numpy as np
 from perfmodel.cost import Cost
 from perfmodel.estimates import COVERAGE, HEADLINES, Estimate
 from perfmodel.excerpts import SAMPLED_REQUESTS, sessions_of, typical_stretches
-from perfmodel.figures import Seen
+from perfmodel.figures import ClientRecords
 from perfmodel.fit import Fit, Reach
 from perfmodel.headroom import PRECISION, HeadroomSearch
 from perfmodel.replay import Replayed, replay
@@ -29,12 +29,12 @@ from telemetry.metrics import Unit
 from telemetry.slo import Slo
 
 Traffic = Callable[[int], Workload]  # by seed
-_WELL_WITHIN = 1.25  # times what was measured
+_MOST_TIMES_MEASURED = 1.25  # traffic that needs more than this, over what was measured, is an extrapolation
 _LEAST_ERROR = 0.05  # a server's own speed drifts by about so much between two runs
 _ERROR_PER_E_FOLD = 0.05  # for each factor of e by which the traffic goes past what was measured
 _KV_TOKENS = (16_384, 4_000_000)  # where a KV cache's size is unknown, it is drawn from these, or more if it held more
-_SEEDS_TRIED = 9
-_TIMED_STEPS = 200
+_SEEDS_TRIED = 9  # in search of a typical one. The draws use the seeds after these
+_STEPS_TO_RANK_DRAWS = 200  # about so many steps are timed under each draw, to order the draws by speed
 
 
 class Beyond(StrEnum):
@@ -65,7 +65,7 @@ class Question:
 class Forecast:
     settings: Settings
     replayed: Replayed
-    seen: Seen
+    seen: ClientRecords
     figures: dict[str, Estimate]  # by the names of the headlines, and by each SLO's text
     draws: dict[str, list[float | None]]
     extrapolations: list[Extrapolation]
@@ -74,12 +74,12 @@ class Forecast:
 
 
 def typical_seed(fit: Fit, settings: Settings, traffic: Traffic) -> int:
-    """Short traffic owes much to luck, so the run that stands for it should have had neither good nor bad."""
+    """The seed whose figures are nearest the median, since short traffic owes much to luck. Long traffic takes any."""
     found = []
     for seed in range(_SEEDS_TRIED):
         workload = traffic(seed)
         workload.requests = min(workload.requests, SAMPLED_REQUESTS + 1)
-        seen = Seen.of(replay(workload, settings, fit.cost), math.inf)
+        seen = ClientRecords.of(replay(workload, settings, fit.cost), math.inf)
         if len(seen.requests) > SAMPLED_REQUESTS:
             return seed
         found.append([math.log(seen.headline(name) or 1) for name in HEADLINES])
@@ -89,14 +89,16 @@ def typical_seed(fit: Fit, settings: Settings, traffic: Traffic) -> int:
 def forecast(fit: Fit, settings: Settings, question: Question) -> Forecast:
     workload = question.traffic(question.seed)
     replayed, users = replay(workload, settings, fit.cost), len(workload.shifts_s)
-    seen = Seen.of(replayed, question.timeout_s, question.warmup_s)
+    seen = ClientRecords.of(replayed, question.timeout_s, question.warmup_s)
     if not seen.requests:
         raise BadInput("That traffic has no request, its warm-up aside. Give it more load, or a longer --duration.")
     values, extrapolations = _figures(seen, question.slos), _extrapolations(fit, settings, replayed)
     models = _drawn_models(fit, settings, extrapolations)
     if len(replayed.jobs) <= SAMPLED_REQUESTS:
         again = (replay(question.traffic(_SEEDS_TRIED + n), *model) for n, model in enumerate(models))
-        drawn = [_figures(Seen.of(each, question.timeout_s, question.warmup_s), question.slos) for each in again]
+        drawn = [
+            _figures(ClientRecords.of(each, question.timeout_s, question.warmup_s), question.slos) for each in again
+        ]
     else:
         drawn = _drawn_on_stretches(replayed, users, (settings, fit.cost), models, values, question)
     draws = {name: [each[name] for each in drawn] for name in values}
@@ -105,18 +107,28 @@ def forecast(fit: Fit, settings: Settings, question: Question) -> Forecast:
 
 
 def headroom(fit: Fit, found: Forecast, question: Question) -> tuple[Estimate, bool]:
-    """How many times the traffic it could take, and whether that is only as far as was looked."""
+    """How many times the traffic the server could take, and whether the search reached its own limit first."""
     search = HeadroomSearch(found.replayed, found.users, question.slos, question.timeout_s)
     history = max((scheduler.history for scheduler in found.replayed.schedulers), key=len)
-    sample = history[:: max(1, len(history) // _TIMED_STEPS)]
-    by_speed = sorted(found.models, key=lambda model: sum(s.number * model[1].of_step_s(*s[3:]) for s in sample))
+    sample = history[:: max(1, len(history) // _STEPS_TO_RANK_DRAWS)]
+
+    def busy_s(model: tuple[Settings, Cost]) -> float:
+        _, cost = model
+        return sum(
+            steps.number
+            * cost.of_step_s(steps.tokens, steps.prompt_tokens, steps.decoders, steps.context_tokens, steps.depth)
+            for steps in sample
+        )
+
+    # A search is costly, so only the draws at the two ends of the interval get one.
+    by_speed = sorted(found.models, key=busy_s)
     outside = round((1 - COVERAGE) / 2 * len(by_speed))
     times = search.times(found.settings, fit.cost)
     high, low = (search.times(*by_speed[place], near=times) for place in (outside, -1 - outside))
     return Estimate(times, min(low, times), max(high, times) * PRECISION), times >= search.most_times
 
 
-def _figures(seen: Seen, slos: Sequence[Slo]) -> dict[str, float | None]:
+def _figures(seen: ClientRecords, slos: Sequence[Slo]) -> dict[str, float | None]:
     return {name: seen.headline(name) for name in HEADLINES} | {slo.text: seen.against(slo, slos) for slo in slos}
 
 
@@ -127,7 +139,7 @@ def _extrapolations(fit: Fit, settings: Settings, replayed: Replayed) -> list[Ex
     needed = Reach.of([replayed])
     measured = msgspec.structs.replace(fit.reach, held_tokens=max(fit.reach.held_tokens, _least_kv_tokens(settings)))
     found = [Extrapolation(of, getattr(needed, of), max(1, getattr(measured, of))) for of in Beyond]
-    return [beyond for beyond in found if beyond.needed > _WELL_WITHIN * beyond.measured]
+    return [beyond for beyond in found if beyond.needed > _MOST_TIMES_MEASURED * beyond.measured]
 
 
 def _least_kv_tokens(settings: Settings) -> float:
@@ -149,7 +161,7 @@ def _drawn_models(fit: Fit, settings: Settings, extrapolations: Sequence[Extrapo
     normal = np.array([statistics.NormalDist().inv_cdf(share) for share in shares])
     prefills, decodes = np.exp(prefill_error * normal), np.exp(decode_error * normal)
     longest = max((found.needed for found in extrapolations if found.of is Beyond.CONTEXT_TOKENS), default=0)
-    least = max(fit.reach.held_tokens, _least_kv_tokens(settings) or _KV_TOKENS[0], _WELL_WITHIN * longest)
+    least = max(fit.reach.held_tokens, _least_kv_tokens(settings) or _KV_TOKENS[0], _MOST_TIMES_MEASURED * longest)
     models, most = [], max(_KV_TOKENS[1], least)
     for cost, prefill, decode, kv_share in zip(fit.draws, prefills, decodes, random.permutation(shares), strict=True):
         own = settings
@@ -171,8 +183,8 @@ def _drawn_on_stretches(
     excerpts = [sessions_of(jobs, replayed.request_s, by_visitor=bool(users)) for jobs in stretches]
 
     def figures(model: tuple[Settings, Cost]) -> dict[str, float | None]:
-        parts = [Seen.of(replay(Workload(sessions), *model), question.timeout_s) for sessions in excerpts]
-        return _figures(Seen.pooled(parts), question.slos)
+        parts = [ClientRecords.of(replay(Workload(sessions), *model), question.timeout_s) for sessions in excerpts]
+        return _figures(ClientRecords.pooled(parts), question.slos)
 
     usual, shares = figures(fitted), {slo.text for slo in question.slos if slo.metric.unit is Unit.SHARE}
     return [
@@ -182,7 +194,7 @@ def _drawn_on_stretches(
 
 
 def _moved(value: float | None, usual: float | None, drawn: float | None, is_share: bool) -> float | None:
-    """The whole's `value`, moved as its stretches moved from `usual` to `drawn`."""
+    """Changes the whole replay's `value` as much as the same figure of its stretches went from `usual` to `drawn`."""
     if value is None or usual is None or drawn is None or math.isinf(usual):
         return value
     if is_share:

@@ -15,19 +15,24 @@ import numpy as np
 
 from perfmodel.cost import Cost
 from perfmodel.excerpts import busiest_stretch, length_s, sessions_of
-from perfmodel.figures import Seen
+from perfmodel.figures import ClientRecords
 from perfmodel.replay import Replayed, replay
 from perfmodel.scheduler.base import Fate, Job
 from perfmodel.settings import Settings
 from perfmodel.work import Ask, Session, Workload
 from telemetry.slo import Slo
 
-MOST_TIMES, LEAST_TIMES = 1000, 1 / 64
-_MOST_USERS, _MOST_REQUESTS, _LEAST_REQUESTS = 4096, 6000, 600
-_TURNOVERS = 4
-PRECISION = 1.08
+# The search looks between these multiples of the traffic.
+MOST_TIMES = 1000
+LEAST_TIMES = 1 / 64
+# These two bound the work of one trial: the first under closed load, and the second under open load.
+_MOST_USERS = 4096
+_MOST_REQUESTS = 6000
+_LEAST_REQUESTS = 600  # in one trial, so that its percentiles are steady
+_REQUESTS_PER_USER = 4  # at least, in a trial of closed load
+PRECISION = 1.08  # the search ends when a load that fails is within this factor of one that holds
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples spread evenly, in step with nothing
-_LEAST_WAIT_S = 0.1  # that anyone would call a queue
+_LEAST_WAIT_S = 0.1  # a shorter wait for admission does not count as queueing
 
 
 class HeadroomSearch:
@@ -46,22 +51,22 @@ class HeadroomSearch:
 
     @property
     def most_times(self) -> float:
-        """As far as it looks, so that its work is bounded."""
+        """The highest multiple that the search tries, so that its work is bounded."""
         if self._users:
             return max(1, _MOST_USERS / self._users)
         return max(2, min(MOST_TIMES, _MOST_REQUESTS / self._requests * self._length_s / (2 * self._session_s)))
 
     def times(self, settings: Settings, cost: Cost, near: float = 1) -> float:
-        """0 if it cannot take even a little."""
-        return _highest(lambda times: self._takes(times, settings, cost), near, self.most_times)
+        """The highest multiple of the traffic that the server takes, or 0 if even the lowest is too much."""
+        return _highest_that_holds(lambda times: self._takes(times, settings, cost), near, self.most_times)
 
     def _takes(self, times: float, settings: Settings, cost: Cost) -> bool:
         if self._users and times * self._users < 1:
             return False
-        workload, settling = self._closed(times) if self._users else self._open(times)
+        workload, warmup_requests = self._closed(times) if self._users else self._open(times)
         replayed = replay(workload, settings, cost)
-        seen, jobs = Seen.of(replayed, self._timeout_s), replayed.jobs[settling:]
-        seen.requests = seen.requests[settling:]
+        seen, jobs = ClientRecords.of(replayed, self._timeout_s), replayed.jobs[warmup_requests:]
+        seen.requests = seen.requests[warmup_requests:]
         if not (served := [job for job in jobs if job.fate is Fate.SERVED]):
             return False
         waited_s = np.quantile([job.admitted_s - job.sent_s for job in served], 0.95)
@@ -88,13 +93,13 @@ class HeadroomSearch:
         """Each user begins somewhere in its session, or they would all ask at once and then all rest."""
         users, turn_s = int(times * self._users), self._length_s * self._users / self._requests
         whole = (_copied(session, copy, 0) for copy in itertools.count() for session in self._sessions)
-        begun = [self._from_share(next(whole), number * _GOLDEN_RATIO % 1) for number in range(users)]
+        begun = [self._remainder(next(whole), number * _GOLDEN_RATIO % 1) for number in range(users)]
         shifts_s = [(turn_s * number / users, math.inf) for number in range(users)]
-        requests = max(_LEAST_REQUESTS, _TURNOVERS * users)
+        requests = max(_LEAST_REQUESTS, _REQUESTS_PER_USER * users)
         return Workload(itertools.chain(begun, whole), shifts_s, requests=requests), users
 
-    def _from_share(self, session: Session, share: float) -> Session:
-        """What is left of it after that share of the stretch."""
+    def _remainder(self, session: Session, share: float) -> Session:
+        """What is left of a session once that share of the stretch has passed."""
         *asks, rest = session.asks
         left_s = (1 - share) * self._length_s
         if left_s <= rest.pause_s:
@@ -117,7 +122,8 @@ def _with_rests(sessions: list[Session], jobs: Sequence[Job], users: int, length
     return rested + [Session(0, [Ask(0, 0, pause_s=length_s)])] * (users - len(sessions))
 
 
-def _highest(holds: Callable[[float], bool], near: float, most: float) -> float:
+def _highest_that_holds(holds: Callable[[float], bool], near: float, most: float) -> float:
+    """Strides away from `near` by growing factors until the limit is bracketed, then bisects on a log scale."""
     low, high, at, stride = 0.0, math.inf, min(max(near, LEAST_TIMES), most), PRECISION
     while high > low * PRECISION and low < most and high > LEAST_TIMES:
         low, high = (at, high) if holds(at) else (low, at)

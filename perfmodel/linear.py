@@ -1,4 +1,9 @@
-"""Each reading as a sum of costs: a request's wait is the steps that ran during it, in a replay of its episode."""
+"""Each reading as a sum of costs: a request's wait is the steps that ran during it, in a replay of its episode.
+
+The replay's history gives a running total of the work done for each term of `cost.py`. The work within a request's
+span is the total at its end less the total at its start, and a reading's row is the mean of that over its requests.
+The experts' term is not linear in p, so it is worked out once for each value in `BENDS`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +24,11 @@ from telemetry.scan import Floats
 BENDS = np.array([0.01, 0.02, 0.03, 0.045, 0.065, 0.09, 0.13, 0.2, 0.3])
 TERMS = len(Cost._fields) - 1
 LEAST_S = 1e-6
+# The columns of a table of work: the modelled time, the part of it that the costs account for, the work of each term,
+# and the experts' work under each bend.
+_TIME, _BUSY_TIME, _FIRST_TERM, _FIRST_BEND = 0, 1, 2, 2 + TERMS
+_EXPERTS_TERM = Cost._fields.index("experts_s")
+_REQUEST_TERM = Cost._fields.index("request_s")
 _WEIGHTS = {Span.DECODE: 2}  # it is a mean over many steps, and so is steadier than a first token's time
 
 
@@ -54,19 +64,19 @@ def linearise(episodes: Sequence[Episode], settings: Settings, cost: Cost) -> Li
             for reading in episode.readings
         ]
     table, (seen_s, weights, numbers, spans) = np.concatenate(parts), np.array(rows).T
-    is_known = np.isfinite(table[:, 0])
+    is_known = np.isfinite(table[:, _TIME])
     if not is_known.any():
         raise CannotMeasure(
             "With these settings, the model serves none of the requests that the server did. See --was."
         )
     table, weights = table[is_known], weights[is_known]
-    work = np.repeat(table[None, :, 2 : 2 + TERMS], len(BENDS), axis=0)
-    work[:, :, 1] = table[:, 2 + TERMS :].T
+    work = np.repeat(table[None, :, _FIRST_TERM:_FIRST_BEND], len(BENDS), axis=0)
+    work[:, :, _EXPERTS_TERM] = table[:, _FIRST_BEND:].T
     return Linear(
         work=work,
-        idle_s=np.maximum(table[:, 0] - table[:, 1], 0),
+        idle_s=np.maximum(table[:, _TIME] - table[:, _BUSY_TIME], 0),
         unserved_share=1 - float(is_known.mean()),
-        modelled_s=np.maximum(table[:, 0], LEAST_S),
+        modelled_s=np.maximum(table[:, _TIME], LEAST_S),
         seen_s=np.maximum(seen_s[is_known], LEAST_S),
         weights=weights / max(weights.mean(), LEAST_S),
         episodes=numbers[is_known].astype(np.intp),
@@ -77,7 +87,7 @@ def linearise(episodes: Sequence[Episode], settings: Settings, cost: Cost) -> Li
 
 
 def _work_in_readings(episode: Episode, replayed: Replayed, cost: Cost) -> Floats:
-    """For each reading: its time, the part that the costs account for, each term's work, and U's under each bend."""
+    """A table of work with a row for each reading. The row is NaN if the model served none of its requests."""
     jobs = {id(job.ask): job for job in replayed.jobs if job.fate in (Fate.SERVED, Fate.ABANDONED)}
     spans = []
     for row, reading in enumerate(episode.readings):
@@ -87,18 +97,19 @@ def _work_in_readings(episode: Episode, replayed: Replayed, cost: Cost) -> Float
             if to_s > from_s:
                 spans.append((row, job.replica, from_s, to_s, reading.span.value, job.ask.output_tokens - 1))
     rows, replicas, from_s, to_s, kinds, tokens = np.array(spans).reshape(-1, 6).T
-    work = np.zeros((len(spans), 2 + TERMS + len(BENDS)))
+    work = np.zeros((len(spans), _FIRST_BEND + len(BENDS)))
     for replica, scheduler in enumerate(replayed.schedulers):
         if scheduler.history and (own := replicas == replica).any():
             steps = np.array(scheduler.history, dtype=float)
-            work[own, 1:] = _work_until(steps, to_s[own]) - _work_until(steps, from_s[own])
+            work[own, _BUSY_TIME:] = _work_until(steps, to_s[own]) - _work_until(steps, from_s[own])
     is_from_send = np.isin(kinds, (Span.FIRST_TOKEN.value, Span.WHOLE.value))
-    work[:, 0], work[:, 1 + TERMS] = to_s - from_s, is_from_send
-    work[:, :2] += cost.request_s * is_from_send[:, None]
+    work[:, _TIME] = to_s - from_s
+    work[:, _FIRST_TERM + _REQUEST_TERM] = is_from_send
+    work[is_from_send, :_FIRST_TERM] += cost.request_s
     # A mean of speeds is a mean of times, weighted by those speeds.
     is_decode = kinds == Span.DECODE.value
     work[is_decode] /= np.maximum(tokens[is_decode, None], 1)
-    shares = np.where(is_decode, 1 / work[:, 0], 1)
+    shares = np.where(is_decode, 1 / work[:, _TIME], 1)
     sums, totals = np.zeros((len(episode.readings), work.shape[1])), np.zeros(len(episode.readings))
     np.add.at(sums, rows.astype(np.intp), work * shares[:, None])
     np.add.at(totals, rows.astype(np.intp), shares)
@@ -109,6 +120,7 @@ def _work_until(steps: Floats, times_s: Floats) -> Floats:
     """The busy time and the work that had been done by each time."""
     start_s, end_s, number, tokens, prompt_tokens, decoders, context_tokens, depth = steps.T
     unused, experts = np.zeros(len(steps)), 1 - 1 / (1 + BENDS[:, None] * (tokens - 1))
+    # These follow the order of `Cost`. The experts come last, once for each bend, and `request_s` is in no step.
     each = (
         np.ones(len(steps)),
         unused,

@@ -19,7 +19,8 @@ import numpy as np
 from perfmodel.cost import Cost
 from telemetry.scan import Floats, Indexes, Mask, median
 
-_SHORTEST_S = 1e-4
+_SHORTEST_S = 1e-4  # a phase is taken to last at least this long, so that its rate of work is finite
+_PREFILL, _DECODE = 0, 1  # a request's two phases, as indexes
 
 
 class Term(IntEnum):
@@ -39,7 +40,7 @@ class Observed:
     """One model's requests that reached a server, in the order sent. A time that is not known is NaN."""
 
     sent_s: Floats
-    admitted_s: Floats  # by the server's own word
+    admitted_s: Floats  # as the server itself reported it
     first_s: Floats
     end_s: Floats
     unread_tokens: Floats  # of its prompt: those that were not cached
@@ -80,9 +81,10 @@ class Observed:
 def admissions_s(observed: Observed, seats: int | None) -> Floats:
     """First come, first served: each is let in once fewer than `seats` of those before it are still open."""
     admitted_s = observed.sent_s.copy()
-    for rows in observed.by_replica if seats else ():
-        ends_s, freed_s = observed.end_s[rows].tolist(), [-math.inf] * (seats or 0)
-        admitted_s[rows] = np.maximum(admitted_s[rows], [_take_seat(freed_s, end_s) for end_s in ends_s])
+    if seats:
+        for rows in observed.by_replica:
+            ends_s, freed_s = observed.end_s[rows].tolist(), [-math.inf] * seats
+            admitted_s[rows] = np.maximum(admitted_s[rows], [_take_seat(freed_s, end_s) for end_s in ends_s])
     return np.where(np.isnan(observed.admitted_s), admitted_s, observed.admitted_s)
 
 
@@ -134,21 +136,21 @@ def work_of(observed: Observed, seats: int | None, costs_s: Floats) -> Work:
     done_share = np.where(observed.is_whole, 1, np.minimum(times_slower / median(times_slower[observed.is_whole]), 1))
     depth_tokens = observed.depth * costs_s[Term.DEPTH_TOKEN] / costs_s[Term.PROMPT_TOKEN]
     read, written = done_share * (observed.unread_tokens + depth_tokens), done_share * steps
-    flows = {
-        (Term.OTHER_PROMPT_TOKEN, Term.OTHER_LONG_PROMPT_TOKEN): (
-            0, np.where(observed.is_long, 0, read), np.where(observed.is_long, read, 0),
-        ),
-        (Term.OTHER_DECODER, Term.CONTEXT_TOKEN): (1, written, written * observed.context_tokens),
-    }  # fmt: skip
+    flows = (  # each term, the phase in which a request does that work, and how much it does
+        (Term.OTHER_PROMPT_TOKEN, _PREFILL, np.where(observed.is_long, 0, read)),
+        (Term.OTHER_LONG_PROMPT_TOKEN, _PREFILL, np.where(observed.is_long, read, 0)),
+        (Term.OTHER_DECODER, _DECODE, written),
+        (Term.CONTEXT_TOKEN, _DECODE, written * observed.context_tokens),
+    )
     edges_s, others = np.array([admitted_s, first_s, end_s]), np.zeros((2, count, len(Term)))
     for rows in observed.by_replica:
-        for terms, (phase, *amounts) in flows.items():
-            for term, amount in zip(terms, amounts, strict=True):
-                if amount[rows].any():
-                    others[:, rows, term] = _done_by_others(edges_s[:, rows], phase, amount[rows]) * observed.stride
-    crowd = others[1, :, Term.OTHER_DECODER] / np.maximum(steps, 1)
-    others[1, :, Term.EXPERTS] = steps * (1 - 1 / (1 + Cost().bend * crowd))
-    prefill, decode = Phase(admitted_s, first_s, own_prefill, others[0]), Phase(first_s, end_s, own_decode, others[1])
+        for term, phase, amounts in flows:
+            if amounts[rows].any():
+                others[:, rows, term] = _done_by_others(edges_s[:, rows], phase, amounts[rows]) * observed.stride
+    other_decoders = others[_DECODE, :, Term.OTHER_DECODER] / np.maximum(steps, 1)
+    others[_DECODE, :, Term.EXPERTS] = steps * (1 - 1 / (1 + Cost().bend * other_decoders))
+    prefill = Phase(admitted_s, first_s, own_prefill, others[_PREFILL])
+    decode = Phase(first_s, end_s, own_decode, others[_DECODE])
     return Work(prefill, decode, read, written)
 
 

@@ -16,18 +16,26 @@ from perfmodel.cost import Cost
 from perfmodel.observed import Observed, Term, Work, admissions_s, work_of
 from telemetry.scan import Floats, Indexes, deviation, median
 
-_CHUNKS, _CHUNK = 6, 400  # of requests in a row, which stand for a larger lane
-_BLOCK = 16
+# A large lane is fitted on chunks of consecutive requests. So many are spread evenly over it.
+_CHUNKS = 6
+_CHUNK_REQUESTS = 400
+_BLOCK_REQUESTS = 16  # neighbours that share one factor of slowness
 _SEATS = (512, 256, 192, 128, 96, 64, 48, 40, 32, 24, 20, 16, 12, 10, 8, 6, 5, 4, 3, 2, 1)
 _OVERTAKING_SHARE = 0.02  # so many may seem to have been served out of turn
-_STEPS, _STEPS_TO_CHOOSE, _LONGEST_STEP = 8, 3, 1.0
-_LEAST_NOISE, _WANDER, _PRIOR_SPREAD = 0.05, 0.1, 1.5  # all are log ratios
-_MOST_SHARING = 1.5
+_STEPS = 8  # of Gauss-Newton, for a full fit
+_STEPS_TO_CHOOSE = 3  # for each number of seats that is tried, starting from the last one's costs
+_LONGEST_LOG_STEP = 1.0  # a longer step is shortened, since the linear form holds only nearby
+# These three are standard deviations of log ratios.
+_LEAST_NOISE = 0.05  # of one request within its block
+_BLOCK_SPREAD = 0.1  # of a block's factor while nothing is wrong
+_PRIOR_SPREAD = 1.5  # of a cost around its first guess
+_MOST_SHARING = 1.5  # another request's work may delay this one by at most so many times what that work costs alone
 _CLEARLY_BETTER = 6.0  # in the loss, which is like a log likelihood
 JITTER_S = 0.01  # added to both sides of a ratio, so that 3 ms against 1 ms is no threefold
-_SERVERS_JITTER_S = 1e-4
-# Until the data says otherwise: the prompt's share of a reply's time, and the context that doubles a token's cost.
-_PREFILL_SHARE, _DOUBLING_CONTEXT_TOKENS = 0.2, 60_000
+_SERVERS_JITTER_S = 1e-4  # in its place, where the server reported the admission itself
+# These two only shape the first guess.
+_PREFILL_SHARE = 0.2  # the prompt's share of a reply's time, where no first token was seen
+_DOUBLING_CONTEXT_TOKENS = 60_000  # the context that doubles a token's cost
 
 
 @dataclass
@@ -77,7 +85,8 @@ def fit_observed(observed: Observed) -> ObservedFit:
     costs_s, least_loss = _solve(sample, None, prior_s, prior_s, _STEPS)
     best_s, least_loss = costs_s, least_loss - _CLEARLY_BETTER
     can_tell = observed.stride == 1 and np.isnan(sample.admitted_s).all()
-    for seats in [seats for seats in _SEATS if seats < fewest_seats and can_tell]:
+    candidates = [seats for seats in _SEATS if seats < fewest_seats] if can_tell else []
+    for seats in candidates:
         if not _is_possible(sample, seats):
             break
         fewest_seats = seats
@@ -89,16 +98,16 @@ def fit_observed(observed: Observed) -> ObservedFit:
 
 
 def _sampled(observed: Observed) -> Indexes:
-    """From all over, and around the longest prompt and the busiest moment, which show most."""
+    """The rows to fit on: chunks from all over, and around the longest prompt and the busiest moment."""
     timed = np.flatnonzero(observed.is_timed)
     middles = [timed[observed.unread_tokens[timed].argmax()], timed[observed.open_ahead()[timed].argmax()]]
     middles += timed[np.linspace(0, len(timed) - 1, _CHUNKS).astype(np.intp)].tolist()
-    firsts = np.clip(np.array(middles) - _CHUNK // 2, 0, max(len(observed) - _CHUNK, 0))
-    return np.unique(np.minimum(firsts[:, None] + np.arange(_CHUNK), len(observed) - 1))
+    firsts = np.clip(np.array(middles) - _CHUNK_REQUESTS // 2, 0, max(len(observed) - _CHUNK_REQUESTS, 0))
+    return np.unique(np.minimum(firsts[:, None] + np.arange(_CHUNK_REQUESTS), len(observed) - 1))
 
 
 def _is_possible(observed: Observed, seats: int) -> bool:
-    """No request is answered before it is let in."""
+    """Too few seats would have requests answered before they were let in, which rules that number out."""
     admitted_s = admissions_s(observed, seats)
     has_waited = observed.is_whole & (admitted_s > observed.sent_s)
     is_early = admitted_s > np.fmin(observed.first_s, observed.end_s) + JITTER_S
@@ -135,7 +144,11 @@ def _solve(observed: Observed, seats: int | None, costs_s: Floats, prior_s: Floa
     terms, jitter_s = np.vstack((readings.first[firsts], readings.rest[rests])), readings.jitter_s[rows]
     seen_s = np.concatenate((readings.first_s[firsts], readings.rest_s[rests])) + jitter_s
     replica = observed.replica[rows]
-    is_new = (np.diff(replica, prepend=-2) != 0) | np.diff(is_rest, prepend=True) | (np.arange(len(rows)) % _BLOCK == 0)
+    is_new = (
+        (np.diff(replica, prepend=-2) != 0)
+        | np.diff(is_rest, prepend=True)
+        | (np.arange(len(rows)) % _BLOCK_REQUESTS == 0)
+    )
     starts, block = np.flatnonzero(is_new), np.cumsum(is_new) - 1
     logs, weights, usual_tokens = np.log(costs_s), np.ones(len(rows)), median(observed.unread_tokens)
     # Only the costs' proportions are expected, and not their scale.
@@ -146,32 +159,36 @@ def _solve(observed: Observed, seats: int | None, costs_s: Floats, prior_s: Floa
         modelled_s = parts.sum(axis=1) + jitter_s
         misses, totals = np.log(seen_s / modelled_s), np.add.reduceat(weights, starts)
         means = np.add.reduceat(weights * misses, starts) / totals
-        level, factors = float(np.median(means)), _from_their_replicas(means, replica[starts])
+        level, factors = float(np.median(means)), _less_replica_medians(means, replica[starts])
         if step == steps:
             break
+        # Requests that are far from their block's mean get less weight.
         within, noise = misses - means[block], np.empty(len(rows))
         for phase in (is_rest, ~is_rest):
             noise[phase] = max(_LEAST_NOISE, deviation(within[phase]))
         weights = 1 / np.hypot(1, within / noise) / noise**2
         totals = np.add.reduceat(weights, starts)
         means = np.add.reduceat(weights * misses, starts) / totals
+        # Differences within a block count in full. A block's mean counts less, the larger its own factor is.
         slopes = parts / modelled_s[:, None]
         mean_slopes = np.add.reduceat(weights[:, None] * slopes, starts) / totals[:, None]
-        centred, block_weights = slopes - mean_slopes[block], 1 / (1 / totals + _WANDER**2 + factors**2)
+        centred, block_weights = slopes - mean_slopes[block], 1 / (1 / totals + _BLOCK_SPREAD**2 + factors**2)
         weighted, weighted_means = centred.T * weights, mean_slopes.T * block_weights
         change = np.linalg.solve(
             weighted @ centred + weighted_means @ mean_slopes + pull,
             weighted @ (misses - means[block]) + weighted_means @ factors - pull @ (logs - np.log(prior_s)),
         )
-        logs = _at_most_in_turn(logs + level + change / max(1, np.abs(change).max() / _LONGEST_STEP), usual_tokens)
+        change /= max(1, np.abs(change).max() / _LONGEST_LOG_STEP)
+        logs = _with_sharing_capped(logs + level + change, usual_tokens)
 
-    queued_s = (work.prefill.from_s - observed.sent_s)[rows] * (~is_rest | np.isnan(observed.first_s[rows]))
+    is_from_send = ~is_rest | np.isnan(observed.first_s[rows])
+    queued_s = np.where(is_from_send, (work.prefill.from_s - observed.sent_s)[rows], 0)
     errors = np.log((queued_s + seen_s) / (queued_s + modelled_s * np.exp(means[block])))
-    loss = np.log1p((errors / _WANDER) ** 2).sum() + np.log1p((factors / _WANDER) ** 2).sum()
+    loss = np.log1p((errors / _BLOCK_SPREAD) ** 2).sum() + np.log1p((factors / _BLOCK_SPREAD) ** 2).sum()
     return np.exp(logs), float(loss)
 
 
-def _at_most_in_turn(logs: Floats, usual_tokens: float) -> Floats:
+def _with_sharing_capped(logs: Floats, usual_tokens: float) -> Floats:
     """Sharing costs little more than taking turns. Without this bound, a slowdown's own overlap could explain it."""
     costs_s = np.exp(logs)
     step_s, token_s = costs_s[Term.STEP], costs_s[Term.PROMPT_TOKEN] + costs_s[Term.REQUEST] / usual_tokens
@@ -180,8 +197,8 @@ def _at_most_in_turn(logs: Floats, usual_tokens: float) -> Floats:
     return logs
 
 
-def _from_their_replicas(means: Floats, replica: Indexes) -> Floats:
-    """Replicas may differ in speed."""
+def _less_replica_medians(means: Floats, replica: Indexes) -> Floats:
+    """Each block's mean, less the median of its replica's blocks, since replicas may differ in speed."""
     factors = means.copy()
     for own in (replica == place for place in np.unique(replica)):
         factors[own] -= median(means[own])

@@ -1,6 +1,9 @@
 """Sends a workload through modelled servers, in virtual time.
 
 A session's next turn follows the end of its last by a pause, so a slower server makes a session longer, as it would.
+
+This is a discrete-event loop. A heap holds what clients will do, and each replica has a time at which its work ends.
+The earliest of those happens next, and clients go first in a tie, so that a step can take in all that has arrived.
 """
 
 import heapq
@@ -18,7 +21,7 @@ from perfmodel.settings import Settings
 from perfmodel.work import Ask, Session, SpeedChange, Workload
 from telemetry.errors import BadInput
 
-_FAILURE_PAUSE_S = 0.1  # or a user whose every request is refused would never let the time pass
+_FAILURE_PAUSE_S = 0.1  # without it, time would stand still for a user whose every request is refused
 
 
 @dataclass
@@ -32,7 +35,7 @@ class Replayed:
 
 
 @dataclass(slots=True, eq=False)
-class _Talk:
+class _Conversation:
     """A session, or one of its subagents, as far as it has got."""
 
     asks: Sequence[Ask]
@@ -40,11 +43,11 @@ class _Talk:
     visitor: str
     copy: int
     until_s: float | None = None  # of a closed load's user, who then takes the next session
-    parent: "_Talk | None" = None
+    parent: "_Conversation | None" = None
     turn: int = 0
     last: Job | None = None
-    subagents: "list[_Talk]" = field(default_factory=list)
-    is_held: bool = False  # by a subagent
+    subagents: "list[_Conversation]" = field(default_factory=list)
+    is_awaiting_subagent: bool = False
     is_done: bool = False
 
 
@@ -62,11 +65,11 @@ class _Replay:
         self._due: list[tuple[float, int, Callable[[Any, float], None], object]] = []
         self._order, self._numbers = itertools.count(), itertools.count()
         self._jobs: list[Job] = []
-        self._talks: dict[Job, _Talk] = {}  # of each open request
+        self._conversations: dict[Job, _Conversation] = {}  # of each open request
 
     def run(self) -> Replayed:
         for change in self._workload.speeds:
-            self._at(change.at_s, self._change_speed, change)
+            self._schedule(change.at_s, self._change_speed, change)
         for number, (from_s, until_s) in enumerate(self._workload.shifts_s):
             self._next_session(from_s, f"u{number}", until_s)
         if not self._workload.shifts_s:
@@ -88,7 +91,7 @@ class _Replay:
                 stopped_s = self._workload.duration_s if is_timed else last_sent_s
                 return Replayed(self._jobs, schedulers, self._request_s, stopped_s)
 
-    def _at(self, at_s: float, act: Callable[[Any, float], None], subject: object) -> None:
+    def _schedule(self, at_s: float, act: Callable[[Any, float], None], subject: object) -> None:
         heapq.heappush(self._due, (at_s, next(self._order), act, subject))
 
     def _change_speed(self, change: SpeedChange, now_s: float) -> None:
@@ -100,52 +103,57 @@ class _Replay:
 
     def _next_arrival(self) -> None:
         if (session := next(self._sessions, None)) and not self._is_over(session.at_s):
-            self._at(session.at_s, self._arrive, session)
+            self._schedule(session.at_s, self._arrive, session)
 
     def _arrive(self, session: Session, now_s: float) -> None:
         name = f"t{next(self._numbers)}-1"
-        talk = _Talk(session.asks, name, session.visitor or name, session.copy)
+        conversation = _Conversation(session.asks, name, session.visitor or name, session.copy)
         if session.asks[0].pause_s:
-            self._go_on(talk, now_s)
+            self._advance(conversation, now_s)
         else:
-            self._send(talk, now_s)
+            self._send(conversation, now_s)
         self._next_arrival()
 
     def _next_session(self, now_s: float, visitor: str, until_s: float) -> None:
         if now_s < until_s and (session := next(self._sessions, None)):
-            self._go_on(_Talk(session.asks, f"{visitor}-{next(self._numbers)}", visitor, session.copy, until_s), now_s)
+            self._advance(
+                _Conversation(session.asks, f"{visitor}-{next(self._numbers)}", visitor, session.copy, until_s), now_s
+            )
 
-    def _go_on(self, talk: _Talk, now_s: float) -> None:
-        """To its next turn or its end, once the subagents that it waits for are done."""
-        ask = talk.asks[talk.turn] if talk.turn < len(talk.asks) else None
-        if talk.subagents:
-            awaited = [talk.subagents[number] for number in ask.awaits] if ask else talk.subagents
-            talk.is_held = not all(subagent.is_done for subagent in awaited)
-            if talk.is_held:
+    def _advance(self, conversation: _Conversation, now_s: float) -> None:
+        """Schedules the next turn, or ends the conversation, once the subagents that it waits for are done."""
+        ask = conversation.asks[conversation.turn] if conversation.turn < len(conversation.asks) else None
+        if conversation.subagents:
+            awaited = [conversation.subagents[number] for number in ask.awaits] if ask else conversation.subagents
+            conversation.is_awaiting_subagent = not all(subagent.is_done for subagent in awaited)
+            if conversation.is_awaiting_subagent:
                 return
         if ask:
-            self._at(now_s + ask.pause_s, self._send, talk)
+            self._schedule(now_s + ask.pause_s, self._send, conversation)
             return
-        talk.is_done = True
-        if talk.parent and talk.parent.is_held:
-            self._go_on(talk.parent, now_s)
-        elif talk.until_s is not None:
-            self._next_session(now_s, talk.visitor, talk.until_s)
+        conversation.is_done = True
+        if conversation.parent and conversation.parent.is_awaiting_subagent:
+            self._advance(conversation.parent, now_s)
+        elif conversation.until_s is not None:
+            self._next_session(now_s, conversation.visitor, conversation.until_s)
 
-    def _send(self, talk: _Talk, now_s: float) -> None:
-        if self._is_over(now_s) or (talk.until_s is not None and now_s >= talk.until_s):
+    def _send(self, conversation: _Conversation, now_s: float) -> None:
+        if self._is_over(now_s) or (conversation.until_s is not None and now_s >= conversation.until_s):
             return
-        ask, talk.turn = talk.asks[talk.turn], talk.turn + 1
-        if not ask.output_tokens or (ask.is_blit_if_answered and talk.last and talk.last.fate is Fate.SERVED):
-            self._after(ask, talk, now_s)
+        ask, conversation.turn = conversation.asks[conversation.turn], conversation.turn + 1
+        if not ask.output_tokens or (
+            ask.is_blit_if_answered and conversation.last and conversation.last.fate is Fate.SERVED
+        ):
+            self._end_turn(ask, conversation, now_s)
             return
         prefix = ask.prefix
         if not (prefix and self._shares_prefixes):
+            # It shares nothing, so it gets a key that no other job has.
             prefix = ((-2 - len(self._jobs), ask.prompt_tokens),)
-        elif talk.copy:
-            prefix = [(key + talk.copy, tokens) for key, tokens in prefix]
-        replica = self._router.pick(talk.visitor) if ask.replica is None else ask.replica
-        job = talk.last = Job(ask, now_s, talk.visitor, prefix, talk.name, replica)
+        elif conversation.copy:
+            prefix = [(key + conversation.copy, tokens) for key, tokens in prefix]
+        replica = self._router.pick(conversation.visitor) if ask.replica is None else ask.replica
+        job = conversation.last = Job(ask, now_s, conversation.visitor, prefix, conversation.name, replica)
         self._jobs.append(job)
         if len(self._jobs) > self._workload.most_requests:
             raise BadInput(
@@ -153,15 +161,15 @@ class _Replay:
             )
         self._router.connections[replica] += 1
         if ask.is_keystroke:
-            self._go_on(talk, now_s)
+            self._advance(conversation, now_s)
         else:
-            self._talks[job] = talk
+            self._conversations[job] = conversation
         self._schedulers[replica].add(job)
         if job.fate is Fate.REFUSED:
             self._ended(job, now_s + _FAILURE_PAUSE_S)
             return
         if ask.patience_s is not None:
-            self._at(now_s + ask.patience_s, self._give_up, job)
+            self._schedule(now_s + ask.patience_s, self._give_up, job)
         self._wake(replica, now_s)
 
     def _give_up(self, job: Job, now_s: float) -> None:
@@ -180,12 +188,14 @@ class _Replay:
         self._router.connections[job.replica] -= 1
         if job.ask.is_abandoned and job.fate is Fate.SERVED:
             job.fate = Fate.ABANDONED
-        if talk := self._talks.pop(job, None):
-            self._after(job.ask, talk, now_s + self._request_s)
+        if conversation := self._conversations.pop(job, None):
+            self._end_turn(job.ask, conversation, now_s + self._request_s)
 
-    def _after(self, ask: Ask, talk: _Talk, now_s: float) -> None:
+    def _end_turn(self, ask: Ask, conversation: _Conversation, now_s: float) -> None:
         for asks in ask.subagents:
-            name = f"{talk.name}.{len(talk.subagents)}"
-            talk.subagents.append(_Talk(asks, name, talk.visitor, talk.copy, parent=talk))
-            self._go_on(talk.subagents[-1], now_s)
-        self._go_on(talk, now_s)
+            name = f"{conversation.name}.{len(conversation.subagents)}"
+            conversation.subagents.append(
+                _Conversation(asks, name, conversation.visitor, conversation.copy, parent=conversation)
+            )
+            self._advance(conversation.subagents[-1], now_s)
+        self._advance(conversation, now_s)

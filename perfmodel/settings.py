@@ -46,7 +46,11 @@ DEFAULTS = {
 
 
 def as_written(settings: Settings, keys: Sequence[str]) -> list[str]:
-    """As --set takes them."""
-    values = (getattr(settings, key) for key in keys)
-    words = (("on" if value else "off") if isinstance(value, bool) else value for value in values)
-    return [f"{key}={word}" for key, word in zip(keys, words, strict=True)]
+    """Those settings as KEY=VALUE, in the form that --set takes."""
+    written = []
+    for key in keys:
+        value = getattr(settings, key)
+        if isinstance(value, bool):
+            value = "on" if value else "off"
+        written.append(f"{key}={value}")
+    return written

@@ -1,4 +1,9 @@
-"""Real requests sent through the fitted server again, as they were or with something changed."""
+"""Real requests sent through the fitted server again, as they were or with something changed.
+
+`observed_fit.py` has terms that a scheduler's `Cost` lacks. So `Stage.play` turns each request's fixed cost, and the
+part of its prompt that holds nobody else up, into spare decoding steps. After the replay, the time of those steps is
+moved back to before the first token. Each replica's speed changes during the replay as the `World` says.
+"""
 
 import copy
 import math
@@ -42,7 +47,7 @@ class World:
         return copy.deepcopy(self)
 
     def thin(self, among: Mask, kept_share: float) -> None:
-        """Evenly. Requests that follow each other stay or go together."""
+        """Keeps that share of those requests, evenly spread. Requests that follow each other stay or go together."""
         first = self.follows.copy()
         while (first != first[first]).any():
             first = first[first]
@@ -67,7 +72,7 @@ class Stage:
     fit: ObservedFit
     settings: Settings
     admitted_s: Floats  # as it happened, which is when each row's `slowness` was measured
-    replica: Indexes  # the same
+    replica: Indexes  # as it happened, too
     levels: Floats  # for each replica, the log of its usual time over the costs
     long_tokens: float
 
@@ -79,9 +84,14 @@ class Stage:
         blocking = np.minimum(others_s / costs_s[Term.PROMPT_TOKEN], 1)
         token_s = costs_s[Term.PROMPT_TOKEN] + costs_s[Term.DEPTH_TOKEN] * (world.cached_tokens + unread / 2)
         spare_steps = (costs_s[Term.REQUEST] + (1 - blocking) * unread * token_s) / costs_s[Term.STEP]
-        steps = world.output_tokens + (0 if settings.server is Server.FPGA else spare_steps)
-        split = _FEWEST_STEPS / median(steps) if settings.server is not Server.FPGA else 1
-        split = split if not 1 / _FEWEST_STEPS < split < 1 else 1
+        split: float = 1  # how many of the replay's steps stand for one real step
+        if settings.server is Server.FPGA:
+            steps = world.output_tokens
+        else:
+            steps = world.output_tokens + spare_steps
+            split = _FEWEST_STEPS / median(steps)
+            if 1 / _FEWEST_STEPS < split < 1:  # there are enough steps, and not so many that they need merging
+                split = 1
         asks = {
             row: Ask(
                 prompt_tokens=math.ceil(world.prompt_tokens[row]),

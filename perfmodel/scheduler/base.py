@@ -46,7 +46,7 @@ class Job(msgspec.Struct, eq=False, gc=False):
     # Its scheduler's own notes
     unread_tokens: int = 0
     generated: int = 0  # as of when it last began or ceased to decode
-    ends_at: float = math.nan  # see `BatchingScheduler`
+    ends_at: float = math.nan  # while it decodes: the value of `BatchingScheduler`'s progress at which it is done
     paused_s: float = math.nan
 
 

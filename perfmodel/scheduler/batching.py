@@ -41,24 +41,24 @@ class BatchingScheduler(Scheduler):
         self._chunks: list[tuple[Job, int]] = []
         self._start_s = self._end_s = self._last_start_s = -math.inf
         self._steps, self._first_step_s, self._growth_s = 0, 0.0, 0.0
-        self._shape = 0, 0, 0, 0.0, 0.0
+        self._shape = 0, 0, 0, 0.0, 0.0  # the arguments of `Cost.of_step_s` for its first step
 
     @property
     @abstractmethod
     def held_tokens(self) -> float:
-        """Of the KV cache, by the running requests."""
+        """How much of the KV cache the running requests hold."""
 
     @abstractmethod
-    def _take_in(self, job: Job) -> int | None:
+    def _allocate(self, job: Job) -> int | None:
         """Give it room. Returns how many of its tokens are cached, or None if it must wait."""
 
     @abstractmethod
-    def _let_go(self, job: Job) -> None:
+    def _release(self, job: Job) -> None:
         """Free its room, and keep what may be cached."""
 
     @abstractmethod
     def _make_room(self, now_s: float) -> None:
-        """The KV cache cannot hold the next step."""
+        """Stop one or more running requests, since the KV cache cannot hold the next step."""
 
     def generated(self, job: Job) -> int:
         if math.isnan(job.ends_at):
@@ -94,10 +94,11 @@ class BatchingScheduler(Scheduler):
                 steps = 1
         self._start_s = now_s
         if not (decoders or prompt_tokens):
-            self._steps, self._end_s = 0, now_s if self._ended or self.waiting else math.inf
+            self._steps = 0
+            self._end_s = now_s if self._ended or self.waiting else math.inf
             return self._end_s
         if steps > 1:
-            while self._ends[0][0] != self._ends[0][2].ends_at:
+            while self._ends[0][0] != self._ends[0][2].ends_at:  # its job has stopped since this entry was made
                 heapq.heappop(self._ends)
             until_an_end = math.ceil((self._ends[0][0] - self._progress) / gain - _ROUNDING)
             steps = max(1, min(steps, until_an_end, (self._kv_tokens - self.held_tokens) / (decoders * gain)))
@@ -163,7 +164,7 @@ class BatchingScheduler(Scheduler):
         if not self.waiting or len(self.running) >= self.settings.max_seqs or self.waiting[0].sent_s > known_s:
             return False
         job = self.waiting[0]
-        if (cached := self._take_in(job)) is None:
+        if (cached := self._allocate(job)) is None:
             return False
         tokens = job.ask.prompt_tokens + job.generated
         if math.isnan(job.admitted_s):
@@ -207,11 +208,9 @@ class BatchingScheduler(Scheduler):
             self._decoders -= 1
             self._context_tokens -= job.ask.prompt_tokens + written
             self._written_tokens -= written
-            job.generated, job.ends_at = (
-                min(job.ask.output_tokens, int(written + uncounted_tokens + _ROUNDING)),
-                math.nan,
-            )
-        self._let_go(job)
+            job.generated = min(job.ask.output_tokens, int(written + uncounted_tokens + _ROUNDING))
+            job.ends_at = math.nan
+        self._release(job)
 
     def _finish(self, job: Job, fate: Fate, now_s: float) -> None:
         self._stop(job)

@@ -16,7 +16,9 @@ from perfmodel.scheduler.base import Fate, Job, Scheduler, Steps
 from perfmodel.settings import DEFAULTS, Server, Settings
 
 T = TypeVar("T")
-DEBOUNCE_S, TICK_S, ENTER_QUEUE = 0.02, 0.01, 8
+DEBOUNCE_S = 0.02  # a keystroke waits this long, in case the visitor types another
+TICK_S = 0.01  # the server looks for ready work this often
+ENTER_QUEUE = 8  # the most Enters that wait for one visitor. Another drops the oldest
 BATCH = DEFAULTS[Server.FPGA].max_seqs
 _ROUNDING_TICKS = 1e-6
 
@@ -143,7 +145,8 @@ class FpgaScheduler(Scheduler):
         self.most_running = max(self.most_running, len(self._batch))
         for job in self._batch:
             job.is_lumped = len(self._batch) > 1 or job.ask.is_keystroke
-            job.admitted_s, job.first_s = now_s, self._end_s if job.is_lumped else now_s + (self._end_s - now_s) / chars
+            job.admitted_s = now_s
+            job.first_s = self._end_s if job.is_lumped else now_s + (self._end_s - now_s) / chars
         return self._end_s
 
     def interrupt(self, now_s: float) -> float:

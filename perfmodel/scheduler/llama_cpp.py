@@ -40,7 +40,7 @@ class LlamaCppScheduler(BatchingScheduler):
     def held_tokens(self) -> float:
         return self._prompt_tokens + self._written_tokens
 
-    def _take_in(self, job: Job) -> int:
+    def _allocate(self, job: Job) -> int:
         in_slots = [_common_tokens(job.prefix, held) for held in self._idle]
         is_similar = max(in_slots) > _SIMILAR_SHARE * job.ask.prompt_tokens
         slot = in_slots.index(max(in_slots)) if is_similar else 0
@@ -65,7 +65,7 @@ class LlamaCppScheduler(BatchingScheduler):
         while len(self._saved) > _MOST_SAVED or (self._saved_tokens > _RAM_TOKENS and len(self._saved) > 1):
             self._saved_tokens -= _length(self._saved.pop(0))
 
-    def _let_go(self, job: Job) -> None:
+    def _release(self, job: Job) -> None:
         text = job.ask.reply_text
         self._idle.append(job.prefix if text is None else [*job.prefix, (next_key(job.prefix, text), job.generated)])
 

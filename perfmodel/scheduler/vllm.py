@@ -30,7 +30,7 @@ class VllmScheduler(BatchingScheduler):
     def held_tokens(self) -> float:
         return self._pinned_tokens + self._written_tokens
 
-    def _take_in(self, job: Job) -> int | None:
+    def _allocate(self, job: Job) -> int | None:
         pinned, free = self._pinned, self._free
         if self.settings.kv_tokens:
             shared = sum(min(tokens, pinned[key][0]) for key, tokens in job.prefix if key in pinned)
@@ -66,7 +66,7 @@ class VllmScheduler(BatchingScheduler):
         cached = min(cached, job.ask.prompt_tokens + job.generated - 1)
         return cached - cached % self.settings.block_tokens
 
-    def _let_go(self, job: Job) -> None:
+    def _release(self, job: Job) -> None:
         if job.generated:
             self._keep(self._reply_key(job), job.generated)
         for key, _ in reversed(job.prefix):  # so that a prefix outlasts what follows it
@@ -78,7 +78,8 @@ class VllmScheduler(BatchingScheduler):
 
     def _make_room(self, now_s: float) -> None:
         job = next(reversed(self.running))
-        job.paused_s = job.paused_s if math.isnan(job.ends_at) else now_s
+        if not math.isnan(job.ends_at):  # it was decoding, so its client sees a pause from now
+            job.paused_s = now_s
         self._stop(job)
         self.waiting.appendleft(job)
         self.preemptions += 1
@@ -99,7 +100,7 @@ class VllmScheduler(BatchingScheduler):
             self.most_held_tokens = max(self.most_held_tokens, job.cached_within_tokens)
 
     def _evict(self) -> None:
-        """What the running requests have written over since it was last asked."""
+        """Drops the oldest cached text, as much as the running requests have written over since the last call."""
         while (excess := int(self.held_tokens + self._free_tokens - self._kv_tokens)) > 0 and self._free:
             key, tokens = next(iter(self._free.items()))
             self._free_tokens -= min(excess, tokens)

@@ -8,7 +8,7 @@ import pytest
 import tidegauge
 from loadgen.sim.host import simulator
 from perfmodel.estimates import HEADLINES
-from perfmodel.figures import Seen
+from perfmodel.figures import ClientRecords
 from perfmodel.replay import replay
 from perfmodel.settings import Settings
 from perfmodel.work import Workload
@@ -44,7 +44,7 @@ def found(cli, predicted):
 def test_it_predicts_an_untried_limit_and_recommends_the_least_that_will_do(found):
     for prediction in found["predictions"]:
         settings = Settings(max_seqs=prediction["settings"]["max_seqs"])
-        truth = Seen.of(replay(Workload(conversations(100, 2, 200)), settings, COST), 3600)
+        truth = ClientRecords.of(replay(Workload(conversations(100, 2, 200)), settings, COST), 3600)
         for name in HEADLINES:
             assert prediction[name]["low"] <= truth.headline(name) <= prediction[name]["high"], (settings, name)
     assert [prediction["verdict"] for prediction in found["predictions"]] == ["fail", "pass", "pass"]
