@@ -22,13 +22,13 @@ from telemetry.wire.api import Message
 from telemetry.wire.tool_calls import offered_schemas, prepare
 
 _CONTEXT_SHARE = 0.95  # a conversation ends before it fills more of the model's context than this
-_MOST_SCHEMA_SHARE = 1 / 8  # of a prompt that can still be learnt from
+_MOST_SCHEMA_SHARE = 1 / 8  # a prompt with more of tool schemas than this is not used for calibration
 _RECONNECT_CHECK_S = 0.5
 _UNUSED_RANDOM = Random(0)
-_ROUND = 60  # sessions
+_MOST_SKIPPED_SESSIONS = 60  # a user of a mix starts somewhere within this many sessions of its order
 
 
-def _as_sent(traffic: scenario.Traffic) -> dict[str, Any]:
+def _chat_options(traffic: scenario.Traffic) -> dict[str, Any]:
     """The arguments of `chat` that are the same for all of this traffic."""
     return {"kind": traffic.stored_kind, "api": traffic.api, "stream": not traffic.no_stream}
 
@@ -53,16 +53,18 @@ class SyntheticUser(SizedUser):
     @task
     def ask(self) -> None:
         self.new_session()
-        traffic, options = self.traffic, _as_sent(self.traffic)
+        traffic, options = self.traffic, _chat_options(self.traffic)
         output_tokens = self._count(traffic.output_tokens)
         if traffic.prompts:
             prompt = f"[{self.worker_run.salt}] {self.random.choice(traffic.prompts)}"
             self.chat(prompt, max_tokens=output_tokens, ignore_eos=True, **options)
             return
         prompt_tokens = self._count(traffic.prompt_tokens or scenario.SYNTHETIC_PROMPT_TOKENS[ServerProtocol.OPENAI])
-        pieces, job = self.calibration.prompt_pieces(prompt_tokens), prose.TASKS[traffic.text]
-        text = prose.prose(self.session_id, max(1, pieces - prose.count_pieces(job, traffic.text)), traffic.text)
-        self.ask_sized(text + job, pieces, prompt_tokens, output_tokens, **options)
+        pieces = self.calibration.prompt_pieces(prompt_tokens)
+        instruction = prose.TASKS[traffic.text]
+        filler_pieces = max(1, pieces - prose.count_pieces(instruction, traffic.text))
+        filler = prose.prose(self.session_id, filler_pieces, traffic.text)
+        self.ask_sized(filler + instruction, pieces, prompt_tokens, output_tokens, **options)
 
     def _count(self, size: Varying) -> int:
         """Seeding `self.random` is slow, and a fixed size does not need it."""
@@ -83,17 +85,16 @@ class ChatUser(OpenAIUser):
         for turn in range(turns):
             tokens = draw_count(traffic.prompt_tokens or scenario.TURN_TOKENS, random)
             limit = draw_count(traffic.output_tokens, random)
-            if turn and history_tokens + tokens + limit > _CONTEXT_SHARE * (
-                self.about_model.context_tokens or math.inf
-            ):
+            usable_tokens = _CONTEXT_SHARE * (self.about_model.context_tokens or math.inf)
+            if turn > 0 and history_tokens + tokens + limit > usable_tokens:
                 return  # as a chat page would start afresh
             said = random.choice(traffic.prompts) if traffic.prompts else self.text(tokens) + prose.TASKS[traffic.text]
             messages.append({"role": "user", "content": said})
-            patience = (
-                max(1, limit * random.uniform(*scenario.CANCEL_BETWEEN_SHARES)) if turn == cancelled_turn else math.inf
-            )
-            answer = self.chat(messages, max_tokens=limit, cancel_after_tokens=patience, **_as_sent(traffic))
-            if not turn and not traffic.prompts:
+            cancel_after = math.inf
+            if turn == cancelled_turn:
+                cancel_after = max(1, limit * random.uniform(*scenario.CANCEL_BETWEEN_SHARES))
+            answer = self.chat(messages, max_tokens=limit, cancel_after_tokens=cancel_after, **_chat_options(traffic))
+            if turn == 0 and not traffic.prompts:
                 _calibrate(self, messages, answer)
             if answer.record.outcome not in (Outcome.OK, Outcome.CANCELLED):
                 return
@@ -127,7 +128,7 @@ class AgentUser(OpenAIUser):
         traffic, offers = self.traffic, [tool.offer() for tool in self.traffic.tools]
         while record.turns < traffic.max_turns:
             limit = draw_count(traffic.output_tokens, self.random)
-            answer = self.chat(messages, max_tokens=limit, tools=offers, **_as_sent(traffic))
+            answer = self.chat(messages, max_tokens=limit, tools=offers, **_chat_options(traffic))
             record.turns += 1
             record.model_ms += (answer.record.wait_ms or 0) + (answer.record.latency_ms or 0)
             if record.turns == 1:
@@ -139,12 +140,12 @@ class AgentUser(OpenAIUser):
             if not answer.tool_calls:
                 record.completed = bool(answer.text.strip())  # or it was cut off while still reasoning
                 return
-            tool_s = self._dispatch(answer, messages)
+            tool_s = self._run_tools(answer, messages)
             record.tool_ms += self._timed_wait_ms(tool_s)
             if self.random.random() < traffic.human_share:
                 record.human_ms += self._timed_wait_ms(draw(traffic.human_s, self.random))
 
-    def _dispatch(self, answer: Answer, messages: list[Message]) -> float:
+    def _run_tools(self, answer: Answer, messages: list[Message]) -> float:
         """Add the calls and their results to the conversation. Parallel calls take as long as the slowest."""
         offered = {tool.name: tool for tool in self.traffic.tools}
         calls, results, slowest_s = [], [], 0.0
@@ -155,7 +156,8 @@ class AgentUser(OpenAIUser):
                 slowest_s = max(slowest_s, draw(offered[call.name].time_s, self.random))
                 result = self.text(draw(offered[call.name].result_tokens, self.random))
             # Servers refuse a history whose arguments are not JSON.
-            function = {"name": call.name, "arguments": "{}" if problem else call.arguments or "{}"}
+            arguments = call.arguments if call.arguments and not problem else "{}"
+            function = {"name": call.name, "arguments": arguments}
             calls.append({"id": call.id or f"call_{number}", "type": "function", "function": function})
             results.append({"role": "tool", "tool_call_id": calls[-1]["id"], "content": result})
         messages += [{"role": "assistant", "content": answer.text, "tool_calls": calls}, *results]
@@ -190,13 +192,8 @@ class RequesterUser(FpgaUser):
     def ask(self) -> None:
         self.new_session()
         self.await_reconnect()
-        prompt = _typed(
-            self,
-            self.traffic.prompts,
-            draw_count(
-                self.traffic.prompt_tokens or scenario.SYNTHETIC_PROMPT_TOKENS[ServerProtocol.FPGA], self.random
-            ),
-        )
+        size = self.traffic.prompt_tokens or scenario.SYNTHETIC_PROMPT_TOKENS[ServerProtocol.FPGA]
+        prompt = _typed(self, self.traffic.prompts, draw_count(size, self.random))
         self.enter(prompt, kind=self.traffic.stored_kind)
 
 
@@ -207,11 +204,11 @@ class VisitorUser(FpgaUser):
     def visit(self) -> None:
         self.new_session()
         self.visitor = self.session_id
-        traffic, sort = self.traffic, self.random.random()
+        traffic, roll = self.traffic, self.random.random()
         self.connect()
-        if sort < traffic.enthusiast_share:
+        if roll < traffic.enthusiast_share:
             self._visit_as_enthusiast()
-        elif sort < traffic.enthusiast_share + traffic.lurker_share:
+        elif roll < traffic.enthusiast_share + traffic.lurker_share:
             self._stay_connected(draw(traffic.lurk_s, self.random))
         else:
             self._stay_connected(draw(traffic.think_s, self.random) / 2)
@@ -235,7 +232,8 @@ class VisitorUser(FpgaUser):
             self.think(wait_s)
             self.keystroke(typed)
         self.think(typist.enter_gap_s(self.traffic.key_gap_s, self.random))
-        return len(frames) + (self.enter(prompt) is not None)
+        was_blit = self.enter(prompt) is None
+        return len(frames) if was_blit else len(frames) + 1
 
     def _stay_connected(self, seconds: float) -> None:
         until_s = monotonic() + seconds
@@ -261,8 +259,9 @@ class MixUser(RecordedUser):
         for number, member in enumerate(self._members):
             member.take_place(f"{self.place}k{number}")
             member.leader, member.visitor = self, self.visitor
-        # Each starts somewhere else in the round, or all would begin with the same kind.
-        self._turns = itertools.islice(deal([kind.weight for kind in self.kinds]), self.random.randrange(_ROUND), None)
+        # Each user starts at a different point of the order, or all would begin with the same kind.
+        order = deal([kind.weight for kind in self.kinds])
+        self._turns = itertools.islice(order, self.random.randrange(_MOST_SKIPPED_SESSIONS), None)
 
     @task
     def take_session(self) -> None:

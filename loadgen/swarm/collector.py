@@ -24,11 +24,12 @@ from telemetry.records import Batch, Event, EventCode, LoadModel, RunStatus
 from telemetry.units import Timeline, iso
 
 SILENT_S = 10.0  # once the run is otherwise over, a worker this quiet is given up
-ABANDONED_S = 60.0
-_PAGE_BYTES = 256 << 10
+ABANDONED_S = 60.0  # during a run, the master and a worker give each other up after a silence this long
+_PAGE_BYTES = 256 << 10  # of a trace, in one response
 _READY_WITHIN_S = 3  # a worker heard this lately can take part in a run
 # Time for the workers to get ready, so that the first arrivals are not late. Some scenarios have more to prepare.
-_QUICK_START_S, _PREPARED_START_S = 0.05, 0.5
+_QUICK_START_S = 0.05
+_PREPARED_START_S = 0.5
 
 
 @dataclass
@@ -39,7 +40,7 @@ class WorkerState:
     acknowledged: int = 0
     done: bool = False
     dead: bool = False
-    is_told_lost: bool = False
+    is_reported_lost: bool = False
 
 
 @dataclass
@@ -66,19 +67,22 @@ class Collector:
 
     def ready_workers(self) -> dict[str, WorkerState]:
         fresh_s = monotonic() - _READY_WITHIN_S
-        return {name: m for name, m in sorted(self._workers.items()) if m.synced and not m.dead and m.heard_s > fresh_s}
+        return {
+            name: worker
+            for name, worker in sorted(self._workers.items())
+            if worker.synced and not worker.dead and worker.heard_s > fresh_s
+        }
 
     def begin(self, start: Start) -> None:
         timeline, workers, plan = Timeline(), self.ready_workers(), start.plan
         if not workers:
             raise CannotMeasure("No worker is connected. Start the command again.")
-        start_s = monotonic() + (
-            _QUICK_START_S if plan.model == LoadModel.USERS or start.run.scenario == "synthetic" else _PREPARED_START_S
-        )
+        starts_quickly = plan.model == LoadModel.USERS or start.run.scenario == "synthetic"
+        start_s = monotonic() + (_QUICK_START_S if starts_quickly else _PREPARED_START_S)
         start.run.started_at = start_s + timeline.offset_s
         journal = JournalWriter(Path(start.journal), Batch(run=start.run))
         for worker in workers.values():
-            worker.acknowledged, worker.done, worker.is_told_lost = 0, False, False
+            worker.acknowledged, worker.done, worker.is_reported_lost = 0, False, False
         assignment = Assignment(
             run_id=start.run.run_id,
             plan=plan,
@@ -96,18 +100,17 @@ class Collector:
             if by_hand:
                 self._note_change(self.run, by_hand)
             assignment = self.run.assignment
-            assignment.plan.stages, assignment.level_s, assignment.level_number = (
-                stages,
-                monotonic(),
-                assignment.level_number + 1,
-            )
+            assignment.plan.stages = stages
+            assignment.level_s = monotonic()
+            assignment.level_number += 1
             self._announce()
 
     def stop(self, grace_s: float, status: RunStatus, reason: str | None = None) -> None:
         if self.run:
             self.run.stop_reason = self.run.stop_reason or reason
             self.run.assignment.stop_grace_s = grace_s
-            self.run.status = status if self.run.status == RunStatus.FINISHED else self.run.status
+            if self.run.status == RunStatus.FINISHED:  # the first reason to end early is the one that is kept
+                self.run.status = status
             self._announce()
 
     def worker_died(self, name: str) -> None:
@@ -119,23 +122,27 @@ class Collector:
     def is_over(self) -> bool:
         assert self.run
         run, now_s = self.run, monotonic()
+        if run.outcome.error and run.outcome.exit_code == CannotMeasure.exit_code:
+            return True  # the journal cannot be written, so no worker's last batches will be acknowledged
         workers = run.workers.values()
         past_end = now_s > run.assignment.start_s + (run.assignment.plan.duration_s or float("inf"))
         ending = past_end or run.assignment.stop_grace_s is not None or any(worker.done for worker in workers)
-        patience_s = SILENT_S if ending else ABANDONED_S
-        return (run.outcome.exit_code == CannotMeasure.exit_code and bool(run.outcome.error)) or all(
-            worker.done or worker.dead or now_s - worker.heard_s > patience_s for worker in workers
-        )
+        give_up_after_s = SILENT_S if ending else ABANDONED_S
+        return all(worker.done or worker.dead or now_s - worker.heard_s > give_up_after_s for worker in workers)
 
     def end(self) -> Ended:
         """Close the journal, saying whose records are missing."""
         assert self.run
         run, self.run = self.run, None
-        lost, started = [name for name, worker in run.workers.items() if not worker.done], run.start.run
+        started = run.start.run
+        lost = [name for name, worker in run.workers.items() if not worker.done]
         status = RunStatus.INTERRUPTED if lost or run.outcome.error else run.status
         record = msgspec.structs.replace(started, status=status, ended_at=run.timeline.now())
-        notes = [f"The load was changed by hand: {'; '.join(run.load_changes)}."] * bool(run.load_changes)
-        notes += filter(None, [run.stop_reason or run.outcome.error])
+        notes = []
+        if run.load_changes:
+            notes.append(f"The load was changed by hand: {'; '.join(run.load_changes)}.")
+        if reason := run.stop_reason or run.outcome.error:
+            notes.append(reason)
         if notes:
             changes = {"load_changes": run.load_changes} if run.load_changes else {}
             record.settings = (started.settings or {}) | changes | {"notes": [*started.known_settings.notes, *notes]}
@@ -146,8 +153,10 @@ class Collector:
     def _newly_lost(self, run: ActiveRun, names: list[str]) -> list[Event]:
         events = []
         for name in names:
-            if not (worker := run.workers[name]).is_told_lost and not worker.done:
-                worker.is_told_lost, heard_s = True, worker.heard_s + run.timeline.offset_s
+            worker = run.workers[name]
+            if not worker.is_reported_lost and not worker.done:
+                worker.is_reported_lost = True
+                heard_s = worker.heard_s + run.timeline.offset_s
                 text = (
                     f"worker {name} was last heard at {iso(round(heard_s))}: "
                     f"its 1/{len(run.workers)} of the load and of the records is missing from then on"
@@ -177,17 +186,16 @@ class Collector:
         worker = self._workers.setdefault(poll.worker, WorkerState(msg.node_id, now_s))
         worker.heard_s, worker.synced = now_s, poll.synced
         if run and poll.worker in run.workers and poll.run_id == run.assignment.run_id:
-            self._take(run, worker, poll)
+            self._journal_batches(run, worker, poll)
             response.run_id, response.acknowledged = poll.run_id, worker.acknowledged
             response.resend = worker.acknowledged < poll.newest
             if poll.trace_offset is not None and self._trace_fd is not None:
                 response.trace_offset = poll.trace_offset
                 response.trace_page = os.pread(self._trace_fd, _PAGE_BYTES, poll.trace_offset)
-        return self._respond(
-            worker, response, poll.worker if poll.assignment_version < self._assignment_version else None
-        )
+        is_out_of_date = poll.assignment_version < self._assignment_version
+        return self._respond(worker, response, poll.worker if is_out_of_date else None)
 
-    def _take(self, run: ActiveRun, worker: WorkerState, poll: Poll) -> None:
+    def _journal_batches(self, run: ActiveRun, worker: WorkerState, poll: Poll) -> None:
         for number, batch in poll.batches:
             # Anything else is a repeat, or follows a lost batch and will come again.
             if number == worker.acknowledged + 1 and self._append(run, batch):

@@ -29,8 +29,10 @@ from loadgen.traffic.arrivals import Stage, arrival_times, deal, level_at, share
 from loadgen.traffic.prose import TextKind, write_ahead
 from telemetry.records import LoadModel
 
-_SPAWNS_PER_TURN, _ARRIVALS_PER_ROUND = 8, 16
-_STEADY_POLL_S, _RAMP_POLL_S = 0.05, 0.002
+_SPAWNS_PER_TURN = 8  # so that starting many users does not keep the event loop from its sockets
+_ARRIVALS_PER_ROUND = 16  # the most that get ready together
+_STEADY_POLL_S = 0.05
+_RAMP_POLL_S = 0.002  # while there are users still to start
 _LAST_ARRIVAL_S = 0.05  # for a trace's last request to be sent before the run stops
 
 
@@ -42,8 +44,8 @@ class Driver:
         runner.environment.user_classes = list(self._classes)
         self._users: list[RecordedUser] = []
         self._times_filled: Counter[int] = Counter()
-        self._dealt: list[int] = []
-        self._dealer = self._deal()
+        self._class_of_place: list[int] = []
+        self._class_order = self._deal()
         self._pacer: gevent.Greenlet | None = None
         self._left_in_round, self._round_ends_s = 0, 0.0
         self._spare_greenlets = SpareGreenlets(runner.user_greenlets)
@@ -92,12 +94,15 @@ class Driver:
             for _ in range(min(_SPAWNS_PER_TURN, wanted - len(self._users))):
                 self._start_user(len(self._users) * assignment.workers + assignment.index)
             gevent.sleep(_STEADY_POLL_S if len(self._users) == wanted else _RAMP_POLL_S)
-            if len(self._users) == wanted > 0 and not self._runner.user_greenlets and len(stages) == 1:
+            has_started_all = wanted > 0 and len(self._users) == wanted
+            if has_started_all and not self._runner.user_greenlets and len(stages) == 1:
                 self._worker_run.out_of_work = True  # each has raised StopUser
 
     def _start_user(self, place: int) -> None:
-        self._dealt += itertools.islice(self._dealer, max(0, place + 1 - len(self._dealt)))
-        user = self._classes[self._dealt[place]](self._runner.environment)
+        """Places are numbered across all the workers, so that each worker gives the same place the same class."""
+        while len(self._class_of_place) <= place:
+            self._class_of_place.append(next(self._class_order))
+        user = self._classes[self._class_of_place[place]](self._runner.environment)
         self._times_filled[place] += 1  # a new user in an old place must not repeat that place's prompts
         user.take_place(f"u{place}" if self._times_filled[place] == 1 else f"u{place}.{self._times_filled[place]}")
         user.start(self._runner.user_greenlets).link(lambda _: user.leave())
@@ -115,8 +120,10 @@ class Driver:
         assert self.feed
         due_s = from_s
         while given := self.feed.take():
-            due_s = from_s + given[1].at_s
-            if not isinstance(user := self._arrive(self._classes[0], f"t{given[0]}", due_s), Replaying):
+            number, row = given
+            due_s = from_s + row.at_s
+            user = self._arrive(self._classes[0], f"t{number}", due_s)
+            if not isinstance(user, Replaying):  # the run has stopped
                 return
             user.given = given
         gevent.sleep(max(0, due_s - monotonic()) + _LAST_ARRIVAL_S)
@@ -151,6 +158,7 @@ class Driver:
 
 
 def _one_task(user: RecordedUser) -> None:
+    """What Locust's `User.run` does, but for one task and with no loop."""
     user._state = LOCUST_STATE_RUNNING
     tasks = user._taskset_instance = DefaultTaskSet(user)
     try:

@@ -15,12 +15,12 @@ from loadgen.target import Target, parse_url
 from telemetry.records import GeneratorFault
 
 KERNEL_STAMPS = sys.platform == "linux"
-SO_TIMESTAMPNS = 35
+SO_TIMESTAMPNS = 35  # Linux's number for the option, which Python's socket module does not name
 _ADDRESS_LIFE_S = 30.0
 
 
 class Endpoint:
-    """Where a target is. Addresses are remembered briefly, the one that last worked first."""
+    """Where a target is. Its addresses are remembered briefly, and one that refuses us is tried last from then on."""
 
     def __init__(self, target: Target) -> None:
         parts = parse_url(target.url)

@@ -13,15 +13,17 @@ from telemetry.grid import CONTEXT, MEASURED, WARMUP, GridPlan, Trial
 from telemetry.records import Flaw, Request
 from telemetry.wire.api import Message
 
-_PROBES, _PROBE_PIECES, _WARMUP_TOKENS = 4, 20, 16
-_TRIES_A_REPLICA = 2
+_SHORT_WARMUPS = 4  # several, so that a proxy shows each of its replicas
+_SHORT_WARMUP_PIECES = 20
+_WARMUP_OUTPUT_TOKENS = 16
+_TRIES_PER_REPLICA = 2  # to get a context into its cache, since the proxy chooses where each try goes
 _MOST_FAILED_IN_A_ROW = 3  # trials: the server is then taken to be gone
-_TOO_LONG = (400, 413)
+_TOO_LONG_STATUSES = (400, 413)
 _LEAD_S = 0.25
 
 
 def _was_too_long(record: Request) -> bool:
-    return record.http_status in _TOO_LONG or record.flaw is Flaw.PROMPT_CUT
+    return record.http_status in _TOO_LONG_STATUSES or record.flaw is Flaw.PROMPT_CUT
 
 
 class _Member(OpenAIUser):
@@ -53,20 +55,22 @@ class GridUser(OpenAIUser):
     def _warm_up(self) -> None:
         """It also shows which replicas a proxy uses, and how the server counts our prose."""
         calibration = self.worker_run.target.calibration
-        for pieces in (*[_PROBE_PIECES] * _PROBES, calibration.prompt_pieces(self._grid.prompt_tokens)):
+        short = [_SHORT_WARMUP_PIECES] * _SHORT_WARMUPS
+        for pieces in (*short, calibration.prompt_pieces(self._grid.prompt_tokens)):
             text = prose(self.worker_run.new_id("t"), pieces).lstrip()
-            answer = self.chat(text, kind=WARMUP, max_tokens=min(_WARMUP_TOKENS, self._grid.output_tokens))
+            answer = self.chat(text, kind=WARMUP, max_tokens=min(_WARMUP_OUTPUT_TOKENS, self._grid.output_tokens))
             if tokens := answer.counted_prompt_tokens:
                 calibration.observe(pieces, tokens, "usage")
-            self._replicas |= {answer.record.backend} - {None}
+            if answer.record.backend is not None:
+                self._replicas.add(answer.record.backend)
 
     def _run(self, trial: Trial) -> bool:
-        """Whether any reply came."""
+        """Cache each user's context, and then send all their prompts together. Returns whether any reply came."""
         contexts: list[list[Message]] = []
         for user in range(trial.users):
             contexts.append([{"role": "system", "content": self.text(trial.depth)}] if trial.depth else [])
             self.session_id = trial.session_id(user)
-            if trial.depth and not self._load(contexts[-1], trial):
+            if trial.depth and not self._cache_context(contexts[-1], trial):
                 return False
         prompts = [[*context, self._new_prompt(trial)] for context in contexts]
         answers: list[Answer] = []
@@ -86,10 +90,10 @@ class GridUser(OpenAIUser):
         pieces = calibration.pieces(tokens) if trial.depth else calibration.prompt_pieces(tokens)
         return {"role": "user", "content": prose(self.worker_run.new_id("t"), pieces).lstrip()}
 
-    def _load(self, context: list[Message], trial: Trial) -> bool:
-        """Into the cache of every replica, since a proxy may send the new prompt to any."""
+    def _cache_context(self, context: list[Message], trial: Trial) -> bool:
+        """Send it to every replica, since a proxy may send the new prompt to any. Returns False if it was not read."""
         missing = set(self._replicas)
-        for _ in range(max(1, _TRIES_A_REPLICA * len(missing))):
+        for _ in range(max(1, _TRIES_PER_REPLICA * len(missing))):
             messages = [*context, {"role": "user", "content": "."}]
             record = self.chat(messages, kind=CONTEXT, max_tokens=1, asked_prompt_tokens=trial.depth).record
             if _was_too_long(record):
@@ -97,7 +101,8 @@ class GridUser(OpenAIUser):
                 return False
             if not record.has_read_prompt:
                 return False
-            if not (missing := missing - {record.backend}):
+            missing.discard(record.backend)
+            if not missing:
                 break
         return True
 
@@ -105,7 +110,8 @@ class GridUser(OpenAIUser):
         with contextlib.suppress(StopUser):
             member = _Member(self.environment)
             member.leader, member.visitor, member.session_id = self, self.visitor, trial.session_id(user)
-            member.arrives_s, asked = at_s, trial.depth + self._grid.prompt_tokens
+            member.arrives_s = at_s
+            asked = trial.depth + self._grid.prompt_tokens
             limit = self._grid.output_tokens
             answers.append(
                 member.chat(messages, kind=MEASURED, max_tokens=limit, ignore_eos=True, asked_prompt_tokens=asked)

@@ -24,14 +24,14 @@ from telemetry.wire.http_reply import MAX_REPLY_BYTES, HttpReply
 from telemetry.wire.upstreams import backend_of
 
 IDLE_LIFE_S = 4.0  # vLLM and llama.cpp close idle connections at 5 s
-AFTER_DONE_S = 1.0
+AFTER_DONE_S = 1.0  # how long a stream may stay open after its [DONE] before we close it
 # A reply's last few writes may straddle a turn. They then all take the exact stamp, and not the middle of that turn.
 _SAME_BURST_S = TURN_S / 2 + 0.001
 MAX_HEAD_BYTES = 256 << 10
 _FALLBACK_HEADER = FALLBACK_HEADER.encode()
 
 
-class Patience(NamedTuple):
+class CancelLimits(NamedTuple):
     """The user stops the reply at whichever comes first."""
 
     tokens: float = math.inf
@@ -44,20 +44,20 @@ class HttpConnection:
         "_at_s",
         "_backend_headers",
         "_batcher",
-        "_cancel_at",
+        "_cancel_at_tokens",
         "_check_at_bytes",
         "_check_at_chunks",
         "_connection",
         "_ended",
-        "_framed",
         "_idle",
         "_idle_since_s",
         "_is_chunked",
+        "_is_framed",
         "_loss",
         "_pacer",
         "_parser",
         "_pieces",
-        "_received",
+        "_received_bytes",
         "_reply",
         "_worker_run",
         "never_arrived",
@@ -77,21 +77,21 @@ class HttpConnection:
         self._ended = Event()
         self._reply: HttpReply | None = None
         self._at_s = self._idle_since_s = 0.0
-        self._received = self._check_at_chunks = self._check_at_bytes = 0
+        self._received_bytes = self._check_at_chunks = self._check_at_bytes = 0
         self._loss: tuple[str | None, float] | None = None
-        self._cancel_at: float = math.inf
-        self._framed = self._is_chunked = self.used = self.never_arrived = False
+        self._cancel_at_tokens: float = math.inf
+        self._is_framed = self._is_chunked = self.used = self.never_arrived = False
         self.socket = TimedSocket(
             self._worker_run.endpoint, self._worker_run.target.timeout_s, self._on_data, self._on_close
         )
         self._connection = self._worker_run.connected(self, None)
 
     def exchange(
-        self, message: bytes, reply: HttpReply, planned_s: float, patience: Patience, pacer: ReadPacer
+        self, message: bytes, reply: HttpReply, planned_s: float, limits: CancelLimits, pacer: ReadPacer
     ) -> None:
         """Returns once the reply is closed, or has `never_arrived`."""
         target = self._worker_run.target
-        self._reply, self._cancel_at, self._received, self._framed = reply, patience.tokens, 0, False
+        self._reply, self._cancel_at_tokens, self._received_bytes, self._is_framed = reply, limits.tokens, 0, False
         self._check_at_chunks, self._check_at_bytes = 1, MAX_HEAD_BYTES
         self._pacer, self._is_chunked = pacer, False
         self.socket.read_after(pacer.before_first_token(self._batcher.is_busy and self.socket.stamped))
@@ -104,21 +104,22 @@ class HttpConnection:
                 self.never_arrived = self.socket.peer_left_unread()
                 self._settle_loss(*self._loss)
                 return
-            silent_s, cap_s = self.socket.heard_s + target.timeout_s, reply.sent_s + target.max_time_s
-            leave_s = reply.sent_s + patience.seconds
-            if (left_s := min(silent_s, cap_s, leave_s) - monotonic()) > 0:
+            timeout_at_s = self.socket.heard_s + target.timeout_s
+            max_time_at_s = reply.sent_s + target.max_time_s
+            cancel_at_s = reply.sent_s + limits.seconds
+            if (left_s := min(timeout_at_s, max_time_at_s, cancel_at_s) - monotonic()) > 0:
                 self._ended.wait(left_s)
                 continue
             self.socket.read()  # our own backlog must not pass for the server's silence
-            if self._loss:
+            if self._loss or self._reply is not reply:
                 continue
-            if self._reply is reply and leave_s <= min(silent_s, cap_s):
+            if cancel_at_s <= min(timeout_at_s, max_time_at_s):
                 reply.close(monotonic(), Outcome.CANCELLED, Cancellation.ON_PURPOSE)
                 self._close("cancelled")
-            elif self._reply is reply and cap_s <= silent_s:
+            elif max_time_at_s <= timeout_at_s:
                 reply.give_up(monotonic(), f"still going after {target.max_time_s:g} s (--max-time)")
                 self._close("timeout")
-            elif self._reply is reply and self.socket.heard_s + target.timeout_s <= monotonic():
+            elif self.socket.heard_s + target.timeout_s <= monotonic():  # that read may have found bytes
                 reply.give_up(monotonic(), f"silent for {target.timeout_s:g} s")
                 self._close("timeout")
 
@@ -127,6 +128,7 @@ class HttpConnection:
         self._idle[self] = None
 
     def sweep(self, now_s: float) -> None:
+        """Close if it has been idle for too long, or if its server has left a finished stream open."""
         if self._reply is None:
             if self in self._idle and now_s - self._idle_since_s > IDLE_LIFE_S:
                 self._close("idle")
@@ -135,6 +137,7 @@ class HttpConnection:
             self._close("left open after [DONE]")
 
     def cut(self) -> None:
+        """Close because the run has ended. Bytes that wait unread are read first, as they may finish the reply."""
         if self._reply and self.socket.is_batched:
             self.socket.read()
         if self._reply:
@@ -146,7 +149,8 @@ class HttpConnection:
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
         if name in (b"content-length", b"transfer-encoding"):
-            self._framed, self._is_chunked = True, name == b"transfer-encoding"
+            self._is_framed = True  # a body without either header ends when the connection closes
+            self._is_chunked = name == b"transfer-encoding"
         elif self._reply and name in self._backend_headers:
             upstreams = value.decode(errors="replace")[:200]
             named = self._worker_run.target.backend_header or name == b"x-backend"
@@ -183,7 +187,7 @@ class HttpConnection:
         if reply is None:
             return self._close("unasked data")
         self._at_s = at_s
-        self._received += len(data)
+        self._received_bytes += len(data)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -192,11 +196,13 @@ class HttpConnection:
                 reply.end(at_s, f"not valid HTTP: {error}")
             self._close("not HTTP")
         arrivals = self._feed_reply()
-        if reply.chunks >= self._check_at_chunks or reply.overflow or self._received > self._check_at_bytes:
+        if reply.chunks >= self._check_at_chunks or reply.overflow or self._received_bytes > self._check_at_bytes:
             self._check(reply, at_s)
         if self._pacer and reply.chunks and self._reply is reply and self.socket.may_read_late:
             is_busy = self._batcher.is_busy and self._is_chunked  # else its bytes do not come apart into pieces
-            wait = self._pacer.after_read(monotonic(), arrivals, self._received, is_busy, self._batcher.coarseness_s)
+            wait = self._pacer.after_read(
+                monotonic(), arrivals, self._received_bytes, is_busy, self._batcher.coarseness_s
+            )
             self.socket.read_after(wait)
         return None
 
@@ -226,28 +232,28 @@ class HttpConnection:
         if reply.chunks and reply.record.doubt_ms is None and reply.record.streamed:
             piled_up = reply.chunks > 1 or reply.record.finish_reason is not None
             reply.record.doubt_ms = to_ms(min(self.socket.doubt_s(piled_up), at_s - reply.sent_s))
-            self._check_at_chunks = 1 if self._cancel_at < math.inf else sys.maxsize
+            self._check_at_chunks = 1 if self._cancel_at_tokens < math.inf else sys.maxsize
         if reply.record.http_status:
             self._check_at_bytes = 2 * MAX_REPLY_BYTES
         if self._reply is not reply:
             return
-        if reply.overflow or self._received > self._check_at_bytes:
+        if reply.overflow or self._received_bytes > self._check_at_bytes:
             reply.end(at_s, "the server sends without end")
             self._close("too much data")
-        elif reply.tokens >= self._cancel_at and not reply.record.finish_reason:
+        elif reply.tokens >= self._cancel_at_tokens and not reply.record.finish_reason:
             reply.close(at_s, Outcome.CANCELLED, Cancellation.ON_PURPOSE)
             self._close("cancelled")
 
     def _on_close(self, error: str | None, at_s: float) -> None:
         self._loss = (error, at_s)
-        if self._reply and self.used and not self._received:
+        if self._reply and self.used and not self._received_bytes:
             self._ended.set()  # the user's greenlet finds out whether the request was read
         else:
             self._settle_loss(error, at_s)
 
     def _settle_loss(self, error: str | None, at_s: float) -> None:
         if self._reply and not self.never_arrived:
-            ends_here = self._reply.record.http_status and not self._framed
+            ends_here = self._reply.record.http_status and not self._is_framed
             self._reply.end(at_s, error or (None if ends_here else "the server closed the connection"))
         self._close(error or "closed by the server")
 

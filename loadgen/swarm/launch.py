@@ -18,16 +18,18 @@ from loadgen.swarm.master import Master, stdin_lines
 from loadgen.swarm.worker import Worker
 from loadgen.swarm.worker_run import WorkerRun
 
-_STATS_EVERY_S, _CONNECT_TRIES = 1.0, 11  # Locust tries to connect every 5 s
+_STATS_EVERY_S = 1.0
+_CONNECT_TRIES = 11  # Locust tries every 5 s, so a worker waits about a minute for its master
 
 
 class _WorkerRunner(runners.WorkerRunner):
     def heartbeat_timeout_checker(self) -> NoReturn:
         """Locust's own reads the wall clock, so a step of that clock would end the worker."""
-        silent_s, last = 0, None
+        silent_s, last_heartbeat = 0, None
         while True:
             gevent.sleep(1)
-            silent_s, last = silent_s + 1 if self.last_heartbeat_timestamp == last else 0, self.last_heartbeat_timestamp
+            silent_s = silent_s + 1 if self.last_heartbeat_timestamp == last_heartbeat else 0
+            last_heartbeat = self.last_heartbeat_timestamp
             if silent_s > ABANDONED_S:
                 self.greenlet.kill()
 
@@ -58,7 +60,7 @@ def run_worker(name: str) -> int:
     if not port:
         return 0
     gevent.config.track_greenlet_tree = False  # or each new user would copy the stack that started it
-    gevent.spawn(list, lines).link(lambda _: os._exit(0))
+    gevent.spawn(list, lines).link(lambda _: os._exit(0))  # `list` returns once standard input closes
     runners.WORKER_REPORT_INTERVAL, runners.CONNECT_RETRY_COUNT = _STATS_EVERY_S, _CONNECT_TRIES
     try:
         environment.stats = RequestStats(use_response_times_cache=False)

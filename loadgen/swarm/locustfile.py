@@ -53,6 +53,7 @@ def locustfile_classes(environment: Environment, plan: Plan) -> list[type[Record
 
 
 def explain(error: BaseException, locustfile: str) -> str:
+    """The error in one line, placed at its innermost frame in the locustfile, or else where it was raised."""
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((frame for frame in reversed(frames) if frame.filename == locustfile), frames[-1])
     return f"{frame.filename}, line {frame.lineno}: {type(error).__name__}: {error}"

@@ -26,9 +26,10 @@ from telemetry.service.spells import Present
 runners.HEARTBEAT_LIVENESS = int(ABANDONED_S)
 
 _LAST_BATCHES_S = 0.6  # how long workers get to hand over their records once the command has gone
-_REPORT_WAIT_S = 30
-_QUIT_LINGER_MS = 200
-_JOIN_POLL_S, _END_POLL_S = 0.005, 0.05
+_REPORT_WAIT_S = 30  # how long the web UI waits for the report's figures before it shows that a run has stopped
+_QUIT_LINGER_MS = 200  # for the message that tells the workers to quit
+_JOIN_POLL_S = 0.005
+_END_POLL_S = 0.05
 
 
 def stdin_lines() -> Iterator[bytes]:
@@ -59,11 +60,8 @@ class Master(runners.MasterRunner):
         try:
             super().__init__(environment, host, port)
         except (SystemExit, Exception):
-            tell(
-                plan.Ended(
-                    f"--listen: cannot listen on {host}:{port}. Choose a free port on this machine.", BadInput.exit_code
-                )
-            )
+            error = f"--listen: cannot listen on {host}:{port}. Choose a free port on this machine."
+            tell(plan.Ended(error, BadInput.exit_code))
             sys.exit(2)
         self.server.socket.setsockopt(zmq.ROUTER_HANDOVER, 1)  # a worker may reconnect before we see it leave
         self.collector = Collector(self, trace_fd)
@@ -145,7 +143,8 @@ class Master(runners.MasterRunner):
         while self.collector.run and not self.collector.is_over():
             gevent.sleep(_END_POLL_S)
         if self.collector.run:
-            reason, ended = self.collector.run.stop_reason, self.collector.end()
+            reason = self.collector.run.stop_reason
+            ended = self.collector.end()
             self.last_error = reason or ended.error
             self.environment.events.test_stop.fire(environment=self.environment)
             tell(ended)

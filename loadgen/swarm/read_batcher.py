@@ -6,6 +6,10 @@ loop runs.
 
 After a server's stall, or in a wave of users, hundreds of streams fall due together. They are read a few at a time,
 with an extra turn after each few, so that sends and first tokens do not wait behind them all.
+
+The times of a stream's unread arrivals are kept in one flat array, in which descriptor `fd` owns the slots from
+`fd * _SLOTS`. The stream falls due when its last allowed slot is filled, or when a round finds that it has waited too
+long or gone silent.
 """
 
 import _socket
@@ -28,7 +32,7 @@ from loadgen.swarm.endpoint import KERNEL_STAMPS, SO_TIMESTAMPNS
 _BATCH_ABOVE_SOCKETS = 64  # with fewer, reading at once costs little
 _MOST_READS_IN_A_ROW = 12  # each may end a reply, whose user then sends again before the next turn
 _SLOTS = MOST_ARRIVALS + 1  # one more may come while a stream waits in the backlog
-_UNINTERRUPTED_S = 2e-5
+_UNINTERRUPTED_S = 2e-5  # readings of the clock that are further apart than this had something run between them
 
 
 class Stream(Protocol):
@@ -50,10 +54,11 @@ class ReadBatcher:
         self._longest_turns_s = deque([TURN_S], maxlen=math.ceil(LONGEST_WAIT_S / ROUND_S) + 1)  # in each round
         self._batched: dict[int, Stream] = {}
         # Each descriptor has its own slots. Flat arrays spare the loop several cache misses for each token.
-        self._arrivals_s, self._next, self._last = array("d"), array("i"), array("i")
-        self._put_off: dict[int, tuple[float, float, float]] = {}  # since when, until when, and what is a silence
-        self._backlog: deque[int] = deque()  # they have had all the arrivals that they may
-        self._waited_out: deque[int] = deque()
+        self._arrivals_s, self._next_slot, self._last_slot = array("d"), array("i"), array("i")
+        # For each stream: when its wait began, when that must end, and how long a gap counts as a silence.
+        self._deferred: dict[int, tuple[float, float, float]] = {}
+        self._backlog: deque[int] = deque()  # streams that have had all the arrivals that their wait allows
+        self._overdue: deque[int] = deque()  # streams that have waited too long, or have fallen silent
         self._round_due_s = 0.0
         self._lag_s, self._due_s = 0.0, math.inf
         self._timer = gevent.get_hub().loop.timer(TURN_S, TURN_S)
@@ -73,6 +78,7 @@ class ReadBatcher:
         self._extra_turn.stop()
 
     def observe(self, tokens_per_s: float) -> None:
+        """A busy worker stays busy down to half the rate, so that one near the threshold does not keep switching."""
         self.is_busy = tokens_per_s > (BUSY_TOKENS_PER_S / 2 if self.is_busy else BUSY_TOKENS_PER_S)
 
     @property
@@ -84,29 +90,29 @@ class ReadBatcher:
         return max(self._lag_s, monotonic() - self._due_s)
 
     def add(self, fd: int, stream: Stream) -> None:
-        if (missing := fd + 1 - len(self._next)) > 0:
+        if (missing := fd + 1 - len(self._next_slot)) > 0:
             self._arrivals_s.extend(itertools.repeat(0, missing * _SLOTS))
-            for slots in (self._next, self._last):
+            for slots in (self._next_slot, self._last_slot):
                 slots.extend(itertools.repeat(0, missing))
         self._epoll.register(fd, select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET)
         self._batched[fd] = stream
-        self._next[fd] = self._last[fd] = fd * _SLOTS
+        self._next_slot[fd] = self._last_slot[fd] = fd * _SLOTS
 
     def remove(self, fd: int) -> None:
         self._epoll.unregister(fd)
         del self._batched[fd]
-        self._put_off.pop(fd, None)
+        self._deferred.pop(fd, None)
 
-    def put_off(self, fd: int, wait: Wait) -> None:
+    def defer(self, fd: int, wait: Wait) -> None:
         """Without this, a stream is read at the turn after any bytes come."""
-        self._last[fd] = self._next[fd] + wait.arrivals - 1
-        self._put_off[fd] = self.polled_s, self.polled_s + wait.seconds - ROUND_S, wait.silent_s
+        self._last_slot[fd] = self._next_slot[fd] + wait.arrivals - 1
+        self._deferred[fd] = self.polled_s, self.polled_s + wait.seconds - ROUND_S, wait.silent_s
 
     def take_arrivals_s(self, fd: int) -> list[float]:
         """About when its unread bytes came. The stream is about to be read."""
-        first, end = fd * _SLOTS, self._next[fd]
-        self._next[fd] = self._last[fd] = first
-        self._put_off.pop(fd, None)
+        first, end = fd * _SLOTS, self._next_slot[fd]
+        self._next_slot[fd] = self._last_slot[fd] = first
+        self._deferred.pop(fd, None)
         return self._arrivals_s[first:end].tolist()
 
     def _on_timer(self) -> None:
@@ -132,16 +138,17 @@ class ReadBatcher:
         self._read_some()
 
     def _read_some(self) -> None:
-        backlog, waited_out = self._backlog, self._waited_out
-        for _ in range(min(len(backlog) + len(waited_out), _MOST_READS_IN_A_ROW)):
+        backlog, overdue = self._backlog, self._overdue
+        for _ in range(min(len(backlog) + len(overdue), _MOST_READS_IN_A_ROW)):
             if backlog:
                 fd = backlog.popleft()
-                is_unread = fd in self._batched and self._next[fd] > self._last[fd]
+                is_unread = fd in self._batched and self._next_slot[fd] > self._last_slot[fd]
             else:
-                is_unread = (fd := waited_out.popleft()) in self._put_off
+                fd = overdue.popleft()
+                is_unread = fd in self._deferred
             if is_unread:
                 self._batched[fd].read()
-        if backlog or waited_out:
+        if backlog or overdue:
             self._extra_turn.stop()
             self._extra_turn.start(self._take_turn)
 
@@ -150,17 +157,17 @@ class ReadBatcher:
         self._round_due_s = now_s + ROUND_S - TURN_S / 2
         self.coarseness_s = max(self._longest_turns_s)
         self._longest_turns_s.append(TURN_S)
-        arrivals_s, next_slot = self._arrivals_s, self._next
-        self._waited_out = deque(
-            fd
-            for fd, (since_s, due_s, silent_s) in self._put_off.items()
-            if due_s <= now_s
-            or now_s - silent_s > (arrivals_s[slot - 1] if (slot := next_slot[fd]) > fd * _SLOTS else since_s)
-        )
+        arrivals_s, next_slot = self._arrivals_s, self._next_slot
+        overdue = self._overdue = deque()
+        for fd, (since_s, due_s, silent_s) in self._deferred.items():
+            slot = next_slot[fd]
+            heard_s = arrivals_s[slot - 1] if slot > fd * _SLOTS else since_s
+            if due_s <= now_s or now_s - silent_s > heard_s:
+                overdue.append(fd)
 
     def _note_arrivals(self, at_s: float) -> None:
         """This loop runs once for every token."""
-        arrivals_s, next_slot, last_slot, only_data = self._arrivals_s, self._next, self._last, select.EPOLLIN
+        arrivals_s, next_slot, last_slot, only_data = self._arrivals_s, self._next_slot, self._last_slot, select.EPOLLIN
         for fd, events in self._epoll.poll(0, len(self._batched)):
             slot = next_slot[fd]
             arrivals_s[slot] = at_s

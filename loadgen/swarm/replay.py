@@ -24,8 +24,8 @@ from telemetry.wire.api import Message
 from telemetry.wire.apis import api_named
 from telemetry.wire.fpga import ECHO_CHARS
 
-AHEAD_ROWS = 10_000
-VISITOR_IDLE_S = 60.0
+AHEAD_ROWS = 10_000  # a worker asks for more of the trace while it holds fewer
+VISITOR_IDLE_S = 60.0  # on the trace's clock. A replayed visitor who is idle for this long closes their connection
 _BLOCKS_PER_TURN = 32  # other users then get a turn, so that building a long prompt delays no send
 _decode = msgspec.json.Decoder(TraceRow).decode
 _PAGE_POLL_S = 0.005
@@ -51,10 +51,14 @@ class TraceFeed:
         return self._offset if len(self._lines) < AHEAD_ROWS else None
 
     def add_page(self, offset: int, page: bytes) -> None:
-        if offset == self._offset:
-            *lines, self._partial = (self._partial + page).split(b"\n")
-            self._lines += lines
-            self._offset = offset + len(page) if page else 0 if self.span.loop else None
+        if offset != self._offset:  # the answer to an earlier poll, which we already have
+            return
+        *lines, self._partial = (self._partial + page).split(b"\n")
+        self._lines += lines
+        if page:
+            self._offset = offset + len(page)
+        else:  # the end of the file
+            self._offset = 0 if self.span.loop else None
 
     def take(self) -> tuple[int, TraceRow] | None:
         """The next row and its number, counted across passes. None at the end."""
@@ -65,11 +69,11 @@ class TraceFeed:
             line, number = self._lines.popleft(), self._taken
             self._taken += 1
             visitor = _decode(line).visitor if self._by_visitor else None
-            if (
-                zlib.crc32(visitor.encode()) if visitor else number
-            ) % self._assignment.workers == self._assignment.index:
+            shard = zlib.crc32(visitor.encode()) if visitor else number
+            if shard % self._assignment.workers == self._assignment.index:
                 row = _decode(line)
-                row.at_s = (row.at_s + number // self.span.rows * self.span.duration_s) / self.span.speed
+                earlier_passes = number // self.span.rows
+                row.at_s = (row.at_s + earlier_passes * self.span.duration_s) / self.span.speed
                 return number, row
         return None
 
@@ -77,7 +81,7 @@ class TraceFeed:
 class Replaying(RecordedUser):
     abstract = True
     feed: ClassVar[TraceFeed]
-    given: tuple[int, TraceRow] | None = None
+    given: tuple[int, TraceRow] | None = None  # its row, if the driver started it on the trace's clock
 
     def next_row(self) -> tuple[int, TraceRow]:
         self.new_session()
@@ -141,6 +145,7 @@ class ReplayUser(SizedUser, Replaying):
         gevent.joinall(subagents)
 
     def _messages(self, turn: Turn, salt: str, replies: dict[int, tuple[int, Message]]) -> list[Message]:
+        """A turn's prompt as filler, with the model's own earlier `replies` wherever it repeats one whole."""
         calibration = self.about_model.calibration
         messages: list[Message] = []
         texts: list[str] = []
@@ -194,36 +199,36 @@ class ReplayUser(SizedUser, Replaying):
 class FpgaReplayUser(FpgaUser, Replaying):
     """A recorded visitor keeps one connection, so that the server debounces their keystrokes as it did then."""
 
-    _turn: Semaphore | None = None
+    _send_lock: Semaphore | None = None  # held during a send, so that a visitor's rows go out one at a time
 
     @task
     def replay(self) -> None:
         _, row = self.next_row()
-        text = (
-            row.turns[0][0][:ECHO_CHARS]
-            if row.turns
-            else prose.phrase(self.session_id, min(row.prompt_tokens or 1, ECHO_CHARS))
-        )
+        if row.turns:
+            first_said, _ = row.turns[0]
+            text = first_said[:ECHO_CHARS]
+        else:
+            text = prose.phrase(self.session_id, min(row.prompt_tokens or 1, ECHO_CHARS))
         if not (row.visitor and self.given):
             self.await_reconnect()
             self.enter(text, kind=row.kind)
             return
-        planned_s = self._await_turn()
+        planned_s = self._await_planned_time()
         page = self.feed.visitors.get(row.visitor)
         if page is None:
             page = self.feed.visitors[row.visitor] = type(self)(self.environment)
-            page.visitor, page.session_id, page._turn = self.visitor, self.session_id, Semaphore()
+            page.visitor, page.session_id, page._send_lock = self.visitor, self.session_id, Semaphore()
             gevent.spawn(page._leave_when_idle)
-        assert page._turn
-        with page._turn:
+        assert page._send_lock
+        with page._send_lock:
             page.arrives_s = planned_s
             page._send(text, row.kind, is_enter=row.kind != "speculation")
 
     def _leave_when_idle(self) -> None:
-        assert self._turn
+        assert self._send_lock
         idle_s = max(1.0, VISITOR_IDLE_S / self.feed.span.speed)
         gevent.sleep(idle_s)
-        while self._turn.locked() or (self.socket and monotonic() - self.socket.last_sent_s < idle_s):
+        while self._send_lock.locked() or (self.socket and monotonic() - self.socket.last_sent_s < idle_s):
             gevent.sleep(idle_s / 4)
         del self.feed.visitors[self.visitor]
         self.leave()

@@ -22,7 +22,7 @@ class SpareGreenlets:
             self._group.spawn(self._keep_working, work)
 
     def dismiss(self) -> None:
-        """Those that are at work will come back."""
+        """End the idle greenlets. Those that are at work are left, and become spare when they finish."""
         spare, self._spare = self._spare, []
         gevent.killall([greenlet for greenlet, _ in spare], block=False)
 
@@ -30,7 +30,7 @@ class SpareGreenlets:
         greenlet = gevent.getcurrent()
         while True:
             work()
-            del work
+            del work  # or an idle greenlet would keep its last user alive
             self._group.discard(greenlet)
             self._spare.append((greenlet, waiter := Waiter()))
             work = waiter.get()

@@ -28,7 +28,8 @@ _unpack_stamp = struct.Struct("ll").unpack
 _BUFFER = mmap.mmap(-1, _READ_BYTES)  # shared by all sockets; a slice of it is a copy, as bytes
 _BUFFERS = (_BUFFER,)
 _STAMP_BYTES = 32  # room for one timestamp's control message
-_STAMP_SLACK_S = 1e-3
+_STAMP_SLACK_S = 1e-3  # for the error in turning a stamp on the wall clock into monotonic time
+_READABLE, _WRITABLE = 1, 2  # the event loop's flags for a watcher
 _RESET_PAUSES_S = (0.001, 0.004, 0.015, 0.03, 0)  # a reset takes a round trip to come
 
 
@@ -75,7 +76,7 @@ class TimedSocket:
         self._read_arrivals_s: list[float] = []
         self._reset = False
         loop = gevent.get_hub().loop
-        self._reader, self._writer = loop.io(self._fd, 1), loop.io(self._fd, 2)
+        self._reader, self._writer = loop.io(self._fd, _READABLE), loop.io(self._fd, _WRITABLE)
         self._batcher.sockets += 1
         try:
             if endpoint.tls:
@@ -99,13 +100,15 @@ class TimedSocket:
 
     def read_after(self, wait: Wait) -> None:
         if wait is AT_ONCE or self.closed:
-            return self.read_immediately()
+            self.read_immediately()
+            return
         if not self.is_batched:
             self._reader.stop()
             self._batcher.add(self._fd, self)
             self.is_batched = True
         self.is_urgent = wait is FIRST_IN_TURN
-        return None if self.is_urgent or wait is ONE_TURN else self._batcher.put_off(self._fd, wait)
+        if not self.is_urgent and wait is not ONE_TURN:
+            self._batcher.defer(self._fd, wait)
 
     def read_immediately(self) -> None:
         if self.is_batched:
@@ -121,7 +124,8 @@ class TimedSocket:
         """How far out the times of the last read's older bytes may be. Zero if it was prompt."""
         if self._read_arrivals_s:
             return self._batcher.coarseness_s
-        return lag_s + TURN_S if (lag_s := self._batcher.lag_s()) > TURN_S else 0.0
+        lag_s = self._batcher.lag_s()
+        return lag_s + TURN_S if lag_s > TURN_S else 0.0
 
     def doubt_s(self, piled_up: bool) -> float:
         """How late the last read's time may be. One read has one stamp, its newest bytes', so older bytes seem late."""
@@ -181,7 +185,9 @@ class TimedSocket:
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLError as error:
-            ended, failure = True, None if isinstance(error, ssl.SSLZeroReturnError) else error
+            ended = True
+            if not isinstance(error, ssl.SSLZeroReturnError):  # that one is a clean close
+                failure = error
         if self._outgoing.pending:
             self._send(self._outgoing.read())
         if any(plain) and not self.closed:

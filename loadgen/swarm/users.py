@@ -17,7 +17,7 @@ from locust.user.task import LOCUST_STATE_STOPPING
 
 from loadgen.swarm.endpoint import describe_failure
 from loadgen.swarm.http import HttpClient
-from loadgen.swarm.http_connection import Patience
+from loadgen.swarm.http_connection import CancelLimits
 from loadgen.swarm.websocket import FpgaSocket, Refused
 from loadgen.swarm.worker_run import WorkerRun
 from loadgen.target import OtherModel, Target
@@ -43,7 +43,7 @@ from telemetry.wire.tool_calls import audited_calls
 
 FAILURE_PAUSE_S = 0.1  # or a dead server would be asked thousands of times a second
 RATE_LIMITED_PAUSE_S = 1.0  # after a 429 that does not say how long
-RECONNECT_S = 1.5
+RECONNECT_S = 1.5  # as the FPGA's page waits
 _NO_ANSWER = "(no answer)"
 YIELD_S = 1e-6  # unlike sleep(0), sleeping this long lets the loop read its sockets
 _unnumbered = itertools.count()
@@ -119,10 +119,10 @@ class RecordedUser(User):
 
     def think(self, seconds: float) -> None:
         """Pause. The user ends here if the load has been lowered meanwhile."""
-        until_s = self._await_turn() + seconds
+        until_s = self._await_planned_time() + seconds
         while (left_s := until_s - monotonic()) > 0:
             gevent.sleep(min(left_s, 1.0))
-            self._await_turn()
+            self._await_planned_time()
 
     def on_stop(self) -> None:
         self.leave()
@@ -130,8 +130,8 @@ class RecordedUser(User):
     def leave(self) -> None:
         """Let go of any connection."""
 
-    def _await_turn(self) -> float:
-        """The planned time of the next action: the arrival if it is still to come, else now."""
+    def _await_planned_time(self) -> float:
+        """Wait for the planned time of the next action, and return it. That is the arrival if one is set, else now."""
         if self.leader._state == LOCUST_STATE_STOPPING:
             raise StopUser
         planned_s, self.arrives_s = self.arrives_s or monotonic(), None
@@ -144,7 +144,8 @@ class RecordedUser(User):
             asked_s = None
             if self.worker_run.is_closed_loop:  # open load does not wait
                 asked_s = retry_after_s(retry_after, time())
-                asked_s = RATE_LIMITED_PAUSE_S if asked_s is None and record.http_status == 429 else asked_s
+                if asked_s is None and record.http_status == 429:
+                    asked_s = RATE_LIMITED_PAUSE_S
             until_s = monotonic() + max(FAILURE_PAUSE_S, asked_s or 0)
             while (left_s := until_s - monotonic()) > 0 and self.leader._state != LOCUST_STATE_STOPPING:
                 gevent.sleep(min(left_s, 1.0))
@@ -201,16 +202,15 @@ class OpenAIUser(RecordedUser):
         )
         request = client.encode(api_named(api) if api else client.default_api, prompt, fields)
         reserved = client.reserve() if self.lead_s and self.arrives_s else None
-        planned_s = self._await_turn()
+        planned_s = self._await_planned_time()
         record = worker_run.admit(kind, planned_s, self.session_id, self.visitor)
         record.asked_prompt_tokens = asked_prompt_tokens
         if request.api.generates:
             record.asked_output_tokens, record.forced_length = prompt.max_tokens, bool(prompt.ignore_eos)
-        patience, keep_text = (
-            Patience(cancel_after_tokens, cancel_after_s, worker_run.is_closed_loop or not self.asks_once),
-            self.keeps_replies or worker_run.plan.keep_text,
-        )
-        reply = client.send(request, record, planned_s, patience, reserved, keep_text)
+        awaits_end = worker_run.is_closed_loop or not self.asks_once
+        limits = CancelLimits(cancel_after_tokens, cancel_after_s, awaits_end)
+        keep_text = self.keeps_replies or worker_run.plan.keep_text
+        reply = client.send(request, record, planned_s, limits, reserved, keep_text)
         text = "".join(reply.text or ())
         if worker_run.plan.keep_text:
             record.prompt, record.reply = msgspec.json.encode(messages).decode(), text
@@ -229,7 +229,7 @@ class FpgaUser(RecordedUser):
     abstract = True
     protocol = ServerProtocol.FPGA
     socket: FpgaSocket | None = None
-    _retry_s = 0.0
+    _retry_at_s = 0.0
 
     def keystroke(self, prompt: str) -> None:
         """Send the input so far, without waiting. While disconnected nothing is sent."""
@@ -239,7 +239,7 @@ class FpgaUser(RecordedUser):
     def enter(self, prompt: str, *, kind: str = "enter") -> Answer | None:
         """Press Enter and wait for the reply. None means a blit: the page already held the completion."""
         if self.socket and self.socket.closed_s is None and self.socket.speculated == prompt:
-            if self._await_turn() >= self.worker_run.stop_s:
+            if self._await_planned_time() >= self.worker_run.stop_s:
                 raise StopUser
             self.socket.blit(prompt, self.session_id, self.visitor)
             return None
@@ -251,13 +251,13 @@ class FpgaUser(RecordedUser):
 
     def connect(self) -> bool:
         """Be connected, if the page would be by now."""
-        if (began_s := self._await_turn()) >= self.worker_run.stop_s:
+        if (began_s := self._await_planned_time()) >= self.worker_run.stop_s:
             raise StopUser
-        tries = monotonic() >= self._reconnects_s()
+        is_due = monotonic() >= self._reconnect_at_s()
         try:
             self._connected()
         except OSError as error:
-            if tries:  # a visitor who is kept out sends nothing else that could fail
+            if is_due:  # the try is recorded, since a visitor who is kept out sends nothing else that could fail
                 record = self.worker_run.admit(REFUSED_SOCKET, monotonic(), self.session_id, self.visitor)
                 self.worker_run.opened(attempt := Reply(record, began_s))
                 self._refused(attempt, error)
@@ -265,7 +265,7 @@ class FpgaUser(RecordedUser):
         return True
 
     def await_reconnect(self) -> None:
-        if (left_s := self._reconnects_s() - monotonic()) > 0:
+        if (left_s := self._reconnect_at_s() - monotonic()) > 0:
             self.think(left_s)
 
     def leave(self) -> None:
@@ -273,18 +273,18 @@ class FpgaUser(RecordedUser):
             self.socket.leave()
         self.socket = None
 
-    def _reconnects_s(self) -> float:
+    def _reconnect_at_s(self) -> float:
         closed_s = self.socket and self.socket.closed_s
-        return max(self._retry_s, closed_s + RECONNECT_S if closed_s else 0)
+        return max(self._retry_at_s, closed_s + RECONNECT_S if closed_s else 0)
 
     def _connected(self) -> FpgaSocket:
         if self.socket is None or self.socket.closed_s is not None:
-            if monotonic() < self._reconnects_s():
+            if monotonic() < self._reconnect_at_s():
                 raise ConnectionError("disconnected, and waiting to reconnect")
             try:
                 self.socket = FpgaSocket(self.worker_run, self.visitor)
             except OSError:
-                self._retry_s = monotonic() + RECONNECT_S
+                self._retry_at_s = monotonic() + RECONNECT_S
                 raise
         return self.socket
 
@@ -298,12 +298,13 @@ class FpgaUser(RecordedUser):
         self.worker_run.finished(reply)
 
     def _send(self, prompt: str, kind: str, is_enter: bool) -> Job:
-        planned_s = self._await_turn()
+        planned_s = self._await_planned_time()
         record = self.worker_run.admit(kind, planned_s, self.session_id, self.visitor)
         record.prompt = prompt if self.worker_run.plan.keep_text else None
         if is_enter and self.socket and prompt[:ECHO_CHARS] in self.socket.overdue:
             self.leave()  # or the earlier one's late reply would pass for a quick answer to this
-        job, earlier = Job(record, monotonic(), prompt, is_enter), self.socket
+        job = Job(record, monotonic(), prompt, is_enter)
+        earlier_socket = self.socket
         self.worker_run.opened(job)
         try:
             socket = self._connected()
@@ -314,6 +315,6 @@ class FpgaUser(RecordedUser):
             self.worker_run.finished(job)
             raise
         else:
-            record.connect_ms = None if socket is earlier else socket.connect_ms
+            record.connect_ms = None if socket is earlier_socket else socket.connect_ms
             socket.send(job, prompt, planned_s)
         return job

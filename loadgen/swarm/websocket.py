@@ -42,9 +42,8 @@ class FpgaSocket:
         self._leaving = False
         self._connection: Connection | None = None
         self.speculated: str | None = None  # the prompt whose completion the page holds
-        self.overdue: deque[str] = deque(
-            maxlen=_REMEMBERED_ENTERS
-        )  # prompts of Enters that timed out, and may yet be answered
+        # The prompts of Enters that timed out, and may yet be answered.
+        self.overdue: deque[str] = deque(maxlen=_REMEMBERED_ENTERS)
         self.closed_s: float | None = None
         self.last_sent_s = began_s = monotonic()
         self._socket = TimedSocket(worker_run.endpoint, worker_run.target.timeout_s, self._on_data, self._on_close)
@@ -130,8 +129,10 @@ class FpgaSocket:
     def _on_message(self, at_s: float, piled_up: bool) -> None:
         frame = parse_frame(self._fragments)
         worker_run = self._worker_run
-        if not worker_run.assignment.index and worker_run.stats_filter.is_new(frame):  # one worker's copy is enough
-            worker_run.batch.fpga_samples += filter(None, [stats_sample(self._fragments, worker_run.unix_s(at_s))])
+        if worker_run.assignment.index == 0 and worker_run.stats_filter.is_new(frame):  # one worker's copy is enough
+            sample = stats_sample(self._fragments, worker_run.unix_s(at_s))
+            if sample:
+                worker_run.batch.fpga_samples.append(sample)
         self._fragments.clear()
         if frame.type == "speculation":
             self.speculated = frame.prompt

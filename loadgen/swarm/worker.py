@@ -24,12 +24,14 @@ from loadgen.swarm.worker_run import WorkerRun
 from telemetry.errors import TidegaugeError
 from telemetry.records import LoadModel
 
-POLL, RESPONSE = "tidegauge_poll", "tidegauge_response"
+# The types of our two Locust messages.
+POLL = "tidegauge_poll"
+RESPONSE = "tidegauge_response"
 POLL_S = 0.25
 VERSION = importlib.metadata.version("tidegauge")
 _BATCHES_PER_POLL = 40
 _USERS_END_WITHIN_S = 5
-_RARE_COLLECTIONS = (20_000, 10, 100)
+_GC_THRESHOLDS = (20_000, 10, 100)  # far above Python's own, so that collections are rare
 
 
 class Worker:
@@ -43,7 +45,7 @@ class Worker:
         self._driver: Driver | None = None
         self._error: str | None = None
         self._unacknowledged: dict[int, bytes] = {}
-        self._newest = self._sent = 0
+        self._last_queued = self._last_sent = 0
         self._wake = Event()
         runner.register_message(RESPONSE, self._on_response)
         runner.environment.events.user_error.add_listener(self._on_user_error)
@@ -67,8 +69,8 @@ class Worker:
             self._poll()
 
     def _poll(self) -> None:
-        numbers = [number for number in self._unacknowledged if number > self._sent][:_BATCHES_PER_POLL]
-        self._sent = max(numbers, default=self._sent)
+        numbers = [number for number in self._unacknowledged if number > self._last_sent][:_BATCHES_PER_POLL]
+        self._last_sent = max(numbers, default=self._last_sent)
         feed = self._driver.feed if self._driver and self._worker_run else None
         poll = Poll(
             worker=self._name,
@@ -78,8 +80,8 @@ class Worker:
             assignment_version=self._assignment_version,
             run_id=self._assignment.run_id if self._assignment else None,
             batches=[(number, self._unacknowledged[number]) for number in numbers],
-            newest=self._sent,
-            done=self._worker_run is None and self._sent == self._newest,
+            newest=self._last_sent,
+            done=self._worker_run is None and self._last_sent == self._last_queued,
             error=self._error,
             trace_offset=feed.wanted_offset() if feed else None,
         )
@@ -92,11 +94,9 @@ class Worker:
             if worker_run := self._worker_run:
                 if worker_run.out_of_work and not self._runner.user_greenlets:
                     worker_run.stop(worker_run.plan.grace_s)
-                if (
-                    self._driver
-                    and monotonic() >= worker_run.stop_s
-                    and (not worker_run.open or monotonic() >= worker_run.cut_s)
-                ):
+                now_s = monotonic()
+                is_over = now_s >= worker_run.stop_s and (not worker_run.open or now_s >= worker_run.cut_s)
+                if self._driver and is_over:  # with no driver, plain Locust ends the run
                     self.finish()
                 elif monotonic() - queued_s > POLL_S / 2:
                     self._queue(worker_run)
@@ -106,9 +106,9 @@ class Worker:
 
     def _queue(self, worker_run: WorkerRun) -> None:
         batch = worker_run.take_batch()
-        self._newest += 1
-        batch.worker, batch.number = self._name, self._newest
-        self._unacknowledged[self._newest] = msgspec.json.encode(batch)
+        self._last_queued += 1
+        batch.worker, batch.number = self._name, self._last_queued
+        self._unacknowledged[self._last_queued] = msgspec.json.encode(batch)
 
     def _on_response(self, msg: Message, **_: Any) -> None:
         response = msgspec.msgpack.decode(msg.data, type=Response)
@@ -124,9 +124,11 @@ class Worker:
             self._assignment_version = response.assignment_version
             self._apply(response.assignment)
         if self._assignment and response.run_id == self._assignment.run_id:
-            self._unacknowledged = {n: b for n, b in self._unacknowledged.items() if n > response.acknowledged}
+            self._unacknowledged = {
+                number: batch for number, batch in self._unacknowledged.items() if number > response.acknowledged
+            }
             if response.resend:
-                self._sent = response.acknowledged
+                self._last_sent = response.acknowledged
             if response.trace_offset is not None and self._driver and self._driver.feed:
                 self._driver.feed.add_page(response.trace_offset, response.trace_page)
                 self._wake.set()
@@ -134,6 +136,7 @@ class Worker:
     def _apply(self, assignment: Assignment) -> None:
         earlier, self._assignment = self._assignment, assignment
         is_new = earlier is None or earlier.run_id != assignment.run_id
+        has_new_level = earlier is not None and earlier.level_number != assignment.level_number
         if is_new:
             self.finish()
             self._begin(assignment)
@@ -141,17 +144,12 @@ class Worker:
         if self._worker_run and assignment.stop_grace_s is not None:
             self._worker_run.stop(assignment.stop_grace_s)
             self._wake.set()
-        elif (
-            self._worker_run
-            and self._driver
-            and (is_new or (earlier and earlier.level_number != assignment.level_number))
-        ):
-            self._driver.follow(
-                assignment.plan.stages, assignment.level_s - self._skew.seconds, assignment.level_number
-            )
+        elif self._worker_run and self._driver and (is_new or has_new_level):
+            from_s = assignment.level_s - self._skew.seconds
+            self._driver.follow(assignment.plan.stages, from_s, assignment.level_number)
 
     def _begin(self, assignment: Assignment) -> None:
-        self._unacknowledged, self._newest, self._sent, self._error = {}, 0, 0, None
+        self._unacknowledged, self._last_queued, self._last_sent, self._error = {}, 0, 0, None
         try:
             worker_run = WorkerRun.current = WorkerRun(
                 self._runner.environment, self._name, assignment, lambda: self._skew.seconds
@@ -162,7 +160,7 @@ class Worker:
             return
         # Full collections would stall the loop for tens of milliseconds, mostly to walk imported modules.
         gc.freeze()
-        gc.set_threshold(*_RARE_COLLECTIONS)
+        gc.set_threshold(*_GC_THRESHOLDS)
         self._worker_run = worker_run
         self._set_state(STATE_RUNNING)
         read_batcher().start()

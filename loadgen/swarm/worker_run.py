@@ -19,8 +19,8 @@ from telemetry.units import to_ms
 from telemetry.wire.fpga import StatsFilter
 from telemetry.wire.reply import Reply
 
-STALLED_AFTER_S = 1.0
-_MOST_TOLD_AT_ONCE = 200  # so that a freeze of thousands of streams does not stall this loop
+STALLED_AFTER_S = 1.0  # an open request that has been silent for this long counts as stalled
+_MOST_PROGRESS_RECORDS = 200  # so that a freeze of thousands of streams does not stall this loop
 
 
 class Socket(Protocol):
@@ -58,7 +58,7 @@ class WorkerRun:
         self._skew_s = skew_s
         self._numbers = itertools.count(1)
         self._unannounced: dict[str, Reply] = {}
-        self._was_flowing: dict[str, bool] = {}  # as each open request was last told
+        self._was_flowing: dict[str, bool] = {}  # for each open request, as it was last reported
         self._ended_tokens = self._reported_tokens = self._counted_tokens = self._counted_chunks = 0
         self._ticked_s, self._cpu_s = monotonic(), process_time()
 
@@ -98,9 +98,7 @@ class WorkerRun:
     def finished(self, reply: Reply) -> None:
         record = reply.record
         record.sent_at = self.unix_s(reply.sent_s)
-        if record.error == Cancellation.OPEN_AT_STOP and max(reply.last_s, reply.sent_s) <= min(
-            self.stop_s, monotonic() - STALLED_AFTER_S
-        ):
+        if record.error == Cancellation.OPEN_AT_STOP and self._had_stalled(reply):
             record.error = Cancellation.STALLED_AT_STOP
         elif record.outcome in FAILURES and record.error:
             record.error = self.target.scrub(record.error)
@@ -124,6 +122,11 @@ class WorkerRun:
             context={},
         )
 
+    def _had_stalled(self, reply: Reply) -> bool:
+        """Whether it sent nothing during the grace, and has been silent for long enough to count as stalled."""
+        heard_s = max(reply.last_s, reply.sent_s)
+        return heard_s <= min(self.stop_s, monotonic() - STALLED_AFTER_S)
+
     def connected(self, socket: Socket, visitor: str | None) -> Connection:
         connection = Connection(self.new_id("c"), self.unix_s(monotonic()), visitor)
         self.sockets.add(socket)
@@ -136,6 +139,7 @@ class WorkerRun:
         self.batch.connections.append(closed)
 
     def take_batch(self) -> Batch:
+        """What has happened since the last batch, with a tick of this worker's own state."""
         now_s, cpu_s, batcher = monotonic(), process_time(), read_batcher()
         for socket in list(self.sockets):
             socket.sweep(now_s)
@@ -144,7 +148,7 @@ class WorkerRun:
             reply.record.sent_at = self.unix_s(reply.sent_s)
             batch.opened.append(reply.record)
         self._unannounced = {}
-        batch.progress = list(itertools.islice(self._progress(now_s), _MOST_TOLD_AT_ONCE))
+        batch.progress = list(itertools.islice(self._progress(now_s), _MOST_PROGRESS_RECORDS))
         # Until a server gives its count, a chunk is taken to hold as many tokens as its chunks have so far.
         per_chunk = self._counted_tokens / self._counted_chunks if self._counted_chunks else 1
         tokens = self._ended_tokens + round(sum(reply.likely_tokens(per_chunk) for reply in self.open.values()))
@@ -166,12 +170,13 @@ class WorkerRun:
         return batch
 
     def _progress(self, now_s: float) -> Iterator[Request]:
+        """The records so far of open requests that have begun to flow, or have stalled, since their last report."""
         for request_id, reply in self.open.items():
             is_flowing = reply.is_flowing(now_s)
             if now_s - reply.sent_s < STALLED_AFTER_S or is_flowing is self._was_flowing.get(request_id):
                 continue
             if not is_flowing or now_s - reply.first_s > STALLED_AFTER_S / 2:  # so that it has a pace to tell
                 self._was_flowing[request_id] = is_flowing
-                told = reply.so_far(now_s)
-                told.sent_at, told.reply = self.unix_s(reply.sent_s), None
-                yield told
+                so_far = reply.so_far(now_s)
+                so_far.sent_at, so_far.reply = self.unix_s(reply.sent_s), None
+                yield so_far
