@@ -42,7 +42,7 @@ class Dialect(abc.ABC):
         yield from ()
 
     def events(self, start: int, end: int) -> Iterator[Json]:
-        """For those of its tokens."""
+        """The events that carry its tokens from `start` up to `end`."""
         yield from ()
 
     def closing(self) -> Iterator[Json | str]:
@@ -57,8 +57,11 @@ class Dialect(abc.ABC):
 
 
 def frame(event: Json | str) -> str:
-    name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
-    return f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
+    """One server-sent event. An object with a type is named after it."""
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"
 
 
 class Chat(Dialect):
@@ -123,10 +126,8 @@ class Embeddings(Completions):
         return Completions.as_chat({"prompt": body["input"], "max_tokens": 1})
 
     def whole(self) -> Json:
-        count, tokens = (
-            1 if isinstance(self.body["input"], str) else len(self.body["input"]),
-            self.job.ask.prompt_tokens,
-        )
+        count = 1 if isinstance(self.body["input"], str) else len(self.body["input"])
+        tokens = self.job.ask.prompt_tokens
         data = [{"index": index, "object": "embedding", "embedding": [0.6, 0.8]} for index in range(count)]
         return {
             "object": "list",
@@ -162,7 +163,8 @@ class Messages(Dialect):
         messages = [{"role": "system", "content": body["system"]}] if body.get("system") else []
         for message in body["messages"]:
             content = message["content"]
-            for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+            blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            for block in blocks:
                 if block["type"] == "tool_use":
                     messages.append(_called(block["name"], json.dumps(block["input"])))
                 else:
@@ -181,9 +183,8 @@ class Messages(Dialect):
 
     def whole(self) -> Json:
         blocks = [_tool_use(call, _object_in(call["function"]["arguments"])) for call in self.calls()]
-        message = self._message(
-            blocks or [{"type": "text", "text": self.script.whole()["content"]}], len(self.script.pieces)
-        )
+        blocks = blocks or [{"type": "text", "text": self.script.whole()["content"]}]
+        message = self._message(blocks, len(self.script.pieces))
         return message | {"stop_reason": self._STOP_REASONS[self.script.finish_reason]}
 
     def events(self, start: int, end: int) -> Iterator[Json]:
@@ -225,7 +226,8 @@ class Responses(Dialect):
     @staticmethod
     def as_chat(body: Json) -> Json:
         messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
-        for item in [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]:
+        items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
+        for item in items:
             if item.get("type") == "function_call":
                 messages.append(_called(item["name"], item["arguments"]))
             else:
@@ -249,11 +251,8 @@ class Responses(Dialect):
     def whole(self) -> Json:
         items = [self._call_item(call, call["function"]["arguments"]) for call in self.calls()]
         items = items or [self._text_item([{"type": "output_text", "text": self.script.whole()["content"]}])]
-        prompt, output, is_cut = (
-            self.job.ask.prompt_tokens,
-            len(self.script.pieces),
-            self.script.finish_reason == "length",
-        )
+        prompt, output = self.job.ask.prompt_tokens, len(self.script.pieces)
+        is_cut = self.script.finish_reason == "length"
         usage = {"input_tokens": prompt, "output_tokens": output, "total_tokens": prompt + output}
         return self._response("incomplete" if is_cut else "completed", items) | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
@@ -265,10 +264,8 @@ class Responses(Dialect):
             yield {"type": f"response.{step}", "response": self._response("in_progress", [])}
 
     def events(self, start: int, end: int) -> Iterator[Json]:
-        delta, place = (
-            self.script.delta(start, end),
-            {"item_id": f"msg_{self.name}", "output_index": 0, "content_index": 0},
-        )
+        delta = self.script.delta(start, end)
+        place = {"item_id": f"msg_{self.name}", "output_index": 0, "content_index": 0}
         if text := delta["content"]:
             if not start:
                 yield {"type": "response.output_item.added", "output_index": 0, "item": self._text_item([])}

@@ -15,7 +15,9 @@ from perfmodel.work import Ask, prefix_of
 from telemetry.units import CHARS_PER_TOKEN
 
 BLOCK_TOKENS = 64
-_DRAFT_TOKENS, _ACCEPT_CHANCE = 4, 0.65
+# Speculative decoding drafts this many tokens a step. Each is accepted with this chance, if those before it were.
+_DRAFT_TOKENS = 4
+_ACCEPT_CHANCE = 0.65
 GB10_COST = Cost(
     step_s=0.05, experts_s=0.06, prompt_token_s=129e-6, decoder_s=0.0105, context_token_s=2e-8, depth_token_s=2e-9
 )
@@ -46,7 +48,8 @@ class Engine:
     """It never sleeps. Its caller waits out each step."""
 
     def __init__(self, max_sequences: int = 12, kv_tokens: int = 760_000) -> None:
-        self.kv_tokens, self.counters = kv_tokens, Counter[str]()
+        self.kv_tokens = kv_tokens
+        self.counters = Counter[str]()
         self.scheduler = VllmScheduler(gb10_settings(max_sequences, kv_tokens), GB10_COST)
         self.scheduler.most_steps = 1
         self._now_s = 0.0
@@ -81,7 +84,8 @@ class Engine:
     def _count(self, job: Job, tokens: int) -> None:
         if job not in self._counted:
             self.counters.update(prompt_tokens=job.ask.prompt_tokens, cached_tokens=job.cached_tokens)
-        had, self._counted[job] = self._counted.get(job, 0), tokens
+        had = self._counted.get(job, 0)
+        self._counted[job] = tokens
         self.counters["output_tokens"] += tokens - had
         if tokens and not had:
             self.counters["first_tokens"] += 1

@@ -32,9 +32,11 @@ def parse_fault(text: str, kinds: Mapping[str, float], replicas: int = 0) -> Fau
     form = re.fullmatch(r"([a-z-]+)(?::(\d{1,3}))?(?:@([^+]+))?(?:\+(.+))?", text.strip().lower())
     if form is None:
         raise BadInput(f"--fault '{text}': write it as KIND[:REPLICA]@AT[+FOR], such as {next(iter(kinds))}@10s+20s.")
-    if form[1] not in kinds:
-        raise BadInput(f"--fault: there is no fault '{form[1]}'. {suggestion(form[1], kinds)}")
-    if form[2] and int(form[2]) >= replicas:
-        raise BadInput(f"--fault '{text}': there is no replica {form[2]}. There are {replicas}, counted from 0.")
-    at_s, for_s = parse_duration_s(form[3] or 0, "--fault"), parse_duration_s(form[4] or kinds[form[1]], "--fault")
-    return Fault(form[1], int(form[2]) if form[2] else None, at_s, for_s)
+    kind, replica, at, length = form.groups()
+    if kind not in kinds:
+        raise BadInput(f"--fault: there is no fault '{kind}'. {suggestion(kind, kinds)}")
+    if replica and int(replica) >= replicas:
+        raise BadInput(f"--fault '{text}': there is no replica {replica}. There are {replicas}, counted from 0.")
+    at_s = parse_duration_s(at or 0, "--fault")
+    for_s = parse_duration_s(length or kinds[kind], "--fault")
+    return Fault(kind, int(replica) if replica else None, at_s, for_s)

@@ -23,7 +23,9 @@ from telemetry.units import iso
 from telemetry.wire.fpga import ECHO_CHARS
 
 MODELS = ("kevin", "legit")
-_RESTART_S, _SETTLE_S = 1.5, 3.0
+_RESTART_S = 1.5  # the last part of a rotation, in which the server refuses connections
+_SETTLE_S = 3.0  # from the server's return until the rotation is logged as done
+_STATS_FRAMES_PER_TURN = 50  # other tasks then get a turn, so that many clients delay no reply
 
 
 @dataclass
@@ -62,7 +64,8 @@ class FpgaSim:
         await asyncio.gather(self._dispatch(), self._report(), self._break_on_schedule())
 
     def _boot(self) -> None:
-        self._scheduler, self._meter = VisitorQueue[str](), Meter(time.time(), self._chars_per_s)
+        self._scheduler = VisitorQueue[str]()
+        self._meter = Meter(time.time(), self._chars_per_s)
         self._numbers = itertools.count(1)
 
     async def _visit(self, request: web.Request) -> web.StreamResponse:
@@ -89,7 +92,7 @@ class FpgaSim:
         return socket
 
     def _take(self, client: str, text: str) -> bool:
-        """False where the real server crashes the connection."""
+        """Handle one frame. Returns False for a frame on which the real server would crash the connection."""
         try:
             frame = json.loads(text)
         except (ValueError, RecursionError):
@@ -113,6 +116,7 @@ class FpgaSim:
         return True
 
     async def _dispatch(self) -> None:
+        """Like the real server, it takes a batch only on a tick, and only once the board has finished the last."""
         tick_s = time.monotonic()
         while True:
             if self._scheduler.is_idle:
@@ -124,10 +128,12 @@ class FpgaSim:
             if batch := self._scheduler.take_batch(time.monotonic()):
                 self._meter.total["inferences"] += len(batch)
                 free_s = await self._infer(batch, max(tick_s, *(work.ready_s for work in batch)))
-            # On the board's clock, so that our own sending takes nothing from its throughput.
-            tick_s += TICK_S * max(1, math.ceil((max(free_s, time.monotonic() - TICK_S) - tick_s) / TICK_S))
+            # The next tick follows the board's clock, so that our own sending takes nothing from its throughput.
+            resume_s = max(free_s, time.monotonic() - TICK_S)
+            tick_s += TICK_S * max(1, math.ceil((resume_s - tick_s) / TICK_S))
 
     async def _infer(self, batch: list[Work[str]], start_s: float) -> float:
+        """Answer a batch, and return when the board is free again. Only an Enter that is alone is streamed."""
         streams = len(batch) == 1 and batch[0].is_enter
         if not self._board_up:
             if streams:
@@ -144,8 +150,11 @@ class FpgaSim:
         self._meter.total.update(busy_us=round(service_s * 1e6), batches=1, batched=len(batch))
         for work, text in zip(batch, texts, strict=True):
             self._meter.answered((time.monotonic() - work.ready_s) * 1000, len(text))
-            kind = "stream_end" if streams else "authoritative" if work.is_enter else "speculation"
-            timing = {} if streams else {"infer_ms": round(service_s * 1000, 2)}
+            if streams:
+                kind, timing = "stream_end", {}
+            else:
+                kind = "authoritative" if work.is_enter else "speculation"
+                timing = {"infer_ms": round(service_s * 1000, 2)}
             if work.client in self._clients:
                 self._last_answered[work.client] = work.prompt
             await self._send(work.client, {"type": kind, "prompt": work.prompt, "completion": text, **timing})
@@ -172,7 +181,7 @@ class FpgaSim:
             frame = json.dumps({"type": "stats", **about, **stats})
             for number, client in enumerate(list(self._clients), 1):
                 await self._send(client, frame)
-                if number % 50 == 0:
+                if number % _STATS_FRAMES_PER_TURN == 0:
                     await asyncio.sleep(0)
 
     async def _break_on_schedule(self) -> None:
@@ -180,7 +189,10 @@ class FpgaSim:
         for fault in self._faults:
             await _sleep_until(began_s + fault.at_s)
             self._board_up = False
-            await (asyncio.sleep(fault.for_s) if fault.kind == "dead-board" else self._rotate(fault))
+            if fault.kind == "dead-board":
+                await asyncio.sleep(fault.for_s)
+            else:
+                await self._rotate(fault)
             self._board_up = fault.kind != "failed-rotation"
 
     async def _rotate(self, fault: Fault) -> None:

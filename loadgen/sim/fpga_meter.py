@@ -6,8 +6,9 @@ from typing import Any
 
 from perfmodel.scheduler.fpga import BATCH
 
-_SAMPLE_SIZE = 2048
-_ACTIVE_S, _VISITOR_S = 5, 1800  # how long a typist, and a visitor, go on being counted
+_SAMPLE_SIZE = 2048  # of a reservoir sample of all the latencies since the server started
+_ACTIVE_S = 5  # how long a typist goes on being counted as active
+_VISITOR_S = 1800  # how long a visitor goes on being counted
 
 
 def _percentiles(values: list[float]) -> dict[str, float | None]:
@@ -27,23 +28,24 @@ class Meter:
         self._at_tick: Counter[str] = Counter()
         self._at_rollup: Counter[str] = Counter()
         self._random = Random(0)
-        self._sample: list[float] = []
-        self._window: list[float] = []
+        self._sample_ms: list[float] = []
+        self._window_ms: list[float] = []
         self._peak_active = self._window_peak_active = 0
         self._peak_tok_s = 0.0
 
     def answered(self, latency_ms: float, tokens: int) -> None:
         self.total.update(answered=1, tokens=tokens)
-        self._window.append(latency_ms)
-        if len(self._sample) < _SAMPLE_SIZE:
-            self._sample.append(latency_ms)
+        self._window_ms.append(latency_ms)
+        if len(self._sample_ms) < _SAMPLE_SIZE:
+            self._sample_ms.append(latency_ms)
         elif (slot := self._random.randrange(self.total["answered"])) < _SAMPLE_SIZE:
-            self._sample[slot] = latency_ms
+            self._sample_ms[slot] = latency_ms
 
     def tick(self, now_s: float, connections: int, queue_depth: int, dropped: int) -> tuple[dict[str, Any], ...]:
         """The log line and the figures of the `stats` frame."""
         total, span_s = self.total, now_s - self._ticked_s
-        recent, self._at_tick, self._ticked_s = total - self._at_tick, total.copy(), now_s
+        recent = total - self._at_tick
+        self._at_tick, self._ticked_s = total.copy(), now_s
         self.typed_s = {client: at_s for client, at_s in self.typed_s.items() if now_s - at_s < _ACTIVE_S}
         self.visited_s = {key: at_s for key, at_s in self.visited_s.items() if now_s - at_s < _VISITOR_S}
         active, tok_s = len(self.typed_s), round(recent["tokens"] / span_s, 1)
@@ -55,7 +57,7 @@ class Meter:
         ready = round(total["blits"] / total["enters"], 4) if total["enters"] else None
         line = {
             "type": "telemetry", "ts": now_s, "active_users": active, "peak_active": self._peak_active,
-            "agg_tok_s": tok_s, "latency_ms": _percentiles(self._sample) | {"n": total["answered"]},
+            "agg_tok_s": tok_s, "latency_ms": _percentiles(self._sample_ms) | {"n": total["answered"]},
             "queue_depth": queue_depth, "fabric_occupancy": round(busy * fill, 4), "occupancy_busy_frac": busy,
             "slot_fill_frac": fill,
             "amplification": {key: total[key] for key in ("keystrokes", "inferences", "blits")} | {"ratio": ratio},
@@ -81,9 +83,10 @@ class Meter:
             **{key: counts[key] for key in ("enters", "keystrokes", "blits", "tokens")},
             "req_per_min": round(counts["inferences"] * 60 / window_s, 1),
             "tok_s": round(counts["tokens"] / window_s, 1),
-            **{f"lat_{name}": value and round(value, 1) for name, value in _percentiles(self._window).items()},
-            "lat_n": len(self._window), "peak_concurrent": self._window_peak_active,
+            **{f"lat_{name}": value and round(value, 1) for name, value in _percentiles(self._window_ms).items()},
+            "lat_n": len(self._window_ms), "peak_concurrent": self._window_peak_active,
             "visitors_30m": len(self.visited_s), "connections": connections,
         }  # fmt: skip
-        self._rolled_s, self._at_rollup, self._window, self._window_peak_active = now_s, self.total.copy(), [], 0
+        self._at_rollup, self._rolled_s = self.total.copy(), now_s
+        self._window_ms, self._window_peak_active = [], 0
         return line

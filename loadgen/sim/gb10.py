@@ -14,7 +14,7 @@ from loadgen.sim.proxy import Peer, Proxy, Upstreams
 from loadgen.sim.replica import Replica
 from telemetry.serving import Listener
 
-_KV_TOKENS = (760_000, 1_080_000)
+_KV_TOKENS = (760_000, 1_080_000)  # replicas take these sizes of cache in turn
 _LOOP_RESTARTS = 3
 _SLOWED_BY = 4
 _LOW_MEMORY_BYTES = 4 << 30
@@ -48,19 +48,22 @@ class Gb10Sim:
             engine = functools.partial(Engine, options.max_sequences, options.kv_tokens or _KV_TOKENS[index % 2])
             replica = Replica(engine, options.speed, options.context_tokens, options.tool_accuracy)
             self._replicas.append(replica)
-            self.listeners.append(Listener(replica.app, options.host, options.port and options.port + 1 + index))
+            port = options.port + 1 + index if options.port else 0  # zero asks for any free port
+            self.listeners.append(Listener(replica.app, options.host, port))
 
     def addresses(self) -> Addresses:
         proxy, *replicas = (f"http://{listener.address}" for listener in self.listeners)
-        return Addresses(proxy, replicas, *([f"{url}/{page}/metrics" for url in replicas] for page in ("node", "gpu")))
+        nodes = [f"{url}/node/metrics" for url in replicas]
+        gpus = [f"{url}/gpu/metrics" for url in replicas]
+        return Addresses(proxy, replicas, nodes, gpus)
 
     async def run(self) -> None:
         self._upstreams.peers = [Peer(listener.address) for listener in self.listeners[1:]]
         indexes = range(len(self._replicas))
-        faults = [self._suffer(f, index) for f in self._faults for index in indexes if f.replica in (None, index)]
+        faults = [self._inject(f, index) for f in self._faults for index in indexes if f.replica in (None, index)]
         await asyncio.gather(*(replica.run() for replica in self._replicas), *faults)
 
-    async def _suffer(self, fault: Fault, index: int) -> None:
+    async def _inject(self, fault: Fault, index: int) -> None:
         await asyncio.sleep(fault.at_s)
         replica = self._replicas[index]
         if fault.kind == "low-memory":

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
-_BUSY_PERCENT, _IDLE_W = 96, 11.0
-_CLOCK_MHZ, _BUSY_W = 2400, 92.5
-_STUCK_CLOCK_MHZ, _STUCK_BUSY_W, _STUCK_SLOWER_BY = 799, 19.5, 2.0
+_BUSY_PERCENT = 96
+_IDLE_W = 11.0
+_CLOCK_MHZ = 2400
+_BUSY_W = 92.5
+_STUCK_CLOCK_MHZ = 799
+_STUCK_BUSY_W = 19.5
+_STUCK_SLOWER_BY = 2.0
 
 
 @dataclass
@@ -17,10 +21,11 @@ class Gpu:
 
     def page(self, is_busy: bool) -> str:
         """Like the real one, it has no memory figure."""
+        busy_w = _STUCK_BUSY_W if self.is_stuck else _BUSY_W
         values = {
             "SM_CLOCK": _STUCK_CLOCK_MHZ if self.is_stuck else _CLOCK_MHZ,
-            "POWER_USAGE": (_STUCK_BUSY_W if self.is_stuck else _BUSY_W) if is_busy else _IDLE_W,
-            "GPU_UTIL": _BUSY_PERCENT * is_busy,
+            "POWER_USAGE": busy_w if is_busy else _IDLE_W,
+            "GPU_UTIL": _BUSY_PERCENT if is_busy else 0,
             "GPU_TEMP": 68 if is_busy and not self.is_stuck else 44,
             "CLOCKS_EVENT_REASONS": 0,
         }

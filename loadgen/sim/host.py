@@ -25,8 +25,9 @@ def serve(options: FpgaOptions | Gb10Options, ready: Callable[[Addresses], None]
             tasks = [asyncio.create_task(sim.run()), asyncio.create_task(until_stopped(with_stdin=as_child))]
             await asyncio.sleep(0)
             ready(sim.addresses())
-            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-                task.result()
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()  # raises its error, if it had one
         finally:
             for listener in sim.listeners:
                 await listener.close()

@@ -15,7 +15,8 @@ from telemetry.wire.api import text_of
 _STRAY_TOKENS = ("的", "при", "ال", "한국", "_id", "ment", "ความ", "של", "ation", "文件", "ость", " the")
 _EXAMPLES = {"string": "harbour office", "integer": 12, "number": 2.5, "boolean": True, "array": [], "object": {}}
 _LEAST_GARBLED_TOKENS = 32
-_ANOTHER_ROUND_CHANCE, _PARALLEL_CALL_CHANCE = 0.4, 0.2
+_ANOTHER_ROUND_CHANCE = 0.4  # each round of tool calls is this many times as likely as the one before
+_PARALLEL_CALL_CHANCE = 0.2
 
 
 @dataclass
@@ -49,12 +50,8 @@ def render(messages: list[dict[str, Any]], tools: list[Any] | None) -> str:
 def write_script(body: dict[str, Any], limit: int, tool_accuracy: float, random: Random) -> Script:
     messages = body["messages"]
     rounds = sum(bool(message.get("tool_calls")) for message in messages)
-    if (
-        body.get("tools")
-        and body.get("tool_choice") != "none"
-        and tool_accuracy
-        and random.random() < _ANOTHER_ROUND_CHANCE**rounds
-    ):
+    may_call = body.get("tools") and body.get("tool_choice") != "none" and tool_accuracy
+    if may_call and random.random() < _ANOTHER_ROUND_CHANCE**rounds:
         task = next((text_of(m) for m in reversed(messages) if m["role"] == "user"), "")
         functions = [tool["function"] for tool in body["tools"]]
         pieces: list[str | dict[str, Any]] = []
@@ -64,7 +61,8 @@ def write_script(body: dict[str, Any], limit: int, tool_accuracy: float, random:
     if answer := _copied_answer(messages):
         return Script(_in_tokens(answer)[:limit], "stop")
     length = limit if body.get("ignore_eos") else min(limit, max(1, round(limit * random.uniform(0.6, 1.3))))
-    return Script(_in_tokens(prose(str(random.random()), 2 * length))[:length], "length" if length == limit else "stop")
+    filler = prose(str(random.random()), 2 * length)  # more than enough, since a piece may be shorter than a token
+    return Script(_in_tokens(filler)[:length], "length" if length == limit else "stop")
 
 
 def _copied_answer(messages: list[dict[str, Any]]) -> str:
@@ -86,16 +84,25 @@ def _in_tokens(text: str) -> list[str | dict[str, Any]]:
 
 
 def _call(index: int, functions: list[Any], task: str, careful: bool, random: Random) -> list[dict[str, Any]]:
-    words = set(re.findall("[a-z]+", task.lower()))
-    ranked = sorted(functions, key=lambda f: -len(words & set(re.findall("[a-z]+", f["name"].lower()))))
+    """A careful model calls the function whose name best matches the task, and a careless one the worst."""
+    task_words = _words(task)
+    ranked = sorted(functions, key=lambda function: -len(task_words & _words(function["name"])))
     function = ranked[0 if careful else -1]
     properties = function.get("parameters", {}).get("properties", {})
-    arguments = {name: (p.get("enum") or [_EXAMPLES.get(str(p.get("type")))])[0] for name, p in properties.items()}
-    arguments |= {name: quoted for name in arguments.keys() & {"path"} for quoted in re.findall('"(.*)"', task)}
+    arguments = {name: _example_of(schema) for name, schema in properties.items()}
+    if "path" in arguments and (quoted := re.findall('"(.*)"', task)):  # as `tidegauge check` asks
+        arguments["path"] = quoted[-1]
     text = json.dumps(arguments if careful or random.random() < 0.5 else {})
     opening = {"id": f"chatcmpl-tool-{random.getrandbits(64):016x}", "type": "function"}
-    parts = (text[start : start + CHARS_PER_TOKEN] for start in range(0, len(text), CHARS_PER_TOKEN))
     return [
         {**opening, "index": index, "function": {"name": function["name"]}},
-        *({"index": index, "function": {"arguments": part}} for part in parts),
+        *({"index": index, "function": {"arguments": part}} for part in _in_tokens(text)),
     ]
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall("[a-z]+", text.lower()))
+
+
+def _example_of(schema: dict[str, Any]) -> Any:
+    return schema["enum"][0] if schema.get("enum") else _EXAMPLES.get(str(schema.get("type")))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import aiohttp
 from aiohttp import web
@@ -36,7 +37,7 @@ class Upstreams:
         peer = min(usable, key=lambda peer: peer.connections, default=None)
         if peer:
             self.peers.remove(peer)
-            self.peers.append(peer)  # ties go round
+            self.peers.append(peer)  # so that peers with equally few connections take turns
             peer.connections += 1
             if int(now_s) - peer.checked_s > self.fail_timeout_s:
                 peer.checked_s = int(now_s)
@@ -51,8 +52,15 @@ class Upstreams:
             peer.fails = 0
 
     def is_disabled(self, peer: Peer, now_s: float) -> bool:
-        counted = self.max_fails and len(self.peers) > 1
-        return bool(counted) and peer.fails >= self.max_fails and int(now_s) - peer.checked_s <= self.fail_timeout_s
+        if not self.max_fails or len(self.peers) <= 1:  # nginx never disables its only peer
+            return False
+        return peer.fails >= self.max_fails and int(now_s) - peer.checked_s <= self.fail_timeout_s
+
+
+class _Attempt(NamedTuple):
+    address: str
+    status: int
+    began_s: float
 
 
 @dataclass
@@ -60,13 +68,18 @@ class _Visit:
     request: web.Request
     number: int
     began_s: float = field(default_factory=time.time)
-    attempts: list[tuple[str, int, float]] = field(default_factory=list)  # address, status, start
+    attempts: list[_Attempt] = field(default_factory=list)
     header_s: float | None = None
-    status: int = 499
+    status: int = 499  # nginx's status for a client that left before any answer
     sent_bytes: int = 0
 
-    def chain(self, column: int) -> str:
-        return ", ".join(str(attempt[column]) for attempt in self.attempts)
+    @property
+    def upstream_addresses(self) -> str:
+        return ", ".join(attempt.address for attempt in self.attempts)
+
+    @property
+    def upstream_statuses(self) -> str:
+        return ", ".join(str(attempt.status) for attempt in self.attempts)
 
 
 class Proxy:
@@ -83,11 +96,13 @@ class Proxy:
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         self._visits += 1
-        visit, body, tried = _Visit(request, self._visits), await request.read(), list[Peer]()
+        visit = _Visit(request, self._visits)
+        body = await request.read()
+        tried: list[Peer] = []
         try:
             while len(tried) < len(self._upstreams.peers):
                 if (peer := self._upstreams.pick(tried, time.time())) is None:
-                    visit.attempts.append((UPSTREAM_NAME, 502, time.time()))
+                    visit.attempts.append(_Attempt(UPSTREAM_NAME, 502, time.time()))
                     self._log_error(visit, "error", "no live upstreams while connecting to upstream")
                     break
                 tried.append(peer)
@@ -100,7 +115,7 @@ class Proxy:
     async def _attempt(self, visit: _Visit, peer: Peer, body: bytes) -> web.StreamResponse | None:
         """None if the next upstream may be tried."""
         request, failed = visit.request, False
-        visit.attempts.append((peer.address, 502, time.time()))
+        visit.attempts.append(_Attempt(peer.address, 502, time.time()))
         headers = {name: request.headers[name] for name in ("Content-Type", "X-Request-Id") if name in request.headers}
         url = f"http://{peer.address}{request.raw_path}"
         try:
@@ -122,10 +137,10 @@ class Proxy:
 
     async def _relay(self, visit: _Visit, answer: aiohttp.ClientResponse) -> web.StreamResponse:
         address, _, began_s = visit.attempts.pop()
-        visit.attempts.append((address, answer.status, began_s))
+        visit.attempts.append(_Attempt(address, answer.status, began_s))
         visit.status, visit.header_s = answer.status, time.time() - began_s
         headers = {name: answer.headers[name] for name in ("Content-Type", SIMULATED_HEADER) if name in answer.headers}
-        response = web.StreamResponse(status=answer.status, headers=headers | {"X-Upstream": visit.chain(0)})
+        response = web.StreamResponse(status=answer.status, headers=headers | {"X-Upstream": visit.upstream_addresses})
         try:
             await response.prepare(visit.request)
             async for chunk in answer.content.iter_any():
@@ -141,13 +156,13 @@ class Proxy:
 
     def _bad_gateway(self, visit: _Visit) -> web.Response:
         visit.status, visit.sent_bytes = 502, len(_BAD_GATEWAY)
-        headers = {"X-Upstream": visit.chain(0), SIMULATED_HEADER: "1"}
+        headers = {"X-Upstream": visit.upstream_addresses, SIMULATED_HEADER: "1"}
         return web.Response(status=502, text=_BAD_GATEWAY, content_type="text/html", headers=headers)
 
     def _log_access(self, visit: _Visit) -> None:
         request, now_s = visit.request, time.time()
         agent, rid = (request.headers.get(h, "-").replace('"', r"\x22") for h in ("User-Agent", "X-Request-Id"))
-        starts = [attempt[2] for attempt in visit.attempts]
+        starts = [attempt.began_s for attempt in visit.attempts]
         spent = ", ".join(f"{end - start:.3f}" for start, end in zip(starts, [*starts[1:], now_s], strict=False))
         refused = "-, " * (len(starts) - 1)
         connect, header = ("-", "-") if visit.header_s is None else ("0.000", f"{visit.header_s:.3f}")
@@ -155,8 +170,9 @@ class Proxy:
             "access.log",
             f"{request.remote} - - [{time.strftime('%d/%b/%Y:%H:%M:%S +0000', time.gmtime(now_s))}] "
             f'"{request.method} {request.raw_path} HTTP/1.1" {visit.status} {visit.sent_bytes} "-" "{agent}" '
-            f'msec={now_s:.3f} rid="{rid}" rt={now_s - visit.began_s:.3f} ua="{visit.chain(0)}" '
-            f'us="{visit.chain(1)}" uct="{refused}{connect}" uht="{refused}{header}" urt="{spent}" simulated=1',
+            f'msec={now_s:.3f} rid="{rid}" rt={now_s - visit.began_s:.3f} ua="{visit.upstream_addresses}" '
+            f'us="{visit.upstream_statuses}" uct="{refused}{connect}" uht="{refused}{header}" '
+            f'urt="{spent}" simulated=1',
         )
 
     def _log_error(self, visit: _Visit, level: str, text: str) -> None:
@@ -165,5 +181,5 @@ class Proxy:
             "error.log",
             f"{time.strftime('%Y/%m/%d %H:%M:%S', time.gmtime())} [{level}] 1#1: *{visit.number} {text}, "
             f'client: {request.remote}, server: , request: "{request.method} {request.raw_path} HTTP/1.1", '
-            f'upstream: "http://{visit.attempts[-1][0]}{request.raw_path}", host: "{request.host}"',
+            f'upstream: "http://{visit.attempts[-1].address}{request.raw_path}", host: "{request.host}"',
         )

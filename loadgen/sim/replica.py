@@ -19,7 +19,8 @@ from perfmodel.scheduler.base import Fate, Job
 from telemetry.serving import SIMULATED_HEADER, SIMULATED_METRIC
 
 HOST_MEMORY_BYTES = 128 << 30
-_COUNTERS = {
+_MOST_CATCH_UP_S = 0.05  # steps that ran late are made up for, but by no more than this
+_COUNTERS = {  # each of vLLM's metrics, and the engine's counter behind it
     "prompt_tokens_total": "prompt_tokens",
     "generation_tokens_total": "output_tokens",
     "prefix_cache_queries_total": "prompt_tokens",
@@ -48,7 +49,7 @@ def _page(metrics: str) -> web.Response:
 @dataclass
 class _Progress:
     generated: asyncio.Queue[int] = field(default_factory=asyncio.Queue)
-    told: int = 0
+    tokens: int = 0  # the latest count that was put in the queue
     began_s: dict[str, float] = field(default_factory=lambda: {"queue": time.monotonic()})  # then prefill and decode
 
 
@@ -85,15 +86,17 @@ class Replica:
             self._work.clear()
             due_s = time.monotonic()
             while self._engine.has_work:
-                began_s, (step_s, generated) = time.monotonic(), self._engine.step()
-                due_s = max(due_s + step_s * self.slowed_by * self.gpu.slowed_by / self._speed, began_s - 0.05)
+                began_s = time.monotonic()
+                step_s, generated = self._engine.step()
+                scaled_step_s = step_s * self.slowed_by * self.gpu.slowed_by / self._speed
+                due_s = max(due_s + scaled_step_s, began_s - _MOST_CATCH_UP_S)
                 await asyncio.sleep(due_s - time.monotonic())
                 for job, tokens in generated.items():
                     if progress := self._progress.get(job):
                         progress.began_s.setdefault("prefill", began_s)
-                        if tokens > progress.told:
+                        if tokens > progress.tokens:
                             progress.began_s.setdefault("decode", time.monotonic())
-                            progress.told = tokens
+                            progress.tokens = tokens
                             progress.generated.put_nowait(tokens)
 
     async def _generate(self, dialect: type[Dialect], request: web.Request) -> web.StreamResponse:
@@ -110,7 +113,8 @@ class Replica:
             return _refusal(400, f"1 validation error: {error!r}")
         if body.get("model") not in (None, MODEL):
             return _refusal(404, f"The model `{body['model']}` does not exist.")
-        job = (engine := self._engine).add(ask_of(prompt, len(script.pieces)))
+        engine = self._engine  # a restart replaces it while the request is open
+        job = engine.add(ask_of(prompt, len(script.pieces)))
         if job.fate is Fate.REFUSED:
             return _refusal(400, f"This model's maximum context length is {engine.kv_tokens} tokens.")
         reply = dialect(body, request.headers.get("X-Request-Id", str(id(job))), job, script)
@@ -125,7 +129,7 @@ class Replica:
         finally:
             del self._progress[job]
             engine.remove(job)
-            if progress.told == job.ask.output_tokens:
+            if progress.tokens == job.ask.output_tokens:
                 engine.counters["finished"] += 1
                 edges_s = itertools.pairwise([*progress.began_s.values(), time.monotonic()])
                 for phase, (from_s, to_s) in zip(progress.began_s, edges_s, strict=True):

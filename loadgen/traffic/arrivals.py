@@ -30,18 +30,23 @@ def level_at(stages: Sequence[Stage], at_s: float) -> float:
 
 
 def arrival_times(stages: Sequence[Stage], pattern: str, random: Random) -> Iterator[float]:
-    """Draw arrivals at a rate of one, and stretch that clock to each stage's rate."""
+    """Draw arrivals at a rate of one, and stretch that clock to each stage's rate.
+
+    Each such arrival is a mark. It falls due when the expected number of arrivals since the start reaches it.
+    """
     marks = _unit_arrivals(pattern, random)
     mark, passed, elapsed_s = next(marks), 0.0, 0.0
     for stage in stages:
         if stage.duration_s is None:
-            slope, expected = 0.0, math.inf if stage.start else 0.0
+            slope = 0.0
+            expected = math.inf if stage.start else 0.0
         else:
             slope = (stage.end - stage.start) / stage.duration_s
             expected = (stage.start + stage.end) / 2 * stage.duration_s
         while (due := max(0.0, mark - passed)) < expected - 1e-9:
             # Solves start*t + slope*t*t/2 = due, in the form that holds for a slope of zero.
-            yield elapsed_s + (due and 2 * due / (stage.start + math.sqrt(stage.start**2 + 2 * slope * due)))
+            into_stage_s = 2 * due / (stage.start + math.sqrt(stage.start**2 + 2 * slope * due)) if due else 0.0
+            yield elapsed_s + into_stage_s
             mark = next(marks)
         passed += expected
         elapsed_s += stage.duration_s or 0

@@ -9,8 +9,10 @@ import msgspec
 from loadgen.traffic.prose import TextKind
 
 PLAUSIBLE_TOKENS_PER_PIECE = (0.5, 8.0)
-TOLERANCE = 0.02  # a change moves every block boundary, which costs one round of cache misses
-_MOST_TEMPLATE_TOKENS, _USUAL_TEMPLATE_TOKENS = 200, 30
+# A smaller error is left alone, since any change moves every block boundary and costs one round of cache misses.
+TOLERANCE = 0.02
+_MOST_TEMPLATE_TOKENS = 200
+_USUAL_TEMPLATE_TOKENS = 30
 _LEAST_SPREAD_PIECES = 50  # between two sizes from which a slope can be had
 
 
@@ -18,7 +20,7 @@ class Calibration(msgspec.Struct):
     tokens_per_piece: float = 1.0
     template_tokens: float = 0.0  # what the chat template adds to a one-message prompt
     source: str | None = None
-    shortest: tuple[int, int] | None = None
+    shortest: tuple[int, int] | None = None  # its pieces, and its tokens
     longest: tuple[int, int] | None = None
     other_kinds: "dict[TextKind, Calibration]" = {}
 
@@ -39,7 +41,8 @@ class Calibration(msgspec.Struct):
     def observe(self, pieces: int, tokens: int, source: str) -> None:
         """Learn from a prompt that the server counted."""
         low, high = PLAUSIBLE_TOKENS_PER_PIECE
-        if self.source not in (None, source) or not low * pieces <= tokens <= high * pieces + _MOST_TEMPLATE_TOKENS:
+        is_plausible = low * pieces <= tokens <= high * pieces + _MOST_TEMPLATE_TOKENS
+        if self.source not in (None, source) or not is_plausible:
             return
         self.shortest = min(self.shortest or (pieces, tokens), (pieces, tokens))
         self.longest = max(self.longest or (pieces, tokens), (pieces, tokens))

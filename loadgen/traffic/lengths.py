@@ -10,7 +10,7 @@ from telemetry.files.config import Strict
 
 LARGEST = 10_000_000
 Amount = Annotated[float, msgspec.Meta(ge=0, le=LARGEST)]
-_Z_95 = 1.645
+_Z_95 = 1.645  # the 95th percentile of a standard normal distribution
 
 
 class Distribution(Strict):

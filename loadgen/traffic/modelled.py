@@ -21,7 +21,8 @@ from perfmodel.work import Ask, Session, Workload, prefix_of
 from telemetry.records import LoadModel, ServerProtocol
 from telemetry.units import CHARS_PER_TOKEN
 
-TOOL_CALL_TOKENS, ANOTHER_CALL_CHANCE = 30, 0.4
+TOOL_CALL_TOKENS = 30
+ANOTHER_CALL_CHANCE = 0.4  # each tool call of a task is this many times as likely as the one before
 Texts = list[tuple[int, int]]  # each one's number, and its tokens
 
 
@@ -37,22 +38,24 @@ def workload(plan: Plan, sessions: Iterator[Session], seed: int) -> Workload:
 
 
 def _shifts_s(stages: Sequence[Stage]) -> list[tuple[float, float]]:
-    shifts, began_s, at_s = [], list[float](), 0.0
+    """When each closed-load user starts and stops. The last to start is the first to stop."""
+    shifts: list[tuple[float, float]] = []
+    began_s: list[float] = []  # of each user who is at work
+    at_s = 0.0
     for stage in stages:
-        for level, is_at_once in ((stage.start, True), (stage.end, False)):
+        duration_s = stage.duration_s or 0
+        for level, is_ramp in ((stage.start, False), (stage.end, True)):
             while len(began_s) != round(level):
                 is_rising = len(began_s) < round(level)
-                share = (
-                    0
-                    if is_at_once
-                    else (len(began_s) + (0.5 if is_rising else -0.5) - stage.start) / (stage.end - stage.start)
-                )
-                when_s = at_s + share * (stage.duration_s or 0)
+                when_s = at_s
+                if is_ramp:  # the count of users changes when the level is halfway to the next whole number
+                    halfway = len(began_s) + (0.5 if is_rising else -0.5)
+                    when_s += (halfway - stage.start) / (stage.end - stage.start) * duration_s
                 if is_rising:
                     began_s.append(when_s)
                 else:
                     shifts.append((began_s.pop(), when_s))
-        at_s += stage.duration_s or 0
+        at_s += duration_s
     return sorted(shifts + [(from_s, math.inf) for from_s in began_s])
 
 
@@ -62,12 +65,11 @@ def scenario_sessions(plan: Plan, seed: int, reply_chars: int) -> Iterator[Sessi
     numbers = itertools.count(len(mix))  # the first are the system prompts'
     for index in deal([traffic.weight for traffic in mix]):
         traffic = mix[index]
-        if plan.target.protocol is ServerProtocol.FPGA:
-            asks = (
-                _visit(traffic, reply_chars, random)
-                if isinstance(traffic, scenario.Chat)
-                else [Ask(1, reply_chars, kind=traffic.name or "synthetic")]
-            )
+        is_fpga = plan.target.protocol is ServerProtocol.FPGA
+        if is_fpga and isinstance(traffic, scenario.Chat):
+            asks = _visit(traffic, reply_chars, random)
+        elif is_fpga:
+            asks = [Ask(1, reply_chars, kind=traffic.name or "synthetic")]
         else:
             asks = list(_asks(traffic, index, lambda: next(numbers), random))
             for ask in asks:
@@ -98,16 +100,18 @@ def _turn(texts: Texts, output_tokens: int, reply_text: int, pause_s: float) -> 
 
 
 def _conversation(traffic: scenario.Chat, system: int, new_text: Callable[[], int], random: Random) -> Iterator[Ask]:
-    turns, texts, pause_s = draw_count(traffic.turns, random), [(system, round(traffic.system_tokens))], 0.0
+    turns = draw_count(traffic.turns, random)
+    texts, pause_s = [(system, round(traffic.system_tokens))], 0.0
     cancelled_turn = random.randrange(turns) if random.random() < traffic.cancel_share else None
     for turn in range(turns):
         said = draw_count(traffic.prompt_tokens or scenario.TURN_TOKENS, random)
         texts.append((new_text(), _tokens_of(random.choice(traffic.prompts)) if traffic.prompts else said))
         share = random.uniform(*scenario.CANCEL_BETWEEN_SHARES) if turn == cancelled_turn else 1
         ask = _turn(texts, max(1, round(share * draw_count(traffic.output_tokens, random))), new_text(), pause_s)
-        ask.is_abandoned, pause_s = turn == cancelled_turn, draw(traffic.think_s, random)
+        ask.is_abandoned = turn == cancelled_turn
+        pause_s = draw(traffic.think_s, random)
         yield ask
-    yield Ask(0, 0, pause_s=pause_s)
+    yield Ask(0, 0, pause_s=pause_s)  # an ask of no tokens is only a pause
 
 
 def _task(traffic: scenario.Agent, system: int, new_text: Callable[[], int], random: Random) -> Iterator[Ask]:
@@ -115,14 +119,16 @@ def _task(traffic: scenario.Agent, system: int, new_text: Callable[[], int], ran
     own = draw_count(traffic.prompt_tokens, random) + _tokens_of(random.choice(traffic.tasks).prompt)
     texts, pause_s = [(system, round(traffic.system_tokens) + tools), (new_text(), own)], 0.0
     for calls in range(traffic.max_turns):
-        limit, is_a_call = draw_count(traffic.output_tokens, random), random.random() < ANOTHER_CALL_CHANCE**calls
+        limit = draw_count(traffic.output_tokens, random)
+        is_a_call = random.random() < ANOTHER_CALL_CHANCE**calls
         yield _turn(texts, min(limit, TOOL_CALL_TOKENS) if is_a_call else limit, new_text(), pause_s)
         if not is_a_call:
             return
         tool = random.choice(traffic.tools)
         texts.append((new_text(), draw_count(tool.result_tokens, random)))
         pause_s = draw(tool.time_s, random)
-        pause_s += draw(traffic.human_s, random) if random.random() < traffic.human_share else 0
+        if random.random() < traffic.human_share:
+            pause_s += draw(traffic.human_s, random)
 
 
 def _visit(traffic: scenario.Chat, reply_chars: int, random: Random) -> list[Ask]:
@@ -138,14 +144,15 @@ def _visit(traffic: scenario.Chat, reply_chars: int, random: Random) -> list[Ask
             Ask(0, 0, pause_s=pause_s),
         ]
 
-    sort, asks = random.random(), list[Ask]()
-    if sort < traffic.enthusiast_share:
+    roll, asks = random.random(), list[Ask]()
+    if roll < traffic.enthusiast_share:
         while len(asks) < scenario.ENTHUSIAST_REQUESTS:
-            asks += (own := typed(0))
+            own = typed(0)
+            asks += own
             due_s = scenario.ENTHUSIAST_S * len(own) / scenario.ENTHUSIAST_REQUESTS
             own[-1].pause_s = max(0, due_s - sum(ask.pause_s for ask in own))
         return asks
-    if sort < traffic.enthusiast_share + traffic.lurker_share:
+    if roll < traffic.enthusiast_share + traffic.lurker_share:
         return [Ask(0, 0, pause_s=max(draw(traffic.lurk_s, random), typist.PAGE_DEBOUNCE_S))]
     asks.append(Ask(0, 0, pause_s=draw(traffic.think_s, random) / 2))
     for _ in range(draw_count(traffic.turns, random)):
@@ -175,11 +182,13 @@ class TraceSessions:
 
     def __iter__(self) -> Iterator[Session]:
         yield from self._sessions
-        for done in itertools.count(1) if self._span.loop else ():
-            later_s = done * self._span.duration_s / self._span.speed
-            yield from (
-                Session(s.at_s + later_s, s.asks, s.visitor, s.copy + done * self._copies) for s in self._sessions
-            )
+        if not self._span.loop:
+            return
+        for passes in itertools.count(1):
+            later_s = passes * self._span.duration_s / self._span.speed
+            for session in self._sessions:
+                copy = session.copy + passes * self._copies
+                yield Session(session.at_s + later_s, session.asks, session.visitor, copy)
 
     def _asks(self, row: TraceRow) -> list[Ask]:
         if self._is_fpga:
@@ -223,4 +232,5 @@ class TraceSessions:
 
 
 def _text_of(part: Part) -> int:
+    """A turn's own text and its reply share the turn's number, but the model needs a different one for each."""
     return 2 * part.text + (1 if part.is_reply else 0)

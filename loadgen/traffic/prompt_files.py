@@ -43,7 +43,7 @@ def _from_json(path: Path) -> Iterator[str]:
 
 
 def _prompt_of(item: object) -> str | None:
-    """Of a conversation, what its user said first."""
+    """An item's prompt. For a conversation, that is what its user said first."""
     if not isinstance(item, dict):
         return item if isinstance(item, str) else None
     fields = {str(key).lower(): value for key, value in item.items()}
@@ -64,7 +64,7 @@ def _said_by_user(turn: object) -> str | None:
     if turn.get("role", turn.get("from")) not in ("user", "human"):
         return None
     said = turn.get("content", turn.get("value"))
-    texts = (
-        [part.get("text") if isinstance(part, dict) else part for part in said] if isinstance(said, list) else [said]
-    )
+    if not isinstance(said, list):
+        return said if isinstance(said, str) else ""
+    texts = [part.get("text") if isinstance(part, dict) else part for part in said]
     return "".join(text for text in texts if isinstance(text, str))

@@ -1,6 +1,9 @@
 """Prose, code or JSON of a chosen length, cut from passages of our own making.
 
 Lengths count pieces: a common word, a digit or a punctuation mark, which most tokenizers make one token.
+
+Each kind of text has a fixed set of pages, written once. A text is a chain of runs that are cut from those pages, and a
+hash of its key chooses the page and the place of each run. So a text costs only a few slices, and its key repeats it.
 """
 
 import functools
@@ -28,7 +31,9 @@ TASKS = {
     TextKind.JSON: "\n\nWrite more records like these. Reply with JSON only.",
 }
 _PIECE = re.compile(r" ?[A-Za-z]+|\d|\s*\n *(?= )| ?[^\sA-Za-z\d]{1,2}|\s")
-_PAGES, _RUN_PIECES = 163, 400  # so that two bytes choose a page and a place in it
+# The product of these is just under 2**16, so that two bytes choose a page and a place in it.
+_PAGES = 163
+_RUN_PIECES = 400
 _OPENING_RUNS = (3, 3, 3, 3)  # short cuts first, so that two texts part ways before a cache block ends
 
 
@@ -43,7 +48,7 @@ def _page(kind: TextKind, number: int) -> tuple[str, list[int]]:
 
 
 def write_ahead(kind: TextKind) -> None:
-    """So that no request waits for a page."""
+    """Write every page now, so that no request waits for one."""
     for number in range(_PAGES):
         _page(kind, number)
 
@@ -51,9 +56,8 @@ def write_ahead(kind: TextKind) -> None:
 def prose(key: str, pieces: int, kind: TextKind = TextKind.PROSE) -> str:
     """The same key gives the same text, and a shorter text is a prefix of a longer one."""
     runs, cuts = list(_run_lengths(pieces)), []
-    for start, run in zip(
-        memoryview(hashlib.shake_128(key.encode()).digest(2 * len(runs))).cast("H"), runs, strict=True
-    ):
+    starts = memoryview(hashlib.shake_128(key.encode()).digest(2 * len(runs))).cast("H")
+    for start, run in zip(starts, runs, strict=True):
         number, first = divmod(start, _RUN_PIECES)
         text, offsets = _page(kind, number % _PAGES)
         cuts.append(text[offsets[first] : offsets[first + run]])
@@ -62,7 +66,8 @@ def prose(key: str, pieces: int, kind: TextKind = TextKind.PROSE) -> str:
 
 def count_pieces(text: str, kind: TextKind = TextKind.PROSE) -> int:
     if kind is TextKind.PROSE:  # far quicker, for a replay's long prompts
-        return sum(map(text.count, " .,?")) + (text[:1] not in " .,?")
+        pieces = sum(map(text.count, " .,?"))  # each piece is a mark, or a word with the space before it
+        return pieces if text[:1] in " .,?" else pieces + 1
     return len(_PIECE.findall(text))
 
 
@@ -85,4 +90,4 @@ def blocks(salt: str, ids: Sequence[int], block_pieces: float, pieces: int) -> I
 def phrase(key: str, chars: int) -> str:
     """Lower-case words, as typed into the FPGA's page."""
     words = re.sub("[.,?]", "", prose(key, chars + 2).lower()).strip()[:chars]
-    return words if words == words.rstrip() else words[:-1] + "s"
+    return words if words == words.rstrip() else words[:-1] + "s"  # the page would strip a final space

@@ -22,8 +22,10 @@ from telemetry.wire.prefixes import prompt_size_bytes, split_hashes
 MOST_TURNS = 1000  # a longer session is cut into several
 _REMEMBERED_BLOCKS = 500_000
 _CLOCK_SLACK_S = 0.05  # a client may send its next turn just before we see the end of the last
-_HIT_SHARE = 0.8  # of the previous prompt
-_MARGIN_BLOCKS, _MOST_MARGIN_TOKENS = 0.25, 16  # a server caches whole blocks, so falling just short costs one
+_HIT_SHARE = 0.8  # with this share of the previous prompt cached, the server's cache was warm
+# A server caches whole blocks, so a shared prefix that falls just short costs one. It is kept this far from the edges.
+_MARGIN_BLOCKS = 0.25
+_MOST_MARGIN_TOKENS = 16
 
 
 class Stored(NamedTuple):
@@ -55,6 +57,7 @@ class _Prompt:
     reply: Part | None
 
     def tokens_in(self, blocks: int) -> int:
+        """The tokens in its first hashed blocks. Past the prefix that it shares, they are in proportion to bytes."""
         own_bytes = max(prompt_size_bytes(self.blocks) - self.shared_bytes, 1)
         share = (prompt_size_bytes(blocks) - self.shared_bytes) / own_bytes
         return round(self.shared_tokens + share * (self.tokens - self.shared_tokens))
@@ -62,7 +65,7 @@ class _Prompt:
 
 @dataclass
 class _Block:
-    first: _Prompt  # that had it
+    first: _Prompt  # the earliest prompt that had this block
     most_cached_tokens: int = 0  # for any prompt that parted from the first just after it
 
 
@@ -83,14 +86,17 @@ class RecordedReader:
             for request in own:
                 turn = self._turn(request)
                 if row and request.at_s >= ended_s - _CLOCK_SLACK_S and len(row.session) < MOST_TURNS:
-                    turn.pause_s, row.lasted_s = self._cap(request.at_s - ended_s), request.at_s - row.at_s
+                    turn.pause_s = self._cap(request.at_s - ended_s)
+                    row.lasted_s = request.at_s - row.at_s
                     row.session.append(turn)
                 else:
-                    yield from [("a row", row)] if row else ()
+                    if row:
+                        yield "a row", row
                     sizes = turn.prompt_tokens, turn.output_tokens
                     row = TraceRow(request.at_s, *sizes, kind=request.kind, visitor=request.visitor, session=[turn])
                 ended_s = math.inf if request.ended_s is None else request.ended_s
-            yield from [("a row", row)] if row else ()
+            if row:
+                yield "a row", row
 
     def _turn(self, request: Stored) -> Turn:
         number, got = next(self._numbers), request.output_tokens or 0
@@ -100,11 +106,12 @@ class RecordedReader:
         turn.model = request.model
         if request.model:
             self.models[request.model] = generates
-        is_guessed = request.is_ok and generates and not got and not request.asked_output_tokens
-        self.unsized += (is_guessed and self._protocol is ServerProtocol.OPENAI) or not (
-            request.prompt_tokens or request.prefix_hashes
-        )
-        self.unfinished += not request.is_ok
+        is_output_guessed = request.is_ok and generates and not got and not request.asked_output_tokens
+        is_prompt_guessed = not (request.prompt_tokens or request.prefix_hashes)
+        if is_prompt_guessed or (is_output_guessed and self._protocol is ServerProtocol.OPENAI):
+            self.unsized += 1
+        if not request.is_ok:
+            self.unfinished += 1
         asked = request.asked_output_tokens or SYNTHETIC_OUTPUT_TOKENS
         if request.is_ok:
             turn.output_tokens = got or asked
@@ -116,11 +123,12 @@ class RecordedReader:
 
     def _parts(self, request: Stored, number: int) -> list[Part]:
         hashes = split_hashes(request.prefix_hashes or "")
-        self.unhashed += request.prefix_hashes is None
+        if request.prefix_hashes is None:
+            self.unhashed += 1
         by_size = round(prompt_size_bytes(len(hashes)) / CHARS_PER_TOKEN) if hashes else None
         tokens = request.prompt_tokens or by_size or SYNTHETIC_PROMPT_TOKENS[self._protocol]
         keys = list(enumerate(hashes, 1))
-        depth = next((key[0] for key in reversed(keys) if key in self._blocks), 0)
+        depth = next((key[0] for key in reversed(keys) if key in self._blocks), 0)  # blocks that an earlier prompt had
         known = self._continued(request, hashes, tokens)
         if known is None:
             known = self._branched(keys[depth - 1], request, len(hashes), tokens) if depth else []
@@ -149,14 +157,16 @@ class RecordedReader:
     def _branched(self, key: tuple[int, str], request: Stored, blocks: int, tokens: int) -> list[Part]:
         """The opening of the first prompt that had that block."""
         self._blocks.move_to_end(key)
-        block, step = self._blocks[key], self._cache_block_tokens
+        block, block_tokens = self._blocks[key], self._cache_block_tokens
         if key[0] == blocks == block.first.blocks and tokens == block.first.tokens:  # the same prompt again
             return block.first.parts
         shared = block.first.tokens_in(key[0])
         own = request.cached_tokens or 0
         block.most_cached_tokens = max(block.most_cached_tokens, own)
         # Far fewer than the others found is a cold cache. One block fewer is a prompt that parted just before its end.
-        if cached := own if own and own + step >= block.most_cached_tokens else block.most_cached_tokens:
-            margin = min(int(step * _MARGIN_BLOCKS), _MOST_MARGIN_TOKENS)
-            shared = min(max(shared, cached + margin), cached + step - margin)
+        is_own_credible = own and own + block_tokens >= block.most_cached_tokens
+        cached = own if is_own_credible else block.most_cached_tokens
+        if cached:
+            margin = min(int(block_tokens * _MARGIN_BLOCKS), _MOST_MARGIN_TOKENS)
+            shared = min(max(shared, cached + margin), cached + block_tokens - margin)
         return opening_of(block.first.parts, shared)

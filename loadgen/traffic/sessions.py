@@ -45,16 +45,19 @@ def opening_of(parts: list[Part], tokens: int) -> list[Part]:
 
 
 def filled(parts: list[Part], number: int, tokens: int) -> list[Part]:
-    """To that length, with text that no earlier prompt has."""
+    """The parts cut to that length, or filled out to it with the text of that number, which no earlier prompt has."""
     kept = opening_of(parts, tokens)
     rest = tokens - sum(part.tokens for part in kept)
     return [*kept, Part(number, rest)] if rest else kept
 
 
 class PauseCap:
+    """Shortens long pauses, and counts how many it has `cut`."""
+
     def __init__(self, longest_s: float) -> None:
         self.longest_s, self.cut = longest_s, 0
 
     def __call__(self, pause_s: float) -> float:
-        self.cut += pause_s > self.longest_s
+        if pause_s > self.longest_s:
+            self.cut += 1
         return round(min(max(pause_s, 0), self.longest_s), 6)

@@ -36,11 +36,14 @@ def spool(rows: Rows, file: IO[bytes], source: str, from_s: float, to_s: float, 
     file.seek(0)
     file.truncate()
     kept = _in_range(_in_order(rows, source), from_s, to_s, result)
-    for _, row in _in_order(_copied(kept, copies), source, REORDER_ROWS * 10) if copies > 1 else kept:
+    if copies > 1:  # each copy is shifted in time, so the rows must be sorted again
+        kept = _in_order(_copied(kept, copies), source, REORDER_ROWS * 10)
+    for _, row in kept:
         start_s = row.at_s if start_s is None else start_s
         row.at_s = round(row.at_s - start_s, 6)
         result.last_s = max(result.last_s, row.at_s + row.lasted_s)
-        result.with_prefixes += bool(row.block_ids or row.turns or row.session)
+        if row.block_ids or row.turns or row.session:
+            result.with_prefixes += 1
         result.has_sessions |= len(row.session) > 1 or any(turn.subagents for turn in row.session)
         line = msgspec.json.encode(row) + b"\n"
         file.write(line)
@@ -82,7 +85,8 @@ def _in_order(rows: Rows, source: str, window: int = REORDER_ROWS) -> Rows:
 
 
 def _copied(rows: Rows, copies: int) -> Rows:
-    for (place, row), copy in ((item, copy) for item in rows for copy in range(copies)):
-        shift_s = zlib.crc32(f"{row.visitor or place}/{copy}".encode()) / 2**32 * COPY_SPREAD_S if copy else 0
-        visitor = row.visitor and f"{row.visitor}-{copy}"
-        yield place, msgspec.structs.replace(row, at_s=row.at_s + shift_s, visitor=visitor, copy=copy)
+    for place, row in rows:
+        for copy in range(copies):
+            shift_s = zlib.crc32(f"{row.visitor or place}/{copy}".encode()) / 2**32 * COPY_SPREAD_S if copy else 0
+            visitor = row.visitor and f"{row.visitor}-{copy}"
+            yield place, msgspec.structs.replace(row, at_s=row.at_s + shift_s, visitor=visitor, copy=copy)

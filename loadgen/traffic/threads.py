@@ -54,12 +54,18 @@ class TurnMaker:
                 continue
             awaits = [n for n, end_s in enumerate(subagent_ends_s) if end_s <= entry.t and n not in awaited]
             awaited.update(awaits)
-            gap_s = entry.t - max([ended_s, *(subagent_ends_s[n] for n in awaits)])
-            pause_s = (delay_s or 0) if not turns else gap_s if awaits or entry.think_time is None else entry.think_time
-            number, kind = next(self._numbers), "replay" if delay_s is None else "subagent"
+            if not turns:
+                pause_s = delay_s or 0
+            elif awaits or entry.think_time is None:
+                pause_s = entry.t - max([ended_s, *(subagent_ends_s[n] for n in awaits)])
+            else:
+                pause_s = entry.think_time
+            number = next(self._numbers)
+            kind = "replay" if delay_s is None else "subagent"
             parts = parts_of(entry, number, turns[-1] if turns else None, delay_s is not None)
             turn = Turn(number=number, parts=parts, output_tokens=max(1, entry.out or 0), kind=kind, awaits=awaits)
-            turn.pause_s, ended_s = self._cap(pause_s), entry.end_s
+            turn.pause_s = self._cap(pause_s)
+            ended_s = entry.end_s
             turns.append(turn)
         return turns
 

@@ -51,7 +51,10 @@ _FORMATS = (
     "or the files of Claude Code, Codex or opencode"
 )
 
-_SAMPLED_ROWS = 200
+_MOONCAKE_BLOCK_TOKENS = 512  # for each of a row's hash ids
+_BAILIAN_BLOCK_TOKENS = 16
+_UNANSWERED_TURN_TOKENS = 256  # asked for where a conversation records no answer
+_SAMPLED_ROWS = 200  # from which the unit of a trace's times is guessed
 _MOST_PLAUSIBLE_PER_S = 200  # the busiest public trace has under 10
 
 Rows = Iterator[tuple[str, TraceRow]]  # each with its place in the file
@@ -74,7 +77,7 @@ def read_trace(path: Path, times: TimeReader) -> Trace:
     if opening[0] == "{":
         # Bailian shares Mooncake's key names, but not its units.
         is_bailian = "chat_id" in opening.partition("\n")[0].lower()
-        return Trace("Bailian", _json_lines(path, 1, 16)) if is_bailian else _mooncake(path)
+        return Trace("Bailian", _json_lines(path, 1, _BAILIAN_BLOCK_TOKENS)) if is_bailian else _mooncake(path)
     for name, columns in _CSV_COLUMNS.items():
         if header := tables.find_header(path, set(columns).issubset):
             return Trace(name, _csv(path, header, columns, times if name == "Azure" else None))
@@ -85,15 +88,15 @@ def _mooncake(path: Path) -> Trace:
     """Its times are whole milliseconds, but other tools write its keys with seconds, or with no time."""
     stamps = [row.timestamp for _, row in itertools.islice(_json_rows(path), _SAMPLED_ROWS)]
     if not (known := [stamp for stamp in stamps if stamp is not None]):
-        return Trace("Mooncake", _json_lines(path, None, 512), has_times=False)
+        return Trace("Mooncake", _json_lines(path, None, _MOONCAKE_BLOCK_TOKENS), has_times=False)
     span = max(known) - min(known)
     is_too_dense = span > 0 and (len(known) - 1) / (span / 1000) > _MOST_PLAUSIBLE_PER_S
     is_unix_seconds = 1e9 <= known[0] < LATEST_S
     if is_too_dense and (is_unix_seconds or any(stamp % 1 for stamp in known)):
         note = "The trace's timestamps were read as seconds, not as Mooncake's milliseconds. If not, add --speed 1000."
-        return Trace("Mooncake", _json_lines(path, 1, 512), note=note)
+        return Trace("Mooncake", _json_lines(path, 1, _MOONCAKE_BLOCK_TOKENS), note=note)
     doubt = "The trace's times were read as milliseconds, which is very fast. If they are seconds, add --speed 0.001."
-    return Trace("Mooncake", _json_lines(path, 0.001, 512), note=doubt if is_too_dense else None)
+    return Trace("Mooncake", _json_lines(path, 0.001, _MOONCAKE_BLOCK_TOKENS), note=doubt if is_too_dense else None)
 
 
 def _json_rows(path: Path) -> Iterator[tuple[int, _JsonRow]]:
@@ -110,7 +113,8 @@ def _json_lines(path: Path, unit_s: float | None, block_tokens: int) -> Rows:
     for number, row in _json_rows(path):
         if (row.timestamp is None) != (unit_s is None):
             raise BadInput(f"{path}, line {number}: give every row a timestamp, or none of them.")
-        at_s, ids = (row.timestamp or 0) * (unit_s or 0), row.hash_ids or []
+        at_s = 0 if unit_s is None else (row.timestamp or 0) * unit_s
+        ids = row.hash_ids or []
         yield f"line {number}", TraceRow(at_s, row.input_length, row.output_length, ids, block_tokens)
 
 
@@ -140,7 +144,7 @@ def _sharegpt(path: Path) -> Rows:
             for message in item["conversations"]:
                 speaker, text = message["from"].strip().lower(), message["value"].encode(errors="replace").decode()
                 if speaker in ("human", "user"):
-                    turns.append((text, 256))
+                    turns.append((text, _UNANSWERED_TURN_TOKENS))
                 elif turns and speaker != "system":
                     turns[-1] = (turns[-1][0], max(1, math.ceil(len(text) / CHARS_PER_TOKEN)))
         except (KeyError, TypeError, AttributeError):

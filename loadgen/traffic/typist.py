@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from random import Random
 
-PAGE_DEBOUNCE_S = 0.02
-_PAUSE_SHARE, _TYPO_SHARE = 0.08, 0.03
+PAGE_DEBOUNCE_S = 0.02  # the page sends a frame only once no key has been pressed for this long
+_PAUSE_SHARE = 0.08  # of words, before which the typist stops to think
+_TYPO_SHARE = 0.03  # of keys, which are mistyped and then deleted
 
 
 def keystrokes(text: str, key_gap_s: float, random: Random) -> Iterator[tuple[float, str]]:
@@ -32,5 +33,5 @@ def _edits(text: str, key_gap_s: float, random: Random) -> Iterator[tuple[float,
 
 
 def enter_gap_s(key_gap_s: float, random: Random) -> float:
-    """From the last keystroke frame to Enter. The quickest beat the speculation."""
+    """From the last keystroke frame to Enter. The quickest typists press it before that frame is answered."""
     return 1.5 * key_gap_s * random.lognormvariate(0, 1.0)

@@ -33,7 +33,10 @@ Threads = dict[str, Thread]  # by id
 
 @dataclass
 class Unread:
-    """An agent may be writing its last line, and its format changes between versions."""
+    """Counts the lines that could not be decoded.
+
+    They are passed over, since an agent may be writing its last line, and its format changes between versions.
+    """
 
     count: int = 0
     first: str | None = None
@@ -52,5 +55,5 @@ class Unread:
 
 class Agent(NamedTuple):
     name: str
-    sign: str  # a pattern that the opening of its files has
+    opening_pattern: str  # a regular expression that is found in the opening of each of its files
     read: Callable[[list[Path], Unread], Threads]

@@ -39,14 +39,16 @@ class _Line(Struct, rename="camel"):
 def _read(paths: list[Path], unread: Unread) -> Threads:
     threads: Threads = defaultdict(Thread)
     calls: dict[str, tuple[Path, Call]] = {}  # by the reply's id. A subagent or a resumed session repeats earlier ones
-    for path in sorted(paths, key=lambda path: (_is_a_subagents(path), path.stat().st_mtime)):
+    for path in sorted(paths, key=lambda path: (_is_subagent_file(path), path.stat().st_mtime)):
         chain_of: dict[str | None, str] = {}  # older versions keep subagents' lines among the session's
-        ready_s: dict[str, float] = {}
+        ready_s: dict[str, float] = {}  # the time of each thread's last line, which is when its next request was sent
+        is_subagent_file = _is_subagent_file(path)
         for line in unread.lines(path, _Line):
             session = name = line.session_id or str(path)
-            if line.is_sidechain or _is_a_subagents(path):
-                own = "" if _is_a_subagents(path) else line.agent_id or chain_of.get(line.parent_uuid) or line.uuid
-                name, chain_of[line.uuid] = f"{path}/{own}", own or ""
+            if line.is_sidechain or is_subagent_file:
+                chain = "" if is_subagent_file else line.agent_id or chain_of.get(line.parent_uuid) or line.uuid
+                chain_of[line.uuid] = chain or ""
+                name = f"{path}/{chain}"
                 threads[name].parent = session
             if not (line.timestamp and line.type in ("user", "assistant")):
                 continue
@@ -62,7 +64,7 @@ def _read(paths: list[Path], unread: Unread) -> Threads:
     return threads
 
 
-def _is_a_subagents(path: Path) -> bool:
+def _is_subagent_file(path: Path) -> bool:
     return "subagents" in path.parent.parts[-3:] or path.name.startswith("agent-")
 
 
@@ -72,7 +74,8 @@ def _add_block(call: Call, usage: _Usage, at_s: float) -> None:
     prompt = (usage.input_tokens or 0) + (usage.cache_creation_input_tokens or 0) + cached
     if prompt and (usage.output_tokens or 0) >= call.output_tokens:
         call.prompt_tokens, call.cached_tokens = prompt, cached
-    call.output_tokens, call.ended_s = max(call.output_tokens, usage.output_tokens or 0), max(call.ended_s, at_s)
+    call.output_tokens = max(call.output_tokens, usage.output_tokens or 0)
+    call.ended_s = max(call.ended_s, at_s)
 
 
 AGENT = Agent("Claude Code", r'"(parentUuid|isSidechain)"\s*:', _read)

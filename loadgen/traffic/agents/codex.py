@@ -1,4 +1,4 @@
-"""Codex's rollouts. A count of tokens follows each reply, and is sometimes told again."""
+"""Codex's rollouts. A count of tokens follows each reply, and is sometimes repeated."""
 
 from datetime import datetime
 from pathlib import Path
@@ -73,8 +73,10 @@ def _rollout(path: Path, unread: Unread) -> _Rollout:
         elif payload.type == "token_count" and payload.info and payload.info.total_token_usage not in calls:
             last, ended_s = payload.info.last_token_usage, ended_s or at_s
             counts = last.input_tokens, last.cached_input_tokens, last.output_tokens
-            calls[payload.info.total_token_usage] = Call(min(sent_s or ready_s or ended_s, ended_s), ended_s, *counts)
-            ready_s, sent_s, ended_s = max(ready_s or 0, ended_s), None, None
+            began_s = min(sent_s or ready_s or ended_s, ended_s)
+            calls[payload.info.total_token_usage] = Call(began_s, ended_s, *counts)
+            ready_s = max(ready_s or 0, ended_s)
+            sent_s = ended_s = None
     return _Rollout(about or _Payload(), calls)
 
 

@@ -27,7 +27,7 @@ _DEEPEST_SUBAGENT = 20
 
 
 def agents_files(path: Path) -> dict[Agent, list[Path]]:
-    """Those at or under the path."""
+    """The files of each known agent that are at or under the path."""
     paths = sorted([*path.rglob("*.jsonl"), *path.rglob("opencode*.db")]) if path.is_dir() else [path]
     if len(paths) > MOST_FILES:
         raise BadInput(f"{path} holds over {MOST_FILES:,} files, which is the limit. Name one project's folder.")
@@ -35,7 +35,7 @@ def agents_files(path: Path) -> dict[Agent, list[Path]]:
     for one in paths:
         with open_text(one) as file:
             opening = file.read(_OPENING_CHARS)
-        if agent := next((agent for agent in AGENTS if re.search(agent.sign, opening)), None):
+        if agent := next((agent for agent in AGENTS if re.search(agent.opening_pattern, opening)), None):
             found[agent].append(one)
     return found
 
@@ -57,16 +57,20 @@ class AgentsReader:
 
     def rows(self, idle_cap: PauseCap, pause_cap: PauseCap) -> Rows:
         """`idle_cap` is for the times when no session had a request open, and `pause_cap` for those of each."""
-        clock, maker, rows = _closed_up(self._calls(), idle_cap), TurnMaker(pause_cap), list[TraceRow]()
+        clock = _compressed_clock(self._calls(), idle_cap)
+        maker = TurnMaker(pause_cap)
+        rows: list[TraceRow] = []
         for number, (agent, threads) in enumerate(self._threads.items()):
             threads = {name: thread for name, thread in threads.items() if thread.calls}
             children = defaultdict(list)
             for name, thread in threads.items():
                 children[thread.parent if thread.parent in threads else None].append(name)
-            parts_of = _extending(threads, -1 - 2 * number)
+            # Turns number their texts from zero up, so each agent takes two negative numbers for its shared openings.
+            parts_of = _parts_rule(threads, -1 - 2 * number)
             for name in children[None]:
                 session = _entry(name, threads, children, clock, 0)
-                turns, visitor = maker.turns(session.requests or [], parts_of), f"{agent.name} {len(rows) + 1}"
+                turns = maker.turns(session.requests or [], parts_of)
+                visitor = f"{agent.name} {len(rows) + 1}"
                 lasted_s = max(entry.t for entry in session.requests or ())
                 rows.append(TraceRow(session.t, 0, 1, visitor=visitor, session=turns, lasted_s=lasted_s))
         return (("a session", row) for row in sorted(rows, key=lambda row: row.at_s))
@@ -76,7 +80,7 @@ def _is_counted(call: Call) -> bool:
     return call.prompt_tokens > 0 and call.output_tokens > 0
 
 
-def _closed_up(calls: Iterable[Call], cap: PauseCap) -> Callable[[float], float]:
+def _compressed_clock(calls: Iterable[Call], cap: PauseCap) -> Callable[[float], float]:
     """A clock that starts at the first call, and on which nights and weekends are short."""
     starts_s, shifts_s, busy_until_s = list[float](), list[float](), -math.inf
     for call in sorted(calls, key=lambda call: call.sent_s):
@@ -103,21 +107,21 @@ def _entry(
     return Entry(start_s, requests=entries)
 
 
-def _extending(threads: Threads, shared_text: int) -> PartsOf:
+def _parts_rule(threads: Threads, shared_text: int) -> PartsOf:
+    """How each prompt of these threads is made of parts. The texts `shared_text` and the one below open them."""
+
     def opening(own: list[Thread], text: int) -> list[Part]:
         cached = [thread.calls[0].cached_tokens for thread in own if thread.calls[0].cached_tokens]
         return [Part(text, statistics.median_low(cached))] if cached else []
 
     # A subagent has a system prompt and tools of its own.
-    openings = {
-        is_subagent: opening([t for t in threads.values() if bool(t.parent) == is_subagent], shared_text - is_subagent)
-        for is_subagent in (False, True)
-    }
+    session_opening = opening([thread for thread in threads.values() if not thread.parent], shared_text)
+    subagent_opening = opening([thread for thread in threads.values() if thread.parent], shared_text - 1)
 
     def parts_of(entry: Entry, number: int, last: Turn | None, is_subagent: bool) -> list[Part]:
         tokens = entry.prompt_tokens or 1
         if last is None or tokens < last.prompt_tokens:
-            return filled(openings[is_subagent], number, tokens)
+            return filled(subagent_opening if is_subagent else session_opening, number, tokens)
         has_the_reply = tokens > last.prompt_tokens + last.output_tokens  # reasoning may not be sent back
         reply = [Part(last.number, last.output_tokens, True)] if has_the_reply else []
         return filled([*last.parts, *reply], number, tokens)

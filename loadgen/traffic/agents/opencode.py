@@ -52,9 +52,9 @@ def _read(paths: list[Path], unread: Unread) -> Threads:
 
 
 def _threads(db: sqlite3.Connection, path: Path, unread: Unread) -> Threads:
-    threads = defaultdict(
-        Thread, {name: Thread(parent) for name, parent in db.execute("SELECT id, parent_id FROM session")}
-    )
+    threads: Threads = defaultdict(Thread)
+    for name, parent in db.execute("SELECT id, parent_id FROM session"):
+        threads[name] = Thread(parent)
     tools_began_ms = dict(db.execute(_TOOLS_BEGAN))
     for name, session, data in db.execute("SELECT id, session_id, data FROM message"):
         try:
@@ -65,7 +65,8 @@ def _threads(db: sqlite3.Connection, path: Path, unread: Unread) -> Threads:
         if message.role == "assistant" and (tokens := message.tokens):
             sent_ms, began_ms = message.time.created, tools_began_ms.get(name)
             ended_ms = began_ms if isinstance(began_ms, int | float) else message.time.completed or sent_ms
-            prompt, output = tokens.input + tokens.cache.read + tokens.cache.write, tokens.output + tokens.reasoning
+            prompt = tokens.input + tokens.cache.read + tokens.cache.write
+            output = tokens.output + tokens.reasoning
             threads[session].calls.append(Call(sent_ms / 1000, ended_ms / 1000, prompt, tokens.cache.read, output))
     return threads
 

@@ -45,7 +45,8 @@ _CHOICES = {name: rule.split("|") for name, rule in _RULES.items()} | {
     "how": QUALITIES,
 }
 _SLOT = re.compile(r"\{(\w+)\}")
-_SENTENCES, _SUBJECTS = 6, 4
+_SENTENCES = 6  # in a passage
+_SUBJECTS = 4  # the things that a passage keeps coming back to
 
 
 def write(random: Random) -> str:

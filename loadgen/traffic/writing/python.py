@@ -32,7 +32,10 @@ _CHOICES = {name: rule.split("|") for name, rule in _RULES.items()} | {
     "number": [str(number) for number in (0, 1, 2, 10, 3, 100, 5, 60, 0.5, 1024, 24, 7, 255, 3600)],
 }
 _SLOT = re.compile(r"\{(\w+)\}")
-_BLOCK_CHANCE, _EXIT_CHANCE, _DEEPEST, _SUBJECTS = 0.3, 0.4, 3, 3
+_BLOCK_CHANCE = 0.3  # that a line opens a nested block
+_EXIT_CHANCE = 0.4  # that a nested block ends by returning or raising
+_DEEPEST_INDENT = 3
+_SUBJECTS = 3  # the things that a function keeps coming back to
 
 
 def write(random: Random) -> str:
@@ -51,8 +54,10 @@ def write(random: Random) -> str:
     def body(depth: int) -> list[str]:
         lines, indent = [], "    " * depth
         for _ in range(random.randint(1, 7 // depth)):
-            is_block = depth < _DEEPEST and random.random() < _BLOCK_CHANCE
-            lines += [indent + text("{block}"), *body(depth + 1)] if is_block else [indent + text("{statement}")]
+            if depth < _DEEPEST_INDENT and random.random() < _BLOCK_CHANCE:
+                lines += [indent + text("{block}"), *body(depth + 1)]
+            else:
+                lines.append(indent + text("{statement}"))
         is_exit = depth == 1 or random.random() < _EXIT_CHANCE
         return [*lines, indent + text("{exit}" if is_exit else "{var}.{verb}()")]
 

@@ -35,7 +35,7 @@ broken hidden shared standard special natural digital basic complex sudden stead
 
 
 def pick(random: Random, choices: Sequence[str]) -> str:
-    """The earlier ones far more often, as in any real text."""
+    """One of the choices. The earlier ones are picked far more often, as words are in any real text."""
     totals = _zipf_totals(len(choices))
     return choices[bisect.bisect(totals, random.random() * totals[-1])]
 
