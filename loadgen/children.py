@@ -8,14 +8,17 @@ from collections.abc import Iterator, Sequence
 
 from telemetry.errors import BadInput
 
-_SPARE_FILES = 64
+_SPARE_FILES = 64  # for what a process opens besides its users' sockets
+_FILES_IF_UNLIMITED = 1 << 20
+_MACOS_MOST_FILES = 24_576  # macOS refuses a higher limit
 _EXIT_WITHIN_S = 3
 
 
 def raise_file_limit(sockets: int = 0) -> None:
-    """Children inherit the limit."""
+    """Raise the limit on open files as far as it goes, and refuse if `sockets` do not fit. Children inherit it."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (hard if hard != resource.RLIM_INFINITY else 1 << 20, 24_576):  # macOS refuses more
+    highest = _FILES_IF_UNLIMITED if hard == resource.RLIM_INFINITY else hard
+    for wanted in (highest, _MACOS_MOST_FILES):
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             break

@@ -3,11 +3,14 @@
 import math
 
 SAMPLES_TO_SYNC = 5
-DRIFT_S = 0.005
+DRIFT_S = 0.005  # how wrong the estimate may be before it is moved during a run
 
 
 class Skew:
-    """The master's reading lies between our send and our receipt, which bounds the difference both ways.
+    """An estimate of the master's clock less ours.
+
+    The master reads its clock between our send and our receipt, so each exchange bounds the difference both ways.
+    The estimate is the middle of the bounds that the quickest exchange gave.
 
     During a run the estimate is held still, since any change could make back-to-back requests seem to
     overlap. It moves only when an exchange proves it wrong by more than DRIFT_S.

@@ -67,7 +67,7 @@ class WorkerDied(msgspec.Struct, tag=True):
 
 
 class Answer(msgspec.Struct, tag=True):
-    """To the web UI's `Asked`: what is wrong with the form, if anything."""
+    """The reply to the web UI's `Asked`. It says what is wrong with the form, if anything."""
 
     error: str | None = None
     target: str = ""  # where the load goes, without any secret
@@ -76,7 +76,7 @@ class Answer(msgspec.Struct, tag=True):
 
 
 class Judged(msgspec.Struct, tag=True):
-    """For the web UI, whose process has no store to make a timeline in."""
+    """The target's present state. It is sent to the web UI, whose process has no store to make a timeline in."""
 
     present: Present
 
@@ -140,7 +140,7 @@ class Assignment(msgspec.Struct, kw_only=True):
 
 
 class Sender(msgspec.Struct):
-    """What is read of a `Poll` first, since another version's may have any other fields."""
+    """The part of a `Poll` that is decoded first, since a worker of another version may send any other fields."""
 
     version: str
 
@@ -153,10 +153,10 @@ class Poll(msgspec.Struct, kw_only=True):
     assignment_version: int
     run_id: str | None = None
     batches: list[tuple[int, bytes]] = []
-    newest: int = 0
-    done: bool = False
+    newest: int = 0  # the number of the newest batch that has been sent
+    done: bool = False  # the worker's run has ended, and `newest` is its last batch
     error: str | None = None
-    trace_offset: int | None = None
+    trace_offset: int | None = None  # in bytes, if the worker wants another page of the trace
 
 
 class Response(msgspec.Struct, kw_only=True):
@@ -165,8 +165,8 @@ class Response(msgspec.Struct, kw_only=True):
     assignment_version: int
     assignment: Assignment | None = None
     run_id: str | None = None
-    acknowledged: int = 0
-    resend: bool = False
+    acknowledged: int = 0  # every batch up to this number is in the journal
+    resend: bool = False  # the batches after that one must be sent again
     trace_offset: int | None = None
     trace_page: bytes = b""
     refusal: str | None = None

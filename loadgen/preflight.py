@@ -27,11 +27,11 @@ _NO_LIST_ADVICE = "; for a gateway without that list, give --model"
 _MOST_LISTED_MODELS = 200
 _CALIBRATION_TIMEOUT_S = 2
 _LOCAL_PROBE_PIECES = 5000
-_PROBE_PIECES = (40, 1200)
+_PROBE_PIECES = (40, 1200)  # a short prompt and a long one, to tell the chat template's tokens from the text's
 
 
 def preflight(target: Target, replicas: Sequence[str] = (), replica_key: str | None = None) -> None:
-    """Fills in what the target says of itself. Behind a proxy only one replica would speak, so each is asked."""
+    """Fill in what the target says of itself. A proxy would pass us to only one replica, so each is asked directly."""
     asyncio.run(check_target(target, replicas, replica_key))
 
 
@@ -55,7 +55,8 @@ async def check_target(target: Target, replicas: Sequence[str] = (), replica_key
     async with aiohttp.ClientSession(connector=connector, headers=target.sent_headers()) as session:
         try:
             async with asyncio.timeout(TIMEOUT_S):
-                await (_check_fpga if target.protocol == ServerProtocol.FPGA else _check_openai)(session, target, url)
+                check = _check_fpga if target.protocol == ServerProtocol.FPGA else _check_openai
+                await check(session, target, url)
         except TimeoutError:
             raise CannotMeasure(f"{url} did not answer within {TIMEOUT_S:g} s. Check that the server is up.") from None
         except aiohttp.ClientConnectorCertificateError as error:
@@ -94,12 +95,13 @@ async def _learn_facts(
     if replicas:
         facts = await replicas_facts(replicas, target.tls_context() or True, key, target.model)
     else:
-        facts = await read_facts(session, {target.address("/").partition("?")[0].rstrip("/"): {}}, target.model)
+        base_url = target.address("/").partition("?")[0].rstrip("/")
+        facts = await read_facts(session, {base_url: {}}, target.model)
     target.facts = {name: target.scrub(value) for name, value in facts.items()}
 
 
 async def _try_to_calibrate(session: aiohttp.ClientSession, target: Target) -> None:
-    """Where it fails, the run's own requests will tell."""
+    """A failure is ignored, since the token counts of the run's own requests calibrate our prose too."""
     if target.api.has_chat_template:
         with contextlib.suppress(aiohttp.ClientError, OSError):
             async with asyncio.timeout(_CALIBRATION_TIMEOUT_S):
@@ -147,22 +149,27 @@ async def _check_openai(session: aiohttp.ClientSession, target: Target, url: str
             f"{url} does not look like an OpenAI-compatible server: /v1/models gave no model list ({said}). "
             f"Check the URL. For the FPGA server use ws://{'' if target.model else _NO_LIST_ADVICE}."
         )
+    _learn_models(target, listed, url)
+
+
+def _learn_models(target: Target, listed: list[Any], url: str) -> None:
+    """Choose a model if none was named, and note what the server's list says of each one that we will ask for."""
     models = {model["id"]: model for model in listed if isinstance(model, dict) and isinstance(model.get("id"), str)}
     if not models and not target.model:
         raise CannotMeasure(f"{url} lists no models. Load one, or name it with --model.")
     target.model = target.model or next(iter(models))
     target.listed_models = list(models)[:_MOST_LISTED_MODELS]
     # Strict servers refuse an option that they do not know.
-    target.continuous_usage = _listed(models, target.model).get("owned_by") in ("vllm", "sglang")
+    target.continuous_usage = _find_model(models, target.model).get("owned_by") in ("vllm", "sglang")
     for name in (target.model, *target.other_models):
-        model, learnt = _listed(models, name), target.about(name)
+        model, learnt = _find_model(models, name), target.about(name)
         meta = model.get("meta")
         context = model.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
         learnt.context_tokens = context if isinstance(context, int) and 0 < context < 2**31 else None
         learnt.is_unlisted = bool(models and not model)
 
 
-def _listed(models: dict[str, dict[str, Any]], name: str) -> dict[str, Any]:
+def _find_model(models: dict[str, dict[str, Any]], name: str) -> dict[str, Any]:
     model = models.get(name) or models.get(f"{name}:latest")
     return model or next((listed for listed in models.values() if name in _aliases(listed)), {})
 
@@ -200,7 +207,9 @@ def _json(body: bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-if __name__ == "__main__":  # for plain Locust, whose process cannot run aiohttp: a Target in, a Target or an error out
+# Plain Locust's process cannot run aiohttp, so it runs this module as a child. The child reads a Target as JSON, and
+# writes either the completed Target or an error.
+if __name__ == "__main__":
     checked = msgspec.json.decode(sys.stdin.buffer.read(), type=Target)
     try:
         preflight(checked)

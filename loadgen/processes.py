@@ -23,7 +23,8 @@ class LocustProcesses:
         self.trace = tempfile.TemporaryFile()  # noqa: SIM115  (closed on exit; nameless, so a kill leaves nothing)
         self._host = "127.0.0.1" if host in ("0.0.0.0", "*") else host
         self._notices: queue.Queue[plan.Notice] = queue.Queue()
-        self.size, fd = workers + remote_workers, self.trace.fileno()
+        self.size = workers + remote_workers
+        fd = self.trace.fileno()
         arguments = ("master", host, port, fd, self.size, *master_arguments)
         self._master = spawn(module, *arguments, stdout=subprocess.PIPE, pass_fds=[fd])
         self._workers = {f"w{n}": spawn(module, "worker", f"w{n}", stdout=2) for n in range(workers)}
@@ -81,4 +82,5 @@ class LocustProcesses:
 
 
 def error_of(ended: plan.Ended) -> TidegaugeError:
-    return (BadInput if ended.exit_code == BadInput.exit_code else CannotMeasure)(ended.error)
+    error_type = BadInput if ended.exit_code == BadInput.exit_code else CannotMeasure
+    return error_type(ended.error)

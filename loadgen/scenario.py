@@ -22,26 +22,27 @@ from telemetry.units import parse_duration_s
 from telemetry.wire.apis import api_named
 
 Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
-
+_KindName = Annotated[str, msgspec.Meta(pattern=rf"^[{NAME_CHARS}-]{{1,40}}$")]
 
 SYNTHETIC_PROMPT_TOKENS = {ServerProtocol.OPENAI: 200, ServerProtocol.FPGA: 20}  # the FPGA's tokens are characters
 SYNTHETIC_OUTPUT_TOKENS = 250
 TURN_TOKENS = Distribution(median=40, p95=300, min=4, max=2000)
 TYPED_CHARS = Distribution(median=14, p95=35, min=3, max=80)
-ENTHUSIAST_REQUESTS, ENTHUSIAST_S = 200, 300.0
+# An enthusiast at the FPGA's page sends this many requests, spread over this long.
+ENTHUSIAST_REQUESTS = 200
+ENTHUSIAST_S = 300.0
 CANCEL_BETWEEN_SHARES = (0.05, 0.5)  # of the reply's length
 
 
-def _tail(median: float, p95: float, most: float) -> Varying:
+def _heavy_tail(median: float, p95: float, most: float) -> Varying:
+    """A field whose default is log-normal, from a tenth of its median up to `most`."""
     spread: Varying = field(default_factory=lambda: Distribution(median=median, p95=p95, min=median / 10, max=most))
     return spread
 
 
 class Traffic(Strict, tag_field="kind", kw_only=True):
     weight: Annotated[float, msgspec.Meta(gt=0, le=1e9)] = 1
-    name: Annotated[str, msgspec.Meta(pattern=rf"^[{NAME_CHARS}-]{{1,40}}$")] | None = (
-        None  # stored as the requests' kind
-    )
+    name: _KindName | None = None  # stored as the requests' kind
     prompt_file: str | None = None
     prompts: list[str] = []
     model: Annotated[str, msgspec.Meta(min_length=1, max_length=200)] | None = None
@@ -67,17 +68,17 @@ class Synthetic(Traffic, tag="synthetic"):
 
 
 class Chat(Traffic, tag="chat"):
-    turns: Varying = _tail(3, 9, 30)
-    think_s: Varying = _tail(4, 15, 60)
+    turns: Varying = _heavy_tail(3, 9, 30)
+    think_s: Varying = _heavy_tail(4, 15, 60)
     prompt_tokens: Varying | None = None  # of each turn; by default a heavy tail
     # OpenAI servers
     system_tokens: Amount = 300
-    output_tokens: Varying = _tail(150, 600, 1000)
+    output_tokens: Varying = _heavy_tail(150, 600, 1000)
     cancel_share: Probability = 0.05
     # the FPGA page
     key_gap_s: Amount = 0.16
     lurker_share: Probability = 0.4
-    lurk_s: Varying = _tail(15, 90, 600)
+    lurk_s: Varying = _heavy_tail(15, 90, 600)
     enthusiast_share: Probability = 0.02
 
 
@@ -87,7 +88,7 @@ class Agent(Traffic, tag="agent"):
     output_tokens: Varying = 250
     max_turns: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 6
     human_share: Probability = 0.05
-    human_s: Varying = _tail(30, 120, 600)
+    human_s: Varying = _heavy_tail(30, 120, 600)
     tools: list[Tool] = field(default_factory=lambda: list(toolbox.SHORT_TOOLS))
     tasks: list[AgentTask] = []
 
@@ -145,6 +146,7 @@ def load_scenario(name: str) -> tuple[Scenario, str | None]:
 
 
 def _complete(traffic: Traffic, path: Path, place: str) -> None:
+    """Check one entry of a TOML file's mix, read its prompt file, and give an agent its default tasks."""
     if isinstance(traffic, Replay):
         raise BadInput(f"{place}: a replay cannot be mixed. Use 'tidegauge run replay --trace FILE'.")
     if traffic.api:

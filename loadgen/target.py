@@ -61,7 +61,9 @@ def _secrets_in(value: Any, is_secret: bool = False) -> list[str]:
         return [s for key in value for s in _secrets_in(value[key], is_secret or bool(_SECRET_NAME.search(key)))]
     if isinstance(value, list):
         return [secret for item in value for secret in _secrets_in(item, is_secret)]
-    return [str(value), *str(value).split()[-1:]] if is_secret else []  # the last word, as in "Bearer KEY"
+    if not is_secret:
+        return []
+    return [str(value), *str(value).split()[-1:]]  # the last word may be echoed alone, as the KEY of "Bearer KEY"
 
 
 class OtherModel(msgspec.Struct):
@@ -99,7 +101,10 @@ class Target(msgspec.Struct, kw_only=True):
     replayed_as: dict[str, str] = {}  # for each model of a recording, the one to ask for
 
     def about(self, model: str | None) -> "Target | OtherModel":
-        return self if model is None or model == self.model else self.other_models.setdefault(model, OtherModel())
+        """What has been learnt of a model. The target itself holds that for its own model."""
+        if model is None or model == self.model:
+            return self
+        return self.other_models.setdefault(model, OtherModel())
 
     @property
     def slot_context_tokens(self) -> int | None:
@@ -114,16 +119,20 @@ class Target(msgspec.Struct, kw_only=True):
     @property
     def api(self) -> Api:
         """The one that was named, or else the one that the URL ends in."""
-        return api_named(self.api_name) if self.api_name else api_ending(parse_url(self.url).path) or DEFAULT_API
+        if self.api_name:
+            return api_named(self.api_name)
+        return api_ending(parse_url(self.url).path) or DEFAULT_API
 
     def path(self, endpoint: str) -> str:
         """An endpoint such as `/v1/models`. If the URL ends in an API's path, whatever precedes that stands for /v1."""
         parts = parse_url(self.url)
         path, api = parts.path.rstrip("/"), api_ending(parts.path)
         stem = path.removesuffix(api.ending) if api else path
-        base = stem if api and api.is_versioned else stem.removesuffix("/v1") + "/v1"
-        is_versioned = endpoint.startswith("/v1/")
-        whole = base + endpoint.removeprefix("/v1") if is_versioned else base.removesuffix("/v1") + endpoint
+        v1_path = stem if api and api.is_versioned else stem.removesuffix("/v1") + "/v1"
+        if endpoint.startswith("/v1/"):
+            whole = v1_path + endpoint.removeprefix("/v1")
+        else:
+            whole = v1_path.removesuffix("/v1") + endpoint
         return quote(whole + (f"?{parts.query}" if parts.query else ""), safe="/?&=%:@+,;")
 
     def address(self, endpoint: str) -> str:
@@ -146,14 +155,12 @@ class Target(msgspec.Struct, kw_only=True):
         return None
 
     def key_advice(self) -> str:
-        """For a server that has refused us."""
+        """What the user should do about a server that has refused our key."""
         if self.is_replica:
             return "Name the variable that holds the replicas' key with --replica-key-env."
-        sent = (
-            f"The key in {self.api_key_variable or API_KEY_VARIABLE} was sent."
-            if self.api_key()
-            else "No key was sent."
-        )
+        sent = "No key was sent."
+        if self.api_key():
+            sent = f"The key in {self.api_key_variable or API_KEY_VARIABLE} was sent."
         return (
             f"{sent} Put the right key in {API_KEY_VARIABLE}, or name the variable that holds it, "
             "as in --api-key-env OPENAI_API_KEY."
@@ -170,7 +177,7 @@ class Target(msgspec.Struct, kw_only=True):
         return headers
 
     def scrub(self, text: str) -> str:
-        """Servers echo keys in their errors."""
+        """The text with our secrets blanked out, since servers echo keys in their errors."""
         variables = [name for value in self.headers.values() for name in _VARIABLE.findall(value)]
         secrets = [
             self.api_key(),
@@ -181,15 +188,18 @@ class Target(msgspec.Struct, kw_only=True):
         ]
         for secret in secrets:
             if secret and len(secret) >= _SHORTEST_SECRET_CHARS:
-                text = _blanked(_blanked(text, secret), json.dumps(secret)[1:-1])
+                json_escaped = json.dumps(secret)[1:-1]
+                text = _blanked(_blanked(text, secret), json_escaped)
         return text
 
 
 def _blanked(text: str, secret: str) -> str:
-    """A long error has been cut, perhaps in the middle of the secret."""
+    """A long error may have been cut in the middle of the secret, so its start is also blanked at the text's end."""
     text = text.replace(secret, "[secret]")
-    kept = next((n for n in range(len(secret), _SHORTEST_SECRET_CHARS - 1, -1) if text.endswith(secret[:n])), 0)
-    return f"{text[:-kept]}[secret]" if kept else text
+    for chars in range(len(secret), _SHORTEST_SECRET_CHARS - 1, -1):
+        if text.endswith(secret[:chars]):
+            return f"{text[:-chars]}[secret]"
+    return text
 
 
 def protocol_of(url: str) -> ServerProtocol:
@@ -209,8 +219,8 @@ def replica_key(variable: str | None) -> str | None:
     return _environment(variable, "--replica-key-env") if variable else None
 
 
-def _environment(name: str, user: str) -> str:
+def _environment(name: str, flag: str) -> str:
     value = os.environ.get(name, "").strip()
     if not value or not (value.isascii() and value.isprintable()):
-        raise BadInput(f"{user}: the environment variable must be set, to one line of ASCII ({name[:40]} is not).")
+        raise BadInput(f"{flag}: the environment variable must be set, to one line of ASCII ({name[:40]} is not).")
     return value

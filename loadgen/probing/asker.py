@@ -23,8 +23,8 @@ from telemetry.wire.flaws.other_model import FALLBACK_HEADER
 from telemetry.wire.http_reply import HttpReply
 from telemetry.wire.upstreams import BACKEND_HEADERS, backend_of
 
-_THINKING_TOKENS = 2048
-_MOST_KEPT_CHARS = 300
+_THINKING_TOKENS = 2048  # added to every limit once a model has run out of tokens while still thinking
+_MOST_KEPT_CHARS = 300  # of a reply that was not right
 _THOUGHT = re.compile(r"\A.*</think>|<think>.*\Z", re.DOTALL)
 _ANSWERED = (Outcome.OK, Outcome.FLAWED, Outcome.EMPTY)
 
@@ -36,7 +36,7 @@ class Asked:
 
 
 def new_session(target: Target) -> aiohttp.ClientSession:
-    """Whoever asks sets the deadline. No connection is used twice, since llama.cpp may close one after a stream."""
+    """The caller sets the deadline. No connection is used twice, since llama.cpp may close one after a stream."""
     connector = aiohttp.TCPConnector(limit=0, ssl=target.tls_context() or True, force_close=True)
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=10))
 
@@ -50,13 +50,15 @@ class Asker:
         questions: Questions,
         keep: Callable[[Asked], None] = lambda _: None,
     ) -> None:
-        """`replica` is None for a target that may be a proxy. `keep` gets even what was cut off."""
+        """`replica` is None for a target that may be a proxy. `keep` gets every question, even a cancelled one."""
         self.target, self.replica = target, replica
         self._session, self._questions, self._keep = session, questions, keep
-        self._checker, self._timeline, self._spare_tokens = ReplyChecker(), Timeline(), 0
+        self._checker = ReplyChecker()
+        self._timeline = Timeline()
+        self._thinking_tokens = 0
 
     async def ask(self, question: Question, is_loaded: bool = False, cancel_after_chunks: float = math.inf) -> Asked:
-        api, limit = self.target.api, question.max_tokens + self._spare_tokens
+        api, limit = self.target.api, question.max_tokens + self._thinking_tokens
         body = self.body(
             Prompt(model=self.target.model, messages=question.messages, max_tokens=limit, tools=question.tools)
         )
@@ -118,10 +120,11 @@ class Asker:
         if record.flaw in FAILING_FLAWS:
             is_right = False if question.expected else None
         elif is_still_thinking:
-            self._spare_tokens = _THINKING_TOKENS
+            self._thinking_tokens = _THINKING_TOKENS
         elif record.outcome in _ANSWERED and record.flaw not in OTHER_WORK_FLAWS and question.expected:
             is_right = question.expected.is_met_by(answer, calls)
-            mark(record, record.flaw or (None if is_right else Flaw.WRONG_ANSWER))
+            wrong_answer = None if is_right else Flaw.WRONG_ANSWER
+            mark(record, record.flaw or wrong_answer)
         is_uncached = record.cached_tokens is not None and 2 * record.cached_tokens < (record.prompt_tokens or 0)
         shown = said or "".join(reply.reasoning) or content or record.error or ""
         return Probe(
@@ -136,7 +139,7 @@ class Asker:
             is_loaded=is_loaded,
             is_warm=question.is_warm and not is_uncached,
             is_twin=question.is_twin,
-            is_thinking=bool(self._spare_tokens),
+            is_thinking=bool(self._thinking_tokens),
             is_right=is_right,
             flaw=record.flaw,
             expected=None if is_right else str(question.expected),
@@ -145,7 +148,7 @@ class Asker:
 
 
 async def within(seconds: float, work: "asyncio.Future[Any]") -> None:
-    """What is still open then is cut off."""
+    """Wait for the work, and cancel it if it has not ended in that many seconds."""
     # `wait_for` would lose our own cancellation if the work ended at that moment, and the check would never end.
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(max(0, seconds)):

@@ -52,7 +52,7 @@ def _problem(error: str) -> str:
     if unknown := re.match(r"Object contains unknown field `(.*?)`", error):
         keys = (_Expect if "$.expect" in error else _Case).__struct_fields__
         return f"there is no key '{unknown[1][:60]}'. {suggestion(unknown[1], keys)}"
-    return f"{error.replace('`', chr(39))}."
+    return error.replace("`", "'") + "."
 
 
 def _question(case: _Case) -> Question:

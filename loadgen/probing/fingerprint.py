@@ -13,9 +13,9 @@ from telemetry.serving import read_body
 from telemetry.wire.api import Prompt
 from telemetry.wire.apis import DEFAULT_API
 
-# Stored fingerprints are of these, so they never change. Each has many likely first words.
+# Stored fingerprints were made with these prompts, so they must never change. Each has many likely first words.
 _PROMPTS = ("Name a colour.", "Begin a story.", "Give me one word.", "Which animal is best?")
-_LIKELIEST = 5
+_TOP_LOGPROBS = 5
 
 
 class _Token(msgspec.Struct):
@@ -37,11 +37,14 @@ class _Body(msgspec.Struct):
 
 
 async def fingerprint(asker: Asker) -> Fingerprint:
-    """A server that refuses to give probabilities is asked again without them."""
+    """The likeliest first tokens of each prompt, and the server's count of one prompt's tokens.
+
+    The count has a request of its own, since a server may refuse one that asks for probabilities.
+    """
     found = Fingerprint(asker.replica)
     wants_probabilities = asker.target.api is DEFAULT_API
     for text in _PROMPTS if wants_probabilities else ():
-        body = await _first_token(asker, text, logprobs=True, top_logprobs=_LIKELIEST)
+        body = await _first_token(asker, text, logprobs=True, top_logprobs=_TOP_LOGPROBS)
         with contextlib.suppress(ValueError, IndexError, RecursionError):
             likeliest = msgspec.json.decode(body, type=_Body).choices[0].logprobs.content[0].top_logprobs
             found.first_tokens[text] = {one.token: round(math.exp(min(one.logprob, 0)), 4) for one in likeliest}

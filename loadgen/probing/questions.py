@@ -18,12 +18,16 @@ from telemetry.records import Skill, fact_question
 from telemetry.wire.api import Message
 from telemetry.wire.http_reply import StreamedCall
 
-_LETTERS, _DIGITS = "BCDFGHJKMNPQRSTVWXZ", "23456789"
+_LETTERS = "BCDFGHJKMNPQRSTVWXZ"
+_DIGITS = "23456789"
 CODE = re.compile(f"[{_LETTERS}]{{4}}-[{_DIGITS}]{{5}}")
-_MOST_CODES = 100_000
-_ECHOED_CODES, _FACTS, _TOKENS_A_FACT = 2, 12, 14
-_FAR_SHARE = 0.25  # of a context, from its start. A wrong rotary base or window loses what is farthest back
-_AROUND_A_CONTEXT_TOKENS = 80
+_MOST_CODES = 100_000  # remembered, so as to know one that turns up in another session's reply
+_ECHOED_CODES = 2
+_FACTS = 12  # asked of each long context
+_TOKENS_PER_FACT = 14
+# The facts lie in this first share of a context, since a wrong rotary base or window loses what is farthest back.
+_FAR_SHARE = 0.25
+_QUESTION_TOKENS = 80  # for what surrounds a long context: the template, the answered example and the question
 _ONE_TOKEN_WORDS = ("the", "of", "and", "to", "in", "is", "it", "that", "for", "on", "with", "as", "at", "by", "or")
 _READ_FILE = {
     "type": "function",
@@ -42,8 +46,10 @@ class Expected:
     arguments: dict[str, Any] = field(default_factory=dict)  # each must be among the call's
 
     def is_met_by(self, text: str, calls: Sequence[StreamedCall]) -> bool:
-        has_texts = all(wanted.casefold() in text.casefold() for wanted in self.texts)
-        return has_texts and (not (self.tool or self.arguments) or any(map(self._is_the_call, calls)))
+        if not all(wanted.casefold() in text.casefold() for wanted in self.texts):
+            return False
+        expects_call = self.tool or self.arguments
+        return not expects_call or any(map(self._is_the_call, calls))
 
     def _is_the_call(self, call: StreamedCall) -> bool:
         try:
@@ -57,8 +63,10 @@ class Expected:
         return bool(self.texts or self.tool or self.arguments)
 
     def __str__(self) -> str:
-        call = [f"{self.tool or ''}({json.dumps(self.arguments, ensure_ascii=False)})"]
-        return " ".join([*self.texts, *(call if self.tool or self.arguments else ())])
+        parts = list(self.texts)
+        if self.tool or self.arguments:
+            parts.append(f"{self.tool or ''}({json.dumps(self.arguments, ensure_ascii=False)})")
+        return " ".join(parts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,11 +76,11 @@ class Question:
     messages: list[Message]
     expected: Expected
     max_tokens: int
-    codes: frozenset[str] = frozenset()  # its session's
+    codes: frozenset[str] = frozenset()  # every code of its session, any of which its reply may hold
     tools: list[dict[str, Any]] | None = None
     prompt_tokens: int | None = None  # if it was made to a size
-    is_warm: bool = False
-    is_twin: bool = False
+    is_warm: bool = False  # its prompt should be in the server's cache
+    is_twin: bool = False  # another question asks the very same, so its answer is no fresh evidence
 
     @property
     def as_twin(self) -> "Question":
@@ -129,19 +137,20 @@ class Questions:
         )  # fmt: skip
 
     def padded(self, echo: Question, tokens: int) -> Question:
-        """The same, with exactly so many more tokens before it than with none."""
+        """The echo question after a system prompt, which is exactly `tokens` longer than it is for zero."""
         words = " ".join(self._random.choices(_ONE_TOKEN_WORDS, k=tokens + 1))
         system = {"role": "system", "content": f"Ignore these words: {words}"}
         return replace(echo, skill=Skill.BLOCK_EDGE, name=Skill.BLOCK_EDGE, messages=[system, *echo.messages])
 
     def facts(self, depth: int, calibration: Calibration) -> Iterator[Question]:
-        """Of one long context: a fact cold, the same from the cache, and then the others."""
+        """Questions on one long context. The first is asked cold and again from the cache, and then the others."""
         *asked, example = codes = self._codes(_FACTS + 1)
-        filler = calibration.pieces(max(0, depth - _AROUND_A_CONTEXT_TOKENS - _TOKENS_A_FACT * len(codes)))
-        between = round(_FAR_SHARE * filler / _FACTS)
-        lengths = [*[between] * _FACTS, filler - between * _FACTS]
+        filler_pieces = calibration.pieces(max(0, depth - _QUESTION_TOKENS - _TOKENS_PER_FACT * len(codes)))
+        pieces_between = round(_FAR_SHARE * filler_pieces / _FACTS)
+        pieces_after = [pieces_between] * _FACTS + [filler_pieces - pieces_between * _FACTS]
         parts = (
-            f"Ticket {code} was issued.{prose(code, n).rstrip('.,?')}. " for code, n in zip(codes, lengths, strict=True)
+            f"Ticket {code} was issued.{prose(code, pieces).rstrip('.,?')}. "
+            for code, pieces in zip(codes, pieces_after, strict=True)
         )
 
         def which(code: str) -> str:
@@ -153,7 +162,9 @@ class Questions:
                 skill=Skill.FACT, name=fact_question(depth), messages=[*opening, _user(which(code))], max_tokens=32,
                 expected=Expected([code[5:]]), codes=frozenset(codes), prompt_tokens=depth, is_warm=number > 0,
             )  # fmt: skip
-            yield from [question] if number else [question, question.again]
+            yield question
+            if number == 0:
+                yield question.again
 
     def to_cancel(self) -> Question:
         """A long reply, whose codes are in the server's memory when it is broken off."""

@@ -8,7 +8,7 @@ from loadgen.traffic.calibration import Calibration
 
 
 def replica_target(target: Target, url: str, key_variable: str | None) -> Target:
-    """Spoken to as the target is, but with the replicas' own key: a gateway's key and headers are not theirs."""
+    """A replica is spoken to as the target is, but with its own key. A gateway's key and headers are not for it."""
     return msgspec.structs.replace(
         target,
         url=url.rstrip("/").removesuffix("/metrics"),
@@ -21,7 +21,7 @@ def replica_target(target: Target, url: str, key_variable: str | None) -> Target
 
 
 async def meet_replica(target: Target) -> None:
-    """A gateway may have another name for the model than its replicas do. A replica's own then stands."""
+    """A gateway may have another name for the model than its replicas do. The replica's own name is then used."""
     await check_target(target)
     if target.is_unlisted and target.is_replica:
         target.model = None
