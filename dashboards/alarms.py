@@ -17,10 +17,10 @@ def alarms(stats: LiveStats) -> Iterator[Text]:
     if stats.is_running:
         yield from (Text(words, "bad") for words in trouble_words(stats.present))
     yield from (Text(event.text, "bad") for event in stats.alerts.values() if event.code != EventCode.ALERT_RESOLVED)
-    told = {spell.lane.replica for spell in stats.present.spells if spell.sign is Sign.HEALTH}
-    down = [name for name, replica in stats.replicas.items() if replica.is_up is False and name not in told]
+    in_a_spell = {spell.lane.replica for spell in stats.present.spells if spell.sign is Sign.HEALTH}
+    down = [name for name, replica in stats.replicas.items() if replica.is_up is False and name not in in_a_spell]
     if stats.is_running and down:
-        yield Text(f"{listed(down)} {'are' if down[1:] else 'is'} not answering health checks.", "bad")
+        yield Text(f"{listed(down)} {'are' if len(down) > 1 else 'is'} not answering health checks.", "bad")
     yield from missing_records(gap.text for gap in stats.gaps)
     for worker, for_s in stats.unheard_workers.items():
         yield Text(f"Worker {worker} has not been heard for {span(round(for_s))}, so its requests are unknown.", "warn")

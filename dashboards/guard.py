@@ -42,9 +42,9 @@ def refusal(header: Callable[[str], str | None]) -> tuple[int, str] | None:
         return 403, "Requests from another site are refused."
     if token:
         given = _password(header("Authorization") or "")
-        return (
-            None if hmac.compare_digest(given, token.encode()) else (401, f"The password is {TOKEN_VARIABLE}'s value.")
-        )
+        if hmac.compare_digest(given, token.encode()):
+            return None
+        return 401, f"The password is {TOKEN_VARIABLE}'s value."
     # A name that is not ours may have been pointed at 127.0.0.1 by another site.
     return None if is_loopback(host_name) else (403, "Open this page as 127.0.0.1 or localhost.")
 

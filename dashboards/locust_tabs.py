@@ -38,19 +38,23 @@ def template_arguments() -> dict[str, Any]:
 
 def extended_stats(stats: LiveStats, reported: Cells | None) -> list[dict[str, Any]]:
     """Once a run has ended, the whole run's figures are only ever its report's."""
-    columns = _column(stats, stats.tallies()[0], True), _column(stats, stats.measured(), False)
+    recent_cells = _column(stats, stats.tallies()[0], recent=True)
+    whole_cells = _column(stats, stats.measured(), recent=False)
     slos = [
         {"label": whole.slo.text, "recent": slo_cell(recent, is_live=True), "whole": slo_cell(whole, is_live=True)}
         for recent, whole in zip(stats.slo_results(recent=True), stats.slo_results(recent=False), strict=True)
     ]
     rows = {
-        "llm": [{"label": name, "recent": columns[0][name], "whole": columns[1][name]} for name in columns[0]],
+        "llm": [{"label": name, "recent": cell, "whole": whole_cells[name]} for name, cell in recent_cells.items()],
         "replicas": _replicas(stats) or [{"label": "None. Name them under Replicas in the start form."}],
         "slo": slos or [{"label": "None. Set one in the start form."}],
     }
     if stats.run and not stats.is_running:
-        for key, row in ((key, row) for key, own in rows.items() for row in own if "whole" in row):
-            row["whole"] = (reported or {}).get(key, {}).get(row["label"], "see the report")
+        for key, tab_rows in rows.items():
+            reported_cells = (reported or {}).get(key, {})
+            for row in tab_rows:
+                if "whole" in row:
+                    row["whole"] = reported_cells.get(row["label"], "see the report")
     return [{"key": key, "data": data} for key, data in rows.items()]
 
 

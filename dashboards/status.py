@@ -16,19 +16,23 @@ from telemetry.metrics import LATENCY
 from telemetry.records import Outcome, RunSource
 from telemetry.results import SloResult
 
-# Away from a terminal it goes to a log, perhaps for months.
-_EARLY_S, _EARLY_EVERY_S, _LATER_EVERY_S = 120, 4.0, 60.0
+# Away from a terminal the line goes to a log, perhaps for months. So it is written often only at first.
+_EARLY_S = 120
+_EARLY_EVERY_S = 4.0
+_LATER_EVERY_S = 60.0
 
 
 def status_words(
-    stats: LiveStats, unanswered: int, slos: Sequence[SloResult], alerts: Sequence[Alert], is_partial: bool
+    stats: LiveStats, unanswered: int, slos: Sequence[SloResult], alerts: Sequence[Alert], has_crashed_check: bool
 ) -> str:
     recent, whole = stats.tallies()
     parts = [span(round(stats.elapsed_s))]
     if stats.run and stats.run.source is RunSource.RECORD:
         parts += [f"{number(whole.outcomes.total())} done", f"{number(whole.failed + unanswered)} errors"]
-        silent = len(stats.present.hanging)
-        parts.append(f"{number(stats.in_flight)} in flight" + f" ({number(silent)} silent)" * bool(silent))
+        in_flight = f"{number(stats.in_flight)} in flight"
+        if silent := len(stats.present.hanging):
+            in_flight += f" ({number(silent)} silent)"
+        parts.append(in_flight)
         if recent.outcomes[Outcome.OK]:
             parts.append(f"latency p95 (30 s) {ms(recent.percentiles_ms(LATENCY)[PERCENTS.index(95)])}")
     if replicas := [replica for replica in stats.replicas.values() if replica.is_up is not None]:
@@ -41,7 +45,9 @@ def status_words(
     parts += [f"{result.verdict.upper()} {result.slo.text}" for result in slos]
     if causes := [alert.latest.cause for alert in alerts]:
         parts.append(f"FIRING: {', '.join(causes)}")
-    return "  ".join(parts + ["a check crashed"] * is_partial)
+    if has_crashed_check:
+        parts.append("a check crashed")
+    return "  ".join(parts)
 
 
 class StatusLine:
@@ -53,7 +59,7 @@ class StatusLine:
     def __enter__(self) -> "StatusLine":
         if self._live:
             self._live.start()
-            self._live.console.show_cursor(True)  # its process may be ended without a chance to
+            self._live.console.show_cursor(True)  # this process may be killed before it can restore the cursor
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:

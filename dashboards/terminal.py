@@ -17,7 +17,8 @@ from telemetry.live.tally import LIVE_TIMINGS, PERCENTS
 from telemetry.metrics import LATENCY
 from telemetry.records import Outcome
 
-_PANEL_EVERY_S, _LINE_EVERY_S = 1.0, 5.0
+_PANEL_EVERY_S = 1.0
+_LINE_EVERY_S = 5.0  # lines pile up in a log, so they come less often
 
 
 class TerminalView:
@@ -46,8 +47,8 @@ class TerminalView:
         done = whole.outcomes.total()
         status = (
             f"{self.caption}{span(round(stats.elapsed_s))}  {number(done)} done  "
-            f"{number(stats.per_s(recent.outcomes.total(), True))} requests/s  "
-            f"{number(stats.per_s(recent.output_tokens, True))} tokens/s  "
+            f"{number(stats.per_s(recent.outcomes.total(), recent=True))} requests/s  "
+            f"{number(stats.per_s(recent.output_tokens, recent=True))} tokens/s  "
             f"{number(stats.in_flight)} in flight  {number(whole.failed)} errors"
         )
         warning = "The generator is the limit." if recent.health.limits() else ""

@@ -101,7 +101,7 @@ class Site:
 
         async def handle(request: web.Request) -> web.StreamResponse:
             response = asyncio.get_running_loop().run_in_executor(self._thread, respond, request)
-            self._thread.submit(time.sleep, 2 * POLL_S)  # or pages in a row would keep a waiting command out
+            self._thread.submit(time.sleep, 2 * POLL_S)  # gives a command that waits for the store its turn
             return await response
 
         return handle
@@ -205,7 +205,7 @@ class Site:
 
 def _selection(db: Db, request: web.Request, run: Run) -> Selection:
     selection = Selection.asked(request.query, run)
-    for_model(db, selection.of(run), selection.model)  # which refuses one that the run lacks
+    for_model(db, selection.of(run), selection.model)  # raises if the run has no such model
     return selection
 
 

@@ -26,11 +26,11 @@ def ceilings_page(db: Db, recent: RecentDays) -> Page:
     for ceiling in ceilings:
         run = ceiling.run
         room = recent.headroom_tile(ceiling, real_traffic(runs, run.target))
-        what = f"{run.scenario}{' (simulated)' * bool(run.simulated)}"
+        traffic_name = f"{run.scenario} (simulated)" if run.simulated else f"{run.scenario}"
         level = TonedText(ceiling_level(ceiling), TONES[ceiling.verdict])
         facts = [
             ", ".join(run.known_settings.slo) or "none",
-            what,
+            traffic_name,
             run.target or "",
             moment(run.began_s, "%Y-%m-%d %H:%M"),
         ]

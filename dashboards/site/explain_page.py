@@ -12,11 +12,11 @@ from telemetry.records import Run
 from telemetry.sql import END_US, LONGEST_REQUEST_S
 from telemetry.store.db import Db
 
-_AROUND_S = 30
+_AROUND_S = 30  # how much the link to the charts shows before and after the request
 
 
 def explain_page(db: Db, run: Run, wanted: str | None, selection: Selection) -> Page:
-    """With no id, it is of the selection's slowest request."""
+    """With no id in `wanted`, it explains the selection's slowest request."""
     runs, url = Scope(run.run_ids), run_url(run.reference)
     found = explain(db, wanted or _slowest_id(db, selection.of(run)), runs)
     document, first, last = explanation_document(found), found.turns[0], found.turns[-1]
@@ -34,7 +34,7 @@ def explain_page(db: Db, run: Run, wanted: str | None, selection: Selection) -> 
 
 
 def _slowest_id(db: Db, scope: Scope) -> str:
-    """Of those that were sent then, which are what a latency chart shows. Failing that, of those that were open."""
+    """The slowest request sent in that span, as a latency chart shows it. If none was, the slowest that was open."""
     since_s = scope.since_s or 0
     earlier = Scope(scope.run_ids, since_s - LONGEST_REQUEST_S, scope.until_s, model=scope.model)
     for rows in (scope.requests, f"{earlier.requests} WHERE {END_US} >= {since_s * 1e6}"):

@@ -23,8 +23,10 @@ from telemetry.service.strips import Strip, strips
 from telemetry.store.db import Db
 from telemetry.store.kept import kept_report
 
-_MOST_KEPT, _MOST_TOLD = 1000, 5
-_LEAST_LIFE_S, _LIFE_IN_COSTS = 15, 10  # of a live run's, so that they take a tenth of the time at most
+_MOST_CACHED = 1000
+_MOST_INCIDENTS_SHOWN = 5
+_LEAST_FRESH_S = 15  # a live run's findings are reused for at least this long
+_FRESH_TIMES_COST = 10  # and for so many times what they took, so that diagnoses take a tenth of the time at most
 OPEN_INCIDENT = Tile("Incidents", "open now", "bad")
 
 
@@ -57,7 +59,7 @@ def incidents_tile(found: list[Findings], href: str | None = None) -> Tile:
 
 
 def state_of(db: Db, run: Run) -> object:
-    """What is kept of a run holds while this is the same. One that is over can still be given a log or a note."""
+    """A cache key that changes when the run does. Even a run that is over can still be given a log or a note."""
     if run.status is RunStatus.RUNNING:
         return run.run_ids
     counted = (f"SELECT run_id, count(*), 0 FROM {table} GROUP BY 1" for table in ("events", "samples", "results"))
@@ -70,13 +72,13 @@ def state_of(db: Db, run: Run) -> object:
 class KeptFindings:
     def __init__(self) -> None:
         self._kept: OrderedDict[object, Findings] = OrderedDict()
-        self._peaks: dict[Scope, tuple[object, float]] = {}  # what it held then, and its peak
+        self._peaks: dict[Scope, tuple[object, float]] = {}  # the scope's state when its peak was found, and that peak
 
     def peak_per_s(self, db: Db, run: Run, ceiling: Run) -> float:
         """A run whose rows were all pruned still has the peak in its report."""
         scope = loaded_like(db, Scope((run.run_id,)), ceiling)
         is_live = run.status is RunStatus.RUNNING
-        state = time.monotonic() // _LEAST_LIFE_S if is_live else db.value(f"SELECT count(*) FROM {scope.requests}")
+        state = time.monotonic() // _LEAST_FRESH_S if is_live else db.value(f"SELECT count(*) FROM {scope.requests}")
         if scope not in self._peaks or self._peaks[scope][0] != state:
             kept = kept_report(db, run.run_id)
             peak_per_s = kept.figures.peaks.peak_requests_per_s if kept else peak_requests_per_s(db, scope)
@@ -91,19 +93,19 @@ class KeptFindings:
         since_s, until_s = scope.since_s or diagnosis.span_s[0], scope.until_s or diagnosis.span_s[1] + 1
         apart = list(apart_blocks(set_apart(diagnosis.context, since_s, until_s))) if with_apart else []
         replicas = diagnosis.series(*diagnosis.span_s).replicas
-        life_s = max(_LEAST_LIFE_S, _LIFE_IN_COSTS * (time.monotonic() - began_s))
+        fresh_for_s = max(_LEAST_FRESH_S, _FRESH_TIMES_COST * (time.monotonic() - began_s))
         found = self._kept[state_of(db, run), key] = Findings(
             report=diagnosis.report,
             incidents=len(diagnosis.incidents),
             causes=list(dict.fromkeys(code_name(incident.cause.code).lower() for incident in diagnosis.incidents)),
             has_harm=any(incident.harm is not HarmKind.RISK for incident in diagnosis.incidents),
-            texts=list(incident_texts(diagnosis, _MOST_TOLD)),
+            texts=list(incident_texts(diagnosis, _MOST_INCIDENTS_SHOWN)),
             doubts=doubt_words(diagnosis),
             marks=marks_of(diagnosis),
             strips=strips(diagnosis.context.timeline, replicas, since_s, max(until_s, since_s + 1), scope.model),
             apart=apart,
-            fresh_until_s=time.monotonic() + life_s if run.status is RunStatus.RUNNING else None,
+            fresh_until_s=time.monotonic() + fresh_for_s if run.status is RunStatus.RUNNING else None,
         )
-        if len(self._kept) > _MOST_KEPT:
+        if len(self._kept) > _MOST_CACHED:
             self._kept.popitem(last=False)
         return found

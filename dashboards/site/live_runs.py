@@ -28,7 +28,7 @@ class LiveRuns:
 
     @contextlib.contextmanager
     def now(self) -> Iterator[dict[str, LiveStats]]:
-        """By each run's id. They hold still for as long as the block lasts."""
+        """Each live run's figures, by its id. No other thread changes them while the block lasts."""
         with self._lock:
             self._follow()
             yield self._stats

@@ -72,8 +72,9 @@ class LiveMetrics(Collector):
             for name, replica in sorted(stats.replicas.items()):
                 if replica.is_up is not None:
                     up.add_metric([*labels, name], replica.is_up)
-            for code, family in alerts.items() if self._runs.is_judged(labels[0]) else ():
-                family.add_metric(labels, sum(event.code == code for event in stats.alerts.values()))
+            if self._runs.is_judged(labels[0]):
+                for code, family in alerts.items():
+                    family.add_metric(labels, sum(event.code == code for event in stats.alerts.values()))
         yield from (up, *alerts.values())
 
     def _of_replicas(self, signal: Signal) -> MetricFamily:

@@ -13,7 +13,7 @@ from telemetry.errors import BadInput
 from telemetry.results import Verdict
 from telemetry.store.db import Db
 
-_DAY = "%Y-%m-%d %H:%M"
+_TIME_FORMAT = "%Y-%m-%d %H:%M"
 _NEW_SETTINGS = "The job's settings changed, so it is not compared with earlier nights"
 
 
@@ -22,7 +22,7 @@ def night_reason(night: NightRecord) -> str:
 
 
 def night_text(night: NightRecord) -> Text:
-    text = f"{night.verdict.upper()} on {moment(night.ts, _DAY)}. {night_reason(night)}"
+    text = f"{night.verdict.upper()} on {moment(night.ts, _TIME_FORMAT)}. {night_reason(night)}"
     return Text(text.strip(), TONES[night.verdict], f"Nightly {night.name}:", job_url(night.name))
 
 
@@ -35,9 +35,11 @@ def nights_page(db: Db, job: str | None) -> Page:
     blocks: list[Block] = []
     for name in sorted(latest, key=lambda name: (list(Verdict).index(latest[name].verdict), name)):
         blocks += _job_blocks([night for night in nights if night.name == name], None if job else TREND_NIGHTS)
-    none_yet = Text("No night yet. Run: tidegauge nightly CONFIG.toml")
-    key = "Red marks a night that failed, amber one that is unknown, and a dashed line new settings." * bool(blocks)
-    return Page(Document("Nightly trends", key, blocks or [none_yet], [Link("All jobs", "/nights")] * bool(job)))
+    back = [Link("All jobs", "/nights")] if job else []
+    if not blocks:
+        return Page(Document("Nightly trends", "", [Text("No night yet. Run: tidegauge nightly CONFIG.toml")], back))
+    legend = "Red marks a night that failed, amber one that is unknown, and a dashed line new settings."
+    return Page(Document("Nightly trends", legend, blocks, back))
 
 
 def _job_blocks(nights: Sequence[NightRecord], most: int | None) -> Iterator[Block]:
@@ -46,16 +48,17 @@ def _job_blocks(nights: Sequence[NightRecord], most: int | None) -> Iterator[Blo
     yield from simulated_label(any(night.simulated for night in shown))
     yield night_text(nights[-1])
     yield from trend_charts(shown)
-    rows: list[list[str | Link]] = [
-        [
-            Link(moment(night.ts, _DAY), run_url(night.run_id)) if night.run_id else moment(night.ts, _DAY),
-            TonedText(night.verdict, TONES[night.verdict]),
-            f"{_NEW_SETTINGS}. " * (night.ts in changes_s)
-            + "Accepted as the new baseline. " * night.reset
-            + night_reason(night),
-        ]
-        for night in reversed(shown)
-    ]
+    rows = [_night_row(night, has_new_settings=night.ts in changes_s) for night in reversed(shown)]
     yield Table(["night (UTC)", "verdict", "why"], rows)
     if len(shown) < len(nights):
         yield Link(f"All {count(len(nights), 'night')}", job_url(name))
+
+
+def _night_row(night: NightRecord, has_new_settings: bool) -> list[str | Link]:
+    when = moment(night.ts, _TIME_FORMAT)
+    why = f"{_NEW_SETTINGS}. " if has_new_settings else ""
+    if night.reset:
+        why += "Accepted as the new baseline. "
+    why += night_reason(night)
+    verdict = TonedText(night.verdict, TONES[night.verdict])
+    return [Link(when, run_url(night.run_id)) if night.run_id else when, verdict, why]

@@ -19,18 +19,22 @@ from reports.blocks import Block, Heading, Link, SpanText, Table, Text, Tile, Ti
 from reports.documents.phrases import TONES
 from reports.words import UNKNOWN, count, listed, moment, ms, number, percent, span
 from telemetry.records import OVERLOADED_ON_PURPOSE, Flaw, Outcome, Run, RunSource, RunStatus
-from telemetry.results import Figures, Verdict
+from telemetry.results import Figures, Usage, Verdict
 from telemetry.store.db import Db
 from telemetry.units import DAY_S
 
-_MOST_TARGETS, _MOST_RUNS, _MOST_INCIDENTS, _MOST_CLIENTS = 12, 4, 5, 3
-_NIGHT_IS_OLD_S = 1.5 * DAY_S
-_NO_TARGET, _MINUTE = "No target named", "%Y-%m-%d %H:%M UTC"
+_MOST_TARGETS = 12  # the latest ones. Those with a live run or a nightly job are shown as well
+_MOST_RUNS = 4  # diagnosed for each target, since a diagnosis takes seconds
+_MOST_INCIDENTS = 5
+_MOST_CLIENTS = 3
+_NIGHT_IS_OLD_S = 1.5 * DAY_S  # with no night for this long, one was missed
+_NO_TARGET = "No target named"
+_TIME_FORMAT = "%Y-%m-%d %H:%M UTC"
 
 
 @dataclass
 class Live:
-    """Of one run that is going on."""
+    """What the front page shows of one run that is going on."""
 
     tile: Tile
     has_incident: bool
@@ -43,7 +47,7 @@ class Live:
 def _now_tile(stats: LiveStats) -> Tile:
     recent, problems = stats.tallies()[0], [alarm.tone for alarm in alarms(stats)]
     checked = [replica.is_up for replica in stats.replicas.values() if replica.is_up is not None]
-    notes = [f"{sum(checked)} of {count(len(checked), 'replica')} up"] * bool(checked)
+    notes = [f"{sum(checked)} of {count(len(checked), 'replica')} up"] if checked else []
     if stats.run and stats.run.source is not RunSource.WATCH:
         notes += [f"{number(stats.in_flight)} in flight"]
         notes += [f"{number(recent.outcomes[Outcome.OK])} ok and {number(recent.failed)} failed in 30 s"]
@@ -52,11 +56,8 @@ def _now_tile(stats: LiveStats) -> Tile:
         return replace(tile, value="not answering", tone="bad")
     if problems or recent.failed:
         return replace(tile, value="trouble", tone="bad" if "bad" in problems else "warn")
-    if (
-        recent.outcomes[Outcome.OK]
-        or recent.output_tokens
-        or any(r.recent_tokens_per_s for r in stats.replicas.values())
-    ):
+    is_generating = any(replica.recent_tokens_per_s for replica in stats.replicas.values())
+    if recent.outcomes[Outcome.OK] or recent.output_tokens or is_generating:
         return replace(tile, value="answering", tone="good")
     return replace(tile, value="busy") if stats.in_flight else tile
 
@@ -84,9 +85,10 @@ def overview_blocks(
         last_nights.setdefault(job_targets.get(night.name, _NO_TARGET), []).append(night)
     live = [targets[run_id] for run_id in now if run_id in targets]
     troubled = [target for target, own in last_nights.items() if any(one.verdict is not Verdict.PASS for one in own)]
-    for target in (shown := list(dict.fromkeys([*live, *troubled, *list(by_target)[:_MOST_TARGETS], *last_nights]))):
+    shown = list(dict.fromkeys([*live, *troubled, *list(by_target)[:_MOST_TARGETS], *last_nights]))
+    for target in shown:
         own = by_target.get(target, [])
-        yield Heading(target + " (simulated)" * any(run.simulated for run in own))
+        yield Heading(f"{target} (simulated)" if any(run.simulated for run in own) else target)
         yield from _target_blocks(db, own, last_nights.get(target, []), now, recent)
     if left := len(by_target.keys() - shown):
         yield from (Heading("Other targets"), Link(f"{count(left, 'older target')}: search all runs", "/runs"))
@@ -117,38 +119,38 @@ def _target_blocks(
         href = f"{run_url(run.run_id)}?from={text.text.start_s}&to={text.text.end_s}"
         yield Text(str(text.text), text.tone, f"{run.title}, {moment(text.text.start_s, '%b %d')}:", href)
     if real and (day := recent.of(real[0])) and (clients := day.report.figures.by_client):
-        heaviest = sorted(
-            clients.items(), key=lambda pair: -((pair[1].prompt_tokens or 0) + (pair[1].output_tokens or 0))
-        )
-        rows = [
-            [
-                name,
-                *map(number, (use.requests, use.prompt_tokens, use.output_tokens)),
-                percent(use.error_share),
-                ms(use.latency_p95_ms),
-            ]
-            for name, use in heaviest[:_MOST_CLIENTS]
-        ]
-        yield Table(["heaviest clients", "requests", "tokens in", "tokens out", "failed", "p95"], rows)
+        yield _heaviest_clients(clients)
     if target:
         yield Link(count(len(runs), "run"), f"/runs?q={quote(target, safe='')}")
 
 
+def _heaviest_clients(clients: Mapping[str, Usage]) -> Table:
+    def tokens(name: str) -> float:
+        return (clients[name].prompt_tokens or 0) + (clients[name].output_tokens or 0)
+
+    rows = []
+    for name in sorted(clients, key=tokens, reverse=True)[:_MOST_CLIENTS]:
+        usage = clients[name]
+        counts = map(number, (usage.requests, usage.prompt_tokens, usage.output_tokens))
+        rows.append([name, *counts, percent(usage.error_share), ms(usage.latency_p95_ms)])
+    return Table(["heaviest clients", "requests", "tokens in", "tokens out", "failed", "p95"], rows)
+
+
 def _now(runs: Sequence[Run], now: Mapping[str, Live]) -> Tile:
     live = [now[run.run_id].tile for run in runs if run.run_id in now]
-    seen = f"; last seen {moment(last_seen_s(runs[0]), _MINUTE)}" if runs else ""
+    seen = f"; last seen {moment(last_seen_s(runs[0]), _TIME_FORMAT)}" if runs else ""
     unwatched = Tile("Now", UNKNOWN, note=f"nothing is watching it{seen}")
     return min(live, key=lambda tile: ("bad", "warn", "good", "plain").index(tile.tone), default=unwatched)
 
 
 def _incidents(days: Sequence[tuple[Run, Findings]], runs: int, is_pending: bool) -> Tile:
     if not days:
-        return Tile(
-            "Incidents", "…" if is_pending else UNKNOWN, note="being looked for" if is_pending else "no traffic"
-        )
+        if is_pending:
+            return Tile("Incidents", "…", note="being looked for")
+        return Tile("Incidents", UNKNOWN, note="no traffic")
     worst, _ = max(days, key=lambda pair: pair[1].incidents)
     tile = incidents_tile([day for _, day in days], f"{run_url(worst.run_id)}/postmortem")
-    covered = f"in the day to {moment(last_seen_s(days[0][0]), _MINUTE)}"
+    covered = f"in the day to {moment(last_seen_s(days[0][0]), _TIME_FORMAT)}"
     if len(days) < runs:
         covered += f", in {len(days)} of its {runs} runs"
         tile = replace(tile, value="none found", tone="plain") if tile.tone == "good" else tile
@@ -171,7 +173,9 @@ def _last_check(db: Db, runs: Sequence[Run]) -> Tile:
     if not (run := next(checks, None)):
         return Tile("Last check", "none", note="run 'tidegauge check'")
     verdict = check.verdict if (check := stored_check(db, run)) else Verdict.UNKNOWN
-    return Tile("Last check", verdict.upper(), TONES[verdict], moment(last_seen_s(run), _MINUTE), run_url(run.run_id))
+    return Tile(
+        "Last check", verdict.upper(), TONES[verdict], moment(last_seen_s(run), _TIME_FORMAT), run_url(run.run_id)
+    )
 
 
 def _cache_misses(days: Sequence[Figures], is_pending: bool) -> Tile:

@@ -8,7 +8,7 @@ from reports.blocks import Document, Link
 from telemetry.records import Run
 
 ALL_RUNS = Link("All runs", "/runs")
-SMALL_ROWS = 250_000  # up to which a page works everything out before it is sent
+SMALL_ROWS = 250_000  # with no more rows than this, a page works everything out before it is sent
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Page:
     refresh_s: float | None = None
     is_pending: bool = False  # it has more to show, which takes longer. The browser then asks for its `findings`
     span_base: str | None = None  # where a link to a span of time goes
-    explain_base: str | None = None  # and where a point on a chart does
+    explain_base: str | None = None  # where a click on a chart's point goes
     values: dict[str, Any] = field(default_factory=dict)  # for its template
 
 

@@ -19,7 +19,7 @@ from telemetry.store.db import Db
 from telemetry.units import DAY_S
 
 _LAST_DAY = "last day"
-_BUDGET_S = 0.7
+_BUDGET_S = 0.7  # one request starts no more diagnoses once it has spent this long on them
 
 
 def last_seen_s(run: Run) -> float:
@@ -34,7 +34,7 @@ def real_traffic(runs: Sequence[Run], target: str | None) -> list[Run]:
 
 @dataclass
 class RecentDays:
-    """For one request. It does a moment's work, and says whether it left any, so that no page waits for all."""
+    """Diagnoses runs for one HTTP request, within a budget of time. `is_pending` says that it left some undone."""
 
     db: Db
     kept: KeptFindings
@@ -43,7 +43,7 @@ class RecentDays:
     _spent_s: float = 0
 
     def of(self, run: Run) -> Findings | None:
-        """Of its last day. None while it is pending, and for a run with no rows."""
+        """The findings of the run's last day. None while they are pending, and for a run with no rows."""
         since_s = last_seen_s(run) - DAY_S
         if since_s <= run.began_s:
             return self.of_whole(run)

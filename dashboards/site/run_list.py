@@ -25,6 +25,7 @@ from telemetry.units import ratio
 
 LISTED_RUNS = 100
 _MOST_CAUSES = 3
+# The words that a row can show only once its run has been judged or diagnosed.
 _WORKED_OUT_WORDS = {
     *Verdict,
     *(word for code in FindingCode for word in code.split("_")),
@@ -72,7 +73,9 @@ class RunList:
         def matches(run: Run) -> bool:
             """Judging every run is slow, so it is done only for words that could come of it."""
             missing = {word for word in words if word not in _stored_text(run)}
-            return not missing or (all(map(_may_be_worked_out, missing)) and missing <= row(run).worked_out_words)
+            if not missing:
+                return True
+            return all(map(_may_be_worked_out, missing)) and missing <= row(run).worked_out_words
 
         found = list(filter(matches, runs))
         kept = [run for run in runs if run.run_id in ticked and run not in found[:LISTED_RUNS]]
@@ -90,7 +93,8 @@ class RunList:
             "rows pruned": is_pruned(recent.db, Scope.of(run)),
         }
         note = ", ".join(text for text, applies in notes.items() if applies)
-        text, tone = verdict or ("running" if is_live else "no SLO"), TONES[verdict] if verdict else "plain"
+        text = verdict or ("running" if is_live else "no SLO")
+        tone = TONES[verdict] if verdict else "plain"
         return Row(run, moment(run.began_s), judged, _incidents(recent, run), text, tone, note, is_ticked)
 
 

@@ -43,7 +43,7 @@ class Now:
 
     at_s: float
     has_incident: bool
-    unheard: list[str]
+    unheard_workers: list[str]
     tiles: list[Tile]
 
     @classmethod
@@ -55,12 +55,7 @@ class Now:
         if stats.run and stats.run.source not in OBSERVED:
             per_s = stats.per_s(stats.tallies()[0].output_tokens, recent=True)
             tiles.append(Tile("Tokens/s, last 30 s", number(per_s)))
-        return cls(
-            stats.now_s,
-            stats.has_incident,
-            list(stats.unheard_workers),
-            tiles,
-        )
+        return cls(stats.now_s, stats.has_incident, list(stats.unheard_workers), tiles)
 
 
 def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_findings: bool, now: Now | None) -> Page:
@@ -77,28 +72,29 @@ def run_page(db: Db, run: Run, selection: Selection, kept: KeptFindings, wants_f
     start_s, end_s = recorded_s or (run.began_s, run.began_s)
     if now:
         start_s, end_s = min(start_s, scope.since_s or run.began_s), max(end_s, now.at_s)
-    start_s, end_s = (scope.since_s or start_s, scope.until_s or end_s) if selection.is_span else (start_s, end_s)
+    if selection.is_span:
+        start_s, end_s = scope.since_s or start_s, scope.until_s or end_s
 
     found = kept.get(db, run, selection)
     is_searched = bool(recorded_s) and not run.is_predicted
     if wants_findings and is_searched:  # always afresh: the run may have been given a log or a note since
         found = kept.find(db, run, scope, selection, with_apart=selection.is_span)
-    page.is_pending = is_searched and (not found or found.is_stale if is_live else not wants_findings)
+    needs_findings = (not found or found.is_stale) if is_live else not wants_findings
+    page.is_pending = is_searched and needs_findings
     report = found.report if found and wants_findings and not is_live else _report(db, run, scope, found)
-    report = with_results(db, _without_passes(report) if now and now.unheard else report, scope)
+    report = with_results(db, _without_passes(report) if now and now.unheard_workers else report, scope)
     marks = [mark for mark in found.marks if mark.end_s] if found else []
     series = Series(db, scope, start_s, max(start_s, end_s), now.at_s if now else None)
 
     blocks = page.document.blocks
-    blocks.append(
-        Tiles(
-            list(_tiles(report, found, now, None if selection.query else night, f"{url}/postmortem{selection.query}"))
-        )
-    )
-    blocks += [night_text(night)] if night and night.verdict is not Verdict.PASS else []
+    whole_run_night = None if selection.query else night  # a night's verdict is not of a span, or of one model
+    blocks.append(Tiles(list(_tiles(report, found, now, whole_run_night, f"{url}/postmortem{selection.query}"))))
+    if night and night.verdict is not Verdict.PASS:
+        blocks.append(night_text(night))
     report.present = None  # the banner above has it
-    blocks += [*caveats(report), *(found.texts if found else ())]
-    blocks += found.apart if found else []
+    blocks += caveats(report)
+    if found:
+        blocks += [*found.texts, *found.apart]
     if results := list(result_blocks(report)):
         blocks += [*results, Heading("Over time")]
     events = noted_events(db, scope)
@@ -138,10 +134,11 @@ def _links(db: Db, run: Run, selection: Selection, night: NightRecord | None) ->
 
 
 def _event_blocks(events: Sequence[Event], clock: Callable[[float], str]) -> Iterator[Block]:
-    """A chart has room for only the first words of each."""
+    """Notes and events in full, since a chart has room for only the first words of each."""
     if not events:
         return
-    shown = sorted(sorted(events, key=lambda event: event.code not in BY_HAND)[:_MOST_EVENTS], key=lambda e: e.ts)
+    notes_first = sorted(events, key=lambda event: event.code not in BY_HAND)
+    shown = sorted(notes_first[:_MOST_EVENTS], key=lambda event: event.ts)
     yield from (Heading("Notes and events"), Table(None, [[clock(event.ts), event.text] for event in shown]))
     if len(events) > len(shown):
         yield Text("There are more in the events table.")
@@ -158,7 +155,7 @@ def _without_rows(db: Db, run: Run, selection: Selection) -> list[Block]:
 
 
 def _report(db: Db, run: Run, scope: Scope, found: Findings | None) -> Report:
-    """A large run's peaks come with its findings."""
+    """A large run's peaks are slow to find, so they are taken from its findings once those have come."""
     rows = sum(db.value(f"SELECT count(*) FROM {scope.table(table)}") for table in ("requests", "samples"))
     report = run_report(db, run, scope, with_peaks=rows <= SMALL_ROWS)
     if found and report.figures.peaks_deferred:
@@ -167,7 +164,7 @@ def _report(db: Db, run: Run, scope: Scope, found: Findings | None) -> Report:
 
 
 def _without_passes(report: Report) -> Report:
-    """A worker that is not heard has requests that nobody knows of."""
+    """No SLO may pass while a worker is not heard, since its requests are unknown."""
     return msgspec.structs.replace(report, slos=[without_pass(slo, SloReason.RECORDS_MISSING) for slo in report.slos])
 
 

@@ -22,8 +22,14 @@ from telemetry.records import Run, RunSource
 from telemetry.store.access import find_run, list_runs
 from telemetry.store.db import Db
 
-MOST_REQUESTS, MOST_SETTINGS, MOST_USERS, MOST_SPEED = 10_000, 6, 512, 100
-SCENARIOS, SCENARIO_DURATION = ("chat", "agent", "synthetic"), "5m"
+# These bound one prediction, since the dashboard makes no other page meanwhile.
+MOST_REQUESTS = 10_000
+MOST_SETTINGS = 6
+MOST_USERS = 512
+MOST_SPEED = 100
+
+SCENARIOS = ("chat", "agent", "synthetic")
+SCENARIO_DURATION = "5m"
 _SCENARIO_PREFIX = "scenario:"
 _MOST_LISTED = 100
 SETTINGS = {
@@ -86,11 +92,12 @@ class WhatIf:
     def page(self, form: Mapping[str, str]) -> Page:
         with self.opened() as db:
             runs = [run for run in list_runs(db) if not run.is_predicted and run.source is not RunSource.WATCH]
-        blocks: list[Block] = (
-            [] if runs else [Text("There is nothing to fit on yet. Run: tidegauge grid --profile fit")]
-        )
+        blocks: list[Block] = []
+        if not runs:
+            blocks.append(Text("There is nothing to fit on yet. Run: tidegauge grid --profile fit"))
         try:
-            blocks += self._answer(form, runs) if form.get("fit") else ()
+            if form.get("fit"):
+                blocks += self._answer(form, runs)
         except TidegaugeError as error:
             blocks = [Text(str(error), "warn")]
         asked = {form.get("fit"), form.get("traffic")}
@@ -106,10 +113,17 @@ class WhatIf:
         question = _question(form)
         with self.opened() as db:
             fitted = find_run(db, question.fit)
-            measured = _replayed(db, question) if question.from_run else _alike(db, question, fitted, runs)
+            measured = (
+                _measure_replayed_run(db, question)
+                if question.from_run
+                else _measure_similar_run(db, question, fitted, runs)
+            )
         found = self.predictor(question, self.store)
-        blocks: list[Block] = [Heading("Predicted, beside what was measured"), *_beside(found, measured, question)]
-        blocks += [Heading("To confirm it"), *_confirming(found, question, fitted)]
+        blocks: list[Block] = [
+            Heading("Predicted, beside what was measured"),
+            *_comparison_blocks(found, measured, question),
+        ]
+        blocks += [Heading("To confirm it"), *_confirmation_blocks(found, question, fitted)]
         return [*blocks, Heading("The prediction in full"), *prediction_blocks(found)]
 
 
@@ -132,17 +146,18 @@ def _question(form: Mapping[str, str]) -> Question:
         )
     slo = [rule.strip() for rule in text("slo").split(",") if rule.strip()]
     question = Question(text("fit"), "replay", changes, slo, text("model") or None)
-    if (scenario := text("traffic").removeprefix(_SCENARIO_PREFIX)) == text("traffic"):
-        if not scenario:
-            raise BadInput("Choose some traffic.")
-        return replace(question, from_run=scenario, speed=amount("speed", "Speed", MOST_SPEED))
+    if not (traffic := text("traffic")):
+        raise BadInput("Choose some traffic.")
+    if not traffic.startswith(_SCENARIO_PREFIX):
+        return replace(question, from_run=traffic, speed=amount("speed", "Speed", MOST_SPEED))
+    scenario = traffic.removeprefix(_SCENARIO_PREFIX)
     if scenario not in SCENARIOS:  # any other name would be taken for a file's
         raise BadInput(f"There is no scenario '{scenario}'. Choose one from the list.")
     return replace(question, scenario=scenario, users=max(1, round(amount("users", "Users", MOST_USERS))))
 
 
-def _replayed(db: Db, question: Question) -> _Measured:
-    """The run itself. Of a large one, the question is narrowed to its busiest stretch."""
+def _measure_replayed_run(db: Db, question: Question) -> _Measured:
+    """The figures of the run that is replayed. For a large one, it also narrows `question` to its busiest stretch."""
     run = find_run(db, question.from_run)
     scope, notes = Scope(run.run_ids), []
     sent = f"SELECT epoch(sent_at) - coalesce(wait_ms, 0) / 1000 AS at_s FROM {scope.requests}"
@@ -161,7 +176,7 @@ def _replayed(db: Db, question: Question) -> _Measured:
     return _Measured.of(db, run, scope, notes)
 
 
-def _alike(db: Db, question: Question, fitted: Run, runs: Sequence[Run]) -> _Measured | None:
+def _measure_similar_run(db: Db, question: Question, fitted: Run, runs: Sequence[Run]) -> _Measured | None:
     """The latest real run of that scenario with so many users, on the fitted target."""
     for run in runs:
         is_alike = (run.source, run.target, run.scenario) == (RunSource.RUN, fitted.target, question.scenario)
@@ -170,7 +185,7 @@ def _alike(db: Db, question: Question, fitted: Run, runs: Sequence[Run]) -> _Mea
     return None
 
 
-def _beside(found: Predictions, measured: _Measured | None, question: Question) -> Iterator[Block]:
+def _comparison_blocks(found: Predictions, measured: _Measured | None, question: Question) -> Iterator[Block]:
     rows = []
     for name in HEADLINES:
         label, words = headline_words(name)
@@ -184,7 +199,7 @@ def _beside(found: Predictions, measured: _Measured | None, question: Question) 
     yield from map(Text, measured.notes)
 
 
-def _confirming(found: Predictions, question: Question, fitted: Run) -> Iterator[Block]:
+def _confirmation_blocks(found: Predictions, question: Question, fitted: Run) -> Iterator[Block]:
     chosen = found.choice.chosen or found.choice.closest or found.predictions[0]
     changes = [word for change in as_written(chosen.settings, found.varied) for word in ("--set", change)]
     flags = server_flags(found, chosen.settings)
