@@ -52,7 +52,9 @@ def report(
     from tidegauge.workflows.reporting import read_report
 
     found, charts = read_report(run, store, slo or (), since, until, with_charts=bool(html or markdown), model=model)
-    verdict = Verdict.UNKNOWN if not found.has_data else found.verdict if slo else None
+    verdict = found.verdict if slo else None
+    if not found.has_data:
+        verdict = Verdict.UNKNOWN
     write_junit(found, junit)
     finish(found, report_document(found, charts), as_json, verdict, html, markdown)
 
@@ -77,9 +79,9 @@ def compare(
     from tidegauge.workflows.judging import read_comparison
 
     comparison = read_comparison(a, b, store, parse_share(min_change, "--min-change"), model)
-    is_worse = comparison.verdict is ChangeVerdict.WORSE
-    cannot_tell = not comparison.measured or (strict and comparison.verdict is ChangeVerdict.UNKNOWN)
-    verdict = Verdict.UNKNOWN if cannot_tell else Verdict.FAIL if is_worse else None
+    verdict = Verdict.FAIL if comparison.verdict is ChangeVerdict.WORSE else None
+    if not comparison.measured or (strict and comparison.verdict is ChangeVerdict.UNKNOWN):
+        verdict = Verdict.UNKNOWN
     finish(comparison, comparison_document(comparison), as_json, verdict, html, markdown)
 
 

@@ -11,8 +11,12 @@ def runs(incomplete: str) -> list[str]:
     from telemetry.store.access import peek_runs
 
     found = peek_runs(Path(os.environ.get("TIDEGAUGE_STORE", DEFAULT_STORE)))
-    names = dict.fromkeys(name for run in found for name in (run.title, *[run.run_id] * bool(incomplete)))
-    return [name for name in names if name.startswith(incomplete) and name.isprintable()]
+    names = []
+    for run in found:
+        names.append(run.title)
+        if incomplete:  # ids would crowd the list before anything is typed
+            names.append(run.run_id)
+    return [name for name in dict.fromkeys(names) if name.startswith(incomplete) and name.isprintable()]
 
 
 def targets(incomplete: str) -> list[str]:

@@ -105,12 +105,13 @@ def delete(
     from tidegauge.workflows.labelling import delete_runs
 
     def confirm(chosen: "list[ListedRun]") -> None:
-        for listed in () if yes else chosen:
+        if yes:
+            return
+        for listed in chosen:
             say(f"{listed.run.run_id}  {listed.run.name or ''}  {count(listed.requests, 'request')}")
-        if not yes:
-            print("Delete for good? [y/N] ", end="", file=sys.stderr, flush=True)
-            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-                raise BadInput("Nothing was deleted. Answer y, or add --yes.")
+        print("Delete for good? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise BadInput("Nothing was deleted. Answer y, or add --yes.")
 
     deleted = delete_runs(store, references, confirm)
     _show(deleted, f"Deleted {count(len(deleted), 'run')}.", as_json)

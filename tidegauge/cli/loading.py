@@ -193,8 +193,11 @@ def nightly(
         raise BadInput(f"'{names[0]}' is one argument too many. To accept that test, write --accept {names[0]}.")
     if check:
         for logs in read_config(config).logs:
-            logs.paths()
-        print_json({"valid": True}) if as_json else print(f"{config} is valid.")
+            logs.paths()  # raises if a pattern matches no file
+        if as_json:
+            print_json({"valid": True})
+        else:
+            print(f"{config} is valid.")
         return
     night = run_night(config, store, accept=names or accept, progress=sys.stderr.isatty())
     document = night_document(night)

@@ -17,7 +17,11 @@ STORE = Path(DEFAULT_STORE)
 
 
 def flag(text: str, metavar: str | None = None, *names: str) -> Any:
-    completer = completion.targets if "--target" in names else completion.runs if metavar == "RUN" else None
+    completer = None
+    if "--target" in names:
+        completer = completion.targets
+    elif metavar == "RUN":
+        completer = completion.runs
     return typer.Option(*names, help=text, metavar=metavar, autocompletion=completer)
 
 
@@ -128,29 +132,31 @@ def all_but(kept: Sequence[str]) -> list[str]:
     return [field.name for field in dataclasses.fields(Load) if field.name not in kept]
 
 
+def _load_parameter(field: "dataclasses.Field[Any]", defaults: dict[str, Any]) -> inspect.Parameter:
+    """The parameter from which Typer makes the option for one field of Load."""
+    kind: Any = field.type
+    default = defaults.get(field.name, field.default)
+    if field.default_factory is list:
+        kind, default = list[str] | None, None
+    elif "str" in str(field.type):  # this includes a Duration, since Typer takes no union of two types
+        kind = str | None
+    if default is dataclasses.MISSING:
+        default = inspect.Parameter.empty
+    if field.name == "scenario":
+        about = typer.Argument(metavar="SCENARIO", help=SCENARIO_HELP, autocompletion=completion.scenarios)
+    else:
+        about = _option(field.name)
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, about]
+    )
+
+
 def takes_load(*left_out: str, **defaults: Any) -> Callable[[Command], Command]:
     """Gives a command one option for each field of Load, and calls it with the Load as `load`."""
 
     def decorate(command: Command) -> Command:
-        parameters = []
-        for field in (field for field in dataclasses.fields(Load) if field.name not in left_out):
-            is_list = field.default_factory is list
-            kind: Any = list[str] | None if is_list else str | None if "str" in str(field.type) else field.type
-            default = None if is_list else defaults.get(field.name, field.default)
-            is_argument = field.name == "scenario"
-            about = (
-                typer.Argument(metavar="SCENARIO", help=SCENARIO_HELP, autocompletion=completion.scenarios)
-                if is_argument
-                else _option(field.name)
-            )
-            parameters.append(
-                inspect.Parameter(
-                    field.name,
-                    inspect.Parameter.KEYWORD_ONLY,
-                    default=inspect.Parameter.empty if default is dataclasses.MISSING else default,
-                    annotation=Annotated[kind, about],
-                )
-            )
+        taken = (field for field in dataclasses.fields(Load) if field.name not in left_out)
+        parameters = [_load_parameter(field, defaults) for field in taken]
 
         @functools.wraps(command)
         def with_load(**given: Any) -> None:

@@ -22,7 +22,7 @@ CLOSED_PIPE_STATUS = 128 + signal.SIGPIPE  # as a shell gives it
 
 
 def drop_output() -> None:
-    """Once its reader has gone. Python would otherwise try again at the exit, and fail there."""
+    """Discards standard output once its reader has gone. Python would otherwise flush it at the exit, and fail."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -31,7 +31,7 @@ def print_json(value: object) -> None:
 
 
 def check_outputs(*paths: Path | None) -> None:
-    """Before a run that may be long."""
+    """Refuses a path that cannot be written, before a run that may be long."""
     for path in filter(None, paths):
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if path.is_dir() or path.suffix == ".duckdb" or not folder.is_dir() or not os.access(folder, os.W_OK):
@@ -48,7 +48,7 @@ def write_junit(report: "Report", path: Path | None) -> None:
 
 @contextlib.contextmanager
 def junit_of_errors(path: Path | None) -> Iterator[None]:
-    """Or CI would show an earlier run's file as this one's."""
+    """Writes an error as JUnit too, since CI would otherwise show an earlier run's file as this one's."""
     try:
         yield
     except TidegaugeError as error:

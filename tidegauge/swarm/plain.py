@@ -31,7 +31,8 @@ from tidegauge.workflows.load_tests.planning import Planned, plan_target
 __all__ = ["FpgaUser", "OpenAIUser"]
 
 _log = logging.getLogger("tidegauge")
-_PATIENCE_S, _POLL_S = 5, 0.02  # for workers to join, and to hand over their last records
+_WAIT_FOR_WORKERS_S = 5  # for workers to join, and to hand over their last records
+_POLL_S = 0.02
 
 
 def _attach(environment: Environment, **_: Any) -> None:
@@ -67,7 +68,7 @@ class _Recording:
                 target=_checked(plan_target(load)), scenario=Scenario(), model=LoadModel.LOCUST, grace_s=0, seed=0,
                 checks_replies=not load.no_reply_checks,
             )  # fmt: skip
-            with gevent.Timeout(_PATIENCE_S, False):
+            with gevent.Timeout(_WAIT_FOR_WORKERS_S, False):
                 while len(self._collector.ready_workers()) < workers:
                     gevent.sleep(_POLL_S)
             run = Planned(load, plan, [], 0).new_run(RunSource.RUN)
@@ -82,7 +83,7 @@ class _Recording:
     def end(self, **_: Any) -> None:
         if self._collector.run:
             self._collector.stop(0, RunStatus.FINISHED)
-            with gevent.Timeout(_PATIENCE_S, False):
+            with gevent.Timeout(_WAIT_FOR_WORKERS_S, False):
                 while self._collector.run and not self._collector.is_over():
                     gevent.sleep(_POLL_S)
         if self._collector.run and (error := self._collector.end().error):

@@ -41,7 +41,7 @@ class Ui(WebUI):
         self._scrapes: JournalReader | None = None
         self._timer: gevent.Greenlet | None = None
         self._warning: str | None = None
-        self._changes = 0  # starts and edits, by which a tab that has missed one is known
+        self._changes = 0  # counts starts and edits, so that a tab that has missed one can be recognised
         environment = master.environment
         environment.host = settings.target
         super().__init__(environment, settings.host, settings.port, delayed_start=True)
@@ -97,10 +97,12 @@ class Ui(WebUI):
         with self._asking:
             was_running = self._master.collector.run is not None
             answer = self._refusal_if_stale() or self._ask()
-        if error := answer.error or (not was_running and not self._master.collector.run and self._last_error):
+        failed_to_start = not was_running and not self._master.collector.run
+        if error := answer.error or (failed_to_start and self._last_error):
             return jsonify(success=False, message=error, host=self.environment.host)
         self.environment.host, self._changes = answer.target, self._changes + 1
-        self._warning = self._warning if was_running else answer.warning
+        if not was_running:
+            self._warning = answer.warning
         for field in self._settings.fields:
             value = request.form.get(field.name, field.value)
             field.value = " ".join(map(shown_url, value.split())) if field.name in ("host", "replicas") else value
@@ -168,7 +170,7 @@ class Ui(WebUI):
         self._master.greenlet.spawn(self._follow_scrapes, self._master.collector.run)
 
     def _follow_scrapes(self, run: object) -> None:
-        """Whether or not a page is open, since their journal goes when the run is stored."""
+        """Reads the scrapes even while no page is open, since their journal is removed when the run is stored."""
         while self._master.collector.run is run:
             self._read_scrapes()
             gevent.sleep(_SCRAPES_EVERY_S)

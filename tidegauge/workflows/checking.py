@@ -36,8 +36,11 @@ from tidegauge.workflows.runs import new_run, parse_tags
 from tidegauge.workflows.targets import with_named_target
 from tidegauge.workflows.watched import Watched
 
-_USUAL_USERS, _MOST_USERS, _USUAL_DURATION = 8, 512, "2m"
-_MOST_DEPTH, _MOST_DEPTHS = 2_000_000, 8
+_USUAL_USERS = 8
+_MOST_USERS = 512
+_USUAL_DURATION = "2m"
+_MOST_DEPTH_TOKENS = 2_000_000
+_MOST_DEPTHS = 8
 _POLL_S = 0.1
 _NOT_FOR_A_CHECK = ("rate", "requests", "slo", "warmup", "no_stream", "no_reply_checks", "remote_workers")
 
@@ -64,8 +67,10 @@ def plan_check(load: Load, depths: Sequence[int], cases: str | Path | None, agai
         raise BadInput(f"--users is {users}. It must be at least 1 and at most {_MOST_USERS}.")
     if not (duration_s := parse_duration_s(_USUAL_DURATION if load.duration is None else load.duration, "--duration")):
         raise BadInput("--duration must be above zero.")
-    if len(depths) > _MOST_DEPTHS or any(depth and not LEAST_DEPTH <= depth <= _MOST_DEPTH for depth in depths):
-        raise BadInput(f"--depth takes up to {_MOST_DEPTHS} lengths, each 0 or from {LEAST_DEPTH} to {_MOST_DEPTH:,}.")
+    if len(depths) > _MOST_DEPTHS or any(depth and not LEAST_DEPTH <= depth <= _MOST_DEPTH_TOKENS for depth in depths):
+        raise BadInput(
+            f"--depth takes up to {_MOST_DEPTHS} lengths, each 0 or from {LEAST_DEPTH} to {_MOST_DEPTH_TOKENS:,}."
+        )
     parse_tags(load.tag)
     Watched(load.replica).check()
     replica_key(load.replica_key_env)  # raises if the variable is not set
@@ -99,7 +104,8 @@ def run_check(plan: CheckPlan, store: Path, *, progress: bool = False, time_limi
             asking = asyncio.run(checking.ask(interrupts, time.monotonic() + time_limit_s))
         finally:
             run.ended_at = time.time()
-            run.status = RunStatus.INTERRUPTED if run.status is RunStatus.RUNNING else run.status
+            if run.status is RunStatus.RUNNING:
+                run.status = RunStatus.INTERRUPTED
             journal.append(Batch(run=run))
         check = judge_check(asking, earlier)
         kept = msgspec.structs.replace(check, wrong_replies=list(map(checking.as_stored, check.wrong_replies)))
@@ -138,7 +144,7 @@ class _Checking:
         self._probes: list[Probe] = []
 
     def as_stored(self, probe: Probe) -> Probe:
-        """The user's own cases may hold anything."""
+        """The user's own cases may hold private text, so their answers are stored only with --keep-text."""
         is_kept = probe.skill is not Skill.CASE or self._plan.load.keep_text
         return probe if is_kept else msgspec.structs.replace(probe, expected=None, reply=None)
 

@@ -63,9 +63,8 @@ def demo(store: Path, folder: Path) -> None:
     with open_diagnosis(outage.run.run_id, store, None, None, ()) as diagnosis:
         document = postmortem_document(diagnosis)
     page, _ = write_document(document, folder / "postmortem.html", folder / "postmortem.md")
-    document.blocks = document.blocks[
-        : next(n for n, block in enumerate(document.blocks) if isinstance(block, Heading))
-    ]
+    first_heading = next(n for n, block in enumerate(document.blocks) if isinstance(block, Heading))
+    document.blocks = document.blocks[:first_heading]
     show(document)
     print()
     show(prediction := predictions_document(predicted))

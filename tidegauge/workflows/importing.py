@@ -70,7 +70,8 @@ def import_into_store(
         else:
             imported = _import(paths, store, flags, progress)
     for file in imported.files[: len(files)]:
-        file.file = file.file if Path(file.file) in map(Path, files) else Path(file.file).name
+        if Path(file.file) not in map(Path, files):  # it was read from a temporary copy
+            file.file = Path(file.file).name
     return imported
 
 
@@ -159,7 +160,7 @@ def _import_grid(paths: list[Path], store: Path, flags: ImportFlags) -> Imported
 def _backfill_span_s(
     asked: tuple[float | None, float | None], of_run: tuple[float, float] | None
 ) -> tuple[float, float]:
-    """Left unsaid, it is the span of what the run already holds."""
+    """Without --since, it is the span of what the run already holds."""
     since_s, until_s = asked
     if since_s is None:
         if of_run is None:

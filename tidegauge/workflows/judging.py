@@ -39,7 +39,8 @@ def open_diagnosis(
     model: str | None = None,
 ) -> Iterator[Diagnosis | TargetDiagnoses]:
     thresholds = parse_thresholds(threshold)
-    if run is not None or not (since or until) or "+" in ((since or " ")[0], (until or " ")[0]):
+    counts_from_run_start = any(moment.startswith("+") for moment in (since, until) if moment)
+    if run is not None or not (since or until) or counts_from_run_start:
         with reading_run(store, run) as (db, found):
             yield diagnose(db, [found], for_model(db, narrowed(found, since, until), model), thresholds)
         return

@@ -26,7 +26,8 @@ from telemetry.store.pruning import drop_run
 from telemetry.units import iso
 from tidegauge.workflows.runs import parse_tags
 
-_MOST_NAME_CHARS, _MOST_NOTE_CHARS = 100, 500
+_MOST_NAME_CHARS = 100
+_MOST_NOTE_CHARS = 500
 
 
 def say_if_name_is_taken(
@@ -39,7 +40,7 @@ def say_if_name_is_taken(
 def name_warning(
     store: Path, name: str | None, own_id: str | None = None, source: RunSource | None = None
 ) -> str | None:
-    """If another run has that name. `own_id` is the run's own, if it is in the store already."""
+    """What to say if another run has that name. `own_id` is the run's own, if it is in the store already."""
     continued = source if source in (RunSource.RECORD, RunSource.WATCH) else None
     runs = [run for run in peek_runs(store) if run.name == name] if name else []
     named = [run.run_id for run in runs if run.run_id == own_id or run.source is not continued]
@@ -105,7 +106,8 @@ def note_run(store: Path, reference: str, text: str, at: str | None) -> tuple[Ru
         start_s, now_s = run.began_s, time.time()
         first_s, last_s = extent(db, Scope(run.run_ids)) or (start_s, start_s)
         is_live = run.status is RunStatus.RUNNING
-        first_s, last_s = min(first_s, start_s), now_s if is_live else max(last_s, run.ended_at or 0)
+        first_s = min(first_s, start_s)
+        last_s = now_s if is_live else max(last_s, run.ended_at or 0)
         at_s = parse_moment(at, "--at", (start_s, last_s)) or (now_s if is_live else first_s)
         if not first_s - 1 <= at_s <= last_s + 1:
             raise BadInput(f"--at is outside the run, which lasts from {iso(round(first_s))} to {iso(round(last_s))}.")
@@ -152,10 +154,9 @@ def _naming(db: Db, store: Path, text: str) -> dict[str, str]:
         return named or _in_use(db, [client, pseudonyms.name(client), *pseudonyms.every_pseudonym("v", client)])
 
     # A user agent may hold an equals sign, and so may a name.
-    splits = [(text[: sign.start()].strip(), text[sign.end() :].strip()) for sign in re.finditer("=", text)] or [
-        ("", "")
-    ]
-    client, name = next((split for split in reversed(splits) if forms_of(split[0])), splits[0])
+    splits = [(text[: sign.start()].strip(), text[sign.end() :].strip()) for sign in re.finditer("=", text)]
+    first_split = splits[0] if splits else ("", "")
+    client, name = next((split for split in reversed(splits) if forms_of(split[0])), first_split)
     if not client or len(name) > _MOST_NAME_CHARS:
         raise BadInput("--name: write it as CLIENT=NAME, or as '${VARIABLE}=NAME' for the key in a variable.")
     if variable := re.fullmatch(r"\$\{(\w+)\}", client):

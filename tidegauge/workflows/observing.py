@@ -68,9 +68,8 @@ class ObserverOptions:
         self.outbox = Outbox(webhook_env)
         self.key = replica_key(load.replica_key_env)
         pem = read_small(Path(load.ca_cert)) if load.ca_cert else None
-        self.tls: ssl.SSLContext | bool = (
-            pem and Target(url="https://any", timeout_s=0, ca_pem=pem).tls_context()
-        ) or True
+        own_context = Target(url="https://any", timeout_s=0, ca_pem=pem).tls_context() if pem else None
+        self.tls: ssl.SSLContext | bool = own_context or True  # True makes aiohttp trust the system's certificates
 
     def run(self, **settings: Any) -> Run:
         load, watched = self.load, self.watched
@@ -140,7 +139,8 @@ async def observed(
         facts.cancel()
         canary.cancel()
         labelling.cancel()
-        run.status = RunStatus.FINISHED if run.status == RunStatus.RUNNING else run.status
+        if run.status == RunStatus.RUNNING:
+            run.status = RunStatus.FINISHED
         run.simulated = is_simulated()
         with contextlib.suppress(TidegaugeError):  # a run without its last line reads as interrupted
             journal.append(Batch(run=run))

@@ -83,7 +83,7 @@ def target_url(target: str, folder: Path = Path()) -> str:
 def with_named_target(load: Load, source: RunSource, folder: Path = Path()) -> Load:
     if (named := named_target(load.target, folder)) is None:
         return load
-    _check_surroundings(named, load, source, f"{folder / FILE_NAME}, targets.{load.target}")
+    _check_files_and_variables(named, load, source, f"{folder / FILE_NAME}, targets.{load.target}")
     named.slo = [rule for rule in named.slo if _can_judge(source, rule)]
     filled = replace(load, target=named.url, **{key: getattr(named, key) for key in _FLAGS if not getattr(load, key)})
     if source is RunSource.RUN and not _has_end(load):
@@ -91,7 +91,7 @@ def with_named_target(load: Load, source: RunSource, folder: Path = Path()) -> L
     return filled
 
 
-def _check_surroundings(named: NamedTarget, load: Load, source: RunSource, place: str) -> None:
+def _check_files_and_variables(named: NamedTarget, load: Load, source: RunSource, place: str) -> None:
     """The files and variables that it names, unless a flag takes their place."""
     if named.ca_cert and not load.ca_cert and not Path(named.ca_cert).is_file():
         raise BadInput(f"{place}: ca_cert: there is no file {named.ca_cert}. Check the path.")
@@ -103,9 +103,13 @@ def _check_surroundings(named: NamedTarget, load: Load, source: RunSource, place
 def _can_judge(source: RunSource, rule: str) -> bool:
     """One target serves every command, so each takes only the SLOs that it can judge."""
     slo = parse_slo(rule)
-    can = {RunSource.CEILING: slo.is_of_each_request, RunSource.WATCH: slo.is_in_counters}
-    can |= {RunSource.GRID: False, RunSource.CHECK: False}
-    return can.get(source, True) and not (source is RunSource.RECORD and slo.metric is EXPECTED_TOOL)
+    if source is RunSource.CEILING:
+        return slo.is_of_each_request
+    if source is RunSource.WATCH:
+        return slo.is_in_counters
+    if source is RunSource.RECORD:
+        return slo.metric is not EXPECTED_TOOL
+    return source not in (RunSource.GRID, RunSource.CHECK)
 
 
 def _has_end(load: Load) -> bool:

@@ -19,7 +19,9 @@ from telemetry.trimming import Trimmer
 CHECK_EVERY_S = 1.0
 LOAD_ABOVE_BYTES = 8 << 20
 LOAD_AGAIN_AFTER_S = 60.0  # where the store was held or full
-_PRUNE_EVERY_S, _PRUNINGS_IN_KEPT_TIME = (5, 3600), 10  # at most and at least so often
+_PRUNINGS_IN_KEPT_TIME = 10  # so that rows outlive --keep-raw by about a tenth, within the two bounds below
+_SHORTEST_PRUNE_GAP_S = 5
+_LONGEST_PRUNE_GAP_S = 3600
 
 
 @contextlib.contextmanager
@@ -47,14 +49,14 @@ def _keep_small(trimmers: list[Trimmer], store: Path, keep_raw_s: float | None, 
                 next_load_s = time.monotonic() + LOAD_AGAIN_AFTER_S
                 _run(["tidegauge", "runs", "--store", str(store)], stopping)  # every command loads the journals first
             if keep_raw_s and time.monotonic() >= next_prune_s:
-                shortest_s, longest_s = _PRUNE_EVERY_S
-                next_prune_s = time.monotonic() + min(longest_s, max(shortest_s, keep_raw_s / _PRUNINGS_IN_KEPT_TIME))
+                gap_s = max(_SHORTEST_PRUNE_GAP_S, keep_raw_s / _PRUNINGS_IN_KEPT_TIME)
+                next_prune_s = time.monotonic() + min(_LONGEST_PRUNE_GAP_S, gap_s)
                 if problem := _run(["tidegauge.workflows.pruning", str(store)], stopping):
                     warn(f"--keep-raw could not drop old rows this time. {problem}")
 
 
 def _run(module_and_arguments: list[str], stopping: threading.Event) -> str | None:
-    """Its last words, if it failed."""
+    """Runs a module until it ends or we stop. If it failed, this returns the last line of its standard error."""
     command, quiet = [sys.executable, "-P", "-m", *module_and_arguments], subprocess.DEVNULL
     with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=subprocess.PIPE, process_group=0) as child:
         while not stopping.is_set():

@@ -46,13 +46,15 @@ class Webhook:
 
     def send(self, lines: Sequence[str], fields: Mapping[str, object]) -> None:
         """A chat service gets only the lines. Raises CannotMeasure, whose message never holds the URL."""
-        text = "\n".join(map(_inert, lines))
+        text = "\n".join(map(_sanitised, lines))
         if self._service:
             if not self._service.notify(text[:_MOST_CHAT_CHARS], body_format="text"):
                 raise CannotMeasure("The webhook failed (the service refused it, or could not be reached).")
             return
         # Slack reads <...> as a link or a mention. Apprise escapes those itself.
-        body = {"text": html.escape(text, quote=False)} | {name: _inert_field(value) for name, value in fields.items()}
+        body = {"text": html.escape(text, quote=False)} | {
+            name: _sanitised_field(value) for name, value in fields.items()
+        }
         headers = {"Content-Type": "application/json", "User-Agent": "tidegauge"}
         try:
             request = urllib.request.Request(self._url, json.dumps(body).encode(), headers)
@@ -61,16 +63,16 @@ class Webhook:
             raise CannotMeasure(f"The webhook failed ({getattr(error, 'code', type(error).__name__)}).") from None
 
 
-def _inert(text: str) -> str:
+def _sanitised(text: str) -> str:
     """Names and errors come from users and servers. They must not start a line, call anybody, or hide a link."""
     one_line = " ".join(printable(_COLOUR_CODE.sub("", text)).split())
     return _MENTION.sub("@\u200b", one_line).replace("](", "] (")
 
 
-def _inert_field(value: object) -> object:
+def _sanitised_field(value: object) -> object:
     if isinstance(value, list):
-        return list(map(_inert_field, value))
-    return _inert(value) if isinstance(value, str) else value
+        return list(map(_sanitised_field, value))
+    return _sanitised(value) if isinstance(value, str) else value
 
 
 def _chat_service(url: str) -> Any | None:

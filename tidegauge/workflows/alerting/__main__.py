@@ -33,7 +33,7 @@ _COLUMNS = ", ".join(f"epoch({name}) AS {name}" if name == "sent_at" else name f
 
 
 class Announcer:
-    """Says it, keeps it with the run, and sends it."""
+    """Prints each alert, keeps it with the run, and sends it to the webhook."""
 
     def __init__(self, settings: MonitorSettings) -> None:
         # A journal has one writer in its life, so a monitor that is started again has a new one.
@@ -71,13 +71,13 @@ class Announcer:
                 self._journal.append(Batch(events=[event]))
 
 
-def _learn_names(monitor: Monitor, store: Path) -> None:
+def _load_client_names(monitor: Monitor, store: Path) -> None:
     with contextlib.suppress(TidegaugeError), connect(store, write=False, wait_s=0) as db:
         name_clients(monitor.rows.db, dict.fromkeys(client_names(monitor.rows.db), "") | client_names(db))
 
 
-def _learn_the_usual(monitor: Monitor, store: Path, run: Run) -> None:
-    """From the target's earlier runs, if the store is free just now."""
+def _load_earlier_requests(monitor: Monitor, store: Path, run: Run) -> None:
+    """The target's earlier runs show what is usual for it. They are left out if the store is held just now."""
     with contextlib.suppress(TidegaugeError), connect(store, write=False, wait_s=0) as db:
         if earlier := earlier_scope(db, run, run.created_at):
             monitor.rows.db.insert(
@@ -87,36 +87,41 @@ def _learn_the_usual(monitor: Monitor, store: Path, run: Run) -> None:
 
 def main() -> None:
     # Unbuffered, or a second line could be read ahead and never wake `select`.
-    orders = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)
-    settings, timeline = msgspec.json.decode(orders.readline(), type=MonitorSettings), Timeline()
+    from_command = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)
+    settings, timeline = msgspec.json.decode(from_command.readline(), type=MonitorSettings), Timeline()
     store = Path(settings.store)
     readers = [JournalReader(journal_path(store, settings.run_id, writer)) for writer in (MAIN, SCRAPER)]
     if not (run := next((batch.run for batch in JournalReader(readers[0].path).batches()), None)):
         return
     os.nice(_NICENESS)
-    monitor, announcer, named_s, is_last = Monitor(run, settings.slo_window_s), Announcer(settings), 0.0, False
-    _learn_the_usual(monitor, store, run)
-    monitor.alerts = (saved := SavedAlerts(store, run)).load()
-    for alert in () if settings.restarts else monitor.alerts.open:  # so that this run's pages show them too
-        announcer.keep(run, Announcement(AlertState.FIRING, alert), timeline.now())
-    blind = OwnTrouble(run, announcer.outbox, "alerts_stopped", "Live alerts are working again.")
+    monitor, announcer = Monitor(run, settings.slo_window_s), Announcer(settings)
+    _load_earlier_requests(monitor, store, run)
+    saved = SavedAlerts(store, run)
+    monitor.alerts = saved.load()
+    if not settings.restarts:  # alerts left open by an earlier run must show on this run's pages too
+        for alert in monitor.alerts.open:
+            announcer.keep(run, Announcement(AlertState.FIRING, alert), timeline.now())
+    cannot_judge = OwnTrouble(run, announcer.outbox, "alerts_stopped", "Live alerts are working again.")
+    names_read_s, is_last = 0.0, False
     with StatusLine() as status:
         while not is_last:
-            is_last, now_s = bool(select.select([orders], [], [], _PAUSE_S if named_s else 0)[0]), timeline.now()
-            if is_last and orders.readline().strip() == HANDED_OVER:
+            pause_s = _PAUSE_S if names_read_s else 0  # the first look comes at once
+            readable, _, _ = select.select([from_command], [], [], pause_s)
+            is_last, now_s = bool(readable), timeline.now()
+            if is_last and from_command.readline().strip() == HANDED_OVER:
                 break
-            if now_s - named_s > _NAMES_EVERY_S:
-                named_s = now_s
-                _learn_names(monitor, store)
+            if now_s - names_read_s > _NAMES_EVERY_S:
+                names_read_s = now_s
+                _load_client_names(monitor, store)
             try:
                 announcements = monitor.look(
                     [batch for reader in readers for batch in reader.batches()], now_s, is_last
                 )
             except Exception as error:  # the next look may well succeed, and this one must not pass for a quiet one
                 status.show(text := f"Cannot judge just now ({type(error).__name__}: {error}).")
-                blind.began(text)
+                cannot_judge.began(text)
                 continue
-            blind.ended()
+            cannot_judge.ended()
             for announcement in announcements:
                 announcer.announce(monitor.stats.run or run, announcement, now_s)
             saved.save(monitor.alerts)

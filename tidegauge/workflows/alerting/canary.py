@@ -22,10 +22,11 @@ from telemetry.records import FAILURES, Batch, Probe
 from tidegauge.workflows.alerting.own_trouble import OwnTrouble
 
 _DEPTH_TOKENS = 2048  # some faults spare short prompts
-_USUAL_ROUND, _FULL_ROUND = 2, 9  # questions of each length
+_USUAL_ROUND = 2  # questions of each length
+_FULL_ROUND = 9  # of each length, when there is doubt or no history yet
 _LONGEST_ROUND_S = 120
-_WHILE_ALARMING_S = 30  # so that its end is soon seen
-_UNANSWERED_ROUNDS = 2
+_WHILE_ALARMING_S = 30  # the longest wait between rounds during an alarm, so that its end is soon seen
+_UNANSWERED_ROUNDS = 2  # in a row, before the canary says that it gets no answer
 
 
 @dataclass
@@ -81,7 +82,6 @@ async def _round(asker: Asker, questions: Questions, history: CanaryHistory, ask
         for question in (*(questions.echo() for _ in range(count)), *itertools.islice(facts, count)):
             await asker.ask(question)
         probes = [one.probe for one in asked]
-        if not any(probe.is_right is not None for probe in probes) or not (
-            history.is_empty or history.needs_more(probes)
-        ):
+        is_answered = any(probe.is_right is not None for probe in probes)
+        if not (is_answered and (history.is_empty or history.needs_more(probes))):
             return

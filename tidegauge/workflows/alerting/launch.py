@@ -12,10 +12,12 @@ from reports.render.console import clear_line
 from tidegauge.workflows.alerting.own_trouble import OwnTrouble
 
 HANDED_OVER = b"handed over"
-_LAST_WORDS_S = 20
+_WAIT_FOR_LAST_ALERTS_S = 20
 _POLL_S = 0.5
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 1, 60  # before a start, doubled for as long as it keeps dying
-_SETTLED_AFTER_S = 5
+# The wait before a restart doubles for as long as the monitor keeps dying.
+_FIRST_WAIT_S = 1
+_LONGEST_WAIT_S = 60
+_SETTLED_AFTER_S = 5  # a monitor that has lived this long counts as working again
 
 
 class MonitorSettings(msgspec.Struct, kw_only=True):
@@ -48,7 +50,8 @@ class MonitorProcess:
             if (status := self._child.poll()) is None:
                 if alive_s > _SETTLED_AFTER_S:
                     self._trouble.ended()
-                wait_s = _FIRST_WAIT_S if alive_s > _LONGEST_WAIT_S else wait_s
+                if alive_s > _LONGEST_WAIT_S:
+                    wait_s = _FIRST_WAIT_S
                 continue
             self._trouble.began(
                 f"Live alerts have stopped: their monitor died (status {status}). It is being started again, and "
@@ -73,7 +76,7 @@ class MonitorProcess:
         self._keeper.join()
         self._close_input()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(_LAST_WORDS_S if self._settings.webhook_env else 0)
+            self._child.wait(_WAIT_FOR_LAST_ALERTS_S if self._settings.webhook_env else 0)
         self._child.kill()
         self._child.wait()
         clear_line()

@@ -23,7 +23,8 @@ from telemetry.service.spells import Lane, Sign, State
 from telemetry.service.timeline import Timeline
 from telemetry.sql import LAST_SEEN_US
 
-_CALM_SEARCH_EVERY_S, _OUT_OF_POOL_S = 6, 120
+_QUIET_SEARCH_EVERY_S = 6  # while nothing looks amiss
+_OUT_OF_POOL_S = 120  # a replica with no request for this long after an incident is taken to have left the pool
 
 
 class Monitor:
@@ -45,8 +46,8 @@ class Monitor:
             self.rows.flush()
             self.rows.trim(now_s, self.alerts.harm_since_s)
             self._has_news = True
-        if self._has_news and (is_last or now_s >= self._search_due_s or self._is_uneasy(now_s)):
-            self._has_news, self._search_due_s = False, now_s + _CALM_SEARCH_EVERY_S
+        if self._has_news and (is_last or now_s >= self._search_due_s or self._looks_amiss(now_s)):
+            self._has_news, self._search_due_s = False, now_s + _QUIET_SEARCH_EVERY_S
             self._incidents = list(self._find_incidents(now_s))
         self.slos = self._judge_slos(now_s)
         missed = [
@@ -54,12 +55,12 @@ class Monitor:
             for result in self.slos
             if is_missed(result)
         ]
-        return list(self.alerts.update([*self._incidents, *missed], now_s, self._is_well, is_last))
+        return list(self.alerts.update([*self._incidents, *missed], now_s, self._has_recovered, is_last))
 
     def status(self) -> str:
         return status_words(self.stats, self.rows.unanswered, self.slos, self.alerts.open, self.has_crashed_check)
 
-    def _is_uneasy(self, now_s: float) -> bool:
+    def _looks_amiss(self, now_s: float) -> bool:
         """The search is costly, so while nothing looks amiss it is run less often."""
         return self.alerts.is_changing or bool(self.stats.present.spells) or self.rows.is_uneasy(now_s)
 
@@ -84,15 +85,14 @@ class Monitor:
         db, since_s = self.rows.db, now_s - self._window_s
         if not (slos := own_slos(self._run)):
             return []
-        window, ended = (
-            self._scope.within(since_s, now_s),
-            f"(FROM {self._scope.requests} WHERE {LAST_SEEN_US} >= {since_s * 1e6})",
-        )
+        window = self._scope.within(since_s, now_s)
+        ended = f"(FROM {self._scope.requests} WHERE {LAST_SEEN_US} >= {since_s * 1e6})"
         requests = with_open(db, ended, self.stats.cut_now())
         results = judge_slos(db, window, slos, generator_figures(db, window), requests)
         return [r for r in results if r.slo.is_of_each_request or since_s >= (self._run.started_at or 0)]
 
-    def _is_well(self, alert: Alert) -> bool:
+    def _has_recovered(self, alert: Alert) -> bool:
+        """An alert ends only on evidence of health, since a server that gets no traffic also shows no harm."""
         db, harm, subject = self.rows.db, alert.latest.harm, alert.latest.subject
         if harm is None:
             return any(result.slo.text == subject and is_met_again(result) for result in self.slos)

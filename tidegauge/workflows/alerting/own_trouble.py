@@ -36,7 +36,7 @@ class OwnTrouble:
             self._start_s = None
 
     def _send(self, state: str, text: str, start_s: float, end_s: float | None) -> None:
-        """With the keys of any other alert. Its number is 0."""
+        """Sends the same keys as any other alert does, with 0 as the alert's number."""
         fields = {"state": state, "start": iso(start_s), "end": end_s and iso(end_s), "cause": self.cause}
         fields |= {"subject": None, "model": None, "harm": None, "run_id": self.run.run_id}
         where = self.run.name or self.run.target or self.run.source

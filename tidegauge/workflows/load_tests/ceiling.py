@@ -55,7 +55,8 @@ def plan_ceiling(
     max_step_duration: Duration | None,
     max_load: float | None,
 ) -> CeilingPlan:
-    load, unit = with_named_target(load, RunSource.CEILING), LoadModel.RATE if load.rate else LoadModel.USERS
+    load = with_named_target(load, RunSource.CEILING)
+    unit = LoadModel.RATE if load.rate else LoadModel.USERS
     as_level: Callable[[float], Level] = float if load.rate else int
     if load.duration or load.requests:
         raise BadInput("A ceiling ends by itself. Use --step-duration, not --duration or --requests.")

@@ -32,7 +32,7 @@ POLL_S = 0.25
 
 
 def get_ready(planned: Planned, store: Path, processes: LocustProcesses) -> None:
-    # Imported here, so that DuckDB and aiohttp load while Locust is loading Locust.
+    # Imported here, so that DuckDB and aiohttp load while Locust's processes are starting.
     from loadgen.preflight import calibrate_locally, preflight
     from telemetry.store.access import check_store
     from tidegauge.workflows.load_tests.replay import prepare_trace
@@ -178,7 +178,7 @@ def running_load_test(
             yield load_test
             while not load_test.over:
                 load_test.follow()
-        if load_test.error and not (
-            processes.master_died and load_test.stats.run
-        ):  # then what was journalled is reported
+        # If the master died once the run had begun, what it journalled is reported instead.
+        has_partial_run = processes.master_died and load_test.stats.run
+        if load_test.error and not has_partial_run:
             raise load_test.error

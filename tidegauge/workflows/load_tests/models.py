@@ -10,7 +10,7 @@ _MOST_NAMED = 5
 
 
 def choose_models(planned: Planned) -> None:
-    """Before the start-up check, which then learns of each."""
+    """Runs before the start-up check, so that the check asks the server about each model."""
     target, recorded, given = planned.plan.target, planned.recorded_models, _model_map(planned)
     for model, generates in recorded.items():
         target.replayed_as[model] = given.get(model) or (planned.load.model if generates else None) or model
@@ -18,7 +18,7 @@ def choose_models(planned: Planned) -> None:
 
 
 def settle_models(planned: Planned) -> None:
-    """After it. A recorded model that this server does not list gives way to the server's own, and a note says so."""
+    """Runs after the start-up check. A recorded model that the server does not list gives way to the server's own."""
     target, given = planned.plan.target, _model_map(planned)
     free = [model for model, generates in planned.recorded_models.items() if generates and model not in given]
     for model in free:

@@ -12,26 +12,29 @@ from telemetry.records import Request
 from telemetry.wire.apis import api_named
 from tidegauge.workflows.load_tests.planning import Planned
 
-_WRONG_KEY, _WRONG_PLACE, _MOVED = (401, 403), (404, 405), (301, 302, 303, 307, 308)
+_WRONG_KEY = (401, 403)
+_WRONG_PLACE = (404, 405)
+_MOVED = (301, 302, 303, 307, 308)
 _WRONG_FOR_THE_MODEL = (400, 422, 501)  # only where we chose the model, from several
-_ENOUGH, _MOST_NAMED = 3, 5
+_REFUSALS_TO_STOP = 3  # with no other outcome among them
+_MOST_MODELS_NAMED = 5
 
 
 class Refusals:
     def __init__(self, planned: Planned) -> None:
         self._planned, self._target = planned, planned.plan.target
-        self._seen: list[Request] | None = []  # None once anything else has been seen
+        self._refused: list[Request] | None = []  # None once anything else has been seen
 
     def error_after(self, requests: list[Request], is_ending: bool) -> BadInput | None:
-        if self._seen is None or not requests:
+        if self._refused is None or not requests:
             return None
         if not all(map(self._is_hopeless, requests)):
-            self._seen = None
+            self._refused = None
             return None
-        self._seen += requests
-        if not is_ending and len(self._seen) < min(_ENOUGH, self._planned.plan.requests or math.inf):
+        self._refused += requests
+        if not is_ending and len(self._refused) < min(_REFUSALS_TO_STOP, self._planned.plan.requests or math.inf):
             return None
-        first, self._seen = self._seen[0], None
+        first, self._refused = self._refused[0], None
         url = self._target.address(api_named(first.api).path) if first.api else self._target.url
         said = f"HTTP {first.http_status}: {first.error}"
         return BadInput(f"{shown_url(url)} refused every request ({said}). {self._advice(first.http_status)}")
@@ -52,7 +55,7 @@ class Refusals:
         if self._target.is_unlisted:
             return f"Check --model. {unlisted_model(self._target, self._target.model)}"
         if others := self._other_models():
-            named = ", ".join(others[:_MOST_NAMED])
+            named = ", ".join(others[:_MOST_MODELS_NAMED])
             return (
                 f"It was asked for '{self._target.model}', the first that it lists. Try --model with another: {named}."
             )

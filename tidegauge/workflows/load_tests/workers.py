@@ -9,7 +9,8 @@ from reports.render.console import say
 from telemetry.errors import BadInput
 from tidegauge.load import Load
 
-_DEFAULT_PORT, _HIGHEST_PORT = 5557, 65535
+_DEFAULT_PORT = 5557  # Locust's own
+_HIGHEST_PORT = 65535
 
 
 def start_locust(load: Load, most_users: float | None, *master_arguments: object) -> LocustProcesses:

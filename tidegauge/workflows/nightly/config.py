@@ -39,10 +39,15 @@ def _default(field: "dataclasses.Field[Any]") -> Any:
     return [] if field.default_factory is list else field.default
 
 
-_OWN = ("name", "scenario", "target", "seed", "extra_body", "users")
+# The jobs declare these fields of Load themselves, with other types or defaults.
+_DECLARED_BY_JOBS = ("name", "scenario", "target", "seed", "extra_body", "users")
 _LoadKeys: Any = msgspec.defstruct(
     "_LoadKeys",
-    [(field.name, field.type, _default(field)) for field in dataclasses.fields(Load) if field.name not in _OWN],
+    [
+        (field.name, field.type, _default(field))
+        for field in dataclasses.fields(Load)
+        if field.name not in _DECLARED_BY_JOBS
+    ],
     bases=(Strict,),
     kw_only=True,
 )
@@ -171,7 +176,10 @@ def read_config(path: Path) -> NightConfig:
             place = f", '{job.name}'"
             if names.count(job.name) > 1:
                 raise BadInput("two tables have this name. Rename one.")
-            _check_logs(job, folder) if isinstance(job, LogsJob) else _check_load(job, folder)
+            if isinstance(job, LogsJob):
+                _check_logs(job, folder)
+            else:
+                _check_load(job, folder)
     except BadInput as error:
         raise BadInput(f"{path}{place}: {error}") from None
     return config

@@ -87,7 +87,7 @@ class Jobs:
         return left_s
 
     def _import(self, job: LogsJob) -> None:
-        self._left_s()
+        self._left_s()  # raises if the deadline has passed
         flags = ImportFlags(
             name=job.name, target=job.target, timezone=job.timezone, date_order=job.date_order, columns=job.map,
             log_format=job.log_format, host=job.host, prometheus=job.prometheus, since=job.prometheus and "24h",
@@ -112,7 +112,7 @@ class Jobs:
                     )
                     continue
                 sees_requests = runs[0].source is not RunSource.WATCH and name not in readings_only
-                nightly_rules = own_rules.get(name) or self.config.traffic_slo if sees_requests else ()
+                nightly_rules = (own_rules.get(name) or self.config.traffic_slo) if sees_requests else ()
                 slos = dict.fromkeys(map(parse_slo, [*runs[0].known_settings.slo, *nightly_rules]))
                 scope = Scope(tuple(run.run_id for run in runs), now_s - DAY_S, now_s)
                 report = run_report(db, runs[0], scope, list(slos))
@@ -123,7 +123,8 @@ class Jobs:
         measured, result = self._measure(job), JobResult(name=job.name, kind=job.kind)
         run = measured.run
         if run.status is not RunStatus.FINISHED:
-            self.deadline_s = -math.inf if run.status is RunStatus.STOPPED else self.deadline_s
+            if run.status is RunStatus.STOPPED:  # Ctrl-C or the deadline ends the jobs that are left, too
+                self.deadline_s = -math.inf
             problem = f"The run was {run.status} before its end, by the deadline, a signal or a crash."
             return msgspec.structs.replace(result, run_id=run.run_id, problem=problem)
         workload = [job.target or job.simulator, job.simulator_speed, *map((run.settings or {}).get, WORKLOAD)]

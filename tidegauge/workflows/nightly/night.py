@@ -28,7 +28,9 @@ def run_night(
 ) -> Night:
     """`accept` may name the only jobs whose baseline tonight is to be."""
     config, started_s = read_config(config_file), time.time()
-    accepted = [] if isinstance(accept, bool) else [accept] if isinstance(accept, str) else accept
+    accepted: Sequence[str] = []
+    if not isinstance(accept, bool):
+        accepted = [accept] if isinstance(accept, str) else accept
     store = store or Path(config.store)
     check_store(store)
     _check_accepted(accepted, config, store)
@@ -36,7 +38,7 @@ def run_night(
     def is_accepted(name: str) -> bool:
         return accept is True or name in accepted
 
-    with _alone(store):
+    with _nightly_lock(store):
         folder = new_folder(Path(config.output), started_s)
         deadline_s = time.monotonic() + parse_duration_s(config.deadline, "deadline")
         jobs = list(Jobs(config, store, folder, deadline_s, progress, is_accepted).all())
@@ -62,12 +64,13 @@ def _check_accepted(names: Sequence[str], config: NightConfig, store: Path) -> N
     """Recorded and watched traffic has no table in the file, and is known by its earlier nights."""
     if unknown := [name for name in names if name not in (job.name for job in config.jobs)]:
         known = [*(job.name for job in config.jobs), *(night.name for night in _history(store) or ())]
-        for name in (name for name in unknown if name not in known):
-            raise BadInput(f"--accept: there is no test '{name}'. {suggestion(name, dict.fromkeys(known))}")
+        for name in unknown:
+            if name not in known:
+                raise BadInput(f"--accept: there is no test '{name}'. {suggestion(name, dict.fromkeys(known))}")
 
 
 @contextlib.contextmanager
-def _alone(store: Path) -> Iterator[None]:
+def _nightly_lock(store: Path) -> Iterator[None]:
     with Path(f"{store.resolve()}.nightly-lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

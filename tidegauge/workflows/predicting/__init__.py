@@ -1,0 +1,1 @@
+"""`tidegauge predict`: its flags, its traffic, and the runs that it stores."""

@@ -51,17 +51,18 @@ def predict(
         fitted = fit_runs(db, runs, load.model, given, progress)
     options = each_setting(fitted.fit.settings, varied)
     progress("Reading the traffic")
-    with _without_collections():
+    with _without_garbage_collection():
         question = _question(planned, store, fitted)
         predictions = []
         for number, settings in enumerate(options, 1):
-            progress(f"Predicting {number} of {len(options)} {' '.join(as_written(settings, list(varied)))}")
+            written = as_written(settings, list(varied))
+            progress(f"Predicting {number} of {len(options)} {' '.join(written)}")
             found = forecast(fitted.fit, settings, question)
             run = planned.new_run(RunSource.PREDICT)
             if len(options) > 1 or not load.name:
-                run.name = ":".join(
-                    filter(None, (load.name or "predicted", ",".join(as_written(settings, list(varied)))))
-                )
+                run.name = load.name or "predicted"
+                if written:
+                    run.name += f":{','.join(written)}"
             predictions.append(prediction_of(run, found, planned.slos, headroom(fitted.fit, found, question)))
             if is_stored:
                 with writing(store) as db, db.transaction():
@@ -71,7 +72,7 @@ def predict(
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """A day's requests are millions of objects that are not garbage, and the collector would keep walking them."""
     was_on = gc.isenabled()
     gc.disable()

@@ -1,6 +1,7 @@
 """`--was` and `--set`."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -21,7 +22,7 @@ _WORDS: dict[str, Mapping[str, object]] = {
     "prefix_cache": {"on": True, "off": False},
     "server": {server.value: server for server in (Server.VLLM, Server.LLAMA_CPP)},
 }
-_ONLY_WAS = ("server",)  # its costs would be other ones
+_ONLY_WAS = ("server",)  # --set cannot change it, since the fitted costs hold only for the server that was measured
 _LACKING = {
     Server.LLAMA_CPP: ("long_prefill_tokens",),
     Server.FPGA: ("token_budget", "long_prefill_tokens", "kv_tokens", "prefix_cache"),
@@ -37,7 +38,7 @@ def parse_was(texts: Sequence[str]) -> dict[str, object]:
 
 def parse_set(texts: Sequence[str]) -> dict[str, list[object]]:
     found = _parse(texts, "--set", [key for key in (*_RANGES, *_WORDS) if key not in _ONLY_WAS])
-    if len(list(itertools.islice(itertools.product(*found.values()), MOST_SETTINGS + 1))) > MOST_SETTINGS:
+    if math.prod(map(len, found.values())) > MOST_SETTINGS:
         raise BadInput(f"--set makes over {MOST_SETTINGS} combinations, which is the limit. Give fewer values.")
     return found
 

@@ -16,7 +16,9 @@ from tidegauge.workflows.predicting.predict import predict
 
 def answer_what_if(question: Question, store: Path) -> Predictions:
     load = Load(question.scenario, "", slo=question.slo, model=question.model, speed=question.speed)
-    load.from_run, (load.trace_from, load.trace_to) = question.from_run, question.trace_span_s or (None, None)
+    load.from_run = question.from_run
+    if question.trace_span_s:
+        load.trace_from, load.trace_to = question.trace_span_s
     if question.users:
         load.users, load.duration, load.requests = question.users, SCENARIO_DURATION, MOST_REQUESTS
     return predict(load, store, [question.fit], changes=question.changes, is_stored=False)

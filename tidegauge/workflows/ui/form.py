@@ -68,8 +68,13 @@ def _scenarios(base: Load) -> list[str]:
     return list(dict.fromkeys([base.scenario, *(name for name in BUILT_IN if name != "replay")]))
 
 
-def sets_own_load(base: Load) -> bool:
+def _sets_own_load(base: Load) -> bool:
     return base.scenario == "replay" or bool(load_scenario(base.scenario)[0].stages)
+
+
+def starting_users(base: Load) -> int | None:
+    """One user, unless the flags, a trace or a scenario's stages set the load."""
+    return base.users or (None if base.rate or _sets_own_load(base) else 1)
 
 
 def form_fields(base: Load) -> list[Field]:
@@ -78,13 +83,15 @@ def form_fields(base: Load) -> list[Field]:
     def field(name: str, value: object, help_text: str = "", choices: list[str] | None = None) -> Field:
         return Field(name, LABELS[name], str(value or ""), help_text, choices)
 
-    is_own = sets_own_load(base)
-    users = base.users or (None if base.rate or is_own else 1)
-    own = f" Leave this and Rate empty to follow the {'trace' if base.scenario == 'replay' else 'stages'} of the file."
+    users_help = "Each waits for its reply."
+    if _sets_own_load(base):
+        followed = "trace" if base.scenario == "replay" else "stages"
+        users_help += f" Leave this and Rate empty to follow the {followed} of the file."
+    simulator = field("simulator", "none", "Starts one, and uses it as the host.", list(SIMULATORS))
     return [
         field("host", shown_url(base.target), "A URL, such as http://gb10:8000, or a name from tidegauge.toml."),
-        *[field("simulator", "none", "Starts one, and uses it as the host.", list(SIMULATORS))] * (not base.target),
-        field("user_count", users, f"Each waits for its reply.{own * is_own}"),
+        *([] if base.target else [simulator]),
+        field("user_count", starting_users(base), users_help),
         field("rate", base.rate, "Arrivals a second, instead of users."),
         field("scenario", base.scenario, "", _scenarios(base)),
         field("run_time", base.duration, "Such as 20s, 3m or 1h20m. If empty, it has no time limit."),
@@ -135,7 +142,9 @@ def number_in(form: Form, name: str) -> float | None:
 
 
 def in_form_words(message: str) -> str:
-    """A message that was written for the command line."""
+    """Rewords a message that was written for the command line, with the form's labels in place of flags."""
     message = re.sub(r"(?<=--users) N\b|(?<=--rate) R\b|, in quotes", "", message)
     message = _FLAG.sub(lambda flag: LABELS.get(_FIELDS_OF_FLAGS.get(flag[0], ""), flag[0]), message)
-    return message + " Flags and variables are given to the 'tidegauge ui' command." * bool(_FLAG.search(message))
+    if _FLAG.search(message):
+        message += " Flags and variables are given to the 'tidegauge ui' command."
+    return message

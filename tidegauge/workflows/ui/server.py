@@ -41,7 +41,7 @@ from tidegauge.workflows.ui.form import (
     in_form_words,
     load_from_form,
     number_in,
-    sets_own_load,
+    starting_users,
 )
 
 _FIXED_FOR_A_RUN = ("scenario", "host", "simulator", "slo", "run_name", "replicas")
@@ -50,8 +50,7 @@ _FIXED_FOR_A_RUN = ("scenario", "host", "simulator", "slo", "run_name", "replica
 def serve_ui(base: Load, store: Path, host: str, port: int, dashboard_port: int) -> None:
     check_listening(host)
     given, base = base, _with_named_target(base)
-    users = base.users or (None if base.rate or sets_own_load(base) else 1)
-    trial = dataclasses.replace(base, target=base.target or "http://127.0.0.1", users=users)
+    trial = dataclasses.replace(base, target=base.target or "http://127.0.0.1", users=starting_users(base))
     planned = plan_load(trial, open_ended=True)
     if base.target:
         preflight(planned.plan.target)
@@ -174,11 +173,12 @@ class UiController:
         load = self._load(form)
         if model is LoadModel.TRACE:
             raise BadInput("This run keeps to its trace's own times. Stop it to set a load.")
+        level_field = "rate" if model is LoadModel.RATE else "user_count"
         if not (level := load.rate if model is LoadModel.RATE else load.users):
             if load.rate or load.users:
                 raise BadInput("A run keeps to users or to a rate. Stop it to switch.")
-            raise BadInput(f"Fill in {LABELS['rate' if model is LoadModel.RATE else 'user_count']}.")
-        earlier = number_in(self._form, "rate" if model is LoadModel.RATE else "user_count")
+            raise BadInput(f"Fill in {LABELS[level_field]}.")
+        earlier = number_in(self._form, level_field)
         level_now = level_at(self._stages, time.monotonic() - self._stages_from_s)
         is_new_ramp = level_now < level and number_in(form, "spawn_rate") != number_in(self._form, "spawn_rate")
         if level != earlier or is_new_ramp:
