@@ -28,10 +28,12 @@ from telemetry.sql import quote
 from telemetry.store.access import find_run
 from telemetry.store.db import Db
 
-MOST_TURNS, MOST_REQUESTS = 2000, 200_000
-_AROUND = 2000  # requests on either side
-_MOST_HOLDERS, _LEAST_HELD_SHARE = 10, 0.01
-_CALLED_A_TOOL = ("tool_calls", "tool_use", "function_call")
+MOST_TURNS = 2000
+MOST_REQUESTS = 200_000  # that are read for the fit
+_NEIGHBOURS = 2000  # the fit reads this many requests on either side
+_MOST_HOLDERS = 10
+_LEAST_HELD_SHARE = 0.01  # of a request's time. Another request that held it up for less is not named
+_TOOL_FINISH_REASONS = ("tool_calls", "tool_use", "function_call")
 
 
 class Parts(Struct):
@@ -45,6 +47,8 @@ class Parts(Struct):
 
 
 class Holder(Struct):
+    """Another request, whose work held this one up."""
+
     request_id: str
     client: str | None
     prompt_tokens: int
@@ -88,34 +92,44 @@ class Explanation:
 
 
 def explain(db: Db, wanted: str, among: Scope | None = None) -> Explanation:
-    """A recorded session has the id of its first request, and is then what is meant."""
-    run, session_id, asked = _find(db, wanted, among)
-    scope, ids = _around(db, Scope((run.run_id,)), list(asked)), list(asked)
-    traffic, turns, fitted_on = read_traffic(db, scope, 0, with_ids=True), dict[str, Turn](), 0
-    is_asked = np.isin(traffic.request, [place for place, name in enumerate(traffic.names["request"]) if name in asked])
+    """`wanted` is a request's id or a session's. A recorded session shares its first request's id, and is preferred."""
+    run, session_id, called_a_tool = _find(db, wanted, among)
+    ids = list(called_a_tool)
+    scope = _around(db, Scope((run.run_id,)), ids)
+    traffic = read_traffic(db, scope, 0, with_ids=True)
+    asked_places = [place for place, name in enumerate(traffic.names["request"]) if name in called_a_tool]
+    is_asked = np.isin(traffic.request, asked_places)
+    turns: dict[str, Turn] = {}
+    fitted_on = 0
     for rows in grouped(traffic.service, np.flatnonzero(~traffic.is_refused)):
         if is_asked[rows].any() and (timed := int(is_timed(traffic)[rows].sum())):
             lane = LaneModel(WHOLE, traffic.take(rows), rows, run.protocol == ServerProtocol.FPGA, False)
-            turns |= {
-                turn.request_id: turn
-                for turn in (_divided(lane, row) for row in np.flatnonzero(is_asked[rows]).tolist())
-            }
+            for row in np.flatnonzero(is_asked[rows]).tolist():
+                turn = _divided(lane, row)
+                turns[turn.request_id] = turn
             fitted_on = max(fitted_on, timed)
     for row in np.flatnonzero(is_asked).tolist():
         turns.setdefault(_id(traffic, row), _undivided(traffic, row))
-    ordered, ended_s, pause = [turns[request_id] for request_id in ids], math.inf, Pause.HUMAN
+    ordered = [turns[request_id] for request_id in ids]
     misses = misses_among(db, scope, ids)
     for turn in ordered:
         turn.cache_miss = misses.get(turn.request_id)
-        if turn.start_s > ended_s:
-            turn.pause_ms, turn.pause_for = round(1000 * (turn.start_s - ended_s), 1), pause
-        ended_s = max(turn.start_s + turn.latency_ms / 1000, 0 if turn is ordered[0] else ended_s)
-        pause = Pause.TOOL if asked[turn.request_id] else Pause.HUMAN
+    _add_pauses(ordered, called_a_tool)
     return Explanation(run, session_id, ordered, fitted_on)
 
 
+def _add_pauses(turns: list[Turn], called_a_tool: dict[str, bool]) -> None:
+    """A pause is time in which none of the earlier turns was open. After a tool call, it is the tool's."""
+    ended_s = 0.0
+    for earlier, turn in itertools.pairwise(turns):
+        ended_s = max(ended_s, earlier.start_s + earlier.latency_ms / 1000)
+        if turn.start_s > ended_s:
+            turn.pause_ms = round(1000 * (turn.start_s - ended_s), 1)
+            turn.pause_for = Pause.TOOL if called_a_tool[earlier.request_id] else Pause.HUMAN
+
+
 def _find(db: Db, wanted: str, among: Scope | None) -> tuple[Run, str | None, dict[str, bool]]:
-    """In the latest run that has it. Gives each request's id in order, and whether it called a tool."""
+    """The latest run with this id, the session if it is one, and whether each request, in order, called a tool."""
     match = "$1 IN (request_id, session_id, client_request_id)" + (f" AND {among.runs}" if among else "")
     if not (run_id := db.value(f"SELECT arg_max(run_id, sent_at) FROM requests WHERE {match}", wanted)):
         if db.exists(f"FROM open_requests WHERE {match}", wanted):
@@ -124,7 +138,8 @@ def _find(db: Db, wanted: str, among: Scope | None) -> tuple[Run, str | None, di
             f"No request or session has the id '{wanted}'. This lists the slowest: tidegauge sql "
             "'SELECT request_id, session_id, latency_ms FROM requests ORDER BY latency_ms DESC LIMIT 10'"
         )
-    called = f"finish_reason IN {_CALLED_A_TOOL} OR request_id IN (SELECT request_id FROM tool_calls WHERE run_id = $2)"
+    has_calls = "request_id IN (SELECT request_id FROM tool_calls WHERE run_id = $2)"
+    called = f"finish_reason IN {_TOOL_FINISH_REASONS} OR {has_calls}"
     rows = db.tuples(
         f"""SELECT request_id, coalesce({called}, false), session_id = $1 FROM requests
             WHERE run_id = $2 AND {match} AND latency_ms NOT NULL
@@ -136,22 +151,27 @@ def _find(db: Db, wanted: str, among: Scope | None) -> tuple[Run, str | None, di
         raise CannotMeasure(f"'{wanted}' has no time to explain. Have the proxy log $request_time.")
     if len(rows) > MOST_TURNS:
         raise BadInput(f"The session '{wanted}' has over {MOST_TURNS:,} requests. Ask for one of them by its own id.")
-    return find_run(db, run_id), wanted if len(rows) > 1 and rows[0][2] else None, {row[0]: row[1] for row in rows}
+    is_session = len(rows) > 1 and rows[0][2]
+    return find_run(db, run_id), wanted if is_session else None, {row[0]: row[1] for row in rows}
 
 
 def _around(db: Db, scope: Scope, ids: list[str]) -> Scope:
-    """From its session's last turn too, which is what the cache could have held."""
+    """These requests with their neighbours, back to their session's previous turn, which the cache could have held."""
     own = f"FROM {scope.requests} WHERE request_id IN ({', '.join(map(quote, ids))})"
     first_s, last_s = db.values(f"SELECT epoch(min(sent_at)), max(epoch(sent_at) + latency_ms / 1000) {own}")
 
     def edge_s(side: Scope, order: str) -> float | None:
-        nearest = f"SELECT epoch(sent_at) FROM {side.requests} ORDER BY sent_at {order} LIMIT 1 OFFSET {_AROUND}"
+        nearest = f"SELECT epoch(sent_at) FROM {side.requests} ORDER BY sent_at {order} LIMIT 1 OFFSET {_NEIGHBOURS}"
         return next((at_s for (at_s,) in db.tuples(nearest)), None)
 
     since_s = edge_s(scope.within(None, first_s), "DESC")
     last_turn = f"SELECT epoch(max(sent_at)) FROM {scope.within(None, first_s - 0.001).requests}"
     turn_s = db.value(f"{last_turn} WHERE session_id IN (SELECT session_id {own})")
-    around = scope.within(since_s and min(since_s, (turn_s or since_s) - 0.001), edge_s(scope.within(last_s, None), ""))
+    if since_s and turn_s:
+        since_s = min(since_s, turn_s - 0.001)
+    elif since_s:
+        since_s -= 0.001
+    around = scope.within(since_s, edge_s(scope.within(last_s, None), "ASC"))
     if db.value(f"SELECT count(*) FROM {around.requests}") > MOST_REQUESTS:
         raise BadInput(f"Over {MOST_REQUESTS:,} requests came during that session. Ask for one of its turns instead.")
     return around
@@ -182,14 +202,17 @@ def _milestones_ms(lane: LaneModel, row: int) -> tuple[float, float, list[str]]:
     """When it was let in, when its first token came, and the parts that the server itself timed."""
     traffic, observed, prefill = lane.traffic, lane.observed, lane.fit.work.prefill
     queue_ms, first_ms = (1000 * float(at_s[row] - observed.sent_s[row]) for at_s in (prefill.from_s, prefill.to_s))
-    is_first_seen, prefill_ms = not math.isnan(observed.first_s[row]), float(traffic.prefill_ms[row])
-    timed = ["queue"] * bool(np.isfinite(observed.admitted_s[row]))
+    is_first_seen = not math.isnan(observed.first_s[row])
+    prefill_ms = float(traffic.prefill_ms[row])
+    timed = ["queue"] if np.isfinite(observed.admitted_s[row]) else []
     if not math.isnan(traffic.queue_ms[row]):
         queue_ms, timed = float(traffic.queue_ms[row]), ["queue"]
     elif is_first_seen and not math.isnan(prefill_ms):  # llama.cpp times its prefill, so what came before was a wait
         queue_ms, timed = first_ms - prefill_ms, ["queue"]
     if not math.isnan(prefill_ms):
-        first_ms, timed = first_ms if is_first_seen else queue_ms + prefill_ms, [*timed, "prefill"]
+        timed.append("prefill")
+        if not is_first_seen:
+            first_ms = queue_ms + prefill_ms
     elif not (traffic.is_ok[row] or is_first_seen):
         first_ms = math.inf
     first_ms = min(first_ms, float(traffic.latency_ms[row]))
@@ -201,17 +224,20 @@ def _divided(lane: LaneModel, row: int) -> Turn:
     queue_ms, first_ms, turn.by_the_server = _milestones_ms(lane, row)
     edges_s = lane.observed.sent_s[row] + np.array([0, queue_ms, first_ms, turn.latency_ms]) / 1000
     queued, reading, writing = (_others_ms(lane, row, *span_s) for span_s in itertools.pairwise(edges_s.tolist()))
-    alone_ms = 1000 * float(lane.prefill_s[row]), 1000 * float(lane.decode_s[row])
-    read_ms, early, late = float(np.fmin(first_ms - queue_ms, traffic.prefill_ms[row])), Parts(queue_ms), Parts()
-    early.prefill, early.held_by_others = _within(read_ms, alone_ms[0], float(reading.sum()))
+    alone_prefill_ms, alone_decode_ms = 1000 * float(lane.prefill_s[row]), 1000 * float(lane.decode_s[row])
+    early, late = Parts(queue=queue_ms), Parts()  # before the first token, and after it
+    read_ms = float(np.fmin(first_ms - queue_ms, traffic.prefill_ms[row]))
+    early.prefill, early.held_by_others = _fitted_into(read_ms, alone_prefill_ms, float(reading.sum()))
     if "prefill" in turn.by_the_server:
         early.prefill = read_ms - early.held_by_others
-    late.decode, late.held_by_others = _within(turn.latency_ms - first_ms, alone_ms[1], float(writing.sum()))
+    late.decode, late.held_by_others = _fitted_into(turn.latency_ms - first_ms, alone_decode_ms, float(writing.sum()))
     early.unexplained = first_ms - sum(astuple(early))
     late.unexplained = turn.latency_ms - first_ms - sum(astuple(late))
     turn.before_first_token_ms = Parts(*(round(time_ms, 1) for time_ms in astuple(early)))
+    # Adding 0.0 turns a -0.0 from the rounding into 0.0.
     turn.parts_ms = Parts(*(round(a + b, 1) + 0.0 for a, b in zip(astuple(early), astuple(late), strict=True)))
-    turn.alone_ms = round(sum(alone_ms), 1) if traffic.is_ok[row] else None
+    turn.alone_ms = round(alone_prefill_ms + alone_decode_ms, 1) if traffic.is_ok[row] else None
+    # The time lost in each phase is shared among the other requests by the work that was done for them meanwhile.
     spans = (queued, queue_ms), (reading, early.held_by_others), (writing, late.held_by_others)
     held_ms = np.sum([others * total_ms / max(others.sum(), 1e-9) for others, total_ms in spans], axis=0)
     turn.held_by = [
@@ -222,7 +248,7 @@ def _divided(lane: LaneModel, row: int) -> Turn:
     return turn
 
 
-def _within(seen_ms: float, own_ms: float, others_ms: float) -> tuple[float, float]:
+def _fitted_into(seen_ms: float, own_ms: float, others_ms: float) -> tuple[float, float]:
     """Its own work and the others', as far as they fit into the time that was seen."""
     own_ms = min(own_ms, seen_ms)
     return own_ms, min(others_ms, seen_ms - own_ms)
@@ -234,18 +260,16 @@ def _others_ms(lane: LaneModel, row: int, from_s: float, to_s: float) -> Floats:
 
     def share_done(phase: Phase) -> Floats:
         shared_s = np.maximum(np.minimum(phase.to_s, to_s) - np.maximum(phase.from_s, from_s), 0)
-        share: Floats = shared_s / np.maximum(phase.seen_s, 1e-4) * (observed.replica == observed.replica[row])
+        is_same_replica = observed.replica == observed.replica[row]
+        share: Floats = np.where(is_same_replica, shared_s / np.maximum(phase.seen_s, 1e-4), 0)
         share[row] = 0
         return share
 
     token_s = costs_s[np.where(observed.is_long, Term.OTHER_LONG_PROMPT_TOKEN, Term.OTHER_PROMPT_TOKEN)]
     written = share_done(work.decode) * work.written_tokens
-    # A step's cost bends with its crowd, so each token of the others' costs what they did on average.
-    crowd_s = (
-        work.decode.others[row, Term.EXPERTS]
-        * costs_s[Term.EXPERTS]
-        / max(work.decode.others[row, Term.OTHER_DECODER], 1)
-    )
-    step_s = costs_s[Term.OTHER_DECODER] + costs_s[Term.CONTEXT_TOKEN] * observed.context_tokens + crowd_s
+    # The experts' cost is not linear in the number of decoders, so each other token is charged their average.
+    others = work.decode.others[row]
+    experts_s = others[Term.EXPERTS] * costs_s[Term.EXPERTS] / max(others[Term.OTHER_DECODER], 1)
+    step_s = costs_s[Term.OTHER_DECODER] + costs_s[Term.CONTEXT_TOKEN] * observed.context_tokens + experts_s
     others_s: Floats = share_done(work.prefill) * work.read_tokens * token_s + written * step_s
     return others_s * 1000 * math.exp(lane.levels[row])

@@ -30,11 +30,15 @@ CELL_FIGURES = (
     "prefill_tokens_per_s", "prefill_tokens_per_s_per_user", "decode_tokens_per_s", "decode_tokens_per_s_per_user",
     "ttft_ms",
 )  # fmt: skip
-_CACHED_SHARE = 0.9  # of the context
-_USUAL_BLOCK_TOKENS = 256  # at the most. Servers cache whole blocks only, and a hybrid model's are far larger
-_LEAST_TELLING_MS = 50  # a context that loads quicker is lost in a request's other costs
-_LITTLE, _MOST = 0.4, 0.7  # of the context. Prefill slows with depth, so what lies between says nothing
-_GPU_MARGIN_S = 0.5
+# A context is cached if this share of it is, or all but one block of the largest usual size. Servers cache whole blocks
+# only, and a hybrid model's are far larger.
+_CACHED_SHARE = 0.9
+_USUAL_BLOCK_TOKENS = 256
+_SHORTEST_COLD_PREFILL_MS = 50  # a context that loads quicker is lost in a request's other costs
+# Shares of the context. Prefill slows with depth, so a time that suggests a share between these two proves nothing.
+_SMALL_SHARE = 0.4
+_LARGE_SHARE = 0.7
+_GPU_MARGIN_S = 0.5  # so that a short trial still has a reading of the GPU
 
 
 class Cache(StrEnum):
@@ -59,7 +63,7 @@ class Repeated(Struct):
 
     @property
     def deviation(self) -> float | None:
-        """The population's, as llama-benchy has it."""
+        """The population's standard deviation, which is what llama-benchy shows."""
         is_known = self.stated_deviation is not None or len(self.values) < 2
         return self.stated_deviation if is_known else statistics.pstdev(self.values)
 
@@ -135,7 +139,8 @@ class Grid(Struct, kw_only=True):
     def row_name(self, test: str, cell: Cell, with_users: bool = True) -> str:
         """As llama-benchy has it. `test` is pp, tg or ttft."""
         size = dict(zip(("pp", "tg"), self.sizes_of(cell), strict=True)).get(test, "")
-        depth, users = f" @ d{cell.depth}" if cell.depth else "", f" (c{cell.users})" if with_users else ""
+        depth = f" @ d{cell.depth}" if cell.depth else ""
+        users = f" (c{cell.users})" if with_users else ""
         return f"{test}{size}{depth}{users}"
 
     def repeats_by_row(self) -> dict[str, list[float]]:
@@ -156,11 +161,12 @@ class _Caching:
     """What is known of the server's cache."""
 
     block_tokens: int = 0
-    counts: bool = True  # it names its blocks, or has said that something was cached. Some servers always say 0
+    # Some servers always say that 0 tokens were cached. One is believed if it gives its block size, or ever says more.
+    has_true_counts: bool = True
 
 
 @dataclass
-class _Measured:
+class _MeasuredTrial:
     """One trial in which every request succeeded."""
 
     requests: list[Request]
@@ -185,7 +191,8 @@ class _Measured:
 
     def figures(self) -> dict[str, float | None]:
         """By the names in `CELL_FIGURES`."""
-        requests, firsts_s = self.requests, [_first_token_s(request) for request in self.requests]
+        requests = self.requests
+        firsts_s = [_first_token_s(request) for request in requests]
         later_tokens = [(request.output_tokens or 1) - 1 for request in requests]
         paces_ms = [request.tpot_ms for request in requests if request.tpot_ms]
         decode_s = None
@@ -206,8 +213,10 @@ def _first_token_s(request: Request) -> float:
 def stored_grid(db: Db, run: Run) -> Grid:
     if kept := results_of(db, run.run_id, ResultKind.GRID, Grid):
         return msgspec.structs.replace(kept[-1], run=run)
-    settings, scope = run.settings or {}, Scope((run.run_id,))
-    plan, sessions = msgspec.convert(settings["grid"], GridPlan), defaultdict(list)
+    settings = run.settings or {}
+    scope = Scope((run.run_id,))
+    plan = msgspec.convert(settings["grid"], GridPlan)
+    sessions = defaultdict(list)
     for request in db.structs(
         Request,
         f"""SELECT request_id, epoch(r.sent_at) AS sent_at, kind, outcome, session_id, ttft_ms, latency_ms, tpot_ms,
@@ -216,10 +225,10 @@ def stored_grid(db: Db, run: Run) -> Grid:
     ):
         sessions[request.session_id].append(request)
     block_tokens = max(map(int, re.findall(r"\d{1,9}", (run.server or {}).get("cache.block_size", ""))), default=0)
-    caching = _Caching(
-        block_tokens, bool(block_tokens) or any(r.cached_tokens for session in sessions.values() for r in session)
-    )
-    cells, skipped = [], [SkippedDepth(depth) for depth in plan.too_deep]
+    was_any_cached = any(request.cached_tokens for session in sessions.values() for request in session)
+    caching = _Caching(block_tokens, has_true_counts=bool(block_tokens) or was_any_cached)
+    cells = []
+    skipped = [SkippedDepth(depth) for depth in plan.too_deep]
     for depth in plan.depths:
         trials = {
             users: [[sessions[Trial(depth, users, r).session_id(u)] for u in range(users)] for r in range(plan.repeats)]
@@ -249,13 +258,16 @@ def stored_grid(db: Db, run: Run) -> Grid:
 def _cell(
     db: Db, scope: Scope, plan: GridPlan, depth: int, trials: list[list[list[Request]]], caching: _Caching
 ) -> Cell:
-    """Each trial has each user's requests."""
+    """`trials[repeat][user]` is the list of that user's requests in that repeat."""
     whole = [found for sessions in trials if (found := _measured(plan, depth, sessions, caching))]
-    requests, figures = [r for trial in whole for r in trial.requests], [trial.figures() for trial in whole]
+    requests = [request for trial in whole for request in trial.requests]
+    figures = [trial.figures() for trial in whole]
     sent = (request for sessions in trials for session in sessions for request in session)
     failed = [r for r in sent if _has_failed(r)]
     cached = [
-        min(1, r.cached_tokens / depth) for r in requests if depth and caching.counts and r.cached_tokens is not None
+        min(1, r.cached_tokens / depth)
+        for r in requests
+        if depth and caching.has_true_counts and r.cached_tokens is not None
     ]
     clock_mhz, temperature_c = _gpu_during(db, scope, [trial.span_s for trial in whole])
     cache = min((trial.cache for trial in whole if trial.cache), key=list(Cache).index, default=None)
@@ -290,39 +302,40 @@ def _has_failed(request: Request) -> bool:
 
 
 def _measured(
-    plan: GridPlan, depth: int, sessions: Sequence[list[Request]], caching: _Caching | None = None
-) -> _Measured | None:
+    plan: GridPlan, depth: int, sessions: Sequence[list[Request]], caching: _Caching
+) -> _MeasuredTrial | None:
     requests = [r for session in sessions for r in session if r.kind == MEASURED and r.is_timed and r.ttft_ms]
     if len(requests) < len(sessions):
         return None
     prompts = [request.prompt_tokens or depth + plan.prompt_tokens for request in requests]
     # The context's own count is the server's, and may be a little off what was asked.
-    contexts = [depth and (session[0].prompt_tokens or depth) for session in sessions]
-    caching = caching or _Caching()
-    if not depth or (caching.counts and all(request.cached_tokens is not None for request in requests)):
+    contexts = [(session[0].prompt_tokens or depth) if depth else 0 for session in sessions]
+    if not depth or (caching.has_true_counts and all(request.cached_tokens is not None for request in requests)):
         cached = [request.cached_tokens or 0 for request in requests]
         each = (_cache_by_count(got, n, caching.block_tokens) for got, n in zip(cached, contexts, strict=True))
         cache = min(each, key=list(Cache).index) if depth else None
     else:
         cache = _cache_by_timing(sessions, requests, sum(contexts), sum(prompts))
         cached = [0] * len(requests) if cache is Cache.MISSED else contexts
-    return _Measured(requests, cache, [max(1, n - skipped) for n, skipped in zip(prompts, cached, strict=True)])
+    return _MeasuredTrial(requests, cache, [max(1, n - skipped) for n, skipped in zip(prompts, cached, strict=True)])
 
 
 def _cache_by_count(cached: int, context: int, block_tokens: int) -> Cache:
     if cached >= max(1, min(_CACHED_SHARE * context, context - _USUAL_BLOCK_TOKENS)):
         return Cache.CONFIRMED
-    return Cache.PARTLY if cached > min(_LITTLE * context, context - block_tokens) else Cache.MISSED
+    return Cache.PARTLY if cached > min(_SMALL_SHARE * context, context - block_tokens) else Cache.MISSED
 
 
 def _cache_by_timing(sessions: Sequence[list[Request]], requests: list[Request], context: int, whole: int) -> Cache:
     """Each context was first read cold, which gives the speed at which it would have been read again."""
     cold_ms = sum(session[0].ttft_ms or session[0].latency_ms or 0 for session in sessions)
-    if cold_ms < _LEAST_TELLING_MS * len(sessions):
+    if cold_ms < _SHORTEST_COLD_PREFILL_MS * len(sessions):
         return Cache.UNKNOWN
     spent_ms = 1000 * (max(map(_first_token_s, requests)) - min(request.sent_at for request in requests))
     read_again_share = (spent_ms / cold_ms * context - (whole - context)) / context
-    return Cache.LIKELY if read_again_share < _LITTLE else Cache.MISSED if read_again_share > _MOST else Cache.UNKNOWN
+    if read_again_share < _SMALL_SHARE:
+        return Cache.LIKELY
+    return Cache.MISSED if read_again_share > _LARGE_SHARE else Cache.UNKNOWN
 
 
 def _gpu_during(db: Db, scope: Scope, spans_s: Iterable[tuple[float, float]]) -> tuple[float | None, float | None]:

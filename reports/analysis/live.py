@@ -20,7 +20,7 @@ from telemetry.slo import Slo
 from telemetry.units import Quotient, pooled
 
 LIVE_WINDOW_S = 30
-_SHORTEST_RATE_SPAN_S = 0.2
+_SHORTEST_RATE_SPAN_S = 0.2  # a rate over less time would be mostly noise
 
 
 class LiveReplica:
@@ -34,7 +34,9 @@ class LiveReplica:
         self._recent: deque[Quotient] = deque(maxlen=LIVE_WINDOW_S)  # for each sample, tokens over seconds
 
     def add(self, sample: Sample, measured_from_s: float) -> None:
-        self.latest, earlier, step = sample, self._last_reading, Quotient(0, 0)
+        self.latest = sample
+        earlier = self._last_reading
+        step = Quotient(0, 0)
         self._is_replica |= sample.healthy is not None or is_reading(sample)
         if is_reading(sample):
             self._last_reading = sample
@@ -75,7 +77,8 @@ class LiveStats:
 
     def add(self, batch: Batch) -> None:
         if run := batch.run:
-            self.run, self._measured_from_s = run, (run.started_at or 0) + run.known_settings.warmup_s
+            self.run = run
+            self._measured_from_s = (run.started_at or 0) + run.known_settings.warmup_s
         if batch.trimmed:
             self._skip_to(batch.trimmed, has_requests=batch.run is not None)
         ends_s = (told_until_s(request) for request in batch.requests[-1:])
@@ -115,10 +118,13 @@ class LiveStats:
             tally.output_tokens += sum(request.output_tokens or 0 for request in batch.requests)
         if calls := [call for call in batch.tool_calls if call.ts >= from_s]:
             ended = {request.request_id: request for request in batch.requests}
-            for call, slo in ((call, slo) for call in calls for slo in tally.slos):
-                slo.count_call(call, ended.get(call.request_id) or self.open.told.get(call.request_id))
-        for task, slo in ((task, slo) for task in batch.tasks if task.ts >= from_s for slo in tally.slos):
-            slo.count_task(task)
+            for call in calls:
+                for slo in tally.slos:
+                    slo.count_call(call, ended.get(call.request_id) or self.open.told.get(call.request_id))
+        for task in batch.tasks:
+            if task.ts >= from_s:
+                for slo in tally.slos:
+                    slo.count_task(task)
 
     def _skip_to(self, trimmed: Trimmed, has_requests: bool) -> None:
         self.proxied |= trimmed.proxied
@@ -185,13 +191,16 @@ class LiveStats:
         return amount / span_s if (span_s := self.span_s(recent)) else None
 
     def cut_now(self) -> list[Request]:
+        """The open requests, as the rows that they would be if the run ended now."""
         return list(self.open.cut_now(self.present.hanging))
 
     def slo_results(self, recent: bool) -> list[SloResult]:
         """With the requests that are still open, as if the run ended now."""
-        tally, results = self.tallies()[0] if recent else self.measured(), []
+        tally = self.tallies()[0] if recent else self.measured()
         still_open = [cut for cut in self.cut_now() if recent or cut.sent_at >= self._measured_from_s]
-        is_limited, lacks_records = bool(tally.health.limits()), bool(self.gaps or self.unheard_workers)
+        is_limited = bool(tally.health.limits())
+        lacks_records = bool(self.gaps or self.unheard_workers)
+        results = []
         for own in tally.slos:
             for request in still_open:
                 own.count(request)

@@ -49,7 +49,7 @@ from telemetry.store.db import Db
 
 # A run that met one of these measured a server that was not all there, so it must not become a baseline.
 _SPOILS_A_RUN = (FindingCode.OUTAGE, FindingCode.RESTART_LOOP)
-# A job with no SLO to judge it by fails on these. Slowness alone is told, and left to its history to judge.
+# A job with no SLO to judge it by fails on these. Slowness alone is reported, and left to its history to judge.
 _FAILS_WITHOUT_SLO = (HarmKind.OUTAGE, HarmKind.ERRORS, HarmKind.STALL)
 
 
@@ -132,17 +132,15 @@ def history_key(name: str, kind: JobKind, workload: object) -> str:
 
 def judge_report_job(report: Report, incidents: Sequence[Incident]) -> JobVerdict:
     """For a run of ours, or a day of real traffic. With no SLO, its incidents and its history decide."""
-    judged, is_our_load = report.run_verdict, report.run.source not in OBSERVED
+    judged = report.run_verdict
+    is_our_load = report.run.source not in OBSERVED
     values = {} if report.figures.generator.limited else _followed_values(report)
     verdict = judged.verdict or Verdict.PASS
     codes = {finding.code for incident in incidents for finding in incident.findings}
     if is_our_load and verdict is Verdict.PASS and not codes.isdisjoint(_SPOILS_A_RUN):
         return JobVerdict(Verdict.UNKNOWN, JobProblem.TARGET_STOPPED, values)
-    if (
-        verdict is Verdict.PASS
-        and not report.slos
-        and any(incident.harm in _FAILS_WITHOUT_SLO for incident in incidents)
-    ):
+    has_harmed_users = any(incident.harm in _FAILS_WITHOUT_SLO for incident in incidents)
+    if verdict is Verdict.PASS and not report.slos and has_harmed_users:
         return JobVerdict(Verdict.FAIL, JobProblem.USERS_HARMED, values)
     return JobVerdict(verdict, next(iter(judged.problems), None), values)
 
@@ -166,8 +164,11 @@ def _followed_values(report: Report) -> dict[str, int | float]:
 
 def values_by_model(db: Db, scope: Scope) -> dict[str, float]:
     """The times of each model that had enough requests, where there are several."""
+    models = services(db, scope)
+    if len(models) < 2:
+        return {}
     values: dict[str, float] = {}
-    for name, service in (found if len(found := services(db, scope)) > 1 else {}).items():
+    for name, service in models.items():
         timings = figure_totals.totals(db, replace(scope, service=service.key)).timings
         for metric in COMPARED_PERCENTILES:
             own = timings[metric.timing.key]
@@ -193,11 +194,10 @@ def judge_ceiling_job(ceiling: Ceiling) -> JobVerdict:
 
 
 def judge_grid_job(grid: Grid) -> JobVerdict:
-    values = {} if grid.generator_limited else {row: fmean(v) for row, v in grid.repeats_by_row().items() if v}
-    problem = (
-        JobProblem.CEILING_LIMITED if grid.generator_limited else None if grid.is_whole else JobProblem.GRID_INCOMPLETE
-    )
-    return JobVerdict(grid.verdict, problem, values)
+    if grid.generator_limited:
+        return JobVerdict(grid.verdict, JobProblem.CEILING_LIMITED, {})
+    values = {row: fmean(repeats) for row, repeats in grid.repeats_by_row().items() if repeats}
+    return JobVerdict(grid.verdict, None if grid.is_whole else JobProblem.GRID_INCOMPLETE, values)
 
 
 def against_history(
@@ -214,15 +214,18 @@ def against_history(
     key = job.key or (own[-1].key if own else None)  # with the server down, it joins the nights before it
     earlier = [night for night in own if night.key in (key, None)]
     found = [] if accept else night_changes(job.values, earlier, min_change, min_change_ms)
-    verdict, baseline = Verdict.FAIL if has_regressed(found) else job.verdict, baseline_of(earlier)
+    verdict = Verdict.FAIL if has_regressed(found) else job.verdict
+    baseline = baseline_of(earlier)
     # A creep is judged against the baseline's first nights.
     has_crept = any(change.verdict is ChangeVerdict.CREEPING for change in found)
     server_changes = changed_facts(baseline[0 if has_crept else -1].server, job.server) if baseline else None
-    state: BaselineState | None
+    state = None
     if history is None:
         state = BaselineState.HISTORY_UNKNOWN
-    else:
-        state = BaselineState.ACCEPTED if accept else None if baseline else BaselineState.NONE_YET
+    elif accept:
+        state = BaselineState.ACCEPTED
+    elif not baseline:
+        state = BaselineState.NONE_YET
     tonight = NightRecord(
         name=job.name,
         key=key,

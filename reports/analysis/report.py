@@ -24,7 +24,8 @@ from telemetry.slo import Slo
 from telemetry.store.db import Db
 from telemetry.store.kept import kept_report
 
-_LATELY_S, _SEARCHED_S = 60, 3600  # a span that ends so lately is about the present, which is sought so far back
+_RECENT_END_S = 60  # a span that ended less than this long ago is taken to ask about the present
+_PRESENT_LOOKBACK_S = 3600  # how much of a live run is read to find its present state
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -72,9 +73,11 @@ def run_report(
         raise BadInput(f"--model {scope.model} leaves no request for --slo '{foreign[0].text}'. Drop one of the two.")
     slos = slos or [slo for slo in own_slos(run) if slo.takes_in(scope.model)]
     figures = summarize(db, scope, with_peaks=with_peaks)
-    warmup, results = Scope(scope.run_ids, None, Scope.of(run).since_s), judge_slos(db, scope, slos, figures.generator)
+    warmup = Scope(scope.run_ids, None, Scope.of(run).since_s)
+    results = judge_slos(db, scope, slos, figures.generator)
     present = None
-    if run.status is RunStatus.RUNNING and with_present and (scope.until_s or math.inf) >= time.time() - _LATELY_S:
+    is_about_now = (scope.until_s or math.inf) >= time.time() - _RECENT_END_S
+    if run.status is RunStatus.RUNNING and with_present and is_about_now:
         present, results = _as_if_it_ended_now(db, scope, slos, figures)
     good = goodput(db, scope, slos, figures.totals.duration_s) if slos else None
     unmeasured = (SloReason.NOT_MEASURED, SloReason.MOSTLY_UNMEASURED)
@@ -101,7 +104,7 @@ def _as_if_it_ended_now(db: Db, scope: Scope, slos: Sequence[Slo], figures: Figu
     from telemetry.service.timeline import timeline_of
 
     now_s = time.time()
-    timeline = timeline_of(db, scope.within(now_s - _SEARCHED_S, None), is_live=True)
+    timeline = timeline_of(db, scope.within(now_s - _PRESENT_LOOKBACK_S, None), is_live=True)
     present = timeline.present(now_s)
     cut = [as_if_cut(request, 0, request.request_id in present.hanging) for request in timeline.requests.still_open]
     results = judge_slos(db, scope, slos, figures.generator, with_open(db, scope.requests, cut))
@@ -115,11 +118,13 @@ def report_with_ceiling(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = ()
 def with_results(db: Db, report: Report, scope: Scope) -> Report:
     """The report of a whole ceiling has its steps too, that of a grid its cells, and that of a check its answers."""
     run = report.run
-    if run.source is RunSource.CEILING and scope == Scope.of(run):
+    if scope != Scope.of(run):
+        return report
+    if run.source is RunSource.CEILING:
         report.ceiling = stored_ceiling(db, run)
-    if run.source is RunSource.GRID and scope == Scope.of(run):
+    elif run.source is RunSource.GRID:
         report.grid = stored_grid(db, run)
-    if run.source is RunSource.CHECK and scope == Scope.of(run):
+    elif run.source is RunSource.CHECK:
         report.check = stored_check(db, run)
     return report
 

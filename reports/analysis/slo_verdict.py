@@ -19,11 +19,8 @@ def worst_of(verdicts: Iterable[Verdict]) -> Verdict | None:
 def judge_counts(slo: Slo, counts: SloCounts, generator_limited: bool | None, records_missing: bool) -> SloResult:
     missed = _missed(slo, counts)
     verdict, reason = _decide(slo, counts)
-    if (
-        counts.samples < slo.fewest_samples
-        and verdict is not Verdict.UNKNOWN
-        and not _is_proof(slo, verdict, counts, missed)
-    ):
+    has_few_samples = counts.samples < slo.fewest_samples
+    if has_few_samples and verdict is not Verdict.UNKNOWN and not _is_proof(slo, verdict, counts, missed):
         verdict, reason = Verdict.UNKNOWN, SloReason.TOO_FEW_SAMPLES
     if generator_limited:
         verdict, reason = Verdict.UNKNOWN, SloReason.GENERATOR_LIMITED
@@ -41,14 +38,14 @@ def judge_counts(slo: Slo, counts: SloCounts, generator_limited: bool | None, re
 
 
 def _missed(slo: Slo, counts: SloCounts) -> int:
-    """Goodput and valid calls are counted by the samples that are good."""
+    """How many samples missed the SLO. For goodput and valid calls, that is worked out from their share."""
     if slo.is_of_each_request or not slo.counts_misses or counts.value is None:
         return counts.missed
     return round(counts.samples * (1 - counts.value if slo.is_floor else counts.value))
 
 
 def _is_proof(slo: Slo, verdict: Verdict, counts: SloCounts, missed: int) -> bool:
-    """Too few samples can still fail: if all or several missed, or more than enough samples would be allowed."""
+    """Whether a failure stands despite too few samples: all or several missed, or more than a full count allows."""
     allowed = round(slo.allowed_share * slo.fewest_samples, 6)
     # A percentile may have exactly its allowance beyond it. A share must stay under its limit.
     may_reach_allowance = slo.inclusive or isinstance(slo.metric, Timing)

@@ -20,15 +20,23 @@ from telemetry.records import LoadModel, ResultKind
 from telemetry.results import SloResult, Verdict
 from telemetry.store.db import Db
 
-MIN_NIGHTLY_CHANGE, MIN_NIGHTLY_CHANGE_MS = 0.10, 10.0
-_TOKENS_IN_A_MOMENT = 20
-RECENT_NIGHTS, REMEMBERED_NIGHTS = 14, 90
-YOUNG_NIGHTS, YOUNG_LIMIT = 5, 0.30  # too few nights to know their noise
+# A smaller change is never reported, however steady the nights are.
+MIN_NIGHTLY_CHANGE = 0.10
+MIN_NIGHTLY_CHANGE_MS = 10.0
+_TPOT_FLOOR_DIVISOR = 20  # a change in the time per token adds up, so it counts as if it were over this many tokens
+RECENT_NIGHTS = 14  # of the baseline, which tonight is set against
+REMEMBERED_NIGHTS = 90  # of the baseline, in which a creep is sought
+# A baseline of fewer nights than this does not show its noise, so it gets a wide, fixed limit.
+YOUNG_NIGHTS = 5
+YOUNG_LIMIT = 0.30
 TREND_NIGHTS = 60  # how many are charted
-_ANCHOR_NIGHTS, _CREEP_NIGHTS = 5, 3
-_CONFIDENCE = 0.998  # each of several metrics, every night
-_MEDIAN_VARIANCE = 1.57  # a median's, over a mean's, for normal noise
-_FREEDOM_A_STEP, _LEAST_FREEDOM = 0.7, 4  # neighbouring steps share a night, so they are not independent
+# To find a creep, the last `_CREEP_NIGHTS` are set against the first `_ANCHOR_NIGHTS`.
+_ANCHOR_NIGHTS = 5
+_CREEP_NIGHTS = 3
+_CONFIDENCE = 0.998  # high, since each of several metrics is judged every night
+_MEDIAN_VARIANCE_RATIO = 1.57  # a median's variance over a mean's, for normal noise
+_FREEDOM_PER_STEP = 0.7  # neighbouring steps share a night, so they are not independent
+_LEAST_FREEDOM = 4
 _LEAST_VALUE = 1e-3  # so that zero has a logarithm
 
 
@@ -109,39 +117,40 @@ def night_changes(
     # A change in the mix of models is not a slower server, so each model's own figure stands in for the whole's.
     by_model = {key.partition(OF_MODEL)[0] for key in values if OF_MODEL in key}
     metrics = [metric_of(key) for key in values if earlier[key] and key not in by_model]
-    return [_judge(m, values[m.key], earlier[m.key], min_change, _floor(m, min_change_ms)) for m in metrics]
+    return [_judge(m, values[m.key], earlier[m.key], min_change, _least_change_ms(m, min_change_ms)) for m in metrics]
 
 
-def _floor(metric: Metric, min_change_ms: float) -> float:
+def _least_change_ms(metric: Metric, min_change_ms: float) -> float:
     """Nobody feels a few milliseconds more, unless they are added to every token."""
     if metric.unit is not Unit.MS:
         return 0
-    return min_change_ms / _TOKENS_IN_A_MOMENT if metric.key.startswith(TPOT.key) else min_change_ms
+    return min_change_ms / _TPOT_FLOOR_DIVISOR if metric.key.startswith(TPOT.key) else min_change_ms
 
 
-def _judge(metric: Metric, value: float, earlier: list[float], min_change: float, floor: float) -> NightChange:
+def _judge(metric: Metric, value: float, earlier: list[float], min_change: float, least_ms: float) -> NightChange:
     """A share is judged by its difference, and anything else by its logarithm."""
     is_share = metric.unit is Unit.SHARE
     *nights, tonight = (x if is_share else math.log(max(x, _LEAST_VALUE)) for x in (*earlier, value))
     least = (metric.least_change or min_change) if is_share else math.log1p(min_change)
     recent = nights[-RECENT_NIGHTS:]
-    if floor:
-        least = max(least, math.log1p(floor / math.exp(min(tonight, statistics.median(recent)))))
+    if least_ms:
+        least = max(least, math.log1p(least_ms / math.exp(min(tonight, statistics.median(recent)))))
     if len(recent) < YOUNG_NIGHTS:
         young = 2 * least if is_share else math.log1p(YOUNG_LIMIT)
         noise, limit = 0.0, max(least, young, 2 * (max(recent) - min(recent)))
     else:
         # From night-to-night steps, which a slow creep does not inflate.
         steps = [b - a for a, b in itertools.pairwise(recent)]
-        freedom = max(_LEAST_FREEDOM, _FREEDOM_A_STEP * len(steps))
+        freedom = max(_LEAST_FREEDOM, _FREEDOM_PER_STEP * len(steps))
         noise = statistics.stdev(steps) / math.sqrt(2) * t_quantile(_CONFIDENCE, freedom)
-        limit = max(least, noise * math.sqrt(1 + _MEDIAN_VARIANCE / len(recent)))
+        limit = max(least, noise * math.sqrt(1 + _MEDIAN_VARIANCE_RATIO / len(recent)))
     against, verdict = statistics.median(recent), ChangeVerdict.SAME
     if abs(tonight - against) > limit:
         verdict = ChangeVerdict.of_real_change(metric, tonight - against)
     elif len(nights) >= _ANCHOR_NIGHTS + _CREEP_NIGHTS:
         anchor = statistics.median(nights[:_ANCHOR_NIGHTS])
-        moves = (statistics.median([*nights[1 - _CREEP_NIGHTS :], tonight]) - anchor, tonight - anchor)
+        lately = statistics.median([*nights[1 - _CREEP_NIGHTS :], tonight])
+        moves = (lately - anchor, tonight - anchor)
         if all(abs(move) > max(least, noise) and not metric.is_improved_by(move) for move in moves):
             against, verdict = anchor, ChangeVerdict.CREEPING
     as_change = float if is_share else math.expm1

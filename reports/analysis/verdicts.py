@@ -36,9 +36,8 @@ class RunVerdict(msgspec.Struct):
 
     @property
     def is_broken(self) -> bool:
-        return not {RunProblem.INTERRUPTED, RunProblem.RECORDS_MISSING, RunProblem.NONE_SUCCEEDED}.isdisjoint(
-            self.problems
-        )
+        breaking = {RunProblem.INTERRUPTED, RunProblem.RECORDS_MISSING, RunProblem.NONE_SUCCEEDED}
+        return not breaking.isdisjoint(self.problems)
 
 
 def own_slos(run: Run) -> list[Slo]:
@@ -61,8 +60,9 @@ def judge_slos(
         return count_for_whole(db, scope, slo, slos)
 
     results = [judge_counts(slo, count(slo), generator.limited, bool(generator.gaps)) for slo in slos]
-    for run in list_runs(db, f"{scope.runs} AND source = ?", RunSource.PREDICT) if results else ():
-        # Its rows are one outcome of many, so they pass only what its whole interval did.
+    predicted_runs = list_runs(db, f"{scope.runs} AND source = ?", RunSource.PREDICT) if results else []
+    for run in predicted_runs:
+        # A prediction's rows are one outcome of many, so they pass only an SLO that its whole interval met.
         met = run.known_settings.surely_met
         results = [r if r.rule in met else without_pass(r, SloReason.ONLY_PREDICTED) for r in results]
     if generator.interrupted:

@@ -11,14 +11,14 @@ from perfmodel.headroom import LEAST_TIMES
 from perfmodel.settings import Routing, Server, Settings, as_written
 from reports.analysis.prediction.choice import NoChoice, Prediction, Predictions
 from reports.analysis.prediction.fitting import Fitted
-from reports.analysis.prediction.was import Basis
+from reports.analysis.prediction.run_settings import Basis
 from reports.blocks import Block, Bullets, Chart, Document, Heading, Table, Text, TonedText
 from reports.charts.data import TradeOff, TradeOffPoint
 from reports.documents.phrases import TONES, estimate_words, headline_words, simulated_label
 from reports.words import count, listed, number, percent
 from telemetry.records import RunSource
 
-_POOR_FIT = 0.25  # a median miss
+_POOR_FIT = 0.25  # the median miss on held-out requests, as a share, above which the reader is warned
 _BEYOND = {
     Beyond.RUNNING: "{needed} requests would run at once on a replica, and at most {measured} were measured",
     Beyond.CONTEXT_TOKENS: "contexts reach {needed} tokens, and the longest that was measured had {measured}",
@@ -109,8 +109,11 @@ def setting_name(found: Predictions, prediction: Prediction) -> str:
 
 def server_flags(found: Predictions, settings: Settings) -> str:
     flags = [word(settings) for key, word in _FLAGS[settings.server].items() if key in found.varied]
-    parts = [" ".join(flags), count(settings.replicas, "replica") if "replicas" in found.varied else ""]
-    parts.append(_NGINX[settings.routing] if "routing" in found.varied and settings.replicas > 1 else "")
+    parts = [" ".join(flags)]
+    if "replicas" in found.varied:
+        parts.append(count(settings.replicas, "replica"))
+    if "routing" in found.varied and settings.replicas > 1:
+        parts.append(_NGINX[settings.routing])
     return ", with ".join(filter(None, parts))
 
 
@@ -199,7 +202,7 @@ def _chart(found: Predictions) -> Iterator[Chart]:
 
 
 def extrapolation_words(prediction: Prediction) -> list[str]:
-    """Clauses."""
+    """A clause for each way in which the prediction goes beyond what was measured."""
     return [
         _BEYOND[e.of].format(needed=number(e.needed), measured=number(e.measured)) for e in prediction.extrapolations
     ]
@@ -207,9 +210,11 @@ def extrapolation_words(prediction: Prediction) -> list[str]:
 
 def grid_command(found: Predictions) -> str | None:
     """The one measurement that would cover every prediction."""
-    fitted, needed = found.fitted, dict[Beyond, float]()
-    for beyond in (beyond for prediction in found.predictions for beyond in prediction.extrapolations):
-        needed[beyond.of] = max(needed.get(beyond.of, 0), beyond.needed)
+    fitted = found.fitted
+    needed: dict[Beyond, float] = {}
+    for prediction in found.predictions:
+        for beyond in prediction.extrapolations:
+            needed[beyond.of] = max(needed.get(beyond.of, 0), beyond.needed)
     if not needed:
         return None
     replicas = fitted.fit.settings.replicas

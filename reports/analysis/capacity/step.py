@@ -106,7 +106,7 @@ class StepJudge:
         return bool(lasted and failed >= max(FEWEST_REQUESTS, SUSTAINED_ERROR_SHARE * ended))
 
     def _has_hung(self, is_overdue: bool) -> bool:
-        """Whether the timeline finds hanging requests. Before any reply has come, it is asked only at the step's end."""
+        """Whether the timeline finds hanging requests. Until a first reply has come, only an overdue step asks."""
         db, recent = self._db, self._run.within(self._began_s - _TIMELINE_LOOKBACK_S, None)
         if not db.exists(f"FROM {recent.table('open_requests')} WHERE latency_ms NOT NULL AND outcome != 'ok'"):
             return False

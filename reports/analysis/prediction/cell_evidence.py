@@ -16,10 +16,11 @@ def _episode(grid: Grid, cell: Cell) -> Episode:
     scale, chunk_ms = (cell.imported.true_over_named, cell.imported.first_chunk_ms) if cell.imported else (1, None)
     tokens = max(1, round((cell.depth + prompt_tokens) * scale))
     cached = 0 if cell.cache is Cache.MISSED else round(cell.depth * scale)
-    cached = round(cached * (cell.cached_share or 0)) if cell.cache is Cache.PARTLY else cached
+    if cell.cache is Cache.PARTLY:
+        cached = round(cached * (cell.cached_share or 0))
     asks = [Ask(tokens, output_tokens, cached_tokens=cached) for _ in range(cell.users)]
     ttft_ms = cell.ttft_ms.mean or 0
-    # A first chunk that comes long before any text is only a greeting, and not a token.
+    # A first chunk that comes long before any text only opens the stream, and holds no token.
     first_ms = chunk_ms if chunk_ms and chunk_ms > ttft_ms / 2 else ttft_ms
     readings = [Reading(Span.FIRST_TOKEN, asks, first_ms / 1000)]
     if cell.users > 1 and (total_per_s := cell.prefill_tokens_per_s.mean):

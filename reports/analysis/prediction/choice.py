@@ -35,8 +35,15 @@ class Prediction:
 
     @property
     def verdict(self) -> Verdict | None:
-        """As for a real run, failures that are most of it keep it from passing."""
-        return worst_of([*self.slos.values(), *([Verdict.UNKNOWN] if 2 * self.failed > self.requests else [])])
+        """Like a real run, it cannot pass if most of its requests fail."""
+        verdicts = list(self.slos.values())
+        if 2 * self.failed > self.requests:
+            verdicts.append(Verdict.UNKNOWN)
+        return worst_of(verdicts)
+
+    @property
+    def failed_share(self) -> float:
+        return self.failed / max(1, self.requests)
 
 
 class NoChoice(StrEnum):
@@ -108,12 +115,13 @@ def choose(predictions: Sequence[Prediction], is_closed_load: bool) -> Choice:
     if len(predictions) == 1:
         return Choice(None, NoChoice.ONLY_ONE)
     by = THROUGHPUT if is_closed_load else SLOW_REPLIES
-    fewest_failed = min(prediction.failed / max(1, prediction.requests) for prediction in predictions)
-    sound = [p for p in predictions if p.failed / max(1, p.requests) <= fewest_failed + MIN_CHANGE]
+    least_failed_share = min(prediction.failed_share for prediction in predictions)
+    sound = [prediction for prediction in predictions if prediction.failed_share <= least_failed_share + MIN_CHANGE]
     if any(prediction.slos for prediction in predictions):
         if not (sound := [prediction for prediction in predictions if prediction.verdict is Verdict.PASS]):
-            may = [prediction for prediction in predictions if prediction.verdict is Verdict.UNKNOWN]
-            return Choice(None, NoChoice.NONE_PASSES, closest=min(may, key=lambda p: _slowness(p, by), default=None))
+            may_pass = [prediction for prediction in predictions if prediction.verdict is Verdict.UNKNOWN]
+            closest = min(may_pass, key=lambda prediction: _slowness(prediction, by), default=None)
+            return Choice(None, NoChoice.NONE_PASSES, closest=closest)
         fewest = min(prediction.settings.replicas for prediction in sound)
         sound = [prediction for prediction in sound if prediction.settings.replicas == fewest]
     tied, deciding = sound, None
@@ -145,4 +153,5 @@ def _surely_beats(a: Prediction, b: Prediction, by: str) -> bool:
     """Draw by draw, since both met the same errors of the fit and the same luck."""
     pairs = [(_as_slowness(x, by), _as_slowness(y, by)) for x, y in zip(a.draws[by], b.draws[by], strict=True)]
     is_sure = sum(x < y for x, y in pairs) >= _SURE_SHARE * len(pairs)
-    return is_sure and 2 * sum(y > x * (1 + MIN_CHANGE) for x, y in pairs) > len(pairs)
+    is_large = 2 * sum(y > x * (1 + MIN_CHANGE) for x, y in pairs) > len(pairs)
+    return is_sure and is_large

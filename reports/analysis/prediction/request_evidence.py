@@ -1,7 +1,9 @@
 """A run's requests as evidence for a fit: a bounded number of short episodes, from all over the run.
 
-An episode has the requests whose times it is judged by, and also those that were in the way: the ones still open when
-it begins, and the ones that came before its last was answered.
+The requests are cut into stretches, at idle moments where possible, and some of the stretches are chosen. An episode
+has the requests of its stretch, whose times it is judged by, and also those that were in the way: the ones still open
+when it begins, and the ones that came before its last was answered. A *spell* is a time in which the server was never
+idle.
 """
 
 import itertools
@@ -22,12 +24,15 @@ from telemetry.wire.prefixes import HASH_CHARS, prompt_size_bytes, shared_blocks
 
 Numbers = NDArray[np.intp]
 _LATEST_REQUESTS = 100_000
-_WANTED_EPISODES, _MOST_JUDGED, _MOST_REPLAYED = 24, 60, 3000  # the second is of one episode, the third of them all
-_LEAST_EPISODES = 8
+_WANTED_EPISODES = 24
+_MOST_JUDGED_IN_EPISODE = 60
+# Episodes are taken until they hold this many requests, since every trial of the fit replays them all.
+_MOST_REPLAYED = 3000
+_FEWEST_EPISODES = 8  # that are taken, however many requests they hold
 _AT_ONCE_S = 0.05  # a server takes requests that come so close together in any order
-_SAME_STEP = 1.03  # times the wait for one first token, within which another came from the same step
+_SAME_STEP_RATIO = 1.03  # a first token that took at most this many times as long as another came from the same step
 _FOLLOWS_WITHIN_S = 0.1  # a visitor who sends again so soon was waiting for the reply
-_APART_S = 10_000  # between busy spells, so that a slow model cannot run one into the next
+_BETWEEN_SPELLS_S = 10_000  # between busy spells, so that a slow model cannot run one into the next
 _UNENDING_TOKENS = 100_000  # for a request whose client left before its first token
 _GENERATES = " AND ".join(f"api IS DISTINCT FROM '{api.name}'" for api in APIS if not api.generates)
 
@@ -62,11 +67,13 @@ class Requests:
 
     def most_decoding(self) -> int:
         """On one replica at once, or on all of them where it is not known which."""
-        streamed, most = np.isfinite(self.ttft_s), 0
+        streamed = np.isfinite(self.ttft_s)
+        most = 0
         for replica in range(self.replicas or 1):
             own = streamed & (self.replica == replica) if self.replicas else streamed
             firsts_s, ends_s = np.sort((self.sent_s + self.ttft_s)[own]), np.sort(self.ended_s[own])
-            most = max(most, (np.arange(1, own.sum() + 1) - np.searchsorted(ends_s, firsts_s, "right")).max(initial=0))
+            decoding = np.arange(1, own.sum() + 1) - np.searchsorted(ends_s, firsts_s, "right")  # at each first token
+            most = max(most, decoding.max(initial=0))
         return int(most)
 
 
@@ -113,8 +120,8 @@ def request_episodes(db: Db, requests: Requests) -> list[Episode]:
 
 
 def _cuts(finds_it_idle: NDArray[np.bool_], is_timed: NDArray[np.bool_]) -> list[range]:
-    """Where it can, a cut is made at an idle moment."""
-    size = min(_MOST_JUDGED, max(1, int(is_timed.sum()) // _WANTED_EPISODES))
+    """Cuts the requests into stretches, at an idle moment where one is near."""
+    size = min(_MOST_JUDGED_IN_EPISODE, max(1, int(is_timed.sum()) // _WANTED_EPISODES))
     edges = [0]
     while edges[-1] < len(is_timed):
         idle = np.flatnonzero(finds_it_idle[edges[-1] + size : edges[-1] + 2 * size + 1])
@@ -123,7 +130,10 @@ def _cuts(finds_it_idle: NDArray[np.bool_], is_timed: NDArray[np.bool_]) -> list
 
 
 def _chosen(requests: Requests, cuts: list[range], idle: Numbers) -> list[tuple[range, float, Numbers]]:
-    """The longest prompt and the busiest moment, which show most, and then others from all over."""
+    """The stretches with the longest prompt and the busiest moment, which show most, and then others at random.
+
+    Each comes with the time at which its replay starts, and the numbers of all the requests that are replayed.
+    """
     sent_s, ended_s = requests.sent_s, requests.ended_s
     in_flight = np.arange(len(sent_s)) - np.searchsorted(np.sort(ended_s), sent_s)
     extremes = [max(cuts, key=lambda cut: of[cut.start : cut.stop].max()) for of in (requests.prompt_tokens, in_flight)]
@@ -131,17 +141,16 @@ def _chosen(requests: Requests, cuts: list[range], idle: Numbers) -> list[tuple[
     chosen: list[tuple[range, float, Numbers]] = []
     replayed = 0
     for cut in dict.fromkeys([*extremes, *spread]):
-        if replayed > _MOST_REPLAYED and len(chosen) >= _LEAST_EPISODES:
+        if replayed > _MOST_REPLAYED and len(chosen) >= _FEWEST_EPISODES:
             break
         # A start from an idle server is exact, so it is worth a few more requests.
         spell_start = idle[np.searchsorted(idle, cut.start, "right") - 1]
         start = spell_start if cut.start - spell_start <= 2 * in_flight[cut.start] else cut.start
-        stop = np.searchsorted(
-            sent_s, ended_s[cut.start : cut.stop][requests.is_timed[cut.start : cut.stop] == 1].max()
-        )
-        members = np.concatenate(
-            [np.flatnonzero(ended_s[:start] > sent_s[start]), np.arange(start, max(stop, cut.stop))]
-        )
+        own = slice(cut.start, cut.stop)
+        last_answered_s = ended_s[own][requests.is_timed[own] == 1].max()
+        stop = max(np.searchsorted(sent_s, last_answered_s), cut.stop)
+        still_open = np.flatnonzero(ended_s[:start] > sent_s[start])
+        members = np.concatenate([still_open, np.arange(start, stop)])
         chosen.append((cut, sent_s[start], members))
         replayed += len(members)
     return sorted(chosen, key=lambda found: found[0].start)
@@ -179,8 +188,9 @@ def _episode(requests: Requests, judged: range, from_s: float, members: Numbers,
         if 0 <= sent_s - last_ended_s < _FOLLOWS_WITHIN_S and not (ask.is_keystroke or asks[-1].is_keystroke):
             ask.pause_s = sent_s - last_ended_s
         else:
-            at_s = max(0, sent_s - from_s) + _APART_S * (spells[n] - spells[members[0]])
-            sessions.append(Session(float(at_s), asks := [], str(requests.visitor[n])))
+            at_s = max(0, sent_s - from_s) + _BETWEEN_SPELLS_S * (spells[n] - spells[members[0]])
+            asks = []
+            sessions.append(Session(float(at_s), asks, str(requests.visitor[n])))
         asks.append(ask)
         latest[key] = asks, float(ended_s[n])
         if n in judged and requests.is_timed[n] == 1:
@@ -189,21 +199,24 @@ def _episode(requests: Requests, judged: range, from_s: float, members: Numbers,
 
 
 def _in_order_served(requests: Requests, members: Numbers, spells: Numbers) -> list[tuple[int, float]]:
-    """Each with a send time. Of those that woke the server together, their first tokens show how it took them.
+    """Each request's number and send time, in the order in which the server took them.
 
-    They are sent in that order, and any that got its first token with the first is sent with the first.
+    Requests that woke an idle server together may have been taken in any order, which their first tokens show. They are
+    sent in that order, and any whose first token came in the same step as the first one's is sent together with it.
     """
     sent_s = requests.sent_s[members]
     woke_s = requests.sent_s[np.searchsorted(spells, spells[members])]
-    is_early, firsts_s = sent_s - woke_s < _AT_ONCE_S, sent_s + np.nan_to_num(requests.ttft_s[members])
+    is_early = sent_s - woke_s < _AT_ONCE_S
+    firsts_s = sent_s + np.nan_to_num(requests.ttft_s[members])
     order = np.lexsort((firsts_s, np.where(is_early, woke_s, sent_s)))
     waited_s = firsts_s[order] - woke_s
-    with_the_first = waited_s < _SAME_STEP * waited_s[np.searchsorted(woke_s, woke_s)]
+    with_the_first = waited_s < _SAME_STEP_RATIO * waited_s[np.searchsorted(woke_s, woke_s)]
     sent_s = np.where(is_early & with_the_first, woke_s, sent_s)
     return list(zip(members[order].tolist(), sent_s.tolist(), strict=True))
 
 
 def _ask(requests: Requests, n: int, from_s: float) -> Ask:
+    """One that was already decoding at `from_s` has what it had written by then added to its prompt."""
     sent_s, latency_s, tokens = requests.sent_s[n], requests.latency_s[n], requests.output_tokens[n]
     ask = Ask(int(requests.prompt_tokens[n]), _UNENDING_TOKENS, cached_tokens=int(requests.cached_tokens[n]))
     ask.is_keystroke = requests.is_keystroke[n] == 1

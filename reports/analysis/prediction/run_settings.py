@@ -13,10 +13,13 @@ from telemetry.figures.scope import Scope
 from telemetry.records import Run, ServerProtocol
 from telemetry.store.db import Db
 
-_FEWEST_FULL_READINGS = 3
+_FEWEST_FULL_READINGS = 3  # in which a replica ran its most while others waited
 _AMPLE_KV_SHARE = 0.8  # with more in use, it may be the KV cache that keeps requests waiting
-_LEAST_SPECULATION, _MOST_SPECULATION = 1.3, 8  # tokens a chunk. More than that is a buffer's doing
-_USUAL_ACCEPTANCE = 0.4
+# Tokens in a chunk that point to speculative decoding. More than the upper bound is a buffer's doing.
+_LEAST_SPECULATION = 1.3
+_MOST_SPECULATION = 8
+_USUAL_ACCEPTANCE = 0.4  # of draft tokens, where the server does not count them
+_LEAST_ACCEPTANCE = 0.05  # so that the number of drafts stays bounded
 _LONGEST_TEMPLATE_TOKENS = 80
 
 
@@ -40,21 +43,25 @@ def known_settings(db: Db, run: Run, requests: Requests) -> dict[str, Known]:
     seen = {"replicas": requests.replicas or len(run.known_settings.replica), "max_seqs": _full_at(db, Scope.of(run))}
     if run.protocol is not ServerProtocol.FPGA:
         seen |= _speculation(db, Scope.of(run), requests) | {"template_tokens": _template_tokens(requests)}
-    return {name: Known(value, Basis.SEEN) for name, value in seen.items() if value} | {
-        name: Known(value, Basis.SAID) for name, value in said.items() if value is not None
-    }
+    known = {name: Known(value, Basis.SEEN) for name, value in seen.items() if value}
+    return known | {name: Known(value, Basis.SAID) for name, value in said.items() if value is not None}
 
 
 def _said(facts: Mapping[str, str]) -> dict[str, object]:
     def least(name: str) -> int | None:
-        """Replicas may differ."""
+        """Where replicas differ, a fact lists each one's value."""
         counts = (int(part) for part in facts.get(name, "").split(" / ") if part.isdecimal() and len(part) < 10)
         return min(counts, default=None) or None
 
     blocks, block_tokens = least("cache.num_gpu_blocks"), least("cache.block_size")
     caching = facts.get("cache.enable_prefix_caching")
+    server = None
+    if "slots" in facts:
+        server = Server.LLAMA_CPP
+    elif caching:
+        server = Server.VLLM
     return {
-        "server": Server.LLAMA_CPP if "slots" in facts else Server.VLLM if caching else None,
+        "server": server,
         "max_seqs": least("slots"),
         "context_tokens": least("context"),
         "block_tokens": block_tokens,
@@ -84,10 +91,13 @@ def _speculation(db: Db, scope: Scope, requests: Requests) -> dict[str, float]:
     """A server sends one chunk a step, with all the tokens that were accepted in it."""
     streamed = requests.chunks > 2
     each = (requests.output_tokens[streamed] - 1) / (requests.chunks[streamed] - 1)
-    if not np.isfinite(each).any() or not _LEAST_SPECULATION < (gain := float(np.nanmedian(each))) < _MOST_SPECULATION:
+    if not np.isfinite(each).any():
+        return {}
+    gain = float(np.nanmedian(each))
+    if not _LEAST_SPECULATION < gain < _MOST_SPECULATION:
         return {}
     accepted = db.value(
         f"SELECT max(accepted_tokens_total) / nullif(max(draft_tokens_total), 0) FROM {scope.table('samples')}"
     )
-    drafts = round((gain - 1) / min(max(accepted or _USUAL_ACCEPTANCE, 0.05), 1))
+    drafts = round((gain - 1) / min(max(accepted or _USUAL_ACCEPTANCE, _LEAST_ACCEPTANCE), 1))
     return {"tokens_per_step": round(gain, 2), "draft_tokens": max(drafts, math.ceil(gain - 1))}
