@@ -1,4 +1,4 @@
-"""TOML files read into typed structs, with errors that name the line and the mend."""
+"""TOML files read into typed structs, with errors that name the line and say how to correct it."""
 
 import re
 import tomllib
@@ -32,28 +32,32 @@ def read_toml(path: Path, shape: type[T]) -> T:
     try:
         return msgspec.convert(data, shape, strict=False)
     except msgspec.ValidationError as error:
-        problem, _, location = str(error).partition(" - at `$")
-        location = _with_table_name(location, data, shape)
-        location = location.strip(".`")
-        steps: list[str | int] = [int(s) if s.isdigit() else s for s in re.findall(r"[\w-]+", location)]
-        if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
-            known = [field.encode_name for s in _structs_at(shape, data, steps) for field in s.fields]
-            problem = f"there is no key '{unknown[1]}'. {suggestion(unknown[1], known)}"
-            steps.append(unknown[1])
-        elif invalid := re.match(r"Invalid value '(.*)'", problem):
-            tags = [str(s.tag) for s in _structs_at(shape, data, steps[:-1]) if s.tag]
-            problem = f"there is no {steps[-1]} '{invalid[1]}'. {suggestion(invalid[1], tags)}"
-        elif choice := re.match(r"Invalid enum value '(.*)'", problem):
-            fields = (field for s in _structs_at(shape, data, steps[:-1]) for field in s.fields)
-            kinds = [f.type.cls for f in fields if f.encode_name == steps[-1] and isinstance(f.type, inspect.EnumType)]
-            values = [member.value for kind in kinds for member in kind]
-            problem = f"there is no {steps[-1]} '{choice[1]}'. {suggestion(choice[1], values)}"
-        elif "matching regex" in problem:
-            problem = "a name is short, and has only letters, digits, - and _"
-        place = "".join(f", {part}" for part in (_line_of(text, steps), location) if part)
-        raise BadInput(
-            f"{path}{place}: {problem.replace('`', chr(39)).rstrip('.')}{'' if '?' in problem else '.'}"
-        ) from None
+        raise BadInput(_explained(error, path, text, data, shape)) from None
+
+
+def _explained(error: msgspec.ValidationError, path: Path, text: str, data: dict[str, Any], shape: type) -> str:
+    """msgspec's message in our own words, with the line and the nearest valid spelling."""
+    problem, _, location = str(error).partition(" - at `$")
+    location = _with_table_name(location, data, shape).strip(".`")
+    steps: list[str | int] = [int(step) if step.isdigit() else step for step in re.findall(r"[\w-]+", location)]
+    if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        known = [field.encode_name for struct in _structs_at(shape, data, steps) for field in struct.fields]
+        problem = f"there is no key '{unknown[1]}'. {suggestion(unknown[1], known)}"
+        steps.append(unknown[1])
+    elif invalid := re.match(r"Invalid value '(.*)'", problem):
+        tags = [str(struct.tag) for struct in _structs_at(shape, data, steps[:-1]) if struct.tag]
+        problem = f"there is no {steps[-1]} '{invalid[1]}'. {suggestion(invalid[1], tags)}"
+    elif choice := re.match(r"Invalid enum value '(.*)'", problem):
+        fields = (field for struct in _structs_at(shape, data, steps[:-1]) for field in struct.fields)
+        types = [field.type for field in fields if field.encode_name == steps[-1]]
+        values = [member.value for kind in types if isinstance(kind, inspect.EnumType) for member in kind.cls]
+        problem = f"there is no {steps[-1]} '{choice[1]}'. {suggestion(choice[1], values)}"
+    elif "matching regex" in problem:
+        problem = "a name is short, and has only letters, digits, - and _"
+    place = "".join(f", {part}" for part in (_line_of(text, steps), location) if part)
+    sentence = problem.replace("`", "'").rstrip(".")
+    full_stop = "" if "?" in problem else "."
+    return f"{path}{place}: {sentence}{full_stop}"
 
 
 def _with_table_name(location: str, data: dict[str, Any], shape: type) -> str:
@@ -93,5 +97,6 @@ def _line_of(text: str, steps: list[str | int]) -> str | None:
             key = re.escape(step)
             hits = list(re.compile(rf"(?m)^[^#\n]*?(\b{key}\]|\b{key}\"?\s*=)").finditer(text, position))
             if hits:
-                position = found = hits[min(after if isinstance(after, int) else 0, len(hits) - 1)].start()
+                index = after if isinstance(after, int) else 0  # each table of an array repeats the key
+                position = found = hits[min(index, len(hits) - 1)].start()
     return None if found is None else f"line {text.count(chr(10), 0, found) + 1}"

@@ -21,6 +21,7 @@ def json_items(path: Path) -> Iterator[Any]:
             try:
                 item, end = decoder.raw_decode(text)
             except (ValueError, RecursionError) as error:
+                # The item may only be cut short, so double the text, up to the limit for one item.
                 room = min(max(1 << 16, len(text)), MAX_LINE_BYTES - len(text))
                 if room > 0 and (more := file.read(room)):
                     text += more

@@ -25,7 +25,7 @@ _DEFAULTS = datetime(2000, 1, 1), datetime(2004, 3, 3)
 
 class _Names(parser.parserinfo):
     def weekday(self, name: str) -> None:
-        """Passed over, or "Monday, March 2026" would get a day that nobody wrote."""
+        """Knows no weekdays. Otherwise dateutil would give "Monday, March 2026" a day that nobody wrote."""
 
     def month(self, name: str) -> int | None:
         """By its first three letters, which many languages share with English."""
@@ -68,6 +68,7 @@ def _date(text: str, date_order: str | None) -> date:
     if order is None and found != read(day_first=True):
         raise AmbiguousDate(f"'{text}' could be day first or month first; add --date-order dmy or mdy")
     # Where the order that it was given cannot be right, dateutil takes another without a word.
-    if int(numbers[0]) not in {"dmy": [found.day], "mdy": [found.month], None: [found.day, found.month]}[order]:
+    may_come_first = {"dmy": [found.day], "mdy": [found.month], None: [found.day, found.month]}[order]
+    if int(numbers[0]) not in may_come_first:
         raise ValueError(f"'{text}' is not a date{f' in the order {order}' if order else ''}")
     return found

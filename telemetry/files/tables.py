@@ -51,10 +51,12 @@ def cells(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
     """Each data row with its line number. Blank rows and repeats of the header are passed over."""
     csv.field_size_limit(MAX_LINE_BYTES)
     lines = itertools.islice(raw_lines(path), header.line, None)
-    reader, first_line = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True), header.line + 1
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    first_line = header.line + 1  # of the next row, which may span several
     try:
         for row in reader:
-            row, last_line = [cell.strip().strip("\x1a") for cell in row], header.line + reader.line_num
+            row = [cell.strip().strip("\x1a") for cell in row]  # DOS ends a file with Ctrl-Z
+            last_line = header.line + reader.line_num
             if last_line > first_line and _swallows_rows(row, header):
                 raise csv.Error("a quoted cell takes in the rows that follow it")
             if any(row) and not (plain_name(row[0]) == header.names[0] and list(map(plain_name, row)) == header.names):
@@ -92,7 +94,8 @@ def read_number(text: str, column: str, whole: bool = False, decimal_comma: bool
     if whole and re.fullmatch(r"[1-9]\d{0,2}([,.]\d{3})+", digits) and (decimal_comma or "." not in digits):
         digits = re.sub("[,.]", "", digits)
     elif "," in digits and "." in digits:
-        digits = digits.replace("," if digits.rfind(",") < digits.rfind(".") else ".", "")
+        thousands_mark = "," if digits.rfind(",") < digits.rfind(".") else "."
+        digits = digits.replace(thousands_mark, "")
     elif re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", digits) and not decimal_comma:
         raise ValueError(f"{column} '{text}' could hold a decimal comma or a thousands mark; save plain numbers")
     try:

@@ -17,7 +17,8 @@ MAX_LINE_BYTES = 4 << 20
 MAX_SMALL_FILE_BYTES = 16 << 20
 MAX_BLANK_LINES = 100_000  # in a row
 MAX_GZIP_RATIO = 500  # a log of identical lines reaches 300, and blank lines 1,000
-_GZIP_SLACK_BYTES = 8 << 10
+GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_SLACK_BYTES = 8 << 10  # so that a small file is never refused for its ratio
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
 _SAMPLE_BYTES = 64 << 10
 
@@ -47,12 +48,12 @@ def open_text(path: Path) -> Iterator[IO[str]]:
 
 @functools.lru_cache(maxsize=16)
 def _encoding(path: Path, *_version: int) -> str:
-    """By the first lines that are not plain ASCII, wherever in the file they are."""
+    """Judged by the first lines that are not plain ASCII, wherever they are. `_version` only keys the cache."""
     with open_bytes(path) as file:
         samples = iter(lambda: file.read(_SAMPLE_BYTES) + file.readline(MAX_LINE_BYTES), b"")
-        sample = next(
-            (one for one in itertools.takewhile(bytes.strip, samples) if not one.isascii() or b"\n\0" in one), None
-        )
+        until_blank = itertools.takewhile(bytes.strip, samples)
+        # In UTF-16 even ASCII text has a NUL beside each newline.
+        sample = next((one for one in until_blank if not one.isascii() or b"\n\0" in one), None)
     if sample is None:
         return "utf_8"
     from charset_normalizer import from_bytes  # slow to import
@@ -70,7 +71,7 @@ def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
     """Unzipped, if it is gzip."""
     try:
         with path.open("rb") as raw:
-            stream = io.BufferedReader(_Unzipped(path, raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            stream = io.BufferedReader(_Unzipped(path, raw)) if raw.peek(2)[:2] == GZIP_MAGIC else raw
             head = stream.peek(64)
             if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
                 raise BadInput(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
@@ -90,7 +91,7 @@ def raw_lines(path: Path, most_bytes: int = MAX_LINE_BYTES) -> Iterator[str]:
     blank_lines = 0
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(most_bytes + 1), ""), 1):
-            if is_over(line, most_bytes):
+            if _is_too_long(line, most_bytes):
                 raise BadInput(f"{path}, line {number}: longer than the limit of {most_bytes >> 20} MiB.")
             blank_lines = blank_lines + 1 if line.isspace() else 0
             if blank_lines > MAX_BLANK_LINES:
@@ -99,18 +100,22 @@ def raw_lines(path: Path, most_bytes: int = MAX_LINE_BYTES) -> Iterator[str]:
 
 
 def text_blocks(path: Path) -> Iterator[tuple[int, str]]:
-    """Whole lines, without the last one's newline, and how many came before them. The limits are the same."""
+    """Blocks of whole lines without their last newline, each after the number of lines that came before it.
+
+    It keeps to the limits of `raw_lines`.
+    """
     before = 0
     with open_text(path) as file:
         while block := file.read(MAX_LINE_BYTES) + file.readline(MAX_LINE_BYTES + 1):
             block = block.removesuffix("\n")
-            if is_over(block.rpartition("\n")[2], MAX_LINE_BYTES) or "\n" * MAX_BLANK_LINES in block or block.isspace():
-                collections.deque(raw_lines(path), 0)  # which names the line
+            last_line = block.rpartition("\n")[2]  # the only one that can be too long
+            if _is_too_long(last_line, MAX_LINE_BYTES) or "\n" * MAX_BLANK_LINES in block or block.isspace():
+                collections.deque(raw_lines(path), 0)  # reads it all, to raise the error that names the line
             yield before, block
             before += block.count("\n") + 1
 
 
-def is_over(text: str, most_bytes: int) -> bool:
+def _is_too_long(text: str, most_bytes: int) -> bool:
     return len(text if text.isascii() else text.encode(errors="replace")) > most_bytes
 
 

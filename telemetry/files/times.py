@@ -17,6 +17,7 @@ EARLIEST_S, LATEST_S = 1e8, 1e10  # 1973 to 2286: what tells seconds from millis
 _YEARLESS = re.compile(r"(\w{2,3})[ -]+(\d\d?) (\d\d:\d\d:\d\d(?:\.\d+)?)")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _DAY_S = 86_400
+_UNITS_PER_S = (1, 1e3, 1e6, 1e9)  # a Unix time may be in seconds, milliseconds, microseconds or nanoseconds
 
 
 def parse_zone(name: str) -> tzinfo:
@@ -60,18 +61,19 @@ class TimeReader:
     _last_local_s: float | None = None
     spelled: int = 0  # times that were read, and were neither ISO 8601 nor a number
     has_learned_a_change: bool = False  # of the offset, from an access log
-    _offsets: dict[tuple[timedelta, int], tuple[float, float]] = field(default_factory=dict)  # when, on each day
+    # For each offset and day, the first and the last time at which a log's line had that offset.
+    _offsets: dict[tuple[timedelta, int], tuple[float, float]] = field(default_factory=dict)
 
     def read(self, text: str) -> float:
         """Unix seconds. Raises ValueError."""
-        if (
-            len(text) <= len("1798000000.000000") and text[10:11] == "." and text.replace(".", "", 1).isdecimal()
-        ):  # the commonest
+        # Unix seconds with a fraction are the commonest, so they are tried first, without a regular expression.
+        if len(text) <= len("1798000000.000000") and text[10:11] == "." and text.replace(".", "", 1).isdecimal():
             return _checked(float(text), text)
         text = " ".join(text.split())
         if number := re.fullmatch(r"\d{9,19}(?:[.,]\d+)?|\d\.\d{9,}e\+?\d\d?", text, re.IGNORECASE):
             value = float(number[0].replace(",", "."))
-            return _checked(next((value / n for n in (1, 1e3, 1e6, 1e9) if value / n < LATEST_S), 0), text)
+            in_seconds = (value / per_s for per_s in _UNITS_PER_S if value / per_s < LATEST_S)
+            return _checked(next(in_seconds, 0), text)
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:
@@ -82,18 +84,22 @@ class TimeReader:
         return _checked(moment.timestamp() if moment.tzinfo else self.local(moment), text)
 
     def read_yearless(self, text: str) -> float:
-        """As syslog and vLLM write them: `Dec 25 14:00:01` or `12-25 14:00:01`. It is the latest that is past."""
+        """Reads `Dec 25 14:00:01` or `12-25 14:00:01`, as syslog and vLLM write them.
+
+        It takes the latest year that does not put the date more than a day after the file was written.
+        """
         found = _YEARLESS.fullmatch(text)
         if not found:
             raise ValueError(f"'{text[:40]}' is not a time")
         month = int(found[1]) if found[1].isdecimal() else _MONTHS.index(found[1].lower()) + 1
         latest = datetime.fromtimestamp(self.written_by_s, UTC) + timedelta(days=1)
-        year = latest.year - ((month, int(found[2])) > (latest.month, latest.day))
+        is_later_in_the_year = (month, int(found[2])) > (latest.month, latest.day)
+        year = latest.year - 1 if is_later_in_the_year else latest.year
         self.assumed_year = year
         return self.local(datetime.fromisoformat(f"{year}-{month:02}-{found[2]:0>2} {found[3]}"))
 
     def learn_zone(self, at_s: float, offset: timedelta) -> None:
-        """From a log whose times have offsets, for those beside it whose times have none."""
+        """Notes the offset that one log's line had, to read the logs beside it whose times have none."""
         key = offset, int(at_s // _DAY_S)
         if key not in self._offsets:
             self.has_learned_a_change |= any(known != offset for known, _ in self._offsets)
@@ -103,7 +109,10 @@ class TimeReader:
 
     def forget_file(self) -> None:
         """What was assumed of the last file says nothing of the next."""
-        self.assumed_zone, self.assumed_year, self.repeated, self._last_local_s = False, None, [], None
+        self.assumed_zone = False
+        self.assumed_year = None
+        self.repeated = []
+        self._last_local_s = None
         self.spelled = 0
 
     def local(self, moment: datetime) -> float:
@@ -116,20 +125,25 @@ class TimeReader:
             again_s = moment.replace(tzinfo=self.zone, fold=1).timestamp()
         if again_s > at_s:
             self.repeated.append(RepeatedTime(at_s, again_s, f"{moment:%Y-%m-%d %H:%M:%S}"))
-            at_s = again_s if (self._last_local_s or 0) > (at_s + again_s) / 2 else at_s
+            if (self._last_local_s or 0) > (at_s + again_s) / 2:
+                at_s = again_s
         self._last_local_s = at_s
         return at_s
 
     def _by_the_access_log(self, moment: datetime) -> tuple[float, float]:
-        """The first and the last time that it can be. An offset holds between two lines that have it."""
+        """The first and the last Unix time that a local time can be, by the offsets that the access log had.
+
+        Each offset gives a candidate. It is sure if the lines on both sides of it have that offset, or a line of the
+        same second does. It is only possible if the clock was changed between those lines.
+        """
         seen = sorted((at_s, offset) for (offset, _), edges_s in self._offsets.items() for at_s in edges_s)
         sure_s, possible_s = [], []
         for offset in {offset for _, offset in seen}:
             at_s = moment.replace(tzinfo=timezone(offset)).timestamp()
             place = bisect.bisect_left(seen, (at_s,))
             around = {other for _, other in seen[max(place - 1, 0) : place + 1]}
-            is_a_lines = any(own == offset and int(own_s) == int(at_s) for own_s, own in seen[place : place + 1])
-            if around == {offset} or is_a_lines:
+            matches_a_line = any(own == offset and int(own_s) == int(at_s) for own_s, own in seen[place : place + 1])
+            if around == {offset} or matches_a_line:
                 sure_s.append(at_s)
             elif offset in around:
                 possible_s.append(at_s)

@@ -19,9 +19,10 @@ from telemetry.wire.upstreams import backend_of
 _INFERENCE = re.compile(
     r"/(completions?|responses|messages|embeddings|generate|chat|infill|rerank|invocations)/?(\?|$)"
 )
-BAD_GATEWAY, UNAVAILABLE = 502, 503
-LONGEST_REQUEST_S = 1e7
-_MOST_DIGITS = 16
+BAD_GATEWAY = 502
+UNAVAILABLE = 503
+LONGEST_REQUEST_S = 1e7  # about four months; a longer time is a damaged line or in another unit
+_MOST_DIGITS = 15  # of a count, so that a double holds it exactly
 _GO_UNITS_S = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _GO_PART = re.compile(r"(\d+(?:\.\d+)?)(h|ms|m|s|us|ns)")
 
@@ -41,7 +42,7 @@ class AccessEntry(msgspec.Struct, kw_only=True, gc=False):
     header_s: float | None = None  # until the replica's headers came
     request_bytes: int | None = None
     body_bytes: str | None = None  # as written
-    # Each that was tried, as HOST:PORT, with ", " between. A last name with no port says that none was left to try.
+    # Each replica that was tried, as HOST:PORT, with ", " between. A last name with no port means that none was left.
     upstreams: str = ""
     exact_times: str = ""  # as written, to tell apart requests of one second that have no id
     # For a proxy that says more than a status can, or that calls a replica by a name with no port
@@ -53,7 +54,7 @@ class AccessEntry(msgspec.Struct, kw_only=True, gc=False):
 
 @functools.lru_cache(maxsize=256)
 def is_inference(path: str) -> bool:
-    """A log that has no paths is taken to hold nothing else."""
+    """Whether the path asks a model for something. An empty path counts, since some logs do not record paths."""
     return bool(not path or _INFERENCE.search(path) or api_at(path.partition("?")[0]))
 
 
@@ -92,12 +93,12 @@ def common_log_time_s(text: str) -> float:
 def whole_number(text: str | None) -> int | None:
     """None for a dash, or anything else that is no count. A data frame writes a column that has gaps as 40.0."""
     digits = (text or "").removesuffix(".0")
-    return int(digits) if digits.isdecimal() and len(digits) < _MOST_DIGITS else None
+    return int(digits) if digits.isdecimal() and len(digits) <= _MOST_DIGITS else None
 
 
 def whole_number_sql(text: str) -> str:
-    """The same."""
-    return f"if(regexp_full_match({text}, '\\d{{1,{_MOST_DIGITS - 1}}}(\\.0)?'), try_cast({text} AS BIGINT), NULL)"
+    """`whole_number` in SQL, for the expression `text`."""
+    return f"if(regexp_full_match({text}, '\\d{{1,{_MOST_DIGITS}}}(\\.0)?'), try_cast({text} AS BIGINT), NULL)"
 
 
 def go_duration_s(text: str) -> float:

@@ -1,4 +1,13 @@
-"""Access logs' entries, made into requests in batches. It is the same for those that DuckDB read, and Python."""
+"""Turns an access log's entries into requests, a batch at a time.
+
+Entries collect in one temporary table, whether DuckDB read them (`bulk.py`) or a parser did. Each batch then goes
+through these steps:
+
+1. Python works out what SQL cannot, such as a visitor's hash, once for each distinct value.
+2. Entries that are not POSTs to an inference path are dropped.
+3. Each entry gets a `log_key`: a salted hash of its fields, and of how many equal entries came before it.
+4. One query joins the entries to those values and keys, and decides each request's outcome.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -19,33 +28,38 @@ ENTRY_COLUMNS = dict.fromkeys(AccessEntry.__struct_fields__, "VARCHAR") | {
     **dict.fromkeys(("ended_s", "duration_s", "header_s"), "DOUBLE"),
     **dict.fromkeys(("status", "request_bytes", "line"), "BIGINT"),
 }
-_FORGET_EVERY_S = 60  # of the log's time: the counts of repeated lines are dropped, but for the current ten seconds
+# To bound memory, the counts of equal entries are dropped this often in the log's time, except the last ten seconds'.
+_DROP_COUNTS_EVERY_S = 60
 _NOT_INFERENCE = "-"  # in place of an API's name
 _ADDRESS = "coalesce(nullif(split_part(forwarded_for, ',', 1), ''), client_address, '')"
 
 
 def _api_name(path: str) -> str | None:
+    if not is_inference(path):
+        return _NOT_INFERENCE
     api = api_ending(path.partition("?")[0])
-    return _NOT_INFERENCE if not is_inference(path) else api.name if api else None
+    return api.name if api else None
 
 
 def hold_text(db: Db, text: str) -> None:
-    """As the one row of a table. The planner would split a parameter itself, which is many times slower."""
+    """Puts the text in a table of one row. Given as a parameter, the planner would split it, many times more slowly."""
     db.execute(f"CREATE OR REPLACE TEMP TABLE {HELD_TEXT} AS SELECT ?::VARCHAR AS text", text)
 
 
 class AccessRows:
-    """For one file."""
+    """Stages the requests of one file."""
 
     def __init__(self, db: Db, file: LogFile) -> None:
         self._db, self._file, options = db, file, file.options
         self._waiting: list[AccessEntry] = []
         self._repeats: dict[str, int] = {}
-        self._forgotten_at_s, self._last_key = 0, ""
+        self._counts_dropped_at_s = 0
+        self._last_key = ""
         self._has_rows = False
-        self.is_in_a_block = False  # whose entries must be numbered together
+        # Set by `bulk.py`, which stages each block whole, since equal entries must be counted in the file's order.
+        self.is_in_a_block = False
         self.last_request_id: str | None = None
-        # What Python works out, once for each value of an expression
+        # For each column that Python works out: the SQL for its input, and the function of that input.
         self._lookups: dict[str, tuple[str, Callable[[str], str | None]]] = {
             "visitor": (_ADDRESS, lambda address: visitor_at(address, options) if address else None),
             "client": ("user_agent", self._client),
@@ -59,8 +73,8 @@ class AccessRows:
     def _client(self, user_agent: str) -> str | None:
         return None if user_agent in ("", "-") else self._file.options.pseudonyms.name(user_agent[:MOST_CLIENT_CHARS])
 
-    def taking_entries(self, records: Iterable[ParsedRecord | AccessEntry]) -> Iterator[ParsedRecord]:
-        """Passes the others on."""
+    def without_entries(self, records: Iterable[ParsedRecord | AccessEntry]) -> Iterator[ParsedRecord]:
+        """Stages the access entries among the records, and yields the other records."""
         for record in records:
             if not isinstance(record, AccessEntry):
                 yield record
@@ -70,8 +84,8 @@ class AccessRows:
                 self.stage()
         self.stage()
 
-    def join_the_rest(self) -> None:
-        """Once all is staged. These rows were kept apart, since most of a request's columns would be empty."""
+    def add_to_staged_requests(self) -> None:
+        """Call it once all is staged. The rows were kept in a narrow table, since most columns would be empty."""
         requests, logged, others = map(self._file.tally.staged, ("requests", "logged", "others"))
         if self._has_rows:
             self._db.execute(f"ALTER TABLE {requests} RENAME TO {others}")
@@ -84,8 +98,8 @@ class AccessRows:
         if not db.exists(f"FROM {ENTRIES}"):
             return
         self._look_up()
-        is_foreign = f"path IN (SELECT written FROM _lookups WHERE run_id = 'api' AND meant = '{_NOT_INFERENCE}')"
-        tally.passed_over += db.value(f"DELETE FROM {ENTRIES} WHERE method NOT IN ('POST', '') OR {is_foreign}")
+        is_other_path = f"path IN (SELECT written FROM _lookups WHERE run_id = 'api' AND meant = '{_NOT_INFERENCE}')"
+        tally.passed_over += db.value(f"DELETE FROM {ENTRIES} WHERE method NOT IN ('POST', '') OR {is_other_path}")
         if keys := self._keys():
             hold_text(db, " ".join(keys))
             verb = "INSERT INTO {}" if self._has_rows else "CREATE TEMP TABLE {} AS"
@@ -103,26 +117,27 @@ class AccessRows:
             self._db.insert("_lookups", name, [{"written": it, "meant": meaning(it)} for (it,) in self._db.tuples(new)])
 
     def _keys(self) -> list[str]:
-        """Each entry's, in the table's order, from only the fields that the barest log has.
+        """Each entry's `log_key`, in the table's order. It is made of only the fields that the barest log has.
 
-        So a richer log gives the same key for the same request. Stores hold these keys, so what goes into one never
-        changes, and DuckDB has no BLAKE2.
+        A richer log therefore gives the same key for the same request. Stores hold these keys, so the recipe must
+        never change. It runs in Python because DuckDB has no BLAKE2.
         """
         fields = "coalesce(client_address, 'None'), method, status, coalesce(body_bytes, 'None'), path"
         columns = self._db.arrays(
             f"SELECT line, trunc(ended_s)::BIGINT AS second, concat_ws(' ', second, {fields}) AS mark FROM {ENTRIES}"
         )
         order = columns["line"].argsort()
-        keys, repeats, forgotten_at_s = [""] * len(order), self._repeats, self._forgotten_at_s
+        keys, repeats, dropped_at_s = [""] * len(order), self._repeats, self._counts_dropped_at_s
         salted, blake2b = self._file.options.pseudonyms.log_key, hashlib.blake2b
         in_order = order.tolist(), columns["second"][order].tolist(), columns["mark"][order].tolist()
         for place, second, mark in zip(*in_order, strict=True):
-            if abs(second - forgotten_at_s) > _FORGET_EVERY_S:
-                ten_s, forgotten_at_s = str(second)[:-1], second
-                repeats = {own: n for own, n in repeats.items() if own.startswith(ten_s)}
+            if abs(second - dropped_at_s) > _DROP_COUNTS_EVERY_S:
+                dropped_at_s = second
+                these_ten_seconds = str(second)[:-1]  # every mark starts with its Unix second
+                repeats = {seen: count for seen, count in repeats.items() if seen.startswith(these_ten_seconds)}
             nth = repeats[mark] = repeats.get(mark, 0) + 1
             keys[place] = salted(blake2b(f"{mark} {nth}".encode(), digest_size=8).hexdigest())
-        self._repeats, self._forgotten_at_s = repeats, forgotten_at_s
+        self._repeats, self._counts_dropped_at_s = repeats, dropped_at_s
         self._last_key = keys[order[-1]] if keys else self._last_key
         return keys
 
@@ -134,20 +149,20 @@ class AccessRows:
         )
         keyed = f"{ENTRIES} POSITIONAL JOIN (SELECT unnest(string_split(text, ' ')) AS log_key FROM {HELD_TEXT})"
         # A stream's headers go out before its first token, so a 200 says nothing of whether any came.
-        was_left = f"status = {CLIENT_CLOSED} OR (status = 200 AND body IS NOT DISTINCT FROM 0)"
+        client_left = f"status = {CLIENT_CLOSED} OR (status = 200 AND body IS NOT DISTINCT FROM 0)"
         was_turned_away = f"status = {BAD_GATEWAY} AND upstreams != ''"
         error = f"""CASE WHEN {was_turned_away} AND replica IS NULL THEN {quote(NO_LIVE_UPSTREAMS)}
             WHEN status = {CLIENT_CLOSED} THEN 'the client closed the connection'
-            WHEN was_left THEN 'the body never came' WHEN status >= 300 THEN 'HTTP ' || status END"""
+            WHEN client_left THEN 'the body never came' WHEN status >= 300 THEN 'HTTP ' || status END"""
         return f"""SELECT '' AS run_id, 'request' AS kind, {quote(LogRole.PROXY_ACCESS)} AS log_role, log_key,
                 if(request_id != '', request_id, log_key || '-' || exact_times) AS request_id,
                 make_timestamptz(round_even((ended_s - coalesce(duration_s, 0)) * 1e6, 0)::BIGINT) AS sent_at,
-                coalesce(outcome, CASE WHEN was_left THEN 'cancelled' WHEN status BETWEEN 200 AND 299 THEN 'ok'
+                coalesce(outcome, CASE WHEN client_left THEN 'cancelled' WHEN status BETWEEN 200 AND 299 THEN 'ok'
                     ELSE 'http_error' END) AS outcome,
                 status AS http_status, coalesce(error, {error}) AS error,
                 if(status = {BAD_GATEWAY}, NULL, coalesce(backend, replica)) AS backend,
                 if(contains(upstreams, ', ') OR ({was_turned_away}), upstreams, NULL) AS attempts,
                 round(duration_s * 1000, 3) AS latency_ms, round(header_s * 1000, 3) AS header_ms,
                 visitor, client, api, request_bytes, body AS body_bytes
-            FROM (SELECT *, {whole_number_sql("body_bytes")} AS body, {was_left} AS was_left FROM {keyed})
+            FROM (SELECT *, {whole_number_sql("body_bytes")} AS body, {client_left} AS client_left FROM {keyed})
             {meanings} WHERE line > {known_lines}"""

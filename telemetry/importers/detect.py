@@ -1,4 +1,9 @@
-"""Telling what a file is from its first lines, and staging it."""
+"""Tells what a file is from its first lines, and gives the `Source` that stages it.
+
+The kinds are tried from the most to the least distinctive: Parquet, a JSON array, a result of `vllm bench serve`, a
+request table, a program's log in any envelope, a log in CSV, and a list of events. If none fits, later lines are tried
+as a log. Otherwise the file is refused, with advice from `unusable.py`.
+"""
 
 import collections
 import functools
@@ -29,36 +34,43 @@ from telemetry.importers.unusable import refusal
 from telemetry.records import LogRole
 from telemetry.store.db import CONFIG, Db
 
-_SNIFFED_LINES, _SNIFFED_CHARS = 2000, 8 << 20  # a container may say much before its first request
-_SKIMMED_LINES, _OPENING_CHARS = 1_000_000, 4096
-_MOST_LITELLM_ROWS = 10_000  # from its older /spend/logs
-_SNIFFED_TABLE_LINES, _SNIFFED_EVENT_LINES = 30, 5
-_KEYS_BLOCK_CHARS, _MOST_KEYS = 1 << 18, 1000
+_OPENING_CHARS = 4096
+# A log is known by this much of its start. A container may say a great deal before its first request.
+_SNIFFED_LINES = 2000
+_SNIFFED_CHARS = 8 << 20
+_SKIMMED_LINES = 1_000_000  # how far to look for a log whose start is in no known format
+_SNIFFED_TABLE_LINES = 30
+_SNIFFED_EVENT_LINES = 5
+_MOST_LITELLM_ROWS = 10_000  # where its older /spend/logs stops
+_KEYS_BLOCK_CHARS = 1 << 18
+_MOST_KEYS = 1000  # bounds the memory for a file whose every row has new keys
 _ARRAY = re.compile(r'\s*(\{\s*"data"\s*:\s*)?\[\s*\{')
 
 
 @dataclass
 class Source:
     path: Path
-    stage: Callable[[Db, LogFile, bool], None]  # the last: whether the file ends without a newline
+    stage: Callable[[Db, LogFile, bool], None]  # the bool says that the file ends without a newline
     logs: list[LogFormat] = field(default_factory=list)  # those of its first lines, and once it is staged, of all
     table: Table | None = None
     simulated: bool = False
 
     @property
     def name(self) -> str:
-        """Of its format, as an import shows it."""
+        """The name of its format, as an import shows it."""
         if self.table:
             return f"request table ({self.table.form})"
         return " + ".join(log.name for log in self.logs) or "empty file"
 
     @property
     def role(self) -> LogRole | None:
-        roles = [log.role for log in self.logs]
-        return LogRole.REQUEST_TABLE if self.table else min(roles, key=list(LogRole).index, default=None)
+        """A file of several formats takes the role that comes first in `LogRole`."""
+        if self.table:
+            return LogRole.REQUEST_TABLE
+        return min((log.role for log in self.logs), key=list(LogRole).index, default=None)
 
 
-class _Page(msgspec.Struct):
+class _LiteLlmPage(msgspec.Struct):
     data: list[dict[str, object]]
     total: int | None = None
 
@@ -86,21 +98,20 @@ def detect(path: Path, options: Options) -> Source:
         keys = _all_keys(path)
         return _table(Table(path, TableForm.JSONL, keys, match_columns(keys, options.columns) or {}), options)
     if header := tables.find_header(path, lambda names: bool(match_columns(names, options.columns))):
-        return _table(
-            Table(path, TableForm.CSV, header.names, match_columns(header.names, options.columns) or {}, header),
-            options,
-        )
-    if source := _text_log(path, rows, options) or (None if objects else _csv_log(path)):
+        positions = match_columns(header.names, options.columns) or {}
+        return _table(Table(path, TableForm.CSV, header.names, positions, header), options)
+    if source := _text_log(path, rows, options):
         return source
-    if _claims(list(bare(rows[:_SNIFFED_TABLE_LINES])), [events.FORMAT], options):
+    if not objects and (source := _csv_log(path)):
+        return source
+    if _formats_of(list(bare(rows[:_SNIFFED_TABLE_LINES])), [events.FORMAT], options):
         return _log(path, [events.FORMAT], [events.FORMAT], lambda *_: bare(numbered_lines(path)))
     if not objects and events.is_event_text(lines[:_SNIFFED_EVENT_LINES]):
         as_text = [events.TEXT_FORMAT]
         return _log(path, as_text, as_text, lambda *_: bare(numbered_lines(path)))
     # Another program may have had much to say first.
-    later = list(
-        collections.deque(itertools.islice(numbered_lines(path), _SNIFFED_LINES, _SKIMMED_LINES), _SNIFFED_LINES)
-    )
+    skimmed = itertools.islice(numbered_lines(path), _SNIFFED_LINES, _SKIMMED_LINES)
+    later = list(collections.deque(skimmed, maxlen=_SNIFFED_LINES))
     if later and (source := _text_log(path, later, options)):
         return source
     raise refusal(path, "\n".join(line[:_OPENING_CHARS] for line in lines))
@@ -110,21 +121,23 @@ def _first_rows(path: Path) -> list[tuple[int, str]]:
     rows, chars = [], 0
     for row in itertools.islice(numbered_lines(path), _SNIFFED_LINES):
         rows.append(row)
-        if (chars := chars + len(row[1])) > _SNIFFED_CHARS:
+        chars += len(row[1])
+        if chars > _SNIFFED_CHARS:
             break
     return rows
 
 
-def _claims(lines: list[tuple[int, Line]], formats: Sequence[LogFormat], options: Options) -> list[LogFormat]:
-    """The format of the first line that any knows, and an access log's if there is one among them."""
+def _formats_of(lines: list[tuple[int, Line]], formats: Sequence[LogFormat], options: Options) -> list[LogFormat]:
+    """The formats of these lines in the order that they appear, up to and including the first access log."""
     file = LogFile(options, ImportTally("", ""), "")
     found = (next((log for log in formats if log.parser_for(line, file)), None) for _, line in lines)
-    claims = []
+    detected = []
     for log in filter(None, found):
-        claims += [log] if log not in claims else []
+        if log not in detected:
+            detected.append(log)
         if log.role is LogRole.PROXY_ACCESS:
             break
-    return claims
+    return detected
 
 
 def _text_log(path: Path, rows: list[tuple[int, str]], options: Options) -> Source | None:
@@ -133,9 +146,12 @@ def _text_log(path: Path, rows: list[tuple[int, str]], options: Options) -> Sour
         envelopes.insert(0, BARE)
     for envelope in envelopes:
         lines = list(envelope.unwrap(rows))
-        if claims := _claims(lines, LOG_FORMATS, options) or [systemd.FORMAT for _, line in lines if line.journal][:1]:
-            read_lines = functools.partial(_text_lines, path, envelope, lines, claims[-1])
-            source = _log(path, LOG_FORMATS, claims, read_lines, envelope is not BARE)
+        detected = _formats_of(lines, LOG_FORMATS, options)
+        if not detected and any(line.journal for _, line in lines):
+            detected = [systemd.FORMAT]
+        if detected:
+            read_lines = functools.partial(_text_lines, path, envelope, lines, detected[-1])
+            source = _log(path, LOG_FORMATS, detected, read_lines, envelope is not BARE)
             source.simulated = any(
                 "simulated" in line.fields or line.text.endswith(" simulated=1") for _, line in lines
             )
@@ -152,9 +168,9 @@ def _text_lines(
     file: LogFile,
     rows: AccessRows,
 ) -> NumberedLines:
-    """Those that Python is to read. DuckDB takes the lines of an access log that are like its first."""
+    """The lines that Python is to read. DuckDB takes those of an access log that are laid out like its first."""
     file.opening = [line for _, line in opening]
-    own = (pair for pair in opening if _claims([pair], LOG_FORMATS, file.options) == [log])
+    own = (pair for pair in opening if _formats_of([pair], LOG_FORMATS, file.options) == [log])
     if log.role is LogRole.PROXY_ACCESS and (first := next(own, None)) and (bulk := log.bulk_for(first[1], file)):
         return envelope.unwrap(lines_left(db, path, bulk, envelope, first[0], file, rows))
     return envelope.unwrap(numbered_lines(path))
@@ -180,25 +196,26 @@ def _csv_rows(path: Path, header: tables.Header, is_of_events: bool, *_: object)
 
 
 def _array(path: Path, opening: str, options: Options) -> Source:
-    """As LiteLLM's API gives its rows. They are numbered as if each were a line."""
+    """A JSON array of rows, as LiteLLM's API gives. The rows are numbered as if each were a line."""
     if '"conversations"' in opening:
         raise refusal(path, opening)
     text = read_small(path)
     try:
-        read = msgspec.json.decode(text, type=list[dict[str, object]] | _Page)
+        read = msgspec.json.decode(text, type=list[dict[str, object]] | _LiteLlmPage)
     except (ValueError, RecursionError):
         read = []
-    lines = [(n, Line("", entry)) for n, entry in enumerate(read.data if isinstance(read, _Page) else read, 1)]
+    entries = read.data if isinstance(read, _LiteLlmPage) else read
+    lines = [(number, Line("", entry)) for number, entry in enumerate(entries, 1)]
 
     def read_lines(_db: Db, file: LogFile, _rows: AccessRows) -> NumberedLines:
-        if isinstance(read, _Page) and (read.total or 0) > len(lines):
+        if isinstance(read, _LiteLlmPage) and (read.total or 0) > len(lines):
             file.warn(f"it is one page, with {len(lines):,} of {read.total:,} rows. Import the other pages with it.")
         elif len(lines) == _MOST_LITELLM_ROWS:
             file.warn(f"LiteLLM's /spend/logs stops at the latest {len(lines):,} rows. Page through /spend/logs/v2.")
         return iter(lines)
 
-    if claims := _claims(lines[:1], [log for log in LOG_FORMATS if log.is_header], options):
-        return _log(path, claims, claims, read_lines)
+    if detected := _formats_of(lines[:1], [log for log in LOG_FORMATS if log.is_header], options):
+        return _log(path, detected, detected, read_lines)
     raise BadInput(f"{path} is one JSON array. Put one object on each line, as jq -c '.[]' does.")
 
 
@@ -212,7 +229,9 @@ def _all_keys(path: Path) -> list[str]:
                 entries = decoder.decode_lines(block)
             except (ValueError, RecursionError):
                 entries = [entry for line in block.split("\n") if (entry := json_object(line))]
-            seen |= dict.fromkeys(sorted(set().union(*entries) - seen.keys()) if len(seen) < _MOST_KEYS else ())
+            if len(seen) < _MOST_KEYS:
+                new_keys = set().union(*entries) - seen.keys()
+                seen |= dict.fromkeys(sorted(new_keys))
     return list(seen)
 
 
@@ -240,7 +259,7 @@ def _table(table: Table, options: Options) -> Source:
 def _log(
     path: Path,
     formats: Sequence[LogFormat],
-    claims: list[LogFormat],
+    detected: list[LogFormat],
     read_lines: Callable[[Db, LogFile, AccessRows], NumberedLines],
     is_wrapped: bool = False,
 ) -> Source:
@@ -248,12 +267,12 @@ def _log(
         reader, rows = LogReader(formats, file, is_wrapped), AccessRows(db, file)
         records = reader.records(read_lines(db, file, rows), last_line_open)
         with db.transaction():  # a commit for each batch would cost as much as its rows
-            stage(db, rows.taking_entries(records), file.tally, file.options)
-        rows.join_the_rest()
+            stage(db, rows.without_entries(records), file.tally, file.options)
+        rows.add_to_staged_requests()
         if reader.ends_in_an_open_entry:
             file.tally.last_request_id = rows.last_request_id
-        source.logs = reader.found or claims
+        source.logs = reader.found or detected
         file.tally.format = source.name
 
-    source = Source(path, stage_it, claims)
+    source = Source(path, stage_it, detected)
     return source

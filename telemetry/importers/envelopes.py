@@ -39,15 +39,15 @@ class Envelope(NamedTuple):
     unwrap: Callable[[Iterable[tuple[int, str]]], NumberedLines]
     # The same in SQL, for a usual line: from `raw`, its `text`, its `stamp`, and its `origin`, a host or a boot.
     sql: str
-    has_memory: bool = False  # of earlier lines
+    needs_earlier_lines: bool = False  # because it joins the pieces of a line, or notices a new boot
 
 
 def _line(text: str, stamp: str = "", host: str = "", program: str = "") -> Line:
-    text = _plain(text).strip()
+    text = _uncoloured(text).strip()
     return Line(text, json_object(text), stamp, host, program)
 
 
-def _plain(text: str) -> str:
+def _uncoloured(text: str) -> str:
     return COLOUR.sub("", text) if "\x1b" in text else text
 
 
@@ -57,15 +57,17 @@ def bare(rows: Iterable[tuple[int, str]]) -> NumberedLines:
 
 def _container(rows: Iterable[tuple[int, str]]) -> NumberedLines:
     for number, text in rows:
-        found = _CONTAINER.match(text := _plain(text))
+        found = _CONTAINER.match(text := _uncoloured(text))
         assert found  # each part is optional
-        yield number, _line(text[found.end() :], found[3] or "", "", found[1] or found[2] or "")
+        service, pod, stamp = found.groups("")
+        yield number, _line(text[found.end() :], stamp, program=service or pod)
 
 
 def _dmesg(rows: Iterable[tuple[int, str]]) -> NumberedLines:
     for number, text in rows:
-        if found := _DMESG.match(text := _plain(text)):
-            stamp = found[5] or f"{found[2]} {found[1]} {found[4]} {found[3]}"
+        if found := _DMESG.match(text := _uncoloured(text)):
+            month, day, clock, year, iso_stamp = found.groups()
+            stamp = iso_stamp or f"{day} {month} {year} {clock}"
             yield number, _line(text[found.end() :], stamp, program="kernel")
         else:
             yield number, _line(text)
@@ -136,7 +138,9 @@ def _journal_json(rows: Iterable[tuple[int, str]]) -> NumberedLines:
             continue
         host = str(entry.get("_HOSTNAME", ""))
         line = _line(_message(entry), str(entry["__REALTIME_TIMESTAMP"]), host, _program(entry))
-        line.journal, line.problem = entry, _LEFT_OUT if entry.get("MESSAGE", "") is None else ""
+        line.journal = entry
+        if entry.get("MESSAGE", "") is None:
+            line.problem = _LEFT_OUT
         if (last := last_of_host.get(host)) and last.journal.get("_BOOT_ID") != entry.get("_BOOT_ID"):
             yield from _boot_marks(number, last, line)
         last_of_host[host] = line
@@ -165,8 +169,8 @@ def _boot_marks(number: int, last: Line, first: Line) -> NumberedLines:
         yield number, Line(text, stamp=beside.stamp, host=beside.host, program=BOOT_MARK)
 
 
-def _after(prefix: str, stamp: str, origin: str = "''", may_lack_it: bool = False) -> str:
-    """With no group to capture, the prefix is found far sooner."""
+def _prefix_sql(prefix: str, stamp: str, origin: str = "''", may_lack_it: bool = False) -> str:
+    """`Envelope.sql` for a prefix that matches a pattern. The groups are taken out, which makes it far faster."""
     text = "raw[length(prefix) + 1 :]" if may_lack_it else "if(prefix = '', NULL, raw[length(prefix) + 1 :])"
     return f"""regexp_extract(raw, {plain_pattern(f"^(?:{prefix})")}) AS prefix, {text} AS text,
         regexp_extract(prefix, {plain_pattern(stamp)}) AS stamp, {origin} AS origin"""
@@ -179,30 +183,30 @@ _ENVELOPES = (
         _journal_json,
         f"""{json_fields("raw", dict.fromkeys(_JOURNAL_KEYS, "VARCHAR"))} AS j, j['__REALTIME_TIMESTAMP'] AS stamp,
             if(stamp NOT NULL, j['MESSAGE'], NULL) AS text, concat(j['_HOSTNAME'], j['_BOOT_ID']) AS origin""",
-        has_memory=True,
+        needs_earlier_lines=True,
     ),
     Envelope(
         _docker_json,
         f"""{json_fields("raw", {"log": "VARCHAR", "time": "VARCHAR"})} AS j, coalesce(j['time'], '') AS stamp,
             if(ends_with(j['log'], chr(10)), rtrim(j['log'], chr(13) || chr(10)), NULL) AS text, '' AS origin""",
-        has_memory=True,
+        needs_earlier_lines=True,
     ),
-    Envelope(_cri, _after(rf"{_ISO} std(?:out|err) F ", _ISO), has_memory=True),
+    Envelope(_cri, _prefix_sql(rf"{_ISO} std(?:out|err) F ", _ISO), needs_earlier_lines=True),
     Envelope(
         _journal_text,
-        _after(f"{_JOURNAL_TEXT.pattern}|{_SYSLOG_5424.pattern}", _JOURNAL_TIME, "split_part(prefix, ' ', -3)"),
-        has_memory=True,
+        _prefix_sql(f"{_JOURNAL_TEXT.pattern}|{_SYSLOG_5424.pattern}", _JOURNAL_TIME, "split_part(prefix, ' ', -3)"),
+        needs_earlier_lines=True,
     ),
     Envelope(_dmesg, "NULL::VARCHAR AS text, '' AS stamp, '' AS origin"),
-    Envelope(_container, _after(_CONTAINER.pattern, _ISO, may_lack_it=True)),
+    Envelope(_container, _prefix_sql(_CONTAINER.pattern, _ISO, may_lack_it=True)),
 )
 
 
 def likely_envelopes(rows: Sequence[tuple[int, str]]) -> list[Envelope]:
-    """Those that fit these first lines. One may fit by chance, as it does a list of events."""
+    """The envelopes that fit these first lines. One may fit by chance: a list of events also starts with times."""
 
     def fits(envelope: Envelope) -> bool:
-        # A stack trace can outnumber the lines that have one, so a tenth is enough.
+        # A stack trace can outnumber the lines that have an envelope, so a tenth is enough.
         return 10 * sum(bool(line.stamp or line.program) for _, line in envelope.unwrap(rows)) >= len(rows)
 
     return list(filter(fits, _ENVELOPES))

@@ -16,6 +16,7 @@ from telemetry.store.access import find_run
 from telemetry.store.db import Db
 from telemetry.store.personal import hide_in_events
 
+# Stored in place of --timezone for a file that was read across a change of the clock that an access log showed.
 _CHANGING_ZONE = "the access log's time"
 
 
@@ -97,7 +98,7 @@ class FileBatch:
 
 
 def _host_of(path: Path, paths: list[Path]) -> str:
-    """Its name without the endings that rotation adds; and its folder, if another's file has that name."""
+    """Names a host after its log file, less the endings that rotation adds. Two of one name get their folders too."""
 
     def stem(path: Path) -> str:
         return re.sub(r"(\.[A-Za-z]\w*)(\..*|-\d+.*)?$", "", path.name) or path.name
@@ -112,13 +113,17 @@ def _flags(source: Source, options: Options) -> dict[str, str]:
         "--timezone": _CHANGING_ZONE if options.times.has_learned_a_change else zone_name(options.times.zone),
         "--map": mapping,
     }
-    return flags | ({"--host": options.host} if options.host else {})
+    if options.host:
+        flags["--host"] = options.host
+    return flags
 
 
 def _refuse_another_reading(source: Source, earlier: dict[str, str], options: Options) -> None:
-    """Its rows would come out different, and be stored beside the old ones."""
+    """Refuses other flags than the file was first read with. Its rows would differ, and so be stored twice."""
     for flag, value in _flags(source, options).items():
-        if earlier.get(flag, value) not in (value, _CHANGING_ZONE) and (options.zone_given or flag != "--timezone"):
+        if flag == "--timezone" and not options.zone_given:
+            continue  # `_stage` reads it in the earlier zone
+        if earlier.get(flag, value) not in (value, _CHANGING_ZONE):
             raise BadInput(
                 f"{source.path} was imported before, with {flag} {earlier[flag] or 'left out'}. "
                 "Give the same again, or read it afresh into a new run with a new --name."
@@ -131,7 +136,7 @@ def _stage(db: Db, source: Source, identity: history.Identity, file: LogFile, ea
     options.progress(f"{source.path.name}: reading")
     times.forget_file()
     times.written_by_s = source.path.stat().st_mtime
-    # A fixed offset that it was read with gives way once an access log has shown a change of the clock.
+    # The file is read in the same zone as before, unless an access log has now shown a change of the clock.
     keeps_zone = "--timezone" in earlier and not times.has_learned_a_change
     if keeps_zone and earlier["--timezone"] == _CHANGING_ZONE:
         if not options.zone_given:

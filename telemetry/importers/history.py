@@ -11,6 +11,8 @@ from telemetry.importers.staging import ImportTally
 from telemetry.records import LogRole
 from telemetry.store.db import Db
 
+_CHUNK_BYTES = 1 << 20
+
 
 class EarlierImport(msgspec.Struct):
     run_id: str
@@ -50,23 +52,27 @@ def identify(db: Db, path: Path) -> Identity:
     known = db.structs(
         EarlierImport, "SELECT * EXCLUDE (imported_at) FROM imports WHERE bytes > 0 ORDER BY imported_at DESC"
     )
-    stops = sorted({row.bytes for row in known}, reverse=True)
-    digest, size, tail, lines, lines_of_prefix = hashlib.sha256(), 0, b"\n", 0, {}
+    lengths_ahead = sorted({row.bytes for row in known}, reverse=True)
+    digest, size, lines = hashlib.sha256(), 0, 0
+    last_byte = b"\n"  # apart from NULs, which end a line in UTF-16
+    lines_of_prefix: dict[tuple[int, str], int] = {}  # by the prefix's length and hash
     with open_bytes(path) as file:
-        while chunk := file.read(min(1 << 20, stops[-1] - size) if stops else 1 << 20):
+        while chunk := file.read(min(_CHUNK_BYTES, lengths_ahead[-1] - size) if lengths_ahead else _CHUNK_BYTES):
             digest.update(chunk)
-            size, tail = size + len(chunk), (tail + chunk[-2:]).rstrip(b"\0")[-1:]
-            lines += chunk.count(b"\n") if stops else 0
-            if stops and size == stops[-1]:
-                lines_of_prefix[stops.pop(), digest.hexdigest()] = lines
+            size += len(chunk)
+            last_byte = (last_byte + chunk[-2:]).rstrip(b"\0")[-1:]
+            if lengths_ahead:
+                lines += chunk.count(b"\n")
+            if lengths_ahead and size == lengths_ahead[-1]:
+                lines_of_prefix[lengths_ahead.pop(), digest.hexdigest()] = lines
     earlier = [row for row in known if (row.bytes, row.sha256) in lines_of_prefix]
     for row in earlier:
         row.lines = lines_of_prefix[row.bytes, row.sha256]
-    return Identity(size, digest.hexdigest(), tail not in b"\r\n", earlier)
+    return Identity(size, digest.hexdigest(), last_byte not in b"\r\n", earlier)
 
 
 def has_another_salt(db: Db, run_id: str, salt_id: str) -> bool:
-    """Whether the run's last access log was hashed with another."""
+    """Whether the run's last access log was hashed with a salt other than this one."""
     last = "SELECT arg_max(salt_id, imported_at) FROM imports WHERE run_id = ? AND log_role = ?"
     return db.value(last, run_id, LogRole.PROXY_ACCESS) not in (None, salt_id)
 
@@ -97,7 +103,11 @@ def remember_backfill(db: Db, run_id: str, tally: ImportTally) -> None:
 
 
 def remember(db: Db, run_id: str, identity: Identity, tally: ImportTally, role: LogRole | None, salt_id: str) -> int:
-    """Call before merging. A row read from a line with no newline may have been cut short, so it is read again."""
+    """Records the import. Call it before merging. Returns how many stored requests it deleted, which is 0 or 1.
+
+    If the file's last import ended on a line with no newline, that line may have been cut short. Its request is
+    deleted, so that the merge stores it again from the whole line.
+    """
     db.execute(
         "INSERT INTO imports VALUES (?, ?, ?, ?, ?, ?, now(), ?, ?, ?, ?)",
         *(run_id, Path(tally.file).name, tally.format, identity.bytes, identity.sha256, tally.last_request_id),
@@ -108,12 +118,14 @@ def remember(db: Db, run_id: str, identity: Identity, tally: ImportTally, role: 
     )
     if not (earlier := identity.last_import_into(run_id)) or earlier.unfinished_id is None:
         return 0
-    own = "late_ms IS NOT NULL AND (SELECT source FROM runs WHERE run_id = $1) != 'import'"
-    now_at = f"(SELECT coalesce(max(epoch_us(sent_at)), 0) FROM {tally.staged('requests')} WHERE request_id = $2)"
+    sent_by_us = "late_ms IS NOT NULL AND (SELECT source FROM runs WHERE run_id = $1) != 'import'"
+    staged_sent_us = (
+        f"(SELECT coalesce(max(epoch_us(sent_at)), 0) FROM {tally.staged('requests')} WHERE request_id = $2)"
+    )
     deleted: int = db.value(
         f"""DELETE FROM requests WHERE rowid = (
-            SELECT arg_min(rowid, abs(epoch_us(sent_at) - {now_at})) FROM requests
-            WHERE run_id = $1 AND (request_id = $2 OR starts_with(request_id, $2 || '~')) AND NOT ({own}))""",
+            SELECT arg_min(rowid, abs(epoch_us(sent_at) - {staged_sent_us})) FROM requests
+            WHERE run_id = $1 AND (request_id = $2 OR starts_with(request_id, $2 || '~')) AND NOT ({sent_by_us}))""",
         run_id,
         earlier.unfinished_id,
     )

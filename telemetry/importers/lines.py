@@ -35,7 +35,8 @@ class Line(msgspec.Struct, gc=False):
         if not self.has_exact_stamp:
             return times.local(moment)
         as_utc_s = moment.replace(tzinfo=UTC).timestamp()
-        return as_utc_s - round((as_utc_s - times.read(self.stamp)) / ZONE_STEP_S) * ZONE_STEP_S
+        offset_s = round((as_utc_s - times.read(self.stamp)) / ZONE_STEP_S) * ZONE_STEP_S
+        return as_utc_s - offset_s
 
 
 def json_object(text: str) -> dict[str, Any]:

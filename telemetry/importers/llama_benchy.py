@@ -14,7 +14,9 @@ from telemetry.files.text import open_text, read_small
 
 _OPENING_CHARS = 1 << 16
 _FEWEST_DELIMITERS = 3  # a line with fewer is prose
-_MOST_ROWS, _MOST_USERS, _MOST_TOKENS = 1000, 1024, 10_000_000
+_MOST_ROWS = 1000
+_MOST_USERS = 1024
+_MOST_TOKENS = 10_000_000
 _TEST = re.compile(r"(ctx_)?(pp|tg)(\d*)(?:\s*@\s*d(\d+))?(?:\s*\(c(\d+)\))?", re.IGNORECASE | re.ASCII)
 # By each figure's name here: its columns in Markdown, and the stem of its two in CSV
 _COLUMNS = {
@@ -77,9 +79,13 @@ def read_rows(path: Path) -> list[Row]:
         raise BadInput(f"{path} has llama-benchy's header, and no results. Run llama-benchy again.")
     if len(rows) > _MOST_ROWS:
         raise BadInput(f"{path} has over {_MOST_ROWS:,} rows, which is the limit. Import a part of it.")
-    if not all(1 <= row.users <= _MOST_USERS and 0 <= min(row[3:5]) <= max(row[3:5]) <= _MOST_TOKENS for row in rows):
+    if not all(map(_is_in_range, rows)):
         raise BadInput(f"{path}: a test must have 1 to {_MOST_USERS:,} users, and at most {_MOST_TOKENS:,} tokens.")
     return rows
+
+
+def _is_in_range(row: Row) -> bool:
+    return 1 <= row.users <= _MOST_USERS and 0 <= row.tokens <= _MOST_TOKENS and 0 <= row.depth <= _MOST_TOKENS
 
 
 def _is_json(text: str) -> bool:
@@ -101,7 +107,7 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
 
 
 def _header_of(line: str) -> tuple[str, list[str]] | None:
-    """Its delimiter and its plain names."""
+    """The delimiter and the plain column names, if the line is a table's header."""
     if "e2ettft" not in plain_name(line[:1000]):
         return None
     delimiter = max("|,;\t", key=line.count)
@@ -121,10 +127,11 @@ def _table_rows(path: Path, text: str) -> Iterator[Row]:
             if found := _header_of(line):
                 header = found
             elif header and line.count(header[0]) >= _FEWEST_DELIMITERS and re.search(r"\w", line):
-                cells = _cells(line, header[0])
-                if len(cells) < len(header[1]) or any(cells[len(header[1]) :]):
-                    raise ValueError(f"{len(cells)} cells under {len(header[1])} columns")
-                yield _row(dict(zip(header[1], cells, strict=False)), has_decimal_comma=header[0] == ";")
+                delimiter, names = header
+                cells = _cells(line, delimiter)
+                if len(cells) < len(names) or any(cells[len(names) :]):
+                    raise ValueError(f"{len(cells)} cells under {len(names)} columns")
+                yield _row(dict(zip(names, cells, strict=False)), has_decimal_comma=delimiter == ";")
         except (ValueError, csv.Error) as error:
             raise BadInput(f"{path}, line {number}: {error}. Mend or remove that line.") from None
 
@@ -136,15 +143,30 @@ def _row(cells: dict[str, str], has_decimal_comma: bool) -> Row:
     figures = {}
     for figure, columns in _COLUMNS.items():
         for column in columns:
-            parts = re.split(r"[^\x00-\x7f]+|\+/?-|\?+", cells.get(column, ""))  # the sign may have been mangled
-            parts = parts if column in cells else [cells.get(column + end, "") for end in ("mean", "std")]
-            mean, std, *_ = (
-                None if part.strip().lower() in NULLS else read_number(part, column, decimal_comma=has_decimal_comma)
-                for part in [*parts, ""]
-            )
-            if mean is not None:
-                figures[figure] = Mean(mean, std)
+            if mean := _mean_in(cells, column, has_decimal_comma):
+                figures[figure] = mean
     if "total_per_s" not in figures:
         raise ValueError(f"'{name}' has no t/s")
-    sizes = int(test[3] or 0), int(test[4] or 0), int(test[5] or 1)
-    return Row(cells.get("model", ""), test[2].lower() == "pp", bool(test[1]), *sizes, figures)
+    context_prefix, phase, tokens, depth, users = test.groups()
+    return Row(
+        model=cells.get("model", ""),
+        is_prefill=phase.lower() == "pp",
+        is_context=bool(context_prefix),
+        tokens=int(tokens or 0),
+        depth=int(depth or 0),
+        users=int(users or 1),
+        figures=figures,
+    )
+
+
+def _mean_in(cells: dict[str, str], column: str, has_decimal_comma: bool) -> Mean | None:
+    """Markdown has a mean and its deviation in one cell, and CSV has a column for each."""
+    if column in cells:
+        parts = re.split(r"[^\x00-\x7f]+|\+/?-|\?+", cells[column])  # the plus-minus sign may have been mangled
+    else:
+        parts = [cells.get(f"{column}mean", ""), cells.get(f"{column}std", "")]
+    mean, std, *_ = (
+        None if part.strip().lower() in NULLS else read_number(part, column, decimal_comma=has_decimal_comma)
+        for part in [*parts, ""]
+    )
+    return None if mean is None else Mean(mean, std)

@@ -18,11 +18,11 @@ LineParser = Callable[[Line], "ParsedRecord | AccessEntry | None"]
 class Bulk(NamedTuple):
     """SQL that reads an access log's usual lines, just as its parser would. It has each line's `text` and `stamp`."""
 
-    fields: str  # a struct, which the rest know as `f`
-    is_usual: str
-    entry: dict[str, str]  # by the fields of an `AccessEntry`
-    offset_s: str = "NULL"  # of its zone, to lend to other logs
-    assumes_zone: str = "false"
+    fields: str  # splits the line into a struct, which the other expressions read as `f`
+    is_usual: str  # a line for which this is not true goes to the parser
+    entry: dict[str, str]  # an expression for each field of an `AccessEntry` that the log has
+    offset_s: str = "NULL"  # the offset of the line's zone, for other logs whose times have none
+    assumes_zone: str = "false"  # whether the line's time had no zone
 
 
 @dataclass
@@ -32,11 +32,13 @@ class LogFile:
     options: Options
     tally: ImportTally
     host: str  # what to call the replica or host whose log it is, where its lines do not say
-    is_host_given: bool = False  # and then it holds whatever they say
-    opening: list[Line] = field(default_factory=list)  # for what one line cannot tell
+    is_host_given: bool = False  # with --host, which overrides what the lines say
+    opening: list[Line] = field(default_factory=list)  # its first lines, for what one line cannot tell
 
     def origin_of(self, line: Line) -> str:
-        return self.host if self.is_host_given else "/".join(filter(None, (line.host, line.program))) or self.host
+        if self.is_host_given:
+            return self.host
+        return "/".join(filter(None, (line.host, line.program))) or self.host
 
     def warn(self, text: str) -> None:
         if text not in self.tally.warnings:
@@ -51,5 +53,7 @@ class LogFormat:
     parser_for: Callable[[Line, LogFile], LineParser | None]
     protocol: ServerProtocol | None = None  # of the server, if a log of this kind implies one
     is_chatty: bool = False  # its program also writes lines that have no form, so those are not bad
-    is_header: Callable[[list[str]], bool] | None = None  # for one that comes as CSV: given plain names
-    bulk_for: Callable[[Line, LogFile], Bulk | None] = lambda _line, _file: None  # for lines like this one of its own
+    # For a log that comes as CSV: whether these plain column names are its header.
+    is_header: Callable[[list[str]], bool] | None = None
+    # For an access log: SQL that reads the lines that are laid out like this one.
+    bulk_for: Callable[[Line, LogFile], Bulk | None] = lambda _line, _file: None

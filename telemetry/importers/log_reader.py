@@ -25,17 +25,17 @@ _LOOKED_AT_CHARS = 2000
 _HAVE_A_ROLE = (Request, Event, Sample)
 
 
-class _Unclaimed(ValueError):
-    pass
+class _UnknownFormat(ValueError):
+    """No parser took the line."""
 
 
 class LogReader:
     def __init__(self, formats: Sequence[LogFormat], file: LogFile, is_wrapped: bool = False) -> None:
         self._formats, self._file, self._is_wrapped = formats, file, is_wrapped
         self._parsers: list[tuple[LogFormat, LineParser]] = []
-        self.ends_in_an_open_entry = False  # on a last line that has no newline
-        self._strays = 0
-        self._first_strays: list[BadRow] = []
+        self.ends_in_an_open_entry = False  # the last line is an access entry, and has no newline
+        self._unknown_lines = 0
+        self._first_unknown: list[BadRow] = []
 
     @property
     def found(self) -> list[LogFormat]:
@@ -67,7 +67,7 @@ class LogReader:
         if last_line_open and isinstance(record, Request):
             tally.last_request_id = record.request_id
         self.ends_in_an_open_entry = last_line_open and isinstance(record, AccessEntry)
-        self._settle_strays()
+        self._count_unknown_lines()
 
     def _parse(self, line: Line) -> ParsedRecord | AccessEntry | None:
         if line.problem:
@@ -91,32 +91,34 @@ class LogReader:
                 if log in errors:
                     self._add(log, new_parser)
                 return record
-        raise _Unclaimed(list(errors.values())[-1] if errors else "the line is in no format that tidegauge knows")
+        raise _UnknownFormat(list(errors.values())[-1] if errors else "the line is in no format that tidegauge knows")
 
     def _add(self, log: LogFormat, parser: LineParser) -> None:
         self._parsers = sorted([*self._parsers, (log, parser)], key=lambda pair: self._formats.index(pair[0]))
 
     def _reject(self, number: int, line: Line, error: Exception) -> None:
-        if not isinstance(error, _Unclaimed) or _may_be_a_request(line):
+        if not isinstance(error, _UnknownFormat) or _may_be_a_request(line):
             has_access_lines = any(log.role is LogRole.PROXY_ACCESS for log in self.found)
             may_be_the_proxys = has_access_lines and _LIKE_AN_ACCESS_LINE.search(line.text[:_LOOKED_AT_CHARS])
-            self._file.tally.foreign += isinstance(error, _Unclaimed) and not may_be_the_proxys
+            if isinstance(error, _UnknownFormat) and not may_be_the_proxys:
+                self._file.tally.foreign += 1
             self._file.tally.reject(number, error)
         elif _KNOWN_CHATTER.match(line.text[:_LOOKED_AT_CHARS]):
             self._file.tally.passed_over += 1
         else:
-            self._strays += 1
-            if len(self._first_strays) < SHOWN_BAD_ROWS:
-                self._first_strays.append(BadRow(number, str(error)[:200]))
+            self._unknown_lines += 1
+            if len(self._first_unknown) < SHOWN_BAD_ROWS:
+                self._first_unknown.append(BadRow(number, str(error)[:200]))
 
-    def _settle_strays(self) -> None:
-        """Only at its end is it known whether a file is a mixed one."""
+    def _count_unknown_lines(self) -> None:
+        """They are chatter in a file that mixes programs' output, and bad rows in any other. Only its end tells."""
         tally = self._file.tally
         if self._is_wrapped or len(self.found) > 1 or any(log.is_chatty for log in self.found):
-            tally.passed_over += self._strays
+            tally.passed_over += self._unknown_lines
         else:
-            tally.bad, tally.foreign = tally.bad + self._strays, tally.foreign + self._strays
-            tally.bad_rows = sorted(tally.bad_rows + self._first_strays, key=lambda row: row.line)[:SHOWN_BAD_ROWS]
+            tally.bad += self._unknown_lines
+            tally.foreign += self._unknown_lines
+            tally.bad_rows = sorted(tally.bad_rows + self._first_unknown, key=lambda row: row.line)[:SHOWN_BAD_ROWS]
 
 
 def _may_be_a_request(line: Line) -> bool:

@@ -15,11 +15,15 @@ from telemetry.store.db import Db
 from telemetry.store.pruning import forget_kept_report
 from telemetry.store.schema import TIME_COLUMNS
 
-_STORED_IS_LOGGED, _NEW_IS_LOGGED = (f"coalesce({side}.{FROM_ACCESS_LOG}, false)" for side in "rn")
+# In this module's SQL, `r` is a stored request and `n` is a new one.
+_STORED_IS_LOGGED = f"coalesce(r.{FROM_ACCESS_LOG}, false)"
+_NEW_IS_LOGGED = f"coalesce(n.{FROM_ACCESS_LOG}, false)"
 _APART_S = "abs(epoch(r.sent_at) - epoch(n.sent_at))"
 _FILLED_IN = ("backend", "attempts", "header_ms", "request_bytes", "body_bytes")
 _MOST_CLOCK_SKEW_S = 300
-_ALIKE_SENT_S, _ALIKE_LATENCY_MS = 1, 100  # how far a client's times and its proxy's may differ for one request
+# How far a client's times and its proxy's may differ for one request.
+_ALIKE_SENT_S = 1
+_ALIKE_LATENCY_MS = 100
 _UNIQUE_ID_CHARS = 16  # an id this long is taken to be random, not a count
 # Whether a stored row `r` is the new row `n`. Clients count from 0 and retry under one id, so an id alone is no proof.
 # It is enough with equal times, latencies and visitors, or when the id is one that we made (only our rows have
@@ -34,26 +38,32 @@ _SAME_REQUEST = f"""split_part(r.request_id, '~', 1) = split_part(n.request_id, 
 
 def merge(db: Db, run: Run, tally: ImportTally, role: LogRole | None) -> int:
     """Returns how many rows are new."""
-    pruned_s, from_access_log = pruned_before_s(db, Scope((run.run_id,))), role is LogRole.PROXY_ACCESS
+    pruned_s = pruned_before_s(db, Scope((run.run_id,)))
 
     def unpruned(table: str) -> str:
         """A file that has grown still holds the rows that were pruned."""
         since = f" WHERE epoch({TIME_COLUMNS[table]}) >= {pruned_s}" if pruned_s else ""
         return f"(FROM {tally.staged(table)}{since})"
 
-    added, staged = 0, unpruned("requests")
+    added = 0
     if pruned_s and any(db.first(f"FROM {unpruned(table)} LIMIT 1") for table in TABLES.values()):
         forget_kept_report(db, run.run_id)
-    for table in list(TABLES.values())[1:]:
+    for table in TABLES.values():
+        if table == "requests" or not db.exists(f"FROM {tally.staged(table)}"):
+            continue
         stored, key = f"(FROM {table} WHERE run_id = $1)", tally.keys.get(table)
-        if db.exists(f"FROM {tally.staged(table)}"):
-            added += db.value(
-                f"INSERT INTO {table} SELECT * REPLACE ($1 AS run_id) FROM {unpruned(table)} "
-                + (f"ANTI JOIN {stored} USING ({key})" if key else f"EXCEPT ALL {stored}"),
-                run.run_id,
-            )
+        unless_stored = f"ANTI JOIN {stored} USING ({key})" if key else f"EXCEPT ALL {stored}"
+        added += db.value(
+            f"INSERT INTO {table} SELECT * REPLACE ($1 AS run_id) FROM {unpruned(table)} {unless_stored}", run.run_id
+        )
+    return added + _merge_requests(db, run, unpruned("requests"), tally, role is LogRole.PROXY_ACCESS)
+
+
+def _merge_requests(db: Db, run: Run, staged: str, tally: ImportTally, from_access_log: bool) -> int:
+    """Returns how many requests are new, not counting those that took the place of a stored one."""
     if not db.first(f"FROM {staged} LIMIT 1"):
-        return added
+        return 0
+    replaced = 0
     ours = f"(FROM requests WHERE run_id = {quote(run.run_id)})"
     new = staged if tally.ids_are_unique else _with_unique_ids(db, staged)
     if db.first(f"FROM {ours} LIMIT 1"):
@@ -66,7 +76,7 @@ def merge(db: Db, run: Run, tally: ImportTally, role: LogRole | None) -> int:
         new = f"(FROM {new} n ANTI JOIN {ours} r ON {_SAME_REQUEST})"
         if from_access_log:
             # The combined log and a timing log hold the same requests. The timed row is the one to keep.
-            added -= db.value(
+            replaced = db.value(
                 f"""DELETE FROM requests WHERE run_id = {quote(run.run_id)} AND latency_ms IS NULL AND {FROM_ACCESS_LOG}
                     AND log_key IN (SELECT log_key FROM {staged} WHERE latency_ms IS NOT NULL)"""
             )
@@ -75,9 +85,11 @@ def merge(db: Db, run: Run, tally: ImportTally, role: LogRole | None) -> int:
         unique_id = f"if({taken}, request_id || '~' || epoch_us(sent_at), request_id)"
         new = f"(SELECT * REPLACE ({unique_id} AS request_id) FROM {new})"
     if from_access_log and run.source in (RunSource.RUN, RunSource.CEILING, RunSource.GRID, RunSource.RECORD):
-        return added + _keep_other_traffic(db, run, staged if tally.ids_are_unique else _with_unique_ids(db, staged))
+        logged = staged if tally.ids_are_unique else _with_unique_ids(db, staged)
+        return _keep_other_traffic(db, run, logged) - replaced
     columns = ", ".join(COLUMNS)
-    return added + int(db.value(f"INSERT INTO requests (run_id, {columns}) SELECT ?, {columns} FROM {new}", run.run_id))
+    added = db.value(f"INSERT INTO requests (run_id, {columns}) SELECT ?, {columns} FROM {new}", run.run_id)
+    return int(added) - replaced
 
 
 def _with_unique_ids(db: Db, staged: str) -> str:

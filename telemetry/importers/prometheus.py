@@ -27,8 +27,9 @@ FORMAT_NAME = "Prometheus"
 LONGEST_SPAN_S = 400 * DAY_S
 _OF_REPLICAS = names_pattern((*RUNNING.exporter_names, *OUTPUT_TOKENS.exporter_names))
 _OF_HOSTS = names_pattern(MEMORY_AVAILABLE.exporter_names)
-_USUAL_INTERVAL_S = 15
-_MOST_TARGETS, _MOST_WARNINGS = 1000, 3
+_USUAL_INTERVAL_S = 15  # assumed until a target has been seen to be scraped twice
+_MOST_TARGETS = 1000
+_MOST_WARNINGS = 3
 
 
 class _Target(NamedTuple):
@@ -58,15 +59,21 @@ class Backfill:
         self.simulated = False
 
     def _named_targets(self, names: str) -> dict[_Target, str]:
-        """From a day before, too, since a replica that was down all through has no metrics to be known by."""
+        """The targets that have any of these metrics, and our name for each.
+
+        It looks a day further back, since a replica that was down all through the span has no metrics in it.
+        """
         found = self._server.series(_selector(__name__=names), self._span_s[0] - DAY_S, self._span_s[1])
         targets = set(map(_Target.of, found))
         if len(targets) > _MOST_TARGETS:
             raise BadInput(f"--prometheus: it has {len(targets):,} such targets, and the limit is {_MOST_TARGETS:,}.")
-        jobs = Counter(target.instance for target in targets)
-        return {
-            it: it.instance if it.instance and jobs[it.instance] == 1 else f"{it.instance}/{it.job}" for it in targets
-        }
+        jobs_at = Counter(target.instance for target in targets)
+
+        def name_of(target: _Target) -> str:
+            is_unique = target.instance and jobs_at[target.instance] == 1
+            return target.instance if is_unique else f"{target.instance}/{target.job}"
+
+        return {target: name_of(target) for target in targets}
 
     def store(self, db: Db, run: Run, options: Options) -> ImportTally:
         tally = ImportTally(file=self._server.url, format=FORMAT_NAME)
@@ -90,12 +97,14 @@ class Backfill:
 
     def _records(self, options: Options) -> Iterator[ParsedRecord]:
         targets = {*self._replicas, *self._hosts, *self._gpus}
+        if not targets:
+            return
         selector = _selector(
             __name__=f"up|{SIMULATED_METRIC}|{SIGNAL_NAMES}|{GPU_NAMES}",
             job=_any_of({target.job for target in targets}),
             instance=_any_of({target.instance for target in targets}),
         )
-        for reached_s, page in self._server.pages(selector, *self._span_s) if targets else ():
+        for reached_s, page in self._server.pages(selector, *self._span_s):
             options.progress(f"Prometheus: read up to {iso(round(reached_s))}")
             for target, scrapes in sorted(_scrapes(page).items()):
                 self._note_interval(target, sorted(scrapes))
@@ -114,8 +123,9 @@ class Backfill:
             values, is_up = signals_in(page), all(point.value for point in page.get("up", ()))
             for signal, value in values.items():
                 signal.write(sample, value)
-            sample.error = None if values.keys() - {PROCESS_STARTED} else "no known metrics" if is_up else "down"
-            # It does not ask /health, so a replica counts as healthy while its metrics can be read.
+            if not values.keys() - {PROCESS_STARTED}:
+                sample.error = "no known metrics" if is_up else "down"
+            # Prometheus does not ask /health, so a replica counts as healthy while its metrics can be read.
             sample.healthy = is_up if target in self._replicas else None
             yield sample
         if host := self._gpus.get(target):

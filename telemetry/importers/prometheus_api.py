@@ -24,7 +24,8 @@ TENANT_VARIABLE = "TIDEGAUGE_PROMETHEUS_TENANT"  # for Mimir, Cortex and Thanos
 _TIMEOUT_S = 130  # past its own limit for a query
 _MOST_REPLY_BYTES = 64 << 20
 _LONGEST_PAGE_S = 10_800  # under its limit of 11,000 points for a series, even at one a second
-_FIRST_PAGE_S, _POINTS_A_PAGE = 900, 200_000
+_FIRST_PAGE_S = 900
+_POINTS_A_PAGE = 200_000  # a page's span doubles for as long as the next would stay under this
 
 
 class RawSeries(msgspec.Struct):
@@ -46,7 +47,7 @@ class _Refusal(msgspec.Struct):
 
 
 class _TooMuch(Exception):
-    pass
+    """The answer would be too large or too slow, so a shorter span may still work."""
 
 
 def _from_environment(*variables: str) -> str:
@@ -70,7 +71,7 @@ class Prometheus:
             raise CannotMeasure(f"--prometheus: {self.url} has too much ({error}). Ask for less time.") from None
 
     def pages(self, selector: str, since_s: float, until_s: float) -> Iterator[tuple[float, list[RawSeries]]]:
-        """Each with the time that it reaches. A page that the server finds too large is asked for in halves."""
+        """Yields each page after the time that it reaches. A page that is too large is asked for in halves."""
         from_ms, until_ms = round(since_s * 1000) - 1, round(until_s * 1000)
         page_ms, longest_ms = _FIRST_PAGE_S * 1000, _LONGEST_PAGE_S * 1000
         while from_ms < until_ms:
@@ -89,13 +90,15 @@ class Prometheus:
                 series.values = [point for point in series.values if round(point[0] * 1000) > from_ms]
             yield to_ms / 1000, page
             points = sum(len(series.values) for series in page)
-            from_ms, page_ms = to_ms, min(longest_ms, page_ms * (2 if 2 * points < _POINTS_A_PAGE else 1))
+            from_ms = to_ms
+            if 2 * points < _POINTS_A_PAGE:
+                page_ms = min(longest_ms, 2 * page_ms)
 
     def _ask(self, endpoint: str, shape: type[T], form: dict[str, Any]) -> T:
         request = urllib.request.Request(f"{self.url}/api/v1/{endpoint}", urlencode(form).encode())
         if self._token:
-            is_whole = self._token.startswith(("Bearer ", "Basic "))
-            request.add_header("Authorization", self._token if is_whole else f"Bearer {self._token}")
+            has_scheme = self._token.startswith(("Bearer ", "Basic "))
+            request.add_header("Authorization", self._token if has_scheme else f"Bearer {self._token}")
         if self._tenant:
             request.add_header("X-Scope-OrgID", self._tenant)
         try:
@@ -112,10 +115,10 @@ class Prometheus:
             reply: _Reply[T] = msgspec.json.decode(body, type=_Reply[shape])  # type: ignore[valid-type]
         except (ValueError, RecursionError):
             raise self._not_prometheus("its reply is not the API's") from None
-        self.warnings |= dict.fromkeys(map(self._shown, reply.warnings))
+        self.warnings |= dict.fromkeys(map(self._without_token, reply.warnings))
         return reply.data
 
-    def _shown(self, said: str) -> str:
+    def _without_token(self, said: str) -> str:
         return (said.replace(self._token, "...") if self._token else said)[:200]
 
     def _refusal(self, error: urllib.error.HTTPError) -> Exception:
@@ -130,7 +133,7 @@ class Prometheus:
             if error.code < 500:
                 return self._not_prometheus(f"HTTP {error.code}")
             why = f"HTTP {error.code}"
-        why = self._shown(why)
+        why = self._without_token(why)
         if any(words in why for words in ("too many", "exceed", "timed out")):
             return _TooMuch(why)
         return CannotMeasure(f"--prometheus: {self.url} refused the query ({why}). Nothing was imported.")

@@ -30,8 +30,8 @@ _MAY_BE_SECRET = re.compile(
 _MOST_ERROR_CHARS = 300
 _STATES = (EventCode.SERVER_STARTING, EventCode.SERVER_READY, EventCode.SERVER_STOPPING, EventCode.SERVER_DIED)
 _ENDS = (EventCode.SERVER_STOPPING, EventCode.SERVER_DIED)
-_ONE_START_S = 10
-_TELLS_APART_S = 1e-5  # two readings of a replica at one time would be stored as one
+_SAME_START_WITHIN_S = 10  # one start logs several lines that each say that it is starting
+_TIE_BREAK_S = 1e-5  # two readings of a replica at one time would be stored as one
 
 
 def quoted_error(said: str) -> str:
@@ -46,15 +46,17 @@ class Message(NamedTuple):
 
 @dataclass
 class Replica:
-    """What a log has said of one so far."""
+    """What a log has said of one replica so far."""
 
     name: str
     last_s: float = 0
     state: Event | None = None
     last_kept: dict[int, Sample] = field(default_factory=dict)  # by engine
     is_starting: bool = False  # it has served nothing since, so its errors hold no prompt
-    has_told_error: bool = False  # of this start
-    drafts: tuple[int, int] = (0, 0)  # accepted and drafted
+    has_start_error: bool = False  # an error of this start has been kept already
+    # Running totals of speculative decoding
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     busy_slots: set[str] = field(default_factory=set)
 
 
@@ -71,9 +73,8 @@ class Server:
 
     def log_format(self) -> LogFormat:
         def parser_for(line: Line, file: LogFile) -> LineParser | None:
-            return (
-                _ServerLogParser(self, file) if (self.own_line or self.prefix).match(self.as_text(line).text) else None
-            )
+            is_own = (self.own_line or self.prefix).match(self.as_text(line).text)
+            return _ServerLogParser(self, file) if is_own else None
 
         return LogFormat(
             name=f"{self.program} log",
@@ -96,18 +97,18 @@ class _ServerLogParser:
             replica = self._replicas.setdefault(name, Replica(name))
             message = self._server.message(found, line, times)
         elif name in self._replicas and line.program not in ("systemd", "kernel"):
-            replica, web = self._replicas[name], _UVICORN.match(line.text)
+            replica, uvicorn = self._replicas[name], _UVICORN.match(line.text)
             at_s = line.stamped_s(times) if line.stamp else replica.last_s
-            message = Message(line.text[web.end() :] if web else _PROCESS.sub("", line.text, 1), at_s)
+            message = Message(line.text[uvicorn.end() :] if uvicorn else _PROCESS.sub("", line.text, 1), at_s)
             # Outside its logger only uvicorn speaks, or a crash.
-            signs = _UVICORN_SIGNS if web else {code: signs[code] for code in signs if code is EventCode.SERVER_DIED}
-            is_known = any(sign.match(message.text) for sign in signs.values()) or self._start_error(
-                replica, message, line
+            signs = (
+                _UVICORN_SIGNS if uvicorn else {code: signs[code] for code in signs if code is EventCode.SERVER_DIED}
             )
-            if not web and not is_known:
+            has_sign = any(sign.match(message.text) for sign in signs.values())
+            if not (uvicorn or has_sign or self._start_error(replica, message, line)):
                 raise ValueError(f"the line is not from {self._server.program}")
         elif _UVICORN.match(line.text):
-            return None  # another web program's
+            return None  # the line is from another program that uses uvicorn
         else:
             raise ValueError(f"the line is not from {self._server.program}")
         replica.last_s = message.at_s
@@ -115,8 +116,8 @@ class _ServerLogParser:
             replica.is_starting = False
             return sample if sample.draft_tokens_total else self._once_a_second(sample, message, replica)
         if error := self._start_error(replica, message, line):
-            replica.has_told_error = True
-            return Event(message.at_s + _TELLS_APART_S, self._server.program, EventCode.START_ERROR, error, name)
+            replica.has_start_error = True
+            return Event(message.at_s + _TIE_BREAK_S, self._server.program, EventCode.START_ERROR, error, name)
         if failed := _SERVER_ERROR.match(message.text):
             return Event(message.at_s, self._server.program, EventCode.SERVER_ERROR, " ".join(failed.groups()), name)
         if failed := _FAILED_HEALTH.match(message.text):
@@ -124,12 +125,12 @@ class _ServerLogParser:
         for code, sign in signs.items():
             if said := sign.match(message.text):
                 event = Event(message.at_s, self._server.program, code, said[0], name)
-                return self._change(replica, event) if code in _STATES else event
+                return self._change_state(replica, event) if code in _STATES else event
         return None
 
     def _start_error(self, replica: Replica, message: Message, line: Line) -> str | None:
-        """The first of a start, since the later ones only pass it on."""
-        said = replica.is_starting and not replica.has_told_error and self._server.start_error.match(message.text)
+        """The message, if it is the first error of a start. The later ones only repeat that error."""
+        said = replica.is_starting and not replica.has_start_error and self._server.start_error.match(message.text)
         return quoted_error(said[0]) if said and "WARNING" not in line.text else None
 
     def _once_a_second(self, sample: Sample, message: Message, replica: Replica) -> Sample | None:
@@ -138,22 +139,28 @@ class _ServerLogParser:
         if last and int(last.ts) == int(sample.ts):
             if (sample.running or 0) <= (last.running or 0):
                 return None
-            sample.ts = max(sample.ts, last.ts + _TELLS_APART_S)
+            sample.ts = max(sample.ts, last.ts + _TIE_BREAK_S)
         replica.last_kept[message.engine] = sample
-        sample.replica += f" engine {message.engine}" if message.engine else ""
+        if message.engine:
+            sample.replica += f" engine {message.engine}"
         sample.interval_s = READING_EVERY_S
         return sample
 
-    def _change(self, replica: Replica, event: Event) -> Event | None:
-        """A death takes many lines, and a shutdown follows it. A shutdown is followed by talk of dead workers."""
+    def _change_state(self, replica: Replica, event: Event) -> Event | None:
+        """Returns the event unless it repeats the replica's state.
+
+        Only the first sign of an end counts. A crash takes many lines and is followed by a shutdown, and a clean
+        shutdown is followed by lines about dead workers.
+        """
         if last := replica.state:
             is_new_start = event.code == EventCode.SERVER_STARTING and (
-                replica.has_told_error or event.ts - last.ts > _ONE_START_S
+                replica.has_start_error or event.ts - last.ts > _SAME_START_WITHIN_S
             )
             if (event.code == last.code and not is_new_start) or (event.code in _ENDS and last.code in _ENDS):
                 return None
         replica.state = event
         if event.code != EventCode.SERVER_DIED:
-            replica.is_starting, replica.has_told_error = event.code == EventCode.SERVER_STARTING, False
+            replica.is_starting = event.code == EventCode.SERVER_STARTING
+            replica.has_start_error = False
         replica.busy_slots.clear()
         return event

@@ -7,7 +7,7 @@ from telemetry.sql import END_US, FROM_ACCESS_LOG, LAST_SEEN_US, quote, second_o
 from telemetry.store.db import Db
 from telemetry.store.unanswered import mark_unanswered_sql
 
-_FAILS_AGAIN_WITHIN_S = 5
+_FAILS_AGAIN_WITHIN_S = 5  # a replica that is seen to be down this soon after a stream broke is blamed for it
 
 
 def settle_outcomes(db: Db, run_id: str) -> None:
@@ -54,7 +54,11 @@ def _blame_broken_streams(db: Db, run_id: str) -> None:
 
 
 def place_repeated_deaths(db: Db, run_id: str, tally: ImportTally) -> None:
-    """A stream that died in the hour that came twice is moved to its other time, if only that has a request for it."""
+    """Mends the times of dead streams in an hour that came twice because the clock was put back.
+
+    The error log's local time could be either of two. An event is moved to the other if a request ended then, and no
+    request is left to match it where it is.
+    """
     events, ends = tally.staged("events"), f"SELECT {LAST_SEEN_US} // 1000000 AS second, backend FROM"
     repeated: dict[int, RepeatedTime] = {int(time.first_s): time for time in tally.repeated_times}
     if not repeated:

@@ -10,7 +10,7 @@ ISO_LOCAL = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
 
 
 def offset_s(text: str) -> str:
-    """Of a text that ends as +0200 does."""
+    """The zone's offset in seconds, for a text that ends like +0200."""
     number = f"try_cast(right({text}, 5) AS INT)"
     return f"({number} // 100 * 3600 + {number} % 100 * 60)"
 
@@ -22,7 +22,7 @@ def common_log_s(text: str) -> str:
 
 
 def iso_s(text: str) -> str:
-    """With a Z, or an offset such as +02:00."""
+    """ISO 8601 that ends with a Z, or with an offset such as +02:00."""
 
     def local(end: int) -> str:
         return f"epoch_us(try_cast(left({text}[:{end}], 26) AS TIMESTAMP))"
@@ -34,7 +34,7 @@ def iso_s(text: str) -> str:
 
 
 def in_zone(timestamp: str, times: TimeReader) -> str:
-    """A TIMESTAMP as a TIMESTAMPTZ. Around a change of the clock only the rows' order can tell the time."""
+    """A TIMESTAMP as a TIMESTAMPTZ. It is NULL near a change of the clock, where only the rows' order can tell."""
     if isinstance(zone := times.zone, ZoneInfo):
         before, local, after = (f"timezone({quote(zone.key)}, {timestamp} + to_hours({hours}))" for hours in (-3, 0, 3))
         return f"if(epoch_ms({after}) - epoch_ms({before}) = 6 * 3600000, {local}, NULL)"

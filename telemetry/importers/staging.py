@@ -26,10 +26,11 @@ TABLES: dict[type, str] = {
 MAX_EVENT_CHARS = 500
 MAX_PROXY_MESSAGE_CHARS = 300
 CLIENT_CLOSED = 499  # nginx's status for a client that left first
-LARGEST_STATUS, LARGEST_VALUE = 999, 1e10
+LARGEST_STATUS = 999
+LARGEST_VALUE = 1e10  # of a count, or of a time in milliseconds
 SHOWN_BAD_ROWS = 5
 BATCH_ROWS = 10_000
-_HOPELESS_AFTER_ROWS = 10_000
+_HOPELESS_AFTER_ROWS = 10_000  # a file that opens with this many bad rows is refused without reading the rest
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Options:
     columns: dict[str, str] = field(default_factory=dict)  # ours to the file's
     log_format: str | None = None
     host: str | None = None  # whose logs these are
-    # A file's format is found before the store is opened. What is read for that is thrown away.
+    # The default has a throwaway salt. It serves to detect a file's format, which is done before the store is opened.
     pseudonyms: Pseudonyms = field(default_factory=lambda: Pseudonyms([secrets.token_hex()]))
     keep_addresses: bool = False
     progress: Callable[[str], None] = lambda _: None
@@ -65,8 +66,8 @@ class ImportTally:
     warnings: list[str] = field(default_factory=list)
     repeated_times: list[RepeatedTime] = field(default_factory=list)
     keys: dict[str, str] = field(default_factory=dict)  # by table: what its rows are known by, if not by all they hold
-    known_lines: int = 0  # its first lines, if they are stored under hashes that cannot be made again
-    hides_dead_streams: bool = False  # without an error log beside it
+    known_lines: int = 0  # how many of its first lines are stored already, under another salt's hashes
+    hides_dead_streams: bool = False  # it logs a stream that died as a 200, so only an error log shows those
     foreign: int = 0  # of the bad rows, those that seem to be another program's
     # Rows that a flag, or another way of saving the file, would make readable; and the first one's message
     unclear: int = 0
@@ -87,10 +88,16 @@ class ImportTally:
             self.refuse_if_unreadable()
 
     def refuse_if_unreadable(self, spelled_times: int = 0) -> None:
-        """A few unclear dates among plain ones are mangled. Among others of their spelling, they need their order."""
+        """Refuses the file if half of it needs a flag, or if most of it is bad.
+
+        A few unclear dates among ISO ones are only damaged rows. But the `spelled_times` that could be read are
+        probably in the same spelling as the unclear ones, so they count towards needing --date-order.
+        """
         if self.first_unclear and 2 * (self.unclear + spelled_times) >= self.unclear + self.rows:
             raise BadInput(self.first_unclear)
-        if self.bad - (self.foreign if self.rows else 0) > self.rows + self.passed_over:
+        # Another program's lines are held against the file only if it has no good rows at all.
+        own_bad = self.bad - self.foreign if self.rows else self.bad
+        if own_bad > self.rows + self.passed_over:
             first = self.bad_rows[0]
             raise BadInput(
                 f"{self.file} is mostly not readable as {self.format}: {self.bad:,} bad rows, the first at line "

@@ -1,6 +1,13 @@
 """Request tables in CSV, JSON Lines or Parquet, made into requests.
 
-DuckDB types every cell, and decides what is in range. Python only respells those that DuckDB could not read.
+DuckDB types every cell, and decides what is in range. Python only respells those that DuckDB could not read:
+
+1. DuckDB reads the file as text, and types each cell that has a plain spelling. A row with any other cell keeps its
+   text in the column `odd`.
+2. Python respells the odd rows, and DuckDB types them again by the same SQL, into a table of mended rows.
+3. A row that still has no type is bad. DuckDB knows no line numbers, so Python then rewrites the file with them
+   (`table_cells.py`), and the steps start again.
+4. A view joins the plain and the mended rows as requests, and works out the ids and outcomes that they lack.
 """
 
 import re
@@ -15,7 +22,7 @@ from telemetry.files.times import EARLIEST_S, LATEST_S
 from telemetry.importers.sql_times import ISO_LOCAL, in_zone
 from telemetry.importers.staging import BATCH_ROWS, LARGEST_STATUS, LARGEST_VALUE, ImportTally, Options
 from telemetry.importers.table_cells import (
-    Irregular,
+    NeedsRewriting,
     Table,
     TableForm,
     cells_as_written,
@@ -46,7 +53,7 @@ def stage_table(db: Db, table: Table, tally: ImportTally, options: Options, last
     try:
         _type_cells(db, table, cells_as_written(table), options, tally, numbered=table.form == TableForm.PARQUET)
         check_row_count(db, table, tally)
-    except (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.IOException, Irregular) as error:
+    except (duckdb.InvalidInputException, duckdb.ConversionException, duckdb.IOException, NeedsRewriting) as error:
         if table.form == TableForm.PARQUET:
             raise BadInput(f"{table.path} is not a readable Parquet file: {str(error).splitlines()[0]}") from None
         options.progress(f"{table.path.name}: checking each row")
@@ -58,7 +65,7 @@ def stage_table(db: Db, table: Table, tally: ImportTally, options: Options, last
     tally.used_columns = {written[at]: ours for ours, at in sorted(table.positions.items(), key=lambda it: it[1])}
     used = set(map(tables.plain_name, tally.used_columns))
     tally.ignored_columns = [name for name in written if name and tables.plain_name(name) not in used]
-    db.execute(f"DROP TABLE {staged}; CREATE TEMP VIEW {staged} AS {_requests(db, table, tally)}")
+    db.execute(f"DROP TABLE {staged}; CREATE TEMP VIEW {staged} AS {_requests_sql(db, table, tally)}")
     if "outcome" not in table.positions:
         tally.warnings += [
             f"the ignored column '{name}' looks like a status or an error, so failures may count as ok. If it is one, "
@@ -94,7 +101,8 @@ def _refuse_unclear_points(db: Db, table: Table, source: str) -> None:
                 bool_or(regexp_full_match(text, '\\d+'))
             FROM (SELECT name, trim(cell) AS text FROM ({source}) UNPIVOT (cell FOR name IN ({", ".join(columns)})))"""
     )
-    if unclear and (has_comma or (is_in_ms and not has_fraction and (has_whole or table.decimal_comma))):
+    may_be_whole_ms = is_in_ms and not has_fraction and (has_whole or table.decimal_comma)
+    if unclear and (has_comma or may_be_whole_ms):
         raise BadInput(
             f"{table.path}: '{unclear}' could be a fraction or thousands. Save it without thousands marks, "
             "and with commas between the cells if its points are decimal."
@@ -111,27 +119,35 @@ def _typed(name: str, decimal_comma: bool, options: Options) -> str | None:
             WHEN regexp_full_match({name}, '1\\d{{9}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE)
             WHEN regexp_full_match({name}, '1\\d{{12}}(\\.\\d+)?') THEN to_timestamp({name}::DOUBLE / 1000) END"""
     if name in WHOLE or name in FRACTIONAL:
-        plain = f"try_cast({name} AS DOUBLE) BETWEEN 0 AND {LARGEST_STATUS if name == 'http_status' else LARGEST_VALUE}"
-        plain += f" AND try_cast({name} AS DOUBLE) % 1 = 0" if name in WHOLE else ""
-        plain += f" AND NOT regexp_full_match({name}, '{tables.GROUPED}')" if decimal_comma else ""
-        return f"if({plain}, try_cast({name} AS DOUBLE), NULL){'::BIGINT' if name in WHOLE else ''}"
+        number = f"try_cast({name} AS DOUBLE)"
+        largest = LARGEST_STATUS if name == "http_status" else LARGEST_VALUE
+        is_plain = f"{number} BETWEEN 0 AND {largest}"
+        if name in WHOLE:
+            is_plain += f" AND {number} % 1 = 0"
+        if decimal_comma:
+            is_plain += f" AND NOT regexp_full_match({name}, '{tables.GROUPED}')"
+        value = f"if({is_plain}, {number}, NULL)"
+        return f"{value}::BIGINT" if name in WHOLE else value
     if name == "outcome":
         return f"try_cast(outcome AS ENUM({', '.join(map(quote, Outcome))}))"
     return f"try_cast({name} AS BOOLEAN)" if name == "tokens_estimated" else None
 
 
 def _text(name: str, table: Table) -> str:
+    """SQL for a text cell. In CSV it takes off the apostrophe that our export puts before a would-be formula."""
     if table.form != TableForm.CSV:
         return f"nullif({name}, '')"
     trimmed = name if name in ("prompt", "reply", "error") else f"trim({name})"
-    disarmed = f"regexp_replace({name}, {quote(f'^{chr(39)}({FORMULA_START})')}, '\\1')"
-    return (
-        f"CASE WHEN {trimmed} IN ('', 'NULL', '\\N') THEN NULL WHEN {name}[1] = '''' THEN {disarmed} ELSE {trimmed} END"
-    )
+    unescaped = f"regexp_replace({name}, {quote(f'^{chr(39)}({FORMULA_START})')}, '\\1')"
+    is_null = f"{trimmed} IN ('', 'NULL', '\\N')"
+    return f"CASE WHEN {is_null} THEN NULL WHEN {name}[1] = '''' THEN {unescaped} ELSE {trimmed} END"
 
 
-def _typing(table: Table, source: str, decimal_comma: bool, options: Options) -> tuple[list[str], str]:
-    """The columns that have a type; and the rows with each as `_NAME`, and `untyped`, the first that has none."""
+def _typed_rows(table: Table, source: str, decimal_comma: bool, options: Options) -> tuple[list[str], str]:
+    """The names of the columns that are not text, and SQL for the rows.
+
+    Each row gains those columns' typed values as `_NAME`, and `untyped`, which names its first cell that has no type.
+    """
     typed = {name: sql for name in table.positions if (sql := _typed(name, decimal_comma, options))}
     lacks = {name: f"_{name} IS NULL AND {name} != ''" for name in typed}
     lacks["sent_at"] = f"coalesce(epoch(_sent_at) NOT BETWEEN {EARLIEST_S} AND {LATEST_S}, true)"
@@ -151,7 +167,7 @@ def _type_cells(
 ) -> None:
     raw, mended = tally.staged("cells"), tally.staged("mended")
     _refuse_unclear_points(db, table, source)
-    typed, rows = _typing(table, source, table.decimal_comma, options)
+    typed, rows = _typed_rows(table, source, table.decimal_comma, options)
     texts = "".join(f", {_text(name, table)} AS {name}" for name in table.positions if name not in typed)
     db.execute(
         f"""CREATE OR REPLACE TEMP TABLE {raw} AS
@@ -164,15 +180,18 @@ def _type_cells(
     db.execute(f"CREATE OR REPLACE TEMP TABLE {mended} AS SELECT 0::BIGINT AS n, {', '.join(typed)} FROM {raw} LIMIT 0")
     after = -1
     while odd := db.tuples(f"SELECT rowid, odd FROM {raw} WHERE odd NOT NULL AND rowid > {after} LIMIT {BATCH_ROWS}"):
-        cells, after = {n: msgspec.json.decode(written) for n, written in odd}, odd[-1][0]
-        errors = _mend(
-            db, table, {n: dict(zip(typed, own[1:], strict=True)) for n, own in cells.items()}, mended, options
-        )
+        after = odd[-1][0]
+        line_of, odd_rows = {}, {}
+        for n, written in odd:
+            line_of[n], *cells = msgspec.json.decode(written)
+            odd_rows[n] = dict(zip(typed, cells, strict=True))
+        errors = _mend(db, table, odd_rows, mended, options)
         if errors and not numbered:
-            raise Irregular
+            raise NeedsRewriting
         tally.rows = max(tally.rows, db.value(f"SELECT count(*) FROM {raw} WHERE odd IS NULL"))
         for n, error in sorted(errors.items()):
-            if (line := int(cells[n][0] or n + 1)) == torn_line and not isinstance(error, AmbiguousDate):
+            line = int(line_of[n] or n + 1)  # Parquet has no lines, so its rows are numbered
+            if line == torn_line and not isinstance(error, AmbiguousDate):
                 tally.torn_last_line = True
             else:
                 tally.reject(line, error)
@@ -190,25 +209,23 @@ def _mend(
             plain.append({"n": n, **own})
         except ValueError as error:
             errors[n] = error
-    typed, retyped = _typing(table, "FROM _respelled", False, options)
+    typed, retyped = _typed_rows(table, "FROM _respelled", False, options)
     shape = ", ".join(f"{name} VARCHAR" for name in ("run_id", *typed))
     db.execute(f"CREATE OR REPLACE TEMP TABLE _respelled (n BIGINT, {shape})")
     db.insert("_respelled", "", plain)
     db.execute(f"INSERT INTO {mended} SELECT n, _{', _'.join(typed)} FROM {retyped} WHERE untyped IS NULL")
     for n, name in db.tuples(f"SELECT n, untyped FROM {retyped} WHERE untyped NOT NULL"):
-        text, why = (
-            (rows[n][name] or "").strip()[:40],
-            "neither true nor false" if name == "tokens_estimated" else "out of range",
-        )
+        text = (rows[n][name] or "").strip()[:40]
+        why = "neither true nor false" if name == "tokens_estimated" else "out of range"
         errors[n] = ValueError(f"{name} '{text}' is {why}" if text else f"{name} is empty")
     return errors
 
 
-def _requests(db: Db, table: Table, tally: ImportTally) -> str:
-    have, raw, fixed = table.positions, tally.staged("cells"), tally.staged("mended")
-    typed = [name for name in db.columns(fixed) if name != "n"]
+def _requests_sql(db: Db, table: Table, tally: ImportTally) -> str:
+    have, raw, mended = table.positions, tally.staged("cells"), tally.staged("mended")
+    typed = [name for name in db.columns(mended) if name != "n"]
     rows = f"""SELECT rowid AS n, * FROM {raw} WHERE odd IS NULL UNION ALL
-        SELECT n, c.* REPLACE ({", ".join(f"m.{name} AS {name}" for name in typed)}) FROM {fixed} m
+        SELECT n, c.* REPLACE ({", ".join(f"m.{name} AS {name}" for name in typed)}) FROM {mended} m
             JOIN {raw} c ON c.rowid = n"""
     values = {name: name if name in have else "NULL" for name in COLUMNS}
     values |= {ours: f"round({name} * 1000, 3)" for name, ours in IN_SECONDS.items() if name in have}

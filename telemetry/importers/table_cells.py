@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from telemetry.files import tables
-from telemetry.files.text import MAX_LINE_BYTES, numbered_lines, open_bytes
+from telemetry.files.text import GZIP_MAGIC, MAX_LINE_BYTES, numbered_lines, open_bytes
 from telemetry.importers.staging import ImportTally
 from telemetry.importers.table_rows import FRACTIONAL
 from telemetry.sql import quote
@@ -46,7 +46,7 @@ class Table:
         return self.header is not None and self.header.delimiter == ";"
 
 
-class Irregular(Exception):
+class NeedsRewriting(Exception):
     """DuckDB cannot be trusted with the file as it is written."""
 
 
@@ -60,19 +60,22 @@ def cells_as_written(table: Table) -> str:
     path = literal_path(table.path)
     quoted = ['"' + name.replace('"', '""') + '"' for name in table.names]
     with table.path.open("rb") as file:
-        zipped = f"compression = '{'gzip' if file.read(2) == bytes([31, 139]) else 'none'}'"
+        is_gzip = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
+    zipped = "compression = 'gzip'" if is_gzip else "compression = 'none'"
     if table.header:
         with open_bytes(table.path) as file:
             head = file.read(1 << 16)
-        if b"\0" in head or (table.header.line > 1 and b'"' in head) or re.search(rb'[,;\t|] +"', head):
-            raise Irregular
+        has_quotes_and_a_title = table.header.line > 1 and b'"' in head
+        has_space_before_a_quote = re.search(rb'[,;\t|] +"', head)
+        if b"\0" in head or has_quotes_and_a_title or has_space_before_a_quote:
+            raise NeedsRewriting
         quoted = [f"c{position}" for position in range(len(table.names))]
         source = _read_csv(
             path, quoted, f"delim = {quote(table.header.delimiter)}, skip = {table.header.line}, {zipped}"
         )
     elif table.form == TableForm.JSONL:
         if len(set(map(tables.plain_name, table.names))) < len(table.names):
-            raise Irregular  # one key in two spellings
+            raise NeedsRewriting  # one key in two spellings
         shape = ", ".join(f"{quote(table.names[position])}: 'VARCHAR'" for position in table.positions.values())
         source = f"read_ndjson({path}, columns = {{{shape}}}, {zipped}, hive_partitioning = false)"
     else:
@@ -91,6 +94,7 @@ def _read_csv(path: str, names: list[str], settings: str) -> str:
 
 @contextlib.contextmanager
 def cells_rewritten(table: Table, tally: ImportTally, last_line_open: bool) -> Iterator[tuple[str, int | None]]:
+    """SQL for the cells with their line numbers, and the number of the last line if it has no newline."""
     with tempfile.NamedTemporaryFile("w", newline="", encoding="utf-8", errors="replace", suffix=".csv") as file:
         writer, line = csv.writer(file), 0
         unsplit: tuple[int, ValueError] | None = None  # rejected only once a row follows: the last may be torn
@@ -112,7 +116,9 @@ def cells_rewritten(table: Table, tally: ImportTally, last_line_open: bool) -> I
 def _split(table: Table) -> Iterator[tuple[int, list[str] | ValueError]]:
     positions = list(table.positions.values())
     if header := table.header:
-        width, needed = len(header.names), max(positions[0], *(table.positions.get(n, 0) for n in FRACTIONAL)) + 1
+        width = len(header.names)
+        # A row may leave off its last cells, so long as it has our first column and every timing.
+        needed = max(positions[0], *(table.positions.get(name, 0) for name in FRACTIONAL)) + 1
         for line, cells in tables.cells(table.path, header):
             if any(cells[width:]) or len(cells) < needed:
                 yield line, ValueError(f"{len(cells)} cells under {width} columns")
@@ -136,11 +142,9 @@ def check_row_count(db: Db, table: Table, tally: ImportTally) -> None:
     lines, has_quotes = 0, False
     with open_bytes(table.path) as file:
         while block := file.read(1 << 20):
-            lines, has_quotes = lines + max(block.count(b"\n"), block.count(b"\r")), has_quotes or b'"' in block
+            lines += max(block.count(b"\n"), block.count(b"\r"))
+            has_quotes = has_quotes or b'"' in block
     rows = db.value(f"SELECT count(*) FROM {tally.staged('cells')}")
-    if (
-        has_quotes
-        and rows != lines - table.header.line
-        and rows != sum(1 for _ in tables.cells(table.path, table.header))
-    ):
-        raise Irregular
+    may_lack_rows = has_quotes and rows != lines - table.header.line
+    if may_lack_rows and rows != sum(1 for _ in tables.cells(table.path, table.header)):
+        raise NeedsRewriting

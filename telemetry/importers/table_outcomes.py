@@ -16,9 +16,11 @@ STATUS_COLUMNS = ("status", "status_code", "succeeded", "failed")  # --map can n
 _MOST_STATUSES = 1000  # a column with more kinds of value is no status
 _CODE = re.compile(r"(?:http[ /]?(?:\d\.\d )?)?([1-9]\d\d)(?:[.,]0+)?(?:[ :].*)?")
 _NO_REPLY = re.compile(r"-1|0+(\.0+)?")  # what clients write where no status came
-_YES, _NO = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0")
+_YES = ("true", "t", "yes", "y", "1", "1.0")
+_NO = ("false", "f", "no", "n", "0", "0.0")
 _NO_ERROR = (*tables.NULLS, *_NO, "ok", "success", "no error", "nil", "<nil>", "{}", "[]")
-_TIMEOUT, _NO_CONNECTION = "time[d _-]*out|deadline", "connect ?_?error|refused|unreachable|(not|to) connect"
+_TIMEOUT = "time[d _-]*out|deadline"
+_NO_CONNECTION = "connect ?_?error|refused|unreachable|(not|to) connect"
 _WORDS = {
     Outcome.OK: r"^(ok|okay|success(ful)?|succeeded|complete(d)?|done|finished|pass(ed)?|true|good)$",
     Outcome.TIMEOUT: _TIMEOUT,
@@ -46,7 +48,8 @@ def outcome_of_word(word: str) -> Outcome | None:
 
 def _read(column: str, text: str) -> Status | None:
     if column in ("succeeded", "failed") and text in (*_YES, *_NO):
-        return Status(Outcome.OK if (text in _YES) == (column == "succeeded") else Outcome.HTTP_ERROR)
+        is_ok = text in (_YES if column == "succeeded" else _NO)
+        return Status(Outcome.OK if is_ok else Outcome.HTTP_ERROR)
     if code := _CODE.fullmatch(text):
         return Status(Outcome.OK, int(code[1]))  # the code is judged later, as an `http_status` is
     return Status(outcome) if (outcome := outcome_of_word(text)) else None
@@ -66,7 +69,8 @@ def _statuses(db: Db, cells: str, column: str, written: str, tally: ImportTally)
     unknown = [text for text in counts if text not in known]
     unknown_rows = sum(counts[text] for text in unknown)
     has_successes = any(status.outcome is Outcome.OK for status in known.values())
-    if len(counts) > _MOST_STATUSES or (unknown and not has_successes and 2 * unknown_rows > sum(counts.values())):
+    is_mostly_unknown = 2 * unknown_rows > sum(counts.values())
+    if len(counts) > _MOST_STATUSES or (is_mostly_unknown and not has_successes):
         del tally.used_columns[written]
         tally.ignored_columns.append(written)
         return {}
@@ -84,11 +88,15 @@ def _lookup(column: str, values: dict[str, object]) -> str:
 def outcome_sql(db: Db, cells: str, written: dict[str, str], tally: ImportTally) -> OutcomeSql:
     """For the rows of `cells`, whose columns are the keys of `written`."""
     column = {name: name if name in written else "NULL" for name in ("outcome", "error", "http_status")}
-    read = {name: _statuses(db, cells, name, written[name], tally) for name in STATUS_COLUMNS if name in written}
-    codes = [f"{_lookup(name, {t: s.code for t, s in known.items()})}::BIGINT" for name, known in read.items()]
+    codes, said = [], []  # for each status column, SQL for the HTTP code and for the outcome that it gives in words
+    for name in STATUS_COLUMNS:
+        if name in written:
+            statuses = _statuses(db, cells, name, written[name], tally).items()
+            codes.append(_lookup(name, {text: status.code for text, status in statuses}) + "::BIGINT")
+            said.append(_lookup(name, {text: status.outcome for text, status in statuses if not status.code}))
     code = f"coalesce({', '.join([column['http_status'], *codes])})"
-    said = [_lookup(name, {t: not s.code and s.outcome for t, s in known.items()}) for name, known in read.items()]
-    said_failure = f"coalesce({', '.join(['NULL', *(f'nullif({it}, {quote(Outcome.OK)})' for it in said)])})"
+    failures = [f"nullif({outcome}, {quote(Outcome.OK)})" for outcome in said]
+    said_failure = f"coalesce({', '.join(['NULL', *failures])})"
     error = f"lower(trim({column['error']}::VARCHAR))"
     has_error = f"NOT {is_one_of(error, _NO_ERROR)}"
     # Where the replies that came have a code, a row without one had no reply.

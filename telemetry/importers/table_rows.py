@@ -37,7 +37,8 @@ def parse_mapping(pairs: list[str]) -> dict[str, str]:
     mapping = {}
     for pair in (part for text in pairs for part in re.split(r",(?=\w+=)", text)):
         ours, _, theirs = (part.strip() for part in pair.partition("="))
-        ours, theirs = (theirs, ours) if ours not in _OWN and theirs in _OWN else (ours, theirs)
+        if ours not in _OWN and theirs in _OWN:  # it was written the other way round
+            ours, theirs = theirs, ours
         if ours not in KNOWN or not theirs:
             raise BadInput(f"--map '{pair}': write OURS=THEIRS, as in sent_at=time. {suggestion(ours, KNOWN)}")
         mapping[ours] = theirs
@@ -48,15 +49,27 @@ def match_columns(names: list[str], mapping: dict[str, str]) -> dict[str, int] |
     """The position of each column that we know, if the two that are required are there."""
     plain = list(map(tables.plain_name, names))
     for aliases in (mapping, _CLIENT_LOG | mapping):
-        taken = {tables.plain_name(theirs) for theirs in aliases.values()}
-        wanted = {ours: tables.plain_name(aliases.get(ours, ours)) for ours in KNOWN}
-        found = {o: plain.index(t) for o, t in wanted.items() if t in plain and (o in aliases or t not in taken)}
+        found = _positions_by_name(plain, aliases)
         if "sent_at" in found and found.keys() & {"latency_ms", "latency_s", "ended_at"}:
             for ours, others in _USUAL_NAMES.items():
-                if free := [plain.index(n) for n in others if n in plain and plain.index(n) not in found.values()]:
-                    found |= {} if ours in found or ours in mapping else {ours: free[0]}
+                if ours in found or ours in mapping:
+                    continue
+                positions = [plain.index(name) for name in others if name in plain]
+                if free := [position for position in positions if position not in found.values()]:
+                    found[ours] = free[0]
             return found
     return None
+
+
+def _positions_by_name(plain: list[str], aliases: dict[str, str]) -> dict[str, int]:
+    """A column that an alias names is not also taken for ours of the same name."""
+    taken = {tables.plain_name(theirs) for theirs in aliases.values()}
+    found = {}
+    for ours in KNOWN:
+        theirs = tables.plain_name(aliases.get(ours, ours))
+        if theirs in plain and (ours in aliases or theirs not in taken):
+            found[ours] = plain.index(theirs)
+    return found
 
 
 def respelled(name: str, cell: str | None, times: TimeReader, decimal_comma: bool) -> str | None:
@@ -68,6 +81,8 @@ def respelled(name: str, cell: str | None, times: TimeReader, decimal_comma: boo
         return iso(times.read(text))
     if name in WHOLE or name in FRACTIONAL:
         return repr(tables.read_number(text, name, name in WHOLE, decimal_comma))
-    if name == "outcome" and not outcome_of_word(text):
-        raise ValueError(f"'{text[:40]}' is not an outcome. {suggestion(text, Outcome)}")
-    return outcome_of_word(text) if name == "outcome" else text
+    if name != "outcome":
+        return text
+    if outcome := outcome_of_word(text):
+        return outcome
+    raise ValueError(f"'{text[:40]}' is not an outcome. {suggestion(text, Outcome)}")

@@ -7,7 +7,7 @@ from telemetry.errors import BadInput
 
 _AS_A_TRACE = "It has no timings. Replay it with 'tidegauge run replay --trace FILE'"
 _SMI_QUERY = "'nvidia-smi --query-gpu=timestamp,clocks.sm,power.draw,utilization.gpu --format=csv -l 1'"
-# What each is, a pattern for its opening, and the mend
+# What each file is, a pattern for its opening, and what to do instead.
 _FILES = (
     ("compressed with xz, bzip2 or zstd", r"\A(.{1,2}7zXZ|BZh\d1AY|\(.{1,2}/.)", "Unpack it first"),
     ("a binary journal", r"\ALPKSHHRH", "Give the output of 'journalctl --file FILE --all -o json'"),
@@ -57,9 +57,9 @@ _FILES = (
 
 
 def refusal(path: Path, opening: str) -> BadInput:
-    for what, pattern, mend in _FILES:
+    for what, pattern, advice in _FILES:
         if re.search(pattern, opening, re.MULTILINE | re.DOTALL):
-            return BadInput(f"{path} is {what}. {mend}.")
+            return BadInput(f"{path} is {what}. {advice}.")
     return BadInput(
         f"{path} is in no format that tidegauge knows. A request table needs the columns sent_at and latency_ms "
         "(name others with --map sent_at=THEIRS); for an nginx log in your own format, give --log-format."

@@ -18,7 +18,8 @@ _FAILURES = {
     "Payload": Outcome.TRUNCATED,
     "InvalidInferenceResult": Outcome.EMPTY,
 }
-_UNDER_A_200 = ("SSEResponseError", "InvalidInferenceResultError")  # any code that these have is AIPerf's own
+# These happen after the server has answered 200, so any code that they have is AIPerf's own.
+_UNDER_A_200 = ("SSEResponseError", "InvalidInferenceResultError")
 
 
 class _Metadata(msgspec.Struct):
@@ -53,7 +54,7 @@ class _Exported(msgspec.Struct):
             raise ValueError(f"{name} is not a number of zero or more")
         if scales and metric.unit not in scales:
             raise ValueError(f"{name} is in '{metric.unit[:20]}', which is not a unit of time")
-        return metric.value * (scales[metric.unit] if scales else 1)
+        return metric.value * scales[metric.unit] if scales else metric.value
 
     def count(self, name: str) -> int | None:
         amount = self.amount(name)
@@ -62,20 +63,20 @@ class _Exported(msgspec.Struct):
 
 def _parse(line: Line, times: TimeReader) -> Request | None:
     exported = msgspec.convert(line.fields, _Exported, strict=False)
-    about, error = exported.metadata, exported.error
-    if about.benchmark_phase == "warmup":
+    metadata, error = exported.metadata, exported.error
+    if metadata.benchmark_phase == "warmup":
         return None
     latency_ms = exported.amount("request_latency", _MS_IN)
-    if latency_ms is None and about.request_end_ns:
-        latency_ms = max(0, about.request_end_ns - about.request_start_ns) / 1e6
+    if latency_ms is None and metadata.request_end_ns:
+        latency_ms = max(0, metadata.request_end_ns - metadata.request_start_ns) / 1e6
     if latency_ms and latency_ms > LARGEST_VALUE:
         raise ValueError("request_latency is out of range")
     request = Request(
-        request_id=about.x_request_id or str(about.request_start_ns),
-        sent_at=times.read(str(about.request_start_ns)),
+        request_id=metadata.x_request_id or str(metadata.request_start_ns),
+        sent_at=times.read(str(metadata.request_start_ns)),
         kind="request",
         outcome=Outcome.OK,
-        session_id=about.x_correlation_id,
+        session_id=metadata.x_correlation_id,
         ttft_ms=exported.amount("time_to_first_token", _MS_IN),
         latency_ms=latency_ms,
         tpot_ms=exported.amount("inter_token_latency", _MS_IN),
@@ -83,7 +84,7 @@ def _parse(line: Line, times: TimeReader) -> Request | None:
         output_tokens=exported.count("output_sequence_length"),
         cached_tokens=exported.count("usage_prompt_cache_read_tokens"),
     )
-    if about.was_cancelled:  # by AIPerf's own schedule, not by a user who gave up
+    if metadata.was_cancelled:  # by AIPerf's own schedule, not by a user who gave up
         request.outcome, request.error = Outcome.CANCELLED, Cancellation.OPEN_AT_STOP
     elif error:
         is_a_status = error.code and 100 <= error.code < 600 and error.type not in _UNDER_A_200
@@ -95,7 +96,7 @@ def _parse(line: Line, times: TimeReader) -> Request | None:
 
 
 def _parser_for(line: Line, file: LogFile) -> LineParser | None:
-    is_own = isinstance(about := line.fields.get("metadata"), dict) and "request_start_ns" in about
+    is_own = isinstance(metadata := line.fields.get("metadata"), dict) and "request_start_ns" in metadata
     return functools.partial(_parse, times=file.options.times) if is_own else None
 
 

@@ -29,7 +29,7 @@ _CODES = {
     "no upstreams available": EventCode.NO_LIVE_UPSTREAMS,
     "dial ": EventCode.UPSTREAM_REFUSED,
 }
-_LONGEST_MS = 10**7
+_LEAST_NANOSECONDS = 10**7  # a whole duration this large is in nanoseconds: as milliseconds it would be hours
 _Headers = dict[str, list[str] | str | None]
 
 
@@ -76,12 +76,12 @@ def _time_s(written: object, options: Options) -> float:
 
 
 def _unit_s(file: LogFile) -> float:
-    """Of its durations. Seconds have fractions, and under `duration_format` ms or nano none has."""
+    """The unit of the file's durations. Seconds have fractions, which `duration_format` ms or nano never gives."""
     durations = [fields.get("duration") for line in file.opening if _is_access(fields := _fields(line))]
     whole = [duration for duration in durations if type(duration) is int]
     if len(whole) < len(durations) or not any(whole):
         return 1
-    is_nano = max(whole) >= _LONGEST_MS
+    is_nano = max(whole) >= _LEAST_NANOSECONDS
     file.warn(f"its durations are all whole numbers, so they were read as {'nano' if is_nano else 'milli'}seconds.")
     return 1e-9 if is_nano else 1e-3
 
@@ -93,7 +93,11 @@ def _entry(fields: dict[str, Any], unit_s: float, options: Options) -> AccessEnt
         spent = go_duration_s(spent) if spent.endswith("s") else float(spent)
     # Since 2.7 a reply that was broken off is logged with no duration.
     is_broken_off = handled.status == 200 and spent == 0
-    has_no_upstream = handled.status == UNAVAILABLE and not handled.size
+    error: str | None = None
+    if is_broken_off:
+        error = Cancellation.BY_EITHER_SIDE
+    elif handled.status == UNAVAILABLE and not handled.size:
+        error = NO_LIVE_UPSTREAMS
     return AccessEntry(
         ended_s=_time_s(fields["ts"], options),
         status=handled.status or CLIENT_CLOSED,
@@ -109,7 +113,7 @@ def _entry(fields: dict[str, Any], unit_s: float, options: Options) -> AccessEnt
         upstreams=handled.upstream or _header(handled.resp_headers, *_BACKEND_HEADERS),
         exact_times=f"{fields['ts']}-{spent}".replace(" ", "-"),
         outcome=Outcome.CANCELLED if is_broken_off else None,
-        error=Cancellation.BY_EITHER_SIDE if is_broken_off else NO_LIVE_UPSTREAMS if has_no_upstream else None,
+        error=error,
     )
 
 
@@ -138,22 +142,21 @@ def _access_parser(line: Line, file: LogFile) -> LineParser | None:
 
     if not _is_access(_fields(line)):
         return None
-    file.tally.hides_dead_streams, unit_s = True, _unit_s(file)
+    file.tally.hides_dead_streams = True
+    unit_s = _unit_s(file)
     return AccessLogParser(_PROGRAM, read_entry, file)
 
 
 def _bulk_for(line: Line, file: LogFile) -> Bulk | None:
-    """As `_entry`, for the requests that were answered to the end."""
-    fields, asked = _fields(line), ("X-Forwarded-For", "X-Request-Id", "User-Agent")
-    if any(re.search(rf'"{name}": ?"', line.text) for name in (*asked, *_BACKEND_HEADERS)):
+    """`_entry` in SQL, for the requests that were answered to the end."""
+    fields, request_headers = _fields(line), ("X-Forwarded-For", "X-Request-Id", "User-Agent")
+    if any(re.search(rf'"{name}": ?"', line.text) for name in (*request_headers, *_BACKEND_HEADERS)):
         return None  # a filter has put a text in place of the header's list
     if line.fields and isinstance(fields["ts"], float):
-        text, logger, written, ended_s = (
-            "text",
-            "if(f.msg NOT NULL, f.logger, NULL)",
-            "f.ts::VARCHAR",
-            "if(f.ts % 1 > 0, f.ts, NULL)",
-        )
+        text = "text"
+        logger = "if(f.msg NOT NULL, f.logger, NULL)"
+        written = "f.ts::VARCHAR"
+        ended_s = "if(f.ts % 1 > 0, f.ts, NULL)"
     elif not line.fields and not file.options.zone_given:
         text, logger, time = (f"split_part(text, chr(9), {place})" for place in (5, 3, 1))
         written = f"replace({time}, ' ', '-')"
@@ -169,7 +172,7 @@ def _bulk_for(line: Line, file: LogFile) -> Bulk | None:
         **dict.fromkeys(("ts", "duration"), "DOUBLE"),
         **dict.fromkeys(("status", "size", "bytes_read"), "BIGINT"),
         **dict.fromkeys(("logger", "msg", "upstream"), "VARCHAR"),
-        "request": request | {"headers": {name: ["VARCHAR"] for name in asked}},
+        "request": request | {"headers": {name: ["VARCHAR"] for name in request_headers}},
         "resp_headers": {name: ["VARCHAR"] for name in _BACKEND_HEADERS},
     }
     entry = {
@@ -184,7 +187,7 @@ def _bulk_for(line: Line, file: LogFile) -> Bulk | None:
         "upstreams": f"coalesce(nullif(f.upstream, ''), {header('f.resp_headers', *_BACKEND_HEADERS)}, '')",
         "exact_times": f"{written} || '-' || f.duration",
     }
-    for ours, name in zip(("forwarded_for", "request_id", "user_agent"), asked, strict=True):
+    for ours, name in zip(("forwarded_for", "request_id", "user_agent"), request_headers, strict=True):
         entry[ours] = f"coalesce({header('f.request.headers', name)}, '')"
     is_usual = f"""starts_with({logger}, 'http.log.access') AND f.status NOT IN (0, {UNAVAILABLE}) AND f.duration > 0
         AND f.size NOT NULL AND method NOT NULL AND client_address NOT NULL"""

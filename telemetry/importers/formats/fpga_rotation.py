@@ -35,12 +35,8 @@ def _parse(line: Line, times: TimeReader) -> Event:
 
 
 def _parser_for(line: Line, file: LogFile) -> LineParser | None:
-    entry = line.fields
-    return (
-        functools.partial(_parse, times=file.options.times)
-        if entry.get("event") in _EVENTS and "epoch" in entry
-        else None
-    )
+    is_own = line.fields.get("event") in _EVENTS and "epoch" in line.fields
+    return functools.partial(_parse, times=file.options.times) if is_own else None
 
 
 FORMAT = LogFormat(

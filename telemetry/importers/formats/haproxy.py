@@ -1,4 +1,9 @@
-"""HAProxy's `option httplog`. Its termination state says who ended each request, and at which step."""
+"""HAProxy's `option httplog`. Its termination state says who ended each request, and at which step.
+
+The state's first letter is who: C for the client, S for the server, the same in lower case for a timeout on that
+side, and - for nobody. The second is the step: Q in the queue, C connecting, H waiting for headers, D passing on data,
+and L passing on the last of it.
+"""
 
 import functools
 import re
@@ -34,8 +39,10 @@ def _read_entry(times: TimeReader, line: Line) -> AccessEntry:
         raise ValueError("the line is not in HAProxy's httplog format")
     status, sent_bytes, total_ms = int(found["status"]), int(found["bytes"]), int(found["total_ms"])
     timers_ms = [int(ms) for ms in found["timers"].split("/")[:-1]]
-    has_headers, server = timers_ms[-1] >= 0, None if found["server"].startswith("<") else found["server"]
-    by, step, outcome, error = found["by"], found["step"], None, None
+    has_headers = timers_ms[-1] >= 0
+    server = None if found["server"].startswith("<") else found["server"]
+    by, step = found["by"], found["step"]
+    outcome, error = None, None
     if by in _BY_CLIENT and not has_headers:
         status, sent_bytes = CLIENT_CLOSED, 0  # it logs a 400 or a 503 that nobody was there to get
     elif by in _BY_CLIENT:
@@ -46,7 +53,10 @@ def _read_entry(times: TimeReader, line: Line) -> AccessEntry:
     elif status < 0:
         status, outcome, error = 0, Outcome.CONNECT_ERROR, "closed with no reply"
     elif status == UNAVAILABLE and by in "Ss" and step in "CQ":
-        error = NO_LIVE_UPSTREAMS if found["server"] == _NO_SERVER else REPLICA_UNREACHABLE if step == "C" else None
+        if found["server"] == _NO_SERVER:
+            error = NO_LIVE_UPSTREAMS
+        elif step == "C":
+            error = REPLICA_UNREACHABLE
     was_reached = has_headers or step == "H"
     ended = _second(found["second"]) + timedelta(milliseconds=int(found["ms"]) + total_ms)
     return AccessEntry(
@@ -66,7 +76,7 @@ def _read_entry(times: TimeReader, line: Line) -> AccessEntry:
 
 
 def _bulk_for(_: Line, file: LogFile) -> Bulk:
-    """As `_read_entry`, for the requests that nobody broke off."""
+    """`_read_entry` in SQL, for the requests that nobody broke off."""
     total_ms = "try_cast(f.total_ms AS INT)::BIGINT"
     ended = f"(try_strptime(f.second, '%d/%b/%Y:%H:%M:%S') + to_milliseconds(try_cast(f.ms AS INT) + {total_ms}))"
     has_exact_stamp, as_utc_s = f"regexp_matches(stamp, {quote(HAS_ZONE.pattern)})", f"epoch_us({ended}) / 1e6"

@@ -26,7 +26,7 @@ _USED = {
     "apibase": "backend", "apikey": "visitor", "sessionid": "session_id", "calltype": "kind", "metadata": "error",
     "cachehit": "backend", "enduser": "client",
 }  # fmt: skip
-_LEAST_STREAM_MS = 1
+_LEAST_STREAM_MS = 1  # a reply that ends sooner than this after its first token was not streamed
 
 
 class _Failure(msgspec.Struct):
@@ -70,11 +70,11 @@ def _parse(line: Line, times: TimeReader, pseudonyms: Pseudonyms) -> Request | N
     metadata = msgspec.convert(fields, _Metadata, strict=False)
     details = metadata.usage_object and metadata.usage_object.prompt_tokens_details
     key = text("apikey") and pseudonyms.visitor(text("apikey"))  # a refused key may be there in full
-    mark = pseudonyms.log_key(
+    log_key = pseudonyms.log_key(
         hashlib.blake2b(f"{text('requestid')} {sent_s} {ended_s}".encode(), digest_size=8).hexdigest()
     )
     request = Request(
-        request_id=text("requestid")[:200] or mark,
+        request_id=text("requestid")[:200] or log_key,
         sent_at=sent_s,
         kind="request",
         outcome=Outcome.OK,
@@ -86,7 +86,7 @@ def _parse(line: Line, times: TimeReader, pseudonyms: Pseudonyms) -> Request | N
         cached_tokens=details.cached_tokens if details else None,
         backend=None if text("cachehit").lower() in ("true", "t") else address_in(text("apibase")),
         model=text("model")[:200] or None,
-        log_key=mark,
+        log_key=log_key,
     )
     match (text("status") or metadata.status or "success").lower():
         case "success":
@@ -104,11 +104,14 @@ def _parse(line: Line, times: TimeReader, pseudonyms: Pseudonyms) -> Request | N
 
 def _add_reply(request: Request, first_s: float, tokens: int | None, is_completion: bool) -> None:
     """For a reply that was not streamed, LiteLLM gives its end as its first token."""
-    request.output_tokens, first_ms = tokens, round((first_s - request.sent_at) * 1000, 3)
+    request.output_tokens = tokens
+    first_ms = round((first_s - request.sent_at) * 1000, 3)
     rest_ms = (request.latency_ms or 0) - first_ms
     request.streamed = first_ms >= 0 and rest_ms >= _LEAST_STREAM_MS
     if request.streamed:
-        request.ttft_ms, request.tpot_ms = first_ms, rest_ms / (tokens - 1) if tokens and tokens > 1 else None
+        request.ttft_ms = first_ms
+        if tokens and tokens > 1:
+            request.tpot_ms = rest_ms / (tokens - 1)
     if is_completion and tokens == 0 and request.prompt_tokens:
         request.outcome, request.error = Outcome.EMPTY, "no output tokens"
 

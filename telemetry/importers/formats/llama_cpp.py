@@ -43,7 +43,12 @@ def _message(prefix: re.Match[str], line: Line, times: TimeReader) -> Message:
 def _read(message: Message, replica: Replica) -> Sample | None:
     if not (found := _SLOT.match(message.text)):
         return None
-    (replica.busy_slots.discard if found[2] == "release" else replica.busy_slots.add)(f"{found[1]}{found[3]}")
+    child, action, slot_id = found.groups()
+    slot = f"{child}{slot_id}"
+    if action == "release":
+        replica.busy_slots.discard(slot)
+    else:
+        replica.busy_slots.add(slot)
     return Sample(message.at_s, replica.name, running=len(replica.busy_slots))
 
 

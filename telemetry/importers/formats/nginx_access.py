@@ -28,7 +28,7 @@ _ONLY_NGINX_HAS = re.compile(r"remote_addr|request_time|body_bytes_sent|upstream
 
 
 def _last_time_s(times: str) -> float | None:
-    """Of a list with one for each replica that was tried."""
+    """The last of a list of times, which has one for each replica that was tried."""
     last = times.rpartition(" ")[2]
     return float(last) if _SECONDS.fullmatch(last) else None
 
@@ -48,7 +48,8 @@ def _offset(text: str) -> timedelta:
 
 
 def _read_entry(read_fields: Callable[[Line], Fields], options: Options, line: Line) -> AccessEntry:
-    get = (fields := read_fields(line)).get
+    fields = read_fields(line)
+    get = fields.get
     status, request = int(get("status", "")), get("request", "")
     method, _, rest = ("", "", request) if request.startswith("/") else request.partition(" ")
     spent, forwarded_for = get("request_time", "-"), get("http_x_forwarded_for", "").partition(",")[0]
@@ -72,7 +73,7 @@ def _read_entry(read_fields: Callable[[Line], Fields], options: Options, line: L
 
 
 def _bulk_for(line: Line, file: LogFile) -> Bulk | None:
-    """As `_read_entry`."""
+    """`_read_entry` in SQL."""
     if not (found := fields_sql(line, file.options.log_format)):
         return None
     struct, fields = found
@@ -129,8 +130,10 @@ def _tell_what_is_read(line: Line, fields: Fields, file: LogFile) -> None:
     file.tally.used_columns |= {key: variables[key] for key in line.fields if key in variables}
     file.tally.ignored_columns += [key for key in line.fields if key not in {*variables, *file.tally.ignored_columns}]
     for key, variable in variables.items():
-        is_sure = key == variable or (any(map(_ONLY_NGINX_HAS.match, line.fields)) and "." in fields.get(variable, ""))
-        if variable == "request_time" and not is_sure:
+        if variable != "request_time" or key == variable:
+            continue
+        has_nginx_names = any(map(_ONLY_NGINX_HAS.match, line.fields))
+        if not (has_nginx_names and "." in fields.get(variable, "")):
             file.warn(
                 f"'{key}' was read as seconds, as nginx writes it. If it is not, read the file as a table with --map."
             )

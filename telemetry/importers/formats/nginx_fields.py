@@ -7,6 +7,7 @@ JSON; or in any `log_format`. A text format is compiled into one regular express
 import functools
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 from telemetry.errors import BadInput
 from telemetry.files.tables import plain_name
@@ -46,7 +47,7 @@ _RANKED = {
     for rank, name in enumerate((variable, *others.split()))
 }
 _USED = {*_NAMES, "uri"}
-_LIST = r"[^\s,]*+(?:(?:, | : )[^\s,=]++(?!=))*+"  # retries make one
+_LIST = r"[^\s,]*+(?:(?:, | : )[^\s,=]++(?!=))*+"  # one value, or several if nginx retried
 _PAIR = re.compile(rf'"[^"]*+"|\b(\w++)=(?:"([^"]*+)"|({_LIST}))')
 _ADDRESS = r"\d{1,3}(?:\.\d{1,3}){3}|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*"
 _MAIN_TAIL = re.compile(rf' "(?:-|(?P<http_x_forwarded_for>{_ADDRESS})(?:,[^"]*)?)"')
@@ -71,31 +72,41 @@ def _pattern(log_format: str, open_ended: bool) -> str:
     parts, seen = re.split(r"\$\{?(\w+)\}?", log_format), set()
     pattern = re.escape(parts[0])
     for name, after in zip(parts[1::2], parts[2::2], strict=True):
-        # Possessive, so that a hostile line cannot make matching slow.
-        value = f"[^{re.escape(after[0])}]*+" if after else r"\S*+" if open_ended else ".*+"
-        if name.startswith("upstream_") and (after[:1] in (" ", ",", ":") or (open_ended and not after)):
-            value = _LIST
-        elif name in ("time_local", "request") and after[:1] == " ":
-            value = r"\S++ \S++" + (r" \S++" if name == "request" else "")
-        pattern += (f"(?:{value})" if name in seen or name not in _USED else f"(?P<{name}>{value})") + re.escape(after)
+        value = _value_pattern(name, after[:1], open_ended)
+        is_captured = name in _USED and name not in seen
+        pattern += f"(?P<{name}>{value})" if is_captured else f"(?:{value})"
+        pattern += re.escape(after)
         seen.add(name)
     return pattern
+
+
+def _value_pattern(name: str, next_char: str, open_ended: bool) -> str:
+    """For a variable that `next_char` follows. Each is possessive, so that a hostile line cannot slow matching."""
+    if name.startswith("upstream_") and (next_char in (" ", ",", ":") or (open_ended and not next_char)):
+        return _LIST
+    if name == "time_local" and next_char == " ":
+        return r"\S++ \S++"
+    if name == "request" and next_char == " ":
+        return r"\S++ \S++ \S++"
+    if next_char:
+        return f"[^{re.escape(next_char)}]*+"
+    return r"\S*+" if open_ended else ".*+"
 
 
 @functools.lru_cache(maxsize=64)
 def variables_of(keys: tuple[str, ...]) -> dict[str, str]:
     """Each key that is used, and the variable that it is taken for."""
     known = sorted((_RANKED[name], key) for key in keys if (name := plain_name(key)) in _RANKED)
-    return {key: variable for variable, key in {variable: key for (variable, _), key in reversed(known)}.items()}
+    best_key = {variable: key for (variable, _), key in reversed(known)}  # the best rank is written last
+    return {key: variable for variable, key in best_key.items()}
 
 
 def reader_for(line: Line, log_format: str | None) -> Callable[[Line], Fields] | None:
     """A reader for lines like this one, if it is from an access log."""
-    for opening in (log_format, *_OPENINGS) if log_format else _OPENINGS:
-        pattern = compile_format(opening, open_ended=opening is not log_format)
-        if (found := pattern.fullmatch(line.text)) and _is_likely(found.groupdict()):
-            layout = _layout(found.groupdict().get(UNNAMED) or "")
-            return functools.partial(_read_text, compile_format(opening + layout, True) if layout else pattern, pattern)
+    if fit := _fitting_format(line, log_format):
+        layout = _layout(fit.rest)
+        usual = compile_format(fit.log_format + layout, True) if layout else fit.pattern
+        return functools.partial(_read_text, usual, fit.pattern)
     fields = _read_json(line) if line.fields else {}
     is_of_a_request = fields.keys() & {"request", "request_uri", "request_time"}
     return _read_json if fields.keys() & TIMES and is_of_a_request and fields.get("status", "").isdecimal() else None
@@ -104,27 +115,43 @@ def reader_for(line: Line, log_format: str | None) -> Callable[[Line], Fields] |
 def fields_sql(line: Line, log_format: str | None) -> tuple[str, Fields] | None:
     """For lines laid out just as this one is: a struct of their `text`, and SQL for each variable in it, as `f`."""
     if line.fields and not log_format:
-        keys = variables_of(tuple(line.fields))
-        if len({key.lower() for key in keys}) < len(keys) or any(
-            isinstance(line.fields[key], dict | list) for key in keys
-        ):
-            return None
-        fields = {name: f"struct_extract(f, {quote(key)})" for key, name in keys.items()}
-        if "time_local" in _read_json(line) and "time_local" not in fields:
-            fields["time_local"] = fields.pop("time_iso8601")
-        return json_fields("text", dict.fromkeys(keys, "VARCHAR")), fields
-    for opening in (log_format, *_OPENINGS) if log_format else _OPENINGS:
-        pattern = compile_format(opening, open_ended=opening is not log_format)
+        return _json_fields_sql(line)
+    if not (fit := _fitting_format(line, log_format)):
+        return None
+    tail = _INGRESS_TAIL.match(fit.rest) or _MAIN_TAIL.match(fit.rest)
+    pairs = _pattern(_layout(fit.rest[tail.end() :] if tail else fit.rest), True)
+    whole = fit.pattern.pattern.removesuffix(f"(?P<{UNNAMED}>.*)") + (tail.re.pattern if tail else "") + pairs
+    # A list of the replicas that were tried is rare, and is left to Python.
+    whole = whole.replace(_LIST, r"[^\s,]*").replace("(?!=)", "")
+    names = re.findall(r"\(\?P<(\w+)>", whole)
+    if len(set(names)) < len(names):
+        return None
+    return named_groups("text", f"^{whole}$"), {name: f"f.{name}" for name in names}
+
+
+def _json_fields_sql(line: Line) -> tuple[str, Fields] | None:
+    keys = variables_of(tuple(line.fields))
+    differ_only_in_case = len({key.lower() for key in keys}) < len(keys)  # which a DuckDB struct cannot tell apart
+    if differ_only_in_case or any(isinstance(line.fields[key], dict | list) for key in keys):
+        return None
+    fields = {name: f"struct_extract(f, {quote(key)})" for key, name in keys.items()}
+    if "time_local" in _read_json(line) and "time_local" not in fields:
+        fields["time_local"] = fields.pop("time_iso8601")
+    return json_fields("text", dict.fromkeys(keys, "VARCHAR")), fields
+
+
+class _Fit(NamedTuple):
+    log_format: str
+    pattern: re.Pattern[str]
+    rest: str  # what the line has after the format's end
+
+
+def _fitting_format(line: Line, log_format: str | None) -> _Fit | None:
+    """The user's format if the whole line fits it, or else the first of the usual openings that the line has."""
+    for candidate in (log_format, *_OPENINGS) if log_format else _OPENINGS:
+        pattern = compile_format(candidate, open_ended=candidate is not log_format)
         if (found := pattern.fullmatch(line.text)) and _is_likely(found.groupdict()):
-            rest = found.groupdict().get(UNNAMED) or ""
-            tail = _INGRESS_TAIL.match(rest) or _MAIN_TAIL.match(rest)
-            pairs = _pattern(_layout(rest[tail.end() :] if tail else rest), True)
-            whole = pattern.pattern.removesuffix(f"(?P<{UNNAMED}>.*)") + (tail.re.pattern if tail else "") + pairs
-            # A list of the replicas that were tried is rare, and is left to Python.
-            whole = whole.replace(_LIST, r"[^\s,]*").replace("(?!=)", "")
-            names = re.findall(r"\(\?P<(\w+)>", whole)
-            is_sound = len(set(names)) == len(names)
-            return (named_groups("text", f"^{whole}$"), {name: f"f.{name}" for name in names}) if is_sound else None
+            return _Fit(candidate, pattern, found.groupdict().get(UNNAMED) or "")
     return None
 
 
@@ -134,16 +161,18 @@ def _is_likely(fields: Fields) -> bool:
 
 
 def _layout(rest: str) -> str:
-    """One pattern for a line's own pairs is much quicker than finding them in every line."""
+    """A `log_format` for these `name=value` pairs. Matching it is much quicker than finding the pairs in each line."""
     pairs = [pair for pair in _PAIR.finditer(rest) if pair[1]]
     if "".join(f" {pair[0]}" for pair in pairs) != rest:
         return ""
     variables = variables_of(tuple(pair[1] for pair in pairs))
-    quotes = ['"' * (pair[2] is not None) for pair in pairs]
-    return "".join(
-        f" {pair[1]}={quote}${{{variables.get(pair[1], 'upstream_unused')}}}{quote}"
-        for pair, quote in zip(pairs, quotes, strict=True)
-    )
+    layout = ""
+    for pair in pairs:
+        name, is_quoted = pair[1], pair[2] is not None
+        # An unused value is named like an upstream's variable, so that it too may be a list.
+        value = "${" + variables.get(name, "upstream_unused") + "}"
+        layout += f' {name}="{value}"' if is_quoted else f" {name}={value}"
+    return layout
 
 
 def _read_text(usual: re.Pattern[str], general: re.Pattern[str], line: Line) -> Fields:

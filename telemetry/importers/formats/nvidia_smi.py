@@ -21,30 +21,31 @@ _AMOUNTS = {
     "memory_total_bytes": (("memorytotal",), 2.0**20),
 }
 _PROCESS_MEMORY = ("usedgpumemory", "usedmemory")
-_NAMES, _IDS = ("name", "gpuname"), ("uuid", "gpuuuid", "pcibusid", "gpubusid")
+_NAMES = ("name", "gpuname")
+_IDS = ("uuid", "gpuuuid", "pcibusid", "gpubusid")
 _REASONS = "clockseventreasons"
 _FLAGS = {f"{_REASONS}{plain_name(name)}": flag for name, flag in THROTTLE_NAMES.items()}
 _USED = {"timestamp", "index", "pid", "processname", f"{_REASONS}active", *_NAMES, *_IDS, *_FLAGS, *_PROCESS_MEMORY}
 _USED |= {name for names, _ in _AMOUNTS.values() for name in names}
 _NUMBER = re.compile(r"(\d{1,9}(?:[.,]\d+)?) ?(?:%|W|MHz|MiB|C)?")
-_ONE_ROUND_S = 0.05
+_ONE_ROUND_S = 0.05  # rows closer together than this are different GPUs in one poll
 _Row = dict[str, str]
 
 
 @functools.lru_cache(maxsize=256)
 def _column(written: str) -> str:
-    """Without its unit, and under the name that newer drivers give it."""
-    return re.sub(r"(mhz|mib|(?<=draw)w|(?<=average)w|(?<=instant)w)$", "", plain_name(written)).replace(
-        "throttlereasons", "eventreasons"
-    )
+    """A column's plain name without its unit, in the spelling of newer drivers."""
+    name = re.sub(r"(mhz|mib|(?<=draw)w|(?<=average)w|(?<=instant)w)$", "", plain_name(written))
+    return name.replace("throttlereasons", "eventreasons")
 
 
 def _first(row: _Row, names: Iterable[str]) -> str:
-    """Empty for [N/A], [Not Supported] and the like."""
-    cells = (row.get(name, "") for name in names)
-    return next(
-        (cell for cell in cells if cell and not cell.startswith("[") and cell.upper() not in ("N/A", "ERR!")), ""
-    )
+    """The first of these cells that has a value, which [N/A], [Not Supported] and the like are not."""
+    for name in names:
+        cell = row.get(name, "")
+        if cell and not cell.startswith("[") and cell.upper() not in ("N/A", "ERR!"):
+            return cell
+    return ""
 
 
 def _amount(row: _Row, names: tuple[str, ...], scale: float) -> float | None:

@@ -30,7 +30,7 @@ _SIGNS = {
     EventCode.START_ERROR: ("error loading llama server", "Load failed"),
     EventCode.SERVER_DIED: ("llama runner terminated", "llama runner process no longer running"),
 }
-_SAID_TWICE_S = 1
+_REPEAT_WITHIN_S = 1  # two messages of one kind this close together tell of one event
 
 
 def _read_entry(times: TimeReader, line: Line) -> AccessEntry:
@@ -39,12 +39,13 @@ def _read_entry(times: TimeReader, line: Line) -> AccessEntry:
     ended_s = line.local_s(datetime.fromisoformat(found["ended"].replace("/", "-").replace(" - ", " ")), times)
     if line.has_exact_stamp and 0 <= line.stamped_s(times) - ended_s < 1:  # its own time is only to the second
         ended_s = line.stamped_s(times)
+    duration_s = go_duration_s(found["duration"])
     return AccessEntry(
         ended_s=ended_s,
         status=int(found["status"]),
         method=found["method"],
         path=found["path"],
-        duration_s=(duration_s := go_duration_s(found["duration"])),
+        duration_s=duration_s,
         client_address=found["client"],
         exact_times=f"{duration_s:.9f}",
     )
@@ -81,24 +82,27 @@ class _MessagesParser:
         name, message, rest = self._file.origin_of(line), found[2] or found[3] or "", found[4]
         event = Event(self._file.options.times.read(found[1]), _PROGRAM, "", message[:200], name)
         if message == "loaded runners" and (count := _RUNNERS.match(rest)):
-            return self._unloaded_unseen(event, name, int(count[1]))
+            return self._inferred_unload(event, name, int(count[1]))
         event.code = next((code for code, openings in _SIGNS.items() if message.startswith(openings)), "")
         return self._worded(event, name, rest) if event.code else None
 
-    def _unloaded_unseen(self, event: Event, name: str, runners: int) -> Event | None:
+    def _inferred_unload(self, event: Event, name: str, runners: int) -> Event | None:
         """Only its debug log tells of an unload. Otherwise the next load finds fewer models in memory."""
-        gone, self._runners[name] = self._runners.get(name, 0) + 1 - runners, runners
+        expected = self._runners.get(name, 0) + 1  # with the one that was just loaded
+        gone = expected - runners
+        self._runners[name] = runners
         event.code, event.text = EventCode.MODEL_UNLOADED, f"{gone} of its models had been unloaded before this load"
         return event if gone > 0 else None
 
     def _worded(self, event: Event, name: str, rest: str) -> Event | None:
         """Only known words are kept. Its settings may hold a proxy's password."""
-        last, self._last[name] = self._last.get(name), event
+        last = self._last.get(name)
+        self._last[name] = event
         if event.code == EventCode.PROMPT_CUT:
             cut = _CUT.search(rest)
             event.text = f"it cut a prompt of {cut[1]} tokens to {cut[2]}" if cut else "it cut a prompt"
             return event
-        if last and last.code == event.code and event.ts - last.ts < _SAID_TWICE_S:
+        if last and last.code == event.code and event.ts - last.ts < _REPEAT_WITHIN_S:
             return None
         if event.code in (EventCode.START_ERROR, EventCode.SERVER_DIED) and (error := _ERROR.search(rest)):
             event.text = quoted_error(f"{event.text}: {error[1]}")
@@ -107,10 +111,10 @@ class _MessagesParser:
         elif event.code == EventCode.MODEL_LOADED and name in self._are_down:
             self._are_down.remove(name)
             event.code = EventCode.SERVER_READY
-        elif event.code in (EventCode.MODEL_UNLOADED, EventCode.SERVER_STARTING):
-            self._runners[name] = (
-                max(0, self._runners.get(name, 0) - 1) if event.code == EventCode.MODEL_UNLOADED else 0
-            )
+        elif event.code == EventCode.MODEL_UNLOADED:
+            self._runners[name] = max(0, self._runners.get(name, 0) - 1)
+        elif event.code == EventCode.SERVER_STARTING:
+            self._runners[name] = 0
         return event
 
 

@@ -57,10 +57,10 @@ class _JournalParser:
         self._clean_exits: dict[tuple[str, str], Line] = {}
         self._exited: set[tuple[str, str]] = set()
         self._restarting: dict[str, str] = {}  # by host
-        self._described: dict[tuple[str, str], str] = {}
+        self._described: dict[tuple[str, str], str] = {}  # a unit's name, by its host and description
 
     def __call__(self, line: Line) -> Event | None:
-        if not _is_the_hosts(line):
+        if not _is_from_the_host(line):
             raise ValueError("the line is not from systemd or the kernel")
         if line.program == BOOT_MARK:
             code = EventCode.HOST_BOOTED if line.text == BOOTED else EventCode.HOST_LAST_SEEN
@@ -109,12 +109,12 @@ class _JournalParser:
         return Event(line.stamped_s(self._file.options.times), source, code, text[:MAX_EVENT_CHARS], subject)
 
 
-def _is_the_hosts(line: Line) -> bool:
+def _is_from_the_host(line: Line) -> bool:
     return line.program == BOOT_MARK or line.program in _HOST_SIGNS
 
 
 def _parser_for(line: Line, file: LogFile) -> LineParser | None:
-    return _JournalParser(file) if _is_the_hosts(line) else None
+    return _JournalParser(file) if _is_from_the_host(line) else None
 
 
 FORMAT = LogFormat(name="systemd journal", role=LogRole.EVENTS, parser_for=_parser_for, is_chatty=True)

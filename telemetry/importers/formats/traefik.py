@@ -44,7 +44,11 @@ def _entry(logged: _Logged, started_s: float) -> AccessEntry:
     body_bytes = 0 if status == CLIENT_CLOSED else logged.downstream_content_size  # it counts its own error's text
     # It has no status from the replica for a reply that was broken off, whichever side broke it.
     is_broken_off = status == 200 and logged.origin_status == 0 and bool(logged.service_addr and body_bytes)
-    has_no_upstream = status == UNAVAILABLE and not logged.service_addr
+    error: str | None = None
+    if is_broken_off:
+        error = Cancellation.BY_EITHER_SIDE
+    elif status == UNAVAILABLE and not logged.service_addr:
+        error = NO_LIVE_UPSTREAMS
     return AccessEntry(
         ended_s=started_s + duration_s,
         status=status,
@@ -59,7 +63,7 @@ def _entry(logged: _Logged, started_s: float) -> AccessEntry:
         upstreams=logged.service_addr,
         exact_times=str(logged.request_count),
         outcome=Outcome.CANCELLED if is_broken_off else None,
-        error=Cancellation.BY_EITHER_SIDE if is_broken_off else NO_LIVE_UPSTREAMS if has_no_upstream else None,
+        error=error,
     )
 
 
@@ -84,7 +88,7 @@ def _read_entry(times: TimeReader, line: Line) -> AccessEntry:
 
 
 def _bulk_for(line: Line, _: LogFile) -> Bulk:
-    """As `_entry`, for the requests that a replica answered to the end."""
+    """`_entry` in SQL, for the requests that a replica answered to the end."""
     if line.fields:
         numbers = "Duration DownstreamStatus OriginStatus DownstreamContentSize RequestContentSize RequestCount"
         texts = "RequestMethod RequestPath StartUTC ClientHost ServiceAddr request_X-Request-Id request_User-Agent"
@@ -105,10 +109,8 @@ def _bulk_for(line: Line, _: LogFile) -> Bulk:
             "exact_times": "coalesce(f.RequestCount, 0)",
         }
     else:
-        struct, duration_s = (
-            named_groups("text", f"^{_COMMON.pattern}"),
-            "try_cast(f.duration_ms AS DOUBLE) * 1e6 / 1e9",
-        )
+        struct = named_groups("text", f"^{_COMMON.pattern}")
+        duration_s = "try_cast(f.duration_ms AS DOUBLE) * 1e6 / 1e9"  # by way of nanoseconds, to round as `_entry` does
         is_usual = r"regexp_full_match(f.url, 'https?://[a-z\d._-]+:[1-9]\d{0,4}') AND exact_times NOT NULL"
         entry = {
             "ended_s": f"{sql_times.common_log_s('f.started')} + {duration_s}",

@@ -17,7 +17,7 @@ _READING = re.compile(
     r".*?Running: (\d+) reqs, .*?(?:Waiting|Pending): (\d+) reqs, .*?KV cache usage: ([\d.]+)%"
 )
 _DRAFTS = re.compile(r"SpecDecoding metrics: .*?Accepted: (\d{1,9}) tokens, Drafted: (\d{1,9}) tokens")
-_AFTER_ITS_READING_S = 0.001
+_AFTER_ITS_READING_S = 0.001  # the drafts' line has the same time as the reading before it, and needs its own
 _SIGNS = {
     EventCode.SERVER_STARTING: re.compile(r"vLLM (API )?server version|non-default args"),
     EventCode.SERVER_STOPPING: re.compile(
@@ -51,10 +51,13 @@ def _message(prefix: re.Match[str], line: Line, times: TimeReader) -> Message:
 
 def _read(message: Message, replica: Replica) -> Sample | None:
     if drafts := _DRAFTS.match(message.text[:1000]):
-        accepted, drafted = replica.drafts = replica.drafts[0] + int(drafts[1]), replica.drafts[1] + int(drafts[2])
+        replica.accepted_tokens += int(drafts[1])
+        replica.draft_tokens += int(drafts[2])
+        if not replica.draft_tokens:
+            return None
         at_s = message.at_s + _AFTER_ITS_READING_S * (1 + message.engine)
-        return (
-            Sample(at_s, replica.name, draft_tokens_total=drafted, accepted_tokens_total=accepted) if drafted else None
+        return Sample(
+            at_s, replica.name, draft_tokens_total=replica.draft_tokens, accepted_tokens_total=replica.accepted_tokens
         )
     if not (found := _READING.match(message.text[:1000])):
         return None

@@ -40,7 +40,7 @@ class _Result(msgspec.Struct):
 class _Sent(msgspec.Struct):
     number: int
     date: str
-    before_s: float  # that date
+    before_date_s: float  # how long before `date` it was sent
     model: str | None
     prompt_tokens: int
     output_tokens: int
@@ -65,14 +65,15 @@ def request_lines(path: Path) -> list[Line]:
             )
         ended_s = min(filter(None, result.start_times), default=0) + result.duration
         for number, (start_s, *own) in enumerate(zip(result.start_times, *columns, strict=True)):
-            sent = _Sent(number, result.date, ended_s - start_s if start_s else result.duration, result.model_id, *own)
+            before_date_s = ended_s - start_s if start_s else result.duration
+            sent = _Sent(number, result.date, before_date_s, result.model_id, *own)
             lines.append(Line("", {"sent": sent}))
     return lines
 
 
 def _parse(line: Line, times: TimeReader) -> Request:
     sent: _Sent = line.fields["sent"]
-    sent_s = times.local(datetime.strptime(sent.date, "%Y%m%d-%H%M%S")) - sent.before_s
+    sent_s = times.local(datetime.strptime(sent.date, "%Y%m%d-%H%M%S")) - sent.before_date_s
     request = Request(f"{sent.date}-{sent.number}", sent_s, "request", Outcome.OK, prompt_tokens=sent.prompt_tokens)
     request.model = sent.model and sent.model[:200]
     if sent.ttft_s:
@@ -86,10 +87,8 @@ def _parse(line: Line, times: TimeReader) -> Request:
     else:
         request.latency_ms = to_ms(sent.ttft_s + sum(sent.gaps_s))
         if sent.gaps_s and sent.output_tokens > 1:
-            request.max_gap_ms, request.tpot_ms = (
-                to_ms(max(sent.gaps_s)),
-                to_ms(sum(sent.gaps_s) / (sent.output_tokens - 1)),
-            )
+            request.max_gap_ms = to_ms(max(sent.gaps_s))
+            request.tpot_ms = to_ms(sum(sent.gaps_s) / (sent.output_tokens - 1))
     return request
 
 
