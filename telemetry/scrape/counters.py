@@ -18,7 +18,7 @@ SAME_START_S = 2  # some exporters' start time wobbles with the clock
 GAP_S = 5.0  # readings further apart than this have no rate between them
 # A mean may span a longer gap. llama.cpp's /metrics waits while a prompt is computed, which is part of its work.
 MEAN_GAP_S = 3600.0
-PROXY_FALLS = 3
+PROXY_FALLS = 3  # this many falls of a counter, with no restart to explain them, show a proxy
 _INTERVALS_IN_A_GAP = 2.5  # one reading may be missed
 
 
@@ -81,13 +81,16 @@ class ProxyDetector:
         self._falls = 0
 
     def observe(self, sample: Sample) -> None:
-        started_s, moved_s = sample.process_started_s if is_reading(sample) else None, 0.0
+        started_s = sample.process_started_s if is_reading(sample) else None
+        moved_s = 0.0  # from the latest start time so far
         if started_s is not None:
             latest_s = started_s if self._latest_start_s is None else self._latest_start_s
-            moved_s, self._latest_start_s = started_s - latest_s, max(latest_s, started_s)
+            moved_s = started_s - latest_s
+            self._latest_start_s = max(latest_s, started_s)
         # llama.cpp has no start time, and replicas may start together, so the falls are needed too.
         has_fallen = 0 < (sample.output_tokens_total or 0) < (self._last.output_tokens_total or 0)
-        self._falls += has_fallen and moved_s <= SAME_START_S and sample.ts - self._last.ts <= GAP_S
+        if has_fallen and moved_s <= SAME_START_S and sample.ts - self._last.ts <= GAP_S:
+            self._falls += 1
         self._last = sample
         self.is_proxy |= moved_s < -SAME_START_S or self._falls >= PROXY_FALLS
 

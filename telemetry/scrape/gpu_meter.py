@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from telemetry.records import GpuSample
 from telemetry.scrape.counters import gap_s
 
-_LONGEST_FIRST_SPAN_S = 300
+_LONGEST_FIRST_SPAN_S = 300  # what counts as a gap before the usual span between readings is known
 
 
 class GpuMeter:
@@ -17,8 +17,10 @@ class GpuMeter:
     def measure(self, sample: GpuSample, energy_total_j: float | None = None) -> GpuSample:
         """Fills in `span_s` and `energy_j`: from the GPU's own counter if it has one, and otherwise from its power."""
         key = sample.host, sample.gpu
-        (last, last_total_j), spans_s = self._last.get(key, (sample, None)), self._spans_s[key]
-        self._last[key], span_s = (sample, energy_total_j), sample.ts - last.ts
+        last, last_total_j = self._last.get(key, (sample, None))
+        self._last[key] = sample, energy_total_j
+        spans_s = self._spans_s[key]
+        span_s = sample.ts - last.ts
         if span_s <= 0:
             return sample
         is_gap = span_s > (gap_s(statistics.median_low(spans_s)) if spans_s else _LONGEST_FIRST_SPAN_S)

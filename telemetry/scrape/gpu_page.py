@@ -7,7 +7,8 @@ from telemetry.records import THROTTLE_NAMES, Batch, GpuProcess, GpuSample
 from telemetry.scrape.gpu_meter import GpuMeter
 from telemetry.scrape.page import Page, names_pattern
 
-_DCGM, _SMI = "DCGM_FI_DEV_", "nvidia_smi_"
+_DCGM = "DCGM_FI_DEV_"
+_SMI = "nvidia_smi_"
 _REASONS = (f"{_SMI}clocks_event_reasons_", f"{_SMI}clocks_throttle_reasons_")  # by newer drivers, and by older
 _MIB = 2.0**20
 # Each quantity, and its names with the scale from each one's unit to ours. The first that a GPU has is used.
@@ -31,7 +32,9 @@ _QUANTITIES: dict[str, Mapping[str, float]] = {
     "index": {f"{_SMI}index": 1},
 }
 _FLAGS = {f"{prefix}{name}": flag for prefix in _REASONS for name, flag in THROTTLE_NAMES.items()}
-_INFO, _PROCESS, _PROCESS_MEMORY = f"{_SMI}gpu_info", f"{_SMI}compute_app_info", f"{_SMI}compute_app_used_memory_bytes"
+_INFO = f"{_SMI}gpu_info"
+_PROCESS = f"{_SMI}compute_app_info"
+_PROCESS_MEMORY = f"{_SMI}compute_app_used_memory_bytes"
 _OF_A_GPU = (*(name for names in _QUANTITIES.values() for name in names), *_FLAGS, _INFO)
 GPU_NAMES = names_pattern((*_OF_A_GPU, _PROCESS, _PROCESS_MEMORY))
 # DCGM writes a number just under the largest of its type for one that it lacks.
@@ -55,10 +58,10 @@ def gpus_in(page: Page, at_s: float, host: str, meter: GpuMeter) -> Batch:
         (_identity(point.labels), point.labels.get("pid")): point.value for point in page.get(_PROCESS_MEMORY, ())
     }
     processes = []
-    for own, _ in page.get(_PROCESS, ()):
-        if (pid := _whole(own.get("pid"))) is not None:
-            gpu, program = samples.get(_identity(own)), own.get("process_name", "")[:200] or None
-            held_bytes = memory.get((_identity(own), own["pid"]))
+    for process, _ in page.get(_PROCESS, ()):
+        if (pid := _whole(process.get("pid"))) is not None:
+            gpu, program = samples.get(_identity(process)), process.get("process_name", "")[:200] or None
+            held_bytes = memory.get((_identity(process), process["pid"]))
             processes.append(GpuProcess(at_s, host, pid, program, gpu.gpu if gpu else None, held_bytes))
     return Batch(gpu_samples=list(samples.values()), gpu_processes=processes)
 
@@ -83,9 +86,8 @@ def _sample(values: dict[str, float], labels: dict[str, str], sample: GpuSample,
     sample.name = (labels.get("modelName") or labels.get("name", ""))[:200] or None
     sample.clock_mhz, sample.power_w = known.get("clock_mhz"), known.get("power_w")
     sample.temperature_c, sample.busy_share = known.get("temperature_c"), known.get("busy_share")
-    total_bytes = known.get("memory_total_bytes") or known.get("memory_used_bytes", 0) + known.get(
-        "memory_free_bytes", 0
-    )
+    used_and_free_bytes = known.get("memory_used_bytes", 0) + known.get("memory_free_bytes", 0)
+    total_bytes = known.get("memory_total_bytes") or used_and_free_bytes
     if total_bytes:  # some exporters write zeros for a GB10, which has no memory of its own
         sample.memory_used_bytes = known.get("memory_used_bytes")
         sample.memory_total_bytes = total_bytes if known.keys() & {"memory_total_bytes", "memory_free_bytes"} else None

@@ -15,8 +15,9 @@ from http import HTTPStatus
 import aiohttp
 
 _TIMEOUT = aiohttp.ClientTimeout(total=25, sock_connect=2.5)  # SGLang gives up after 20 s
-_PROMPT_ANSWER_S = 0.5  # an answer within this belongs to the reading that asked
-_ASKS_ITS_ENGINE, _SELDOM_S = re.compile(r"^sglang[:_]", re.MULTILINE), 30
+_QUICK_ANSWER_S = 0.5  # an answer within this belongs to the reading that asked
+_ASKS_ITS_ENGINE = re.compile(r"^sglang[:_]", re.MULTILINE)  # the /metrics of a server whose /health is costly
+_ENGINE_CHECK_EVERY_S = 30  # how often such a server is asked while it is healthy
 _NOT_A_MODEL_SERVER = re.compile(r"no known metrics|HTTP (3..|404)")  # llama.cpp without --metrics answers 501
 
 
@@ -33,10 +34,10 @@ class HealthProbe:
         self._has_had_metrics |= metrics_error is None
         if not self._has_had_metrics and _NOT_A_MODEL_SERVER.fullmatch(metrics_error or ""):
             return None
-        is_due = time.monotonic() - self._asked_s >= _SELDOM_S
+        is_due = time.monotonic() - self._asked_s >= _ENGINE_CHECK_EVERY_S
         if self._asking is None and (is_due or not self._answer or not _ASKS_ITS_ENGINE.search(metrics)):
             self._asking, self._asked_s = asyncio.create_task(self._ask()), time.monotonic()
-            await asyncio.wait([self._asking], timeout=_PROMPT_ANSWER_S)
+            await asyncio.wait([self._asking], timeout=_QUICK_ANSWER_S)
         if self._asking and not self._asking.done():
             return False if metrics_error in ("timeout", "no connection") else None
         if self._asking:

@@ -13,7 +13,7 @@ from telemetry.scrape.gpu_meter import GpuMeter
 from telemetry.signals import HOST_BOOTED, MEMORY_AVAILABLE, MEMORY_TOTAL, SWAP_FREE, SWAP_TOTAL
 
 
-def _asked(query: Callable[..., Any], *arguments: object) -> Any:
+def _if_reported(query: Callable[..., Any], *arguments: object) -> Any:
     """None for what this GPU or its driver does not report."""
     try:
         return query(*arguments)
@@ -48,7 +48,7 @@ class LocalGpus:
             batch.gpu_samples.append(self._gpu_sample(at_s, index, handle))
             batch.gpu_processes += [
                 GpuProcess(at_s, self._host, process.pid, _process_name(process.pid), index, process.usedGpuMemory)
-                for process in _asked(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
+                for process in _if_reported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
             ]
         return batch
 
@@ -62,23 +62,21 @@ class LocalGpus:
         return sample
 
     def _gpu_sample(self, at_s: float, index: int, handle: object) -> GpuSample:
-        use, memory = (
-            _asked(pynvml.nvmlDeviceGetUtilizationRates, handle),
-            _asked(pynvml.nvmlDeviceGetMemoryInfo, handle),
-        )
-        power_mw = _asked(pynvml.nvmlDeviceGetPowerUsage, handle)
-        energy_mj = _asked(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
-        reasons = _asked(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+        use = _if_reported(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        memory = _if_reported(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        power_mw = _if_reported(pynvml.nvmlDeviceGetPowerUsage, handle)
+        energy_mj = _if_reported(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
+        reasons = _if_reported(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
         if reasons is None:  # as drivers before 535 call it
-            reasons = _asked(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
+            reasons = _if_reported(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
         sample = GpuSample(
             at_s,
             self._host,
             index,
-            name=_asked(pynvml.nvmlDeviceGetName, handle),
-            clock_mhz=_asked(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+            name=_if_reported(pynvml.nvmlDeviceGetName, handle),
+            clock_mhz=_if_reported(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
             power_w=None if power_mw is None else power_mw / 1000,
-            temperature_c=_asked(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+            temperature_c=_if_reported(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
             busy_share=use.gpu / 100 if use else None,
             throttle_reasons=reasons,
             memory_used_bytes=memory.used if memory else None,

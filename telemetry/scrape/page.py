@@ -12,7 +12,8 @@ from telemetry.signals import SIGNALS, Signal, SignalKind
 
 # SGLang repeats a figure for each rank of one engine.
 _REPEATED_BY = ("tp_rank", "pp_rank", "moe_ep_rank")
-_PARTS_BESIDE_THE_WHOLE = "priority"  # of a gauge
+# It also gives a gauge for each priority beside the total, so the largest of those is the total.
+_GAUGE_REPEATED_BY = (*_REPEATED_BY, "priority")
 _ONLY_WHERE = {"sglang_realtime_tokens_total": ("mode", "decode")}  # it counts prompts too
 
 
@@ -50,7 +51,8 @@ def read_page(text: str, names: str) -> Page:
 
 
 def signals_in(page: Page) -> dict[Signal, float]:
-    values, page = {}, {name: _counted(name, points) for name, points in page.items()}
+    page = {name: _counted(name, points) for name, points in page.items()}
+    values = {}
     for signal, names in _NAMES.items():
         if points := next(filter(None, map(page.get, names)), None):
             values[signal] = points[0].value if len(points) == 1 else signal.combine(_each_once(signal, points))
@@ -65,7 +67,8 @@ def _counted(name: str, points: list[Point]) -> list[Point]:
 
 
 def _each_once(signal: Signal, points: list[Point]) -> list[float]:
-    ignored = (*_REPEATED_BY, *[_PARTS_BESIDE_THE_WHOLE] * (signal.kind is SignalKind.GAUGE))
+    """The points' values, with only the largest of those that repeat one figure."""
+    ignored = _GAUGE_REPEATED_BY if signal.kind is SignalKind.GAUGE else _REPEATED_BY
     parts = defaultdict(list)
     for labels, value in points:
         parts[frozenset(label for label in labels.items() if label[0] not in ignored)].append(value)

@@ -47,7 +47,7 @@ def _routed_model(url: str) -> str | None:
 
 
 def _metrics_url(url: str) -> str:
-    """Left to itself, the router would load a model to answer."""
+    """Without `autoload=false`, llama.cpp's router would load a model just to give its metrics."""
     model = _routed_model(url)
     return f"{_root(url)}/metrics" + (f"?{urlencode({'model': model, 'autoload': 'false'})}" if model else "")
 
@@ -124,33 +124,36 @@ class Scraper:
             loop.close()
         task.result()
 
-    async def _poll(self, session: aiohttp.ClientSession, url: str, has_health: bool) -> None:
+    async def _poll(self, session: aiohttp.ClientSession, url: str, is_replica: bool) -> None:
         """It reads once more at the stop, since llama.cpp counts a reply's tokens only when the reply has ended."""
-        detector, is_last, addresses = ProxyDetector(), False, list[str]()
-        headers = bearer_token(self.key) if self.key and has_health else {}
+        detector = ProxyDetector()
+        addresses: list[str] = []
+        is_last = False
+        headers = bearer_token(self.key) if self.key and is_replica else {}
         health = HealthProbe(session, f"{_root(url)}/health", headers)
         facts = FactsWatch(session, _root(url), headers)
         while not is_last:
-            sample, is_last = Sample(self._timeline.now(), replica_name(url)), self._stopping.is_set()
+            sample = Sample(self._timeline.now(), replica_name(url))
+            is_last = self._stopping.is_set()
             page = await self._read_metrics(session, url, headers, sample)
-            if has_health:
+            if is_replica:
                 sample.healthy = await health.verdict(page.text, sample.error)
             batch = Batch(samples=[sample])
-            if has_health and not detector.is_proxy:
+            if is_replica and not detector.is_proxy:
                 batch.events += facts.observe(sample)
-            if has_health and not addresses and not sample.error:
+            if is_replica and not addresses and not sample.error:
                 addresses = await _addresses(url)
                 others = [address for address in addresses if address != sample.replica]
                 batch.events += [
                     Event(sample.ts, "tidegauge", EventCode.REPLICA_ADDRESS, a, sample.replica) for a in others
                 ]
             detector.observe(sample)
-            if has_health and (page.names_upstream or detector.is_proxy):
+            if is_replica and (page.names_upstream or detector.is_proxy):
                 text = f"{sample.replica} is a proxy, not one replica. Give each replica's own address instead."
                 if self._warn_once(text):
                     batch.events.append(Event(sample.ts, "tidegauge", EventCode.PROXIED_SCRAPE, text, sample.replica))
             elif sample.error:
-                needs_key = has_health and sample.error in _KEY_REFUSALS
+                needs_key = is_replica and sample.error in _KEY_REFUSALS
                 advice = (
                     "Put its key in a variable, and name that with --replica-key-env" if needs_key else "Still trying"
                 )
@@ -164,7 +167,9 @@ class Scraper:
     async def _poll_gpus(self, session: aiohttp.ClientSession, url: str) -> None:
         from telemetry.scrape.local_gpu import LocalGpus  # NVML's bindings are slow to import
 
-        local, meter, is_last = LocalGpus() if url == LOCAL_GPUS else None, GpuMeter(), False
+        local = LocalGpus() if url == LOCAL_GPUS else None
+        meter = GpuMeter()
+        is_last = False
         while not is_last:
             at_s, is_last = self._timeline.now(), self._stopping.is_set()
             if local:  # a driver may block, and the replicas must still be read

@@ -19,7 +19,9 @@ from telemetry.wire.upstreams import UPSTREAM_HEADERS
 
 Facts = dict[str, str]
 _TIMEOUT = aiohttp.ClientTimeout(total=2)
-_MOST_CACHE_SETTINGS, _MOST_CHARS, _MOST_CHANGES = 60, 200, 5
+_MOST_CACHE_SETTINGS = 60
+_MOST_CHARS = 200  # of a fact's name or value
+_MOST_CHANGES = 5  # that one event lists
 _CACHE_CONFIG = "vllm:cache_config_info"
 # For each page of JSON, the path to each fact. Of two pages that have one, the later counts.
 _PLACES: dict[str, dict[str, tuple[str, ...]]] = {
@@ -63,7 +65,9 @@ async def _of_one(session: aiohttp.ClientSession, root: str, headers: Mapping[st
     pages = dict(zip(_PLACES, await asyncio.gather(*map(get, _PLACES)), strict=True))
     # In a proxy's log, a request for /metrics looks like a monitor that mixes the replicas' counters.
     # llama.cpp, which has /props, puts no settings there.
-    return facts_in(pages, "" if is_proxy or "total_slots" in pages["/props"] else await get("/metrics"), model)
+    is_llama_cpp = "total_slots" in pages["/props"]
+    metrics = "" if is_proxy or is_llama_cpp else await get("/metrics")
+    return facts_in(pages, metrics, model)
 
 
 def facts_in(pages: Mapping[str, str], metrics: str, model: str | None) -> Facts:
@@ -87,7 +91,7 @@ def _at(value: object, steps: Sequence[str]) -> object:
 
 
 def changes(before: Facts, now: Facts) -> str:
-    """In words. A fact that only one has may just not have been read."""
+    """What changed, in words. A fact that only one side has is left out, since it may just not have been read."""
     changed = [name for name in before if name in now and not _are_alike(before[name], now[name])]
     return ", ".join(f"{name} from {before[name]} to {now[name]}" for name in changed[:_MOST_CHANGES])
 
@@ -97,6 +101,13 @@ def _are_alike(before: str, now: str) -> bool:
     return before == now or (
         before.isdecimal() and now.isdecimal() and math.isclose(int(before), int(now), rel_tol=0.05)
     )
+
+
+def _may_have_restarted(earlier: Sample, later: Sample) -> bool:
+    """Unlike `counters.has_restarted`, it also counts a value that has gone missing."""
+    has_fallen = (later.output_tokens_total or 0) < (earlier.output_tokens_total or 0)
+    start_moved_s = abs((later.process_started_s or 0) - (earlier.process_started_s or 0))
+    return has_fallen or start_moved_s > SAME_START_S
 
 
 class FactsWatch:
@@ -118,12 +129,7 @@ class FactsWatch:
             self._last = None
         elif not self._reading:
             last, self._last = self._last, sample
-            has_fallen = last and (sample.output_tokens_total or 0) < (last.output_tokens_total or 0)
-            if (
-                not last
-                or has_fallen
-                or abs((sample.process_started_s or 0) - (last.process_started_s or 0)) > SAME_START_S
-            ):
+            if not last or _may_have_restarted(last, sample):
                 self._reading = sample.ts, asyncio.create_task(read_facts(self._session, self._roots))
         return events
 

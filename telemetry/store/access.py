@@ -117,7 +117,10 @@ def history_of(db: Db, run: Run) -> list[Run]:
 def find_history(db: Db, reference: str | None) -> Run:
     """As `find_run`, but the newest run of a history stands for all of it, unless it is asked for by its id."""
     run = find_run(db, reference)
-    if run.run_id == reference or len(runs := history_of(db, run)) == 1 or kept_report(db, run.run_id):
+    if run.run_id == reference:
+        return run
+    runs = history_of(db, run)
+    if len(runs) == 1 or kept_report(db, run.run_id):
         return run
     return msgspec.structs.replace(
         run,

@@ -49,7 +49,8 @@ class Db:
             return read(other, *arguments)
 
     def execute(self, sql: str, *parameters: object) -> None:
-        if "TEMP TABLE" not in sql and not sql.startswith("DROP TABLE _"):
+        may_change_the_store = "TEMP TABLE" not in sql and not sql.startswith("DROP TABLE _")
+        if may_change_the_store:
             self._answers.clear()
             self._tables.clear()
         self.connection.execute(sql, parameters)
@@ -62,7 +63,7 @@ class Db:
             return rows
 
     def remembered_table(self, sql: str) -> str:
-        """The same for other queries to read: the name of a table that only this connection has."""
+        """Like `remembered`, but for other queries to read. Returns the name of a table on this connection alone."""
         name = f"_remembered_{hashlib.sha256(sql.encode()).hexdigest()[:16]}"
         if name not in self._tables:
             self.execute(f"CREATE OR REPLACE TEMP TABLE {name} AS {sql}")

@@ -24,7 +24,7 @@ class KeptReport(Struct, kw_only=True):
 
 
 class Pruning(Struct):
-    """Its result's time is that from which the run's rows are whole."""
+    """The result that marks a pruned run. The rows from before the result's time were dropped."""
 
     report: KeptReport | None = None  # kept if all of the rows are gone
 

@@ -27,7 +27,7 @@ from telemetry.store.schema import TIME_COLUMNS
 from telemetry.store.unanswered import mark_unanswered_sql
 
 CHUNK_BYTES = 1 << 20  # bounds the loader's memory, however long the run
-_ENDED_CHUNKS = 4  # larger steps are cheaper, and can hold up no traffic once the run is over
+_CHUNKS_AT_ONCE_IF_ENDED = 4  # larger steps are cheaper, and can hold up no traffic once the run is over
 _APPENDED = (
     "requests", "ticks", "blits", "tool_calls", "tasks", "events", "samples", "gpu_samples", "gpu_processes",
     "fpga_samples", "results", "probes",
@@ -50,7 +50,7 @@ def load_run(db: Db, run_id: str, paths: list[Path]) -> bool:
     for path in paths:
         _load_file(db, run_id, path, ended=path not in live)
     _note_if_behind(db, run_id, any(map(is_behind, paths)))
-    # Our own clients time out, and cancel only a flowing reply.
+    # Only recorded clients can have given up on a silence. Our own time out instead, and cancel only a flowing reply.
     if db.exists("FROM runs WHERE run_id = ? AND source = ?", run_id, RunSource.RECORD):
         db.execute(mark_unanswered_sql(f"run_id = {quote(run_id)}"))
     if not any(path.suffixes[-2] == f".{MAIN}" for path in live):
@@ -64,7 +64,8 @@ def _loaded_bytes(db: Db, path: Path) -> int:
 
 def _load_file(db: Db, run_id: str, path: Path, ended: bool) -> None:
     reader = JournalReader(path, _loaded_bytes(db, path))
-    for batches, last in _chunks(reader, CHUNK_BYTES * (_ENDED_CHUNKS if ended else 1)):
+    chunk_bytes = CHUNK_BYTES * _CHUNKS_AT_ONCE_IF_ENDED if ended else CHUNK_BYTES
+    for batches, last in _chunks(reader, chunk_bytes):
         skipped, reader.damaged_lines = reader.damaged_lines, 0
         if last and ended and reader.torn_bytes:
             skipped += 1
@@ -123,9 +124,9 @@ def insert_batches(db: Db, run_id: str, batches: list[Batch]) -> None:
         db.insert(table, run_id, [record for batch in batches for record in getattr(batch, table)])
 
     ended = {request.request_id for batch in batches for request in batch.requests}
-    told = {request.request_id: request for batch in batches for request in batch.still_open}
-    _delete(db, "open_requests", "request_id", run_id, ended | told.keys())
-    db.insert("open_requests", run_id, [request for key, request in told.items() if key not in ended])
+    still_open = {request.request_id: request for batch in batches for request in batch.still_open}
+    _delete(db, "open_requests", "request_id", run_id, ended | still_open.keys())
+    db.insert("open_requests", run_id, [request for key, request in still_open.items() if key not in ended])
 
     connections = {connection.connection_id: connection for batch in batches for connection in batch.connections}
     _delete(db, "connections", "connection_id", run_id, set(connections))

@@ -9,7 +9,11 @@ from telemetry.units import iso
 
 
 def drop_rows(db: Db, run_id: str, before_s: float, report: KeptReport | None) -> None:
-    """With a `report` to keep in their place, the run is over. Without one it goes on, and keeps its open sockets."""
+    """Drops the rows from before a time.
+
+    A run that is over gives a `report` to keep in their place. A run that goes on gives none, and keeps the
+    connections that were still open at that time.
+    """
     with db.transaction():
         db.execute("DELETE FROM results WHERE run_id = ? AND kind = ?", run_id, ResultKind.PRUNED)
         db.insert("results", run_id, [Result.of(before_s, ResultKind.PRUNED, Pruning(report))])

@@ -12,7 +12,9 @@ import msgspec
 from telemetry.errors import BadInput
 from telemetry.store.db import Db, SqlRow
 
-MAX_ROWS, MAX_BYTES = 1_000_000, 256 << 20
+# The limits of a result, which is held in memory.
+MAX_ROWS = 1_000_000
+MAX_BYTES = 256 << 20
 _MAX_SIZE = f"{MAX_BYTES >> 20} MiB"
 
 

@@ -26,7 +26,7 @@ POLL_S = 0.03
 def in_turn(
     path: Path, open_store: Callable[[], duckdb.DuckDBPyConnection], wait_s: float
 ) -> Iterator[duckdb.DuckDBPyConnection]:
-    """With no `wait_s`, it waits for nobody."""
+    """Opens the store once it is free. With a `wait_s` of 0, it does not wait even for one of our own processes."""
     connection = _when_free(path, open_store, wait_s)
     with _folder_lock(path, fcntl.LOCK_SH, tries=3), connection:
         yield connection
@@ -36,7 +36,7 @@ def _when_free(
     path: Path, open_store: Callable[[], duckdb.DuckDBPyConnection], wait_s: float
 ) -> duckdb.DuckDBPyConnection:
     started_s = ours_at_s = time.monotonic()
-    has_said = False
+    has_announced_wait = False
     while True:
         try:
             return open_store()
@@ -53,8 +53,8 @@ def _when_free(
             ours_at_s = now_s
             if not wait_s or now_s - started_s >= OWN_WAIT_S:
                 raise StoreUnavailable(f"Another tidegauge is still busy with the store {path}. Try again later.")
-            if now_s - started_s >= wait_s and not has_said:
-                has_said = True
+            if now_s - started_s >= wait_s and not has_announced_wait:
+                has_announced_wait = True
                 print("Waiting for another tidegauge to finish with the store.", file=sys.stderr)
         elif now_s - ours_at_s >= wait_s:
             raise StoreUnavailable(f"The store {path} is held by {holder}. Close it there and try again.")

@@ -6,9 +6,10 @@ requests, so a run is marked afresh whenever it gains rows. Whole replies are si
 
 from telemetry.sql import CUT_OFF, percentile
 
-_LEAST_SILENCE_MS = 2000
+_LEAST_SILENCE_MS = 2000  # a shorter silence never counts, however quick the server usually is
 # So long a silence counts however slow the server usually is. A stream is expected to begin sooner than a whole reply.
-_ENOUGH_IN_A_STREAM_MS, _ENOUGH_MS = 10_000, 30_000
+_LONG_SILENCE_IN_A_STREAM_MS = 10_000
+_LONG_SILENCE_MS = 30_000
 _TIMES_THE_MEDIAN = 5  # this bounds the p95, which a long freeze would otherwise raise
 
 _LEFT_BY_CLIENT = f"outcome = 'cancelled' AND NOT {CUT_OFF}"
@@ -21,16 +22,17 @@ def _unusual_above(wait_ms: str) -> str:
     return f"least({percentile(wait_ms, 95)}, {_TIMES_THE_MEDIAN} * {percentile(wait_ms, 50)})"
 
 
-def _limit(usual_ms: str, enough_ms: object) -> str:
-    return f"greatest({_LEAST_SILENCE_MS}, least({usual_ms}, {enough_ms}))"
+def _limit(usual_ms: str, long_ms: object) -> str:
+    return f"greatest({_LEAST_SILENCE_MS}, least({usual_ms}, {long_ms}))"
 
 
 def mark_unanswered_sql(runs: str, table: str = "requests") -> str:
     """A statement for the rows that meet `runs`. Where a log does not say how long a client waited, it counts."""
-    enough_ms = f"if(http_status = 200, {_ENOUGH_IN_A_STREAM_MS}, {_ENOUGH_MS})"
+    long_ms = f"if(http_status = 200, {_LONG_SILENCE_IN_A_STREAM_MS}, {_LONG_SILENCE_MS})"
+    gap_limit_ms = _limit("gap_ms_above", _LONG_SILENCE_IN_A_STREAM_MS)
     return f"""UPDATE {table} r SET unanswered = if({_NOTHING_CAME},
-            coalesce(latency_ms >= {_limit("wait_ms_above", enough_ms)}, true),
-            coalesce(latency_ms - ({_LAST_OUTPUT_MS}) >= {_limit("gap_ms_above", _ENOUGH_IN_A_STREAM_MS)}, false))
+            coalesce(latency_ms >= {_limit("wait_ms_above", long_ms)}, true),
+            coalesce(latency_ms - ({_LAST_OUTPUT_MS}) >= {gap_limit_ms}, false))
         FROM (SELECT run_id AS id, is_whole, {_unusual_above("waited_ms")} AS wait_ms_above,
                 {_unusual_above("gap_ms")} AS gap_ms_above
             FROM (SELECT run_id, streamed IS FALSE AS is_whole,
