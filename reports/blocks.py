@@ -36,7 +36,7 @@ class TonedText(str):
 class Heading:
     text: str
     level: int = 2
-    is_for_charts: bool = False  # so it is left out where they are
+    is_for_charts: bool = False  # the terminal shows no charts, so it leaves this out too
 
 
 @dataclass

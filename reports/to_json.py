@@ -40,10 +40,11 @@ from telemetry.service.spells import Spell
 from telemetry.units import iso
 
 JsonObject = dict[str, Any]
-_OF_ANY_TRAFFIC = ("limited", "gaps", "interrupted", "cut_replies", "unrecorded_s")
+_GENERATOR_KEYS_OF_ANY_RUN = ("limited", "gaps", "interrupted", "cut_replies", "unrecorded_s")
 
 
 def to_json(result: object) -> Any:
+    # Importing `analysis_json` registers the other results' encoders.
     # Every load test ends with its report, which should not wait for NumPy and the diagnosis to load.
     if not isinstance(result, Report) or result.present:
         importlib.import_module("reports.analysis_json")
@@ -137,7 +138,10 @@ def _replica(replica: ReplicaFigures) -> JsonObject:
 
 @encode.register
 def _generator(generator: GeneratorFigures) -> JsonObject:
-    known = fields(generator, inlined=["health"]) if generator.health else attributes(generator, *_OF_ANY_TRAFFIC)
+    if generator.health:
+        known = fields(generator, inlined=["health"])
+    else:
+        known = attributes(generator, *_GENERATOR_KEYS_OF_ANY_RUN)
     return known | {"reasons": generator_reasons(generator.health)}
 
 
@@ -158,7 +162,8 @@ def _slo_result(result: SloResult) -> JsonObject:
 def _report(report: Report) -> JsonObject:
     judged = attributes(report, "slos", "goodput", "run_verdict", "verdict")
     own = attributes(report, *(name for name in ("ceiling", "grid", "check") if getattr(report, name)))
-    own |= {"now": list(map(_spell, report.present.told))} if report.present else {}
+    if report.present:
+        own["now"] = list(map(_spell, report.present.told))
     return {"run": _run(report.run), **_figures(report.figures), **judged, "notes": [*report_notes(report)], **own}
 
 
@@ -186,15 +191,19 @@ def _step(step: Step) -> JsonObject:
 
 @encode.register
 def _ceiling(ceiling: Ceiling) -> JsonObject:
-    unit, clean, peak = ceiling.unit.value, ceiling.highest_without_errors, ceiling.throughput_peak
+    unit = ceiling.unit.value
+    error_free = peak = None
+    if step := ceiling.highest_without_errors:
+        error_free = {unit: step.level, "p95_ms": step.figures.totals.latency_ms.p95, "requesters": step.requesters}
+    if step := ceiling.throughput_peak:
+        peak = {unit: step.level, "output_tokens_per_s": step.output_tokens_per_s or 0.0}
     return {
         "ceiling": ceiling.level,
         "exact": ceiling.is_exact,
         "at_most": ceiling.upper_bound if ceiling.level and math.isfinite(ceiling.upper_bound) else None,
         "slo_ceiling": ceiling.slo_level,
-        "highest_without_errors": clean
-        and {unit: clean.level, "p95_ms": clean.figures.totals.latency_ms.p95, "requesters": clean.requesters},
-        "throughput_peak": peak and {unit: peak.level, "output_tokens_per_s": peak.output_tokens_per_s or 0.0},
+        "highest_without_errors": error_free,
+        "throughput_peak": peak,
         **fields(ceiling, without=["level", "slo_level", "highest_without_errors", "throughput_peak"]),
     }
 
@@ -230,6 +239,3 @@ def _check(check: Check) -> JsonObject:
 @encode.register
 def _probe(probe: Probe) -> JsonObject:
     return fields(probe) | {"ts": iso(probe.ts)}
-
-
-# Comparisons and nights

@@ -60,7 +60,9 @@ def clock(when: float | datetime) -> str:
 
 def clock_within(start_s: float, end_s: float) -> Callable[[float | datetime], str]:
     """How to write the times of a span. They carry their date if it crosses midnight."""
-    return clock if utc(start_s).date() == utc(end_s).date() else lambda when: moment(when, "%b %d %H:%M:%S")
+    if utc(start_s).date() == utc(end_s).date():
+        return clock
+    return lambda when: moment(when, "%b %d %H:%M:%S")
 
 
 def capitalised(clause: str) -> str:

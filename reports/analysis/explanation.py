@@ -167,10 +167,8 @@ def _around(db: Db, scope: Scope, ids: list[str]) -> Scope:
     since_s = edge_s(scope.within(None, first_s), "DESC")
     last_turn = f"SELECT epoch(max(sent_at)) FROM {scope.within(None, first_s - 0.001).requests}"
     turn_s = db.value(f"{last_turn} WHERE session_id IN (SELECT session_id {own})")
-    if since_s and turn_s:
-        since_s = min(since_s, turn_s - 0.001)
-    elif since_s:
-        since_s -= 0.001
+    if since_s:
+        since_s = min(since_s, (turn_s or since_s) - 0.001)
     around = scope.within(since_s, edge_s(scope.within(last_s, None), "ASC"))
     if db.value(f"SELECT count(*) FROM {around.requests}") > MOST_REQUESTS:
         raise BadInput(f"Over {MOST_REQUESTS:,} requests came during that session. Ask for one of its turns instead.")

@@ -9,7 +9,7 @@ from telemetry.metrics import Unit
 
 
 def change_charts(changes: Sequence[Change]) -> Iterator[Chart]:
-    """Of the changes that are a share of A, and so fit one axis."""
+    """One chart of the changes that are a share of A, and so fit one axis."""
     rows = [
         Interval(change.metric.label, 100 * (change.change or 0), 100 * change.interval[0], 100 * change.interval[1])
         for change in changes

@@ -33,9 +33,9 @@ class _Source(NamedTuple):
 
 
 _RUN_PANELS = (Panel.CONCURRENCY, Panel.LATENCY, Panel.OUTCOMES, Panel.TOKENS)
-BY_HAND = (EventCode.NOTE, EventCode.LOAD_CHANGED)
-_MOST_LABEL_CHARS = 30
 _GPU_PANELS = (Panel.GPU_CLOCK, Panel.GPU_POWER)
+BY_HAND = (EventCode.NOTE, EventCode.LOAD_CHANGED)  # events that a person caused, whose text labels their marks
+_MOST_LABEL_CHARS = 30
 _FPGA_ANSWERS = {
     "answered": "answered / span_s",
     "never answered": "if(answered * 2 < inferences, (inferences - answered) / span_s, 0)",
@@ -81,7 +81,8 @@ def _sources(panel: Panel | Signal, series: Series) -> list[_Source]:
         return [_Source(title, chart.unit, lambda: series.signal(panel, chart.scale))]
     window = f"in {series.window_s} s windows"
     means = f", as means over {series.rate_span_s} s" if panel is Panel.TOKENS and series.rate_span_s > 1 else ""
-    lowest, is_busy = peak.replace("highest", "lowest"), f"coalesce(busy_share >= {BUSY_GPU_SHARE}, true)"
+    lowest = peak.replace("highest", "lowest")
+    is_busy = f"coalesce(busy_share >= {BUSY_GPU_SHARE}, true)"
     sources: dict[Panel, list[_Source]] = {
         Panel.OUTCOMES: [
             _Source(f"Requests by outcome{peak}", "requests/s", series.outcomes),

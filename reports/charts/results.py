@@ -30,7 +30,9 @@ def ceiling_charts(ceilings: Mapping[str, Ceiling]) -> Iterator[Chart]:
         ("Failures against load", "% failed", lambda step: (share := step.figures.totals.error_share) and 100 * share),
         ("Each user's speed against load", "tokens/s", lambda step: step.user_tokens_per_s),
     ]
-    for title, unit, read in curves if any(steps.values()) else ():
+    if not any(steps.values()):
+        return
+    for title, unit, read in curves:
         lines = {name: [(step.level, read(step)) for step in own] for name, own in steps.items()}
         yield Chart(title, OverLoad(unit, lines, load_unit))
 
@@ -46,9 +48,12 @@ def grid_charts(grids: Mapping[str, Grid]) -> Iterator[Chart]:
     rows = defaultdict(list)
     for name, grid in grids.items():
         # An imported grid's cells may differ in size, and a line is of one size.
-        for cell in (cell for cell in grid.cells if grid.sizes_of(cell) == (grid.prompt_tokens, grid.output_tokens)):
-            rows[f"{name} {count(cell.users, 'user')}".strip()].append(cell)
-    for title, unit, read in curves if rows else ():
+        for cell in grid.cells:
+            if grid.sizes_of(cell) == (grid.prompt_tokens, grid.output_tokens):
+                rows[f"{name} {count(cell.users, 'user')}".strip()].append(cell)
+    if not rows:
+        return
+    for title, unit, read in curves:
         lines = {name: [(cell.depth, read(cell).mean) for cell in cells] for name, cells in rows.items()}
         intervals = {
             name: [(cell.depth, *edges) for cell in cells if (edges := read(cell).interval)]
@@ -59,8 +64,9 @@ def grid_charts(grids: Mapping[str, Grid]) -> Iterator[Chart]:
 
 def trend_charts(nights: Sequence[NightRecord]) -> Iterator[Chart]:
     load_unit = next((night.unit for night in reversed(nights) if night.unit), LoadModel.USERS)
-    units, changes_s = {Unit.SHARE: "%", Unit.LOAD: _LOAD_UNITS[load_unit]}, settings_changes_s(nights)
-    # Of a grid, the speeds of its first cell and its last.
+    units = {Unit.SHARE: "%", Unit.LOAD: _LOAD_UNITS[load_unit]}
+    changes_s = settings_changes_s(nights)
+    # A grid has too many rows to chart, so only the speeds of its first cell and its last are shown.
     rows = list(dict.fromkeys(key for night in nights for key in night.values if key not in METRICS_BY_KEY))
     speeds = [row for row in rows if cell_metric(row).more_is_better]
     for metric in (*_CHARTED_BY_NIGHT, *map(cell_metric, dict.fromkeys(speeds[:2] + speeds[-2:]))):

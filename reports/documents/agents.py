@@ -20,7 +20,7 @@ def agent_blocks(agents: Agents) -> Iterator[Block]:
 
 
 def _task_rows(agents: Agents) -> Iterator[list[str]]:
-    """Recorded traffic has none."""
+    """Recorded traffic has no tasks, and so none of these rows."""
     if agents.tasks:
         yield ["Tasks", f"{number(agents.completed_tasks)} of {number(agents.tasks)} completed"]
     if agents.completed_tasks:

@@ -12,8 +12,11 @@ def missed_slo_sentence(result: SloResult, window_s: float) -> str:
 
 
 def alert_text(run: Run, announcement: Announcement) -> str:
-    alert, where = announcement.alert, f"{run.name or run.target or run.source}{' (simulated)' * bool(run.simulated)}"
+    alert, latest = announcement.alert, announcement.alert.latest
+    where = run.name or run.target or run.source
+    if run.simulated:
+        where = f"{where} (simulated)"
     if announcement.state is AlertState.FIRING:
-        return f"FIRING on {where}: {alert.latest.sentence}"
-    after = f"RESOLVED on {where}, after {span(round(alert.end_s - alert.start_s))}"
-    return f"{after}: {alert.latest.sentence if alert.latest.harm else f'{alert.latest.subject} is no longer missed.'}"
+        return f"FIRING on {where}: {latest.sentence}"
+    what = latest.sentence if latest.harm else f"{latest.subject} is no longer missed."
+    return f"RESOLVED on {where}, after {span(round(alert.end_s - alert.start_s))}: {what}"

@@ -6,7 +6,7 @@ from reports.blocks import Block, Heading, Table, Text
 from reports.words import UNKNOWN, ms, number
 from telemetry.results import CacheMiss, MissReason
 
-_MOST_TOLD = 12
+_MOST_SHOWN = 12
 _REASONS = {
     MissReason.PROMPT_CHANGED: "the prompt changed",
     MissReason.OTHER_REPLICA: "it went to another replica",
@@ -40,12 +40,12 @@ def miss_words(miss: CacheMiss) -> str:
 
 
 def cache_miss_blocks(misses: Sequence[CacheMiss]) -> Iterator[Block]:
-    if not (told := misses[:_MOST_TOLD]):
+    if not (shown := misses[:_MOST_SHOWN]):
         return
     yield Heading("Why the cache missed")
-    rows = [[m.client or UNKNOWN, miss_words(m), number(m.requests), number(m.tokens), ms(m.lost_ms)] for m in told]
+    rows = [[m.client or UNKNOWN, miss_words(m), number(m.requests), number(m.tokens), ms(m.lost_ms)] for m in shown]
     yield Table(["client", "reason", "requests", "tokens read again", "time lost (estimated)"], rows)
-    yield from miss_remedies(told)
+    yield from miss_remedies(shown)
 
 
 def miss_remedies(misses: Sequence[CacheMiss]) -> Iterator[Text]:

@@ -53,17 +53,17 @@ def ceiling_level(ceiling: Ceiling) -> str:
     """In a few words. The true ceiling is no lower than the level that was held."""
     if not ceiling.level:
         return "none met the SLO" if ceiling.verdict is Verdict.FAIL else UNKNOWN
-    return "at least " * (not ceiling.is_exact) + load_words(ceiling.level, ceiling.unit)
+    level = load_words(ceiling.level, ceiling.unit)
+    return level if ceiling.is_exact else f"at least {level}"
 
 
 def ceiling_headline(ceiling: Ceiling) -> str:
+    held = f" It had held {load_words(ceiling.level, ceiling.unit)}." if ceiling.level else ""
     if hung := next((step for step in ceiling.steps if step.reason is StepReason.HUNG), None):
-        held = f" It had held {load_words(ceiling.level, ceiling.unit)}." if ceiling.level else ""
         return f"The server hung at {load_words(hung.level, ceiling.unit)}.{held}"
     if ceiling.verdict is Verdict.FAIL:
         return "No level met the SLO."
     if ceiling.run.status is RunStatus.INTERRUPTED:
-        held = f" It had held {load_words(ceiling.level, ceiling.unit)}." if ceiling.level else ""
         return f"The ceiling is unknown: the run was interrupted.{held}"
     if ceiling.verdict is Verdict.UNKNOWN:
         return "The ceiling is unknown: no step gave a sound verdict."
@@ -73,7 +73,9 @@ def ceiling_headline(ceiling: Ceiling) -> str:
             f"The ceiling lies between {passed}, which met the SLO at {number(ceiling.requests_per_s)} requests/s, "
             f"and {failed}, which did not."
         )
-    level = f"{'at least ' * ceiling.at_least}{load_words(ceiling.level, ceiling.unit)}"
+    level = load_words(ceiling.level, ceiling.unit)
+    if ceiling.at_least:
+        level = f"at least {level}"
     what = "meets the SLO up to" if ceiling.slo_level else "gains throughput up to"
     return f"The server {what} {level}, serving {number(ceiling.requests_per_s)} requests/s."
 
@@ -90,19 +92,15 @@ def ceiling_blocks(ceiling: Ceiling) -> Iterator[Block]:
 
 def _facts(ceiling: Ceiling) -> Iterator[list[str]]:
     unit, peak, clean = ceiling.unit, ceiling.throughput_peak, ceiling.highest_without_errors
-    error_free = (
-        f"{load_words(clean.level, unit)}, at a p95 of {ms(clean.figures.totals.latency_ms.p95)}" if clean else "none"
-    )
+    error_free = "none"
+    if clean:
+        error_free = f"{load_words(clean.level, unit)}, at a p95 of {ms(clean.figures.totals.latency_ms.p95)}"
     yield ["Highest load without errors", error_free]
     what = "tokens" if peak and peak.output_tokens_per_s else "requests"
-    yield [
-        "Throughput peak",
-        f"{number(peak.throughput)} {what}/s at {load_words(peak.level, unit)}" if peak else UNKNOWN,
-    ]
-    yield [
-        "More load gives less",
-        f"past {load_words(ceiling.falls_after, unit)}" if ceiling.falls_after else "not seen",
-    ]
+    throughput = f"{number(peak.throughput)} {what}/s at {load_words(peak.level, unit)}" if peak else UNKNOWN
+    yield ["Throughput peak", throughput]
+    falls = f"past {load_words(ceiling.falls_after, unit)}" if ceiling.falls_after else "not seen"
+    yield ["More load gives less", falls]
     advice = f"{ceiling.concurrency_per_replica} per replica, counting {count(ceiling.replicas or 1, 'replica')}"
     yield ["Recommended concurrency", f"{UNKNOWN}: {_NO_ADVICE[ceiling.no_advice]}" if ceiling.no_advice else advice]
     if ceiling.headroom:
@@ -114,7 +112,8 @@ def headroom_rows(ceiling: Ceiling, headroom: Headroom) -> list[list[str]]:
     slo, free = headroom.at_slo, headroom.error_free
     if slo.times:
         rates = f"{number(slo.requests_per_s)} requests/s over a real peak of {number(slo.peak_requests_per_s)}"
-        at_slo = f"{'at least ' * (not ceiling.is_exact)}{number(slo.times)} times: {rates}"
+        at_least = "" if ceiling.is_exact else "at least "
+        at_slo = f"{at_least}{number(slo.times)} times: {rates}"
     else:
         at_slo = f"unknown: {'the real run has no request rate' if slo.requests_per_s else 'the ceiling met no --slo'}"
     if free.times:
@@ -132,12 +131,14 @@ def step_gaps(step: Step) -> list[str]:
 
 def step_reason(step: Step) -> str | None:
     """Why it did not pass."""
-    if step.reason or step.verdict is Verdict.PASS:
-        return step.reason and _STEP_REASONS[step.reason]
+    if step.reason:
+        return _STEP_REASONS[step.reason]
+    if step.verdict is Verdict.PASS:
+        return None
     deciding = [result for result in step.slos if result.verdict is step.verdict]
-    return (
-        ", ".join(result.slo.text for result in deciding) if step.verdict is Verdict.FAIL else slo_reason(deciding[0])
-    )
+    if step.verdict is Verdict.FAIL:
+        return ", ".join(result.slo.text for result in deciding)
+    return slo_reason(deciding[0])
 
 
 def step_progress(step: Step) -> str:

@@ -35,7 +35,8 @@ def check_document(check: Check) -> Document:
 
 
 def check_headline(check: Check) -> str:
-    asked, right = (sum(getattr(score, name) for score in check.scores) for name in ("asked", "right"))
+    asked = sum(score.asked for score in check.scores)
+    right = sum(score.right for score in check.scores)
     answers = f"{number(right)} of {count(asked, 'answer')} were right"
     if check.verdict is Verdict.PASS:
         return f"{answers}, with no nonsense and no drop beyond chance."
@@ -168,7 +169,7 @@ def _scores_table(check: Check) -> Table:
 
 
 def _is_shown(contrast: Contrast, contrasts: Sequence[Contrast]) -> bool:
-    """A part that passed is left to the whole that it is in."""
+    """A kind of question that passed is not shown if there is a row for all the questions together."""
     wholes = {(other.suspect, other.replica) for other in contrasts if other.questions is None}
     is_a_part = contrast.questions not in (None, Skill.CASE) and (contrast.suspect, contrast.replica) in wholes
     return contrast.verdict is not Verdict.PASS or not is_a_part

@@ -10,14 +10,17 @@ from reports.documents.cache_misses import miss_remedies, miss_words
 from reports.documents.phrases import describe, predicted_label, simulated_label
 from reports.words import UNKNOWN, capitalised, clock, count, listed, ms, number, percent
 
-_MOST_ROWS, _MOST_HOLDERS = 60, 5
+_MOST_ROWS = 60
+_MOST_HOLDERS = 5
 _PARTS = {name: name.replace("_", " ") for name in Parts.__struct_fields__}
 _PAUSES = {Pause.TOOL: "tools", Pause.HUMAN: "humans"}
 
 
 def explanation_document(found: Explanation) -> Document:
-    turns, slowest = found.turns, max(found.turns, key=lambda turn: turn.latency_ms)
-    # A long session is told by its slowest turns.
+    turns = found.turns
+    has_several = len(turns) > 1
+    slowest = max(turns, key=lambda turn: turn.latency_ms)
+    # Only the slowest turns of a long session are shown.
     kept = {turn.request_id for turn in sorted(turns, key=lambda turn: -turn.latency_ms)[:_MOST_ROWS]}
     shown = [(place, turn) for place, turn in enumerate(turns, 1) if turn.request_id in kept]
     blocks: list[Block] = [
@@ -29,12 +32,14 @@ def explanation_document(found: Explanation) -> Document:
         blocks.append(
             Text(f"Only {count(found.fitted_on, 'request')} could be fitted, so what is modelled is rough.", "warn")
         )
-    bars = [bar for place, turn in shown for bar in _bars(f"turn {place}" if turns[1:] else "request", turn, turns[0])]
+    bars: list[Bar] = []
+    for place, turn in shown:
+        bars += _bars(f"turn {place}" if has_several else "request", turn, turns[0])
     blocks.append(Chart("Where the time went", Waterfall(bars, [*_PARTS.values(), *_PAUSES.values()])))
-    if turns[1:]:
+    if has_several:
         blocks += [Heading("The session"), _totals(found), Heading("Its turns"), _turns(shown)]
         blocks.append(Heading(f"Its slowest turn: {slowest.request_id}"))
-    blocks += _one(slowest)
+    blocks += _turn_blocks(slowest)
     blocks += miss_remedies([turn.cache_miss for turn in turns if turn.cache_miss])
     title = f"Session {found.session_id}" if found.session_id else f"Request {turns[0].request_id}"
     return Document(title, f"{found.run.title}: {describe(found.run)}", blocks)
@@ -48,8 +53,9 @@ def _times_ms(found: Explanation) -> dict[str, float]:
 def explanation_summary(found: Explanation) -> str:
     times_ms, turns = _times_ms(found), found.turns
     largest = [f"{label} {ms(time_ms)}" for label, time_ms in Counter(times_ms).most_common(3) if time_ms >= 1]
-    took = f"{count(len(turns), 'turn')} took" if turns[1:] else f"Sent at {clock(turns[0].start_s)}, it took"
-    text = f"{took} {ms(sum(times_ms.values()))}{f': {listed(largest)}' * bool(largest)}."
+    took = f"{count(len(turns), 'turn')} took" if len(turns) > 1 else f"Sent at {clock(turns[0].start_s)}, it took"
+    parts = f": {listed(largest)}" if largest else ""
+    text = f"{took} {ms(sum(times_ms.values()))}{parts}."
     if failed := Counter(turn.outcome for turn in turns if turn.outcome != "ok"):
         return f"{text} {count(failed.total(), 'request')} did not end well ({listed(list(failed))})."
     if not any(turn.alone_ms for turn in turns):
@@ -66,7 +72,9 @@ def _bars(name: str, turn: Turn, first: Turn) -> Iterator[Bar]:
     late = {part: getattr(turn.parts_ms, part) - early[part] for part in _PARTS}
     for part, time_ms in (*early.items(), *late.items()):
         if time_ms > 0:
-            yield Bar(name, _PARTS[part], at_s, at_s := at_s + time_ms / 1000)
+            end_s = at_s + time_ms / 1000
+            yield Bar(name, _PARTS[part], at_s, end_s)
+            at_s = end_s
 
 
 def _totals(found: Explanation) -> Table:
@@ -91,15 +99,11 @@ def _turns(shown: Sequence[tuple[int, Turn]]) -> Table:
     return Table(["turn", "pause before", *_PARTS.values(), "alone", "cache miss"], rows)
 
 
-def _one(turn: Turn) -> Iterator[Block]:
+def _turn_blocks(turn: Turn) -> Iterator[Block]:
     def source(part: str) -> str:
-        return (
-            "what is left"
-            if part == "unexplained"
-            else "the server's own timings"
-            if part in turn.by_the_server
-            else "modelled"
-        )
+        if part == "unexplained":
+            return "what is left"
+        return "the server's own timings" if part in turn.by_the_server else "modelled"
 
     rows = [[capitalised(label), ms(getattr(turn.parts_ms, part)), source(part)] for part, label in _PARTS.items()]
     rows += [["Whole", ms(turn.latency_ms), "measured"], ["Alone on the server", ms(turn.alone_ms), "modelled"]]

@@ -36,8 +36,9 @@ def flaw_warnings(figures: Figures) -> Iterator[Text]:
         if amount and flaw is not Flaw.WRONG_ANSWER:  # a check weighs those itself
             found = f"{number(amount)} of {number(figures.checked_replies)} replies {_WHAT_THEY_DID[flaw]}."
             yield Text(f"{found} {_what_follows(flaw, figures)}", "bad" if flaw in FAILING_FLAWS else "warn")
-    for canary in (canary for canary in figures.canaries if canary.alarming):
-        yield Text(f"{canary.replica} gave bad replies to {count(canary.alarming, 'canary probe')}.", "bad")
+    for canary in figures.canaries:
+        if canary.alarming:
+            yield Text(f"{canary.replica} gave bad replies to {count(canary.alarming, 'canary probe')}.", "bad")
 
 
 def _what_follows(flaw: Flaw, figures: Figures) -> str:

@@ -48,8 +48,9 @@ def grid_warnings(grid: Grid) -> Iterator[str]:
         names = [f"depth {number(cell.depth)} with {count(cell.users, 'user')}" for cell in grid.cells if is_so(cell)]
         if len(names) == len(grid.cells) > 1:
             return "in every cell"
-        more = [f"{len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED)
-        return f"at {listed(names[:_MOST_NAMED] + more)}" if names else ""
+        if len(names) > _MOST_NAMED:
+            names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
+        return f"at {listed(names)}" if names else ""
 
     if grid.is_imported:
         yield "llama-benchy does not say whether any request failed, or how long the replies were."
@@ -125,7 +126,10 @@ def _benchy_table(grid: Grid) -> Table:
             return UNKNOWN
         return f"{scale * figure.mean:.2f}" + ("" if figure.deviation is None else f" ± {scale * figure.deviation:.2f}")
 
-    rows, model = [], (grid.run.model or "") + " (simulated)" * bool(grid.run.simulated)
+    model = grid.run.model or ""
+    if grid.run.simulated:
+        model += " (simulated)"
+    rows = []
     with_users = any(cell.users > 1 for cell in grid.cells)
     for cell in grid.cells:
         # A pasted table loses the warnings above it.

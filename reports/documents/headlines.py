@@ -26,8 +26,13 @@ def figure_tiles(report: Report) -> Iterator[Tile]:
     totals, replicas = report.figures.totals, report.figures.replicas
     if totals.requests:
         yield Tile("Requests", number(totals.requests), note=f"in {span(totals.duration_s)}")
-        note = count(totals.failed, "request") + f", and {number(totals.stalled)} left hanging" * bool(totals.stalled)
-        tone: Tone = "bad" if totals.failed else "warn" if totals.stalled else "plain"
+        note = count(totals.failed, "request")
+        tone: Tone = "plain"
+        if totals.stalled:
+            note += f", and {number(totals.stalled)} left hanging"
+            tone = "warn"
+        if totals.failed:
+            tone = "bad"
         yield Tile("Failed", percent(totals.error_share), tone, note)
     for label, spread in (("First token p95", totals.ttft_ms), ("Whole reply p95", totals.latency_ms)):
         if spread.count:

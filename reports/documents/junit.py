@@ -29,7 +29,8 @@ def report_junit(report: Report) -> str:
     """One case for each SLO, and one for whether the run measured the server at all."""
     cases = [TestCase("slo", result.slo.text, result.verdict, slo_sentence(result)) for result in report.slos]
     problems = [report_problem(problem, report) or "" for problem in report.run_verdict.problems]
-    problems += ["Nothing was recorded."] * (not problems and not report.figures.has_data)
+    if not problems and not report.figures.has_data:
+        problems = ["Nothing was recorded."]
     cases.append(TestCase("run", "is sound", Verdict.UNKNOWN if problems else Verdict.PASS, " ".join(problems)))
     if report.check:
         cases.append(_check_case(report.check))
@@ -39,7 +40,7 @@ def report_junit(report: Report) -> str:
 
 
 def _replies_case(report: Report) -> TestCase:
-    """An SLO that passes allows for the flaws that were found. With none, a failing flaw fails this."""
+    """A failing flaw fails this case, unless an SLO on errors or flaws is there to judge how many are allowed."""
     warnings = list(flaw_warnings(report.figures))
     is_allowed = any(result.slo.metric in (ERROR_SHARE, FLAWED_SHARE) for result in report.slos)
     has_failed = not is_allowed and any(warning.tone == "bad" for warning in warnings)

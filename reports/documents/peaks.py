@@ -40,18 +40,14 @@ def peak_rows(report: Report, span_s: float = math.inf) -> Iterator[list[str]]:
     if span_s >= HALF_HOUR_S:
         yield ["Busiest half hour", _answer(visitors, "log a visitor key or $remote_addr", sources.busiest_half_hour)]
     if span_s >= BURST_S:
-        yield [
-            "Heaviest burst",
-            _answer(
-                _burst(peaks.heaviest_burst, report) if peaks.heaviest_burst else None, _to_get_rows(report, _RECORD)
-            ),
-        ]
-    trend = f"{drift.trend}: median {ms(drift.early_p50_ms)} early, {ms(drift.late_p50_ms)} late" if drift else None
-    if span_s >= BURST_S:
+        burst = _burst(peaks.heaviest_burst, report) if peaks.heaviest_burst else None
+        yield ["Heaviest burst", _answer(burst, _to_get_rows(report, _RECORD))]
+        trend = f"{drift.trend}: median {ms(drift.early_p50_ms)} early, {ms(drift.late_p50_ms)} late" if drift else None
         yield ["Latency over time", _answer(trend, "too few timed requests")]
 
 
 def _to_get_rows(report: Report, advice: str) -> str:
+    """The advice, if the run's source may lack rows. Otherwise a figure is missing only for lack of traffic."""
     return advice if report.run.source in WITHOUT_OWN_ROWS else "there was too little traffic"
 
 
@@ -63,7 +59,9 @@ def _clock(report: Report) -> Callable[[float | datetime], str]:
 
 
 def _answer(text: str | None, advice: str, source: FigureSource | None = None) -> str:
-    return f"{UNKNOWN}: {advice}" if text is None else f"{text} ({SOURCE_WORDS[source]})" if source else text
+    if text is None:
+        return f"{UNKNOWN}: {advice}"
+    return f"{text} ({SOURCE_WORDS[source]})" if source else text
 
 
 def _burst(burst: Burst, report: Report) -> str:

@@ -69,9 +69,9 @@ def predicted_label(run: Run, name: str = "this run") -> Iterator[Text]:
 def estimate_words(estimate: Estimate, words: Callable[[float | None], str]) -> str:
     if estimate.value is None:
         return "none"
-    return words(estimate.value) + (
-        "" if estimate.low is None else f" ({words(estimate.low)} to {words(estimate.high)})"
-    )
+    if estimate.low is None:
+        return words(estimate.value)
+    return f"{words(estimate.value)} ({words(estimate.low)} to {words(estimate.high)})"
 
 
 def headline_words(name: str) -> tuple[str, Callable[[float | None], str]]:
@@ -112,21 +112,24 @@ def slo_sentence(result: SloResult, is_live: bool = False) -> str:
 
 def slo_measure(result: SloResult, is_live: bool = False) -> str:
     """What was measured, from how much, and why that does not simply decide it."""
-    value = [] if result.value is None else [value_words(result.slo.metric, result.value)]
-    value += [result.slo.metric.unit] * (bool(value) and result.slo.metric.unit.endswith("/s"))
-    counted = {VALID_TOOL_CALLS.key: "call", EXPECTED_TOOL.key: "task"}.get(result.slo.metric.key, "request")
+    metric = result.slo.metric
+    value = [] if result.value is None else [value_words(metric, result.value)]
+    if value and metric.unit.endswith("/s"):
+        value.append(metric.unit)
+    counted = {VALID_TOOL_CALLS.key: "call", EXPECTED_TOOL.key: "task"}.get(metric.key, "request")
     samples = f"from {'only ' if result.more_needed and result.samples else ''}{count(result.samples, counted)}"
     if result.value is not None and not result.samples:
         samples = "by the replicas' own counters"
     text = " ".join([*value, samples])
     if result.open_past_limit:
         text += f"; {number(result.open_past_limit)} overdue at the stop, the oldest for {ms(result.oldest_open_ms)}"
-    text += f" ({slo_reason(result)})" * bool(result.reason)
+    if result.reason:
+        text += f" ({slo_reason(result)})"
     return text.replace("were hanging at the stop", "are hanging").replace("at the stop", "now") if is_live else text
 
 
 def hidden_failure_words(hidden: HiddenFailures) -> Iterator[str]:
-    """Clauses."""
+    """A clause for each sign of failures that the figures do not count."""
     if hidden.broken_off:
         yield (
             f"{count(hidden.broken_off, 'stream')} broke off, counted as cancelled because the proxy's log does not "

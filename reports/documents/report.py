@@ -103,7 +103,7 @@ def _had_an_end(run: Run) -> bool:
 
 
 def report_notes(report: Report) -> Iterator[str]:
-    """A kept report's own notes may say what its figures say again."""
+    """Each note once, since those stored with a kept report may repeat those that are worked out from its figures."""
     yield from dict.fromkeys([*report.notes, *_worked_out_notes(report)])
 
 
@@ -131,7 +131,8 @@ def _worked_out_notes(report: Report) -> Iterator[str]:
 
 
 def _reply_notes(report: Report) -> Iterator[str]:
-    replies, is_ours = report.figures.replies, report.run.source not in OBSERVED
+    replies = report.figures.replies
+    is_ours = report.run.source not in OBSERVED
     if replies.length_was_forced and abs((replies.length_ratio_p50 or 1) - 1) > LENGTH_TOLERANCE:
         yield (
             f"Replies were {percent(replies.length_ratio_p50)} of the length asked, since this server or API does not "
@@ -222,7 +223,8 @@ def _traffic(figures: Figures) -> Iterator[list[str]]:
     outcomes = ", ".join(f"{number(amount)} {outcome}" for outcome, amount in totals.outcomes.items())
     yield ["Requests", f"{number(totals.requests)} in {span(totals.duration_s)}: {outcomes}"]
     for share in REQUEST_SHARES:
-        value, has_own_words = totals.shares.get(share.key), share in (STALLED_SHARE, FLAWED_SHARE)
+        value = totals.shares.get(share.key)
+        has_own_words = share in (STALLED_SHARE, FLAWED_SHARE)
         if not has_own_words and (value is not None or share is not DRAFT_ACCEPTANCE):
             yield [share.label, percent(value)]
     yield from flaw_rows(figures)
@@ -241,7 +243,8 @@ def _traffic(figures: Figures) -> Iterator[list[str]]:
     if prompts.over_context:
         yield ["Over the context", f"{count(prompts.over_context, 'prompt')}, sent uncut"]
     if generator.limited is False:
-        cpu, lateness = f"{percent(generator.cpu_share)} of a core", f"sends {ms(generator.late_p99_ms)} late at p99"
+        cpu = f"{percent(generator.cpu_share)} of a core"
+        lateness = f"sends {ms(generator.late_p99_ms)} late at p99"
         yield ["Generator", f"kept up: {cpu}, {lateness}, {generator.timestamps} timestamps"]
     if coarse := generator.coarse_gaps:
         within = f"timed to within {ms(coarse.p99_ms)} (at worst {ms(coarse.max_ms)})"

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from reports.blocks import Block, Heading, Table
 from telemetry.records import Run
 
-# vLLM gives some thirty. The JSON and a comparison have them all.
+# vLLM gives some thirty settings of its cache. A report shows these, and its JSON and a comparison have them all.
 _SHOWN_CACHE_SETTINGS = ("enable_prefix_caching", "cache_dtype", "kv_cache_size_tokens", "gpu_memory_utilization")
-_MOST_TOLD = 6
+_MOST_NAMED = 6
 
 
 def server_blocks(run: Run) -> Iterator[Block]:
@@ -17,5 +17,7 @@ def server_blocks(run: Run) -> Iterator[Block]:
 
 
 def changes_words(changes: Mapping[str, tuple[str, str]]) -> str:
-    told = [f"{name} from {before} to {after}" for name, (before, after) in changes.items()]
-    return "; ".join(told[:_MOST_TOLD]) + f"; and {len(told) - _MOST_TOLD} more" * (len(told) > _MOST_TOLD)
+    clauses = [f"{name} from {before} to {after}" for name, (before, after) in changes.items()]
+    if len(clauses) > _MOST_NAMED:
+        clauses = [*clauses[:_MOST_NAMED], f"and {len(clauses) - _MOST_NAMED} more"]
+    return "; ".join(clauses)

@@ -14,7 +14,8 @@ from rich.segment import ControlType
 
 from reports.render.terminal import make_console, plain
 
-_FIRST_LINE_AFTER_S, _LINE_EVERY_S = 1.0, 5.0
+_FIRST_LINE_AFTER_S = 1.0  # so that a quick command prints no progress
+_LINE_EVERY_S = 5.0
 
 
 def say(text: str, style: str = "") -> None:
@@ -40,7 +41,7 @@ class _ForgivingStream:
         return len(text)
 
     def flush(self) -> None:
-        """Each write has done so."""
+        """There is nothing to do, since each write is flushed."""
 
 
 @contextmanager
@@ -53,7 +54,7 @@ def outliving_the_terminal() -> Iterator[None]:
 
 
 def clear_line() -> None:
-    """Of a status that another process keeps there."""
+    """Erases the terminal's last line, where another process may be showing its status."""
     if (console := make_console(stderr=True)).is_terminal:
         console.control(Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2)))
 
@@ -66,7 +67,8 @@ def warn(text: str) -> None:
 @contextmanager
 def progress_line() -> Iterator[Callable[[str], None]]:
     """A spinner on a terminal; elsewhere, a line every few seconds."""
-    console, due_s = make_console(stderr=True), time.monotonic() + _FIRST_LINE_AFTER_S
+    console = make_console(stderr=True)
+    due_s = time.monotonic() + _FIRST_LINE_AFTER_S
 
     def now_and_then(text: str) -> None:
         nonlocal due_s

@@ -7,15 +7,19 @@ from urllib.parse import quote
 from reports.blocks import Block, Bullets, Chart, Code, Document, Heading, Link, Table, Text
 from reports.words import printable
 
+# What Markdown would read as markup: its special characters, an underscore at a word's edge, and the start of a heading
+# or of a list.
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<!\w)_|_(?!\w)|^[#+=-]|(?<=^\d)[.)](?= )")
+_AUTOLINK = re.compile(r"(?<=\w):(?=//)|(?<=www)\.")  # the colon or dot that would make a bare address a link
+_WITH_BACKSLASH = r"\\\g<0>"
+
 
 def escaped(text: str | Link) -> str:
     if isinstance(text, Link):
         return f"[{escaped(text.text)}]({quote(text.href)})"
-    line = re.sub(
-        r"[\\`*\[\]|~$]|(?<!\w)_|_(?!\w)|^[#+=-]|(?<=^\d)[.)](?= )", r"\\\g<0>", " ".join(printable(text).split())
-    )
+    line = _MARKUP.sub(_WITH_BACKSLASH, " ".join(printable(text).split()))
     line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(r"(?<=\w):(?=//)|(?<=www)\.", r"\\\g<0>", line)  # or it would become a link
+    return _AUTOLINK.sub(_WITH_BACKSLASH, line)
 
 
 def to_markdown(document: Document, chart_stem: str) -> tuple[str, dict[str, Chart]]:
@@ -24,7 +28,8 @@ def to_markdown(document: Document, chart_stem: str) -> tuple[str, dict[str, Cha
     parts = [f"# {escaped(document.title)}", escaped(document.subtitle)]
     for block in document.blocks:
         if isinstance(block, Chart):
-            charts[name := f"{chart_stem}-{len(charts) + 1}.svg"] = block
+            name = f"{chart_stem}-{len(charts) + 1}.svg"
+            charts[name] = block
             parts.append(f"**{escaped(block.title)}**\n\n![{escaped(block.title)}]({quote(name)})")
         else:
             parts.append("\n".join(_lines(block)))

@@ -7,7 +7,8 @@ from reports.charts.data import Intervals, States, Waterfall
 from reports.render.vega_lite import Spec, spec_of
 
 WIDTH_PX, HEIGHT_PX = 880, 200
-_ROW_PX, _STRIP_PX = 16, 32
+_WATERFALL_ROW_PX = 16
+_STRIP_PX = 32
 _GREY = "#6b7480"
 _CONFIG = {
     "font": "Liberation Sans, Helvetica, Arial, sans-serif",
@@ -18,21 +19,28 @@ _CONFIG = {
         "titleFontWeight": "normal",
         "gridColor": _GREY,
         "gridOpacity": 0.18,
-    }
-    | {"domainColor": _GREY, "tickColor": _GREY, "labelFontSize": 11, "titleFontSize": 11},
+        "domainColor": _GREY,
+        "tickColor": _GREY,
+        "labelFontSize": 11,
+        "titleFontSize": 11,
+    },
     "axisX": {"grid": False},
     "legend": {"orient": "top", "labelColor": _GREY, "labelFontSize": 11, "offset": 6, "symbolStrokeWidth": 3},
 }
 
 
 def framed_spec(chart: Chart) -> Spec:
-    """Intervals have names on their y axis, which need more room than numbers."""
-    padding = {"left": 128 if isinstance(chart.data, Intervals) else 60, "right": 16, "top": 28, "bottom": 40}
+    """A chart's spec with its size, padding and style."""
+    left_px = 128 if isinstance(chart.data, Intervals) else 60  # names on the y axis need more room than numbers
+    padding = {"left": left_px, "right": 16, "top": 28, "bottom": 40}
     height_px = HEIGHT_PX
     if isinstance(chart.data, Waterfall | States):
-        rows, margins_px = len({bar.row for bar in chart.data.bars}), padding["top"] + padding["bottom"]
-        is_strips = isinstance(chart.data, States)
-        height_px = _STRIP_PX * rows + margins_px if is_strips else max(HEIGHT_PX, _ROW_PX * rows + margins_px)
+        rows = len({bar.row for bar in chart.data.bars})
+        margins_px = padding["top"] + padding["bottom"]
+        if isinstance(chart.data, States):
+            height_px = _STRIP_PX * rows + margins_px
+        else:
+            height_px = max(HEIGHT_PX, _WATERFALL_ROW_PX * rows + margins_px)
     return spec_of(chart.data) | {
         "width": WIDTH_PX,
         "height": height_px,

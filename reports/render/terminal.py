@@ -17,7 +17,7 @@ def plain(text: object, style: str = "") -> RichText:
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit 1, which is a missed SLO."""
+        """Rich would exit with 1 here, which is our code for a missed SLO."""
         self.quiet = True
         raise BrokenPipeError
 

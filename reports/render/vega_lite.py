@@ -44,14 +44,19 @@ _FIXED_COLOURS = {
     "unknown": "#c4c9ce",
 }
 _DASHED_RULE = {"type": "rule", "color": "#888", "strokeDash": [3, 3]}
-_MOST_LINES, _MOST_MARKS, _MOST_NAME_CHARS = 17, 60, 60
-_LABEL_SHARE_OF_WIDTH, _CHARS_IN_THAT_SHARE = 0.025, 3
+_MOST_LINES = 17
+_MOST_MARKS = 60
+_MOST_NAME_CHARS = 60
+# To keep labels apart, this many of their characters are taken to fill this share of a chart's width.
+_CHARS_IN_THAT_SHARE = 3
+_LABEL_SHARE_OF_WIDTH = 0.025
 _HOURS_SHOWN_UNDER_S = 4 * DAY_S
+# A Vega expression for a time axis's labels, which get coarser as the span in milliseconds grows.
 _TIME_LABEL = f"""utcFormat(datum.value, span[1] - span[0] < 5000 ? '%H:%M:%S.%L' : span[1] - span[0] < 900000
     ? '%H:%M:%S' : span[1] - span[0] < {DAY_S * 1000} ? '%H:%M' : '%d %b %H:%M')"""
 _DASHES = [[1, 0], [7, 5], [2, 6], [1, 10]]
 _LEGEND_ROWS = 4
-_SHARED_TO_HIDE = 0.3
+_HIDING_SHARE = 0.3  # a line that shares more of its points than this with an earlier one would hide it
 _NIGHT_MARKS: list[tuple[str, Spec]] = [
     (Verdict.FAIL, {"type": "rule", "color": _RED, "strokeWidth": 8, "opacity": 0.3}),
     (Verdict.UNKNOWN, {"type": "rule", "color": _AMBER, "strokeWidth": 8, "opacity": 0.3}),
@@ -82,29 +87,43 @@ def spec_of(data: ChartData) -> Spec:
 
 
 def _styles(lines: Mapping[str, Line], replicas: Sequence[str] = ()) -> Spec:
-    """The channels that tell lines apart. One that lies on an earlier one is dashed, so that both show."""
-    owners = [_replica_of(name, replicas) or name for name in lines]
-    owners = owners if len(set(owners)) == len(owners) else list(lines)  # several GPUs of one host
-    names = owners if set(owners).isdisjoint(replicas) else list(dict.fromkeys([*replicas, *owners]))
-    colours = [_FIXED_COLOURS.get(name, PALETTE[names.index(name) % len(PALETTE)]) for name in owners]
-    points = [{point for point in line if point[1] is not None} for line in lines.values()]
-    covered = [
-        sum(len(own & earlier) > _SHARED_TO_HIDE * len(own) for earlier in points[:n]) for n, own in enumerate(points)
-    ]
-    domain, legend = list(map(_shown, lines)), {"title": None} if any(lines) else None
-    field, dashes = {"field": "name", "type": "nominal"}, [_DASHES[n % len(_DASHES)] for n in covered]
+    """The channels that tell lines apart: colour and dashes."""
+    field = {"field": "name", "type": "nominal"}
+    domain = list(map(_shown, lines))
+    legend = {"title": None} if any(lines) else None
     return {
-        "color": field | {"scale": {"domain": domain, "range": colours}, "legend": legend},
-        "strokeDash": field | {"scale": {"domain": domain, "range": dashes}, "legend": None},
+        "color": field | {"scale": {"domain": domain, "range": _colours(list(lines), replicas)}, "legend": legend},
+        "strokeDash": field | {"scale": {"domain": domain, "range": _dashes(lines)}, "legend": None},
     }
+
+
+def _colours(names: list[str], replicas: Sequence[str]) -> list[str]:
+    """A line that belongs to a replica has that replica's colour, which is the same in every chart."""
+    owners = [_replica_of(name, replicas) or name for name in names]
+    if len(set(owners)) < len(owners):  # several GPUs of one host cannot all have its colour
+        owners = names
+    order = owners if set(owners).isdisjoint(replicas) else list(dict.fromkeys([*replicas, *owners]))
+    return [_FIXED_COLOURS.get(owner, PALETTE[order.index(owner) % len(PALETTE)]) for owner in owners]
+
+
+def _dashes(lines: Mapping[str, Line]) -> list[list[int]]:
+    """A line that lies on earlier ones is dashed, so that they all show."""
+    points = [{point for point in line if point[1] is not None} for line in lines.values()]
+    dashes = []
+    for place, own in enumerate(points):
+        hidden = sum(len(own & earlier) > _HIDING_SHARE * len(own) for earlier in points[:place])
+        dashes.append(_DASHES[hidden % len(_DASHES)])
+    return dashes
 
 
 def _replica_of(name: str, replicas: Sequence[str]) -> str | None:
     """A host's line, or its GPU's, has the colour of the one replica there."""
-    for end in ("[/ ]", "[/ :]"):
-        there = [replica for replica in replicas if re.split(end, replica)[0] == re.split(end, name)[0]]
-        if name in there or len(there) == 1:
-            return name if name in there else there[0]
+    for separator in ("[/ ]", "[/ :]"):  # first by host and port, and then by host alone
+        there = [replica for replica in replicas if re.split(separator, replica)[0] == re.split(separator, name)[0]]
+        if name in there:
+            return name
+        if len(there) == 1:
+            return there[0]
     return None
 
 
@@ -204,14 +223,13 @@ def _mark_layers(data: TimeChart, x: Spec) -> Iterator[Spec]:
         for mark in visible[:_MOST_MARKS]
     ]
     label = {"type": "text", "align": "left", "dx": 3, "y": 7, "color": "#777", "fontWeight": "bold"}
+    incidents = [span for span in spans if span["x2"]]
+    events = [span for span in spans if not span["x2"]]
+    labelled = _spaced(spans, (end_s - start_s) * 1000 * _LABEL_SHARE_OF_WIDTH)
     for rows, mark, extra in (
-        (
-            [span for span in spans if span["x2"]],
-            {"type": "rect", "color": _RED, "opacity": 0.13},
-            {"x2": {"field": "x2"}},
-        ),
-        ([span for span in spans if not span["x2"]], _DASHED_RULE, {}),
-        (_spaced(spans, (end_s - start_s) * 1000 * _LABEL_SHARE_OF_WIDTH), label, {"text": {"field": "label"}}),
+        (incidents, {"type": "rect", "color": _RED, "opacity": 0.13}, {"x2": {"field": "x2"}}),
+        (events, _DASHED_RULE, {}),
+        (labelled, label, {"text": {"field": "label"}}),
     ):
         if rows:
             yield {"data": {"values": rows}, "mark": mark | {"clip": True}, "encoding": {"x": x, **extra}}
@@ -318,7 +336,8 @@ def _trade_off(data: TradeOff) -> Spec:
     names = ("x", "x_low", "x_high", "y", "y_low", "y_high")
     values = [dict(zip(names, (*p.x, *p.y), strict=True), name=_shown(p.name)) for p in data.points]
     x: Spec = {"field": "x", "type": "quantitative", "title": data.x_unit, "axis": {"tickCount": 8, "format": ",~f"}}
-    y, colour = _y(data.y_unit, values), _styles({point.name: [] for point in data.points})["color"]
+    y = _y(data.y_unit, values)
+    colour = _styles({point.name: [] for point in data.points})["color"]
     # The usual legend has one row, which many long names overflow. This corner is usually empty.
     columns = 1 + (len(values) - 1) // _LEGEND_ROWS
     colour["legend"] = {"title": None, "orient": "bottom-left", "symbolSize": 40, "rowPadding": 0, "columns": columns}

@@ -33,7 +33,7 @@ class Chart {
     new ResizeObserver(() => this.draw()).observe(this.plot);
   }
 
-  // One at a time, and only if something that it shows has changed.
+  // Draws wait for each other, and one is skipped if nothing that it would show has changed.
   draw() {
     this.drawing = this.drawing.finally(async () => {
       const state = JSON.stringify([this.figure.dataset.spec, this.plot.clientWidth, zoom, [...hidden]]);
@@ -104,7 +104,10 @@ class Chart {
         if (!name) return element("span", { className: "unnamed" }, element("b"));
         const swatch = element("i");
         Object.assign(swatch.style, { borderColor: range[place], borderTopStyle: dashes?.[place][1] ? "dotted" : "solid" });
-        const onclick = () => (hidden.delete(name) || hidden.add(name)) && drawCharts();
+        const onclick = () => {
+          if (!hidden.delete(name)) hidden.add(name);
+          drawCharts();
+        };
         return element("button", { type: "button", onclick }, swatch, name, " ", element("b"));
       }));
     }
@@ -135,7 +138,9 @@ class Chart {
     if (this.figure.dataset.kind === "States") return own.filter((bar) => bar.x <= x && x < bar.x2).map((bar) => bar.row).join(", ");
     const value = own.findLast((row) => (this.isOverTime ? row.x <= x : row.x === x))?.y;
     const unit = this.encoding.y.title;
-    return value == null ? "no data" : number(value) + (unit !== "count" && (this.names.length === 1 || unit === "ms") ? ` ${unit}` : "");
+    if (value == null) return "no data";
+    const showsUnit = unit !== "count" && (this.names.length === 1 || unit === "ms");
+    return showsUnit ? `${number(value)} ${unit}` : number(value);
   }
 
   label(x) {
@@ -197,7 +202,8 @@ class Chart {
     } else if (event.key === "Enter" && own) {
       this.zoomToChoice();
     } else if (event.key === "Escape" && this.isOverTime) {
-      own?.anchor === undefined ? choose(null) : point({ chart: this, x: own.x });
+      if (own?.anchor === undefined) choose(null);
+      else point({ chart: this, x: own.x });
     } else {
       return;
     }
@@ -205,7 +211,8 @@ class Chart {
   }
 
   listen() {
-    const on = (type, handle) => this.plot.addEventListener(type, (event) => this.view && this.encoding && this.stops.length && event.target !== this.link && handle(event));
+    const isForPlot = (event) => this.view && this.encoding && this.stops.length && event.target !== this.link;
+    const on = (type, handle) => this.plot.addEventListener(type, (event) => isForPlot(event) && handle(event));
     on("pointerdown", (event) => {
       if (event.button) return;
       this.plot.setPointerCapture(event.pointerId);
@@ -267,7 +274,9 @@ function typedMs(text, side) {
   if (!text) return wholeSpan()[side];
   const clock = /^(?:([A-Z][a-z]{2} \d\d) )?(\d\d:\d\d[\d:.]*)$/.exec((text = text.replace(/ ?UTC$/, "")));
   if (clock) return onlyDayWith(clock[1], clock[2]);
-  return /^\d{4}-\d\d-\d\d[T ]\d\d:/.test(text) ? Date.parse(/(Z|[+-]\d\d:\d\d)$/.test(text) ? text : `${text}Z`) : NaN;
+  if (!/^\d{4}-\d\d-\d\d[T ]\d\d:/.test(text)) return NaN;
+  const hasZone = /(Z|[+-]\d\d:\d\d)$/.test(text);
+  return Date.parse(hasZone ? text : `${text}Z`);
 }
 
 document.addEventListener("submit", (event) => {
