@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from reports.analysis.diagnosis.apart import FEWEST_COMPARED, Apart, Difference, Grouping, Trait
+from reports.analysis.diagnosis.apart import FEWEST_COMPARED, Difference, Grouping, SpanDifferences, Trait
 from reports.analysis.diagnosis.causes.heavier_requests import Size
 from reports.blocks import Block, Heading, Table, Text
 from reports.documents.postmortem.wording import code_name
@@ -22,18 +22,18 @@ _TRAITS: dict[Trait | Size, tuple[str, Callable[[float], str]]] = {
 }
 
 
-def apart_blocks(apart: Apart | None) -> Iterator[Block]:
+def apart_blocks(found: SpanDifferences | None) -> Iterator[Block]:
     yield Heading("What sets this span apart", 3)
-    if apart is None:
+    if found is None:
         yield Text(f"Unknown: it takes {FEWEST_COMPARED} requests in the span, and as many outside it.")
         return
-    if rows := [[code_name(one.suspect.code), one.suspect.subject or "", percent(one.share)] for one in apart.causes]:
+    if rows := [[code_name(one.suspect.code), one.suspect.subject or "", percent(one.share)] for one in found.causes]:
         yield Table(["cause", "which", "share of its delay (modelled)"], rows)
-    if rows := list(map(_row, apart.differences[:_MOST_TOLD])):
+    if rows := list(map(_row, found.differences[:_MOST_TOLD])):
         yield Table(["which", "figure", "in this span", "in the rest"], rows)
-    elif not apart.causes:
+    elif not found.causes:
         yield Text("Its requests differ from the rest by no more than chance would make them.")
-    if unknown := [what if isinstance(what, Grouping) else "prompt size" for what in apart.unknown]:
+    if unknown := [what if isinstance(what, Grouping) else "prompt size" for what in found.unknown]:
         yield Text(f"Not compared, since the requests do not say: {listed(unknown)}.")
 
 

@@ -13,18 +13,20 @@ import numpy as np
 
 from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution, Share
 from reports.analysis.diagnosis.causes.cache_loss import CacheLoss
-from reports.analysis.diagnosis.causes.case import LEAST_RISE, Case, count_score, shift_score
 from reports.analysis.diagnosis.causes.heavier_requests import Size
+from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, LaneSpan, count_score, shift_score
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.lanes import Measure
 from reports.analysis.diagnosis.traffic import Traffic
-from telemetry.scan import Indexes, Mask, median, threshold_for
+from telemetry.scan import Floats, Indexes, Mask, median, threshold_for
 from telemetry.service.requests import UNNAMED
 
-FEWEST_COMPARED = 10
-_FEWEST_IN_A_GROUP, _MOST_GROUPS = 5, 20
-_LEAST_SHARE_MOVED, _LEAST_FAILED_RISE, _LEAST_LOG_DEVIATION = 0.1, 0.03, 0.1
-_OVER_THE_OTHERS = 1.5
+FEWEST_COMPARED = 10  # requests, in the span and outside it
+_FEWEST_IN_A_GROUP = 5
+_MOST_GROUPS = 20  # only the busiest are compared
+_LEAST_SHARE_MOVED = 0.1
+_LEAST_FAILED_RISE = 0.03
+_OVER_THE_OTHERS = 1.5  # a factor
 
 
 class Grouping(StrEnum):
@@ -63,13 +65,13 @@ class Difference:
 
 
 @dataclass
-class Apart:
+class SpanDifferences:
     differences: list[Difference]  # the surest first
     unknown: list[Grouping | Size]  # what the requests do not say
     causes: list[Share]  # of its delay, the largest first
 
 
-def set_apart(context: CheckContext, start_s: float, end_s: float) -> Apart | None:
+def set_apart(context: CheckContext, start_s: float, end_s: float) -> SpanDifferences | None:
     """None if the span, or the rest, has too few requests."""
     traffic = context.traffic
     is_inside = (traffic.sent_s >= start_s) & (traffic.sent_s < end_s)
@@ -77,45 +79,42 @@ def set_apart(context: CheckContext, start_s: float, end_s: float) -> Apart | No
     if min(len(inside), len(rest)) < FEWEST_COMPARED:
         return None
     found = [*_of_work(traffic, inside, rest, start_s, end_s)]
-    cases = (Case(context, lane, start_s, end_s, (), looks_far=True) for lane in context.lanes)
-    attributions = [Attribution(case, Measure.REPLY, None) for case in cases if len(case.rows) >= FEWEST_COMPARED]
+    spans = (LaneSpan(context, lane, start_s, end_s, (), looks_far=True) for lane in context.lanes)
+    attributions = [Attribution(span, Measure.REPLY, None) for span in spans if len(span.rows) >= FEWEST_COMPARED]
     for suspect in (suspect for one in attributions for suspect in one.suspects):
         if isinstance(facts := suspect.facts, CacheLoss):
-            found.append(
-                Difference(Trait.CACHED, Change(facts.cached_share_before, facts.cached_share_during, suspect.score))
-            )
+            change = Change(facts.cached_share_before, facts.cached_share_during, suspect.score)
+            found.append(Difference(Trait.CACHED, change))
     for grouping in Grouping:
         found += _of_groups(traffic, grouping, inside, rest)
     least_score = threshold_for(len(Grouping) + len(Size))
     found = sorted((one for one in found if one.change.score >= least_score), key=lambda one: -one.change.score)
     unknown: list[Grouping | Size] = [grouping for grouping in Grouping if not traffic.names[grouping]]
-    is_unsized = np.isnan(traffic.prompt_tokens).all() and np.isnan(traffic.request_bytes).all()
+    if np.isnan(traffic.prompt_tokens).all() and np.isnan(traffic.request_bytes).all():
+        unknown.append(Size.PROMPT_TOKENS)
     shares = (share for one in attributions if one.delay >= math.log(_OVER_THE_OTHERS) for share in one.shares)
     causes = [one for one in shares if one.share >= REAL_SHARE and one.suspect.score >= least_score]
-    return Apart(found, unknown + [Size.PROMPT_TOKENS] * bool(is_unsized), sorted(causes, key=lambda one: -one.share))
+    return SpanDifferences(found, unknown, sorted(causes, key=lambda one: -one.share))
 
 
 def _of_work(traffic: Traffic, inside: Indexes, rest: Indexes, start_s: float, end_s: float) -> Iterator[Difference]:
     whole_s = max(traffic.sent_s[-1] - traffic.sent_s[0], 2)
     length_s = float(np.clip(min(end_s, traffic.sent_s[-1]) - max(start_s, traffic.sent_s[0]), 1, whole_s - 1))
     counts = np.bincount(((traffic.sent_s[rest] - traffic.sent_s[0]) // min(length_s, whole_s / 8)).astype(np.intp))
-    score = count_score(
-        len(rest), len(inside), length_s / whole_s, counts[counts > 0].var() / counts[counts > 0].mean()
-    )
-    rates = (len(rows) * traffic.stride / time_s for rows, time_s in ((rest, whole_s - length_s), (inside, length_s)))
-    if _is_large(rate := Change(next(rates), next(rates), score)):
+    dispersion = counts[counts > 0].var() / counts[counts > 0].mean()
+    score = count_score(len(rest), len(inside), length_s / whole_s, dispersion)
+    rate = Change(len(rest) * traffic.stride / (whole_s - length_s), len(inside) * traffic.stride / length_s, score)
+    if _is_large(rate):
         yield Difference(Trait.RATE, rate)
     for size in Size:
         sizes = np.where(traffic.is_ok, getattr(traffic, size), math.nan)
         before, during = (known[~np.isnan(known)] for known in (sizes[rest], sizes[inside]))
         if min(len(before), len(during)) >= _FEWEST_IN_A_GROUP:
-            logs = np.log1p(before), np.log1p(during)
-            score = max(shift_score(sign * logs[0], sign * logs[1], _LEAST_LOG_DEVIATION) for sign in (1, -1))
+            score = _two_sided_score(np.log1p(before), np.log1p(during))
             if _is_large(change := Change(float(before.mean()), float(during.mean()), score)):
                 yield Difference(size, change)
-    if (failed := _share_change(traffic.is_failed[rest], traffic.is_failed[inside])).during >= (
-        failed.before + _LEAST_FAILED_RISE
-    ):
+    failed = _share_change(traffic.is_failed[rest], traffic.is_failed[inside])
+    if failed.during >= failed.before + _LEAST_FAILED_RISE:
         yield Difference(Trait.FAILED, failed)
     if (latency := _latency_change(traffic, rest, inside)) and _is_large(latency):
         yield Difference(Trait.LATENCY, latency)
@@ -149,7 +148,7 @@ def _is_large(change: Change) -> bool:
 
 
 def _clumping(is_own: Mask) -> float:
-    """A client sends its requests in runs, each of which is one draw."""
+    """How many requests in a row are worth one independent request, since a client sends its own in runs."""
     share, switches = float(is_own.mean()), int((is_own[1:] != is_own[:-1]).sum())
     return max(1.0, 4 * len(is_own) * share * (1 - share) / switches - 1) if switches else 1.0
 
@@ -167,5 +166,8 @@ def _latency_change(traffic: Traffic, rest: Indexes, inside: Indexes) -> Change 
     before, during = (traffic.latency_ms[rows[is_timed[rows]]] for rows in (rest, inside))
     if min(len(before), len(during)) < _FEWEST_IN_A_GROUP:
         return None
-    score = max(shift_score(sign * np.log(before), sign * np.log(during), _LEAST_LOG_DEVIATION) for sign in (1, -1))
-    return Change(median(before), median(during), score)
+    return Change(median(before), median(during), _two_sided_score(np.log(before), np.log(during)))
+
+
+def _two_sided_score(before: Floats, during: Floats) -> float:
+    return max(shift_score(before, during), shift_score(-before, -during))

@@ -14,7 +14,7 @@ import numpy as np
 
 from perfmodel.what_if import ANY_REPLICA, Outcome, Stage, World, settings_of
 from reports.analysis.diagnosis.causes import CAUSES
-from reports.analysis.diagnosis.causes.case import FEWEST_REQUESTS, REAL_SCORE, Case, Suspect
+from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS, REAL_SCORE, LaneSpan, Suspect
 from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, Measure
 from telemetry.scan import Floats, Indexes, mean, median
@@ -28,7 +28,7 @@ _SURE_MARGIN = 2  # over a rival's share, and over the score that makes a change
 class Share:
     suspect: Suspect
     share: float
-    brought: list[Suspect] = field(default_factory=list)
+    brought: list[Suspect] = field(default_factory=list)  # other changes that followed from it, and count in its share
 
     @property
     def is_real(self) -> bool:
@@ -36,38 +36,38 @@ class Share:
 
 
 class Attribution:
-    """For the delay of the requests on `replica`, or on all, by that measure. `harmed` narrows them further."""
+    """Explains the delay of a span's requests by one measure. `replica` and `harmed` narrow which requests count."""
 
-    def __init__(self, case: Case, measure: Measure, replica: str | None, harmed: Indexes | None = None) -> None:
-        self.case, self.measure, self._replica, self._harmed = case, measure, replica, harmed
-        self.is_measured = len(case.rows) >= FEWEST_TO_COMPARE and len(case.calm.rows) >= 2 * FEWEST_REQUESTS
-        self.is_measured = self.is_measured and case.calm.length_s > 0
-        # Whether a server was slower needs no calm time to tell.
-        causes = [cause for cause in CAUSES if self.is_measured or (cause.is_the_servers and len(case.rows))]
-        self.suspects = [suspect for cause in causes if (suspect := cause.suspect(case))]
+    def __init__(self, span: LaneSpan, measure: Measure, replica: str | None, harmed: Indexes | None = None) -> None:
+        self.span, self.measure, self._replica, self._harmed = span, measure, replica, harmed
+        has_baseline = len(span.baseline.rows) >= 2 * FEWEST_REQUESTS and span.baseline.length_s > 0
+        is_comparable = has_baseline and len(span.rows) >= FEWEST_TO_COMPARE
+        # The model shows whether a server was slower, so the server's own causes need no baseline.
+        causes = [cause for cause in CAUSES if is_comparable or (cause.is_the_servers and len(span.rows))]
+        self.suspects = [suspect for cause in causes if (suspect := cause.suspect(span))]
 
     @functools.cached_property
-    def victims(self) -> Indexes:
-        """A client that is a suspect is judged by what it did to the others."""
-        own = self.case.lane.on(self._replica, self.case.judged)
+    def harmed_rows(self) -> Indexes:
+        """A noisy client's own requests are left out, since it is judged by what it did to the others."""
+        own = self.span.lane.traffic.on_replica(self._replica, self.span.judged)
         own = own if self._harmed is None else np.intersect1d(own, self._harmed)
-        own = own[~self.case.lane.traffic.is_superseded[own]]
-        return others if len(others := self.case.unaccused(own)) >= FEWEST_TO_COMPARE else own
+        own = own[~self.span.lane.traffic.is_superseded[own]]
+        return others if len(others := self.span.without_noisy_clients(own)) >= FEWEST_TO_COMPARE else own
 
     @functools.cached_property
     def delay(self) -> float:
-        lane, calm = self.case.lane, self.case.calm.rows
+        lane, baseline = self.span.lane, self.span.baseline.rows
         traffic = lane.traffic
         waited_s = np.fmin(lane.observed.first_s - lane.observed.sent_s, traffic.latency_ms / 1000)
         during, usual = (
             mean(self._logs(rows, waited_s[rows], traffic.latency_ms[rows] / 1000, lane.observed.output_tokens[rows]))
-            for rows in (self.victims, calm[traffic.is_ok[calm]])
+            for rows in (self.harmed_rows, baseline[traffic.is_ok[baseline]])
         )
         return during - float(np.nan_to_num(usual))
 
     def _logs(self, rows: Indexes, first_s: Floats, latency_s: Floats, output_tokens: Floats) -> Floats:
-        """A longer reply is not a slower one."""
-        lane = self.case.lane
+        """The log of each time over its usual. The usual grows with the reply, since a longer one is not slower."""
+        lane = self.span.lane
         if self.measure is Measure.FIRST_TOKEN:
             return np.log(np.maximum(first_s, 1e-3) / lane.usual_first_s[rows])
         length = 1 + lane.decode_share[rows] * (output_tokens / lane.observed.output_tokens[rows] - 1)
@@ -80,10 +80,10 @@ class Attribution:
         brought = {id(one): [other for other in real if other.code in one.brings] for one in real}
         leading = [one for one in real if not any(one is other for own in brought.values() for other in own)]
         groups = [[one, *brought[id(one)]] for one in leading]
-        chancy = [[one] for one in self.suspects if one.score < REAL_SCORE]
-        if not (groups or chancy) or not self.delay > 0:
+        doubtful = [[one] for one in self.suspects if one.score < REAL_SCORE]
+        if not (groups or doubtful) or not self.delay > 0:
             return []
-        if self.case.lane.traffic.stride > 1:  # a sample cannot be replayed, so all that surely changed shares alike
+        if self.span.lane.traffic.stride > 1:  # a sample cannot be replayed, so all that surely changed shares alike
             groups = [own for own in groups if not own[0].is_mimicked] or groups
             return [Share(own[0], 1 / len(groups), own[1:]) for own in groups]
         as_it_was, all_back = self._replayed([]), self._replayed(real)
@@ -94,19 +94,20 @@ class Attribution:
             last = self._replayed(rest) if rest else as_it_was
             gains.append(max(0, _gain(as_it_was, first) + _gain(last, all_back)) / 2)
         whole = max(self.delay, sum(gains))
-        gains = [gain + (whole - sum(gains)) * own[0].is_unsized for own, gain in zip(groups, gains, strict=True)]
-        gains += [max(0, _gain(all_back, self._replayed([*real, *one]))) for one in chancy]
-        found = (Share(own[0], min(gain / whole, 1), own[1:]) for own, gain in zip(groups + chancy, gains, strict=True))
+        # A replay cannot show all that work of unknown size did, so such work also takes what is left over.
+        left = whole - sum(gains)
+        gains = [gain + left if own[0].is_unsized else gain for own, gain in zip(groups, gains, strict=True)]
+        gains += [max(0, _gain(all_back, self._replayed([*real, *one]))) for one in doubtful]
+        found = (
+            Share(own[0], min(gain / whole, 1), own[1:]) for own, gain in zip(groups + doubtful, gains, strict=True)
+        )
         return sorted(found, key=lambda one: -one.share)
 
     def stands_out(self, one: Share) -> bool:
         rivals = (other.share for other in self.shares if other.suspect.code is not one.suspect.code and other.is_real)
         is_ahead = one.share >= _SURE_MARGIN * max(REAL_SHARE, *rivals, 0)
-        return (
-            is_ahead
-            and one.suspect.score >= _SURE_MARGIN * REAL_SCORE
-            and not (one.suspect.is_mimicked or one.suspect.is_unsized)
-        )
+        is_in_doubt = one.suspect.is_mimicked or one.suspect.is_unsized
+        return is_ahead and one.suspect.score >= _SURE_MARGIN * REAL_SCORE and not is_in_doubt
 
     @property
     def is_clear(self) -> bool:
@@ -121,8 +122,10 @@ class Attribution:
         world = self.world.copy()
         for suspect in put_back:
             suspect.put_back(world)
-        outcome, places = self.stage.play(world), self.victims - self.case.replayed[0]
-        return self._logs(self.victims, outcome.first_s[places], outcome.latency_s[places], world.output_tokens[places])
+        outcome, places = self.stage.play(world), self.harmed_rows - self.span.replayed[0]
+        return self._logs(
+            self.harmed_rows, outcome.first_s[places], outcome.latency_s[places], world.output_tokens[places]
+        )
 
     @functools.cached_property
     def as_it_was(self) -> Outcome:
@@ -130,12 +133,12 @@ class Attribution:
 
     @functools.cached_property
     def _replicas(self) -> Indexes:
-        lane = self.case.lane
-        return np.setdiff1d(lane.traffic.replica[np.union1d(self.case.calm.rows, self.case.replayed)], UNNAMED)
+        lane = self.span.lane
+        return np.setdiff1d(lane.traffic.replica[np.union1d(self.span.baseline.rows, self.span.replayed)], UNNAMED)
 
     @functools.cached_property
     def stage(self) -> Stage:
-        lane, rows = self.case.lane, self.case.replayed
+        lane, rows = self.span.lane, self.span.replayed
         places = self._replicas if len(self._replicas) else [UNNAMED]
         return Stage(
             fit=lane.fit,
@@ -148,8 +151,8 @@ class Attribution:
 
     @functools.cached_property
     def world(self) -> World:
-        lane, traffic, rows = self.case.lane, self.case.lane.traffic, self.case.replayed
-        before = np.where(self.case.follows[rows] < rows[0], rows, self.case.follows[rows])
+        lane, traffic, rows = self.span.lane, self.span.lane.traffic, self.span.replayed
+        before = np.where(self.span.follows[rows] < rows[0], rows, self.span.follows[rows])
         is_routed = (traffic.replica[rows] == UNNAMED) & (len(self._replicas) > 1)
         keystrokes = [place for place, kind in enumerate(traffic.names["kind"]) if kind == "speculation"]
         return World(
@@ -170,5 +173,5 @@ class Attribution:
 
 
 def _gain(logs: Floats, better: Floats) -> float:
-    """Over the requests that were sent in both."""
+    """The delay that one replay saves against another, over the requests that were sent in both."""
     return float(np.nan_to_num(mean(logs - better)))

@@ -1,7 +1,10 @@
 """Shares the harms of one time among their causes.
 
-A refusal is its own cause. A wait is replayed, and what the replay leaves over goes to a harm that came before it, or
-to the wait itself. Each cause then weighs as much as the requests that it harmed.
+The harms are taken in the order in which they began. Each weighs as much as the requests that it harmed:
+
+1. A wait is replayed, and each change that explains enough of it takes its share of the weight.
+2. What is left goes to an earlier harm that led to this one, or else to the harm itself. A refusal is its own cause.
+3. Each cause is then named more exactly if something on record accounts for it, such as a restart.
 """
 
 import math
@@ -12,27 +15,27 @@ import numpy as np
 from msgspec import Struct
 
 from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution
-from reports.analysis.diagnosis.causes import WORK
-from reports.analysis.diagnosis.causes.case import REAL_SCORE, Case, Suspect, strongest
+from reports.analysis.diagnosis.causes import WORKLOAD_CODES
+from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, LaneSpan, Suspect, strongest
 from reports.analysis.diagnosis.checks.backlog import queue_in
 from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, overlaps
-from reports.analysis.diagnosis.harms.errors import Errors, Maker, Pattern
+from reports.analysis.diagnosis.harms.errors import EndedBy, Errors, Pattern
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
 from reports.analysis.diagnosis.harms.unserved import Stall, Unserved
 from reports.analysis.diagnosis.lanes import Measure
 from reports.analysis.diagnosis.neighbour import neighbour_in
-from reports.analysis.diagnosis.on_record import CLOCKS_APART_S, RECORDS, SLOWERS, is_at_the_onset, on_record
+from reports.analysis.diagnosis.on_record import CLOCKS_APART_S, RECORDS, SLOW_THE_SERVER, is_at_the_onset, on_record
 from telemetry.service.spells import FEWEST_FAILURES, State
 
-_MOST_CLOSE_UPS = 5  # in traffic so heavy that it was sampled
-_PLAIN_SCORE = 5 * REAL_SCORE
+_MOST_UNSAMPLED = 5  # the slow harms that are read again in full, in traffic so heavy that it was sampled
+_PLAIN_SCORE = 5 * REAL_SCORE  # a change in the workload that is this sure is named without a replay
 _LIMITS_ON_WAITING = (Pattern.TIME_LIMIT, Pattern.NO_ANSWER, Pattern.RATE_LIMIT, Pattern.LOST_BATCHES)
-# Work that we could not see looks like these, which are then no symptom of it.
+# Work that we could not see is mistaken for these. Once that work is found, they are not told as its symptoms.
 _OF_THE_SERVER = (FindingCode.SLOWDOWN, FindingCode.NETWORK_DELAY)
 SILENCES = (FindingCode.STALL, FindingCode.OUTAGE)
-_INFERRED = (Pattern.LOST_BATCHES, Pattern.RATE_LIMIT, Pattern.IDLE_RESET)
+_INFERRED = (Pattern.LOST_BATCHES, Pattern.RATE_LIMIT, Pattern.IDLE_RESET)  # and not stated by any failure
 
 
 class Unexplained(Struct):
@@ -40,7 +43,7 @@ class Unexplained(Struct):
 
 
 # What a replay leaves over beside a cause is the model's own error.
-_NOBODYS = Finding(code=FindingCode.UNEXPLAINED, start_s=0, end_s=0, facts=Unexplained(0), query="")
+_MODEL_ERROR = Finding(code=FindingCode.UNEXPLAINED, start_s=0, end_s=0, facts=Unexplained(0), query="")
 
 
 @dataclass
@@ -65,7 +68,8 @@ class Blamer:
 
     def __post_init__(self) -> None:
         slow = sorted((one for one in self.harms if isinstance(one, SlowHarm)), key=lambda one: -len(one.delayed))
-        self._worst, self.suspect_s = slow[:_MOST_CLOSE_UPS], [(harm.start_s, harm.end_s) for harm in self.harms]
+        self._worst = slow[:_MOST_UNSAMPLED]
+        self.suspect_s = [(harm.start_s, harm.end_s) for harm in self.harms]
 
     def blames(self, group: Sequence[Harm]) -> list[Blame]:
         own = {id(harm.finding): harm.finding for harm in group if harm.finding}
@@ -82,20 +86,21 @@ class Blamer:
             found += [self._named(blame, harm, records) for blame in blames]
         if any(blame.finding.code is FindingCode.SLOWDOWN for blame in found):
             # A server that is slow enough looks silent now and then.
-            for blame in (
-                one for one in found if one.finding.code in SILENCES and is_a_wait(self.context, one.harms[0])
-            ):
-                blame.confidence = Confidence.POSSIBLE
+            for blame in found:
+                if blame.finding.code in SILENCES and is_a_wait(self.context, blame.harms[0]):
+                    blame.confidence = Confidence.POSSIBLE
         return found
 
     def _weight(self, harm: Harm) -> float:
         stride, spell = self.context.traffic.stride, harm.spell
         if isinstance(harm, SlowHarm):
             return len(harm.delayed) * stride * (1 - 1 / max(harm.factor, math.sqrt(2)))
-        return max(1, spell.failed + spell.held if spell else len(harm.failed) + len(harm.delayed) * stride)
+        harmed = spell.failed + spell.held if spell else len(harm.failed) + len(harm.delayed) * stride
+        return max(1, harmed)
 
     def _by_what_if(self, harm: Harm) -> Iterator[Blame]:
-        if not (attribution := self._attribution(harm)):
+        attribution = self._of_slowness(harm) if isinstance(harm, SlowHarm) else self._of_timeouts(harm)
+        if not attribution:
             return
         for one in (one for one in attribution.shares if one.is_real and one.share >= REAL_SHARE):
             brought = (suspect for suspect in one.brought if suspect.code not in _OF_THE_SERVER)
@@ -106,34 +111,34 @@ class Blamer:
             self.unsure.add(harm)
         self.attributions[harm] = attribution
 
-    def _attribution(self, harm: Harm) -> Attribution | None:
+    def _of_slowness(self, harm: SlowHarm) -> Attribution:
+        lane, start_s = harm.lane, harm.lead_in_s
+        if lane.traffic.stride > 1 and harm in self._worst:
+            early, _, late = np.array_split(harm.rows, 3)
+            if harm.felt.has_crept(early, late):
+                start_s = float(lane.traffic.sent_s[late[0]])
+            lane = self.context.unsampled_lane(lane, harm.lead_in_s, start_s) or lane
+        span = LaneSpan(self.context, lane, start_s, harm.last_sent_s, self.harms)
+        near = Attribution(span, harm.felt.measure, harm.replica)
+        if near.is_clear:
+            return near
+        # Its cause may have been there for long, and have made a queue only now.
+        far = Attribution(replace(span, looks_far=True, noisy_clients=set()), near.measure, harm.replica)
+        return far if far.is_clear else near
+
+    def _of_timeouts(self, harm: Harm) -> Attribution | None:
         context = self.context
-        if isinstance(harm, SlowHarm):
-            lane, start_s, end_s = harm.lane, harm.lead_in_s, harm.last_sent_s
-            if lane.traffic.stride > 1 and harm in self._worst:
-                thirds = np.array_split(harm.rows, 3)
-                is_creep = harm.felt.factor(thirds[0]) ** 2 < harm.felt.factor(thirds[-1])
-                start_s = float(lane.traffic.sent_s[thirds[-1][0]]) if is_creep else start_s
-                lane = context.close_up(lane, harm.lead_in_s, start_s) or lane
-            near = Attribution(Case(context, lane, start_s, end_s, self.harms), harm.felt.measure, harm.replica)
-            if near.is_clear:
-                return near
-            # Its cause may have been there for long, and have made a queue only now.
-            far = Attribution(replace(near.case, looks_far=True, accused=set()), near.measure, harm.replica)
-            return far if far.is_clear else near
-        if (
-            not harm.spell
-            or context.traffic.stride > 1
-            or 2 * context.failures.is_silent[harm.failed].sum() < len(harm.failed)
-        ):
+        if not harm.spell or context.traffic.stride > 1:
+            return None
+        if 2 * context.failures.is_silent[harm.failed].sum() < len(harm.failed):  # most failed without a wait
             return None
         # Those who give up may try again, so only what was sent before the first of them did can be the cause.
-        for lane in (lane for lane in context.lanes if harm.service.contains(lane.service)):
+        for lane in context.lanes_in(harm.service):
             traffic = lane.traffic
-            rows = lane.on(harm.replica, traffic.open_in(harm.start_s, harm.end_s))
+            rows = traffic.on_replica(harm.replica, traffic.open_in(harm.start_s, harm.end_s))
             if len(rows := rows[traffic.is_held[rows] | traffic.is_silent[rows]]):
-                case = Case(context, lane, traffic.sent_s[rows[0]], traffic.end_s[rows].min(), self.harms)
-                return Attribution(case, Measure.REPLY, harm.replica, rows)
+                span = LaneSpan(context, lane, traffic.sent_s[rows[0]], traffic.end_s[rows].min(), self.harms)
+                return Attribution(span, Measure.REPLY, harm.replica, rows)
         return None
 
     def _finding(self, harm: Harm, suspect: Suspect) -> Finding:
@@ -141,7 +146,7 @@ class Blamer:
 
     def _of_span(self, harm: Harm, code: FindingCode, facts: Struct, columns: str, subject: str | None) -> Finding:
         query = self.context.in_steps(columns, harm.start_s, harm.end_s)
-        return Finding(code=code, start_s=harm.start_s, end_s=harm.end_s, subject=subject, facts=facts, query=query)
+        return Finding(code, harm.start_s, harm.end_s, facts, query, subject)
 
     def _of_the_rest(self, harm: Harm, weight: float, own: list[Blame], earlier: list[Blame]) -> list[Blame]:
         before = [one for one in earlier if _led_to(self.context, one, harm)]
@@ -150,29 +155,34 @@ class Blamer:
             return [replace(one, weight=weight * one.weight / total, harms=[harm], symptoms=[]) for one in before]
         attribution = self.attributions.get(harm)
         # The model knows only the loads at which requests were served, so it may miss what a far greater one does.
-        plain = (
-            (one for one in attribution.suspects if one.code in WORK and one.score >= _PLAIN_SCORE)
-            if attribution
-            else ()
-        )
-        if not own and (suspect := strongest(iter(plain))):
+        suspects = attribution.suspects if attribution else []
+        plain = (one for one in suspects if one.code in WORKLOAD_CODES and one.score >= _PLAIN_SCORE)
+        if not own and (suspect := strongest(plain)):
             return [Blame(self._finding(harm, suspect), suspect.subject, Confidence.POSSIBLE, weight, [harm])]
         if harm.finding:
             return [Blame(harm.finding, harm.finding.subject, _own_confidence(harm.finding), weight, [harm])]
         if own:
-            return [replace(own[0], weight=weight, finding=_NOBODYS, symptoms=[])]
-        facts = Unexplained(sum(one.share for one in attribution.shares if one.is_real) if attribution else 0)
-        columns = "backend, count(*) AS requests, median(latency_ms) AS p50_ms, max(latency_ms) AS max_ms"
-        queues = (one for one in self.findings if one.code is FindingCode.SATURATION)
-        finding = (queue_in(attribution) if attribution else None) or next(
-            (one for one in queues if overlaps(harm.start_s, harm.end_s, [one])), None
-        )
-        finding = finding or self._of_span(harm, FindingCode.UNEXPLAINED, facts, columns, harm.replica)
+            return [replace(own[0], weight=weight, finding=_MODEL_ERROR, symptoms=[])]
+        finding = self._queue_behind(harm) or self._unexplained(harm)
         return [Blame(finding, harm.replica, Confidence.POSSIBLE, weight, [harm])]
+
+    def _queue_behind(self, harm: Harm) -> Finding | None:
+        """A queue that the requests' own waits show, or failing that the server's gauges."""
+        attribution = self.attributions.get(harm)
+        if attribution and (queue := queue_in(attribution)):
+            return queue
+        queues = (one for one in self.findings if one.code is FindingCode.SATURATION)
+        return next((one for one in queues if overlaps(harm.start_s, harm.end_s, [one])), None)
+
+    def _unexplained(self, harm: Harm) -> Finding:
+        shares = self.attributions[harm].shares if harm in self.attributions else []
+        facts = Unexplained(sum(one.share for one in shares if one.is_real))
+        columns = "backend, count(*) AS requests, median(latency_ms) AS p50_ms, max(latency_ms) AS max_ms"
+        return self._of_span(harm, FindingCode.UNEXPLAINED, facts, columns, harm.replica)
 
     def _named(self, blame: Blame, harm: Harm, findings: Sequence[Finding]) -> Blame:
         context, code = self.context, blame.finding.code
-        if blame.finding is _NOBODYS:
+        if blame.finding is _MODEL_ERROR:
             return blame
         # A replica that took no work was not the one that was slow.
         at = replace(harm, replica=blame.subject) if code is FindingCode.LOST_CAPACITY else harm
@@ -182,9 +192,12 @@ class Blamer:
             )
             subjects = {subject_of(context, one) for one in (record, *alike)}
             subject = subjects.pop() if len(subjects) == 1 else None
-            subject = subject or (harm.replica if code is FindingCode.SLOWDOWN else None)
-            was_mistaken = code is FindingCode.UNEXPLAINED or (code in _OF_THE_SERVER and record.code not in SLOWERS)
-            symptoms = [*blame.symptoms, *[blame.finding] * (not was_mistaken)]
+            if not subject and code is FindingCode.SLOWDOWN:
+                subject = harm.replica
+            only_looked_slower = code in _OF_THE_SERVER and record.code not in SLOW_THE_SERVER
+            symptoms = [*blame.symptoms]
+            if code is not FindingCode.UNEXPLAINED and not only_looked_slower:
+                symptoms.append(blame.finding)
             return Blame(record, subject, RECORDS[record.code].confidence, blame.weight, blame.harms, 0, symptoms)
         if code is FindingCode.SLOWDOWN and (found := neighbour_in(self.attributions.get(harm), harm)):
             return replace(blame, finding=found.finding, confidence=found.confidence)
@@ -194,7 +207,7 @@ class Blamer:
 def merged(blames: Sequence[Blame]) -> list[Blame]:
     """One for each cause and subject, the largest first."""
     groups: dict[tuple[FindingCode, str | None], list[Blame]] = {}
-    for blame in sorted((one for one in blames if one.finding is not _NOBODYS), key=lambda one: -one.weight):
+    for blame in sorted((one for one in blames if one.finding is not _MODEL_ERROR), key=lambda one: -one.weight):
         groups.setdefault((blame.finding.code, blame.subject), []).append(blame)
     total, found = sum(blame.weight for blame in blames), []
     for first, *rest in groups.values():
@@ -212,10 +225,10 @@ def subject_of(context: CheckContext, finding: Finding) -> str | None:
 
 
 def _began_s(harm: Harm, group: Sequence[Harm]) -> float:
-    """A silence is seen a little after it begins, and what it holds looks slow a little before."""
+    """Orders the harms. A spell is moved earlier, since the requests that it holds look slow before it is seen."""
     if any(_is_a_run_of_bad_luck(harm, other) for other in group):
         return math.inf
-    return harm.evident_s - CLOCKS_APART_S * (harm.spell is not None)
+    return harm.evident_s - CLOCKS_APART_S if harm.spell else harm.evident_s
 
 
 def is_a_wait(context: CheckContext, harm: Harm) -> bool:
@@ -226,18 +239,18 @@ def is_a_wait(context: CheckContext, harm: Harm) -> bool:
 def _is_a_run_of_bad_luck(harm: Harm, errors: Harm) -> bool:
     """Where many requests fail, now and then a few in a row do, which looks like an outage."""
     own, others = harm.finding and harm.finding.facts, errors.finding and errors.finding.facts
-    is_alike = (
-        isinstance(own, Unserved) and isinstance(others, Errors) and [*own.failures][:1] == [*others.failures][:1]
-    )
-    return is_alike and 4 * (harm.end_s - harm.start_s) < errors.end_s - errors.start_s
+    if not (isinstance(own, Unserved) and isinstance(others, Errors)):
+        return False
+    has_same_commonest = next(iter(own.failures), None) == next(iter(others.failures), None)
+    return has_same_commonest and 4 * (harm.end_s - harm.start_s) < errors.end_s - errors.start_s
 
 
 def _led_to(context: CheckContext, blame: Blame, harm: Harm) -> bool:
-    """A backlog follows a silence. Failures at a limit on waiting follow a delay that reached it."""
+    """Whether an earlier cause brought this harm too: a backlog after a silence, or timeouts after a long delay."""
     first, facts = blame.harms[0], harm.finding and harm.finding.facts
     if _is_a_run_of_bad_luck(harm, first):
         return True
-    if harm.start_s > max(first.end_s, first.reach_s) + CLOCKS_APART_S or blame.finding is _NOBODYS:
+    if harm.start_s > max(first.end_s, first.reach_s) + CLOCKS_APART_S or blame.finding is _MODEL_ERROR:
         return False
     if first.kind is HarmKind.ERRORS and blame.finding.code is not FindingCode.BAD_REPLIES:
         return False  # refused requests leave no backlog
@@ -258,6 +271,6 @@ def _own_confidence(finding: Finding) -> Confidence:
             return Confidence.LIKELY if facts.held >= FEWEST_FAILURES else Confidence.POSSIBLE
         case Errors(pattern=Pattern.NO_ANSWER):  # that clients gave up says nothing of why they had to wait
             return Confidence.POSSIBLE
-        case Errors() if facts.made_by is Maker.UNKNOWN or facts.pattern in _INFERRED:
+        case Errors() if facts.made_by is EndedBy.UNKNOWN or facts.pattern in _INFERRED:
             return Confidence.LIKELY
     return RECORDS[finding.code].confidence if finding.code in RECORDS else Confidence.CERTAIN

@@ -1,5 +1,6 @@
 """What a post-mortem can find, and why it sometimes cannot. `docs/postmortems.md` says when each is found."""
 
+from collections.abc import Iterable
 from enum import Enum, StrEnum, auto
 
 
@@ -48,7 +49,13 @@ class HarmKind(StrEnum):
     RISK = "risk"  # nobody was seen to suffer
 
 
+def worst_kind(kinds: Iterable[HarmKind]) -> HarmKind:
+    return min(kinds, key=list(HarmKind).index)
+
+
 class Confidence(StrEnum):
+    """Surest first."""
+
     CERTAIN = "certain"  # the cause itself is in the data
     LIKELY = "likely"  # it explains much of the delay, and far more than any rival
     POSSIBLE = "possible"  # it fits, but a rival explains nearly as much, or could not be checked
@@ -92,8 +99,8 @@ class Need(Enum):
     TIMED_REQUESTS_OR_GAUGES = auto()
 
 
-class Ground(Enum):
-    """On what a fault is ruled out."""
+class Reason(Enum):
+    """Why a fault is ruled out."""
 
     CLOCKS_HELD = auto()
     COUNTERS_KEPT = auto()

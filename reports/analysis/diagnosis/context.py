@@ -22,13 +22,18 @@ from telemetry.records import Event, EventCode
 from telemetry.results import Figures
 from telemetry.scan import Indexes, threshold_for
 from telemetry.service.requests import Cells
-from telemetry.service.spells import WHOLE, Lane, Limits, Spell, State
+from telemetry.service.spells import Lane, Limits, Spell, State
 from telemetry.service.timeline import Timeline, timeline_of
 from telemetry.sql import FAILED, SERVER_FAILED, is_one_of
 from telemetry.store.db import Db
 
-PROGRAMS = VLLM, LLAMA_CPP, SGLANG = "vllm", "llama.cpp", "sglang"
-_CLOSE_UP_CALM, _CLOSE_UP_HARMED = 3000, 1500  # requests
+VLLM = "vllm"
+LLAMA_CPP = "llama.cpp"
+SGLANG = "sglang"
+_PROGRAMS = (VLLM, LLAMA_CPP, SGLANG)
+# How many requests `unsampled_lane` reads from before a harm, and from within it.
+_UNSAMPLED_BASELINE = 3000
+_UNSAMPLED_HARMED = 1500
 
 
 class Served(Struct):
@@ -69,7 +74,7 @@ class CheckContext:
                 FROM runs WHERE {self.scope.runs}
                 UNION SELECT format FROM imports WHERE {self.scope.runs})"""
         )
-        named = [program for program in PROGRAMS if program.replace(".", "") in (said or "").replace(".", "")]
+        named = [program for program in _PROGRAMS if program.replace(".", "") in (said or "").replace(".", "")]
         return named[0] if len(named) == 1 else None
 
     @functools.cached_property
@@ -87,6 +92,7 @@ class CheckContext:
         return self._with_holds(read_traffic(self.db, self.scope, self.cells.sent.sum()))
 
     def _with_holds(self, traffic: Traffic) -> Traffic:
+        """Marks the requests that waited through a silence."""
         for spell in self.timeline.spells:
             if spell.state is State.SILENT:
                 traffic.is_held[self.open_in(spell, traffic)] = True
@@ -96,33 +102,32 @@ class CheckContext:
         requests = self.timeline.requests
         return requests.services[requests.service_keys.index(traffic.names["service"][place])]
 
-    def on(self, service: Lane, traffic: Traffic, rows: Indexes) -> Indexes:
+    def on_service(self, service: Lane, traffic: Traffic, rows: Indexes) -> Indexes:
         places = range(len(traffic.names["service"]))
         is_own = np.array([service.contains(self.service_of(traffic, place)) for place in places], bool)
         return np.compress(is_own[traffic.service[rows]], rows)
 
-    def rows_of(self, service: Lane) -> Indexes:
-        rows = np.arange(len(self.traffic))
-        return rows if service == WHOLE else self.on(service, self.traffic, rows)
-
     def open_in(self, spell: Spell, traffic: Traffic) -> Indexes:
-        """The rows that were open on its lane during it. One that names no replica may have been on any."""
+        """The rows that were open on a spell's lane during it. A row that names no replica may have been on any."""
         rows = traffic.sent_in(spell.start_s - traffic.longest_s - 0.001, spell.end_s - 0.001)
-        rows = self.on(spell.lane.service, traffic, rows[traffic.end_s[rows] >= spell.start_s - 0.001])
+        rows = self.on_service(spell.lane.service, traffic, rows[traffic.end_s[rows] >= spell.start_s - 0.001])
         if spell.lane.replica is None:
             return rows
-        is_there = np.array([name == spell.lane.replica for name in traffic.replicas] + [True])
+        is_there = np.array([name == spell.lane.replica for name in traffic.replicas] + [True])  # UNNAMED is -1
         return np.compress(is_there[traffic.replica[rows]], rows)
 
     @functools.cached_property
     def failures(self) -> Traffic:
-        """Read apart, so that a few are not lost when the rest are sampled."""
+        """The failed requests. They are read separately, so that a few are not lost when the rest are sampled."""
         return read_traffic(self.db, self.scope, self.cells.failed.sum(), SERVER_FAILED)
 
     @functools.cached_property
     def lanes(self) -> list[LaneModel]:
         earlier = read_traffic(self.db, self.earlier, 0) if self.earlier else None
         return self._lanes_of(self.traffic, earlier if self.traffic.stride == 1 else None)
+
+    def lanes_in(self, service: Lane) -> list[LaneModel]:
+        return [lane for lane in self.lanes if service.contains(lane.service)]
 
     def _lanes_of(self, traffic: Traffic, earlier: Traffic | None) -> list[LaneModel]:
         lanes = []
@@ -136,15 +141,15 @@ class CheckContext:
                 lanes.append(LaneModel(self.service_of(traffic, place), own, rows, self.is_fpga, self.is_closed_load))
         return lanes
 
-    def close_up(self, lane: LaneModel, onset_s: float, from_s: float) -> LaneModel | None:
-        """A sample cannot be replayed. This has every request from just before the onset, and just after `from_s`."""
+    def unsampled_lane(self, lane: LaneModel, onset_s: float, from_s: float) -> LaneModel | None:
+        """A sample cannot be replayed, so this reads every request from just before the onset and after `from_s`."""
         sent_s, stride = lane.traffic.sent_s, lane.traffic.stride
-        first, last = (
-            np.searchsorted(sent_s, [onset_s, from_s]) + np.array([-_CLOSE_UP_CALM, _CLOSE_UP_HARMED]) // stride
-        )
-        spans_s = (sent_s[max(first, 0)], onset_s), (from_s, sent_s[min(last, len(sent_s) - 1)])
+        first = int(np.searchsorted(sent_s, onset_s)) - math.ceil(_UNSAMPLED_BASELINE / stride)
+        last = int(np.searchsorted(sent_s, from_s)) + _UNSAMPLED_HARMED // stride
+        first_s, last_s = sent_s[max(first, 0)], sent_s[min(last, len(sent_s) - 1)]
+        spans_s = (first_s, onset_s), (from_s, last_s)
         windows = " OR ".join(f"({self.during(*span_s).where('requests')})" for span_s in spans_s)
-        traffic = self._with_holds(read_traffic(self.db, self.during(spans_s[0][0], spans_s[1][1]), 0, windows))
+        traffic = self._with_holds(read_traffic(self.db, self.during(first_s, last_s), 0, windows))
         return next((own for own in self._lanes_of(traffic, None) if own.service == lane.service), None)
 
     @functools.cached_property
@@ -177,7 +182,7 @@ class CheckContext:
         return threshold_for(chances * (self.cells.spans_in_a_day if self.is_live else 1))
 
     def events_of(self, *codes: EventCode) -> list[Event]:
-        """In time order, however many other events there are."""
+        """Every event with one of those codes, in time order."""
         rows = self.db.remembered(
             f"""SELECT epoch(ts), source, code, text, subject FROM {self.scope.table("events")}
                 WHERE {is_one_of("code", codes)} ORDER BY ts, text"""
@@ -193,10 +198,6 @@ class CheckContext:
         there = [replica for replica in replicas if _machine(replica) == _machine(host)]
         return there[0] if len(there) == 1 else None
 
-    def is_sustained(self, stretch: Stretch) -> bool:
-        """For a stretch of readings. One alone may have caught an instant."""
-        return stretch.moments > 1 and stretch.moments * self.step_s >= self.limits.sustained_s
-
     def has(self, table: str, condition: str = "true") -> bool:
         return self.db.exists(f"FROM {self.scope.table(table)} WHERE {condition}")
 
@@ -208,9 +209,16 @@ class CheckContext:
         near = self.during(math.floor(start_s - margin_s), math.ceil(end_s + margin_s))
         return f"FROM {table} WHERE {near.where(table)}"
 
+    def evidence(
+        self, columns: str, table: str, start_s: float, end_s: float, order: str = "ts", margin_s: float = 3
+    ) -> str:
+        """An evidence query: the rows of a table during a span and just around it."""
+        return f"SELECT {columns} {self.where(table, start_s, end_s, margin_s)} ORDER BY {order}"
+
     def in_steps(self, columns: str, start_s: float, end_s: float) -> str:
         """An evidence query: the aggregate `columns` of the requests, in steps through a span and around it."""
-        length_s, tables = end_s - start_s, ("requests", "other_requests")[: 1 + bool(self.traffic.is_other.any())]
+        length_s = end_s - start_s
+        tables = ["requests", "other_requests"] if self.traffic.is_other.any() else ["requests"]
         rows = " UNION ALL ".join(self.where(table, start_s, end_s, length_s) for table in tables)
         step = f"time_bucket(INTERVAL {max(1, math.ceil(length_s / 5))} SECONDS, sent_at)"
         return f"SELECT {step} AS start, {columns} FROM ({rows}) GROUP BY ALL ORDER BY ALL"

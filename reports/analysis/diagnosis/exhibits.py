@@ -10,21 +10,16 @@ from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.lanes import Excess
 from reports.analysis.diagnosis.traffic import Traffic
-from reports.analysis.diagnosis.usual import Calm, calm_rows, nearest
+from reports.analysis.diagnosis.usual import Baseline, baseline_rows, nearest
 from telemetry.figures.replicas import TIME_SPENT_SQL
 from telemetry.figures.series import Lines, Points
-from telemetry.scan import (
-    Floats,
-    Indexes,
-    Mask,
-    mean,
-    median,
-)
+from telemetry.scan import Floats, Indexes, Mask, mean, median
 from telemetry.service.requests import UNNAMED
 from telemetry.sql import is_one_of
 
-_MOST_STEPS, _FEWEST_A_STEP = 120, 2
-_MOST_PIECES = 20  # of calm time
+_MOST_STEPS = 120  # of a chart
+_FEWEST_A_STEP = 2  # requests, for each replica
+_MOST_PIECES = 20  # of baseline
 _FEWEST_IN_A_TABLE = 3  # the one request that got through an outage says nothing of it
 
 
@@ -43,38 +38,30 @@ class Conditions(NamedTuple):
     body_bytes: float
 
 
-class Drawn(NamedTuple):
+class ChartLines(NamedTuple):
     lines: Lines
     step_s: int
 
 
-def _calm_around(context: CheckContext, incident: Incident) -> Calm:
+def _baseline_around(context: CheckContext, incident: Incident) -> Baseline:
     traffic = context.traffic
-    calm = context.on(
-        incident.service, traffic, calm_rows(traffic, incident.suspect_s) if incident.harms else np.empty(0, np.intp)
-    )
-    return Calm.of(
-        traffic, nearest(calm, traffic.sent_in(incident.start_s, math.inf)[: incident.requests_affected or 1])
-    )
+    rows = baseline_rows(traffic, incident.suspect_s) if incident.harms else np.empty(0, np.intp)
+    affected = traffic.sent_in(incident.start_s, math.inf)[: incident.requests_affected or 1]
+    return Baseline.of(traffic, nearest(context.on_service(incident.service, traffic, rows), affected))
 
 
 def before_and_during(context: CheckContext, incident: Incident) -> tuple[Conditions, Conditions] | None:
-    """On the incident's replica alone, if it had one. "Before" is the calm time nearest to it, on either side."""
-    traffic, calm = context.traffic, _calm_around(context, incident)
-    if not calm.length_s:
+    """On the incident's replica alone, if it had one. "Before" is the baseline nearest to it, on either side."""
+    traffic, baseline = context.traffic, _baseline_around(context, incident)
+    if not baseline.length_s:
         return None
     end_s = incident.slow.last_sent_s if incident.slow and len(incident.harms) == 1 else incident.end_s
-    sides = [
-        (calm.rows, calm.length_s),
-        (
-            context.on(incident.service, traffic, traffic.sent_in(incident.start_s, end_s)),
-            max(end_s - incident.start_s, 1),
-        ),
-    ]
-    if incident.subject in traffic.replicas:
-        sides = [(rows[traffic.replica[rows] == traffic.replicas.index(incident.subject)], s) for rows, s in sides]
-    before, during = (_conditions(traffic, rows, length_s, _FEWEST_IN_A_TABLE) for rows, length_s in sides)
-    return before, during
+    during = context.on_service(incident.service, traffic, traffic.sent_in(incident.start_s, end_s))
+
+    def conditions(rows: Indexes, length_s: float) -> Conditions:
+        return _conditions(traffic, traffic.on_replica(incident.subject, rows), length_s, _FEWEST_IN_A_TABLE)
+
+    return conditions(baseline.rows, baseline.length_s), conditions(during, max(end_s - incident.start_s, 1))
 
 
 def time_spent(context: CheckContext, incident: Incident) -> list[tuple[float | None, ...]]:
@@ -82,7 +69,7 @@ def time_spent(context: CheckContext, incident: Incident) -> list[tuple[float | 
     if not context.has("samples"):
         return [(None, None, None)] * 2
     replicas = [incident.subject] if incident.subject in context.replicas else ["", *context.replicas]
-    around_s = _calm_around(context, incident).spans_s
+    around_s = _baseline_around(context, incident).spans_s
     sides = [
         [(start_s, end_s) for start_s, end_s in around_s if end_s > start_s][:_MOST_PIECES],
         [(incident.start_s, incident.end_s)],
@@ -128,33 +115,33 @@ class Steps:
         values = ((self._first_s + n * self._step_s, value(rows)) for n, rows in enumerate(self._parts))
         return [(at_s, None if math.isnan(found) else found) for at_s, found in values]
 
-    def against_expected(self, excess: Excess) -> Drawn:
+    def against_expected(self, excess: Excess) -> ChartLines:
         def line(times_s: Floats) -> Points:
             return self._line(lambda rows: 1000 * median(times_s[excess.known(rows)]))
 
-        return Drawn({"observed": line(excess.seen_s), "expected": line(excess.seen_s - excess.added_s)}, self._step_s)
+        lines = {"observed": line(excess.seen_s), "expected": line(excess.seen_s - excess.added_s)}
+        return ChartLines(lines, self._step_s)
 
-    def against_other_replicas(self, replica: str, times_ms: Floats, worst: bool) -> Drawn:
+    def against_other_replicas(self, replica: str, times_ms: Floats, worst: bool) -> ChartLines:
         traffic = self._traffic
         is_own = traffic.replica == traffic.replicas.index(replica)
         timed = np.where(traffic.is_ok | traffic.is_silent, times_ms, math.nan)
 
+        def summed_up(values_ms: Floats) -> float:
+            return float(np.fmax.reduce(values_ms, initial=math.nan)) if worst else median(values_ms)
+
         def line(mask: Mask) -> Points:
-            return self._line(
-                lambda rows: (
-                    float(np.fmax.reduce(timed[rows[mask[rows]]], initial=math.nan))
-                    if worst
-                    else median(timed[rows[mask[rows]]])
-                )
-            )
+            return self._line(lambda rows: summed_up(timed[rows[mask[rows]]]))
 
-        return Drawn({replica: line(is_own), "the others": line(~is_own & (traffic.replica != UNNAMED))}, self._step_s)
+        is_others = ~is_own & (traffic.replica != UNNAMED)
+        return ChartLines({replica: line(is_own), "the others": line(is_others)}, self._step_s)
 
-    def arrivals(self) -> Drawn:
-        return Drawn({"sent": self._line(lambda rows: len(rows) * self._traffic.stride / self._step_s)}, self._step_s)
+    def arrivals(self) -> ChartLines:
+        line = self._line(lambda rows: len(rows) * self._traffic.stride / self._step_s)
+        return ChartLines({"sent": line}, self._step_s)
 
-    def in_flight(self, client: str) -> Drawn:
-        """At the middle of each step."""
+    def in_flight(self, client: str) -> ChartLines:
+        """The requests of that client, and of the others, that were open at the middle of each step."""
         traffic, moments = self._traffic, self._first_s + self._step_s * np.arange(len(self._parts))
         is_own, lines = traffic.client == traffic.clients.index(client), Lines()
         for name, mask in ((client, is_own), ("the others", ~is_own)):
@@ -163,13 +150,12 @@ class Steps:
                 for at_s in (traffic.sent_s, traffic.end_s)
             )
             lines[name] = list(zip(moments.tolist(), ((began - ended) * traffic.stride).tolist(), strict=True))
-        return Drawn(lines, self._step_s)
+        return ChartLines(lines, self._step_s)
 
-    def mean_size(self, size: str) -> Drawn:
+    def mean_size(self, size: str) -> ChartLines:
         sizes, is_ok = getattr(self._traffic, size), self._traffic.is_ok
-        return Drawn({"mean": self._line(lambda rows: mean(sizes[rows[is_ok[rows]]]))}, self._step_s)
+        return ChartLines({"mean": self._line(lambda rows: mean(sizes[rows[is_ok[rows]]]))}, self._step_s)
 
-    def cached_percent(self) -> Drawn:
-        return Drawn(
-            {"cached": self._line(lambda rows: 100 * _conditions(self._traffic, rows, 1).cached_share)}, self._step_s
-        )
+    def cached_percent(self) -> ChartLines:
+        line = self._line(lambda rows: 100 * _conditions(self._traffic, rows, 1).cached_share)
+        return ChartLines({"cached": line}, self._step_s)

@@ -6,18 +6,18 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Finding:
     code: FindingCode
     start_s: float
     end_s: float
-    subject: str | None = None
     facts: Struct  # its type decides the words, and its fields are the JSON's `evidence`
-    query: str
-    spells_s: Sequence[tuple[float, float]] = ()  # if it came and went
+    query: str  # SQL with which the reader can see the evidence
+    subject: str | None = None  # the replica, client, host, unit or model that it is about
+    spells_s: Sequence[tuple[float, float]] = ()  # the separate spans of a fault that came and went
 
     @property
     def spans_s(self) -> Sequence[tuple[float, float]]:
@@ -31,8 +31,8 @@ class Finding:
 @dataclass
 class RuledOut:
     code: FindingCode
-    ground: Ground
-    figures: tuple[float | None, ...] = ()
+    reason: Reason
+    figures: tuple[float | None, ...] = ()  # the numbers that the words for that reason quote
 
 
 @dataclass

@@ -22,12 +22,7 @@ class Impact(Struct, kw_only=True):
     availability: float | None
 
 
-def impact_of(
-    context: CheckContext,
-    focus: Scope,
-    incidents: Sequence[Incident],
-    downtime_known: bool,
-) -> Impact:
+def impact_of(context: CheckContext, focus: Scope, incidents: Sequence[Incident], downtime_known: bool) -> Impact:
     spans = join_overlapping(((incident.start_s, incident.end_s) for incident in incidents), gap_s=1)
     slow_ms = _slow_above_ms(context, spans)
     starts_s, ends_s = ([float(span[edge]) for span in spans] for edge in (0, 1))
@@ -56,22 +51,21 @@ def impact_of(
 
 
 def longest_wait_s(context: CheckContext, incident: Incident) -> float:
-    """Among the requests that it failed or delayed. A stall may outlast each of them."""
+    """The longest of the requests that it failed or delayed, or its own length if none of them is timed."""
     waits_ms = [context.failures.latency_ms[harm.failed] for harm in incident.harms]
     waits_ms += [context.traffic.latency_ms[harm.delayed] for harm in incident.harms]
     return float(np.fmax.reduce(np.concatenate(waits_ms), initial=0)) / 1000 or incident.end_s - incident.start_s
 
 
 def _slow_above_ms(context: CheckContext, spans: Sequence[tuple[float, float]]) -> float | None:
-    """Well past the median, and past what the slower requests take outside the incidents."""
+    """The latency that counts as slow: well past the median outside the incidents, and past the p99 there."""
     traffic = context.traffic
     is_timed = traffic.is_ok & ~traffic.is_other & ~np.isnan(traffic.latency_ms)
-    is_calm = is_timed.copy()
+    is_baseline = is_timed.copy()
     for span in spans:
-        is_calm[traffic.sent_in(*span)] = False
+        is_baseline[traffic.sent_in(*span)] = False
     if not is_timed.any():
         return None
-    p50_ms, p99_ms = np.percentile(
-        traffic.latency_ms[is_calm if is_calm.any() else is_timed], [50, 99], method="inverted_cdf"
-    )
+    usual_ms = traffic.latency_ms[is_baseline if is_baseline.any() else is_timed]
+    p50_ms, p99_ms = np.percentile(usual_ms, [50, 99], method="inverted_cdf")
     return float(max(context.limits.slow_factor * p50_ms, p99_ms))

@@ -16,7 +16,7 @@ from reports.analysis.diagnosis.checks.backlog import queue_in
 from reports.analysis.diagnosis.checks.buffering import Lumps
 from reports.analysis.diagnosis.checks.kv_pressure import KvPressure
 from reports.analysis.diagnosis.checks.lesser_flaws import LesserFlaws
-from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
+from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind, worst_kind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, widest_slow_harm
@@ -24,10 +24,12 @@ from telemetry.service.spells import WHOLE, Lane, Sign, Spell
 from telemetry.spans import join_neighbours
 
 _Spanning = TypeVar("_Spanning", Harm, Finding)
-SAME_INCIDENT_S = 5
-_FEW_FAILED_SHARE, _BRIEF_SHARE = 0.1, 0.75
+_SAME_INCIDENT_S = 5
+_FEW_FAILED_SHARE = 0.1  # a slow incident with fewer failures among its requests is still called slow
+_BRIEF_SHARE = 0.75  # of its longest finding. A cause that lasted less is not listed first
 _LEAST_TOLD_SHARE = 0.05
-_QUICK_PERCENT, _FELT_WAIT_MS = 5, 1000
+_QUICK_PERCENT = 5  # the percentile of waits that stands for having met no queue
+_FELT_WAIT_MS = 1000
 # These are settings or states, which neither follow from a harm nor lead to a symptom.
 _STANDING = (FindingCode.BAD_REPLIES, FindingCode.BUFFERING, FindingCode.MEMORY_PRESSURE, FindingCode.MIXED_COUNTERS)
 _DOWN = (FindingCode.ROTATION, FindingCode.FAILED_START, FindingCode.RESTART_LOOP, FindingCode.RESTART)
@@ -84,16 +86,17 @@ class Incident:
 
 
 def find_incidents(blamer: Blamer, scattered: Sequence[Harm]) -> list[Incident]:
-    """Scattered failures lie all over the time, so nothing else belongs with them for being there too."""
+    """Each of `scattered` is an incident alone. Such failures span most of the run, so an overlap means nothing."""
     context, related = blamer.context, [finding for finding in blamer.findings if finding.code not in _STANDING]
-    # By their cause's identity, since one restart loop may bring many harms.
-    cases: dict[int, tuple[list[Harm], list[Blame]]] = {}
+    # The key is the identity of the leading cause, since one restart loop may bring many groups of harms.
+    by_cause: dict[int, tuple[list[Harm], list[Blame]]] = {}
     for group in (part for whole in _in_groups(blamer.harms) for part in _by_service(whole)):
         blames = blamer.blames(group)
-        harms, earlier = cases.setdefault(id(merged(blames)[0].finding), ([], []))
+        harms, earlier = by_cause.setdefault(id(merged(blames)[0].finding), ([], []))
         harms += group
         earlier += blames
-    incidents, left = [_incident(blamer, *case) for case in cases.values()], []
+    incidents = [_incident(blamer, harms, blames) for harms, blames in by_cause.values()]
+    left = []
     told = {id(finding) for incident in incidents for finding in incident.findings}
     for finding in (finding for finding in related if id(finding) not in told):
         if (owner := next((one for one in incidents if _came_with(one, finding)), None)) is None:
@@ -109,14 +112,14 @@ def find_incidents(blamer: Blamer, scattered: Sequence[Harm]) -> list[Incident]:
 def _came_with(incident: Incident, finding: Finding) -> bool:
     spans_s = [*incident.cause.spans_s, *((harm.start_s, harm.end_s) for harm in incident.harms)]
     return any(
-        start_s - SAME_INCIDENT_S <= finding.end_s and finding.start_s <= end_s + SAME_INCIDENT_S
+        start_s - _SAME_INCIDENT_S <= finding.end_s and finding.start_s <= end_s + _SAME_INCIDENT_S
         for start_s, end_s in spans_s
     )
 
 
 def _in_groups(spans: Sequence[_Spanning]) -> list[list[_Spanning]]:
     def belong(earlier: list[_Spanning], later: list[_Spanning]) -> bool:
-        return later[0].start_s <= max(map(_reach_s, earlier)) + SAME_INCIDENT_S
+        return later[0].start_s <= max(map(_reach_s, earlier)) + _SAME_INCIDENT_S
 
     return join_neighbours([[span] for span in sorted(spans, key=lambda span: span.start_s)], belong, list.__add__)
 
@@ -128,7 +131,7 @@ def _reach_s(span: Harm | Finding) -> float:
 def _by_service(group: list[Harm]) -> list[list[Harm]]:
     """Two models that suffer in different ways are two incidents, unless the whole target suffered too."""
     parts = {service: [harm for harm in group if harm.service == service] for service in (h.service for h in group)}
-    worst = {min((harm.kind for harm in part), key=list(HarmKind).index) for part in parts.values()}
+    worst = {worst_kind(harm.kind for harm in part) for part in parts.values()}
     if WHOLE in parts or len(worst) == 1:
         return [group]
     return [own for part in parts.values() for own in _in_groups(part)]
@@ -158,7 +161,7 @@ def _incident(blamer: Blamer, harms: list[Harm], blames: list[Blame]) -> Inciden
     return Incident(
         start_s=min(harm.start_s for harm in harms),
         end_s=max(harm.end_s for harm in harms),
-        harm=min(kinds, key=list(HarmKind).index),
+        harm=worst_kind(kinds),
         causes=causes,
         requests_affected=affected or (0 if len(context.traffic) else None),
         requests_failed=failed,
@@ -178,11 +181,12 @@ def counts_of(context: CheckContext, harms: Sequence[Harm]) -> tuple[int, int, i
     held = sum(spell.held for spell in spells)
     slow = {row for harm in harms if harm.kind is HarmKind.SLOW for row in harm.delayed.tolist()}
     slow -= {row for harm in harms if harm.spell for row in harm.delayed.tolist()}
-    return failed, held, failed + held + len(slow) * context.traffic.stride or sum(map(_counted, spells))
+    affected = failed + held + len(slow) * context.traffic.stride
+    return failed, held, affected or sum(map(_counted, spells))
 
 
 def _is_worth_telling(blame: Blame, lead: Blame) -> bool:
-    """A fault with a harm of its own always is, however small that is beside the first's."""
+    """A fault with a harm of its own is always told, however small that is beside the leading cause's."""
     if blame.finding.code in (FindingCode.UNEXPLAINED, FindingCode.SATURATION):
         return blame.share >= REAL_SHARE
     return blame.share >= _LEAST_TOLD_SHARE or set(blame.harms).isdisjoint(lead.harms)
@@ -201,10 +205,10 @@ def _counted(spell: Spell) -> int:
 def _adds_to(incident: Incident, finding: Finding) -> bool:
     if finding.code is FindingCode.PAST_KNEE:
         return incident.cause.code not in _MIMIC_A_KNEE
-    is_told = any(
-        f.code is FindingCode.SATURATION and overlaps(f.start_s, f.end_s, [finding]) for f in incident.findings
-    )
-    return not (finding.code is FindingCode.SATURATION and is_told)
+    if finding.code is FindingCode.SATURATION:  # one account of a queue is enough
+        queues = (one for one in incident.findings if one.code is FindingCode.SATURATION)
+        return not overlaps(finding.start_s, finding.end_s, queues)
+    return True
 
 
 def _risk(context: CheckContext, group: list[Finding]) -> Incident:
@@ -213,7 +217,9 @@ def _risk(context: CheckContext, group: list[Finding]) -> Incident:
     risks = [finding for finding in group if finding.code is not FindingCode.CONFIG_CHANGE]
     cause = min(risks, key=lambda finding: (*order, finding.code).index(finding.code))
     has_queued = cause.code is FindingCode.SATURATION
-    affected = _queued(context, cause) if has_queued else 0 if len(context.traffic) else None
+    affected = 0 if len(context.traffic) else None
+    if has_queued:
+        affected = _queued(context, cause)
     is_felt = cause.code is FindingCode.BUFFERING or (has_queued and affected != 0)
     harm = HarmKind.SLOW if is_felt else HarmKind.RISK
     if isinstance(cause.facts, KvPressure) and cause.facts.failed:

@@ -1,7 +1,10 @@
-"""One model's requests beside the performance model: how fast its server was, and how slow it felt.
+"""Fits the performance model to the requests of one lane, and measures each request against it.
 
-A request's *speed* is what it took over what the model gives for the very load that it met, so it shows a slower server
-and not a busier one. What it *felt* is what it took over what such a request usually takes, whatever the reason.
+Each measure is an `Excess`, the log of the time that a request took over the time that was expected:
+
+- `speed` expects what the model gives for the very load that the request met. It shows a slower server, and not a
+  busier one. `lateness` is the same for the first token, and `against_peers` compares replicas.
+- The `felt` measures expect what such a request usually takes. They show any delay, whatever its reason.
 """
 
 import functools
@@ -15,21 +18,24 @@ from msgspec.structs import replace
 from perfmodel.observed import Observed
 from perfmodel.observed_fit import JITTER_S, Readings, fit_observed
 from reports.analysis.diagnosis.traffic import Traffic
-from reports.analysis.diagnosis.usual import DOUBLE, block_medians, usual_crowding, usual_level
+from reports.analysis.diagnosis.usual import LOG_2, block_medians, usual_crowding, usual_level
 from telemetry.scan import Floats, Indexes, Mask, clumping, deviation, median
 from telemetry.service.requests import UNNAMED
 from telemetry.service.spells import Lane
 
-FEWEST_TO_LEARN, FEWEST_TO_COMPARE = 15, 3
+FEWEST_TO_LEARN = 15  # requests, for a usual time
+FEWEST_TO_COMPARE = 3  # requests, for a median that one outlier cannot move
 _LEAST_DEVIATION = 0.25  # real machines wander this much, however steady a short run looks
 _CLIPPED_DEVIATIONS = 2.5
 _MOST_DOUBT_SHARE = 0.25  # of a time, that may be our generator's own delay
 _AT_ONCE_MS = 50  # headers that often come sooner do not wait for the first token
-_BYTES_A_PROMPT_TOKEN, _NOMINAL_TOKENS = 4, 100
+_BYTES_A_PROMPT_TOKEN = 4
+_NOMINAL_TOKENS = 100  # the size that is assumed where no request gives one
 _ENVELOPE_SHARES = (0, 0.5, 0.8, 0.9, 0.95)  # of the smallest reply
-_LONG_PROMPT_TIMES, _SHORTEST_LONG_PROMPT_TOKENS = 8, 1024
+_LONG_PROMPT_TIMES = 8  # the usual prompt's uncached tokens
+_SHORTEST_LONG_PROMPT_TOKENS = 1024
 _MOST_UNEQUAL = math.log(3)  # a replica that is slower still than another is slow, not just a smaller machine
-_NORMAL_SHARE_OF_EXCESS = 0.4
+_NORMAL_SHARE_OF_EXCESS = 0.4  # a replica with less of the worst one's excess counts as normal
 
 
 class Measure(StrEnum):
@@ -50,24 +56,28 @@ class Excess:
 
     @functools.cached_property
     def deviation(self) -> float:
-        """From each request to the next, so that an incident does not widen it."""
+        """The noise in the logs. It is taken from each request to the next, so that an incident does not widen it."""
         return float(np.fmax(deviation(np.diff(self.logs[~np.isnan(self.logs)])) / math.sqrt(2), _LEAST_DEVIATION))
 
     @functools.cached_property
     def clumping(self) -> float:
         known = self.logs[~np.isnan(self.logs)]
-        calm = known[np.abs(block_medians(known)) < DOUBLE]
-        return clumping(self._clipped(calm - median(calm)), self.deviation)
+        baseline = known[np.abs(block_medians(known)) < LOG_2]
+        return clumping(self._clipped(baseline - median(baseline)), self.deviation)
 
     def _clipped(self, logs: Floats) -> Floats:
         return np.clip(logs, -_CLIPPED_DEVIATIONS * self.deviation, _CLIPPED_DEVIATIONS * self.deviation)
 
     def scores(self, rows: Indexes) -> Floats:
-        """For a doubling against no change, as if the requests were independent. No one request counts for much."""
-        return self._clipped(self.logs[rows] - DOUBLE / 2) * DOUBLE / self.deviation**2
+        """Each request's log likelihood of a doubling over no change, clipped so that no outlier counts for much."""
+        return self._clipped(self.logs[rows] - LOG_2 / 2) * LOG_2 / self.deviation**2
 
     def factor(self, rows: Indexes) -> float:
         return math.exp(median(self.logs[rows]))
+
+    def has_crept(self, early: Indexes, late: Indexes) -> bool:
+        """Whether the early requests' excess was under half of the late ones'."""
+        return self.factor(early) ** 2 < self.factor(late)
 
     def known(self, rows: Indexes) -> Indexes:
         return rows[~np.isnan(self.logs[rows])]
@@ -85,15 +95,9 @@ class LaneModel:
         self.service, self.traffic, self.is_fpga, self.is_closed_load = service, traffic, is_fpga, is_closed_load
         self.rows, self._places = np.flatnonzero(~traffic.is_earlier), places
         self.prompt_tokens = _filled(traffic.prompt_tokens, traffic.request_bytes, _BYTES_A_PROMPT_TOKEN)
-        cached = (
-            np.where(traffic.is_ok, 0, _of_neighbours(traffic.cached_tokens / self.prompt_tokens, 0))
-            * self.prompt_tokens
-        )
-        cached = np.minimum(
-            np.where(np.isnan(traffic.cached_tokens), cached, traffic.cached_tokens), self.prompt_tokens - 1
-        )
-        self.usual_unread_tokens = median((self.prompt_tokens - cached)[traffic.is_ok])
-        self.long_tokens = max(_LONG_PROMPT_TIMES * self.usual_unread_tokens, _SHORTEST_LONG_PROMPT_TOKENS)
+        cached = _cached_tokens(traffic, self.prompt_tokens)
+        usual_unread_tokens = median((self.prompt_tokens - cached)[traffic.is_ok])
+        self.long_tokens = max(_LONG_PROMPT_TIMES * usual_unread_tokens, _SHORTEST_LONG_PROMPT_TOKENS)
         self.is_early_header = _are_early_headers(traffic, self.prompt_tokens)
         self.observed = self._observed(cached)
         self.fit = fit_observed(self.observed)
@@ -127,10 +131,15 @@ class LaneModel:
         readings = Readings.of(observed, self.fit.work)
         first, rest = readings.log_ratios(self.fit.costs_s)
         rest = np.where(observed.output_tokens > 1, rest, np.fmax(rest, first))
+        # A label from 0 to 3 for how each reply's size is known: in tokens or in bytes, and streamed or whole.
         units = 2 * np.isnan(traffic.output_tokens) + np.isnan(traffic.first_ms)
         self.levels = self._levels(rest, units)
-        measure = Measure.PACE if 2 * np.isfinite(first).sum() > observed.is_timed.sum() else Measure.REPLY
-        measure = Measure.COMPUTE if np.isfinite(observed.admitted_s).any() else measure
+        if np.isfinite(observed.admitted_s).any():
+            measure = Measure.COMPUTE
+        elif 2 * np.isfinite(first).sum() > observed.is_timed.sum():
+            measure = Measure.PACE
+        else:
+            measure = Measure.REPLY
         self.speed = Excess(measure, readings.rest_s, rest - self.levels)
         self.slowness = self._smoothed(self.speed.logs)
 
@@ -143,7 +152,7 @@ class LaneModel:
         self.late_s = self._smoothed(self.lateness.added_s)
 
     def _levels(self, logs: Floats, units: Indexes) -> Floats:
-        """Each replica's usual. Sizes in tokens, in a stream's bytes and in a whole reply's each have their own."""
+        """For each request, the usual log of its replica among the requests whose sizes have the same unit."""
         levels = np.zeros(len(logs))
         for alike in grouped(units, np.arange(len(logs))):
             parts, whole = grouped(self.traffic.replica, alike), usual_level(logs[alike])
@@ -153,7 +162,7 @@ class LaneModel:
         return levels
 
     def _smoothed(self, values: Floats) -> Floats:
-        """On each replica. A request that has no value takes its neighbours'."""
+        """For each request, the median of the known values around it on its replica."""
         found = np.zeros(len(values))
         for rows in self.observed.by_replica:
             found[rows] = _of_neighbours(values[rows], 0)
@@ -174,12 +183,12 @@ class LaneModel:
         self.decode_share = self.decode_s / (usual_prefill_s + self.decode_s)
 
     def _felt(self, measure: Measure, seen_s: Floats, alone_s: Floats) -> tuple[Excess, Floats]:
-        """Against the usual speed, which earlier runs help to show, and this time's own usual load."""
+        """The excess over each request's usual time, and that time: what it takes alone, slowed by the usual load."""
         logs = np.where(self.observed.is_timed, np.log((seen_s + JITTER_S) / (alone_s + JITTER_S)), math.nan)
         crowding = np.full(len(logs), math.nan)
         for rows in self._workloads:
             if np.isfinite(logs[rows]).sum() >= FEWEST_TO_LEARN:
-                normal = np.where(self.slowness[rows] < DOUBLE / 2, logs[rows], math.nan)
+                normal = np.where(self.slowness[rows] < LOG_2 / 2, logs[rows], math.nan)
                 own = normal if np.isfinite(normal).sum() >= FEWEST_TO_LEARN else logs[rows] - self.slowness[rows]
                 crowding[rows] = usual_crowding(self.traffic.sent_s[rows], own)
         return Excess(measure, seen_s, logs - crowding), (alone_s + JITTER_S) * np.exp(np.nan_to_num(crowding))
@@ -197,7 +206,7 @@ class LaneModel:
 
     @property
     def felt(self) -> list[Excess]:
-        """A lost cache or longer prompts show only in the second."""
+        """The second measure expects the usual prompt, so only it shows a lost cache or longer prompts."""
         return [self.reply, self.first_token if self.speed.measure is Measure.PACE else self.any_reply]
 
     def has_prompt_sizes(self, rows: Indexes) -> bool:
@@ -217,8 +226,8 @@ class LaneModel:
         parts = [own for own in grouped(places, excess.known(rows)) if len(own) >= FEWEST_TO_COMPARE]
         logs = {names[places[own[0]]]: median(excess.logs[own]) for own in parts if places[own[0]] != UNNAMED}
         worst = max(logs.values(), default=0)
-        normal = [name for name, log in logs.items() if log < min(_NORMAL_SHARE_OF_EXCESS * worst, DOUBLE)]
-        is_odd = worst > DOUBLE / 2 and len(normal) == len(logs) - 1 > 0
+        normal = [name for name, log in logs.items() if log < min(_NORMAL_SHARE_OF_EXCESS * worst, LOG_2)]
+        is_odd = worst > LOG_2 / 2 and len(normal) == len(logs) - 1 > 0
         return (max(logs, key=logs.__getitem__), normal) if is_odd else (None, [])
 
     def lane_of(self, row: int) -> Lane:
@@ -229,17 +238,21 @@ class LaneModel:
         """The same requests, as rows of all the traffic."""
         return self._places[rows - int(self.rows[0])]
 
-    def on(self, replica: str | None, rows: Indexes) -> Indexes:
-        names = self.traffic.replicas
-        return np.compress(self.traffic.replica[rows] == names.index(replica), rows) if replica in names else rows
+
+def _cached_tokens(traffic: Traffic, prompt_tokens: Floats) -> Floats:
+    """A failed request that gives no count is taken to be cached like its neighbours, and a served one not at all."""
+    guessed_share = np.where(traffic.is_ok, 0, _of_neighbours(traffic.cached_tokens / prompt_tokens, 0))
+    cached = np.where(np.isnan(traffic.cached_tokens), guessed_share * prompt_tokens, traffic.cached_tokens)
+    return np.minimum(cached, prompt_tokens - 1)
 
 
 def _are_early_headers(traffic: Traffic, prompt_tokens: Floats) -> Mask:
-    """Some servers send them at once, however long the prompt is. Others send them with the first token."""
+    """Which requests were timed to headers that came at once. Other servers send theirs with the first token."""
     is_header: Mask = np.isnan(traffic.ttft_ms) & ~np.isnan(traffic.first_ms)
     times_ms, tokens = traffic.first_ms[is_header], prompt_tokens[is_header]
-    largest = tokens >= np.sort(tokens)[-FEWEST_TO_LEARN // 2 :][:1].sum()
-    return is_header & all(4 * (some < _AT_ONCE_MS).sum() > len(some) for some in (times_ms, times_ms[largest]))
+    # Over a quarter must have come at once, even among the longest prompts.
+    of_the_longest_ms = times_ms[tokens >= np.sort(tokens)[-FEWEST_TO_LEARN // 2 :].min(initial=math.inf)]
+    return is_header & all(4 * (some < _AT_ONCE_MS).sum() > len(some) for some in (times_ms, of_the_longest_ms))
 
 
 def is_timed(traffic: Traffic) -> Mask:
@@ -260,9 +273,10 @@ def _are_mostly_known(tokens: Floats, size_bytes: Floats, rows: Indexes) -> bool
 def _filled(tokens: Floats, size_bytes: Floats, bytes_a_token: float | None = None) -> Floats:
     """A log's bytes stand in for tokens. A request with neither, such as one that failed, is like its neighbours."""
     usual = float(np.nan_to_num(median(tokens), nan=_NOMINAL_TOKENS))
-    rate = median(size_bytes / np.maximum(tokens, 1))
-    rate = rate if rate > 0 else bytes_a_token or max(median(size_bytes), 1) / max(usual, 1)
-    tokens = np.where(np.isnan(tokens), size_bytes / rate, tokens)
+    token_bytes = median(size_bytes / np.maximum(tokens, 1))
+    if not token_bytes > 0:  # no request has both
+        token_bytes = bytes_a_token or max(median(size_bytes), 1) / max(usual, 1)
+    tokens = np.where(np.isnan(tokens), size_bytes / token_bytes, tokens)
     return np.maximum(np.where(np.isnan(tokens), _of_neighbours(tokens, usual), tokens), 1)
 
 
@@ -274,14 +288,14 @@ def _of_neighbours(values: Floats, unknown: float) -> Floats:
 
 
 def _output_tokens(traffic: Traffic) -> Floats:
-    """A stream takes far more bytes for a token than a whole reply does."""
+    """Streams and whole replies are estimated separately, since a stream takes far more bytes for a token."""
     tokens, is_stream = np.where(traffic.is_ok, traffic.output_tokens, math.nan), ~np.isnan(traffic.first_ms)
     streams, wholes = (np.where(own & traffic.is_ok, traffic.body_bytes, math.nan) for own in (is_stream, ~is_stream))
     return np.where(is_stream, _filled(tokens, streams), _filled(tokens, _less_envelope(wholes, traffic.latency_ms)))
 
 
 def _less_envelope(size_bytes: Floats, latency_ms: Floats) -> Floats:
-    """Most of a short whole reply is its envelope. That has the size which leaves the rest most like the times."""
+    """The bytes of each reply's text. The JSON around it is given the size that makes text most nearly follow time."""
     if (is_known := (size_bytes > 0) & (latency_ms > 0)).sum() < FEWEST_TO_LEARN:
         return size_bytes
     envelopes = np.array(_ENVELOPE_SHARES) * size_bytes[is_known].min()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from reports.analysis.diagnosis.attribution import Attribution
-from reports.analysis.diagnosis.causes.case import Case
+from reports.analysis.diagnosis.causes.lane_span import LaneSpan
 from reports.analysis.diagnosis.codes import Confidence, FindingCode
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding
@@ -16,8 +16,8 @@ from reports.analysis.diagnosis.on_record import LEAD_S, is_on_lane
 from telemetry.scrape.counters import gap_s
 from telemetry.sql import quote
 
-_IN_STEP_S = 15
-_LEAST_POWER_RISE = 1.2
+_IN_STEP_S = 15  # a process that came or left so near a harm's edge did so in step with it
+_LEAST_POWER_RISE = 1.2  # a factor
 _MODEL_SERVER = re.compile(r"vllm|sglang|llama-server", re.IGNORECASE)
 
 
@@ -37,7 +37,7 @@ class Neighbour(Struct):
     power_w_during: float | None
 
 
-class _Stay(Struct):
+class _GpuProcess(Struct):
     """A process's time on a GPU."""
 
     host: str
@@ -52,11 +52,11 @@ class _Stay(Struct):
     has_left: bool
 
     @property
-    def is_visit(self) -> bool:
+    def came_or_left(self) -> bool:
         return self.is_new or self.has_left
 
 
-def _fills(slow: SlowHarm, start_s: float, end_s: float) -> bool:
+def _was_present(slow: SlowHarm, start_s: float, end_s: float) -> bool:
     """Whether it was there at the slow span's start, or for half of it. A queue may outlast its cause by far."""
     shared_s = min(end_s, slow.last_sent_s) - max(start_s, slow.start_s)
     return start_s - _IN_STEP_S <= slow.start_s < end_s or 2 * shared_s >= slow.last_sent_s - slow.start_s
@@ -65,15 +65,16 @@ def _fills(slow: SlowHarm, start_s: float, end_s: float) -> bool:
 def neighbour_in(attribution: Attribution | None, slow: Harm) -> Contention | None:
     if not attribution or not isinstance(slow, SlowHarm):
         return None
-    case = attribution.case
-    stays = [stay for stay in _stays(case.context) if is_on_lane(case.context, stay.host, slow)]
-    present = [stay for stay in stays if _fills(slow, stay.start_s, stay.end_s)]
-    judged = [found for stay in present if _is_neighbour(stay, present) and (found := _judge(case, slow, stay))]
+    span = attribution.span
+    processes = [process for process in _processes(span.context) if is_on_lane(span.context, process.host, slow)]
+    present = [process for process in processes if _was_present(slow, process.start_s, process.end_s)]
+    neighbours = [process for process in present if _is_neighbour(process, present)]
+    judged = filter(None, (_judge(span, slow, process) for process in neighbours))
     return min(judged, key=lambda found: list(Confidence).index(found.confidence), default=None)
 
 
-def _stays(context: CheckContext) -> list[_Stay]:
-    """The latest to come is first."""
+def _processes(context: CheckContext) -> list[_GpuProcess]:
+    """Every process that was seen on a GPU, the latest to come first."""
     rows = context.db.remembered(
         f"""WITH hosts AS (SELECT host, min(ts) AS first_ts, max(ts) AS last_ts,
                     epoch(last_ts - first_ts) / greatest(1, count(DISTINCT ts) - 1) AS step_s
@@ -83,51 +84,47 @@ def _stays(context: CheckContext) -> list[_Stay]:
             FROM {context.scope.table("gpu_processes")} JOIN hosts USING (host)
             GROUP BY host, gpu, pid, first_ts, last_ts, step_s ORDER BY start_s DESC, pid"""
     )
-    return [_Stay(*row) for row in rows]
+    return [_GpuProcess(*row) for row in rows]
 
 
-def _is_neighbour(stay: _Stay, present: list[_Stay]) -> bool:
+def _is_neighbour(process: _GpuProcess, present: list[_GpuProcess]) -> bool:
     """The server is the process that came first. Of those that came together, it is the largest or is so named."""
 
-    def claim(one: _Stay) -> tuple[float, ...]:
+    def claim(one: _GpuProcess) -> tuple[float, ...]:
         return -one.start_s, bool(_MODEL_SERVER.search(one.name or "")), one.memory_bytes or 0
 
-    sharing = [other for other in present if (other.host, other.gpu) == (stay.host, stay.gpu)]
-    is_part_of_server = not stay.is_visit and _MODEL_SERVER.search(stay.name or "")
-    return stay is not max(sharing, key=claim) and not is_part_of_server
+    sharing = [other for other in present if (other.host, other.gpu) == (process.host, process.gpu)]
+    is_part_of_server = not process.came_or_left and _MODEL_SERVER.search(process.name or "")
+    return process is not max(sharing, key=claim) and not is_part_of_server
 
 
-def _judge(case: Case, slow: SlowHarm, stay: _Stay) -> Contention | None:
+def _judge(span: LaneSpan, slow: SlowHarm, process: _GpuProcess) -> Contention | None:
     """A process may hold a GPU without using it. It takes more power, or a stay in step with the harm, to blame it."""
-    context, slack_s = case.context, _IN_STEP_S + gap_s(stay.step_s)
-    before_w = _power_w(context, stay, case.calm.spans_s)
-    during_w = _power_w(context, stay, [(slow.start_s, slow.last_sent_s)])
+    context, slack_s = span.context, _IN_STEP_S + gap_s(process.step_s)
+    before_w = _power_w(context, process, span.baseline.spans_s)
+    during_w = _power_w(context, process, [(slow.start_s, slow.last_sent_s)])
     drew_more = bool(before_w and during_w and during_w >= _LEAST_POWER_RISE * before_w)
-    has_just_come = stay.is_new and slow.start_s - stay.start_s <= LEAD_S
-    is_in_step = (stay.is_new and abs(slow.start_s - stay.start_s) <= slack_s) or (
-        stay.has_left and abs(slow.last_sent_s - stay.end_s) <= slack_s
-    )
+    has_just_come = process.is_new and slow.start_s - process.start_s <= LEAD_S
+    came_in_step = process.is_new and abs(slow.start_s - process.start_s) <= slack_s
+    left_in_step = process.has_left and abs(slow.last_sent_s - process.end_s) <= slack_s
+    is_in_step = came_in_step or left_in_step
     if not (drew_more or has_just_come or is_in_step):
         return None
-    came_s, left_s = stay.start_s if stay.is_new else None, stay.end_s if stay.has_left else None
-    finding = Finding(
-        code=FindingCode.GPU_CONTENTION,
-        start_s=slow.start_s,
-        end_s=slow.end_s,
-        subject=slow.replica,
-        facts=Neighbour(stay.host, stay.pid, stay.name, stay.memory_bytes, came_s, left_s, before_w, during_w),
-        query=(
-            "SELECT host, pid, name, min(ts) AS first_seen, max(ts) AS last_seen, max(memory_bytes) AS memory_bytes "
-            f"{context.where('gpu_processes', slow.start_s, slow.end_s, LEAD_S)} GROUP BY ALL ORDER BY first_seen"
-        ),
+    came_s = process.start_s if process.is_new else None
+    left_s = process.end_s if process.has_left else None
+    facts = Neighbour(process.host, process.pid, process.name, process.memory_bytes, came_s, left_s, before_w, during_w)
+    query = (
+        "SELECT host, pid, name, min(ts) AS first_seen, max(ts) AS last_seen, max(memory_bytes) AS memory_bytes "
+        f"{context.where('gpu_processes', slow.start_s, slow.end_s, LEAD_S)} GROUP BY ALL ORDER BY first_seen"
     )
-    is_likely = is_in_step or (stay.is_visit and drew_more)
+    finding = Finding(FindingCode.GPU_CONTENTION, slow.start_s, slow.end_s, facts, query, slow.replica)
+    is_likely = is_in_step or (process.came_or_left and drew_more)
     return Contention(finding, Confidence.LIKELY if is_likely else Confidence.POSSIBLE)
 
 
-def _power_w(context: CheckContext, stay: _Stay, spans_s: Sequence[tuple[float, float]]) -> float | None:
-    """Two logs of one machine may go by two names. Then every GPU counts."""
-    own = f"host = {quote(stay.host)}" + ("" if stay.gpu is None else f" AND gpu = {stay.gpu}")
+def _power_w(context: CheckContext, process: _GpuProcess, spans_s: Sequence[tuple[float, float]]) -> float | None:
+    """The mean power of its GPU. Two logs may give one machine two names, so if none matches, every GPU counts."""
+    own = f"host = {quote(process.host)}" + ("" if process.gpu is None else f" AND gpu = {process.gpu}")
     parts = " UNION ALL ".join(f"FROM {context.during(*span_s).table('gpu_samples')}" for span_s in spans_s)
     mean = f"SELECT coalesce(avg(power_w) FILTER ({own}), avg(power_w)) FROM ({parts})"
     return context.db.value(mean) if spans_s else None

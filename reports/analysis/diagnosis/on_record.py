@@ -20,7 +20,7 @@ _HELD = {Code.OUTAGE, Code.STALL, Code.NETWORK_DELAY, *_SLOWER}
 
 
 class Record(NamedTuple):
-    names: set[Code]  # what it may be the reason for
+    explains: set[Code]  # what it may be the reason for
     confidence: Confidence
 
 
@@ -37,28 +37,27 @@ RECORDS = {
     Code.COLD_START: Record({Code.ERRORS, *_HELD}, Confidence.LIKELY),
     Code.LONG_PREFILL: Record({Code.NOISY_CLIENT, Code.HEAVIER_REQUESTS, Code.ERRORS, *_HELD}, Confidence.LIKELY),
 }
-SLOWERS = (Code.CONFIG_CHANGE, Code.DRAFT_COLLAPSE, Code.GPU_THROTTLED)  # these make the server itself slower
-_INSTANTS = (Code.CONFIG_CHANGE,)  # what they bring lasts
+SLOW_THE_SERVER = (Code.CONFIG_CHANGE, Code.DRAFT_COLLAPSE, Code.GPU_THROTTLED)  # these make the server itself slower
+_INSTANTS = (Code.CONFIG_CHANGE,)  # they take no time, but their effect lasts
 _WAITS = (Code.COLD_START, Code.LONG_PREFILL)  # after which service goes on at once
 
 
 def on_record(context: CheckContext, code: Code, harm: Harm, findings: Iterable[Finding]) -> Finding | None:
-    """The surest that may be the reason for `code`, and of those the latest to begin."""
-    fitting = (
-        (list(Confidence).index(RECORDS[finding.code].confidence), -start_s, place, finding)
-        for place, finding in enumerate(findings)
-        if finding.code in RECORDS
-        and code in RECORDS[finding.code].names
-        and is_on_lane(context, finding.subject, harm)
-        for start_s, end_s in finding.spans_s
-        if is_at_the_onset(harm, start_s, harm.end_s if finding.code in _INSTANTS else end_s, finding.code in _INSTANTS)
-        and _lasted(harm, code, finding)
-    )
-    return min(fitting, default=(0, 0, 0, None))[-1]
+    """The surest finding that may be the reason for `code`, and of those the latest to begin."""
+    ranked = []
+    for finding in findings:
+        record, is_instant = RECORDS.get(finding.code), finding.code in _INSTANTS
+        if not (record and code in record.explains and is_on_lane(context, finding.subject, harm)):
+            continue
+        for start_s, end_s in finding.spans_s:
+            until_s = harm.end_s if is_instant else end_s
+            if is_at_the_onset(harm, start_s, until_s, is_instant) and _lasted(harm, code, finding):
+                ranked.append(((list(Confidence).index(record.confidence), -start_s), finding))
+    return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
 
 def is_on_lane(context: CheckContext, subject: str | None, harm: Harm) -> bool:
-    """Unless it is known to be about another replica, or about one that serves another model."""
+    """True unless the subject is known to be another replica, or one that serves another model."""
     replica, requests = context.replica_on(subject or ""), context.timeline.requests
     if replica not in requests.replicas:
         return True
@@ -66,7 +65,11 @@ def is_on_lane(context: CheckContext, subject: str | None, harm: Harm) -> bool:
 
 
 def is_at_the_onset(harm: Harm, start_s: float, end_s: float, is_instant: bool = False) -> bool:
-    """What followed a hang was its cure. What was long there did not bring the harm, unless they ended together."""
+    """Whether something came at the right time to have caused the harm.
+
+    It must not begin after the harm is evident: a restart that follows a hang is its cure. Nor may it begin long before
+    the harm, unless the two ended together.
+    """
     has_just_begun = start_s >= harm.start_s - LEAD_S
     ends_with_it = not is_instant and abs(end_s - harm.end_s) <= LEAD_S
     is_there = start_s <= harm.evident_s + CLOCKS_APART_S and end_s >= harm.start_s - LEAD_S / 2
@@ -74,7 +77,7 @@ def is_at_the_onset(harm: Harm, start_s: float, end_s: float, is_instant: bool =
 
 
 def _lasted(harm: Harm, code: Code, finding: Finding) -> bool:
-    """A restart may start a long outage. Otherwise what was measured through a span has no far briefer reason."""
+    """Whether it lasted long enough to explain the harm. A brief restart may still start a long outage."""
     if code in _UNKNOWN or code is Code.CACHE_LOSS or finding.code in _INSTANTS:
         return True
     shared_s = sum(max(0, min(end_s, harm.end_s) - max(start_s, harm.start_s)) for start_s, end_s in finding.spans_s)

@@ -19,9 +19,9 @@ from reports.analysis.capacity.stored import latest_ceiling
 from reports.analysis.diagnosis.attribution import REAL_SHARE
 from reports.analysis.diagnosis.blame import SILENCES, Blamer, is_a_wait
 from reports.analysis.diagnosis.causes import CAUSES
-from reports.analysis.diagnosis.causes.case import FEWEST_REQUESTS
+from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS
 from reports.analysis.diagnosis.checks import CHECKS
-from reports.analysis.diagnosis.codes import Doubt, FindingCode, Ground, HarmKind, Need
+from reports.analysis.diagnosis.codes import Doubt, FindingCode, HarmKind, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, Spanning, overlaps
 from reports.analysis.diagnosis.harms.bad_replies import without_bad_replies
@@ -59,8 +59,10 @@ _NOT_ON_AN_FPGA = (
 )
 _OF_THE_TIMELINE = (FindingCode.OUTAGE, FindingCode.ERRORS, FindingCode.STALL, FindingCode.BAD_REPLIES)
 _SLOW_CAUSES = (*dict.fromkeys(code for cause in CAUSES for code in cause.codes), FindingCode.GPU_CONTENTION)
-_MOST_TRIED = 12
-_EARLIER_REQUESTS, _EARLIER_DAYS = 1500, 7
+_MOST_TRIED = 12  # incidents whose remedies are replayed
+# How much is read from before the search, to show how fast the target can be.
+_EARLIER_REQUESTS = 1500
+_EARLIER_DAYS = 7
 
 
 @dataclass
@@ -88,9 +90,9 @@ class Diagnosis:
     def told_span_s(self) -> tuple[float, float]:
         """An incident is told whole, even where it reaches past the span that was asked for."""
         parts: list[Spanning] = [*self.incidents, *(f for incident in self.incidents for f in incident.findings)]
-        return min([self.span_s[0], *(part.start_s for part in parts)]), max(
-            [self.span_s[1], *(part.end_s for part in parts)]
-        )
+        start_s = min([self.span_s[0], *(part.start_s for part in parts)])
+        end_s = max([self.span_s[1], *(part.end_s for part in parts)])
+        return start_s, end_s
 
     @functools.cached_property
     def searched_span_s(self) -> tuple[float, float]:
@@ -223,7 +225,8 @@ class _Search:
         harms, scattered = harms + within, [one for one in scattered if one not in within]
         self.results += self._guarded([], lambda: list(self._without_findings(harms))) or []
         for check in CHECKS:
-            self.results += self._guarded(check.codes, functools.partial(_listed, check.run, context)) or []
+            if check.runs_on_fpga or not context.is_fpga:
+                self.results += self._guarded(check.codes, functools.partial(_listed, check.run, context)) or []
         findings = [r for r in self.results if isinstance(r, Finding) and r.code is not FindingCode.GENERATOR_LIMITED]
         blamer = Blamer(context, harms, findings, functools.partial(self._crashed, _SLOW_CAUSES))
         found = find_incidents(blamer, scattered)
@@ -235,14 +238,15 @@ class _Search:
         context = self.context
         yield without_outage(context)
         yield without_bad_replies(context)
-        yield (
-            RuledOut(FindingCode.ERRORS, Ground.FAILURES_SCATTERED)
-            if len(context.traffic)
-            else NotChecked(FindingCode.ERRORS, Need.REQUESTS)
-        )
-        for harm in (harm for harm in harms if harm.spell and harm.spell.is_flawed and harm.spell.failed):
-            yield RuledOut(FindingCode.ERRORS, Ground.OTHER_CAUSE)
-            yield from [RuledOut(FindingCode.OUTAGE, Ground.OTHER_CAUSE)] if harm.kind is HarmKind.OUTAGE else ()
+        if len(context.traffic):
+            yield RuledOut(FindingCode.ERRORS, Reason.FAILURES_SCATTERED)
+        else:
+            yield NotChecked(FindingCode.ERRORS, Need.REQUESTS)
+        for harm in harms:
+            if harm.spell and harm.spell.is_flawed and harm.spell.failed:
+                yield RuledOut(FindingCode.ERRORS, Reason.OTHER_CAUSE)
+                if harm.kind is HarmKind.OUTAGE:
+                    yield RuledOut(FindingCode.OUTAGE, Reason.OTHER_CAUSE)
         if not context.is_fpga:
             yield without_stall(context)
             yield without_long_prefill(context, harms)
@@ -263,7 +267,7 @@ class _Search:
             elif need or is_unclear or share >= REAL_SHARE:
                 yield NotChecked(code, need or Need.CLEARER_SPAN)
             else:
-                yield RuledOut(code, Ground.SMALL_SHARE, (share,)) if slow else RuledOut(code, Ground.NO_SLOW_SPAN)
+                yield RuledOut(code, Reason.SMALL_SHARE, (share,)) if slow else RuledOut(code, Reason.NO_SLOW_SPAN)
 
     def _left_open(self, blamer: Blamer) -> Iterator[NotChecked]:
         """What was not found, and cannot be ruled out either, since something that looks like it did happen."""
@@ -275,8 +279,10 @@ class _Search:
         # A request that was never answered does not show how fast the server was, or whether it had stopped.
         has_long_waits = bool(waits) or failures.is_silent[is_stray].sum() >= FEWEST_FAILURES
         codes = [*_SLOW_CAUSES] if has_long_waits else []
-        codes += SILENCES if blamer.unsure or any(harm.kind is HarmKind.ERRORS for harm in waits) else ()
-        codes += [FindingCode.STALL, FindingCode.COLD_START] if self.unproven else ()
+        if blamer.unsure or any(harm.kind is HarmKind.ERRORS for harm in waits):
+            codes += SILENCES
+        if self.unproven:
+            codes += [FindingCode.STALL, FindingCode.COLD_START]
         if any(len(harm.failed) for harm in waits) or is_stray.sum() >= FEWEST_FAILURES:
             codes.append(FindingCode.ERRORS)
         cleared = {result.code for result in self.results if isinstance(result, RuledOut)}
@@ -291,13 +297,17 @@ class _Search:
         suspected = [spell for spell in suspected if not overlaps(spell.start_s, spell.end_s, incidents)]
         told = sum(i.requests_affected or 0 for i in incidents if i.cause.code is FindingCode.BAD_REPLIES)
         flawed = sum(context.figures.flaws.values()) - told
+        is_too_few = (
+            totals.requests
+            and not has_crashed
+            and (is_timed or not totals.ok)
+            and (totals.latency_ms.count < FEWEST_REQUESTS or not could_find_slow(context))
+        )
+        are_many_cut = hidden.broken_off > _QUIET_FAILED_SHARE * totals.requests
         found = {
             Doubt.NO_REQUESTS: not totals.requests,
             Doubt.NO_TIMINGS: totals.ok and not is_timed,
-            Doubt.TOO_FEW_REQUESTS: totals.requests
-            and not has_crashed
-            and (is_timed or not totals.ok)
-            and (totals.latency_ms.count < FEWEST_REQUESTS or not could_find_slow(context)),
+            Doubt.TOO_FEW_REQUESTS: is_too_few,
             Doubt.ONE_CLIENT_SLOW: overlaps(*span_s, self.one_client),
             Doubt.SLOW_SPELLS: overlaps(*span_s, self.unproven),
             Doubt.SCATTERED_FAILURES: totals.failed - explained > _QUIET_FAILED_SHARE * totals.requests,
@@ -314,10 +324,7 @@ class _Search:
             Doubt.NOT_RECORDED: generator.unrecorded_s,
             Doubt.ROWS_PRUNED: is_pruned(context.db, asked),
             Doubt.UNREAD_FAILURES: any(unread.failed for unread in context.figures.unread_posts),
-            Doubt.HIDDEN_FAILURES: hidden.logged_by_servers
-            or hidden.unverified
-            or hidden.cut_prompts
-            or hidden.broken_off > _QUIET_FAILED_SHARE * totals.requests,
+            Doubt.HIDDEN_FAILURES: hidden.logged_by_servers or hidden.unverified or hidden.cut_prompts or are_many_cut,
             Doubt.GPU_ERRORS: context.db.exists(f"FROM {asked.table('events')} WHERE code = ?", EventCode.GPU_XID),
             Doubt.CHECK_CRASHED: has_crashed,
         }
@@ -343,17 +350,15 @@ def _accounts(
 
     found = codes_of(told) | {finding.code for finding in caveats}
     elsewhere = codes_of(everywhere) - found
-    # Such as a knee that an incident only mimicked.
+    # These were found by a check and then left out, such as a knee that an incident only mimicked.
     set_aside = {result.code for result in results if isinstance(result, Finding)} - found - elsewhere
     unchecked: dict[FindingCode, NotChecked] = {}
-    for result in results:
-        if isinstance(result, NotChecked) and (
-            result.error or (result.code not in found and result.code not in unchecked)
-        ):
+    for result in (result for result in results if isinstance(result, NotChecked)):
+        is_first_need = result.code not in found and result.code not in unchecked
+        if result.error or is_first_need:  # a crash is always told
             unchecked[result.code] = result
     cleared = {result.code: result for result in results if isinstance(result, RuledOut)}
-    cleared |= {code: RuledOut(code, Ground.OUTSIDE_THE_SPAN) for code in elsewhere & cleared.keys()}
-    cleared |= {code: RuledOut(code, Ground.OTHER_CAUSE) for code in set_aside}
-    return [cleared[code] for code in sorted(cleared.keys() - found - unchecked.keys())], [
-        unchecked[code] for code in sorted(unchecked)
-    ]
+    cleared |= {code: RuledOut(code, Reason.OUTSIDE_THE_SPAN) for code in elsewhere & cleared.keys()}
+    cleared |= {code: RuledOut(code, Reason.OTHER_CAUSE) for code in set_aside}
+    ruled_out = [cleared[code] for code in sorted(cleared.keys() - found - unchecked.keys())]
+    return ruled_out, [unchecked[code] for code in sorted(unchecked)]

@@ -37,4 +37,4 @@ def _by_target(db: Db, runs: Sequence[Run]) -> list[list[Run]]:
         groups.setdefault(run.target, []).append(run)
     if len(groups) <= 1:
         return [list(runs)]
-    return [*groups.values(), *([evidence] if evidence else [])]
+    return [*groups.values(), evidence] if evidence else [*groups.values()]

@@ -83,16 +83,16 @@ class Traffic:
     body_bytes: Floats
     http_status: Floats
     is_ok: Mask
-    is_other_work: Mask  # so its time says nothing
+    is_other_work: Mask  # the server did other work than was asked for, so its time says nothing of speed
     is_failed: Mask
     is_silent: Mask  # it ended because somebody tired of waiting
     is_unreached: Mask  # a proxy could get no reply from a replica
     is_superseded: Mask
     is_other: Mask  # another client's, from a log that was added to a run of ours
-    is_refused: Mask  # so it gave the server no work
+    is_refused: Mask  # it was turned away, so it gave the server no work
     is_held: Mask  # it waited through a silence, so its time says nothing of speed
     is_earlier: Mask  # it is from before the time that is searched, and shows only what is usual
-    # Each of these holds places in `names`.
+    # Each of these holds indexes into the list of the same name in `names`, or UNNAMED.
     replica: Indexes
     client: Indexes
     kind: Indexes
@@ -123,23 +123,25 @@ class Traffic:
     def longest_s(self) -> float:
         return float((self.end_s - self.sent_s).max(initial=0))
 
-    @property
-    def lacks_token_times(self) -> bool:
-        return bool(np.isnan(self.tpot_ms).all())
-
     def sent_in(self, start_s: float, end_s: float) -> Indexes:
-        """Both ends count."""
+        """The rows that were sent in a span, both ends included."""
         return np.arange(np.searchsorted(self.sent_s, start_s), np.searchsorted(self.sent_s, end_s, "right"))
 
     def open_in(self, start_s: float, end_s: float) -> Indexes:
         rows = self.sent_in(start_s - self.longest_s, end_s)
         return np.compress(self.end_s[rows] >= start_s, rows)
 
+    def on_replica(self, replica: str | None, rows: Indexes) -> Indexes:
+        """Those of `rows` that went to that replica, or all of them if there is no replica of that name."""
+        if replica not in self.replicas:
+            return rows
+        return np.compress(self.replica[rows] == self.replicas.index(replica), rows)
+
     def take(self, rows: Indexes) -> "Traffic":
         return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in self._columns})
 
     def after(self, earlier: "Traffic") -> "Traffic":
-        """With those rows before its own. Its labels keep their places."""
+        """This traffic with `earlier` put in front. The earlier labels are renumbered, so that ours stay valid."""
         columns, names = {name: getattr(earlier, name) for name in self._columns}, {}
         columns["is_earlier"] = np.ones(len(earlier), bool)
         for label, own in self.names.items():
@@ -157,7 +159,7 @@ class Traffic:
 
 
 def _all_requests(scope: Scope) -> str:
-    """What a flowing reply has sent so far is timed like a whole one."""
+    """SQL for every request. An open reply that is still streaming counts as a whole one of its length so far."""
     return f"""(SELECT *, false AS is_other FROM {scope.requests}
         UNION ALL SELECT *, false FROM {scope.table("open_requests")} WHERE outcome = 'ok'
         UNION ALL SELECT *, true FROM {scope.table("other_requests")} WHERE outcome NOT NULL)"""
@@ -175,12 +177,13 @@ def _labelled(db: Db, table: str, column: str) -> tuple[list[str], Indexes]:
 
 
 def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true", with_ids: bool = False) -> Traffic:
-    """The `count` requests that meet `condition`."""
+    """The requests that meet `condition`. `count` is how many there are, and decides whether they are sampled."""
     stride = max(1, math.ceil(count / MOST_ROWS))
     columns = [f"coalesce(({sql})::DOUBLE, 'nan') AS _{name}" for name, sql in _NUMBERS.items()]
     columns += [f"coalesce({sql}, false) AS _{name}" for name, sql in _FLAGS.items()]
     labels = {"replica": as_scraped(db, scope, REPLICA), "client": sender_sql(db, scope)} | _LABELS
-    labels |= {"request": "request_id", "client": f"coalesce({labels['client']}, client)"} if with_ids else {}
+    if with_ids:
+        labels |= {"request": "request_id", "client": f"coalesce({labels['client']}, client)"}
     columns += [f"{sql} AS _{name}" for name, sql in labels.items()]
     workload = "concat_ws(' ', source, scenario, coalesce(target, name, run_id))"
     workloads = (

@@ -1,4 +1,4 @@
-"""What is usual for a server, when an incident may take up most of the time; and the calm time around a span."""
+"""What is usual for a server, even when an incident takes up most of the time, and the baseline around a span."""
 
 import math
 from collections.abc import Iterable
@@ -9,12 +9,18 @@ import numpy as np
 from reports.analysis.diagnosis.traffic import Traffic
 from telemetry.scan import Floats, Indexes, Mask, deviation, median
 
-DOUBLE = math.log(2)  # the fault that scores are tuned to
-_BLOCK = 8
-_FEWEST_IN_AN_OPENING, _CLEARLY_FASTER = 20, math.log(1.4)
+LOG_2 = math.log(2)  # a doubling, which is the fault that scores are tuned to
+_BLOCK = 8  # neighbouring requests
+_FEWEST_IN_AN_OPENING = 20  # requests
+_CLEARLY_FASTER = math.log(1.4)
 _TIME_BLOCKS = 24
-_RHYTHM_BLOCK_S, _RHYTHM_REACH_BLOCKS = 900, 8  # the time of day is the two hours on either side
-_CALM_TIMES, _FEWEST_CALM, _MOST_CALM = 8, 300, 4000  # requests on each side of a span
+# The usual load for a time of day is that of the two hours on either side, in blocks of a quarter of an hour.
+_RHYTHM_BLOCK_S = 900
+_RHYTHM_REACH_BLOCKS = 8
+# On each side of a span, the baseline has this many times the span's requests, within these bounds.
+_BASELINE_TIMES = 8
+_FEWEST_BASELINE = 300
+_MOST_BASELINE = 4000
 
 
 def block_medians(values: Floats) -> Floats:
@@ -25,7 +31,7 @@ def block_medians(values: Floats) -> Floats:
 
 
 def usual_level(logs: Floats) -> float:
-    """The median, unless the server was clearly faster at first. What it once did is what it can do."""
+    """The median, or that of the first requests if they were clearly faster, since they show what the server can do."""
     logs = logs[~np.isnan(logs)]
     level, count = median(logs) if len(logs) else 0, _FEWEST_IN_AN_OPENING
     to_beat = level - _CLEARLY_FASTER
@@ -38,28 +44,29 @@ def usual_level(logs: Floats) -> float:
 
 
 def usual_crowding(sent_s: Floats, logs: Floats) -> Floats:
-    """For each request. It is the median by time, since an overload brings most of the requests.
+    """For each request, the log of how much the usual load slows it.
 
-    A quiet start does not make the rest an incident, and nor does a busy afternoon, unless it is over twice as slow.
+    This is the median over blocks of time and not over requests, since an overload brings most of the requests. It
+    follows a quiet start or a busy afternoon by up to a doubling, so that these do not look like incidents.
     """
     is_known = ~np.isnan(logs)
     known_s, known = sent_s[is_known], logs[is_known]
     edges = np.searchsorted(known_s, np.linspace(known_s[0], known_s[-1], _TIME_BLOCKS + 1)[1:-1])
     level = median(np.array([median(block) for block in np.split(known, edges)]))
-    level = min(level, median(known[: max(_FEWEST_IN_AN_OPENING, edges[_TIME_BLOCKS // 5])]) + DOUBLE)
+    level = min(level, median(known[: max(_FEWEST_IN_AN_OPENING, edges[_TIME_BLOCKS // 5])]) + LOG_2)
     numbers, firsts = np.unique((known_s - known_s[0]) // _RHYTHM_BLOCK_S, return_index=True)
     if numbers[-1] < 2 * _RHYTHM_REACH_BLOCKS:
         return np.full(len(logs), level)
     levels = np.array([np.median(part) for part in np.split(known, firsts[1:])])
     near = [np.median(levels[np.abs(numbers - number) <= _RHYTHM_REACH_BLOCKS]) for number in numbers]
     crowding: Floats = np.interp(
-        (sent_s - known_s[0]) // _RHYTHM_BLOCK_S, numbers, np.clip(near, level - DOUBLE, level + DOUBLE)
+        (sent_s - known_s[0]) // _RHYTHM_BLOCK_S, numbers, np.clip(near, level - LOG_2, level + LOG_2)
     )
     return crowding
 
 
 @dataclass
-class Calm:
+class Baseline:
     """Requests that a span is compared with, among which no harm is suspected."""
 
     rows: Indexes
@@ -71,26 +78,30 @@ class Calm:
         return float(self.gaps_s.sum())
 
     @classmethod
-    def of(cls, traffic: Traffic, rows: Indexes) -> "Calm":
+    def of(cls, traffic: Traffic, rows: Indexes) -> "Baseline":
         runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1) if len(rows) else []
         spans_s = [(float(traffic.sent_s[run[0]]), float(traffic.sent_s[run[-1] + 1])) for run in runs]
         return cls(rows, traffic.sent_s[rows + 1] - traffic.sent_s[rows], spans_s)
 
 
-def calm_rows(traffic: Traffic, suspect_s: Iterable[tuple[float, float]]) -> Indexes:
-    is_calm: Mask = ~traffic.is_earlier
+def baseline_rows(traffic: Traffic, suspect_s: Iterable[tuple[float, float]]) -> Indexes:
+    is_baseline: Mask = ~traffic.is_earlier
     starts_s, ends_s = np.array(list(suspect_s)).reshape(-1, 2).T
     firsts, stops = np.searchsorted(traffic.sent_s, starts_s), np.searchsorted(traffic.sent_s, ends_s, "right")
     for first, stop in np.column_stack((firsts, stops)).tolist():
-        is_calm[first:stop] = False
-    return np.flatnonzero(is_calm[:-1])
+        is_baseline[first:stop] = False
+    return np.flatnonzero(is_baseline[:-1])
 
 
-def nearest(calm: Indexes, rows: Indexes) -> Indexes:
-    """On either side of those rows."""
-    most, place = int(np.clip(_CALM_TIMES * len(rows), _FEWEST_CALM, _MOST_CALM)), np.searchsorted(calm, rows[:1]).sum()
-    return calm[max(0, place - most) : place + most]
+def nearest(baseline: Indexes, rows: Indexes) -> Indexes:
+    """The baseline rows just before and just after the first of `rows`."""
+    most = int(np.clip(_BASELINE_TIMES * len(rows), _FEWEST_BASELINE, _MOST_BASELINE))
+    place = np.searchsorted(baseline, rows[0]) if len(rows) else 0
+    return baseline[max(0, place - most) : place + most]
 
 
-def farthest(calm: Indexes, rows: Indexes) -> Indexes:
-    return np.sort(calm[np.argsort(-np.abs(calm - median(rows.astype(float))))[: min(len(calm) // 3, _MOST_CALM)]])
+def farthest(baseline: Indexes, rows: Indexes) -> Indexes:
+    """The third of the baseline rows that lie farthest from `rows`."""
+    distances = np.abs(baseline - median(rows.astype(float)))
+    count = min(len(baseline) // 3, _MOST_BASELINE)
+    return np.sort(baseline[np.argsort(-distances)[:count]])

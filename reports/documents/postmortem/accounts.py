@@ -1,7 +1,7 @@
 """What was ruled out, what could not be checked, and why a span is not called quiet."""
 
 from reports.analysis.diagnosis.checks.buffering import FEWEST_STREAMS
-from reports.analysis.diagnosis.codes import Doubt, Ground, Need
+from reports.analysis.diagnosis.codes import Doubt, Need, Reason
 from reports.analysis.diagnosis.findings import NotChecked, RuledOut
 from reports.analysis.diagnosis.postmortem import Diagnosis
 from reports.documents.flaws import flaw_words
@@ -71,59 +71,57 @@ def need_words(diagnosis: Diagnosis, item: NotChecked) -> str:
 def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
     limits, totals = diagnosis.context.limits, diagnosis.report.figures.totals
     first, second, *_ = (*item.figures, None, None)
-    lasting, failed = (
-        span(limits.sustained_s),
-        f"of {count(totals.requests, 'request')}, {number(totals.failed)} failed",
-    )
+    lasting = span(limits.sustained_s)
+    failed = f"of {count(totals.requests, 'request')}, {number(totals.failed)} failed"
     return {
-        Ground.CLOCKS_HELD: f"each busy GPU kept near its usual clock, which was at least {number(first)} MHz",
-        Ground.COUNTERS_KEPT: (
+        Reason.CLOCKS_HELD: f"each busy GPU kept near its usual clock, which was at least {number(first)} MHz",
+        Reason.COUNTERS_KEPT: (
             f"the counters of {listed(diagnosis.context.replicas) or 'the server'} never started again"
         ),
-        Ground.COUNTS_AGREE: (
+        Reason.COUNTS_AGREE: (
             f"the replicas counted {number(first)} requests, and {number(second)} came through the proxy"
         ),
-        Ground.DRAFTS_ACCEPTED: "the share of drafts that were accepted never fell far below its usual",
-        Ground.FACTS_KEPT: "no replica came back with another version, model file, context or number of slots",
-        Ground.FAILURES_SCATTERED: f"{failed}, with no burst of them while others were served",
-        Ground.GAUGES_CLEAR: f"the server's own gauges never showed a backlog for {lasting}",
-        Ground.GENERATOR_KEPT_UP: f"the busiest worker used {percent(first)} of a core and kept its schedule",
-        Ground.JOBS_ANSWERED: "whenever the server started jobs, it answered them",
-        Ground.KV_HAD_ROOM: f"KV use peaked at {percent(first)}{', with no preemption' * (second == 0)}",
-        Ground.LOAD_EVEN: f"no replica held {number(limits.imbalance_ratio)} times another's requests for {lasting}",
-        Ground.MEMORY_HAD_ROOM: f"available memory never fell below {number(first)} GiB ({percent(second)})",
-        Ground.NO_FAILED_START: "in the servers' own logs, no start was seen to fail",
-        Ground.NO_FLAWS: "there was no burst of garbled or looping replies, and no canary raised an alarm",
-        Ground.NO_LONG_PROMPT: "no long prompt kept other requests waiting by itself",
-        Ground.NO_LOOP: f"no server restarted {number(limits.loop_restarts)} times in a row",
-        Ground.NO_MONITOR_IN_LOG: "the proxy's log shows no client reading /metrics from several replicas",
-        Ground.NO_REFUSALS: "no proxy kept refusing requests for want of a replica",
-        Ground.NO_RESTART: "a rotation restarts the server, and it never restarted",
-        Ground.NO_RESTART_LOGGED: "the logs of the servers that were imported show none",
-        Ground.NO_SILENT_REPLICA: "no replica was seen to hold its requests without output while another served",
-        Ground.NO_SLOW_SPAN: (
+        Reason.DRAFTS_ACCEPTED: "the share of drafts that were accepted never fell far below its usual",
+        Reason.FACTS_KEPT: "no replica came back with another version, model file, context or number of slots",
+        Reason.FAILURES_SCATTERED: f"{failed}, with no burst of them while others were served",
+        Reason.GAUGES_CLEAR: f"the server's own gauges never showed a backlog for {lasting}",
+        Reason.GENERATOR_KEPT_UP: f"the busiest worker used {percent(first)} of a core and kept its schedule",
+        Reason.JOBS_ANSWERED: "whenever the server started jobs, it answered them",
+        Reason.KV_HAD_ROOM: f"KV use peaked at {percent(first)}{', with no preemption' if second == 0 else ''}",
+        Reason.LOAD_EVEN: f"no replica held {number(limits.imbalance_ratio)} times another's requests for {lasting}",
+        Reason.MEMORY_HAD_ROOM: f"available memory never fell below {number(first)} GiB ({percent(second)})",
+        Reason.NO_FAILED_START: "in the servers' own logs, no start was seen to fail",
+        Reason.NO_FLAWS: "there was no burst of garbled or looping replies, and no canary raised an alarm",
+        Reason.NO_LONG_PROMPT: "no long prompt kept other requests waiting by itself",
+        Reason.NO_LOOP: f"no server restarted {number(limits.loop_restarts)} times in a row",
+        Reason.NO_MONITOR_IN_LOG: "the proxy's log shows no client reading /metrics from several replicas",
+        Reason.NO_REFUSALS: "no proxy kept refusing requests for want of a replica",
+        Reason.NO_RESTART: "a rotation restarts the server, and it never restarted",
+        Reason.NO_RESTART_LOGGED: "the logs of the servers that were imported show none",
+        Reason.NO_SILENT_REPLICA: "no replica was seen to hold its requests without output while another served",
+        Reason.NO_SLOW_SPAN: (
             f"replies were never {number(limits.least_factor)} times slower than usual for {lasting}, beyond chance"
         ),
-        Ground.NO_SWITCH: "the rotation log shows no switch",
-        Ground.NO_WAIT_AFTER_IDLE: "the requests that found the server longest idle did not wait for it",
-        Ground.ONE_PROCESS_EACH: "each scraped URL stayed one process (other monitors show only in the proxy's log)",
-        Ground.OTHER_CAUSE: "it was not what lay behind any harm that was found",
-        Ground.OUTSIDE_THE_SPAN: "it was found only outside this span",
-        Ground.REFUSALS_ENDED: f"the refusals ended within {span(limits.proxy_lag_s)} of a replica's return",
-        Ground.SERVICE_WENT_ON: f"{failed}, and service never stopped",
-        Ground.SMALL_SHARE: (
+        Reason.NO_SWITCH: "the rotation log shows no switch",
+        Reason.NO_WAIT_AFTER_IDLE: "the requests that found the server longest idle did not wait for it",
+        Reason.ONE_PROCESS_EACH: "each scraped URL stayed one process (other monitors show only in the proxy's log)",
+        Reason.OTHER_CAUSE: "it was not what lay behind any harm that was found",
+        Reason.OUTSIDE_THE_SPAN: "it was found only outside this span",
+        Reason.REFUSALS_ENDED: f"the refusals ended within {span(limits.proxy_lag_s)} of a replica's return",
+        Reason.SERVICE_WENT_ON: f"{failed}, and service never stopped",
+        Reason.SMALL_SHARE: (
             f"in a replay it explains {percent(first)} of a delay at most"
             if first
             else "it did not change for the worse"
         ),
-        Ground.STREAMS_SPREAD: f"the tokens of {count(first, 'stream')} came spread over time",
-        Ground.THROUGHPUT_HELD: "throughput did not fall at the higher levels of concurrency that were seen",
-        Ground.WAITS_STAYED_SHORT: f"no queue kept waits at {number(limits.slow_factor)} times the usual for {lasting}",
-    }[item.ground]
+        Reason.STREAMS_SPREAD: f"the tokens of {count(first, 'stream')} came spread over time",
+        Reason.THROUGHPUT_HELD: "throughput did not fall at the higher levels of concurrency that were seen",
+        Reason.WAITS_STAYED_SHORT: f"no queue kept waits at {number(limits.slow_factor)} times the usual for {lasting}",
+    }[item.reason]
 
 
 def doubt_words(diagnosis: Diagnosis) -> list[str]:
-    """Clauses that follow "but"."""
+    """A clause for each doubt, to follow "No incident was found, but"."""
     totals, generator = diagnosis.report.figures.totals, diagnosis.report.figures.generator
     words = {
         Doubt.NO_REQUESTS: "there are no requests here, so failed and slow ones could not be seen",
@@ -137,7 +135,7 @@ def doubt_words(diagnosis: Diagnosis) -> list[str]:
         ),
         Doubt.SCATTERED_FAILURES: (
             f"{count(totals.failed, 'request')} ({percent(totals.error_share)}) "
-            f"failed{', not all of them in an incident' * bool(diagnosis.incidents)}"
+            f"failed{', not all of them in an incident' if diagnosis.incidents else ''}"
         ),
         Doubt.FLAWED_REPLIES: f"of the replies, {flaw_words(diagnosis.report.figures.flaws)}",
         Doubt.CANARY_UNANSWERED: "some of a canary's questions got no answer, as the report shows",

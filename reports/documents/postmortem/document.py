@@ -21,9 +21,13 @@ from reports.documents.postmortem.wording import code_name
 from reports.words import capitalised, count, moment, ms, number, percent, span
 from telemetry.records import WITHOUT_OWN_ROWS
 
-_TOLD_INCIDENTS, _TOLD_SYMPTOMS, _LISTED_EVENTS = 12, 8, 15
-_EVENT_NEAR_S = 60
-_LEAST_MARGIN_S, _MARGIN_SHARE = 1, 0.1
+_TOLD_INCIDENTS = 12
+_TOLD_SYMPTOMS = 8
+_LISTED_EVENTS = 15
+_EVENT_NEAR_S = 60  # where there are too many events to list, those so near an incident are chosen
+# The link to an incident shows this much time around it.
+_LEAST_MARGIN_S = 1
+_MARGIN_SHARE = 0.1
 _NO_CEILING = "unknown: run 'tidegauge ceiling' on this target (for logs, name the target with 'import --target')"
 
 
@@ -49,9 +53,8 @@ def _of_one_target(diagnosis: Diagnosis, charts: bool, is_zoomed: bool) -> Docum
     blocks: list[Block] = [*simulated_label(any(run.simulated for run in runs)), *_opening(diagnosis)]
     blocks += missing_records(report.figures.generator.gaps)
     for index, incident in enumerate(diagnosis.incidents[:_TOLD_INCIDENTS], 1):
-        blocks += _incident(
-            diagnosis, index, incident, incident_chart(diagnosis, incident, is_zoomed) if charts else None
-        )
+        chart = incident_chart(diagnosis, incident, is_zoomed) if charts else None
+        blocks += _incident(diagnosis, index, incident, chart)
     if diagnosis.incidents:
         blocks += [Heading("Impact"), Table(None, list(_impact(diagnosis)))]
     blocks += _timeline(diagnosis, charts)
@@ -59,9 +62,8 @@ def _of_one_target(diagnosis: Diagnosis, charts: bool, is_zoomed: bool) -> Docum
     blocks += [Heading("The whole span"), Table(None, [*peak_rows(report, end_s - start_s), *_headroom(diagnosis)])]
     ruled_out = [(item.code, f"{capitalised(ground_words(diagnosis, item))}.") for item in diagnosis.ruled_out]
     blocks += _by_words("Ruled out", ruled_out)
-    blocks += _by_words(
-        "Not checked", [(item.code, f"Needs {need_words(diagnosis, item)}.") for item in diagnosis.not_checked]
-    )
+    not_checked = [(item.code, f"Needs {need_words(diagnosis, item)}.") for item in diagnosis.not_checked]
+    blocks += _by_words("Not checked", not_checked)
     if len(runs) == 1:
         return Document(f"Post-mortem: {runs[0].title}", describe(runs[0]), blocks)
     return Document(f"Post-mortem: {moment(start_s)}", f"Runs: {', '.join(run.title for run in runs)}", blocks)
@@ -141,11 +143,11 @@ def _incident(diagnosis: Diagnosis, index: int, incident: Incident, chart: Chart
         yield Table(["cause", "share of the harm (modelled)", "confidence"], rows)
     if symptoms:
         told = [(finding, wording(diagnosis, finding)) for finding in symptoms[:_TOLD_SYMPTOMS]]
-        more = [f"And {number(len(symptoms) - len(told))} more, in --json."] * (len(symptoms) > len(told))
+        bullets = [f"From {clock(finding.start_s)}, {said.title}. {said.observed}" for finding, said in told]
+        if len(symptoms) > len(told):
+            bullets.append(f"And {number(len(symptoms) - len(told))} more, in --json.")
         yield Heading("What came with it", 3)
-        yield Bullets(
-            [f"From {clock(finding.start_s)}, {said.title}. {said.observed}" for finding, said in told] + more
-        )
+        yield Bullets(bullets)
     others = (one.finding for one in incident.causes[1:] if one.finding.code is not FindingCode.UNEXPLAINED)
     for remedy in dict.fromkeys(remedy_of(diagnosis, finding) for finding in (_to_remedy(incident), *others)):
         yield Text(remedy, label="Remedy:")
@@ -167,21 +169,15 @@ def _impact(diagnosis: Diagnosis) -> Iterator[list[str]]:
         yield ["Failed requests", f"{number(impact.failed_requests)} ({percent(totals.error_share)})"]
         slow = f"{number(impact.slow_requests)} during incidents took over {ms(impact.slow_above_ms)}"
         yield ["Slow requests", slow if impact.slow_above_ms else "unknown: no latencies"]
-        yield [
-            "Visitors affected",
-            f"{number(impact.visitors_affected)} of {number(impact.visitors)}" if impact.visitors else "unknown",
-        ]
+        affected = f"{number(impact.visitors_affected)} of {number(impact.visitors)}"
+        yield ["Visitors affected", affected if impact.visitors else "unknown"]
     else:
-        yield [
-            "Requests and visitors affected",
-            "unknown: there are no per-request rows"
-            + (" ('tidegauge record' keeps them)" if diagnosis.runs[0].source in WITHOUT_OWN_ROWS else ""),
-        ]
-    known = impact.availability is not None
-    yield [
-        "Availability",
-        f"{percent(impact.availability)} of the time ({span(impact.downtime_s)} down)" if known else "unknown",
-    ]
+        hint = " ('tidegauge record' keeps them)" if diagnosis.runs[0].source in WITHOUT_OWN_ROWS else ""
+        yield ["Requests and visitors affected", f"unknown: there are no per-request rows{hint}"]
+    if impact.availability is None:
+        yield ["Availability", "unknown"]
+    else:
+        yield ["Availability", f"{percent(impact.availability)} of the time ({span(impact.downtime_s)} down)"]
 
 
 def marks_of(diagnosis: Diagnosis) -> list[Mark]:
@@ -193,24 +189,22 @@ def _timeline(diagnosis: Diagnosis, charts: bool) -> Iterator[Block]:
     (start_s, end_s), clock = diagnosis.span_s, clock_of(diagnosis)
     events = [event for event in diagnosis.context.events if start_s <= event.ts <= end_s]
     has_outcomes = diagnosis.report.figures.totals.requests or diagnosis.context.is_fpga
-    panels, series = (
-        (Panel.OUTCOMES, Panel.LATENCY) if has_outcomes else (Panel.TOKENS,),
-        diagnosis.series(start_s, end_s),
-    )
+    panels = [Panel.OUTCOMES, Panel.LATENCY] if has_outcomes else [Panel.TOKENS]
+    series = diagnosis.series(start_s, end_s)
     drawn = [chart for panel in panels if charts and (chart := panel_chart(panel, series, marks_of(diagnosis)))]
     if drawn or events:
         yield Heading("Timeline", is_for_charts=not events)
     yield from drawn
-    key = ["Shading marks harm, by the incident's number."] * bool(diagnosis.incidents)
-    key += ["Dashed lines mark these events:"] * bool(events)
+    key = ["Shading marks harm, by the incident's number."] if diagnosis.incidents else []
+    if events:
+        key.append("Dashed lines mark these events:")
     if drawn and key:
         yield Text(" ".join(key), is_for_charts=True)
     if events:
-        near = [
-            e
-            for e in events
-            if len(events) <= _LISTED_EVENTS or overlaps(e.ts, e.ts, diagnosis.incidents, _EVENT_NEAR_S)
-        ]
-        rows = [[clock(event.ts), event.text] for event in (near or events)[:_LISTED_EVENTS]]
-        more = [["", f"and {len(events) - len(rows)} more, in the events table"]] * (len(events) > len(rows))
-        yield Table(None, rows + more)
+        listed = events
+        if len(events) > _LISTED_EVENTS:
+            listed = [e for e in events if overlaps(e.ts, e.ts, diagnosis.incidents, _EVENT_NEAR_S)] or events
+        rows = [[clock(event.ts), event.text] for event in listed[:_LISTED_EVENTS]]
+        if len(events) > len(rows):
+            rows.append(["", f"and {len(events) - len(rows)} more, in the events table"])
+        yield Table(None, rows)

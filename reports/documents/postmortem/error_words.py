@@ -1,10 +1,10 @@
 """Findings about requests that failed while others were served."""
 
-from reports.analysis.diagnosis.harms.errors import Errors, Maker, Pattern
+from reports.analysis.diagnosis.harms.errors import EndedBy, Errors, Pattern
 from reports.analysis.diagnosis.traffic import UNANSWERED_KIND
 from reports.charts.panels import Panel
-from reports.documents.postmortem.flags import Knob
-from reports.documents.postmortem.wording import Setting, Wording, words_for
+from reports.documents.postmortem.flags import Option
+from reports.documents.postmortem.wording import Wording, WordingContext, words_for
 from reports.words import capitalised, count, listed, number, span
 
 MOST_NAMED = 3  # replicas
@@ -18,9 +18,9 @@ def how_they_failed(failures: dict[str, int]) -> str:
     return listed(ways) if ways[1:] else f"all {way(next(iter(failures)))}"
 
 
-def _error_reason_and_remedy(facts: Errors, setting: Setting) -> tuple[str, str]:
+def _error_reason_and_remedy(facts: Errors, context: WordingContext) -> tuple[str, str]:
     kind = next(iter(facts.failures))
-    who = {Maker.PROXY: "the proxy", Maker.SERVER: "the server"}.get(facts.made_by, "the server or its proxy")
+    who = {EndedBy.PROXY: "the proxy", EndedBy.SERVER: "the server"}.get(facts.made_by, "the server or its proxy")
     after = f" after {span(facts.limit_s)}" if facts.limit_s else ""
     return {
         Pattern.IDLE_RESET: (
@@ -39,7 +39,7 @@ def _error_reason_and_remedy(facts: Errors, setting: Setting) -> tuple[str, str]
         Pattern.SIZE_LIMIT: (
             f"{who} refused them as too large, with {kind}",
             (
-                f"Raise client_max_body_size in the proxy or {setting.flag(Knob.CONTEXT)} in the server, "
+                f"Raise client_max_body_size in the proxy or {context.flag(Option.CONTEXT)} in the server, "
                 "whichever refused them, or send less."
             ),
         ),
@@ -80,26 +80,22 @@ def _error_reason_and_remedy(facts: Errors, setting: Setting) -> tuple[str, str]
 
 
 @words_for.register
-def _errors(facts: Errors, setting: Setting) -> Wording:
-    reason, remedy = _error_reason_and_remedy(facts, setting)
+def _errors(facts: Errors, context: WordingContext) -> Wording:
+    reason, remedy = _error_reason_and_remedy(facts, context)
     shared = [f"nearly all came from {facts.client}"] if facts.client else []
     if facts.replica:
         shared.append(f"nearly all were on {facts.replica}")
     elif len(facts.replicas) > 1:
         are_few = len(facts.replicas) <= MOST_NAMED
         shared.append(f"they were on {listed(facts.replicas) if are_few else count(len(facts.replicas), 'replica')}")
-    logged = [f"The proxy's log says '{facts.logged}'."] * bool(facts.logged)
     failed = f"{number(facts.failed)} of {count(facts.requests, 'request')} failed"
+    observed = [f"{failed}, {how_they_failed(facts.failures)}.", *(f"{capitalised(clause)}." for clause in shared)]
+    if facts.logged:
+        observed.append(f"The proxy's log says '{facts.logged}'.")
     return Wording(
-        title=f"{failed} in {setting.lasting}",
+        title=f"{failed} in {context.lasting}",
         reason="; ".join([reason, *shared]),
-        observed=" ".join(
-            [
-                f"{failed}, {how_they_failed(facts.failures)}.",
-                *(f"{capitalised(clause)}." for clause in shared),
-                *logged,
-            ]
-        ),
+        observed=" ".join(observed),
         inferred=f"{capitalised(reason)}.",
         remedy=remedy,
         panel=Panel.OUTCOMES,

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from reports.analysis.diagnosis.causes.case import LEAST_RISE
 from reports.analysis.diagnosis.causes.heavier_requests import HeavierRequests
+from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE
 from reports.analysis.diagnosis.codes import FindingCode, HarmKind
-from reports.analysis.diagnosis.exhibits import Conditions, Drawn, Steps, before_and_during, time_spent
+from reports.analysis.diagnosis.exhibits import ChartLines, Conditions, Steps, before_and_during, time_spent
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.lanes import Measure
 from reports.analysis.diagnosis.postmortem import Diagnosis
@@ -61,7 +61,7 @@ def conditions_table(diagnosis: Diagnosis, incident: Incident) -> Table | None:
 def harm_marks(incident: Incident, label: str = "") -> list[Mark]:
     """Only the time in which users suffered is shaded. A risk has none, so its cause's time is."""
     spans = [(harm.start_s, harm.end_s) for harm in incident.harms] or [(incident.start_s, incident.end_s)]
-    return [Mark(start_s, end_s, label * (not n)) for n, (start_s, end_s) in enumerate(join_overlapping(spans))]
+    return [Mark(start_s, end_s, "" if n else label) for n, (start_s, end_s) in enumerate(join_overlapping(spans))]
 
 
 def incident_chart(diagnosis: Diagnosis, incident: Incident, is_zoomed: bool) -> Chart | None:
@@ -77,21 +77,19 @@ def incident_chart(diagnosis: Diagnosis, incident: Incident, is_zoomed: bool) ->
         marks, replicas = harm_marks(incident), diagnosis.series(start_s, end_s).replicas
         return Chart(title, OverTime(unit, drawn.lines, math.floor(start_s), end_s, drawn.step_s, marks, replicas))
     has_failures = incident.harm in (HarmKind.OUTAGE, HarmKind.ERRORS) and incident.requests_failed
-    panels = [Panel.OUTCOMES] * bool(has_failures) + [wording(diagnosis, incident.cause).panel, Panel.OUTCOMES]
+    own = wording(diagnosis, incident.cause).panel
+    panels = [Panel.OUTCOMES, own] if has_failures else [own, Panel.OUTCOMES]
     series = diagnosis.series(start_s, end_s)
     return next(filter(None, (panel_chart(panel, series, harm_marks(incident)) for panel in panels)), None)
 
 
-def _from_requests(diagnosis: Diagnosis, incident: Incident, steps: Steps) -> tuple[str, str, Drawn] | None:
+def _from_requests(diagnosis: Diagnosis, incident: Incident, steps: Steps) -> tuple[str, str, ChartLines] | None:
     """The suspect against the rest, or what was observed against what was expected."""
     context, cause, slow = diagnosis.context, incident.cause, incident.slow
     replica = incident.subject if incident.subject in context.traffic.replicas else None
     if cause.code is FindingCode.STALL and replica:
-        return (
-            "Longest request, by when it was sent",
-            "ms",
-            steps.against_other_replicas(replica, context.traffic.latency_ms, worst=True),
-        )
+        longest = steps.against_other_replicas(replica, context.traffic.latency_ms, worst=True)
+        return "Longest request, by when it was sent", "ms", longest
     if cause.code is FindingCode.NOISY_CLIENT:
         return "Requests in flight, by client", "requests", steps.in_flight(incident.subject or "")
     if cause.code is FindingCode.TRAFFIC_SURGE:
@@ -99,10 +97,10 @@ def _from_requests(diagnosis: Diagnosis, incident: Incident, steps: Steps) -> tu
     if isinstance(cause.facts, HeavierRequests):
         what, unit = SIZES[cause.facts.size]
         return f"Length of {what}", unit, steps.mean_size(cause.facts.size)
-    if cause.code is FindingCode.CACHE_LOSS and any(
-        value is not None for _, value in steps.cached_percent().lines["cached"]
-    ):
-        return "Cached share of prompts", "%", steps.cached_percent()
+    if cause.code is FindingCode.CACHE_LOSS:
+        cached = steps.cached_percent()
+        if any(value is not None for _, value in cached.lines["cached"]):
+            return "Cached share of prompts", "%", cached
     if not slow or incident.harm is not HarmKind.SLOW:
         return None
     lane, is_the_servers = slow.lane, cause.code in (FindingCode.SLOWDOWN, FindingCode.GPU_CONTENTION)

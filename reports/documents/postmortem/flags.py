@@ -8,8 +8,8 @@ from reports.analysis.diagnosis.remedies import Trial
 from reports.words import count, listed, span
 
 
-class Knob(StrEnum):
-    """Those that a replay can try have the keys of its settings."""
+class Option(StrEnum):
+    """A setting of a model server. One that a replay can try has the name of the replay's setting as its value."""
 
     SEATS = "max_seqs"
     PIECE = "long_prefill_tokens"
@@ -20,17 +20,17 @@ class Knob(StrEnum):
 
 _NAMES = {VLLM: "vLLM", LLAMA_CPP: "llama.cpp", SGLANG: "SGLang"}
 _FLAGS = {
-    Knob.SEATS: ("--max-num-seqs", "--parallel", "--max-running-requests"),
-    Knob.PIECE: ("--long-prefill-token-threshold", "--batch-size", "--chunked-prefill-size"),
-    Knob.STEP: ("--max-num-batched-tokens", "--batch-size", "--chunked-prefill-size"),
-    Knob.CONTEXT: ("--max-model-len", "--ctx-size", "--context-length"),
-    Knob.MEMORY: ("--gpu-memory-utilization", "--ctx-size", "--mem-fraction-static"),
+    Option.SEATS: ("--max-num-seqs", "--parallel", "--max-running-requests"),
+    Option.PIECE: ("--long-prefill-token-threshold", "--batch-size", "--chunked-prefill-size"),
+    Option.STEP: ("--max-num-batched-tokens", "--batch-size", "--chunked-prefill-size"),
+    Option.CONTEXT: ("--max-model-len", "--ctx-size", "--context-length"),
+    Option.MEMORY: ("--gpu-memory-utilization", "--ctx-size", "--mem-fraction-static"),
 }
 
 
-def flag(knob: Knob, program: str | None) -> str:
-    """For a server that is not known, each one's."""
-    flags = dict(zip(_NAMES, _FLAGS[knob], strict=True))
+def flag(option: Option, program: str | None) -> str:
+    """The flag for that option. If the server is not known, every server's flag is given."""
+    flags = dict(zip(_NAMES, _FLAGS[option], strict=True))
     others = ", ".join(f"{_NAMES[other]}'s {flags[other]}" for other in (LLAMA_CPP, SGLANG))
     return flags[program] if program else f"{flags[VLLM]} ({others})"
 
@@ -40,7 +40,7 @@ def tried(trials: Sequence[Trial], program: str | None) -> list[str]:
         if trial.key == "replicas":
             return count(trial.value, "replica")
         whose = "" if program else "vLLM's "
-        return f"{whose}{flag(Knob(trial.key), program or VLLM)} {trial.value}"
+        return f"{whose}{flag(Option(trial.key), program or VLLM)} {trial.value}"
 
     sentences = [
         f"Predicted by replay: with {setting(trial)}, the others would have {'waited' if trial.is_wait else 'taken'} "
@@ -48,5 +48,6 @@ def tried(trials: Sequence[Trial], program: str | None) -> list[str]:
         for trial in trials
         if trial.helps
     ]
-    useless = [setting(trial) for trial in trials if not trial.helps]
-    return sentences + [f"In a replay, {listed(useless)} helped little."] * bool(useless)
+    if useless := [setting(trial) for trial in trials if not trial.helps]:
+        sentences.append(f"In a replay, {listed(useless)} helped little.")
+    return sentences

@@ -3,7 +3,7 @@
 from reports.analysis.diagnosis.checks.gpu_clock import HeldBy, LowClock
 from reports.analysis.diagnosis.neighbour import Neighbour
 from reports.charts.panels import Panel
-from reports.documents.postmortem.wording import Setting, Wording, words_for
+from reports.documents.postmortem.wording import Wording, WordingContext, words_for
 from reports.words import number, percent
 
 _UNPLUG = (
@@ -20,7 +20,7 @@ _HELD = {
 
 
 @words_for.register
-def _low_clock(facts: LowClock, setting: Setting) -> Wording:
+def _low_clock(facts: LowClock, context: WordingContext) -> Wording:
     how, remedy = _HELD[facts.held_by]
     held = f"GPU {facts.gpu} of {facts.host} was held at {number(facts.clock_mhz)} MHz{how}"
     observed = f"It was {percent(facts.busy_share)} busy at {number(facts.clock_mhz)} MHz"
@@ -32,7 +32,7 @@ def _low_clock(facts: LowClock, setting: Setting) -> Wording:
         inferred += " A healthy GB10 runs near 2,400 MHz, and its owners report that it can stick near 800 like this."
         remedy = _UNPLUG
     return Wording(
-        title=f"{held} for {setting.lasting}",
+        title=f"{held} for {context.lasting}",
         reason=held,
         observed=observed,
         inferred=inferred,
@@ -42,16 +42,16 @@ def _low_clock(facts: LowClock, setting: Setting) -> Wording:
 
 
 @words_for.register
-def _neighbour(facts: Neighbour, setting: Setting) -> Wording:
+def _neighbour(facts: Neighbour, context: WordingContext) -> Wording:
     who = f"pid {facts.pid}" + (f", {facts.name}" if facts.name else "")
     observed = f"The server was slower at the same load, while another process ({who}) was on its GPU"
-    observed += f" from {setting.clock(facts.came_s)}" if facts.came_s else ""
-    observed += f" until {setting.clock(facts.left_s)}" if facts.left_s else ""
+    observed += f" from {context.clock(facts.came_s)}" if facts.came_s else ""
+    observed += f" until {context.clock(facts.left_s)}" if facts.left_s else ""
     observed += f", with {number(facts.memory_bytes / 2**30)} GiB." if facts.memory_bytes else "."
     if facts.power_w_before and facts.power_w_during:
         observed += f" Power went from {number(facts.power_w_before)} to {number(facts.power_w_during)} W."
     return Wording(
-        title=f"another process ({who}) used the GPU{f' of {setting.subject}' if setting.subject else ''}",
+        title=f"another process ({who}) used the GPU{f' of {context.subject}' if context.subject else ''}",
         observed=observed,
         inferred="Processes take turns on a GPU, so the server had only a part of it.",
         remedy="Find who started that process, and move its work to another GPU or to a quiet hour.",

@@ -16,8 +16,8 @@ from reports.analysis.diagnosis.checks.kv_pressure import KvPressure
 from reports.analysis.diagnosis.checks.past_knee import PastKnee
 from reports.analysis.diagnosis.lanes import Measure
 from reports.charts.panels import Panel
-from reports.documents.postmortem.flags import Knob
-from reports.documents.postmortem.wording import Setting, Wording, times, words_for
+from reports.documents.postmortem.flags import Option
+from reports.documents.postmortem.wording import Wording, WordingContext, times, words_for
 from reports.words import capitalised, count, listed, ms, number, percent
 from telemetry.signals import KV_USED
 
@@ -39,13 +39,13 @@ _MEASURED = {
 
 
 @words_for.register
-def _slowdown(facts: Slowdown, setting: Setting) -> Wording:
-    who, normal = setting.subject or "the server", facts.normal_replicas
+def _slowdown(facts: Slowdown, context: WordingContext) -> Wording:
+    who, normal = context.subject or "the server", facts.normal_replicas
     became = "grew steadily to be" if facts.is_creep else "was"
     reason = f"{who} {became} {times(facts.factor)} slower than usual at the same load"
     observed = (
         f"{_MEASURED[facts.measure]} took {times(facts.factor)} as long as "
-        f"usual at the same load{' by the end' * facts.is_creep}."
+        f"usual at the same load{' by the end' if facts.is_creep else ''}."
     )
     if normal:
         reason += f"; {listed(normal)} {'were' if normal[1:] else 'was'} normal"
@@ -56,16 +56,16 @@ def _slowdown(facts: Slowdown, setting: Setting) -> Wording:
     if not facts.sizes_known:
         inferred += " The size of the requests is not fully known, so larger ones would look the same."
     remedy = f"Look on the host of {who} for another job on its GPU or CPU, for throttling and for swapping."
-    if setting.is_fpga:
+    if context.is_fpga:
         remedy = "Check the board's clock and temperature, and the link from the chat server to it."
     elif facts.is_creep:
         remedy = f"Look on the host of {who} for heat or memory that builds up. Restart it while another copy serves."
-    title = f"{who} {'grew steadily' if facts.is_creep else 'was'} slower for {setting.lasting}"
+    title = f"{who} {'grew steadily' if facts.is_creep else 'was'} slower for {context.lasting}"
     return Wording(title=title, reason=reason, observed=observed, inferred=inferred, remedy=remedy, panel=Panel.LATENCY)
 
 
 @words_for.register
-def _surge(facts: Surge, _: Setting) -> Wording:
+def _surge(facts: Surge, _: WordingContext) -> Wording:
     rates = f"from {number(facts.requests_per_s_before)} to {number(facts.requests_per_s_during)} a second"
     clients = f", from {count(facts.clients, 'client')}" if facts.clients else ""
     return Wording(
@@ -78,21 +78,21 @@ def _surge(facts: Surge, _: Setting) -> Wording:
 
 
 @words_for.register
-def _noisy_client(facts: NoisyClient, setting: Setting) -> Wording:
+def _noisy_client(facts: NoisyClient, context: WordingContext) -> Wording:
     return Wording(
-        title=f"one client, {setting.subject}, brought most of the added work",
+        title=f"one client, {context.subject}, brought most of the added work",
         observed=(
             f"It sent {count(facts.requests, 'request')}. Its share of the work, as far as sizes are known, "
             f"went from {percent(facts.share_before)} to {percent(facts.share_during)}."
         ),
         inferred="The server was busier, and everybody else waited behind that client.",
-        remedy=f"Limit the rate or the connections of {setting.subject}, or move its work to a quiet hour.",
+        remedy=f"Limit the rate or the connections of {context.subject}, or move its work to a quiet hour.",
         panel=Panel.LATENCY,
     )
 
 
 @words_for.register
-def _heavier(facts: HeavierRequests, _: Setting) -> Wording:
+def _heavier(facts: HeavierRequests, _: WordingContext) -> Wording:
     what, unit = SIZES[facts.size]
     grew = f"{what} grew from {number(facts.mean_before)} to {number(facts.mean_during)} {unit} on average"
     return Wording(
@@ -110,7 +110,7 @@ def _heavier(facts: HeavierRequests, _: Setting) -> Wording:
 
 
 @words_for.register
-def _cache_loss(facts: CacheLoss, _: Setting) -> Wording:
+def _cache_loss(facts: CacheLoss, _: WordingContext) -> Wording:
     fell = (
         f"the cached share of prompts fell from {percent(facts.cached_share_before)} "
         f"to {percent(facts.cached_share_during)}"
@@ -128,15 +128,15 @@ def _cache_loss(facts: CacheLoss, _: Setting) -> Wording:
 
 
 @words_for.register
-def _lost_capacity(facts: LostCapacity, setting: Setting) -> Wording:
+def _lost_capacity(facts: LostCapacity, context: WordingContext) -> Wording:
     return Wording(
-        title=f"{setting.subject} took no requests, which left them all to the others",
+        title=f"{context.subject} took no requests, which left them all to the others",
         observed=(
             f"It usually takes {percent(facts.usual_share)} of the requests, and took none of {number(facts.requests)}."
         ),
         inferred="It was down, or the proxy had stopped using it.",
         remedy=(
-            f"Read the proxy's log and its upstream block for why it left {setting.subject} out, "
+            f"Read the proxy's log and its upstream block for why it left {context.subject} out, "
             "and that replica's journal."
         ),
         panel=Panel.LOAD,
@@ -144,8 +144,8 @@ def _lost_capacity(facts: LostCapacity, setting: Setting) -> Wording:
 
 
 @words_for.register
-def _network_delay(facts: NetworkDelay, setting: Setting) -> Wording:
-    where = f"on the way to or from {setting.subject or 'the server'}"
+def _network_delay(facts: NetworkDelay, context: WordingContext) -> Wording:
+    where = f"on the way to or from {context.subject or 'the server'}"
     others = f" {listed(facts.normal_replicas)} had no such delay." if facts.normal_replicas else ""
     return Wording(
         title=f"each request lost {ms(facts.added_ms)} {where}",
@@ -159,13 +159,13 @@ def _network_delay(facts: NetworkDelay, setting: Setting) -> Wording:
 
 
 @words_for.register
-def _draft_collapse(facts: DraftCollapse, setting: Setting) -> Wording:
+def _draft_collapse(facts: DraftCollapse, context: WordingContext) -> Wording:
     fell = (
         f"draft acceptance fell from {percent(facts.accepted_share_before)} to {percent(facts.accepted_share_during)}"
     )
     return Wording(
         title=fell,
-        observed=f"On {setting.subject}, {fell} for {setting.lasting}.",
+        observed=f"On {context.subject}, {fell} for {context.lasting}.",
         inferred="Each step still paid for its drafts, and gained little more than one token.",
         remedy=(
             "Restart that replica. If it happens again, draft fewer tokens or turn speculation off, "
@@ -176,9 +176,9 @@ def _draft_collapse(facts: DraftCollapse, setting: Setting) -> Wording:
 
 
 @words_for.register
-def _unexplained(facts: Unexplained, setting: Setting) -> Wording:
+def _unexplained(facts: Unexplained, context: WordingContext) -> Wording:
     return Wording(
-        title=f"requests were slow for {setting.lasting}, and no cause was found",
+        title=f"requests were slow for {context.lasting}, and no cause was found",
         observed=f"In a replay, all that was seen to change explains {percent(facts.explained_share)} of the delay.",
         remedy=(
             "Collect more for next time: each request's tokens and replica, "
@@ -205,34 +205,33 @@ def _queue_as_seen(facts: Saturation) -> str:
 
 
 @words_for.register
-def _saturation(facts: Saturation, setting: Setting) -> Wording:
+def _saturation(facts: Saturation, context: WordingContext) -> Wording:
     observed, inferred = _queue_as_seen(facts), "Requests came faster than they were served, and queued."
     if who := facts.load_from:
         observed += (
             f" The load came from {count(who.visitors, 'visitor')}; "
             f"the busiest, {who.visitor}, sent {percent(who.share)}."
         )
-    if (burst := setting.heaviest_burst) and facts.heaviest_burst_was_the_cause is False:
+    if (burst := context.heaviest_burst) and facts.heaviest_burst_was_the_cause is False:
         inferred += (
-            f" The heaviest burst ({burst.visitor}, from {setting.clock(burst.start.timestamp())}) was not the cause."
+            f" The heaviest burst ({burst.visitor}, from {context.clock(burst.start.timestamp())}) was not the cause."
         )
+    limit_one_client = f"Limit the rate of {context.subject}, or move its work to a quiet hour."
     return Wording(
-        title=f"requests queued for {setting.lasting}",
+        title=f"requests queued for {context.lasting}",
         reason="more were open than the server could serve at once",
         observed=observed,
         inferred=inferred,
-        remedy=f"Limit the rate of {setting.subject}, or move its work to a quiet hour."
-        if setting.subject
-        else _CAP_THE_LOAD,
+        remedy=limit_one_client if context.subject else _CAP_THE_LOAD,
         panel=Panel.LATENCY if facts.requests else Panel.LOAD,
     )
 
 
 @words_for.register
-def _bypass(facts: Bypass, setting: Setting) -> Wording:
+def _bypass(facts: Bypass, context: WordingContext) -> Wording:
     sender = "the proxy" if facts.by_proxy_log else "we"
     return Wording(
-        title=f"{setting.subject} served {count(facts.excess, 'request')} that did not come through the proxy",
+        title=f"{context.subject} served {count(facts.excess, 'request')} that did not come through the proxy",
         observed=f"Its own counter rose by {number(facts.served)}, while {sender} sent it {number(facts.sent)}.",
         inferred="A client has this machine's address. The proxy cannot see that load, so it cannot balance it.",
         remedy=(
@@ -244,10 +243,10 @@ def _bypass(facts: Bypass, setting: Setting) -> Wording:
 
 
 @words_for.register
-def _imbalance(facts: Imbalance, setting: Setting) -> Wording:
+def _imbalance(facts: Imbalance, context: WordingContext) -> Wording:
     most, least = (number(round(load, 1)) for load in (facts.mean_load, facts.least_mean_load))
     return Wording(
-        title=f"{setting.subject} was loaded for {setting.lasting} while another replica had room",
+        title=f"{context.subject} was loaded for {context.lasting} while another replica had room",
         observed=f"It held {most} requests on average, and the least loaded replica {least}.",
         inferred="Either the proxy could not see this load, or it was not using the other replica.",
         remedy=(
@@ -259,36 +258,40 @@ def _imbalance(facts: Imbalance, setting: Setting) -> Wording:
 
 
 @words_for.register
-def _kv_pressure(facts: KvPressure, setting: Setting) -> Wording:
+def _kv_pressure(facts: KvPressure, context: WordingContext) -> Wording:
     preempted = "" if facts.preemptions is None else f", with {count(facts.preemptions, 'preemption')}"
     failed = f"{count(facts.failed, 'request')} failed"
-    observed = (
-        (f"KV use reached {percent(facts.kv_used_max)}{preempted}.", facts.kv_used_max is not None),
-        (f"Its log says '{facts.logged}'.", facts.logged),
-        (f"By that log, {failed}.", facts.failed),
-    )
+    title, observed = f"{context.subject} ran short of KV cache for {context.lasting}", []
+    if facts.kv_used_max is not None:
+        observed.append(f"KV use reached {percent(facts.kv_used_max)}{preempted}.")
+    if facts.logged:
+        observed.append(f"Its log says '{facts.logged}'.")
+    if facts.failed:
+        observed.append(f"By that log, {failed}.")
+        title += f", and {failed}"
     return Wording(
-        title=f"{setting.subject} ran short of KV cache for {setting.lasting}{f', and {failed}' * bool(facts.failed)}",
-        observed=" ".join(sentence for sentence, is_known in observed if is_known),
+        title=title,
+        observed=" ".join(observed),
         inferred="New requests wait for space or are refused, and a preempted one has its prompt computed again.",
         remedy=(
-            f"Lower {setting.flag(Knob.SEATS)}, or raise {setting.flag(Knob.MEMORY)} if the host has memory to spare."
+            f"Lower {context.flag(Option.SEATS)}, "
+            f"or raise {context.flag(Option.MEMORY)} if the host has memory to spare."
         ),
         panel=KV_USED,
     )
 
 
 @words_for.register
-def _past_knee(facts: PastKnee, setting: Setting) -> Wording:
+def _past_knee(facts: PastKnee, context: WordingContext) -> Wording:
     return Wording(
-        title=f"{setting.subject} did less work with more requests at once",
+        title=f"{context.subject} did less work with more requests at once",
         observed=(
             f"It gave {number(facts.best_tokens_per_s)} tokens/s with {number(facts.best_running)} requests running, "
             f"and {number(facts.tokens_per_s)} with {number(facts.running)}."
         ),
         inferred="If the traffic was alike at both times, the extra requests slowed all of them down.",
         remedy=(
-            f"Set {setting.flag(Knob.SEATS)} near {number(facts.best_running)}, "
+            f"Set {context.flag(Option.SEATS)} near {number(facts.best_running)}, "
             "and confirm with 'tidegauge ceiling' on your own traffic."
         ),
         panel=Panel.TOKENS,

@@ -7,8 +7,8 @@ from reports.analysis.diagnosis.checks.failed_start import FailedStart
 from reports.analysis.diagnosis.checks.restart import Restart, RestartLoop
 from reports.analysis.diagnosis.checks.restart_signs import HostFate, RestartSign
 from reports.charts.panels import Panel
-from reports.documents.postmortem.flags import Knob
-from reports.documents.postmortem.wording import Setting, Wording, words_for
+from reports.documents.postmortem.flags import Option
+from reports.documents.postmortem.wording import Wording, WordingContext, words_for
 from reports.words import count, listed, number, span
 
 _FATES = {
@@ -35,15 +35,13 @@ def _named(subject: str) -> str:
     return f"replica {subject}" if ":" in subject else subject
 
 
-def _restart_title_and_observed(facts: Restart, setting: Setting) -> tuple[str, str]:
-    start, end, last_up = map(setting.clock, (setting.finding.start_s, setting.finding.end_s, facts.last_up_s or 0))
-    name, systemd = (
-        _named(setting.subject),
-        f"systemd{f' on {facts.host}' if facts.host else ''} saw it stop at {start}",
-    )
-    restarted = f"{name} restarted, taking {setting.lasting}"
-    gone = f"{name} went down, and was not back {setting.lasting} later"
-    if setting.finding.end_s - setting.finding.start_s < 1:
+def _restart_title_and_observed(facts: Restart, context: WordingContext) -> tuple[str, str]:
+    start, end, last_up = map(context.clock, (context.finding.start_s, context.finding.end_s, facts.last_up_s or 0))
+    name = _named(context.subject)
+    systemd = f"systemd{f' on {facts.host}' if facts.host else ''} saw it stop at {start}"
+    restarted = f"{name} restarted, taking {context.lasting}"
+    gone = f"{name} went down, and was not back {context.lasting} later"
+    if context.finding.end_s - context.finding.start_s < 1:
         gone = f"{name} went down as the evidence ends"
     if facts.seen_by is RestartSign.FAILING_HEALTH and facts.last_up_s is None:
         return (
@@ -60,7 +58,7 @@ def _restart_title_and_observed(facts: Restart, setting: Setting) -> tuple[str, 
         ),
         RestartSign.FPGA_COUNTERS: (restarted, f"Its counters fell back to zero between {start} and {end}."),
         RestartSign.UNIT_STARTED: (restarted, f"{systemd}, and started it at {end}. Loading a model takes longer."),
-        RestartSign.UNIT_FAILED: (f"{setting.subject} failed to start", f"{systemd}, and could not start it."),
+        RestartSign.UNIT_FAILED: (f"{context.subject} failed to start", f"{systemd}, and could not start it."),
         RestartSign.SERVER_LOG: (
             restarted if facts.came_back else gone,
             f"By its own log, it went down near {start}"
@@ -72,13 +70,11 @@ def _restart_title_and_observed(facts: Restart, setting: Setting) -> tuple[str, 
 
 
 @words_for.register
-def _restart(facts: Restart, setting: Setting) -> Wording:
-    title, observed = _restart_title_and_observed(facts, setting)
-    if setting.is_fpga:
-        inferred, remedy = (
-            "Every visitor was disconnected, and their pages reconnected.",
-            "Restart it when few are connected.",
-        )
+def _restart(facts: Restart, context: WordingContext) -> Wording:
+    title, observed = _restart_title_and_observed(facts, context)
+    if context.is_fpga:
+        inferred = "Every visitor was disconnected, and their pages reconnected."
+        remedy = "Restart it when few are connected."
         return Wording(title=title, observed=observed, inferred=inferred, remedy=remedy, panel=Panel.CONCURRENCY)
     if facts.ok + facts.failed:
         observed += f" Meanwhile {count(facts.ok, 'request')} succeeded and {number(facts.failed)} failed."
@@ -92,39 +88,38 @@ def _restart(facts: Restart, setting: Setting) -> Wording:
         ),
         panel=Panel.LOAD,
     )
-    return _with_its_cause(words, facts.killed_by, facts.host_fate, f"the host {facts.host}", setting)
+    return _with_its_cause(words, facts.killed_by, facts.host_fate, f"the host {facts.host}", context)
 
 
 def _with_its_cause(
-    words: Wording, killed_by: str | None, fate: HostFate | None, host: str, setting: Setting
+    words: Wording, killed_by: str | None, fate: HostFate | None, host: str, context: WordingContext
 ) -> Wording:
     if killed_by:
         words = replace(
             words,
             reason=f"{words.title}, after '{killed_by}'",
             observed=f"{words.observed} Just before, a log said '{killed_by}'.",
-            remedy=_remedy_for(killed_by, setting),
+            remedy=_remedy_for(killed_by, context),
         )
     if fate:
         what, inferred, remedy = _FATES[fate]
         inferred = " ".join(filter(None, (inferred, words.inferred)))
-        title = f"{host} {what}" + f", after '{killed_by}'" * bool(killed_by)
+        title = f"{host} {what}, after '{killed_by}'" if killed_by else f"{host} {what}"
         words = replace(words, title=title, reason="", inferred=inferred, remedy=words.remedy if killed_by else remedy)
     return words
 
 
-def _remedy_for(line: str, setting: Setting) -> str:
+def _remedy_for(line: str, context: WordingContext) -> str:
     if "Xid" in line:
         return "Look that Xid up in NVIDIA's catalogue, which says whether the program, the driver or the card failed."
     if re.search(r"of memory|memory pressure|OOM|Killed|SIG(TERM|KILL) to", line):
-        return (
-            f"Lower {setting.flag(Knob.MEMORY)}, or move other work off that host. On a GB10 the GPU shares its memory."
-        )
+        memory_flag = context.flag(Option.MEMORY)
+        return f"Lower {memory_flag}, or move other work off that host. On a GB10 the GPU shares its memory."
     return "Read the server's own log from just before that line for the first error, and have a supervisor restart it."
 
 
 @words_for.register
-def _restart_loop(facts: RestartLoop, setting: Setting) -> Wording:
+def _restart_loop(facts: RestartLoop, context: WordingContext) -> Wording:
     unit, suspects = facts.unit, listed(facts.started_before_each)
     observed = f"It restarted {facts.restarts} times, about every {span(facts.every_s)}."
     inferred = "Something keeps stopping it: a watchdog, a conflicting unit or a crash."
@@ -140,26 +135,27 @@ def _restart_loop(facts: RestartLoop, setting: Setting) -> Wording:
         observed += f" The unit is {unit}."
         remedy = f"Read the journal of {unit} before each stop. Disable any watchdog with 'systemctl disable --now'."
     words = Wording(
-        title=f"{_named(setting.subject)} restarted {facts.restarts} times in {setting.lasting}",
+        title=f"{_named(context.subject)} restarted {facts.restarts} times in {context.lasting}",
         observed=observed,
         inferred=inferred,
         remedy=remedy,
-        panel=Panel.CONCURRENCY if setting.is_fpga else Panel.LOAD,
+        panel=Panel.CONCURRENCY if context.is_fpga else Panel.LOAD,
     )
     if suspects:
         return words
-    return replace(_with_its_cause(words, facts.killed_by, facts.host_fate, "its host", setting), title=words.title)
+    return replace(_with_its_cause(words, facts.killed_by, facts.host_fate, "its host", context), title=words.title)
 
 
 @words_for.register
-def _failed_start(facts: FailedStart, setting: Setting) -> Wording:
-    again = f" {facts.attempts} times" * (facts.attempts > 1)
+def _failed_start(facts: FailedStart, context: WordingContext) -> Wording:
+    again = f" {facts.attempts} times" if facts.attempts > 1 else ""
+    with_error = f", with '{facts.error}'" if facts.error else ""
     said, mend = f"Its own log says '{facts.error}'.", "Mend what that error names."
     if not facts.error:
         said, mend = "Its log breaks off, and another start follows.", "Read its host's journal for what ended it."
-    end = f"It was ready at {setting.clock(setting.finding.end_s)}." if facts.came_back else "It never became ready."
+    end = f"It was ready at {context.clock(context.finding.end_s)}." if facts.came_back else "It never became ready."
     return Wording(
-        title=f"{_named(setting.subject)} failed to start{again}" + f", with '{facts.error}'" * bool(facts.error),
+        title=f"{_named(context.subject)} failed to start{again}{with_error}",
         observed=f"{said} {end}",
         remedy=f"{mend} Try a new configuration on one replica while another serves.",
         panel=Panel.OUTCOMES,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from reports.analysis.diagnosis.blame import Blame
 from reports.analysis.diagnosis.causes.slowdown import Slowdown, last_of
-from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
+from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind, worst_kind
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.harms.errors import Errors
 from reports.analysis.diagnosis.harms.harm import SlowHarm
@@ -23,7 +23,7 @@ from reports.documents.postmortem import (  # noqa: F401  (they register their w
     setup_words,
 )
 from reports.documents.postmortem.flags import tried
-from reports.documents.postmortem.wording import Setting, Wording, times, words_for
+from reports.documents.postmortem.wording import Wording, WordingContext, times, words_for
 from reports.words import clock_within, count, number, percent, span
 
 _MOST_TOLD = 3  # causes
@@ -45,7 +45,9 @@ def clock_of(diagnosis: Diagnosis) -> Callable[[float], str]:
 def wording(diagnosis: Diagnosis, finding: Finding) -> Wording:
     burst = diagnosis.report.figures.peaks.heaviest_burst
     context = diagnosis.context
-    return words_for(finding.facts, Setting(finding, context.is_fpga, clock_of(diagnosis), burst, context.program))
+    return words_for(
+        finding.facts, WordingContext(finding, context.is_fpga, clock_of(diagnosis), burst, context.program)
+    )
 
 
 def remedy_of(diagnosis: Diagnosis, finding: Finding) -> str:
@@ -59,7 +61,7 @@ def incident_sentence(diagnosis: Diagnosis, incident: Incident) -> str:
     if name := incident.service.name:
         when += f", for {'the model ' if incident.service.model else ''}{name}"
     if not incident.harms:
-        no_harm = "; no request was seen to suffer" * (incident.requests_affected == 0)
+        no_harm = "; no request was seen to suffer" if incident.requests_affected == 0 else ""
         return f"{when}, {words.title}{no_harm}."
     if incident.cause.code is FindingCode.UNEXPLAINED:
         return f"{when}, {_suffering(diagnosis, incident)}, and no cause was found."
@@ -81,17 +83,16 @@ def _because(diagnosis: Diagnosis, blame: Blame) -> str:
 
 
 def _its_harm(diagnosis: Diagnosis, incident: Incident, blame: Blame) -> str:
-    """So that one fault is never given as the reason for another's harm."""
+    """What users suffered from that cause alone, so that one fault is never given as the reason for another's harm."""
     theirs = {other.harms[0] for other in incident.causes} - {blame.harms[0]}
     harms = [harm for harm in blame.harms if harm not in theirs]
     failed, held, affected = counts_of(diagnosis.context, harms)
-    harm = min((harm.kind for harm in harms), key=list(HarmKind).index)
+    harm = worst_kind(harm.kind for harm in harms)
     part = replace(incident, causes=[blame], harms=harms, harm=harm)
     return _suffering(diagnosis, replace(part, requests_failed=failed, requests_held=held, requests_affected=affected))
 
 
 def _suffering(diagnosis: Diagnosis, incident: Incident) -> str:
-    about = "about " * (diagnosis.context.traffic.stride > 1)
     unserved = incident.requests_failed + incident.requests_held or incident.requests_affected
     affected, failed = count(unserved, "request"), number(incident.requests_failed)
     some_failed = f"{count(incident.requests_failed, 'request')} failed"
@@ -101,7 +102,9 @@ def _suffering(diagnosis: Diagnosis, incident: Incident) -> str:
         if incident.requests_failed:
             waited = f", while {number(incident.requests_held)} more waited" if incident.requests_held else ""
             return f"{_downtime(incident)} and {some_failed}{waited}"
-        return _downtime(incident) + f" and {affected} went without an answer" * bool(incident.requests_affected)
+        if incident.requests_affected:
+            return f"{_downtime(incident)} and {affected} went without an answer"
+        return _downtime(incident)
     if incident.harm is HarmKind.STALL:
         if not incident.requests_affected:
             return "requests were held without output"
@@ -114,18 +117,20 @@ def _suffering(diagnosis: Diagnosis, incident: Incident) -> str:
     if isinstance(facts := incident.cause.facts, Errors) and len(incident.harms) == 1:
         return f"{number(facts.failed)} of {count(facts.requests, 'request')} failed"
     if not (slow := incident.slow):
-        waited = (
-            f"{count(incident.requests_affected, 'request')} waited up to "
-            f"{span(longest_wait_s(diagnosis.context, incident))}"
-        )
-        return some_failed if incident.requests_failed else waited
-    how_many = f"{about}{number(incident.requests_affected)} " * slow.is_patchy
-    return how_many + _slowness(incident, slow) + f" and {some_failed}" * bool(incident.requests_failed)
+        if incident.requests_failed:
+            return some_failed
+        longest_s = longest_wait_s(diagnosis.context, incident)
+        return f"{count(incident.requests_affected, 'request')} waited up to {span(longest_s)}"
+    slowness = _slowness(incident, slow)
+    if slow.is_patchy:
+        about = "about " if diagnosis.context.traffic.stride > 1 else ""
+        slowness = f"{about}{number(incident.requests_affected)} {slowness}"
+    return f"{slowness} and {some_failed}" if incident.requests_failed else slowness
 
 
 def _downtime(incident: Incident) -> str:
     outages = [harm for harm in incident.harms if harm.kind is HarmKind.OUTAGE]
-    spells = f" in {len(outages)} spells" * (len(outages) > 1)
+    spells = f" in {len(outages)} spells" if len(outages) > 1 else ""
     return f"nothing was served for {span(sum(harm.end_s - harm.start_s for harm in outages))}{spells}"
 
 

@@ -6,15 +6,15 @@ from reports.analysis.diagnosis.checks.memory_pressure import LowMemory, OomKill
 from reports.analysis.diagnosis.checks.mixed_counters import MixedCounters
 from reports.charts.panels import Panel
 from reports.documents.generator import generator_reasons
-from reports.documents.postmortem.flags import Knob
-from reports.documents.postmortem.wording import Setting, Wording, words_for
+from reports.documents.postmortem.flags import Option
+from reports.documents.postmortem.wording import Wording, WordingContext, words_for
 from reports.words import count, listed, ms, number, percent
 from telemetry.results import GeneratorFigures
 from telemetry.signals import MEMORY_AVAILABLE
 
 
 @words_for.register
-def _buffering(facts: Lumps, _: Setting) -> Wording:
+def _buffering(facts: Lumps, _: WordingContext) -> Wording:
     return Wording(
         title="replies arrived in one lump instead of streaming",
         observed=(
@@ -31,14 +31,14 @@ def _buffering(facts: Lumps, _: Setting) -> Wording:
 
 
 @words_for.register
-def _low_memory(facts: LowMemory, setting: Setting) -> Wording:
+def _low_memory(facts: LowMemory, context: WordingContext) -> Wording:
     return Wording(
-        title=f"{setting.subject} had only {number(facts.available_gib)} GiB of memory left",
+        title=f"{context.subject} had only {number(facts.available_gib)} GiB of memory left",
         observed=f"Available memory fell to {percent(facts.available_share)} of the host's."
         + (f" Up to {number(facts.swap_used_gib)} GiB was swapped out." if facts.swap_used_gib else ""),
         inferred="Other work shares this machine with the model. If memory runs out, the whole host can hang.",
         remedy=(
-            f"Lower that copy's {setting.flag(Knob.MEMORY)} and restart it while "
+            f"Lower that copy's {context.flag(Option.MEMORY)} and restart it while "
             "another serves, or move the other work."
         ),
         panel=MEMORY_AVAILABLE,
@@ -46,34 +46,34 @@ def _low_memory(facts: LowMemory, setting: Setting) -> Wording:
 
 
 @words_for.register
-def _oom_kills(facts: OomKills, setting: Setting) -> Wording:
+def _oom_kills(facts: OomKills, context: WordingContext) -> Wording:
     return Wording(
-        title=f"{setting.subject} ran out of memory, and killed {'a process' if facts.kills == 1 else 'processes'}",
+        title=f"{context.subject} ran out of memory, and killed {'a process' if facts.kills == 1 else 'processes'}",
         observed=f"Its journal says '{facts.first_line}'.",
         inferred="The largest process is the likeliest to be killed, and that is usually the model server.",
-        remedy=f"Lower the server's {setting.flag(Knob.MEMORY)} or raise its memory limit, or move the other work.",
+        remedy=f"Lower the server's {context.flag(Option.MEMORY)} or raise its memory limit, or move the other work.",
         panel=MEMORY_AVAILABLE,
     )
 
 
 @words_for.register
-def _refused_memory(facts: RefusedMemory, setting: Setting) -> Wording:
+def _refused_memory(facts: RefusedMemory, context: WordingContext) -> Wording:
     return Wording(
-        title=f"{setting.subject} was short of memory for {setting.lasting}",
+        title=f"{context.subject} was short of memory for {context.lasting}",
         observed=f"Its journal has {count(facts.lines, 'line')} such as '{facts.first_line}'.",
         inferred="On a GB10 the GPU shares the host's memory, and the whole machine can hang when it runs out.",
-        remedy=f"Lower the server's {setting.flag(Knob.MEMORY)}, or move other work off that host.",
+        remedy=f"Lower the server's {context.flag(Option.MEMORY)}, or move other work off that host.",
         panel=MEMORY_AVAILABLE,
     )
 
 
 @words_for.register
-def _config_change(facts: ConfigChange, setting: Setting) -> Wording:
-    who = setting.subject or "the server"
+def _config_change(facts: ConfigChange, context: WordingContext) -> Wording:
+    who = context.subject or "the server"
     return Wording(
         title=f"{who} came back with other settings ({facts.changes})",
         observed=(
-            f"At {setting.clock(setting.finding.start_s)}, what {who} says of itself had changed: {facts.changes}."
+            f"At {context.clock(context.finding.start_s)}, what {who} says of itself had changed: {facts.changes}."
         ),
         remedy="Unless that was meant, put the settings back. 'tidegauge predict' can price a change beforehand.",
         panel=Panel.LATENCY,
@@ -81,8 +81,8 @@ def _config_change(facts: ConfigChange, setting: Setting) -> Wording:
 
 
 @words_for.register
-def _mixed_counters(facts: MixedCounters, setting: Setting) -> Wording:
-    readings = f"{count(facts.readings, 'reading')} {'of' if facts.by_us else 'by'} {setting.subject}"
+def _mixed_counters(facts: MixedCounters, context: WordingContext) -> Wording:
+    readings = f"{count(facts.readings, 'reading')} {'of' if facts.by_us else 'by'} {context.subject}"
     processes = f" They came from {facts.processes} different processes." if facts.processes > 1 else ""
     return Wording(
         title="metrics were read through the proxy",
@@ -94,7 +94,7 @@ def _mixed_counters(facts: MixedCounters, setting: Setting) -> Wording:
 
 
 @words_for.register
-def _generator_limited(facts: GeneratorFigures, _: Setting) -> Wording:
+def _generator_limited(facts: GeneratorFigures, _: WordingContext) -> Wording:
     return Wording(
         title="the load generator, not the server, was the limit",
         observed=f"In this run, {listed(generator_reasons(facts.health))}.",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.findings import Finding
 from reports.charts.panels import Panel
-from reports.documents.postmortem.flags import Knob, flag
+from reports.documents.postmortem.flags import Option, flag
 from reports.words import span
 from telemetry.results import Burst
 from telemetry.signals import Signal
@@ -24,15 +24,17 @@ class Wording:
 
 
 @dataclass
-class Setting:
+class WordingContext:
+    """What the words for a finding may draw on, besides its facts."""
+
     finding: Finding
     is_fpga: bool
     clock: Callable[[float], str]
     heaviest_burst: Burst | None
     program: str | None
 
-    def flag(self, knob: Knob) -> str:
-        return flag(knob, self.program)
+    def flag(self, option: Option) -> str:
+        return flag(option, self.program)
 
     @property
     def subject(self) -> str:
@@ -44,7 +46,7 @@ class Setting:
 
 
 @functools.singledispatch
-def words_for(facts: object, setting: Setting) -> Wording:
+def words_for(facts: object, context: WordingContext) -> Wording:
     raise NotImplementedError(f"{type(facts).__name__} has no words")
 
 

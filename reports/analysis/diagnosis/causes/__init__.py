@@ -21,6 +21,7 @@ CAUSES = (
     slowdown.CAUSE,
     traffic_surge.CAUSE,
 )
-WORK = {
+# The causes that are a change in what clients sent, and not in the servers.
+WORKLOAD_CODES = {
     code for cause in CAUSES if not cause.is_the_servers and cause is not lost_capacity.CAUSE for code in cause.codes
 }

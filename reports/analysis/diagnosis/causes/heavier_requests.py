@@ -8,11 +8,11 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.what_if import World
-from reports.analysis.diagnosis.causes.case import (
+from reports.analysis.diagnosis.causes.lane_span import (
     FEWEST_REQUESTS,
     LEAST_RISE,
-    Case,
     Cause,
+    LaneSpan,
     Suspect,
     shift_score,
     strongest,
@@ -36,41 +36,43 @@ class HeavierRequests(Struct):
 
 
 def as_usual(sizes: Floats, usual: Floats) -> Floats:
-    """Each takes the usual size of its rank, unless it is smaller already."""
+    """Lowers each size to the same quantile of the usual sizes. One that is smaller already stays as it is."""
     ranks = (np.argsort(np.argsort(sizes, kind="stable")) + 0.5) / max(len(sizes), 1)
     usual_sizes: Floats = np.minimum(sizes, np.quantile(usual, ranks))
     return usual_sizes
 
 
-def _grown(case: Case, is_prompt: bool) -> Iterator[Suspect]:
-    lane, traffic = case.lane, case.lane.traffic
+def _grown(span: LaneSpan, is_prompt: bool) -> Iterator[Suspect]:
+    lane, traffic = span.lane, span.lane.traffic
     names = (Size.PROMPT_TOKENS, Size.REQUEST_BYTES) if is_prompt else (Size.OUTPUT_TOKENS, Size.BODY_BYTES)
     tokens = lane.prompt_tokens if is_prompt else lane.observed.output_tokens
 
     def known(rows: Indexes) -> Indexes:
         """A reply that was cut off has the size that it got to, and not the one that it was to have."""
         is_known = np.isfinite(np.fmax(*(getattr(traffic, name)[rows] for name in names)))
-        return case.unaccused(rows[is_known & (is_prompt | traffic.is_ok[rows])])
+        return span.without_noisy_clients(rows[is_known & (is_prompt | traffic.is_ok[rows])])
 
     def put_back(world: World, part: Indexes) -> None:
-        is_changed = case.changed_with(part)
+        is_changed = span.changed_with(part)
         sizes = world.prompt_tokens if is_prompt else world.output_tokens
-        sizes[is_changed] = as_usual(sizes[is_changed], tokens[calm])
-        cached_share = lane.observed.cached_tokens[calm].sum() / lane.prompt_tokens[calm].sum()
-        is_shortened = world.prompt_tokens < lane.prompt_tokens[case.replayed]
-        world.cached_tokens[is_shortened] = np.minimum(world.cached_tokens, cached_share * world.prompt_tokens)[
-            is_shortened
-        ]
+        sizes[is_changed] = as_usual(sizes[is_changed], tokens[baseline])
+        cached_share = lane.observed.cached_tokens[baseline].sum() / lane.prompt_tokens[baseline].sum()
+        is_shortened = world.prompt_tokens < lane.prompt_tokens[span.replayed]
+        capped = np.minimum(world.cached_tokens, cached_share * world.prompt_tokens)
+        world.cached_tokens[is_shortened] = capped[is_shortened]
 
-    calm = known(case.calm.rows)
-    for part, _ in case.parts():
+    baseline = known(span.baseline.rows)
+    for part, _ in span.parts():
         rows = known(part)
-        if min(len(calm), len(rows)) >= FEWEST_REQUESTS and tokens[rows].mean() >= LEAST_RISE * tokens[calm].mean():
+        if (
+            min(len(baseline), len(rows)) >= FEWEST_REQUESTS
+            and tokens[rows].mean() >= LEAST_RISE * tokens[baseline].mean()
+        ):
             name = names[0] if np.isfinite(getattr(traffic, names[0])[rows]).any() else names[1]
             yield Suspect(
                 code=FindingCode.HEAVIER_REQUESTS,
-                facts=HeavierRequests(name, *(mean(getattr(traffic, name)[side]) for side in (calm, rows))),
-                score=shift_score(np.log(tokens[calm]), np.log(tokens[rows])),
+                facts=HeavierRequests(name, *(mean(getattr(traffic, name)[side]) for side in (baseline, rows))),
+                score=shift_score(np.log(tokens[baseline]), np.log(tokens[rows])),
                 put_back=functools.partial(put_back, part=part),
                 columns=f"count(*) AS requests, avg({name}) AS {name}, median(latency_ms) AS latency_ms",
             )
@@ -81,5 +83,5 @@ def _needs(context: CheckContext) -> Need | None:
     return None if all(is_sized) else Need.SIZES
 
 
-PROMPTS = Cause((FindingCode.HEAVIER_REQUESTS,), lambda case: strongest(_grown(case, is_prompt=True)), _needs)
-REPLIES = Cause((FindingCode.HEAVIER_REQUESTS,), lambda case: strongest(_grown(case, is_prompt=False)), _needs)
+PROMPTS = Cause((FindingCode.HEAVIER_REQUESTS,), lambda span: strongest(_grown(span, is_prompt=True)), _needs)
+REPLIES = Cause((FindingCode.HEAVIER_REQUESTS,), lambda span: strongest(_grown(span, is_prompt=False)), _needs)

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.what_if import ANY_REPLICA, World
-from reports.analysis.diagnosis.causes.case import Case, Cause, Suspect, strongest
+from reports.analysis.diagnosis.causes.lane_span import Cause, LaneSpan, Suspect, strongest
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
 from telemetry.scan import clumping
@@ -19,33 +19,33 @@ class LostCapacity(Struct):
     requests: int | None  # that went to the others meanwhile
 
 
-def _absences(case: Case) -> Iterator[Suspect]:
-    places, first = case.lane.traffic.replica, case.judged[0]
-    before, end = case.calm.rows[case.calm.rows < first], case.judged[len(case.judged) // 3]
+def _absences(span: LaneSpan) -> Iterator[Suspect]:
+    places, first = span.lane.traffic.replica, span.judged[0]
+    before, end = span.baseline.rows[span.baseline.rows < first], span.judged[len(span.judged) // 3]
 
     def put_back(world: World) -> None:
         world.replica[:] = ANY_REPLICA
 
     for place in np.setdiff1d(places[before], UNNAMED):
-        # The span's edges are not quite the fault's, so it is the gap that the span's first third ends in.
+        # The span's edges are not quite the fault's, so take this replica's gap at a third of the way through it.
         own = np.flatnonzero(places == place)
         last, back = own[own < end].max(), own[own >= end].min(initial=len(places))
         was_own = places[before[before <= last]] == place
         missed, share = int((places[last + 1 : back] != UNNAMED).sum()), float(was_own.mean())
-        if 2 * missed >= len(case.judged) // 3 and 0 < share < 1:
+        if 2 * missed >= len(span.judged) // 3 and 0 < share < 1:
             runs = clumping(was_own.astype(float), math.sqrt(share * (1 - share)))
             yield Suspect(
                 code=FindingCode.LOST_CAPACITY,
-                subject=case.lane.traffic.replicas[place],
+                subject=span.lane.traffic.replicas[place],
                 facts=LostCapacity(share, missed),
-                score=-missed * math.log(1 - share) / runs - math.log(len(case.judged)),
+                score=-missed * math.log(1 - share) / runs - math.log(len(span.judged)),
                 put_back=put_back,
                 columns="backend, count(*) AS requests, median(latency_ms) AS latency_ms",
             )
 
 
-def _suspect(case: Case) -> Suspect | None:
-    return strongest(suspect for suspect in _absences(case) if suspect.score > 0)
+def _suspect(span: LaneSpan) -> Suspect | None:
+    return strongest(suspect for suspect in _absences(span) if suspect.score > 0)
 
 
 def _needs(context: CheckContext) -> Need | None:

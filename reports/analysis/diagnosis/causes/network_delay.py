@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from perfmodel.what_if import World
 from reports.analysis.diagnosis.causes.cache_loss import CacheLoss
-from reports.analysis.diagnosis.causes.case import LEAST_RISE, Case, Cause, Suspect
+from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, Cause, LaneSpan, Suspect
 from reports.analysis.diagnosis.causes.slowdown import COLUMNS, slower
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
@@ -31,12 +31,12 @@ def _spread_share(values: Floats) -> float:
     return deviation(values) / max(median(values), 1e-9)
 
 
-def _suspect(case: Case) -> Suspect | None:
+def _suspect(span: LaneSpan) -> Suspect | None:
     def put_back(world: World) -> None:
         world.late_s[:] = np.minimum(world.late_s, 0)
 
-    lane, late = case.lane, case.lane.lateness
-    if not (found := slower(case, late)):
+    lane, late = span.lane, span.lane.lateness
+    if not (found := slower(span, late)):
         return None
     slowdown, replica, rows, score = found
     suspect = Suspect(
@@ -44,26 +44,27 @@ def _suspect(case: Case) -> Suspect | None:
     )
     is_cache_unseen = bool(np.isnan(lane.traffic.cached_tokens[rows]).all())
     is_fixed = _spread_share(late.added_s[rows]) < min(_MOST_SPREAD_SHARE, 2 * _spread_share(np.expm1(late.logs[rows])))
-    if is_cache_unseen and (loss := _loss_by_counters(case)):
+    if is_cache_unseen and (loss := _loss_by_counters(span)):
         suspect.code, suspect.facts = FindingCode.CACHE_LOSS, loss
     elif is_fixed:
         suspect.code = FindingCode.NETWORK_DELAY
         suspect.facts = NetworkDelay(1000 * median(late.added_s[rows]), slowdown.normal_replicas)
-        suspect.is_mimicked = not (replica or lane.is_early_header[rows].all() or not is_cache_unseen)
+        # A lost cache would look the same, unless only one replica was late or the headers wait for no prefill.
+        suspect.is_mimicked = is_cache_unseen and not replica and not lane.is_early_header[rows].all()
     else:
         suspect.is_mimicked = True
     return suspect
 
 
-def _loss_by_counters(case: Case) -> CacheLoss | None:
+def _loss_by_counters(span: LaneSpan) -> CacheLoss | None:
     def cached_share(spans_s: Sequence[tuple[float, float]]) -> float:
-        growth = case.context.readings.during(spans_s)
-        hits, queries = case.context.db.values(f"SELECT sum(prefix_hits), sum(prefix_queries) FROM {growth}")
+        growth = span.context.readings.during(spans_s)
+        hits, queries = span.context.db.values(f"SELECT sum(prefix_hits), sum(prefix_queries) FROM {growth}")
         return hits / queries if (queries or 0) >= _FEWEST_COUNTED_TOKENS and hits is not None else math.nan
 
-    if not case.context.readings.has_counters:
+    if not span.context.readings.has_counters:
         return None
-    before, during = cached_share(case.calm.spans_s), cached_share([(case.start_s, case.last_sent_s)])
+    before, during = cached_share(span.baseline.spans_s), cached_share([(span.start_s, span.last_sent_s)])
     return CacheLoss(before, during) if 1 - during >= LEAST_RISE**2 * (1 - before) else None
 
 

@@ -6,7 +6,15 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.what_if import World
-from reports.analysis.diagnosis.causes.case import DRIFT, FEWEST_REQUESTS, LEAST_RISE, REAL_SCORE, Case, Cause, Suspect
+from reports.analysis.diagnosis.causes.lane_span import (
+    DRIFT,
+    FEWEST_REQUESTS,
+    LEAST_RISE,
+    REAL_SCORE,
+    Cause,
+    LaneSpan,
+    Suspect,
+)
 from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, Excess, Measure
 from telemetry.scan import Indexes
@@ -29,16 +37,17 @@ def last_of(rows: Indexes) -> Indexes:
     return rows[-max(FEWEST_REQUESTS, len(rows) // 10) :]
 
 
-def slower(case: Case, excess: Excess) -> tuple[Slowdown, str | None, Indexes, float] | None:
-    """By that measure: the facts, the replica, the rows that show it, and its score."""
-    lane, best = case.lane, None
-    for part in (case.rows, *(rows for rows, _ in case.parts())):
+def slower(span: LaneSpan, excess: Excess) -> tuple[Slowdown, str | None, Indexes, float] | None:
+    """If the span was slower by that measure: the facts, the replica, the rows that show it, and its score."""
+    lane, best = span.lane, None
+    for part in (span.rows, *(rows for rows, _ in span.parts())):
         replica, normal = lane.odd_replica(excess, part)
-        rows = excess.known(lane.on(replica, part))
+        rows = excess.known(lane.traffic.on_replica(replica, part))
         if len(rows) >= FEWEST_TO_COMPARE and (factor := excess.factor(rows)) >= LEAST_RISE:
             score = math.log(factor) ** 2 / (excess.deviation**2 * excess.clumping / len(rows) + DRIFT**2) / 2
-            # The whole span speaks for itself, unless it is in doubt and its opening is far clearer.
-            best = (score, replica, normal, rows) if best is None or 2 * best[0] < min(score, 8 * REAL_SCORE) else best
+            # The whole span is preferred, unless it is in doubt and an opening is far clearer.
+            if best is None or 2 * best[0] < min(score, 8 * REAL_SCORE):
+                best = score, replica, normal, rows
     if best is None:
         return None
     score, replica, normal, rows = best
@@ -49,13 +58,13 @@ def slower(case: Case, excess: Excess) -> tuple[Slowdown, str | None, Indexes, f
     return Slowdown(excess.measure, factor, is_creep, normal, is_sized), replica, rows, score
 
 
-def _suspect(case: Case) -> Suspect | None:
+def _suspect(span: LaneSpan) -> Suspect | None:
     def put_back(world: World) -> None:
         world.slowness[:] = np.minimum(world.slowness, 0)
 
     # A sample shows only roughly what load each request met, so there any slow reply may be the server's doing.
-    is_sampled = case.lane.traffic.stride > 1
-    if not (found := slower(case, case.lane.reply if is_sampled else case.lane.speed)):
+    is_sampled = span.lane.traffic.stride > 1
+    if not (found := slower(span, span.lane.reply if is_sampled else span.lane.speed)):
         return None
     facts, replica, _, score = found
     own_time = "infer_ms" if facts.measure is Measure.COMPUTE else "tpot_ms"

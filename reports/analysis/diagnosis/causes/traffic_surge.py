@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.what_if import World
-from reports.analysis.diagnosis.causes.case import LEAST_RISE, Case, Cause, Suspect, count_score, strongest
+from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, Cause, LaneSpan, Suspect, count_score, strongest
 from reports.analysis.diagnosis.codes import FindingCode
 from telemetry.service.requests import UNNAMED
 
@@ -18,26 +18,29 @@ class Surge(Struct):
     clients: int | None
 
 
-def _surges(case: Case) -> Iterator[Suspect]:
-    traffic, calm = case.lane.traffic, case.calm
-    calm_demand = case.demand(calm.rows) * np.isin(calm.rows, case.unaccused(calm.rows))
-    before = float(calm_demand.sum())
-    for part, length_s in case.parts():
-        rows, around = case.unaccused(part), traffic.open_in(case.from_s, case.from_s + length_s)
+def _surges(span: LaneSpan) -> Iterator[Suspect]:
+    traffic, baseline = span.lane.traffic, span.baseline
+    is_counted = np.isin(baseline.rows, span.without_noisy_clients(baseline.rows))
+    baseline_demand = np.where(is_counted, span.demand(baseline.rows), 0)
+    before = float(baseline_demand.sum())
+    for part, length_s in span.parts():
+        rows, around = span.without_noisy_clients(part), traffic.open_in(span.from_s, span.from_s + length_s)
         # Each failure may have brought another try.
-        tries = int((traffic.is_failed[around] & (traffic.end_s[around] <= case.from_s + length_s)).sum())
-        during = float(case.demand(rows).sum()) - tries
-        if not before or (rise := during / length_s / (before / calm.length_s)) < LEAST_RISE:
+        tries = int((traffic.is_failed[around] & (traffic.end_s[around] <= span.from_s + length_s)).sum())
+        during = float(span.demand(rows).sum()) - tries
+        if not before or (rise := during / length_s / (before / baseline.length_s)) < LEAST_RISE:
             continue
-        bins, count = case.calm_bins(length_s)
-        sums, clients = np.bincount(bins, calm_demand, count), np.setdiff1d(traffic.client[rows], UNNAMED)
+        bins, count = span.baseline_bins(length_s)
+        sums, clients = np.bincount(bins, baseline_demand, count), np.setdiff1d(traffic.client[rows], UNNAMED)
         yield Suspect(
             code=FindingCode.TRAFFIC_SURGE,
-            facts=Surge(before / calm.length_s, during / length_s, len(clients) or None),
-            score=count_score(before, during, length_s / (length_s + calm.length_s), sums.var(ddof=1) / sums.mean()),
-            put_back=functools.partial(World.thin, among=case.changed_with(part), kept_share=1 / rise),
+            facts=Surge(before / baseline.length_s, during / length_s, len(clients) or None),
+            score=count_score(
+                before, during, length_s / (length_s + baseline.length_s), sums.var(ddof=1) / sums.mean()
+            ),
+            put_back=functools.partial(World.thin, among=span.changed_with(part), kept_share=1 / rise),
             columns="count(*) AS requests, count(DISTINCT visitor) AS clients, median(latency_ms) AS latency_ms",
         )
 
 
-CAUSE = Cause((FindingCode.TRAFFIC_SURGE,), lambda case: strongest(_surges(case)))
+CAUSE = Cause((FindingCode.TRAFFIC_SURGE,), lambda span: strongest(_surges(span)))

@@ -8,8 +8,8 @@ import numpy as np
 from msgspec import Struct
 
 from reports.analysis.diagnosis.attribution import Attribution
-from reports.analysis.diagnosis.causes.case import Case
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.causes.lane_span import LaneSpan
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.figures.fpga_server import fpga_seconds
@@ -20,8 +20,11 @@ from telemetry.sql import WAITED_MS, quote
 
 FEWEST_FOR_A_QUEUE = 30  # requests
 _FEWEST_WAITING = 2
-_CULPRIT_SHARE, _BURST_SHARE = 0.5, 0.25
-_BUSY, _NEARLY_BUSY = 0.8, 0.7
+_CULPRIT_SHARE = 0.5  # of a queue's requests, for one client to be named as its subject
+_BURST_SHARE = 0.25  # of them, for the run's heaviest burst to be its cause
+# The FPGA is saturated when it is nearly busy through a stretch, and busy on average.
+_BUSY = 0.8
+_NEARLY_BUSY = 0.7
 
 
 class LoadFrom(Struct):
@@ -49,16 +52,16 @@ class Saturation(Struct, kw_only=True):
 def check(context: CheckContext) -> Iterator[CheckResult]:
     yield from (f for f in (*_queued(context), *_busy_board(context)) if f.duration_s >= context.limits.sustained_s)
     if context.lanes and context.traffic.is_ok.sum() >= FEWEST_FOR_A_QUEUE:
-        yield RuledOut(FindingCode.SATURATION, Ground.WAITS_STAYED_SHORT)
+        yield RuledOut(FindingCode.SATURATION, Reason.WAITS_STAYED_SHORT)
     elif context.db.exists(f"FROM {context.readings.rows} WHERE waiting NOT NULL") or context.has("fpga_samples"):
-        yield RuledOut(FindingCode.SATURATION, Ground.GAUGES_CLEAR)
+        yield RuledOut(FindingCode.SATURATION, Reason.GAUGES_CLEAR)
     else:
         yield NotChecked(FindingCode.SATURATION, Need.TIMED_REQUESTS_OR_GAUGES)
 
 
 def _finding(context: CheckContext, stretch: Stretch, facts: Saturation, columns: str, table: str) -> Finding:
-    query = f"SELECT {columns} {context.where(table, stretch.start_s, stretch.end_s, 10)} ORDER BY 1"
-    return Finding(code=FindingCode.SATURATION, start_s=stretch.start_s, end_s=stretch.end_s, facts=facts, query=query)
+    query = context.evidence(columns, table, stretch.start_s, stretch.end_s, order="1", margin_s=10)
+    return Finding(FindingCode.SATURATION, stretch.start_s, stretch.end_s, facts, query)
 
 
 def _queued(context: CheckContext) -> Iterator[Finding]:
@@ -92,21 +95,21 @@ def _busy_board(context: CheckContext) -> Iterator[Finding]:
 
 
 def queue_in(attribution: Attribution) -> Finding | None:
-    case, context, traffic = attribution.case, attribution.case.context, attribution.case.lane.traffic
-    rows, calm = (own[traffic.is_ok[own]] for own in (case.rows, case.calm.rows))
+    span, context, traffic = attribution.span, attribution.span.context, attribution.span.lane.traffic
+    rows, baseline = (own[traffic.is_ok[own]] for own in (span.rows, span.baseline.rows))
     if len(rows) < FEWEST_FOR_A_QUEUE:
         return None
-    usual_ms, wait_ms = (median(np.fmin(traffic.ttft_ms[own], traffic.latency_ms[own])) for own in (calm, rows))
-    start_s, end_s = case.start_s, max(case.last_sent_s, float(traffic.end_s[rows[-1]]))
+    usual_ms, wait_ms = (median(np.fmin(traffic.ttft_ms[own], traffic.latency_ms[own])) for own in (baseline, rows))
+    start_s, end_s = span.start_s, max(span.last_sent_s, float(traffic.end_s[rows[-1]]))
     waiting = len(rows) * traffic.stride / (end_s - start_s) * wait_ms / 1000  # Little's law
     unqueued_ms = usual_ms
     # A server that is slower in itself makes each wait longer by as much, with no queue at all.
     if not any(one.suspect.is_unsized for one in attribution.shares):
-        slowness, late_s = (max(0, median(values[rows])) for values in (case.lane.slowness, case.lane.late_s))
+        slowness, late_s = (max(0, median(values[rows])) for values in (span.lane.slowness, span.lane.late_s))
         unqueued_ms = math.exp(slowness) * (usual_ms + 1000 * late_s)
     if not wait_ms >= context.limits.slow_factor * unqueued_ms or waiting < _FEWEST_WAITING:
         return None
-    load_from, burst = _load_from(case), context.figures.peaks.heaviest_burst
+    load_from, burst = _load_from(span), context.figures.peaks.heaviest_burst
     facts = Saturation(
         requests=len(rows) * traffic.stride,
         usual_wait_ms=usual_ms,
@@ -117,12 +120,12 @@ def queue_in(attribution: Attribution) -> Finding | None:
     columns = f"count(*) AS sent, median({WAITED_MS}) AS wait_ms, mode({context.sender}) AS busiest"
     culprit = load_from.visitor if load_from and load_from.share >= _CULPRIT_SHARE else None
     query = context.in_steps(columns, start_s, end_s)
-    return Finding(code=FindingCode.SATURATION, start_s=start_s, end_s=end_s, subject=culprit, facts=facts, query=query)
+    return Finding(FindingCode.SATURATION, start_s, end_s, facts, query, culprit)
 
 
-def _load_from(case: Case) -> LoadFrom | None:
-    context, traffic, burst = case.context, case.lane.traffic, case.context.figures.peaks.heaviest_burst
-    counts = Counter(traffic.clients[client] for client in traffic.client[case.rows] if client != UNNAMED)
+def _load_from(span: LaneSpan) -> LoadFrom | None:
+    context, traffic, burst = span.context, span.lane.traffic, span.context.figures.peaks.heaviest_burst
+    counts = Counter(traffic.clients[client] for client in traffic.client[span.rows] if client != UNNAMED)
     if not counts:
         return None
     busiest, total = min(counts, key=lambda name: (-counts[name], name)), counts.total()

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.wire.pace import LUMP_SHARE
 
 FEWEST_STREAMS = 5
-_APART_S, _LUMPED_SHARE = 300, 0.25
+_APART_S = 300  # lumps that are further apart are separate findings
+_LUMPED_SHARE = 0.25  # of the streams of that time
 
 
 class Lumps(Struct):
@@ -20,8 +21,6 @@ class Lumps(Struct):
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    if context.is_fpga:
-        return
     # A recorded reply in one chunk may never have been asked to stream.
     streams = (
         "outcome = 'ok' AND output_tokens >= 10 AND ttft_ms >= 100 AND (chunks IS DISTINCT FROM 1 OR late_ms NOT NULL)"
@@ -38,22 +37,17 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         return
     lumps = f"""SELECT 0 AS subject, epoch(sent_at) AS at_s, latency_ms FROM {context.scope.requests}
         WHERE {streams} AND {lump}"""
-    apart_s = 1e9 if lumped > total / 2 else _APART_S  # most of them: it is one setting, however far apart they are
+    # If most streams were lumped, one setting did it, however far apart they are.
+    apart_s = 1e9 if lumped > total / 2 else _APART_S
     sums = "median(latency_ms)", "max(at_s + latency_ms / 1000)"
     for stretch in context.stretches(lumps, apart_s, *sums) if lumped else ():
-        (latency_ms, end_s), start_s = stretch.aggregates, stretch.start_s
+        if stretch.moments < FEWEST_STREAMS:
+            continue
+        start_s, (latency_ms, end_s) = stretch.start_s, stretch.aggregates
         during = context.during(start_s, stretch.end_s + 0.001).requests
-        if stretch.moments >= FEWEST_STREAMS and stretch.moments >= _LUMPED_SHARE * (
-            among := context.db.value(f"SELECT count(*) FROM {during} WHERE {streams}")
-        ):
-            yield Finding(
-                code=FindingCode.BUFFERING,
-                start_s=start_s,
-                end_s=end_s,
-                facts=Lumps(stretch.moments, among, latency_ms),
-                query=(
-                    f"SELECT sent_at, ttft_ms, latency_ms, output_tokens, "
-                    f"chunks {context.where('requests', start_s, end_s)} ORDER BY sent_at"
-                ),
-            )
-    yield RuledOut(FindingCode.BUFFERING, Ground.STREAMS_SPREAD, (total,))
+        among = context.db.value(f"SELECT count(*) FROM {during} WHERE {streams}")
+        if stretch.moments >= _LUMPED_SHARE * among:
+            columns = "sent_at, ttft_ms, latency_ms, output_tokens, chunks"
+            query = context.evidence(columns, "requests", start_s, end_s, order="sent_at")
+            yield Finding(FindingCode.BUFFERING, start_s, end_s, Lumps(stretch.moments, among, latency_ms), query)
+    yield RuledOut(FindingCode.BUFFERING, Reason.STREAMS_SPREAD, (total,))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.figures.replicas import as_scraped
@@ -29,8 +29,6 @@ class _Count(Struct):
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    if context.is_fpga:
-        return
     db, scope, limits = context.db, context.scope, context.limits
     others = scope.table("other_requests")
     backend = as_scraped(db, scope, "backend")
@@ -56,19 +54,15 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         return
     for count in over:
         replica, start_s, end_s = count.replica, count.start_s or first_s, count.end_s or last_s
-        yield Finding(
-            code=FindingCode.BYPASS,
-            start_s=start_s,
-            end_s=end_s,
-            subject=replica,
-            facts=Bypass(count.served, count.sent, count.served - count.sent, has_log),
-            query=f"SELECT (SELECT max(requests_total) - min(requests_total) "
+        facts = Bypass(count.served, count.sent, count.served - count.sent, has_log)
+        query = (
+            f"SELECT (SELECT max(requests_total) - min(requests_total) "
             f"{context.where('samples', start_s, end_s)} AND replica = {quote(replica)}) AS served, "
-            f"(SELECT count(*) {context.where('requests', start_s, end_s)} AND {backend} = {quote(replica)}) AS sent",
+            f"(SELECT count(*) {context.where('requests', start_s, end_s)} AND {backend} = {quote(replica)}) AS sent"
         )
-    yield RuledOut(
-        FindingCode.BYPASS, Ground.COUNTS_AGREE, (sum(c.served for c in counts), sum(c.sent for c in counts))
-    )
+        yield Finding(FindingCode.BYPASS, start_s, end_s, facts, query, replica)
+    totals = sum(count.served for count in counts), sum(count.sent for count in counts)
+    yield RuledOut(FindingCode.BYPASS, Reason.COUNTS_AGREE, totals)
 
 
 def _count(context: CheckContext, sent: str, replica: str, first_s: float, last_s: float) -> _Count:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.records import EventCode
@@ -18,11 +18,9 @@ class ConfigChange(Struct):
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    if context.is_fpga:
-        return
     for event in context.events_of(EventCode.CONFIG_CHANGED):
-        query = f"SELECT ts, subject, text {context.where('events', event.ts, event.ts)} ORDER BY ts"
-        yield _finding(event.ts, event.subject, event.text, query)
+        query = context.evidence("ts, subject, text", "events", event.ts, event.ts)
+        yield Finding(FindingCode.CONFIG_CHANGE, event.ts, event.ts, ConfigChange(event.text), query, event.subject)
     run_ids = {*context.scope.run_ids, *(context.earlier.run_ids if context.earlier else ())}
     known = f"FROM runs WHERE {is_one_of('run_id', sorted(run_ids))} AND server NOT NULL AND started_at NOT NULL"
     runs = context.db.tuples(
@@ -31,13 +29,9 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     own = [run[1:] for run in runs if run[0] in context.scope.run_ids]
     for at_s, before, now in own:
         if before and (changed := changes(json.loads(before), json.loads(now))):
-            yield _finding(at_s, None, changed, f"SELECT started_at, server {known} ORDER BY started_at")
+            query = f"SELECT started_at, server {known} ORDER BY started_at"
+            yield Finding(FindingCode.CONFIG_CHANGE, at_s, at_s, ConfigChange(changed), query)
     if own and context.readings.has_counters:
-        yield RuledOut(FindingCode.CONFIG_CHANGE, Ground.FACTS_KEPT)
+        yield RuledOut(FindingCode.CONFIG_CHANGE, Reason.FACTS_KEPT)
     else:
         yield NotChecked(FindingCode.CONFIG_CHANGE, Need.SERVERS_FACTS)
-
-
-def _finding(at_s: float, subject: str | None, changed: str, query: str) -> Finding:
-    code, facts = FindingCode.CONFIG_CHANGE, ConfigChange(changed)
-    return Finding(code=code, start_s=at_s, end_s=at_s, subject=subject, facts=facts, query=query)

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.scan import climbs
 
 _MOST_STEPS = 5000
 _FEWEST_DRAFTED = 200  # tokens, for a share to say anything
-_USUAL_PERCENT, _COLLAPSED_SHARE = 90, 0.3  # prose is accepted half as often as code, which is no fault
+_USUAL_PERCENT = 90  # the percentile of acceptance that is taken as usual
+_COLLAPSED_SHARE = 0.3  # of the usual. Prose is accepted half as often as code, which is no fault
 
 
 class DraftCollapse(Struct):
@@ -22,8 +23,6 @@ class DraftCollapse(Struct):
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    if context.is_fpga:
-        return
     is_counted = "draft_tokens_total > 0 AND accepted_tokens_total NOT NULL"
     counted = f"(FROM samples WHERE {context.scope.where('samples')} AND {is_counted})"
     if not context.db.exists(f"FROM {counted}"):
@@ -36,7 +35,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     for replica, length_s in spans:
         yield from _collapses(context, counted, replica, max(1, math.ceil(length_s / _MOST_STEPS)))
     code = FindingCode.DRAFT_COLLAPSE
-    yield RuledOut(code, Ground.DRAFTS_ACCEPTED) if spans else NotChecked(code, Need.DRAFT_COUNTS)
+    yield RuledOut(code, Reason.DRAFTS_ACCEPTED) if spans else NotChecked(code, Need.DRAFT_COUNTS)
 
 
 def _collapses(context: CheckContext, counted: str, replica: str, step_s: int) -> Iterator[Finding]:
@@ -52,18 +51,12 @@ def _collapses(context: CheckContext, counted: str, replica: str, step_s: int) -
     if not sizes.any():
         return
     usual = float(np.percentile(np.bincount(blocks, accepted)[sizes > 0] / sizes[sizes > 0], _USUAL_PERCENT))
-    for first, stop in climbs(
-        _COLLAPSED_SHARE * usual * drafted - accepted, _COLLAPSED_SHARE * usual * _FEWEST_DRAFTED + 1
-    ):
+    collapsed = _COLLAPSED_SHARE * usual
+    for first, stop in climbs(collapsed * drafted - accepted, collapsed * _FEWEST_DRAFTED + 1):
         first += int(np.flatnonzero(drafted[first:stop])[0])
         start_s, end_s = float(at_s[first]), float(at_s[stop])
         if end_s - start_s >= context.limits.sustained_s:
             rows = f"FROM {counted} WHERE epoch(ts) BETWEEN {2 * start_s - end_s:.0f} AND {2 * end_s - start_s:.0f}"
-            yield Finding(
-                code=FindingCode.DRAFT_COLLAPSE,
-                start_s=start_s,
-                end_s=end_s,
-                subject=replica or None,
-                facts=DraftCollapse(usual, float(accepted[first:stop].sum() / drafted[first:stop].sum())),
-                query=f"SELECT ts, replica, draft_tokens_total, accepted_tokens_total {rows} ORDER BY replica, ts",
-            )
+            query = f"SELECT ts, replica, draft_tokens_total, accepted_tokens_total {rows} ORDER BY replica, ts"
+            facts = DraftCollapse(usual, float(accepted[first:stop].sum() / drafted[first:stop].sum()))
+            yield Finding(FindingCode.DRAFT_COLLAPSE, start_s, end_s, facts, query, replica or None)

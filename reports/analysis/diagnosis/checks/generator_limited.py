@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground
+from reports.analysis.diagnosis.codes import FindingCode, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, RuledOut
 from telemetry.figures.series import extent
@@ -13,15 +13,8 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     if generator.limited:
         sending = totals.start and totals.end and (totals.start.timestamp(), totals.end.timestamp())
         start_s, end_s = sending or extent(context.db, context.scope) or (0, 0)
-        yield Finding(
-            code=FindingCode.GENERATOR_LIMITED,
-            start_s=start_s,
-            end_s=end_s,
-            facts=generator,
-            query=(
-                f"SELECT ts, worker, cpu_share, lag_ms, in_flight {context.where('ticks', start_s, end_s)} "
-                f"ORDER BY lag_ms DESC LIMIT 50"
-            ),
-        )
+        columns = "ts, worker, cpu_share, lag_ms, in_flight"
+        query = context.evidence(columns, "ticks", start_s, end_s, order="lag_ms DESC LIMIT 50")
+        yield Finding(FindingCode.GENERATOR_LIMITED, start_s, end_s, generator, query)
     elif generator.limited is not None:
-        yield RuledOut(FindingCode.GENERATOR_LIMITED, Ground.GENERATOR_KEPT_UP, (generator.cpu_share,))
+        yield RuledOut(FindingCode.GENERATOR_LIMITED, Reason.GENERATOR_KEPT_UP, (generator.cpu_share,))

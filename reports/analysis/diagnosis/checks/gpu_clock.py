@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.figures.stretches import Stretch
@@ -49,8 +49,6 @@ class _Gpu(Struct):
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    if context.is_fpga:
-        return
     # A log may lack the name. Only a GB10 has no memory figure, but a log may lack that too.
     gpus = context.db.structs(
         _Gpu,
@@ -63,7 +61,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     for gpu in gpus:
         yield from _held_down(context, gpu)
     if gpus:
-        yield RuledOut(FindingCode.GPU_THROTTLED, Ground.CLOCKS_HELD, (min(gpu.usual_mhz for gpu in gpus),))
+        yield RuledOut(FindingCode.GPU_THROTTLED, Reason.CLOCKS_HELD, (min(gpu.usual_mhz for gpu in gpus),))
     else:
         yield NotChecked(FindingCode.GPU_THROTTLED, Need.GPU_CLOCKS)
 
@@ -71,7 +69,9 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
 def _held_down(context: CheckContext, gpu: _Gpu) -> Iterator[Finding]:
     """A GB10 may be stuck from the first reading on, so it has a floor of its own."""
     limits, own = context.limits, f"host = {quote(gpu.host)} AND gpu = {gpu.gpu}"
-    floor_mhz = max(limits.clock_share * gpu.usual_mhz, limits.stuck_clock_mhz * gpu.may_be_gb10)
+    floor_mhz = limits.clock_share * gpu.usual_mhz
+    if gpu.may_be_gb10:
+        floor_mhz = max(floor_mhz, limits.stuck_clock_mhz)
     is_low = f"""(clock_mhz < {floor_mhz} OR throttle_reasons & {_ALARMS.value} > 0
         OR (throttle_reasons & {Throttle.POWER_CAP.value} > 0 AND clock_mhz < {_CAPPED_SHARE * gpu.usual_mhz}))"""
     low = f"""SELECT 0 AS subject, epoch(ts) AS at_s, * FROM {context.scope.table("gpu_samples")}
@@ -90,24 +90,11 @@ def _finding(context: CheckContext, gpu: _Gpu, stretch: Stretch, own: str) -> Fi
     usual_mhz = gpu.usual_mhz if clock_mhz < 0.95 * gpu.usual_mhz else None
     start_s, end_s = stretch.start_s - gpu.step_s, stretch.end_s
     columns = "ts, clock_mhz, busy_share, power_w, temperature_c, throttle_reasons"
-    return Finding(
-        code=FindingCode.GPU_THROTTLED,
-        start_s=start_s,
-        end_s=end_s,
-        subject=context.replica_on(gpu.host) or gpu.host,
-        facts=LowClock(
-            gpu.host,
-            gpu.gpu,
-            _held_by(flags),
-            clock_mhz,
-            usual_mhz,
-            busy_share,
-            power_w,
-            temperature_c,
-            gpu.may_be_gb10,
-        ),
-        query=f"SELECT {columns} {context.where('gpu_samples', start_s, end_s, 30)} AND {own} ORDER BY ts",
+    query = f"SELECT {columns} {context.where('gpu_samples', start_s, end_s, 30)} AND {own} ORDER BY ts"
+    facts = LowClock(
+        gpu.host, gpu.gpu, _held_by(flags), clock_mhz, usual_mhz, busy_share, power_w, temperature_c, gpu.may_be_gb10
     )
+    return Finding(FindingCode.GPU_THROTTLED, start_s, end_s, facts, query, context.replica_on(gpu.host) or gpu.host)
 
 
 def _held_by(flags: float | None) -> HeldBy:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.scan import median
@@ -21,8 +21,6 @@ class Imbalance(Struct):
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    if context.is_fpga:
-        return
     if len(context.replicas) < 2:
         yield NotChecked(FindingCode.IMBALANCE, Need.READINGS)
         return
@@ -44,18 +42,10 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         reply_s = median(context.traffic.latency_ms[context.traffic.open_in(start_s, end_s)]) / 1000
         is_brief = stretch.moments < context.limits.sustained_s or end_s - start_s < _REPLIES_IN_A_ROW * reply_s
         if is_steady and not is_brief:
-            yield Finding(
-                code=FindingCode.IMBALANCE,
-                start_s=start_s,
-                end_s=end_s,
-                subject=stretch.subject,
-                facts=Imbalance(*(round(load, 2) for load in stretch.aggregates)),
-                query=(
-                    f"SELECT ts, replica, running, waiting {context.where('samples', start_s, end_s)} "
-                    f"ORDER BY ts, replica"
-                ),
-            )
+            facts = Imbalance(*(round(load, 2) for load in stretch.aggregates))
+            query = context.evidence("ts, replica, running, waiting", "samples", start_s, end_s, order="ts, replica")
+            yield Finding(FindingCode.IMBALANCE, start_s, end_s, facts, query, stretch.subject)
     if readings.is_logged:  # an idle replica logs nothing
         yield NotChecked(FindingCode.IMBALANCE, Need.READINGS)
     else:
-        yield RuledOut(FindingCode.IMBALANCE, Ground.LOAD_EVEN)
+        yield RuledOut(FindingCode.IMBALANCE, Reason.LOAD_EVEN)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, overlaps
 from telemetry.records import EventCode
@@ -22,8 +22,6 @@ class KvPressure(Struct):
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    if context.is_fpga:
-        return
     logged = list(_logged(context))
     yield from logged
     highest, preemptions = context.db.values(f"SELECT max(kv_used_share), sum(preemptions) FROM {context.growth}")
@@ -36,19 +34,13 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     )
     for stretch in context.stretches(tight, max(30, gap_s(context.step_s)), "max(kv_used_share)", "sum(preemptions)"):
         facts, start_s, end_s = KvPressure(*stretch.aggregates), stretch.start_s - context.step_s, stretch.end_s
-        if (facts.preemptions or context.is_sustained(stretch)) and not overlaps(start_s, end_s, logged):
-            yield Finding(
-                code=FindingCode.KV_PRESSURE,
-                start_s=start_s,
-                end_s=end_s,
-                subject=stretch.subject,
-                facts=facts,
-                query=(
-                    f"SELECT ts, replica, kv_used_share, preemptions_total, "
-                    f"waiting {context.where('samples', start_s, end_s)} ORDER BY replica, ts"
-                ),
-            )
-    yield RuledOut(FindingCode.KV_PRESSURE, Ground.KV_HAD_ROOM, (highest, preemptions))
+        # One reading alone may have caught an instant.
+        is_sustained = stretch.moments > 1 and stretch.moments * context.step_s >= context.limits.sustained_s
+        if (facts.preemptions or is_sustained) and not overlaps(start_s, end_s, logged):
+            columns = "ts, replica, kv_used_share, preemptions_total, waiting"
+            query = context.evidence(columns, "samples", start_s, end_s, order="replica, ts")
+            yield Finding(FindingCode.KV_PRESSURE, start_s, end_s, facts, query, stretch.subject)
+    yield RuledOut(FindingCode.KV_PRESSURE, Reason.KV_HAD_ROOM, (highest, preemptions))
 
 
 def _logged(context: CheckContext) -> Iterator[Finding]:
@@ -62,11 +54,6 @@ def _logged(context: CheckContext) -> Iterator[Finding]:
         )
         highest = context.db.value(f"SELECT max(kv_used_share) FROM {during.table('samples')} WHERE replica = {own}")
         codes = is_one_of("code", (EventCode.KV_FULL, EventCode.SERVER_ERROR))
-        yield Finding(
-            code=FindingCode.KV_PRESSURE,
-            start_s=start_s,
-            end_s=end_s,
-            subject=stretch.subject,
-            facts=KvPressure(highest, None, str(stretch.aggregates[0]), failed),
-            query=f"SELECT ts, subject, text {context.where('events', start_s, end_s)} AND {codes} ORDER BY ts",
-        )
+        query = f"SELECT ts, subject, text {context.where('events', start_s, end_s)} AND {codes} ORDER BY ts"
+        facts = KvPressure(highest, None, str(stretch.aggregates[0]), failed)
+        yield Finding(FindingCode.KV_PRESSURE, start_s, end_s, facts, query, stretch.subject)

@@ -11,7 +11,9 @@ from telemetry.records import OTHER_WORK_FLAWS, Flaw
 from telemetry.sql import is_one_of
 
 _FLAWS = (*OTHER_WORK_FLAWS, Flaw.LEAKED_MARKUP)
-_FEWEST, _LEAST_SHARE, _APART_S = 4, 0.01, 300
+_FEWEST = 4  # flawed replies
+_LEAST_SHARE = 0.01  # of the replies of that time
+_APART_S = 300  # flaws that are further apart are separate findings
 
 
 class LesserFlaws(Struct):
@@ -19,7 +21,7 @@ class LesserFlaws(Struct):
     flawed: int
     requests: int
     replica: str | None  # if all were on one
-    model: str | None  # the same
+    model: str | None  # if all asked for one
     answered_by: str | None
 
 
@@ -33,13 +35,10 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             continue
         requests = context.served(stretch.start_s - 0.001, stretch.end_s + 0.001).ok
         if flawed >= _LEAST_SHARE * requests:
-            facts, columns = LesserFlaws(Flaw(stretch.subject), flawed, requests, *shared), "flaw, model, answered_by"
-            yield Finding(
-                code=FindingCode.BAD_REPLIES,
-                start_s=stretch.start_s,
-                end_s=stretch.end_s,
-                subject=facts.replica,
-                facts=facts,
-                query=f"SELECT backend, {columns}, count(*) AS requests, median(prompt_tokens) AS prompt_tokens "
-                f"{context.where('requests', stretch.start_s, stretch.end_s)} GROUP BY ALL ORDER BY ALL",
+            facts = LesserFlaws(Flaw(stretch.subject), flawed, requests, *shared)
+            query = (
+                "SELECT backend, flaw, model, answered_by, count(*) AS requests, "
+                "median(prompt_tokens) AS prompt_tokens "
+                f"{context.where('requests', stretch.start_s, stretch.end_s)} GROUP BY ALL ORDER BY ALL"
             )
+            yield Finding(FindingCode.BAD_REPLIES, stretch.start_s, stretch.end_s, facts, query, facts.replica)

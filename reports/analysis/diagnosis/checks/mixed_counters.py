@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.records import EventCode, LogRole
 from telemetry.sql import quote
 
-_FEWEST_LOGGED, _APART_S = 3, 600
+_FEWEST_LOGGED = 3  # readings in the proxy's log
+_APART_S = 600  # readings that are further apart are separate findings
 
 
 class MixedCounters(Struct):
@@ -20,8 +21,6 @@ class MixedCounters(Struct):
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    if context.is_fpga:
-        return
     proxied = context.readings.proxied
     for url in proxied:
         start_s, end_s, readings, processes = context.db.values(
@@ -30,7 +29,9 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             url,
         )
         if readings:
-            yield _finding(context, url, start_s, end_s, MixedCounters(readings, processes, by_us=True))
+            facts = MixedCounters(readings, processes, by_us=True)
+            query = context.evidence("ts, replica, process_started_s, output_tokens_total", "samples", start_s, end_s)
+            yield Finding(FindingCode.MIXED_COUNTERS, start_s, end_s, facts, query, url)
     logged = (
         f"SELECT text AS subject, epoch(ts) AS at_s, subject AS backend FROM {context.scope.table('events')} "
         f"WHERE code = {quote(EventCode.METRICS_VIA_PROXY)}"
@@ -38,22 +39,11 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     for read in context.stretches(logged, _APART_S, "count(DISTINCT backend)") if not proxied else ():
         facts = MixedCounters(read.moments, int(read.aggregates[0]), by_us=False)
         if facts.readings >= _FEWEST_LOGGED and facts.processes > 1:
-            yield _finding(context, read.subject, read.start_s, read.end_s, facts)
+            query = context.evidence("ts, code, subject AS replica, text AS client", "events", read.start_s, read.end_s)
+            yield Finding(FindingCode.MIXED_COUNTERS, read.start_s, read.end_s, facts, query, read.subject)
     if context.has("requests", f"log_role = {quote(LogRole.PROXY_ACCESS)} AND backend NOT NULL"):
-        yield RuledOut(FindingCode.MIXED_COUNTERS, Ground.NO_MONITOR_IN_LOG)
+        yield RuledOut(FindingCode.MIXED_COUNTERS, Reason.NO_MONITOR_IN_LOG)
     elif context.readings.has_counters:
-        yield RuledOut(FindingCode.MIXED_COUNTERS, Ground.ONE_PROCESS_EACH)
+        yield RuledOut(FindingCode.MIXED_COUNTERS, Reason.ONE_PROCESS_EACH)
     else:
         yield NotChecked(FindingCode.MIXED_COUNTERS, Need.READINGS_OR_BACKENDS)
-
-
-def _finding(context: CheckContext, subject: str, start_s: float, end_s: float, facts: MixedCounters) -> Finding:
-    table, columns = (
-        ("samples", "ts, replica, process_started_s, output_tokens_total")
-        if facts.by_us
-        else ("events", "ts, code, subject AS replica, text AS client")
-    )
-    query = f"SELECT {columns} {context.where(table, start_s, end_s)} ORDER BY ts"
-    return Finding(
-        code=FindingCode.MIXED_COUNTERS, start_s=start_s, end_s=end_s, subject=subject, facts=facts, query=query
-    )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from reports.analysis.capacity.ceiling import has_fallen
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.sql import second_of
@@ -39,7 +39,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             SELECT {second_of("ts")} AS at_s, avg(in_flight) AS running,
                 sum(output_tokens) * 1000 / sum(span_ms) AS rate
             FROM {context.scope.table("ticks")} GROUP BY at_s, worker) GROUP BY at_s"""
-    # Seconds with no output at all are an outage's business.
+    # Seconds with no output at all are left out, since they show an outage and not a knee.
     levels = context.db.structs(
         _Level,
         f"""SELECT replica, round(avg(running)) AS running, avg(rate) AS tokens_per_s,
@@ -55,16 +55,15 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         if worse := [level for level in own if level.running > best.running and _is_lower(context, level, best)]:
             yield _finding(context, best, worse, table)
     if compared:
-        yield RuledOut(FindingCode.PAST_KNEE, Ground.THROUGHPUT_HELD)
+        yield RuledOut(FindingCode.PAST_KNEE, Reason.THROUGHPUT_HELD)
     else:
         yield NotChecked(FindingCode.PAST_KNEE, Need.LEVELS_OF_LOAD)
 
 
 def _is_lower(context: CheckContext, level: _Level, best: _Level) -> bool:
     by_chance = _STANDARD_ERRORS * math.sqrt(best.variance + level.variance)
-    return best.tokens_per_s - level.tokens_per_s > by_chance and has_fallen(
-        level.tokens_per_s, best.tokens_per_s, context.limits.knee_drop
-    )
+    is_beyond_chance = best.tokens_per_s - level.tokens_per_s > by_chance
+    return is_beyond_chance and has_fallen(level.tokens_per_s, best.tokens_per_s, context.limits.knee_drop)
 
 
 def _finding(context: CheckContext, best: _Level, worse: list[_Level], table: str) -> Finding:
@@ -72,13 +71,6 @@ def _finding(context: CheckContext, best: _Level, worse: list[_Level], table: st
     columns = (
         "ts, replica, running, output_tokens_total" if table == "samples" else "ts, in_flight, output_tokens, span_ms"
     )
-    return Finding(
-        code=FindingCode.PAST_KNEE,
-        start_s=start_s,
-        end_s=end_s,
-        subject=best.replica,
-        facts=PastKnee(best.running, round(best.tokens_per_s, 1), top.running, round(top.tokens_per_s, 1)),
-        query=(
-            f"SELECT {columns} {context.where(table, min(start_s, best.start_s), max(end_s, best.end_s))} ORDER BY ts"
-        ),
-    )
+    query = context.evidence(columns, table, min(start_s, best.start_s), max(end_s, best.end_s))
+    facts = PastKnee(best.running, round(best.tokens_per_s, 1), top.running, round(top.tokens_per_s, 1))
+    return Finding(FindingCode.PAST_KNEE, start_s, end_s, facts, query, best.replica)

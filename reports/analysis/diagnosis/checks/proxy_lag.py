@@ -1,4 +1,8 @@
-"""A proxy goes on refusing requests after a replica is healthy again."""
+"""A proxy goes on refusing requests after a replica is healthy again.
+
+The refusals are joined into stretches. For each, the earliest sign that a replica was back is taken from notes, health
+checks, the server's log or a request that it served. The lag runs from that sign until service returned.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.figures.stretches import Stretch, joined
@@ -16,7 +20,8 @@ from telemetry.scrape.counters import gap_s
 from telemetry.service.servers import logged_refusals
 from telemetry.sql import LAST_SEEN_US, START_US, is_one_of, quote
 
-_BAR_S, _MOST_TRIALS = 35, 10
+_BAR_S = 35  # a little over nginx's usual fail_timeout
+_MOST_TRIALS = 10  # requests that it may let through meanwhile
 _HEALTHY = re.compile(r"health.*\b(200|ok)\b|\b(healthy|ready|is back|back up)\b", re.IGNORECASE)
 _NOT_YET = re.compile(
     r"\b(not|no|never|wait\w*|until|till|becom\w*|will|should|when|if|fail\w*)\b|n't\b", re.IGNORECASE
@@ -50,8 +55,6 @@ class _Recovery(NamedTuple):
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    if context.is_fpga:
-        return
     requests = context.scope.requests
     refusals = f"SELECT 0 AS subject, epoch(sent_at) AS at_s FROM {requests} WHERE {_NO_LIVE}"
     if not context.has("requests", _NO_LIVE):
@@ -78,7 +81,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     ):
         yield NotChecked(FindingCode.PROXY_LAG, Need.CLOSER_REQUESTS)
     else:
-        yield RuledOut(FindingCode.PROXY_LAG, Ground.NO_REFUSALS)
+        yield RuledOut(FindingCode.PROXY_LAG, Reason.NO_REFUSALS)
 
 
 def _judge(context: CheckContext, stretch: Stretch, refusals: str) -> CheckResult:
@@ -104,20 +107,13 @@ def _judge(context: CheckContext, stretch: Stretch, refusals: str) -> CheckResul
         return NotChecked(FindingCode.PROXY_LAG, Need.RECOVERY_TIME, at_s=first_s)
     healthy = min(signs, key=lambda sign: sign.at_s, default=None)
     if healthy is None or end_s - healthy.at_s < context.limits.proxy_lag_s:
-        return RuledOut(FindingCode.PROXY_LAG, Ground.REFUSALS_ENDED)
+        return RuledOut(FindingCode.PROXY_LAG, Reason.REFUSALS_ENDED)
     refused = context.db.value(f"SELECT count(*) FROM ({refusals}) WHERE at_s BETWEEN {healthy.at_s} AND {end_s}")
     by_nginx = not context.db.exists(f"FROM {near.requests} WHERE http_status = 503 AND {_NO_LIVE}")
-    return Finding(
-        code=FindingCode.PROXY_LAG,
-        start_s=healthy.at_s,
-        end_s=end_s,
-        subject=healthy.replica,
-        facts=ProxyLag(round(end_s - healthy.at_s, 3), refused, served, finished, longest_ms, healthy.sign, by_nginx),
-        query=(
-            f"SELECT sent_at, http_status, backend, attempts {context.where('requests', healthy.at_s, end_s)} "
-            f"ORDER BY sent_at"
-        ),
-    )
+    facts = ProxyLag(round(end_s - healthy.at_s, 3), refused, served, finished, longest_ms, healthy.sign, by_nginx)
+    columns = "sent_at, http_status, backend, attempts"
+    query = context.evidence(columns, "requests", healthy.at_s, end_s, order="sent_at")
+    return Finding(FindingCode.PROXY_LAG, healthy.at_s, end_s, facts, query, healthy.replica)
 
 
 def _says_healthy(text: str) -> bool:

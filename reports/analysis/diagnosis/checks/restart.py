@@ -11,16 +11,16 @@ from reports.analysis.diagnosis.checks.restart_signs import (
     SERVER_STATES,
     STOPS,
     HostFate,
+    ObservedRestart,
     RestartSign,
-    Seen,
-    restarts_seen,
+    observed_restarts,
 )
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.records import EventCode
 
-# Each may lead to the next.
+# Each may lead to the next, so the earliest in this list is told as the cause.
 _KILLERS = (EventCode.GPU_XID, EventCode.OOM_KILL, EventCode.MEMORY_SHORT, EventCode.SERVER_DIED)
 _KILLED_WITHIN_S = 60
 _FROM_EVENTS = (RestartSign.SERVER_LOG, RestartSign.UNIT_STARTED, RestartSign.UNIT_FAILED, RestartSign.HOST_JOURNAL)
@@ -48,10 +48,10 @@ class RestartLoop(Struct):
 
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
-    seen = sorted(restarts_seen(context), key=lambda one: (_whose(one), one.start_s))
-    gone = [one for one in seen if one.sign is RestartSign.FAILING_HEALTH]
-    for _, own in itertools.groupby((one for one in seen if one not in gone), key=_whose):
-        runs: list[list[Seen]] = []
+    restarts = sorted(observed_restarts(context), key=lambda one: (_server_of(one), one.start_s))
+    gone = [one for one in restarts if one.sign is RestartSign.FAILING_HEALTH]
+    for _, own in itertools.groupby((one for one in restarts if one not in gone), key=_server_of):
+        runs: list[list[ObservedRestart]] = []
         for restart in own:
             is_apart = not runs or restart.start_s - runs[-1][-1].end_s > context.limits.loop_gap_s
             if is_apart or _is_planned(context, restart):
@@ -64,30 +64,30 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
                 yield from (_finding(context, restart) for restart in run)
     yield from (_finding(context, one) for one in gone)
     if context.readings.has_counters or context.follows_fpga_counters:
-        yield RuledOut(FindingCode.RESTART, Ground.COUNTERS_KEPT)
-        yield RuledOut(FindingCode.RESTART_LOOP, Ground.NO_LOOP)
+        yield RuledOut(FindingCode.RESTART, Reason.COUNTERS_KEPT)
+        yield RuledOut(FindingCode.RESTART_LOOP, Reason.NO_LOOP)
     elif context.replicas or context.events_of(*SERVER_STATES):
-        yield RuledOut(FindingCode.RESTART, Ground.NO_RESTART_LOGGED)
-        yield RuledOut(FindingCode.RESTART_LOOP, Ground.NO_LOOP)
+        yield RuledOut(FindingCode.RESTART, Reason.NO_RESTART_LOGGED)
+        yield RuledOut(FindingCode.RESTART_LOOP, Reason.NO_LOOP)
     else:
         need = Need.FPGA_LOG if context.is_fpga else Need.READINGS_OR_JOURNAL
         yield from (NotChecked(code, need) for code in (FindingCode.RESTART, FindingCode.RESTART_LOOP))
 
 
-def _whose(restart: Seen) -> tuple[str, str]:
+def _server_of(restart: ObservedRestart) -> tuple[str, str]:
     """Two hosts may have units of one name."""
     return restart.subject, restart.host if restart.subject.endswith(".service") else ""
 
 
-def _is_planned(context: CheckContext, restart: Seen) -> bool:
+def _is_planned(context: CheckContext, restart: ObservedRestart) -> bool:
     return context.is_fpga and any(
         e.code in (EventCode.SWITCH_DONE, EventCode.RESTORE_DONE) and -5 < e.ts - restart.end_s < 30
         for e in context.events
     )
 
 
-def _finding(context: CheckContext, seen: Seen) -> Finding:
-    subject, start_s, end_s, sign = seen.subject, seen.start_s, seen.end_s, seen.sign
+def _finding(context: CheckContext, restart: ObservedRestart) -> Finding:
+    subject, start_s, end_s, sign = restart.subject, restart.start_s, restart.end_s, restart.sign
     served = context.served(start_s, end_s)
     carried = served.ok > 4 * served.failed if served.ok + served.failed else None
     if carried is None and len(context.replicas) > 1:
@@ -98,11 +98,11 @@ def _finding(context: CheckContext, seen: Seen) -> Finding:
         others_carried_load=None if context.is_fpga else carried,
         ok=served.ok,
         failed=served.failed,
-        came_back=seen.came_back,
-        last_up_s=seen.last_up_s,
-        host=seen.host,
-        host_fate=seen.host_fate,
-        killed_by=_killed_by(context, seen),
+        came_back=restart.came_back,
+        last_up_s=restart.last_up_s,
+        host=restart.host,
+        host_fate=restart.host_fate,
+        killed_by=_killed_by(context, restart),
     )
     columns, table, order = "ts, replica, healthy, process_started_s, output_tokens_total", "samples", "replica, ts"
     if sign is RestartSign.FAILING_HEALTH:
@@ -113,20 +113,20 @@ def _finding(context: CheckContext, seen: Seen) -> Finding:
         columns = "ts, replica, error, other_signals"
     elif sign in _FROM_EVENTS:
         columns, table, order = "ts, source, subject, text", "events", "ts"
-    query = f"SELECT {columns} {context.where(table, start_s, end_s)} ORDER BY {order}"
-    return Finding(code=FindingCode.RESTART, start_s=start_s, end_s=end_s, subject=subject, facts=facts, query=query)
+    query = context.evidence(columns, table, start_s, end_s, order)
+    return Finding(FindingCode.RESTART, start_s, end_s, facts, query, subject)
 
 
-def _killed_by(context: CheckContext, seen: Seen) -> str | None:
+def _killed_by(context: CheckContext, restart: ObservedRestart) -> str | None:
     """A line from just before it went down. It may have gone down at any time until the next reading was due."""
-    until_s = min(seen.start_s + SAME_MOMENT_S + context.step_s, seen.end_s + 1)
-    near = [event for event in context.events_of(*_KILLERS) if seen.start_s - _KILLED_WITHIN_S <= event.ts <= until_s]
-    replica = context.replica_on(seen.subject)
+    until_s = min(restart.start_s + SAME_MOMENT_S + context.step_s, restart.end_s + 1)
+    near = [e for e in context.events_of(*_KILLERS) if restart.start_s - _KILLED_WITHIN_S <= e.ts <= until_s]
+    replica = context.replica_on(restart.subject)
     own = [e for e in near if not replica or context.replica_on(e.subject or "") in (None, replica)]
     return min(own, key=lambda event: _KILLERS.index(EventCode(event.code))).text if own else None
 
 
-def _loop(context: CheckContext, restarts: list[Seen]) -> Finding:
+def _loop(context: CheckContext, restarts: list[ObservedRestart]) -> Finding:
     start_s, end_s, subject = restarts[0].start_s, restarts[-1].end_s, restarts[0].subject
     stopped: Counter[str] = Counter()
     started: Counter[str] = Counter()
@@ -138,14 +138,14 @@ def _loop(context: CheckContext, restarts: list[Seen]) -> Finding:
     unit = subject if subject in stopped else next((name for name, _ in stopped.most_common()), None)
     suspects = [name for name, times in started.most_common() if name != unit and times >= len(restarts) - 1]
     every_s = (restarts[-1].start_s - start_s) / max(1, len(restarts) - 1)
-    killed_by, fate = _killed_by(context, restarts[-1]), fates.pop() if len(fates) == 1 else None
-    table = "events" if unit or restarts[0].sign in _FROM_EVENTS else "fpga_samples" if context.is_fpga else "samples"
-    return Finding(
-        code=FindingCode.RESTART_LOOP,
-        start_s=start_s,
-        end_s=end_s,
-        subject=subject,
-        facts=RestartLoop(len(restarts), every_s, unit, suspects, killed_by, fate),
-        query=f"SELECT * {context.where(table, start_s, end_s, SAME_MOMENT_S)} ORDER BY ts",
-        spells_s=[(restart.start_s, restart.end_s) for restart in restarts],
-    )
+    fate = fates.pop() if len(fates) == 1 else None
+    facts = RestartLoop(len(restarts), every_s, unit, suspects, _killed_by(context, restarts[-1]), fate)
+    if unit or restarts[0].sign in _FROM_EVENTS:
+        table = "events"
+    elif context.is_fpga:
+        table = "fpga_samples"
+    else:
+        table = "samples"
+    query = context.evidence("*", table, start_s, end_s, margin_s=SAME_MOMENT_S)
+    spells_s = [(restart.start_s, restart.end_s) for restart in restarts]
+    return Finding(FindingCode.RESTART_LOOP, start_s, end_s, facts, query, subject, spells_s)

@@ -1,4 +1,9 @@
-"""The signs of a restart in each source. One restart may show in several, and is told by the most exact of them."""
+"""The signs of a restart in each source.
+
+One restart may show in several. Counters and health checks are taken first, then the server's log, then systemd's
+units, and each adds only what no earlier source saw. A host's boot is then attached to the restart that it explains,
+or is told by itself if there is none.
+"""
 
 import itertools
 import math
@@ -44,7 +49,7 @@ class HostFate(StrEnum):
 
 
 @dataclass(frozen=True)
-class Seen:
+class ObservedRestart:
     subject: str
     host: str
     start_s: float
@@ -55,31 +60,37 @@ class Seen:
     host_fate: HostFate | None = None
 
 
-def restarts_seen(context: CheckContext) -> list[Seen]:
-    seen = [*_of_counters(context), *_gone_for_good(context), *_of_fpga_server(context)]
+def observed_restarts(context: CheckContext) -> list[ObservedRestart]:
+    restarts = [*_of_counters(context), *_gone_for_good(context), *_of_fpga_server(context)]
     boots = list(_of_journals(context))
     boots += [boot for boot in _of_boot_times(context) if not overlaps(boot.start_s, boot.end_s, boots)]
     # Every unit stops for a reboot.
-    units = [unit for unit in _of_units(context) if not any(_holds(unit, b) and unit.host == b.host for b in boots)]
+    units = [
+        unit
+        for unit in _of_units(context)
+        if not any(unit.host == boot.host and _was_down_at(unit, boot) for boot in boots)
+    ]
     units = [unit for own in _by_name(units) if _may_serve(context, own) for unit in own]
     for source in (list(_of_server_logs(context)), units):
-        seen += [one for one in source if not overlaps(one.start_s, one.end_s, seen, SAME_MOMENT_S)]
+        restarts += [one for one in source if not overlaps(one.start_s, one.end_s, restarts, SAME_MOMENT_S)]
     for boot in boots:
         replica = context.replica_on(boot.host)
-        down = [one for one in seen if _holds(one, boot) and one.host_fate is None]
-        own = [one for one in down if one.subject in (replica, boot.host)] or down * (len(down) == 1 and not replica)
+        down = [one for one in restarts if _was_down_at(one, boot) and one.host_fate is None]
+        own = [one for one in down if one.subject in (replica, boot.host)]
+        if not own and not replica and len(down) == 1:  # no name matches, but only one server was down
+            own = down
         told = [replace(one, host=boot.host, host_fate=boot.host_fate) for one in own]
-        seen = [one for one in seen if one not in own] + (told or [boot])
-    return seen
+        restarts = [one for one in restarts if one not in own] + (told or [boot])
+    return restarts
 
 
-def _by_name(units: list[Seen]) -> Iterator[list[Seen]]:
+def _by_name(units: list[ObservedRestart]) -> Iterator[list[ObservedRestart]]:
     for name in dict.fromkeys((unit.host, unit.subject) for unit in units):
         yield [unit for unit in units if (unit.host, unit.subject) == name]
 
 
-def _may_serve(context: CheckContext, restarts: list[Seen]) -> bool:
-    """A unit with a name of its own has nothing to do with the server if service went on through most of its stops."""
+def _may_serve(context: CheckContext, restarts: list[ObservedRestart]) -> bool:
+    """Whether a unit may be part of the service: it is so named, or service did not go on through most of its stops."""
     spans_s = [(one.start_s - 1, one.end_s + SAME_MOMENT_S) for one in restarts]
     was_felt = [overlaps(*span_s, context.timeline.spells) for span_s in spans_s]
     unfelt = sum(
@@ -90,12 +101,12 @@ def _may_serve(context: CheckContext, restarts: list[Seen]) -> bool:
     return bool(_SERVING_UNITS.search(restarts[0].subject) or unfelt <= sum(was_felt))
 
 
-def _holds(restart: Seen, boot: Seen) -> bool:
+def _was_down_at(restart: ObservedRestart, boot: ObservedRestart) -> bool:
     """Whether it was down when that host booted."""
     return restart.start_s <= boot.end_s <= restart.end_s + SAME_MOMENT_S
 
 
-def _of_counters(context: CheckContext) -> Iterator[Seen]:
+def _of_counters(context: CheckContext) -> Iterator[ObservedRestart]:
     for replica, at_s, before_s, unwatched in context.db.tuples(
         f"""SELECT replica, epoch(ts) AS at_s, lag(epoch(ts)) OVER w, run_id != lag(run_id) OVER w AS unwatched
             FROM {context.readings.growth_by_block([OUTPUT_TOKENS, PROMPT_TOKENS])}
@@ -104,27 +115,27 @@ def _of_counters(context: CheckContext) -> Iterator[Seen]:
             ORDER BY at_s, replica"""
     ):
         sign = RestartSign.BETWEEN_RUNS if unwatched else RestartSign.NEW_COUNTERS
-        yield Seen(replica, "", min(before_s + 0.5, at_s), at_s, sign, before_s)
+        yield ObservedRestart(replica, "", min(before_s + 0.5, at_s), at_s, sign, before_s)
 
 
-def _gone_for_good(context: CheckContext) -> Iterator[Seen]:
-    """Or never seen to be up."""
+def _gone_for_good(context: CheckContext) -> Iterator[ObservedRestart]:
+    """The replicas that were failing their health checks at the end, with those that never passed one."""
     for replica, up_s, down_s, end_s in context.db.tuples(
         f"""SELECT replica, epoch(max(ts) FILTER (healthy)) AS up_s, coalesce(up_s + 0.5, epoch(min(ts))) AS down_s,
                 epoch(max(ts) FILTER (NOT healthy)) AS end_s FROM {context.scope.table("samples")} GROUP BY replica
             HAVING end_s - coalesce(up_s, down_s) > {max(SAME_MOMENT_S, 1.5 * context.step_s)} ORDER BY 1"""
     ):
-        yield Seen(replica, "", down_s, end_s, RestartSign.FAILING_HEALTH, up_s, came_back=False)
+        yield ObservedRestart(replica, "", down_s, end_s, RestartSign.FAILING_HEALTH, up_s, came_back=False)
 
 
-def _of_fpga_server(context: CheckContext) -> Iterator[Seen]:
+def _of_fpga_server(context: CheckContext) -> Iterator[ObservedRestart]:
     for at_s, span_s in context.db.tuples(
         f"SELECT epoch(ts), span_s FROM {fpga_seconds(context.scope)} WHERE restarted ORDER BY ts"
     ):
-        yield Seen("the chat server", "", at_s - span_s, at_s, RestartSign.FPGA_COUNTERS)
+        yield ObservedRestart("the chat server", "", at_s - span_s, at_s, RestartSign.FPGA_COUNTERS)
 
 
-def _of_units(context: CheckContext) -> Iterator[Seen]:
+def _of_units(context: CheckContext) -> Iterator[ObservedRestart]:
     stopped: dict[tuple[str, str], float] = {}
     for event in context.events_of(*STOPS, EventCode.UNIT_STARTED, EventCode.UNIT_FAILED):
         unit, has_started, host = event.subject or "", event.code == EventCode.UNIT_STARTED, _host_of(event)
@@ -133,30 +144,30 @@ def _of_units(context: CheckContext) -> Iterator[Seen]:
                 stopped.setdefault((host, unit), event.ts)
         elif (host, unit) in stopped:
             sign = RestartSign.UNIT_STARTED if has_started else RestartSign.UNIT_FAILED
-            yield Seen(unit, host, stopped.pop((host, unit)), event.ts, sign, came_back=has_started)
+            yield ObservedRestart(unit, host, stopped.pop((host, unit)), event.ts, sign, came_back=has_started)
 
 
 def _host_of(event: Event) -> str:
     return event.source.partition(" ")[2]
 
 
-def _of_server_logs(context: CheckContext) -> Iterator[Seen]:
+def _of_server_logs(context: CheckContext) -> Iterator[ObservedRestart]:
     events = sorted(context.events_of(*SERVER_STATES), key=lambda event: event.subject or "")
     for server, own in itertools.groupby(events, key=lambda event: event.subject or ""):
         yield from _of_one_server(context, server, list(own))
 
 
-def _of_one_server(context: CheckContext, server: str, events: list[Event]) -> Iterator[Seen]:
+def _of_one_server(context: CheckContext, server: str, events: list[Event]) -> Iterator[ObservedRestart]:
     """It is down from a stop or a death until it is ready. A start that fails is a restart of its own."""
     down_s: float | None = None
     for before, event in zip([None, *events], events, strict=False):
         if event.code == EventCode.SERVER_READY:
             if down_s is not None:
-                yield Seen(server, "", down_s, event.ts, RestartSign.SERVER_LOG)
+                yield ObservedRestart(server, "", down_s, event.ts, RestartSign.SERVER_LOG)
             down_s = None
         elif event.code != EventCode.SERVER_STARTING:
             if down_s is not None:
-                yield Seen(server, "", down_s, event.ts, RestartSign.SERVER_LOG, came_back=False)
+                yield ObservedRestart(server, "", down_s, event.ts, RestartSign.SERVER_LOG, came_back=False)
             down_s = event.ts
         elif down_s is None:
             down_s = _killed_s(context, event, before)
@@ -166,7 +177,7 @@ def _of_one_server(context: CheckContext, server: str, events: list[Event]) -> I
         _, last_s = extent(context.db, context.scope) or (0, down_s)
         # A log often ends with the stop that its owner gave it. That matters only if requests still came.
         if back_s or events[-1].code != EventCode.SERVER_STOPPING or context.db.exists(f"FROM {later.requests}"):
-            yield Seen(server, "", down_s, back_s or last_s, RestartSign.SERVER_LOG, came_back=bool(back_s))
+            yield ObservedRestart(server, "", down_s, back_s or last_s, RestartSign.SERVER_LOG, came_back=bool(back_s))
 
 
 def _killed_s(context: CheckContext, start: Event, before: Event | None) -> float | None:
@@ -182,7 +193,7 @@ def _killed_s(context: CheckContext, start: Event, before: Event | None) -> floa
     return last_s if start.ts - last_s <= _LONGEST_SILENT_DEATH_S else start.ts
 
 
-def _of_journals(context: CheckContext) -> Iterator[Seen]:
+def _of_journals(context: CheckContext) -> Iterator[ObservedRestart]:
     last_seen_s: dict[str, float] = {}
     marks = context.events_of(EventCode.HOST_LAST_SEEN, EventCode.HOST_BOOTED)
     for event in sorted(marks, key=lambda mark: (mark.ts, mark.code == EventCode.HOST_BOOTED)):
@@ -190,9 +201,8 @@ def _of_journals(context: CheckContext) -> Iterator[Seen]:
         if event.code == EventCode.HOST_LAST_SEEN:
             last_seen_s[host] = event.ts
         elif (last_s := last_seen_s.pop(host, None)) is not None:
-            yield Seen(
-                host, host, last_s, event.ts, RestartSign.HOST_JOURNAL, last_s, True, _fate(context, event, last_s)
-            )
+            fate = _fate(context, event, last_s)
+            yield ObservedRestart(host, host, last_s, event.ts, RestartSign.HOST_JOURNAL, last_s, host_fate=fate)
 
 
 def _fate(context: CheckContext, boot: Event, last_s: float) -> HostFate:
@@ -202,8 +212,8 @@ def _fate(context: CheckContext, boot: Event, last_s: float) -> HostFate:
     return HostFate.REBOOT if is_orderly else HostFate.POWER_OFF
 
 
-def _of_boot_times(context: CheckContext) -> Iterator[Seen]:
-    """node_exporter's, or this machine's."""
+def _of_boot_times(context: CheckContext) -> Iterator[ObservedRestart]:
+    """The changes in a host's boot time, as node_exporter or this machine gave it."""
     for host, last_s, booted_s in context.db.tuples(
         f"""SELECT replica, lag(last_s) OVER w, booted_s FROM (
                 SELECT replica, {HOST_BOOTED.sql} AS booted_s, epoch(max(ts)) AS last_s
@@ -213,4 +223,6 @@ def _of_boot_times(context: CheckContext) -> Iterator[Seen]:
                 AND booted_s > lag(last_s) OVER w - {_SAME_BOOT_S} ORDER BY booted_s"""
     ):
         end_s = max(booted_s, last_s + 1)
-        yield Seen(host, host, last_s + 0.5, end_s, RestartSign.HOST_BOOT_TIME, last_s, host_fate=HostFate.BOOT)
+        yield ObservedRestart(
+            host, host, last_s + 0.5, end_s, RestartSign.HOST_BOOT_TIME, last_s, host_fate=HostFate.BOOT
+        )

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, Need
+from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, overlaps
 from telemetry.figures.fpga_server import fpga_seconds
@@ -17,7 +17,8 @@ _LONGEST_S = 90  # it polls the board for 30 s at most
 _NAMED_WITHIN_S = 30  # of a restart
 _CLOCKS_APART_S = 5
 # The rotation script's own words for how an activation went.
-_HEALTH, _PORT_DOWN = re.compile(r"health_rc=(\d+)(.*)"), "=DOWN"
+_HEALTH = re.compile(r"health_rc=(\d+)(.*)")
+_PORT_DOWN = "=DOWN"
 
 
 class RotationSign(StrEnum):
@@ -57,13 +58,13 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     yield from found
     yield from (finding for finding in _from_stats(context) if not overlaps(finding.start_s, finding.end_s, found, 30))
     if context.has("events", "source = 'rotation'"):
-        yield RuledOut(FindingCode.ROTATION, Ground.NO_SWITCH)
+        yield RuledOut(FindingCode.ROTATION, Reason.NO_SWITCH)
     elif (
         context.follows_fpga_counters
         and context.has("fpga_samples", "model IS NOT NULL")
         and not context.db.first(f"FROM {fpga_seconds(context.scope)} WHERE restarted")
     ):
-        yield RuledOut(FindingCode.ROTATION, Ground.NO_RESTART)
+        yield RuledOut(FindingCode.ROTATION, Reason.NO_RESTART)
     else:
         yield NotChecked(FindingCode.ROTATION, Need.ROTATION_LOG)
 
@@ -95,14 +96,9 @@ def _finding(
     health: str | None = None,
 ) -> Finding:
     table = "fpga_samples" if sign is RotationSign.NEW_NAME else "events"
-    return Finding(
-        code=FindingCode.ROTATION,
-        start_s=start_s,
-        end_s=end_s,
-        subject=model or "the default model",
-        facts=Rotation(sign, _phases(context, start_s, end_s), failure is not None, failure, health),
-        query=f"SELECT * {context.where(table, start_s, end_s)} ORDER BY ts",
-    )
+    query = context.evidence("*", table, start_s, end_s)
+    facts = Rotation(sign, _phases(context, start_s, end_s), failure is not None, failure, health)
+    return Finding(FindingCode.ROTATION, start_s, end_s, facts, query, model or "the default model")
 
 
 def _from_events(context: CheckContext, opening: Event, done: Event) -> Finding:
@@ -120,10 +116,11 @@ def _from_stats(context: CheckContext) -> Iterator[Finding]:
         f"""SELECT epoch(ts), model FROM {context.scope.table("fpga_samples")} WHERE model IS NOT NULL
             QUALIFY model != lag(model) OVER (ORDER BY ts) AND uptime_s < {_NAMED_WITHIN_S} ORDER BY ts"""
     )
-    walls = context.timeline.outages
+    outages = context.timeline.outages
     for at_s, model in changes:
         # The server's log and its frames are written apart, so either may be the first to show the restart.
         if restart := _restart_between(context, at_s - _NAMED_WITHIN_S, at_s + _CLOCKS_APART_S):
-            wall = next((wall for wall in walls if wall.start_s <= restart[0] + 2 <= wall.end_s + 5), None)
-            start_s, end_s = (wall.start_s, wall.end_s) if wall else (restart[0], at_s)
+            down_s, _ = restart
+            outage = next((one for one in outages if one.start_s <= down_s + 2 <= one.end_s + 5), None)
+            start_s, end_s = (outage.start_s, outage.end_s) if outage else (down_s, at_s)
             yield _finding(context, start_s, end_s, model, RotationSign.NEW_NAME)

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut
 from reports.analysis.diagnosis.harms.errors import confined_to
@@ -19,7 +19,9 @@ from telemetry.service.spells import Sign, Spell
 
 _FEWEST_TO_COMPARE = 5
 _ROUNDING_S = 0.002
-_NEARLY_ALL_PERCENT, _MOST_PERCENT = 10, 75  # nine in ten of the flawed lie above three in four of the sound
+# A figure sets the flawed requests apart if nine in ten of them lie above three in four of the sound ones.
+_FLAWED_PERCENTILE = 10
+_SOUND_PERCENTILE = 75
 
 
 class Above(Struct):
@@ -35,7 +37,7 @@ class BadReplies(Struct, kw_only=True):
     is_by_canary: bool
     came_back: bool
     replica: str | None = None  # if they were confined to one
-    client: str | None = None  # the same
+    client: str | None = None  # if they were confined to one
     prompt_tokens: Above | None = None
     cached_tokens: Above | None = None
     in_flight: Above | None = None
@@ -51,6 +53,7 @@ def bad_replies_harm(context: CheckContext, spell: Spell) -> Harm:
     else:
         facts = _of_requests(context, spell, rows[failures.flaw[rows] != UNNAMED])
         columns, table = "sent_at, backend, client, flaw, prompt_tokens, cached_tokens, output_tokens", "requests"
+    query = context.evidence(columns, table, spell.start_s, spell.end_s, order="1")
     return Harm(
         kind=HarmKind.OUTAGE if spell.is_outage else HarmKind.ERRORS,
         start_s=spell.start_s,
@@ -61,12 +64,7 @@ def bad_replies_harm(context: CheckContext, spell: Spell) -> Harm:
         failed=rows,
         spell=spell,
         finding=Finding(
-            code=FindingCode.BAD_REPLIES,
-            start_s=spell.start_s,
-            end_s=spell.end_s,
-            subject=facts.replica or facts.client,
-            facts=facts,
-            query=f"SELECT {columns} {context.where(table, spell.start_s, spell.end_s)} ORDER BY 1",
+            FindingCode.BAD_REPLIES, spell.start_s, spell.end_s, facts, query, facts.replica or facts.client
         ),
     )
 
@@ -89,7 +87,7 @@ def _of_a_canary(context: CheckContext, spell: Spell) -> BadReplies:
 
 def _of_requests(context: CheckContext, spell: Spell, rows: Indexes) -> BadReplies:
     failures, traffic = context.failures, context.traffic
-    meanwhile = context.on(spell.lane.service, traffic, traffic.sent_in(spell.start_s, spell.end_s))
+    meanwhile = context.on_service(spell.lane.service, traffic, traffic.sent_in(spell.start_s, spell.end_s))
     sound = meanwhile[traffic.is_ok[meanwhile]]
     counts = Counter(Flaw(failures.names["flaw"][place]) for place in failures.flaw[rows])
     facts = BadReplies(
@@ -101,13 +99,12 @@ def _of_requests(context: CheckContext, spell: Spell, rows: Indexes) -> BadRepli
     if len(rows):
         facts.replica, facts.client = (confined_to(context, rows, sound, label) for label in ("replica", "client"))
         if len(sound) < _FEWEST_TO_COMPARE:  # everything was flawed, so the other times must tell
-            sound = np.compress(traffic.is_ok[own := context.rows_of(spell.lane.service)], own)
+            sound = context.on_service(spell.lane.service, traffic, np.flatnonzero(traffic.is_ok))
         facts.prompt_tokens = _above(failures.prompt_tokens[rows], traffic.prompt_tokens[sound])
         facts.cached_tokens = _above(failures.cached_tokens[rows], traffic.cached_tokens[sound])
         facts.in_flight = _above(_in_flight(traffic, failures.sent_s[rows]), _in_flight(traffic, traffic.sent_s[sound]))
-    facts.came_back = context.timeline.last_served_s(replace(spell.lane, replica=facts.replica)) > max(
-        failures.end_s[rows], default=spell.end_s
-    )
+    last_flaw_s = max(failures.end_s[rows], default=spell.end_s)
+    facts.came_back = context.timeline.last_served_s(replace(spell.lane, replica=facts.replica)) > last_flaw_s
     return facts
 
 
@@ -120,11 +117,11 @@ def _above(flawed: Floats, sound: Floats) -> Above | None:
     flawed, sound = (values[~np.isnan(values)] for values in (flawed, sound))
     if min(len(flawed), len(sound)) < _FEWEST_TO_COMPARE or median(flawed) < 2 * median(sound):
         return None
-    is_above = np.percentile(flawed, _NEARLY_ALL_PERCENT) > np.percentile(sound, _MOST_PERCENT)
+    is_above = np.percentile(flawed, _FLAWED_PERCENTILE) > np.percentile(sound, _SOUND_PERCENTILE)
     return Above(median(flawed), median(sound)) if is_above else None
 
 
 def without_bad_replies(context: CheckContext) -> RuledOut | NotChecked:
     if context.has("requests", "checked") or context.has("probes", "is_right NOT NULL"):
-        return RuledOut(FindingCode.BAD_REPLIES, Ground.NO_FLAWS)
+        return RuledOut(FindingCode.BAD_REPLIES, Reason.NO_FLAWS)
     return NotChecked(FindingCode.BAD_REPLIES, Need.CHECKED_REPLIES)

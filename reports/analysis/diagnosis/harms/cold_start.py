@@ -1,4 +1,8 @@
-"""The requests that found the server longest idle waited far longer than the rest, as for a model to be loaded."""
+"""The requests that found the server longest idle waited far longer than the rest, as for a model to be loaded.
+
+The requests that found their replica idle are sorted by how long it had been so. The list is cut where slow requests
+give way to normal ones. Those before the cut are cold starts, if so many slow ones would not come first by chance.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm
@@ -31,7 +35,7 @@ def cold_starts(context: CheckContext) -> Iterator[Harm]:
 
 
 def _idle_s(lane: LaneModel) -> Floats:
-    """Before each request, on its replica. Nothing is known to have come before the first."""
+    """How long each request's replica had been idle. It is infinite for the first, and negative for a busy replica."""
     traffic, idle_s = lane.traffic, np.zeros(len(lane.traffic))
     for rows in lane.observed.by_replica:
         idle_s[rows] = traffic.sent_s[rows] - np.append(-math.inf, np.maximum.accumulate(traffic.end_s[rows])[:-1])
@@ -61,18 +65,12 @@ def _of_lane(context: CheckContext, lane: LaneModel) -> Iterator[Harm]:
         "epoch(sent_at) - max(epoch(sent_at) + latency_ms / 1000) OVER (ORDER BY sent_at ROWS UNBOUNDED "
         "PRECEDING EXCLUDE CURRENT ROW)"
     )
-    finding = Finding(
-        code=FindingCode.COLD_START,
-        start_s=spells_s[0][0],
-        end_s=spells_s[-1][1],
-        facts=ColdStart(len(cold), median((waited_s - usual_s)[cold]), least_s if least_s < math.inf else None, warm_s),
-        query=(
-            f"SELECT sent_at, {idle} AS idle_s, ttft_ms, latency_ms FROM requests WHERE "
-            f"{context.scope.where('requests')} "
-            "ORDER BY idle_s DESC NULLS FIRST LIMIT 50"
-        ),
-        spells_s=spells_s,
+    query = (
+        f"SELECT sent_at, {idle} AS idle_s, ttft_ms, latency_ms FROM requests WHERE {context.scope.where('requests')} "
+        "ORDER BY idle_s DESC NULLS FIRST LIMIT 50"
     )
+    facts = ColdStart(len(cold), median((waited_s - usual_s)[cold]), least_s if least_s < math.inf else None, warm_s)
+    finding = Finding(FindingCode.COLD_START, spells_s[0][0], spells_s[-1][1], facts, query, spells_s=spells_s)
     for row, (start_s, end_s) in zip(cold, spells_s, strict=True):
         rows = traffic.sent_in(start_s, end_s)
         yield Harm(
@@ -93,4 +91,4 @@ def without_cold_start(context: CheckContext, harms: Sequence[Harm]) -> RuledOut
         waking_s = lane.traffic.sent_s[np.argsort(-_idle_s(lane))[: len(lane.traffic.replicas) + _FEWEST_WARM]]
         if any(overlaps(at_s, at_s, harms, 1) for at_s in waking_s):
             return NotChecked(FindingCode.COLD_START, Need.CLEARER_SPAN)
-    return RuledOut(FindingCode.COLD_START, Ground.NO_WAIT_AFTER_IDLE)
+    return RuledOut(FindingCode.COLD_START, Reason.NO_WAIT_AFTER_IDLE)

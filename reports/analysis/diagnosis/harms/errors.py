@@ -20,12 +20,15 @@ from telemetry.scan import Floats, Indexes, deviation, median, threshold_for
 from telemetry.service.requests import UNNAMED
 from telemetry.service.spells import FEWEST_FAILURES, Lane, Spell
 
-_CONFINED_SHARE, _CONFINED_BY_CHANCE = 0.9, 0.05
-_AT_ONCE_MS, _ALIKE_SHARE = 100, 0.05
-_LARGER_THAN_PERCENT = 90
+_CONFINED_SHARE = 0.9  # of the failures, for them to count as having something in common
+_CONFINED_BY_CHANCE = 0.05  # the greatest chance that one replica or client had them by luck
+_AT_ONCE_MS = 100  # a failure that came so soon was a refusal, and no wait
+_ALIKE_SHARE = 0.05  # times that deviate by less of their median were cut by one limit
+_LARGER_THAN_PERCENT = 90  # of the served requests, for a refusal to be about size
 _EDGE_S = 2
-_FEWEST_TO_SIGN = 5
-_LONGEST_IDLE_S, _IDLE_WITHIN_S = 120, 0.05
+_FEWEST_FOR_A_PATTERN = 5
+_LONGEST_IDLE_S = 120  # the longest keep-alive timeout that is looked for
+_IDLE_WITHIN_S = 0.05
 
 
 class Pattern(StrEnum):
@@ -42,7 +45,7 @@ class Pattern(StrEnum):
     SERVER_ERROR = "server_error"
 
 
-class Maker(StrEnum):
+class EndedBy(StrEnum):
     """Who ended them."""
 
     PROXY = "proxy"
@@ -57,11 +60,11 @@ class Errors(Struct, kw_only=True):
     usual_share: float
     failures: dict[str, int]  # by HTTP status or outcome, the commonest first
     pattern: Pattern
-    made_by: Maker
+    made_by: EndedBy
     limit_s: float | None  # how long they all took, if they took alike
     replicas: list[str]
     replica: str | None  # if they were confined to one
-    client: str | None  # the same
+    client: str | None  # if they were confined to one
     idle_s: float | None = None  # how long after a reply's end they all came, if they came alike
     logged: str | None = None  # the commonest error in the proxy's log then
 
@@ -73,9 +76,8 @@ def failure_kinds(failures: Traffic, rows: Indexes) -> dict[str, int]:
     kinds: Counter[str] = Counter()
     for (status, place), count in counts.items():
         outcome = failures.names["outcome"][place]
-        kinds[f"HTTP {status:.0f}" if status >= 400 and outcome != UNANSWERED_KIND else outcome] += (
-            count * failures.stride
-        )
+        kind = f"HTTP {status:.0f}" if status >= 400 and outcome != UNANSWERED_KIND else outcome
+        kinds[kind] += count * failures.stride
     return dict(sorted(kinds.items(), key=lambda item: (-item[1], item[0])))
 
 
@@ -87,22 +89,24 @@ def errors_harm(context: CheckContext, spell: Spell) -> Harm | None:
 
 
 def scattered_failures(context: CheckContext, harms: Sequence[Harm]) -> Iterator[Harm]:
-    """Those of one kind that lie in no other harm, if a setting shows in every one of them."""
+    """Failures of one kind that lie in no other harm, if they point to a limit on time, idleness or size."""
     failures, is_left = context.failures, np.ones(len(context.failures), bool)
     for harm in harms:
         rows = failures.open_in(harm.start_s, harm.end_s)
         is_left[harm.failed] = is_left[rows[failures.is_silent[rows] | (harm.kind is not HarmKind.SLOW)]] = False
     for alike in grouped(_kinds(failures), np.flatnonzero(is_left)):
         for rows in grouped(failures.service, alike):
-            if len(rows) >= _FEWEST_TO_SIGN:
+            if len(rows) >= _FEWEST_FOR_A_PATTERN:
                 harm = _harm(context, rows, context.service_of(failures, int(failures.service[rows[0]])), None)
                 facts = harm.finding and harm.finding.facts
                 assert isinstance(facts, Errors)
                 is_timed_out = facts.pattern is Pattern.TIME_LIMIT and facts.limit_s
-                yield from [harm] * bool(is_timed_out or facts.pattern in (Pattern.IDLE_RESET, Pattern.SIZE_LIMIT))
+                if is_timed_out or facts.pattern in (Pattern.IDLE_RESET, Pattern.SIZE_LIMIT):
+                    yield harm
 
 
 def _kinds(failures: Traffic) -> Indexes:
+    """A label for each failure, which is the same where both status and outcome are."""
     return np.nan_to_num(failures.http_status).astype(np.intp) * len(failures.names["outcome"]) + failures.outcome
 
 
@@ -110,11 +114,12 @@ def _harm(context: CheckContext, rows: Indexes, lane: Lane, spell: Spell | None)
     failures, traffic = context.failures, context.traffic
     start_s, last_s = float(failures.sent_s[rows[0]]), float(failures.sent_s[rows[-1]])
     end_s = max(float(failures.end_s[rows[-1]]), start_s + 1)
-    around = context.on(lane.service, traffic, traffic.sent_in(start_s, last_s))
+    around = context.on_service(lane.service, traffic, traffic.sent_in(start_s, last_s))
     served, failed = around[traffic.is_ok[around]], spell.failed if spell else len(rows) * failures.stride
     pattern, made_by = _pattern(context, rows, served)
-    if idle_s := pattern in (Pattern.UNREACHABLE, Pattern.SERVER_ERROR) and _common_idle_s(context, rows, served):
-        pattern, made_by = Pattern.IDLE_RESET, Maker.SERVER
+    idle_s = _common_idle_s(context, rows, served) if pattern in (Pattern.UNREACHABLE, Pattern.SERVER_ERROR) else None
+    if idle_s:
+        pattern, made_by = Pattern.IDLE_RESET, EndedBy.SERVER
     replica, client = (confined_to(context, rows, served, label) for label in ("replica", "client"))
     replica = lane.replica or replica
     is_the_requests_doing = pattern in (Pattern.RATE_LIMIT, Pattern.SIZE_LIMIT, Pattern.BAD_REQUEST)
@@ -129,7 +134,7 @@ def _harm(context: CheckContext, rows: Indexes, lane: Lane, spell: Spell | None)
         replicas=[failures.replicas[place] for place in np.unique(failures.replica[rows]) if place != UNNAMED],
         replica=None if client and is_the_requests_doing else replica,
         client=None if replica and not is_the_requests_doing else client,
-        idle_s=idle_s or None,
+        idle_s=idle_s,
         logged=_logged(context, start_s, end_s) if idle_s else None,
     )
     table = "other_requests" if failures.is_other[rows].all() else "requests"
@@ -137,7 +142,6 @@ def _harm(context: CheckContext, rows: Indexes, lane: Lane, spell: Spell | None)
         f"SELECT outcome, http_status, error, backend, count(*) AS requests, median(latency_ms) AS latency_ms "
         f"{context.where(table, start_s, last_s, 0.5)} GROUP BY ALL ORDER BY requests DESC"
     )
-    subject = facts.replica or facts.client
     return Harm(
         kind=HarmKind.ERRORS,
         start_s=start_s,
@@ -147,9 +151,7 @@ def _harm(context: CheckContext, rows: Indexes, lane: Lane, spell: Spell | None)
         spell=spell,
         replica=facts.replica,
         failed=rows,
-        finding=Finding(
-            code=FindingCode.ERRORS, start_s=start_s, end_s=end_s, subject=subject, facts=facts, query=query
-        ),
+        finding=Finding(FindingCode.ERRORS, start_s, end_s, facts, query, facts.replica or facts.client),
     )
 
 
@@ -176,20 +178,20 @@ def _common_limit_s(latencies_ms: Floats) -> float | None:
 def _common_idle_s(context: CheckContext, rows: Indexes, served: Indexes) -> float | None:
     """A server closes a kept connection a set time after its last reply, and a request sent just then is reset."""
     failures, traffic = context.failures, context.traffic
-    if median(failures.latency_ms[rows]) > _AT_ONCE_MS or len(rows) < _FEWEST_TO_SIGN or not len(served):
+    if median(failures.latency_ms[rows]) > _AT_ONCE_MS or len(rows) < _FEWEST_FOR_A_PATTERN or not len(served):
         return None
     ends_s, sent_s = np.sort(traffic.end_s[traffic.is_ok]), failures.sent_s[rows]
 
     def share_at(idle_s: float, sent_s: Floats) -> float:
-        first, stop = (
-            np.searchsorted(ends_s, sent_s - idle_s + edge_s) for edge_s in (-_IDLE_WITHIN_S, _IDLE_WITHIN_S)
-        )
+        first = np.searchsorted(ends_s, sent_s - idle_s - _IDLE_WITHIN_S)
+        stop = np.searchsorted(ends_s, sent_s - idle_s + _IDLE_WITHIN_S)
         return float((stop > first).mean())
 
     # Servers are given such a time in whole seconds.
     idle_s = max(range(1, _LONGEST_IDLE_S + 1), key=lambda idle_s: share_at(idle_s, sent_s))
     share, by_chance = share_at(idle_s, sent_s), max(share_at(idle_s, traffic.sent_s[served]), 1 / len(served))
-    score = len(rows) * (share * math.log(max(share, by_chance) / by_chance) - math.log(2) * (share < 1))
+    penalty = math.log(2) if share < 1 else 0  # for the failures that do not fit
+    score = len(rows) * (share * math.log(max(share, by_chance) / by_chance) - penalty)
     return idle_s if share >= _CONFINED_SHARE and score >= threshold_for(_LONGEST_IDLE_S) else None
 
 
@@ -199,37 +201,41 @@ def _logged(context: CheckContext, start_s: float, end_s: float) -> str | None:
     return said
 
 
-def _pattern(context: CheckContext, rows: Indexes, served: Indexes) -> tuple[Pattern, Maker]:
+def _pattern(context: CheckContext, rows: Indexes, served: Indexes) -> tuple[Pattern, EndedBy]:
     """By the commonest kind of failure."""
     failures, traffic = context.failures, context.traffic
     keys = _kinds(failures)[rows]
     rows = rows[keys == Counter(keys.tolist()).most_common(1)[0][0]]
     status, outcome = failures.http_status[rows[0]], failures.names["outcome"][failures.outcome[rows[0]]]
     reached_a_replica = (failures.replica[rows] != UNNAMED).mean() > 0.5
-    maker = Maker.SERVER if reached_a_replica else Maker.PROXY if traffic.replicas else Maker.UNKNOWN
+    if reached_a_replica:
+        ended_by = EndedBy.SERVER
+    elif traffic.replicas:
+        ended_by = EndedBy.PROXY
+    else:
+        ended_by = EndedBy.UNKNOWN
     if status == 504:
-        return Pattern.TIME_LIMIT, Maker.PROXY
+        return Pattern.TIME_LIMIT, EndedBy.PROXY
     if context.is_fpga and (failures.is_silent[rows[0]] or outcome == Outcome.EMPTY):
-        return Pattern.LOST_BATCHES, Maker.SERVER
+        return Pattern.LOST_BATCHES, EndedBy.SERVER
     if failures.is_silent[rows[0]]:
-        return Pattern.NO_ANSWER, Maker.CLIENT
+        return Pattern.NO_ANSWER, EndedBy.CLIENT
     if failures.is_unreached[rows].mean() > 0.5:
-        return Pattern.UNREACHABLE, Maker.PROXY
+        return Pattern.UNREACHABLE, EndedBy.PROXY
     if status == 413 or (status in (400, 422) and _are_the_largest(context, rows, served)):
-        return Pattern.SIZE_LIMIT, maker
-    if status == 429 or (
-        status == 503 and not reached_a_replica and not median(failures.latency_ms[rows]) > _AT_ONCE_MS
-    ):
+        return Pattern.SIZE_LIMIT, ended_by
+    has_waited = median(failures.latency_ms[rows]) > _AT_ONCE_MS
+    if status == 429 or (status == 503 and not reached_a_replica and not has_waited):
         during = context.during(failures.sent_s[rows[0]] - 1, failures.sent_s[rows[-1]] + 1)
         is_logged = context.db.exists(f"FROM {during.table('events')} WHERE code = ?", EventCode.RATE_LIMITED)
-        return Pattern.RATE_LIMIT, Maker.PROXY if is_logged else maker
+        return Pattern.RATE_LIMIT, EndedBy.PROXY if is_logged else ended_by
     if 400 <= status < 500:
-        return Pattern.BAD_REQUEST, maker
+        return Pattern.BAD_REQUEST, ended_by
     if outcome == Outcome.CONNECT_ERROR:
-        return Pattern.UNREACHABLE, Maker.UNKNOWN
+        return Pattern.UNREACHABLE, EndedBy.UNKNOWN
     if outcome == Outcome.TRUNCATED and _common_limit_s(failures.latency_ms[rows]):
-        return Pattern.TIME_LIMIT, Maker.UNKNOWN
-    return Pattern.SERVER_ERROR, Maker.SERVER if maker is Maker.UNKNOWN else maker
+        return Pattern.TIME_LIMIT, EndedBy.UNKNOWN
+    return Pattern.SERVER_ERROR, EndedBy.SERVER if ended_by is EndedBy.UNKNOWN else ended_by
 
 
 def _are_the_largest(context: CheckContext, rows: Indexes, served: Indexes) -> bool:

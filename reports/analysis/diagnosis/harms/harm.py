@@ -28,7 +28,7 @@ class Harm:
     failed: Indexes = field(default_factory=_no_rows)  # rows of the context's failures
     delayed: Indexes = field(default_factory=_no_rows)  # rows of its traffic
     spell: Spell | None = None  # the timeline's, which has the exact counts
-    finding: Finding | None = None  # what it is in itself. Several harms may share one
+    finding: Finding | None = None  # the harm as a fault of its own, such as an outage. Several may share one
 
 
 @dataclass(kw_only=True, eq=False)
@@ -36,17 +36,19 @@ class SlowHarm(Harm):
     lane: LaneModel
     rows: Indexes  # of its lane: every request that was served in it, on its replica if it has one
     last_sent_s: float
-    felt: Excess  # by which users felt it most
+    felt: Excess  # the measure by which users felt it most
     is_patchy: bool  # a few requests were very slow, and the rest were not
 
     @property
     def lead_in_s(self) -> float:
-        """What held its first requests up was sent before them, and outlasted the time that they usually take."""
-        traffic, usual_s = self.lane.traffic, median(self.lane.usual_reply_s[self.rows])
-        rows = traffic.open_in(self.start_s + usual_s, self.start_s + usual_s)
-        return max(
-            float(traffic.sent_s[rows].min(initial=self.start_s)), self.start_s - (self.last_sent_s - self.start_s) / 5
-        )
+        """When its cause may have been sent: with the oldest request that was open a usual reply's time into it.
+
+        That is never before a fifth of its own length ahead of its start.
+        """
+        traffic = self.lane.traffic
+        at_s = self.start_s + median(self.lane.usual_reply_s[self.rows])
+        oldest_s = float(traffic.sent_s[traffic.open_in(at_s, at_s)].min(initial=self.start_s))
+        return max(oldest_s, self.start_s - (self.last_sent_s - self.start_s) / 5)
 
     @property
     def factor(self) -> float:

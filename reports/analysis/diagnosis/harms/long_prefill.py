@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm
@@ -23,16 +23,18 @@ class LongPrefill(Struct):
 
 
 def long_prefills(context: CheckContext) -> Iterator[Harm]:
-    """The timeline has those in which nothing came out, even where too few requests were served for a model."""
-    seen = [one for lane in context.lanes if not lane.is_fpga for one in _crawls(context, lane)]
-    seen += [one for one in context.timeline.held_up if not overlaps(one.start_s, one.end_s, seen)]
+    """The model finds the prompts that slowed the others. The timeline adds those that stopped all output."""
+    held_up = [one for lane in context.lanes if not lane.is_fpga for one in _held_up_by_prefills(context, lane)]
+    held_up += [one for one in context.timeline.held_up if not overlaps(one.start_s, one.end_s, held_up)]
     traffic, columns = context.traffic, "sent_at, client, prompt_tokens, ttft_ms, max_gap_ms, latency_ms"
-    for one in (one for one in seen if not _was_slow_already(context, one)):
+    for one in (one for one in held_up if not _was_slow_already(context, one)):
         sent = context.during(one.sent_s - 0.001, one.sent_s + 0.001).requests
-        rows = context.on(one.lane.service, traffic, traffic.open_in(one.start_s, one.end_s))
+        rows = context.on_service(one.lane.service, traffic, traffic.open_in(one.start_s, one.end_s))
         rows = rows[np.abs(traffic.sent_s[rows] - one.sent_s) > 0.001]
-        if one.lane.replica in traffic.replicas:
-            rows = rows[traffic.replica[rows] == traffic.replicas.index(one.lane.replica)]
+        rows = traffic.on_replica(one.lane.replica, rows)
+        sender = context.db.value(f"SELECT coalesce({context.sender}, client) FROM {sent}")
+        facts = LongPrefill(one.prompt_tokens, one.usual_prompt_tokens, one.held)
+        query = context.evidence(columns, "requests", one.sent_s, one.end_s, order="sent_at", margin_s=10)
         yield Harm(
             kind=HarmKind.SLOW,
             start_s=one.start_s,
@@ -41,49 +43,36 @@ def long_prefills(context: CheckContext) -> Iterator[Harm]:
             service=one.lane.service,
             replica=one.lane.replica,
             delayed=rows[np.argsort(-traffic.latency_ms[rows])[: one.held]],
-            finding=Finding(
-                code=FindingCode.LONG_PREFILL,
-                start_s=one.start_s,
-                end_s=one.end_s,
-                subject=context.db.value(f"SELECT coalesce({context.sender}, client) FROM {sent}"),
-                facts=LongPrefill(one.prompt_tokens, one.usual_prompt_tokens, one.held),
-                query=f"SELECT {columns} {context.where('requests', one.sent_s, one.end_s, 10)} ORDER BY sent_at",
-            ),
+            finding=Finding(FindingCode.LONG_PREFILL, one.start_s, one.end_s, facts, query, sender),
         )
 
 
 def _was_slow_already(context: CheckContext, held_up: HeldUp) -> bool:
     """In a busy spell everybody waits, and some prompt is always the longest."""
-    for lane in (lane for lane in context.lanes if held_up.lane.service.contains(lane.service)):
-        rows = lane.on(held_up.lane.replica, lane.reply.known(lane.rows))
+    for lane in context.lanes_in(held_up.lane.service):
+        rows = lane.traffic.on_replica(held_up.lane.replica, lane.reply.known(lane.rows))
         before = rows[lane.traffic.end_s[rows] < held_up.start_s][-FEWEST_TO_LEARN:]
-        if (
-            max(lane.reply.factor(before), lane.reply.factor(before[-FEWEST_TO_COMPARE:]))
-            >= context.limits.least_factor
-        ):
+        factor = max(lane.reply.factor(before), lane.reply.factor(before[-FEWEST_TO_COMPARE:]))
+        if factor >= context.limits.least_factor:
             return True
     return False
 
 
-def _crawls(context: CheckContext, lane: LaneModel) -> Iterator[HeldUp]:
+def _held_up_by_prefills(context: CheckContext, lane: LaneModel) -> Iterator[HeldUp]:
     """Most of the others lost about as much time as they shared with its prefill, and no other prompt was like it."""
     traffic, unread, prefill = lane.traffic, lane.observed.unread_tokens, lane.fit.work.prefill
     is_long = lane.observed.is_long & ~traffic.is_held & (prefill.seen_s >= context.limits.sustained_s)
     for row in lane.rows[is_long[lane.rows]]:
-        start_s, end_s, length_s = (
-            *(at_s[row] + traffic.sent_s[0] for at_s in (prefill.from_s, prefill.to_s)),
-            prefill.seen_s[row],
-        )
+        start_s, end_s = prefill.from_s[row] + traffic.sent_s[0], prefill.to_s[row] + traffic.sent_s[0]
+        length_s = prefill.seen_s[row]
         around = traffic.sent_in(start_s - length_s, end_s + length_s)
         rows = np.setdiff1d(traffic.open_in(start_s, end_s), row)
         rows = rows[traffic.replica[rows] == traffic.replica[row]]
         shared_s = np.minimum(traffic.end_s[rows], end_s) - np.maximum(traffic.sent_s[rows], start_s)
         lost_s = traffic.latency_ms[rows] / 1000 - lane.usual_reply_s[rows]
         held = int((lost_s >= np.maximum(shared_s / 2, context.limits.slow_factor * lane.usual_reply_s[rows])).sum())
-        if (
-            held >= max(_FEWEST_HELD, len(rows) / 2)
-            and 2 * unread[row] > unread[around] @ lane.observed.is_long[around]
-        ):
+        long_tokens_around = unread[around] @ lane.observed.is_long[around]
+        if held >= max(_FEWEST_HELD, len(rows) / 2) and 2 * unread[row] > long_tokens_around:
             yield HeldUp(
                 lane=lane.lane_of(row),
                 start_s=float(start_s),
@@ -102,5 +91,5 @@ def without_long_prefill(context: CheckContext, harms: Sequence[Harm]) -> RuledO
     if any(is_long.any() for is_long in onsets):
         return NotChecked(FindingCode.LONG_PREFILL, Need.CLEARER_SPAN)
     if np.isfinite(np.fmax(context.traffic.prompt_tokens, context.traffic.request_bytes)).any():
-        return RuledOut(FindingCode.LONG_PREFILL, Ground.NO_LONG_PROMPT)
+        return RuledOut(FindingCode.LONG_PREFILL, Reason.NO_LONG_PROMPT)
     return NotChecked(FindingCode.LONG_PREFILL, Need.SIZES)

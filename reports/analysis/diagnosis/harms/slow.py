@@ -15,25 +15,28 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution
-from reports.analysis.diagnosis.causes import WORK
-from reports.analysis.diagnosis.causes.case import FEWEST_REQUESTS, REAL_SCORE, Case
+from reports.analysis.diagnosis.causes import WORKLOAD_CODES
+from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS, REAL_SCORE, LaneSpan
 from reports.analysis.diagnosis.codes import HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Spanning, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
 from reports.analysis.diagnosis.harms.slow_spans import SlowSpan, slow_spans
 from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, Excess, LaneModel, Measure
-from reports.analysis.diagnosis.usual import DOUBLE
-from telemetry.scan import Indexes, median
+from reports.analysis.diagnosis.usual import LOG_2
+from telemetry.scan import Indexes, Mask, median
 from telemetry.service.requests import UNNAMED
 from telemetry.spans import join_neighbours
 
-_APART_S, _APART_SHARE = 5, 0.25
-_DOMINANT_SHARE = 0.35
+# Two spans are joined if the gap between them is this short, or this small a share of their lengths.
+_APART_S = 5
+_APART_SHARE = 0.25
+_DOMINANT_SHARE = 0.35  # of a span's requests. If one client sent as many, the span may be just that client's
 _FEWEST_PRECEDENTS = 2
 _CHOSEN_SPAN_MARGIN = 2.5  # a span was chosen for being slow, so it is likely to hold more work than most
-_NEARLY_DOUBLE, _MILD = 1.9, 2.5
-_STRAY_SHARE = 0.01
+_NEARLY_DOUBLE = 1.9
+_MILD = 2.5  # a factor that a spell of bad luck can reach
+_STRAY_SHARE = 0.01  # of a lane's requests. More strays than that are a doubt
 
 
 @dataclass
@@ -69,7 +72,7 @@ def find_slow(context: CheckContext, other_harms: Sequence[Harm]) -> SlowSearch:
         if sum(not group.is_proven for group in sized) >= _FEWEST_PRECEDENTS:
             for span in (span for span in spans if span.excess is lane.reply and not span.is_patchy):
                 span.is_proven &= lane.reply.factor(span.rows) >= 2 * context.limits.slow_factor
-        # The spans in doubt stay in the calm time that each of them is judged by: they show what luck can do.
+        # The spans in doubt stay in the baseline that each of them is judged by: they show what luck can do.
         known: list[Spanning] = [*other_harms, *(group for group in sized if group.is_proven)]
         harmful: list[_Group] = []
         for group in (*sized, *_groups([span for span in spans if span.excess is lane.felt[-1]])):
@@ -93,19 +96,21 @@ def _groups(spans: list[SlowSpan]) -> list[_Group]:
 
 
 def _matters(context: CheckContext, span: SlowSpan) -> bool:
-    """For a delay that the load explains. A first token that only doubles is hardly felt."""
+    """Whether a delay that the load explains is large enough to tell. A first token that doubles is hardly felt."""
     limits = context.limits
     is_first = span.excess.measure is Measure.FIRST_TOKEN
     return span.factor >= (limits.slow_factor if is_first else max(limits.least_factor, _NEARLY_DOUBLE))
 
 
 def _has_a_cause(context: CheckContext, harm: SlowHarm, known: Sequence[Spanning]) -> bool:
-    case = Case(context, harm.lane, harm.lead_in_s, harm.last_sent_s, known)
-    attribution = Attribution(case, harm.felt.measure, harm.replica)
+    span = LaneSpan(context, harm.lane, harm.lead_in_s, harm.last_sent_s, known)
+    attribution = Attribution(span, harm.felt.measure, harm.replica)
     of_work = _CHOSEN_SPAN_MARGIN * context.threshold(len(harm.lane.rows))
-    plain = [one for one in attribution.suspects if one.score >= (of_work if one.code in WORK else 2 * REAL_SCORE)]
+    plain = [
+        one for one in attribution.suspects if one.score >= (of_work if one.code in WORKLOAD_CODES else 2 * REAL_SCORE)
+    ]
     is_noticed = 1000 * median(harm.felt.added_s[harm.rows]) >= context.limits.noticed_ms
-    plain = [one for one in plain if (is_noticed and harm.lane.traffic.stride == 1) or one.code in WORK]
+    plain = [one for one in plain if (is_noticed and harm.lane.traffic.stride == 1) or one.code in WORKLOAD_CODES]
     return bool(plain) and any(attribution.largest_shares.get(one.code, 0) >= REAL_SHARE for one in plain)
 
 
@@ -114,13 +119,17 @@ def _shared(lane: LaneModel, spans: Iterator[SlowSpan], search: SlowSearch) -> I
     for span in spans:
         others = _other_clients(lane, span)
         if others is not None and len(others) < FEWEST_TO_COMPARE:
-            search.one_client += [span] * span.is_proven
-        elif others is None or span.excess.factor(others) > math.exp(DOUBLE / 2):
+            if span.is_proven:
+                search.one_client.append(span)
+        elif others is None or span.excess.factor(others) > math.exp(LOG_2 / 2):
             yield span
 
 
 def _other_clients(lane: LaneModel, span: SlowSpan) -> Indexes | None:
-    """One client's slow requests may just be large, or be waiting for each other. Only the others' can then tell."""
+    """The other clients' requests during a span that one client dominated, or None if there is no such doubt.
+
+    That client's requests may just be large, or be waiting for each other, so only the others' show a slow server.
+    """
     traffic = lane.traffic
     clients, counts = np.unique(traffic.client[span.rows], return_counts=True)
     top, is_plain = clients[counts.argmax()], span.is_proven and lane.is_sized(span.excess.measure, span.rows)
@@ -158,15 +167,15 @@ def _harm(lane: LaneModel, group: _Group) -> SlowHarm:
         rows = rows[rows >= first]
     replica = lane.odd_replica(lane.speed, rows)[0] or lane.odd_replica(lane.lateness, rows)[0]
     is_patchy = replica is None and all(span.is_patchy for span in group.spans)
-    rows = np.unique(np.concatenate([span.rows for span in group.spans])) if is_patchy else lane.on(replica, rows)
+    rows = (
+        np.unique(np.concatenate([span.rows for span in group.spans]))
+        if is_patchy
+        else lane.traffic.on_replica(replica, rows)
+    )
     rows = _from_the_onset(_most_felt(lane, group, rows), rows)
     felt = _most_felt(lane, group, rows)
-    delayed = rows[is_late] if (is_late := felt.logs[rows] > DOUBLE / 2).any() else rows
-    plain = (
-        delayed[is_plain]
-        if (is_plain := felt.logs[delayed] >= min(median(felt.logs[rows]) / 2, 1.5 * DOUBLE)).any()
-        else delayed
-    )
+    delayed = _narrowed(rows, felt.logs[rows] > LOG_2 / 2)
+    plain = _narrowed(delayed, felt.logs[delayed] >= min(median(felt.logs[rows]) / 2, 1.5 * LOG_2))
     return SlowHarm(
         kind=HarmKind.SLOW,
         start_s=float(traffic.sent_s[rows[0]]),
@@ -183,20 +192,25 @@ def _harm(lane: LaneModel, group: _Group) -> SlowHarm:
     )
 
 
+def _narrowed(rows: Indexes, is_kept: Mask) -> Indexes:
+    """The rows that are kept, or all of them if none is."""
+    return np.compress(is_kept, rows) if is_kept.any() else rows
+
+
 def _from_the_onset(excess: Excess, rows: Indexes) -> Indexes:
     """The scan is tuned to a doubling, so a few unlucky requests before a larger delay can start its span early."""
     if len(known := excess.known(rows)) < 3 * FEWEST_REQUESTS:
         return rows
     opening = known[: len(known) // 2]
-    if (level := median(excess.logs[opening[len(opening) // 2 :]])) < DOUBLE:  # a creep is meant to start mildly
+    if (level := median(excess.logs[opening[len(opening) // 2 :]])) < LOG_2:  # a creep is meant to start mildly
         return rows
     onset = int(np.argmin(np.cumsum([0, *(excess.logs[opening] - level / 2)])))
-    was_normal = 0 < onset < len(opening) and median(excess.logs[opening[:onset]]) < min(level / 3, DOUBLE)
+    was_normal = 0 < onset < len(opening) and median(excess.logs[opening[:onset]]) < min(level / 3, LOG_2)
     return np.compress(rows >= known[onset], rows) if was_normal else rows
 
 
 def _most_felt(lane: LaneModel, group: _Group, rows: Indexes) -> Excess:
     """The whole reply if that was slow, and otherwise the measure that was slowest."""
-    if lane.reply.factor(rows) >= math.exp(DOUBLE / 2):
+    if lane.reply.factor(rows) >= math.exp(LOG_2 / 2):
         return lane.reply
     return max((span.excess for span in group.spans), key=lambda excess: np.nan_to_num(excess.factor(rows)))

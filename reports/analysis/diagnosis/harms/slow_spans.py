@@ -1,6 +1,8 @@
 """The spans in which a lane's requests took longer than expected, on all its replicas or on one.
 
-A span is kept if it lasted, and if its delay was large enough for a person to notice.
+Each of the lane's measures is scanned for climbs (see `telemetry.scan`), and its speed for bursts of outliers too. A
+span is kept if it lasted, and if its delay was large enough for a person to notice. It is *proven* if the delay alone
+is beyond chance. One that is not becomes a harm only if `slow` finds its cause.
 """
 
 import math
@@ -9,20 +11,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reports.analysis.diagnosis.causes.case import FEWEST_REQUESTS
+from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure, grouped
-from reports.analysis.diagnosis.usual import DOUBLE
+from reports.analysis.diagnosis.usual import LOG_2
 from telemetry.scan import Climb, Indexes, bursts, climbs, median, threshold_for
 from telemetry.spans import join_neighbours
 
 _FEWEST_FOR_THIRDS = 60
 MODEL_ERROR_MARGIN = 3.5  # a model of a real server errs by nearly a doubling, so such delays need more evidence
 _LUCK_MARGIN = 2  # for a delay that the load explains: a queue's bad luck has a long tail
-_LEAST_SHARE_OF_REPLY, _ALWAYS_NOTICED_MS = 0.1, 1000
-_NOTICED_SHARE_IF_EXPLAINED, _NOTICED_SHARE_IF_MANY = 0.2, 0.5  # a smaller delay counts in those cases
-_LEAST_SHARE_OF_DELAY = 0.5
-_OUTLIER_DEVIATIONS, _USUAL_OUTLIER_SHARES = 4, (0.005, 0.05)
+_LEAST_SHARE_OF_REPLY = 0.1  # a delay that is a smaller part of the reply goes unnoticed
+_ALWAYS_NOTICED_MS = 1000  # however long the reply
+# These parts of a noticeable delay still count: if a cause is found for it, or if very many requests had it.
+_NOTICED_SHARE_IF_EXPLAINED = 0.2
+_NOTICED_SHARE_IF_MANY = 0.5
+_LEAST_SHARE_OF_DELAY = 0.5  # of the delay by the model, that the replies must really have had
+_OUTLIER_DEVIATIONS = 4
+_USUAL_OUTLIER_SHARES = (0.005, 0.05)  # the least and the most that are taken as usual
 
 
 @dataclass
@@ -59,7 +65,7 @@ def slow_spans(context: CheckContext, lane: LaneModel) -> Iterator[SlowSpan]:
 def could_find_slow(context: CheckContext) -> bool:
     """Whether a doubling that lasted for half of the requests would have been found."""
     counts = ((one, len(one.known(lane.rows))) for lane in context.lanes for one in (lane.reply, lane.speed))
-    return any(n / 2 * DOUBLE**2 / (2 * one.deviation**2 * one.clumping) >= threshold_for(n) for one, n in counts)
+    return any(n / 2 * LOG_2**2 / (2 * one.deviation**2 * one.clumping) >= threshold_for(n) for one, n in counts)
 
 
 def _climbs(context: CheckContext, lane: LaneModel, excess: Excess, rows: Indexes, least: float) -> Iterator[SlowSpan]:
@@ -76,16 +82,15 @@ def _climbs(context: CheckContext, lane: LaneModel, excess: Excess, rows: Indexe
         is_lasting = len(span.rows) >= FEWEST_REQUESTS and span.end_s - span.start_s >= limits.sustained_s
         were_the_others_fast = excess is lane.against_peers and lane.speed.factor(span.rows) < limits.least_factor
         if is_lasting and span.factor >= limits.least_factor and not were_the_others_fast:
-            felt, evidence = (
-                _felt_share(context, lane, span),
-                float(scores[slice(*climb)].sum()) / excess.clumping / least,
-            )
+            felt = _felt_share(context, lane, span)
+            evidence = float(scores[slice(*climb)].sum()) / excess.clumping / least
             adds_up = felt >= _NOTICED_SHARE_IF_MANY and felt * evidence >= MODEL_ERROR_MARGIN
             is_felt = ((felt >= 1 or adds_up) and _reached_users(lane, span)) or excess.measure is Measure.COMPUTE
             span.is_proven = is_felt and _is_proven(context, lane, span, evidence)
             may_be_noise = lane.traffic.stride > 1 or lane.reply.factor(span.rows) < limits.least_factor
             is_hidden = excess not in lane.felt and not span.is_proven and may_be_noise
-            yield from [span] * (felt >= _NOTICED_SHARE_IF_EXPLAINED and not is_hidden)
+            if felt >= _NOTICED_SHARE_IF_EXPLAINED and not is_hidden:
+                yield span
 
 
 def _reached_users(lane: LaneModel, span: SlowSpan) -> bool:
@@ -97,13 +102,17 @@ def _reached_users(lane: LaneModel, span: SlowSpan) -> bool:
 def _is_proven(context: CheckContext, lane: LaneModel, span: SlowSpan, evidence: float) -> bool:
     """`evidence` is its score for a doubling, over the threshold. A larger delay is stronger evidence than that."""
     factor, far = span.excess.factor(span.rows), context.limits.slow_factor
-    evidence *= max(1, math.log(factor) / DOUBLE)
+    evidence *= max(1, math.log(factor) / LOG_2)
     # A few very slow requests may be just a few large ones.
     is_sized, are_many = lane.is_sized(span.excess.measure, span.rows), len(span.rows) >= 2 * FEWEST_REQUESTS
     if span.excess in lane.felt:  # longer prompts are no fault of the server's
         return span.excess is lane.reply and factor >= far and evidence >= _LUCK_MARGIN and (is_sized or are_many)
     is_sized &= lane.traffic.stride == 1  # a sample shows only roughly what load each request met
-    is_clear = factor >= 2 if is_sized else factor >= far ** (1 + (span.excess is lane.lateness)) and are_many
+    if is_sized:
+        is_clear = factor >= 2
+    else:  # larger requests would look the same, and most of all in their first tokens
+        least_factor = far**2 if span.excess is lane.lateness else far
+        is_clear = are_many and factor >= least_factor
     return evidence >= (1 if is_clear else MODEL_ERROR_MARGIN)
 
 
@@ -112,9 +121,8 @@ def _patches(context: CheckContext, lane: LaneModel) -> Iterator[SlowSpan]:
     rows, excess = lane.reply.known(lane.speed.known(lane.rows)), lane.speed
     if not len(rows):
         return
-    is_outlier = np.fmin(excess.logs[rows], lane.reply.logs[rows]) > max(
-        2 * DOUBLE, _OUTLIER_DEVIATIONS * excess.deviation
-    )
+    least_log = max(2 * LOG_2, _OUTLIER_DEVIATIONS * excess.deviation)
+    is_outlier = np.fmin(excess.logs[rows], lane.reply.logs[rows]) > least_log
     usual_share = float(np.clip(is_outlier.mean(), *_USUAL_OUTLIER_SHARES))
     threshold = context.threshold(len(rows)) * math.sqrt(excess.clumping)
     for burst in bursts(is_outlier.astype(float), np.ones(len(rows)), usual_share, threshold):

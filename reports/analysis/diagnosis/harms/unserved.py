@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Ground, HarmKind, Need
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut
 from reports.analysis.diagnosis.harms.bad_replies import bad_replies_harm
@@ -74,6 +74,7 @@ def harms_of_the_timeline(context: CheckContext) -> Iterator[Harm]:
             is_stall = not spell.is_outage
             facts, query = _stall(context, spell) if is_stall else _outage(context, spell, failed)
             delayed = rows[context.traffic.is_held[rows] & ~context.traffic.is_failed[rows]]
+            code = FindingCode.STALL if is_stall else FindingCode.OUTAGE
             yield Harm(
                 kind=HarmKind.STALL if is_stall else HarmKind.OUTAGE,
                 start_s=spell.start_s,
@@ -85,14 +86,7 @@ def harms_of_the_timeline(context: CheckContext) -> Iterator[Harm]:
                 delayed=delayed,
                 reach_s=float(context.traffic.end_s[delayed].max(initial=spell.recurs_at_s)),
                 spell=spell,
-                finding=Finding(
-                    code=FindingCode.STALL if is_stall else FindingCode.OUTAGE,
-                    start_s=spell.start_s,
-                    end_s=spell.end_s,
-                    subject=spell.lane.replica,
-                    facts=facts,
-                    query=query,
-                ),
+                finding=Finding(code, spell.start_s, spell.end_s, facts, query, spell.lane.replica),
             )
         elif spell.failed and (harm := errors_harm(context, spell)):
             yield harm
@@ -100,7 +94,7 @@ def harms_of_the_timeline(context: CheckContext) -> Iterator[Harm]:
 
 def _outage(context: CheckContext, spell: Spell, failed: Indexes) -> tuple[Struct, str]:
     def query(columns: str, table: str, order: str = "ts") -> str:
-        return f"SELECT {columns} {context.where(table, spell.start_s, spell.end_s)} ORDER BY {order}"
+        return context.evidence(columns, table, spell.start_s, spell.end_s, order)
 
     match spell.sign:
         case Sign.FPGA_COUNTERS:
@@ -131,10 +125,8 @@ def _outage(context: CheckContext, spell: Spell, failed: Indexes) -> tuple[Struc
 
 
 def _logged_hang(context: CheckContext, spell: Spell) -> LoggedHang:
-    during, before = (
-        context.during(spell.start_s, spell.end_s),
-        context.during(spell.start_s - _GPU_BEFORE_S, spell.start_s),
-    )
+    during = context.during(spell.start_s, spell.end_s)
+    before = context.during(spell.start_s - _GPU_BEFORE_S, spell.start_s)
     busy_share, power_w = context.db.values(
         f"SELECT median(busy_share), median(power_w) FROM {during.table('gpu_samples')}"
     )
@@ -152,32 +144,30 @@ def _stall(context: CheckContext, spell: Spell) -> tuple[Struct, str]:
 
 
 def _requests_query(context: CheckContext, spell: Spell) -> str:
-    """From when the first of those that it caught was sent."""
+    """The evidence starts when the oldest request that the spell caught was sent."""
     traffic, columns = context.traffic, "sent_at, backend, outcome, http_status, ttft_ms, max_gap_ms, latency_ms, error"
     start_s = float(np.min(traffic.sent_s[context.open_in(spell, traffic)], initial=spell.start_s))
-    tables = ("requests", *(() if spell.is_over else ("open_requests",)))
+    tables = ["requests"] if spell.is_over else ["requests", "open_requests"]
     selects = (f"SELECT {columns} {context.where(table, start_s, spell.end_s)}" for table in tables)
     return f"{' UNION ALL '.join(selects)} ORDER BY sent_at"
 
 
 def _gauges_query(context: CheckContext, spell: Spell) -> str:
     columns = "ts, replica, running, kv_used_share, output_tokens_total"
-    rows = context.where("samples", spell.start_s, spell.end_s, margin_s=3 + context.step_s)
-    return f"SELECT {columns} {rows} ORDER BY replica, ts"
+    return context.evidence(columns, "samples", spell.start_s, spell.end_s, "replica, ts", margin_s=3 + context.step_s)
 
 
 def without_outage(context: CheckContext) -> RuledOut | NotChecked:
     if len(context.traffic):
-        return RuledOut(FindingCode.OUTAGE, Ground.SERVICE_WENT_ON)
+        return RuledOut(FindingCode.OUTAGE, Reason.SERVICE_WENT_ON)
     if context.has("fpga_samples", "inferences_total > 0"):
-        return RuledOut(FindingCode.OUTAGE, Ground.JOBS_ANSWERED)
+        return RuledOut(FindingCode.OUTAGE, Reason.JOBS_ANSWERED)
     is_watched = context.has("samples", "healthy")
     return NotChecked(FindingCode.OUTAGE, Need.REQUESTS_BESIDES_HEALTH if is_watched else Need.REQUESTS_OR_FPGA_LOG)
 
 
 def without_stall(context: CheckContext) -> RuledOut | NotChecked:
-    if (len(context.replicas) > 1 and context.readings.has_counters) or (
-        len(context.traffic.replicas) > 1 and context.lanes
-    ):
-        return RuledOut(FindingCode.STALL, Ground.NO_SILENT_REPLICA)
+    are_scraped = len(context.replicas) > 1 and context.readings.has_counters
+    if are_scraped or (len(context.traffic.replicas) > 1 and context.lanes):
+        return RuledOut(FindingCode.STALL, Reason.NO_SILENT_REPLICA)
     return NotChecked(FindingCode.STALL, Need.REPLICAS_NAMED)

@@ -40,4 +40,4 @@ def test_slow_spells_too_many_to_replay_still_get_their_cause():
     found = _incidents(range(200, 2400, 250))
     assert len(found) == 9
     assert {incident.cause.code for incident in found} <= {"slowdown", "unexplained"}
-    assert sum(incident.cause.code == "slowdown" for incident in found) >= 9 - blame._MOST_CLOSE_UPS
+    assert sum(incident.cause.code == "slowdown" for incident in found) >= 9 - blame._MOST_UNSAMPLED

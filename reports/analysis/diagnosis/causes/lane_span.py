@@ -1,7 +1,7 @@
 """What a cause is given, and what it gives back.
 
 A change has a score: the log of how much likelier the data is if the change is real. Traffic comes in clumps, such as
-an agent's turns, so each score is divided by how clumped the calm time was.
+an agent's turns, so each score is divided by how clumped the baseline was.
 """
 
 import functools
@@ -17,18 +17,20 @@ from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Spanning
 from reports.analysis.diagnosis.lanes import LaneModel
-from reports.analysis.diagnosis.usual import Calm, calm_rows, farthest, nearest
+from reports.analysis.diagnosis.usual import Baseline, baseline_rows, farthest, nearest
 from telemetry.scan import Floats, Indexes, Mask, clumping, median
 from telemetry.service.requests import UNNAMED
 
-FEWEST_REQUESTS = 5
+FEWEST_REQUESTS = 5  # on each side of a comparison
 REAL_SCORE = 5.0  # once the harm itself is beyond chance: about three standard errors
 LEAST_RISE = 1.15  # a smaller change is not worth a replay
 DRIFT = 0.05  # a log ratio, by which anything may move with no reason, however many requests show it
+_LEAST_LOG_DEVIATION = 0.1  # so that a tiny change in very steady values does not score highly
 _MOST_REPLAYED = 1000  # requests, from the span's start. As many again may be in their way
 _SHORTEST_ONSET_S = 8
-_FEWEST_BINS, _MOST_BINS = 8, 64
-_AT_ITS_HEELS_S = 0.25  # a client that sends again so soon was waiting for the reply
+_FEWEST_BINS = 8  # of the baseline, for a variance
+_MOST_BINS = 64
+_AT_ONCE_S = 0.25  # a client that sends again so soon was waiting for the reply
 _WAITING_SHARE = 0.6  # of the requests of a client that does so
 _TRIES_AGAIN_WITHIN_S = 2
 
@@ -49,22 +51,22 @@ class Suspect:
 
 
 @dataclass
-class Case:
-    """A span of one lane, and the calm time around it. Rows are the lane's."""
+class LaneSpan:
+    """A span of one lane, and the baseline around it. Rows are the lane's."""
 
     context: CheckContext
     lane: LaneModel
     start_s: float
     last_sent_s: float
-    harms: Sequence[Spanning]  # whose time is not calm
-    looks_far: bool = False  # for its calm time
-    accused: set[int] = field(default_factory=set)  # a client that is a suspect itself, so the others' work is judged
+    harms: Sequence[Spanning]  # their time is kept out of the baseline
+    looks_far: bool = False  # the baseline is taken far from the span, and not next to it
+    noisy_clients: set[int] = field(default_factory=set)  # suspects themselves, so the other causes leave them out
 
     @functools.cached_property
-    def calm(self) -> Calm:
+    def baseline(self) -> Baseline:
         spans_s = [(self.start_s, self.last_sent_s), *((harm.start_s, harm.end_s) for harm in self.harms)]
         choose = farthest if self.looks_far else nearest
-        return Calm.of(self.lane.traffic, choose(calm_rows(self.lane.traffic, spans_s), self.rows))
+        return Baseline.of(self.lane.traffic, choose(baseline_rows(self.lane.traffic, spans_s), self.rows))
 
     @functools.cached_property
     def rows(self) -> Indexes:
@@ -72,7 +74,7 @@ class Case:
 
     @functools.cached_property
     def replayed(self) -> Indexes:
-        """With those that were still open at the start, and those that came before the last was answered."""
+        """The judged rows, and those in their way: still open at the start, or sent before the last was answered."""
         traffic, own = self.lane.traffic, self.judged
         first = max(traffic.open_in(self.from_s, self.from_s).min(initial=own[0]), own[0] - _MOST_REPLAYED // 2)
         stop = np.searchsorted(traffic.sent_s, median(traffic.end_s[own[-FEWEST_REQUESTS:]]), "right")
@@ -84,15 +86,17 @@ class Case:
 
     @functools.cached_property
     def from_s(self) -> float:
-        """Only so much can be replayed: its start, unless that was mild beside its end."""
+        """Where the judged rows begin. A long span is judged by its start, unless that was mild beside its end."""
         opening, ending = self.rows[:_MOST_REPLAYED], self.rows[-_MOST_REPLAYED:]
-        is_creep = (
-            self.lane.reply.factor(opening) ** 2 < self.lane.reply.factor(ending) and len(self.rows) > _MOST_REPLAYED
-        )
-        return float(self.lane.traffic.sent_s[ending[0]]) if is_creep else self.start_s
+        if len(self.rows) > _MOST_REPLAYED and self.lane.reply.has_crept(opening, ending):
+            return float(self.lane.traffic.sent_s[ending[0]])
+        return self.start_s
 
     def parts(self) -> Iterator[tuple[Indexes, float]]:
-        """Its rows and length, and those of shorter and shorter openings. A queue outlasts the work that made it."""
+        """The rows and length of the span, its first half, its first quarter and so on.
+
+        A queue outlasts the work that made it, so a cause may show only in the opening.
+        """
         traffic = self.lane.traffic
         whole_s = length_s = max(float(traffic.sent_s[self.judged[-1]]) - self.from_s, 1)
         while length_s == whole_s or length_s >= _SHORTEST_ONSET_S:
@@ -100,13 +104,13 @@ class Case:
                 yield rows, length_s
             length_s /= 2
 
-    def unaccused(self, rows: Indexes) -> Indexes:
-        return rows[~np.isin(self.lane.traffic.client[rows], list(self.accused))]
+    def without_noisy_clients(self, rows: Indexes) -> Indexes:
+        return rows[~np.isin(self.lane.traffic.client[rows], list(self.noisy_clients))]
 
     def changed_with(self, part: Indexes) -> Mask:
         """Of the replayed rows, those that a change in that part applies to."""
         is_whole = part[-1] >= self.judged[-1]
-        return np.isin(self.replayed, self.unaccused(self.replayed[is_whole | (self.replayed <= part[-1])]))
+        return np.isin(self.replayed, self.without_noisy_clients(self.replayed[is_whole | (self.replayed <= part[-1])]))
 
     @functools.cached_property
     def follows(self) -> Indexes:
@@ -115,8 +119,8 @@ class Case:
         follows, waiting = np.arange(len(traffic)), dict[int, list[tuple[float, int]]]()
         if traffic.stride > 1:  # a sample seldom holds two requests in a row
             return follows
-        longest_s = math.inf if lane.is_closed_load else _AT_ITS_HEELS_S
-        rows = np.union1d(self.calm.rows, self.replayed)
+        longest_s = math.inf if lane.is_closed_load else _AT_ONCE_S
+        rows = np.union1d(self.baseline.rows, self.replayed)
         columns = rows, traffic.client[rows], traffic.sent_s[rows], traffic.end_s[rows]
         for row, client, sent_s, end_s in zip(*(column.tolist() for column in columns), strict=True):
             if client != UNNAMED and not lane.is_fpga:
@@ -147,23 +151,23 @@ class Case:
         cycle_s = traffic.sent_s[rows] - traffic.sent_s[before]
         return np.where(before == rows, 1, np.maximum(cycle_s / np.maximum(usual_s, 1e-3), 1))
 
-    def calm_bins(self, length_s: float) -> tuple[Indexes, int]:
-        """The bin of each calm request, and their number. They are that long, if that leaves enough."""
-        count = int(np.clip(self.calm.length_s // length_s, _FEWEST_BINS, _MOST_BINS))
-        elapsed = (np.cumsum(self.calm.gaps_s) - self.calm.gaps_s) / self.calm.length_s
+    def baseline_bins(self, length_s: float) -> tuple[Indexes, int]:
+        """Cuts the baseline into bins of about that length. Returns each request's bin, and the number of bins."""
+        count = int(np.clip(self.baseline.length_s // length_s, _FEWEST_BINS, _MOST_BINS))
+        elapsed = (np.cumsum(self.baseline.gaps_s) - self.baseline.gaps_s) / self.baseline.length_s
         return np.minimum((elapsed * count).astype(np.intp), count - 1), count
 
 
 def count_score(before: float, during: float, expected_share: float, dispersion: float) -> float:
-    """For a rise in a count, of which `expected_share` should have been during the span."""
+    """The score of a rise in a count, of which `expected_share` should have been during the span."""
     sides = ((during, expected_share), (before, 1 - expected_share))
     score = sum(seen * math.log(seen / (share * (before + during))) for seen, share in sides if seen > 0)
     return score / max(dispersion, 1) if during > expected_share * (before + during) else 0
 
 
-def shift_score(before: Floats, during: Floats, least_deviation: float = 0.1) -> float:
-    """For a rise in the mean of some logs."""
-    spread = max(float(before.std()), least_deviation)
+def shift_score(before: Floats, during: Floats) -> float:
+    """The score of a rise in the mean of some logs."""
+    spread = max(float(before.std()), _LEAST_LOG_DEVIATION)
     variance = spread**2 * clumping(before, spread) * (1 / len(before) + 1 / len(during)) + DRIFT**2
     return max(0.0, float(during.mean() - before.mean())) ** 2 / (2 * variance)
 
@@ -175,6 +179,6 @@ def strongest(suspects: Iterator[Suspect]) -> Suspect | None:
 @dataclass(frozen=True)
 class Cause:
     codes: tuple[FindingCode, ...]  # that it answers for
-    suspect: Callable[[Case], Suspect | None]  # None if it did not change for the worse
+    suspect: Callable[[LaneSpan], Suspect | None]  # None if it did not change for the worse
     needs: Callable[[CheckContext], Need | None] = lambda _: None  # the evidence that it lacks
-    is_the_servers: bool = False  # and not the traffic's
+    is_the_servers: bool = False  # it is a change in the server, and not in the traffic
