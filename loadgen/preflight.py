@@ -24,6 +24,7 @@ from telemetry.wire.http_reply import error_message
 
 TIMEOUT_S = 8.0
 _NO_LIST_ADVICE = "; for a gateway without that list, give --model"
+_MOST_CONTEXT_TOKENS = 2**31
 _MOST_LISTED_MODELS = 200
 _CALIBRATION_TIMEOUT_S = 2
 _LOCAL_PROBE_PIECES = 5000
@@ -98,6 +99,10 @@ async def _learn_facts(
         base_url = target.address("/").partition("?")[0].rstrip("/")
         facts = await read_facts(session, {base_url: {}}, target.model)
     target.facts = {name: target.scrub(value) for name, value in facts.items()}
+    # llama.cpp's list of models gives the context that its slots share, and this fact gives one slot's.
+    context = target.facts.get("context", "")
+    if context.isdecimal() and 0 < int(context) < _MOST_CONTEXT_TOKENS:
+        target.context_tokens = int(context)
 
 
 async def _try_to_calibrate(session: aiohttp.ClientSession, target: Target) -> None:
@@ -165,7 +170,7 @@ def _learn_models(target: Target, listed: list[Any], url: str) -> None:
         model, learnt = _find_model(models, name), target.about(name)
         meta = model.get("meta")
         context = model.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
-        learnt.context_tokens = context if isinstance(context, int) and 0 < context < 2**31 else None
+        learnt.context_tokens = context if isinstance(context, int) and 0 < context < _MOST_CONTEXT_TOKENS else None
         learnt.is_unlisted = bool(models and not model)
 
 

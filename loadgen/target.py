@@ -92,7 +92,7 @@ class Target(msgspec.Struct, kw_only=True):
     # Learnt at start-up
     simulated: bool = False
     continuous_usage: bool = False
-    context_tokens: int | None = None
+    context_tokens: int | None = None  # what one request may fill
     facts: dict[str, str] = {}  # see `scrape/server_facts.py`
     listed_models: list[str] = []
     is_unlisted: bool = False  # a server may still know the model, by a name that it does not list
@@ -105,12 +105,6 @@ class Target(msgspec.Struct, kw_only=True):
         if model is None or model == self.model:
             return self
         return self.other_models.setdefault(model, OtherModel())
-
-    @property
-    def slot_context_tokens(self) -> int | None:
-        """What one request may fill. llama.cpp's list of models gives the context that its slots share."""
-        said = self.facts.get("context", "")
-        return int(said) if said.isdecimal() and int(said) else self.context_tokens
 
     @property
     def protocol(self) -> ServerProtocol:

@@ -167,7 +167,7 @@ class Schedule:
 
     def _fitted_depths(self) -> list[int]:
         """The depths that were asked for, cut to fit the smallest context. By default, the deepest that time allows."""
-        contexts = [tokens for asker in self.alone if (tokens := asker.target.slot_context_tokens)]
+        contexts = [tokens for asker in self.alone if (tokens := asker.target.context_tokens)]
         room = int(_USABLE_CONTEXT_SHARE * min(contexts)) - _REPLY_ROOM_TOKENS if contexts else None
         if room is not None and room <= 0:
             return []

@@ -49,6 +49,8 @@ def locustfile_classes(environment: Environment, plan: Plan) -> list[type[Record
     if not classes:
         base = "FpgaUser" if protocol == ServerProtocol.FPGA else "OpenAIUser"
         raise BadInput(f"{name} has no user for this target. Subclass tidegauge.{base} and give it a @task.")
+    if not any(cls.weight or cls.fixed_count for cls in classes):
+        raise BadInput(f"{name}: every user has a weight of 0, so none would run. Give one a weight or a fixed_count.")
     return classes
 
 

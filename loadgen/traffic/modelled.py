@@ -69,7 +69,7 @@ def scenario_sessions(plan: Plan, seed: int, reply_chars: int) -> Iterator[Sessi
         if is_fpga and isinstance(traffic, scenario.Chat):
             asks = _visit(traffic, reply_chars, random)
         elif is_fpga:
-            asks = [Ask(1, reply_chars, kind=traffic.name or "synthetic")]
+            asks = [Ask(1, reply_chars, kind=traffic.stored_kind)]
         else:
             asks = list(_asks(traffic, index, lambda: next(numbers), random))
             for ask in asks:

@@ -6,6 +6,7 @@ a spell is a stretch with more short ones than chance would put anywhere in a lo
 """
 
 import math
+from dataclasses import replace
 
 from telemetry.figures.scope import Scope
 from telemetry.records import Cancellation, EventCode, Flaw, LogRole
@@ -21,18 +22,29 @@ _FEWEST_CLIENTS = 3  # where the log has so many, since one client may simply as
 _MOST_SPELLS = 5
 
 
-def hidden_failures(db: Db, scope: Scope, failed: int) -> HiddenFailures:
+def hidden_failures(db: Db, scope: Scope) -> HiddenFailures:
     broken_off = f"SELECT count(*) FROM {scope.requests} WHERE error = ? AND NOT {FAILED}"
-    logged = f"SELECT count(*) FROM {scope.table('events')} WHERE code = ?"
-    flagged = f"SELECT count(*) FROM {scope.requests} WHERE flaw = ?"
-    is_unverified, logged_cuts = _unverified_sql(db, scope), db.value(logged, EventCode.PROMPT_CUT)
+    is_unverified = _unverified_sql(db, scope)
     return HiddenFailures(
         broken_off=db.value(broken_off, Cancellation.BY_EITHER_SIDE),
-        logged_by_servers=max(0, db.value(logged, EventCode.SERVER_ERROR) - failed),
+        logged_by_servers=_only_in_logs(db, scope, EventCode.SERVER_ERROR, FAILED),
         unverified=db.value(f"SELECT count(*) FROM {scope.requests} WHERE {is_unverified}") if is_unverified else 0,
         short_replies=short_replies(db, scope),
-        cut_prompts=max(0, logged_cuts - db.value(flagged, Flaw.PROMPT_CUT)) if logged_cuts else 0,
+        cut_prompts=_only_in_logs(db, scope, EventCode.PROMPT_CUT, f"flaw = {quote(Flaw.PROMPT_CUT)}"),
     )
+
+
+def _only_in_logs(db: Db, scope: Scope, code: EventCode, is_counted: str) -> int:
+    """How many more events the servers logged than there are requests to account for them.
+
+    An event names no model or kind of request, so the requests of all of them count.
+    """
+    logged: int = db.value(f"SELECT count(*) FROM {scope.table('events')} WHERE code = ?", code)
+    if not logged:
+        return 0
+    requests = replace(scope, kind=None, model=None, service=None).requests
+    counted: int = db.value(f"SELECT count(*) FROM {requests} WHERE {is_counted}")
+    return max(0, logged - counted)
 
 
 def _unverified_sql(db: Db, scope: Scope) -> str | None:

@@ -57,7 +57,7 @@ def summarize(db: Db, scope: Scope, by_kind: bool = True, with_peaks: bool = Tru
         replicas=replicas,
         gpus=gpus,
         joules_per_output_token=joules_per_output_token(db, scope, gpus, whole.totals, replicas),
-        hidden_failures=hidden_failures(db, scope, whole.totals.failed),
+        hidden_failures=hidden_failures(db, scope),
         drift=latency_drift(db, scope),
         server_totals=server_totals(db, scope),
     )

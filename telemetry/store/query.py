@@ -32,9 +32,7 @@ def read_only_query(db: Db, sql: str) -> tuple[list[str], list[SqlRow]]:
         else:
             cursor = db.connection.execute(sql)
             written = [name for name, *_ in cursor.description]
-        names: list[str] = []
-        for name in written:
-            names.append(f"{name}_{len(names) + 1}" if name in names else name)
+        names = _distinct(written)
         return names, _rows(cursor, names)
     except duckdb.OutOfMemoryException:
         raise BadInput("The query needs too much memory. Narrow it with WHERE or LIMIT.") from None
@@ -44,6 +42,17 @@ def read_only_query(db: Db, sql: str) -> tuple[list[str], list[SqlRow]]:
         if re.search("corrupt|checksum", str(error), re.IGNORECASE) and isinstance(error, duckdb.IOException):
             raise  # only then is it the store's fault, and not the query's
         raise BadInput(f"The query failed. {error}") from None
+
+
+def _distinct(written: list[str]) -> list[str]:
+    """A row is keyed by its columns' names, so a name that repeats gets its column's number added."""
+    names: list[str] = []
+    for number, name in enumerate(written, 1):
+        unused = name
+        while unused in names:
+            unused += f"_{number}"
+        names.append(unused)
+    return names
 
 
 def _size_check(result: duckdb.DuckDBPyRelation) -> str:

@@ -58,6 +58,7 @@ _NOT_ON_AN_FPGA = (
     FindingCode.NETWORK_DELAY,
 )
 _OF_THE_TIMELINE = (FindingCode.OUTAGE, FindingCode.ERRORS, FindingCode.STALL, FindingCode.BAD_REPLIES)
+_OF_HARMS = (*_OF_THE_TIMELINE, FindingCode.LONG_PREFILL, FindingCode.COLD_START)
 _SLOW_CAUSES = (*dict.fromkeys(code for cause in CAUSES for code in cause.codes), FindingCode.GPU_CONTENTION)
 _MOST_TRIED = 12  # incidents whose remedies are replayed
 # How much is read from before the search, to show how fast the target can be.
@@ -223,7 +224,7 @@ class _Search:
         scattered = self._guarded([FindingCode.ERRORS], lambda: list(scattered_failures(context, harms))) or []
         within = [one for one in scattered if any(_is_mostly_in(one, harm) for harm in harms)]
         harms, scattered = harms + within, [one for one in scattered if one not in within]
-        self.results += self._guarded([], lambda: list(self._without_findings(harms))) or []
+        self.results += self._guarded(_OF_HARMS, lambda: list(self._without_findings(harms))) or []
         for check in CHECKS:
             if check.runs_on_fpga or not context.is_fpga:
                 self.results += self._guarded(check.codes, functools.partial(_listed, check.run, context)) or []
@@ -231,7 +232,7 @@ class _Search:
         blamer = Blamer(context, harms, findings, functools.partial(self._crashed, _SLOW_CAUSES))
         found = find_incidents(blamer, scattered)
         self.results += self._guarded(_SLOW_CAUSES, lambda: list(self._without_slow_causes(blamer))) or []
-        self.results += self._guarded([], lambda: list(self._left_open(blamer))) or []
+        self.results += self._guarded((*_OF_HARMS, *_SLOW_CAUSES), lambda: list(self._left_open(blamer))) or []
         return sorted(found, key=severity)
 
     def _without_findings(self, harms: Sequence[Harm]) -> Iterator[RuledOut | NotChecked]:

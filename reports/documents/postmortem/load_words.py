@@ -165,7 +165,7 @@ def _draft_collapse(facts: DraftCollapse, context: WordingContext) -> Wording:
     )
     return Wording(
         title=fell,
-        observed=f"On {context.subject}, {fell} for {context.lasting}.",
+        observed=f"On {context.subject or 'the server'}, {fell} for {context.lasting}.",
         inferred="Each step still paid for its drafts, and gained little more than one token.",
         remedy=(
             "Restart that replica. If it happens again, draft fewer tokens or turn speculation off, "

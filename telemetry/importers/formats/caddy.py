@@ -1,5 +1,6 @@
 """Caddy's log, as JSON or in its console form: requests, and its proxy's errors."""
 
+import math
 import re
 from datetime import UTC, datetime
 from typing import Any
@@ -79,7 +80,7 @@ def _unit_s(file: LogFile) -> float:
     """The unit of the file's durations. Seconds have fractions, which `duration_format` ms or nano never gives."""
     durations = [fields.get("duration") for line in file.opening if _is_access(fields := _fields(line))]
     whole = [duration for duration in durations if type(duration) is int]
-    if len(whole) < len(durations) or not any(whole):
+    if any(isinstance(duration, float) and math.isfinite(duration) for duration in durations) or not any(whole):
         return 1
     is_nano = max(whole) >= _LEAST_NANOSECONDS
     file.warn(f"its durations are all whole numbers, so they were read as {'nano' if is_nano else 'milli'}seconds.")

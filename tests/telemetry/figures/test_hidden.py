@@ -5,6 +5,11 @@ from datetime import UTC, datetime
 
 import pytest
 
+from support.rows import T0, plant, request
+from telemetry.figures.hidden import hidden_failures
+from telemetry.figures.scope import Scope
+from telemetry.records import Event, EventCode
+
 START_S = 1_772_582_400
 
 
@@ -38,3 +43,10 @@ def test_a_healthy_access_log_passes_but_is_quiet_only_with_its_error_log(load):
     load.write("error.log", "")
     load("error.log", into="day")
     assert load.postmortem()["quiet"]
+
+
+def test_one_models_logged_failures_are_not_hidden_failures_of_another(db):
+    requests = [request(n, 1, "http_error", model="a") for n in range(3)] + [request(5, model="b")]
+    events = [Event(T0 + n, "vLLM", EventCode.SERVER_ERROR, "500") for n in range(4)]
+    plant(db, "r", requests=requests, events=events)
+    assert hidden_failures(db, Scope(("r",), model="b")).logged_by_servers == 1

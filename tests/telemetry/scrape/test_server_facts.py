@@ -29,3 +29,12 @@ def test_only_known_plain_fields_are_kept():
     assert facts_in({"/v1/models": '{"data": [1]}', "/version": "<html>", "/props": json.dumps(props)}, "", None) == {
         "slots": "4"
     }
+
+
+def test_a_request_may_fill_one_slot_and_not_the_context_that_the_slots_share():
+    models = {"data": [{"id": "m", "meta": {"n_ctx": 8192}}]}
+    props = {"total_slots": 4, "default_generation_settings": {"n_ctx": 2048}}
+    pages = {"/v1/models": models, "/props": props}
+    with scripted(**{path: (200, json.dumps(page).encode()) for path, page in pages.items()}) as server:
+        preflight(target := Target(url=server.url, timeout_s=1))
+    assert target.context_tokens == 2048

@@ -12,6 +12,7 @@ def test_sql_reads_the_store_and_nothing_else(cli):
     assert cli.json("sql", "SELECT sent_at, 1.5 AS x, 'nan'::DOUBLE AS x FROM requests") == [
         {"sent_at": "2026-12-23T04:26:40+00:00", "x": 1.5, "x_3": None}
     ]
+    assert cli.json("sql", "SELECT 1 AS a, 2 AS a_3, 3 AS a") == [{"a": 1, "a_3": 2, "a_3_3": 3}]
     assert "\ufffd[31m[bold]red" in cli("sql", "SELECT error FROM requests").out
     assert cli.json("sql", "SELECT 'a' AS x; -- the end") == [{"x": "a"}]
     (cli.folder / "a.csv").write_text("a\n1\n")

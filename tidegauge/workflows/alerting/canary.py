@@ -76,7 +76,7 @@ class Canary:
 
 async def _round(asker: Asker, questions: Questions, history: CanaryHistory, asked: list[Asked]) -> None:
     """A few questions, and more only if there is doubt, or nothing yet to hold them to."""
-    depth = min(_DEPTH_TOKENS, (asker.target.slot_context_tokens or 2 * _DEPTH_TOKENS) // 2)
+    depth = min(_DEPTH_TOKENS, (asker.target.context_tokens or 2 * _DEPTH_TOKENS) // 2)
     facts = questions.facts(depth, asker.target.calibration)
     for count in (_USUAL_ROUND, _FULL_ROUND - _USUAL_ROUND):
         for question in (*(questions.echo() for _ in range(count)), *itertools.islice(facts, count)):

@@ -76,7 +76,6 @@ def _check_ranges(grid: GridPlan) -> None:
 def _fit_to_context(planned: Planned) -> None:
     grid, target = planned.plan.grid, planned.plan.target
     assert grid
-    target.context_tokens = target.slot_context_tokens
     room = (target.context_tokens or math.inf) - grid.prompt_tokens - grid.output_tokens - _TEMPLATE_TOKENS
     grid.too_deep = [depth for depth in grid.depths if depth > room]
     grid.depths = [depth for depth in grid.depths if depth <= room]

@@ -229,6 +229,14 @@ def test_a_check_that_crashes_is_never_ruled_out(db, monkeypatch):
     assert report["impact"]["availability"] is None
 
 
+@pytest.mark.parametrize("step", ["without_outage", "_Search._left_open"])
+def test_a_crash_while_ruling_causes_out_is_not_quiet(db, monkeypatch, step):
+    monkeypatch.setattr(f"{postmortem.__name__}.{step}", lambda *_: 1 / 0)
+    report = explain(db, requests=steady())
+    assert (report["quiet"], report["doubts"]) == (False, ["check_crashed"])
+    assert "outage" not in [item["code"] for item in report["ruled_out"]]
+
+
 def test_a_span_across_runs_and_thresholds(cli):
     with writing(cli.store) as db:
         plant(db, "a", requests=steady(range(100, 106)))

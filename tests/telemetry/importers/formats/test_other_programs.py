@@ -157,3 +157,10 @@ def test_a_file_that_cannot_be_used_is_named_with_what_to_give(load, text, words
     load.write("file", text)
     with pytest.raises(BadInput, match=words):
         load("file")
+
+
+@pytest.mark.parametrize("damage", ["null", '"n/a"'])
+def test_one_bad_duration_does_not_turn_caddys_milliseconds_into_seconds(load, damage):
+    load.write("log", (CASES / "caddy-duration-ms.jsonl").read_text().replace("1500", damage))
+    load("log")
+    assert load.sql("SELECT latency_ms FROM requests") == [(2500,)]
