@@ -8,7 +8,7 @@ import numpy as np
 
 from perfmodel.estimates import HEADLINES
 from perfmodel.replay import Replayed
-from perfmodel.scheduler.base import Fate
+from perfmodel.scheduler.base import JobState
 from telemetry.metrics import (
     CACHED,
     ERROR_SHARE,
@@ -26,12 +26,12 @@ from telemetry.slo import Slo
 from telemetry.units import ratio
 
 PREDICTABLE = (TTFT, LATENCY, TPOT, MAX_GAP, ERROR_SHARE, OUTPUT_RATE, GOODPUT_RATE, GOODPUT_SHARE, CACHED)
-_ENDINGS: dict[Fate, tuple[Outcome, str | None]] = {
-    Fate.SERVED: (Outcome.OK, None),
-    Fate.ABANDONED: (Outcome.CANCELLED, Cancellation.ON_PURPOSE),
-    Fate.SUPERSEDED: (Outcome.SUPERSEDED, None),
-    Fate.REFUSED: (Outcome.HTTP_ERROR, "the prompt would not fit in the context, or in the KV cache"),
-    Fate.FAILED: (Outcome.STREAM_ERROR, "the KV cache would be full"),
+_ENDINGS: dict[JobState, tuple[Outcome, str | None]] = {
+    JobState.SERVED: (Outcome.OK, None),
+    JobState.ABANDONED: (Outcome.CANCELLED, Cancellation.ON_PURPOSE),
+    JobState.SUPERSEDED: (Outcome.SUPERSEDED, None),
+    JobState.REFUSED: (Outcome.HTTP_ERROR, "the prompt would not fit in the context, or in the KV cache"),
+    JobState.FAILED: (Outcome.STREAM_ERROR, "the KV cache would be full"),
 }
 _TIMED_OUT = Outcome.TIMEOUT, "the server would be silent for longer than the timeout"
 
@@ -99,7 +99,7 @@ def records_of(replayed: Replayed, timeout_s: float) -> list[Request]:
     """One for each job. Their times count from the replay's start, and they have no ids yet."""
     records, request_s = [], replayed.request_s
     for job, step_s in zip(replayed.jobs, _longest_steps_s(replayed), strict=True):
-        ask, (outcome, error) = job.ask, _ENDINGS[job.fate]
+        ask, (outcome, error) = job.ask, _ENDINGS[job.state]
         latency_s = silent_s = job.ended_s - job.sent_s + request_s
         record = Request("", job.sent_s, ask.kind, outcome, job.session, job.visitor, latency_ms=1000 * latency_s)
         if job.generated and ask.is_streamed:

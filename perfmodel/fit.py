@@ -23,7 +23,7 @@ from perfmodel.cost import Cost
 from perfmodel.evidence import Episode, Span
 from perfmodel.linear import BENDS, LEAST_S, TERMS, Linear, linearise
 from perfmodel.replay import Replayed
-from perfmodel.scheduler.base import Fate
+from perfmodel.scheduler.base import JobState
 from perfmodel.settings import Settings
 from telemetry.scan import Floats
 
@@ -79,7 +79,7 @@ class Reach(msgspec.Struct):
     @classmethod
     def of(cls, replays: Sequence[Replayed]) -> "Reach":
         schedulers = [scheduler for replayed in replays for scheduler in replayed.schedulers]
-        served = (job for replayed in replays for job in replayed.jobs if job.fate is not Fate.REFUSED)
+        served = (job for replayed in replays for job in replayed.jobs if job.state is not JobState.REFUSED)
         return cls(
             running=max(scheduler.most_running for scheduler in schedulers),
             context_tokens=max((job.ask.prompt_tokens + job.generated for job in served), default=0),

@@ -37,7 +37,7 @@ _SEEDS_TRIED = 9  # in search of a typical one. The draws use the seeds after th
 _STEPS_TO_RANK_DRAWS = 200  # about so many steps are timed under each draw, to order the draws by speed
 
 
-class Beyond(StrEnum):
+class Quantity(StrEnum):
     """What some traffic may have more of than was measured. Each is a field of `Reach`."""
 
     RUNNING = "running"
@@ -47,7 +47,7 @@ class Beyond(StrEnum):
 
 
 class Extrapolation(msgspec.Struct):
-    of: Beyond
+    of: Quantity
     needed: float
     measured: float
 
@@ -138,7 +138,7 @@ def _extrapolations(fit: Fit, settings: Settings, replayed: Replayed) -> list[Ex
         return []
     needed = Reach.of([replayed])
     measured = msgspec.structs.replace(fit.reach, held_tokens=max(fit.reach.held_tokens, _least_kv_tokens(settings)))
-    found = [Extrapolation(of, getattr(needed, of), max(1, getattr(measured, of))) for of in Beyond]
+    found = [Extrapolation(of, getattr(needed, of), max(1, getattr(measured, of))) for of in Quantity]
     return [beyond for beyond in found if beyond.needed > _MOST_TIMES_MEASURED * beyond.measured]
 
 
@@ -152,20 +152,20 @@ def _least_kv_tokens(settings: Settings) -> float:
 
 def _drawn_models(fit: Fit, settings: Settings, extrapolations: Sequence[Extrapolation]) -> list[tuple[Settings, Cost]]:
     e_folds = {found.of: math.log(found.needed / found.measured) for found in extrapolations}
-    beyond_prompts = e_folds.get(Beyond.CONTEXT_TOKENS, 0) + e_folds.get(Beyond.STEP_TOKENS, 0)
+    beyond_prompts = e_folds.get(Quantity.CONTEXT_TOKENS, 0) + e_folds.get(Quantity.STEP_TOKENS, 0)
     prefill_error = math.hypot(max(fit.prefill_error, _LEAST_ERROR), _ERROR_PER_E_FOLD * beyond_prompts)
-    beyond_decodes = e_folds.get(Beyond.RUNNING, 0) + e_folds.get(Beyond.CONTEXT_TOKENS, 0)
+    beyond_decodes = e_folds.get(Quantity.RUNNING, 0) + e_folds.get(Quantity.CONTEXT_TOKENS, 0)
     decode_error = math.hypot(max(fit.decode_error, _LEAST_ERROR), _ERROR_PER_E_FOLD * beyond_decodes)
     # Evenly spaced shares, so that a few draws cover the whole range. A slower machine is slower at both.
     random, shares = np.random.default_rng(0), (np.arange(len(fit.draws)) + 0.5) / len(fit.draws)
     normal = np.array([statistics.NormalDist().inv_cdf(share) for share in shares])
     prefills, decodes = np.exp(prefill_error * normal), np.exp(decode_error * normal)
-    longest = max((found.needed for found in extrapolations if found.of is Beyond.CONTEXT_TOKENS), default=0)
+    longest = max((found.needed for found in extrapolations if found.of is Quantity.CONTEXT_TOKENS), default=0)
     least = max(fit.reach.held_tokens, _least_kv_tokens(settings) or _KV_TOKENS[0], _MOST_TIMES_MEASURED * longest)
     models, most = [], max(_KV_TOKENS[1], least)
     for cost, prefill, decode, kv_share in zip(fit.draws, prefills, decodes, random.permutation(shares), strict=True):
         own = settings
-        if Beyond.HELD_TOKENS in e_folds:
+        if Quantity.HELD_TOKENS in e_folds:
             own = msgspec.structs.replace(settings, kv_tokens=round(least * (most / least) ** kv_share))
         models.append((own, cost.scaled(float(prefill), float(decode))))
     return models

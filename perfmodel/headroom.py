@@ -17,7 +17,7 @@ from perfmodel.cost import Cost
 from perfmodel.excerpts import busiest_stretch, length_s, sessions_of
 from perfmodel.figures import ClientRecords
 from perfmodel.replay import Replayed, replay
-from perfmodel.scheduler.base import Fate, Job
+from perfmodel.scheduler.base import Job, JobState
 from perfmodel.settings import Settings
 from perfmodel.work import Ask, Session, Workload
 from telemetry.slo import Slo
@@ -67,12 +67,12 @@ class HeadroomSearch:
         replayed = replay(workload, settings, cost)
         seen, jobs = ClientRecords.of(replayed, self._timeout_s), replayed.jobs[warmup_requests:]
         seen.requests = seen.requests[warmup_requests:]
-        if not (served := [job for job in jobs if job.fate is Fate.SERVED]):
+        if not (served := [job for job in jobs if job.state is JobState.SERVED]):
             return False
         waited_s = np.quantile([job.admitted_s - job.sent_s for job in served], 0.95)
         if waited_s > max(_LEAST_WAIT_S, statistics.median(job.ended_s - job.admitted_s for job in served)):
             return False
-        if any(job.fate is Fate.FAILED for job in jobs):
+        if any(job.state is JobState.FAILED for job in jobs):
             return False
         return all((value := seen.against(slo, self._slos)) is None or slo.allows(value) for slo in self._slos)
 

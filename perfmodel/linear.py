@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from perfmodel.cost import Cost
 from perfmodel.evidence import Episode, Span
 from perfmodel.replay import Replayed, replay
-from perfmodel.scheduler.base import Fate
+from perfmodel.scheduler.base import JobState
 from perfmodel.settings import Settings
 from perfmodel.work import Workload
 from telemetry.errors import CannotMeasure
@@ -88,7 +88,7 @@ def linearise(episodes: Sequence[Episode], settings: Settings, cost: Cost) -> Li
 
 def _work_in_readings(episode: Episode, replayed: Replayed, cost: Cost) -> Floats:
     """A table of work with a row for each reading. The row is NaN if the model served none of its requests."""
-    jobs = {id(job.ask): job for job in replayed.jobs if job.fate in (Fate.SERVED, Fate.ABANDONED)}
+    jobs = {id(job.ask): job for job in replayed.jobs if job.state in (JobState.SERVED, JobState.ABANDONED)}
     spans = []
     for row, reading in enumerate(episode.readings):
         for job in filter(None, (jobs.get(id(ask)) for ask in reading.asks)):

@@ -16,7 +16,7 @@ from typing import Any
 from perfmodel.cost import Cost
 from perfmodel.routing import Router
 from perfmodel.scheduler import SCHEDULERS
-from perfmodel.scheduler.base import Fate, Job, Scheduler
+from perfmodel.scheduler.base import Job, JobState, Scheduler
 from perfmodel.settings import Settings
 from perfmodel.work import Ask, Session, SpeedChange, Workload
 from telemetry.errors import BadInput
@@ -142,7 +142,7 @@ class _Replay:
             return
         ask, conversation.turn = conversation.asks[conversation.turn], conversation.turn + 1
         if not ask.output_tokens or (
-            ask.is_blit_if_answered and conversation.last and conversation.last.fate is Fate.SERVED
+            ask.is_blit_if_answered and conversation.last and conversation.last.state is JobState.SERVED
         ):
             self._end_turn(ask, conversation, now_s)
             return
@@ -165,7 +165,7 @@ class _Replay:
         else:
             self._conversations[job] = conversation
         self._schedulers[replica].add(job)
-        if job.fate is Fate.REFUSED:
+        if job.state is JobState.REFUSED:
             self._ended(job, now_s + _FAILURE_PAUSE_S)
             return
         if ask.patience_s is not None:
@@ -173,10 +173,10 @@ class _Replay:
         self._wake(replica, now_s)
 
     def _give_up(self, job: Job, now_s: float) -> None:
-        if job.fate is Fate.OPEN:
+        if job.state is JobState.OPEN:
             self._wake(job.replica, now_s)
             self._schedulers[job.replica].remove(job)
-            job.fate, job.ended_s = Fate.ABANDONED, now_s
+            job.state, job.ended_s = JobState.ABANDONED, now_s
             self._ended(job, now_s)
 
     def _wake(self, replica: int, now_s: float) -> None:
@@ -186,8 +186,8 @@ class _Replay:
 
     def _ended(self, job: Job, now_s: float) -> None:
         self._router.connections[job.replica] -= 1
-        if job.ask.is_abandoned and job.fate is Fate.SERVED:
-            job.fate = Fate.ABANDONED
+        if job.ask.is_abandoned and job.state is JobState.SERVED:
+            job.state = JobState.ABANDONED
         if conversation := self._conversations.pop(job, None):
             self._end_turn(job.ask, conversation, now_s + self._request_s)
 

@@ -1,8 +1,8 @@
 """Real requests sent through the fitted server again, as they were or with something changed.
 
-`observed_fit.py` has terms that a scheduler's `Cost` lacks. So `Stage.play` turns each request's fixed cost, and the
-part of its prompt that holds nobody else up, into spare decoding steps. After the replay, the time of those steps is
-moved back to before the first token. Each replica's speed changes during the replay as the `World` says.
+`observed_fit.py` has terms that a scheduler's `Cost` lacks. So `ReplaySetup.play` turns each request's fixed cost, and
+the part of its prompt that holds nobody else up, into spare decoding steps. After the replay, the time of those steps
+is moved back to before the first token. Each replica's speed changes during the replay as the `TrafficVariant` says.
 """
 
 import copy
@@ -16,7 +16,7 @@ from perfmodel.cost import Cost
 from perfmodel.observed import Term
 from perfmodel.observed_fit import ObservedFit
 from perfmodel.replay import Replayed, replay
-from perfmodel.scheduler.base import Fate
+from perfmodel.scheduler.base import JobState
 from perfmodel.settings import DEFAULTS, Server, Settings
 from perfmodel.work import Ask, Session, SpeedChange, Workload
 from telemetry.scan import Floats, Indexes, Mask, median
@@ -26,7 +26,7 @@ _FEWEST_STEPS = 20  # of a typical request. With fewer, steps are split, or roun
 
 
 @dataclass
-class World:
+class TrafficVariant:
     """One version of some traffic, with a row for each request in the order sent."""
 
     sent_s: Floats
@@ -43,7 +43,7 @@ class World:
     slowness: Floats  # the log of how much slower than usual its replica was
     late_s: Floats  # that was added to its first token, outside the steps
 
-    def copy(self) -> "World":
+    def copy(self) -> "TrafficVariant":
         return copy.deepcopy(self)
 
     def thin(self, among: Mask, kept_share: float) -> None:
@@ -66,7 +66,7 @@ class Outcome:
 
 
 @dataclass
-class Stage:
+class ReplaySetup:
     """What every version of the traffic shares."""
 
     fit: ObservedFit
@@ -76,36 +76,36 @@ class Stage:
     levels: Floats  # for each replica, the log of its usual time over the costs
     long_tokens: float
 
-    def play(self, world: World, settings: Settings | None = None) -> Outcome:
+    def play(self, variant: TrafficVariant, settings: Settings | None = None) -> Outcome:
         settings, costs_s = settings or self.settings, self.fit.costs_s
-        unread = np.maximum(world.prompt_tokens - world.cached_tokens, 1)
+        unread = np.maximum(variant.prompt_tokens - variant.cached_tokens, 1)
         # Only a part of a prompt's time holds the others up. The rest is spent as if it were decoding.
         others_s = costs_s[np.where(unread >= self.long_tokens, Term.OTHER_LONG_PROMPT_TOKEN, Term.OTHER_PROMPT_TOKEN)]
         blocking = np.minimum(others_s / costs_s[Term.PROMPT_TOKEN], 1)
-        token_s = costs_s[Term.PROMPT_TOKEN] + costs_s[Term.DEPTH_TOKEN] * (world.cached_tokens + unread / 2)
+        token_s = costs_s[Term.PROMPT_TOKEN] + costs_s[Term.DEPTH_TOKEN] * (variant.cached_tokens + unread / 2)
         spare_steps = (costs_s[Term.REQUEST] + (1 - blocking) * unread * token_s) / costs_s[Term.STEP]
         split: float = 1  # how many of the replay's steps stand for one real step
         if settings.server is Server.FPGA:
-            steps = world.output_tokens
+            steps = variant.output_tokens
         else:
-            steps = world.output_tokens + spare_steps
+            steps = variant.output_tokens + spare_steps
             split = _FEWEST_STEPS / median(steps)
             if 1 / _FEWEST_STEPS < split < 1:  # there are enough steps, and not so many that they need merging
                 split = 1
         asks = {
             row: Ask(
-                prompt_tokens=math.ceil(world.prompt_tokens[row]),
+                prompt_tokens=math.ceil(variant.prompt_tokens[row]),
                 output_tokens=max(1, round(steps[row] * split)),
-                cached_tokens=int(world.prompt_tokens[row] - blocking[row] * unread[row]),
-                patience_s=None if math.isnan(world.patience_s[row]) else float(world.patience_s[row]),
-                replica=None if world.replica[row] == ANY_REPLICA else int(world.replica[row]),
-                is_keystroke=bool(world.is_keystroke[row]),
+                cached_tokens=int(variant.prompt_tokens[row] - blocking[row] * unread[row]),
+                patience_s=None if math.isnan(variant.patience_s[row]) else float(variant.patience_s[row]),
+                replica=None if variant.replica[row] == ANY_REPLICA else int(variant.replica[row]),
+                is_keystroke=bool(variant.is_keystroke[row]),
             )
-            for row in np.flatnonzero(world.is_sent).tolist()
+            for row in np.flatnonzero(variant.is_sent).tolist()
         }
-        workload = Workload(_sessions(world, asks), speeds=self._speeds(world, settings))
+        workload = Workload(_sessions(variant, asks), speeds=self._speeds(variant, settings))
         replayed = replay(workload, settings, self._cost(settings, split, median(unread)))
-        return _outcome(world, asks, replayed, np.minimum(spare_steps / steps, 1))
+        return _outcome(variant, asks, replayed, np.minimum(spare_steps / steps, 1))
 
     def _cost(self, settings: Settings, split: float, usual_unread: float) -> Cost:
         costs_s = self.fit.costs_s.tolist()
@@ -122,14 +122,14 @@ class Stage:
             depth_token_s=costs_s[Term.DEPTH_TOKEN],
         )
 
-    def _speeds(self, world: World, settings: Settings) -> list[SpeedChange]:
+    def _speeds(self, variant: TrafficVariant, settings: Settings) -> list[SpeedChange]:
         changes = []
         for replica in range(settings.replicas):
             level, own = self.levels[replica % len(self.levels)], np.flatnonzero(self.replica == replica)
             changes.append(SpeedChange(-1, replica, math.exp(level)))
-            for row in own[np.diff(world.slowness[own], prepend=0) != 0]:
-                at_s = float(self.admitted_s[row] - world.sent_s[0])
-                changes.append(SpeedChange(at_s, replica, math.exp(level + world.slowness[row])))
+            for row in own[np.diff(variant.slowness[own], prepend=0) != 0]:
+                at_s = float(self.admitted_s[row] - variant.sent_s[0])
+                changes.append(SpeedChange(at_s, replica, math.exp(level + variant.slowness[row])))
         return changes
 
 
@@ -141,22 +141,24 @@ def settings_of(fit: ObservedFit, is_fpga: bool, replicas: int, requests: int) -
     return replace(usual, max_seqs=seats, token_budget=max(usual.token_budget, 2 * seats), replicas=replicas)
 
 
-def _sessions(world: World, asks: dict[int, Ask]) -> list[Session]:
+def _sessions(variant: TrafficVariant, asks: dict[int, Ask]) -> list[Session]:
     sessions: list[Session] = []
     turns: dict[int, list[Ask]] = {}
     for row, ask in asks.items():
-        if (before := int(world.follows[row])) in turns:
-            ask.pause_s, turns[row] = float(world.pause_s[row] + world.late_s[before]), turns[before]
+        if (before := int(variant.follows[row])) in turns:
+            ask.pause_s, turns[row] = float(variant.pause_s[row] + variant.late_s[before]), turns[before]
         else:
             turns[row] = []
-            sessions.append(Session(float(world.sent_s[row] - world.sent_s[0]), turns[row], str(world.visitor[row])))
+            sessions.append(
+                Session(float(variant.sent_s[row] - variant.sent_s[0]), turns[row], str(variant.visitor[row]))
+            )
         turns[row].append(ask)
     return sessions
 
 
-def _outcome(world: World, asks: dict[int, Ask], replayed: Replayed, spare_shares: Floats) -> Outcome:
-    jobs = {id(job.ask): job for job in replayed.jobs if job.fate is not Fate.SUPERSEDED}
-    times_s = np.full((4, len(world.sent_s)), math.nan)
+def _outcome(variant: TrafficVariant, asks: dict[int, Ask], replayed: Replayed, spare_shares: Floats) -> Outcome:
+    jobs = {id(job.ask): job for job in replayed.jobs if job.state is not JobState.SUPERSEDED}
+    times_s = np.full((4, len(variant.sent_s)), math.nan)
     for row, ask in asks.items():
         if job := jobs.get(id(ask)):
             times_s[:, row] = job.sent_s, job.first_s, job.ended_s, job.replica
@@ -169,4 +171,4 @@ def _outcome(world: World, asks: dict[int, Ask], replayed: Replayed, spare_share
         step_s, own = np.append((ends_s - starts_s) / counts, 0), np.flatnonzero(replica == place)
         spans = np.column_stack((np.searchsorted(starts_s, first_s[own]), np.searchsorted(starts_s, ended_s[own])))
         silence_s[own] = np.maximum(silence_s[own], np.maximum.reduceat(step_s, spans.ravel())[::2])
-    return Outcome(first_s - sent_s + world.late_s, ended_s - sent_s + world.late_s, silence_s)
+    return Outcome(first_s - sent_s + variant.late_s, ended_s - sent_s + variant.late_s, silence_s)

@@ -15,7 +15,7 @@ from reports.analysis.trends import NightRecord
 from reports.documents.comparison import compared_at, comparison_warnings
 from reports.documents.explanation import explanation_summary
 from reports.documents.night import BASELINE_NOTES, night_news
-from reports.documents.postmortem.accounts import ground_words, need_words
+from reports.documents.postmortem.accounts import need_words, ruled_out_words
 from reports.documents.postmortem.sentences import incident_sentence, remedy_of, wording
 from reports.to_json import JsonObject, attributes, encode, fields
 from telemetry.units import iso
@@ -89,7 +89,7 @@ def _diagnosis(diagnosis: Diagnosis) -> JsonObject:
         "quiet": diagnosis.is_quiet,
         "incidents": [_incident(diagnosis, incident, number) for number, incident in numbered],
         "findings": [_finding(diagnosis, *pair) for pair in (*findings, *((f, None) for f in diagnosis.caveats))],
-        "ruled_out": [{"code": i.code.value, "evidence": ground_words(diagnosis, i)} for i in diagnosis.ruled_out],
+        "ruled_out": [{"code": i.code.value, "evidence": ruled_out_words(diagnosis, i)} for i in diagnosis.ruled_out],
         "not_checked": [{"code": i.code.value, "needs": need_words(diagnosis, i)} for i in diagnosis.not_checked],
     }
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -87,7 +87,7 @@ def fields(value: msgspec.Struct, *, without: Sequence[str] = (), inlined: Seque
     found: JsonObject = {}
     for name in value.__struct_fields__:
         if name in inlined:
-            found |= to_json(getattr(value, name)) or {}
+            found |= cast(JsonObject | None, encode(getattr(value, name))) or {}
         elif name not in without:
             found[name] = encode(getattr(value, name))
     return found

@@ -56,7 +56,7 @@ class Slo:
     def is_narrowed(self) -> bool:
         return bool(self.kind or self.model)
 
-    def takes_in(self, model: str | None) -> bool:
+    def covers_model(self, model: str | None) -> bool:
         return None in (model, self.model) or model == self.model
 
     def is_about(self, request: Request) -> bool:

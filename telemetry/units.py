@@ -64,7 +64,7 @@ def iso(epoch_s: float) -> str:
     return utc(epoch_s).isoformat()
 
 
-class Timeline:
+class UnixClock:
     """Unix time that follows the monotonic clock, so that a stepped wall clock cannot reorder a run."""
 
     def __init__(self) -> None:

@@ -4,18 +4,18 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from reports.analysis.diagnosis.apart import set_apart
+from reports.analysis.diagnosis.apart import span_differences
 from reports.analysis.diagnosis.codes import HarmKind
 from reports.analysis.diagnosis.postmortem import diagnose
 from reports.analysis.report import Report
 from reports.blocks import Block, Text, Tile
 from reports.charts.data import Mark
-from reports.documents.apart import apart_blocks
+from reports.documents.apart import difference_blocks
 from reports.documents.postmortem.accounts import doubt_words
 from reports.documents.postmortem.document import incident_texts, marks_of
 from reports.documents.postmortem.wording import code_name
 from reports.words import number
-from telemetry.figures.models import loaded_like
+from telemetry.figures.models import scope_for_ceiling
 from telemetry.figures.scope import Scope
 from telemetry.figures.windows import peak_requests_per_s
 from telemetry.records import Run, RunStatus
@@ -76,7 +76,7 @@ class KeptFindings:
 
     def peak_per_s(self, db: Db, run: Run, ceiling: Run) -> float:
         """A run whose rows were all pruned still has the peak in its report."""
-        scope = loaded_like(db, Scope((run.run_id,)), ceiling)
+        scope = scope_for_ceiling(db, Scope((run.run_id,)), ceiling)
         is_live = run.status is RunStatus.RUNNING
         state = time.monotonic() // _LEAST_FRESH_S if is_live else db.value(f"SELECT count(*) FROM {scope.requests}")
         if scope not in self._peaks or self._peaks[scope][0] != state:
@@ -91,7 +91,7 @@ class KeptFindings:
     def find(self, db: Db, run: Run, scope: Scope, key: object, with_apart: bool = False) -> Findings:
         began_s, diagnosis = time.monotonic(), diagnose(db, [run], scope)
         since_s, until_s = scope.since_s or diagnosis.span_s[0], scope.until_s or diagnosis.span_s[1] + 1
-        apart = list(apart_blocks(set_apart(diagnosis.context, since_s, until_s))) if with_apart else []
+        apart = list(difference_blocks(span_differences(diagnosis.context, since_s, until_s))) if with_apart else []
         replicas = diagnosis.series(*diagnosis.span_s).replicas
         fresh_for_s = max(_LEAST_FRESH_S, _FRESH_TIMES_COST * (time.monotonic() - began_s))
         found = self._kept[state_of(db, run), key] = Findings(

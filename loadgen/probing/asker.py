@@ -16,7 +16,7 @@ import msgspec
 from loadgen.probing.questions import Question, Questions
 from loadgen.target import Target
 from telemetry.records import FAILING_FLAWS, OTHER_WORK_FLAWS, Cancellation, Flaw, Outcome, Probe, Request
-from telemetry.units import Timeline
+from telemetry.units import UnixClock
 from telemetry.wire.api import Prompt
 from telemetry.wire.flaws import ReplyChecker, mark
 from telemetry.wire.flaws.other_model import FALLBACK_HEADER
@@ -54,7 +54,7 @@ class Asker:
         self.target, self.replica = target, replica
         self._session, self._questions, self._keep = session, questions, keep
         self._checker = ReplyChecker()
-        self._timeline = Timeline()
+        self._unix_clock = UnixClock()
         self._thinking_tokens = 0
 
     async def ask(self, question: Question, is_loaded: bool = False, cancel_after_chunks: float = math.inf) -> Asked:
@@ -64,7 +64,7 @@ class Asker:
         )
         sent_s, data = monotonic(), msgspec.json.encode(body)
         record = Request(
-            secrets.token_hex(8), round(sent_s + self._timeline.offset_s, 6), question.skill, Outcome.CANCELLED,
+            secrets.token_hex(8), round(sent_s + self._unix_clock.offset_s, 6), question.skill, Outcome.CANCELLED,
             api=api.name, model=self.target.model, streamed=True, backend=self.replica, asked_output_tokens=limit,
             asked_prompt_tokens=question.prompt_tokens, forced_length=False,
         )  # fmt: skip

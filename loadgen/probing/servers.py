@@ -20,7 +20,7 @@ def replica_target(target: Target, url: str, key_variable: str | None) -> Target
     )
 
 
-async def meet_replica(target: Target) -> None:
+async def check_replica(target: Target) -> None:
     """A gateway may have another name for the model than its replicas do. The replica's own name is then used."""
     await check_target(target)
     if target.is_unlisted and target.is_replica:

@@ -15,7 +15,7 @@ from loadgen.sim.dialects import DEFAULT_LIMIT_TOKENS, DIALECTS, MODEL, Dialect,
 from loadgen.sim.engine import BLOCK_TOKENS, Engine, ask_of, count_tokens
 from loadgen.sim.gpu import Gpu
 from loadgen.sim.model import garbled, render, write_script
-from perfmodel.scheduler.base import Fate, Job
+from perfmodel.scheduler.base import Job, JobState
 from telemetry.serving import SIMULATED_HEADER, SIMULATED_METRIC
 
 HOST_MEMORY_BYTES = 128 << 30
@@ -115,7 +115,7 @@ class Replica:
             return _refusal(404, f"The model `{body['model']}` does not exist.")
         engine = self._engine  # a restart replaces it while the request is open
         job = engine.add(ask_of(prompt, len(script.pieces)))
-        if job.fate is Fate.REFUSED:
+        if job.state is JobState.REFUSED:
             return _refusal(400, f"This model's maximum context length is {engine.kv_tokens} tokens.")
         reply = dialect(body, request.headers.get("X-Request-Id", str(id(job))), job, script)
         progress = self._progress[job] = _Progress()

@@ -21,7 +21,7 @@ from loadgen.traffic.arrivals import Stage
 from telemetry.errors import BadInput, CannotMeasure, TidegaugeError
 from telemetry.journal import JournalWriter
 from telemetry.records import Batch, Event, EventCode, LoadModel, RunStatus
-from telemetry.units import Timeline, iso
+from telemetry.units import UnixClock, iso
 
 SILENT_S = 10.0  # once the run is otherwise over, a worker this quiet is given up
 ABANDONED_S = 60.0  # during a run, the master and a worker give each other up after a silence this long
@@ -47,7 +47,7 @@ class WorkerState:
 class ActiveRun:
     start: Start
     journal: JournalWriter
-    timeline: Timeline
+    unix_clock: UnixClock
     assignment: Assignment
     workers: dict[str, WorkerState]
     status: RunStatus = RunStatus.FINISHED
@@ -74,12 +74,12 @@ class Collector:
         }
 
     def begin(self, start: Start) -> None:
-        timeline, workers, plan = Timeline(), self.ready_workers(), start.plan
+        unix_clock, workers, plan = UnixClock(), self.ready_workers(), start.plan
         if not workers:
             raise CannotMeasure("No worker is connected. Start the command again.")
         starts_quickly = plan.model == LoadModel.USERS or start.run.scenario == "synthetic"
         start_s = monotonic() + (_QUICK_START_S if starts_quickly else _PREPARED_START_S)
-        start.run.started_at = start_s + timeline.offset_s
+        start.run.started_at = start_s + unix_clock.offset_s
         journal = JournalWriter(Path(start.journal), Batch(run=start.run))
         for worker in workers.values():
             worker.acknowledged, worker.done, worker.is_reported_lost = 0, False, False
@@ -89,10 +89,10 @@ class Collector:
             index=0,
             workers=len(workers),
             start_s=start_s,
-            unix_offset_s=timeline.offset_s,
+            unix_offset_s=unix_clock.offset_s,
             level_s=start_s,
         )
-        self.run = ActiveRun(start, journal, timeline, assignment, workers)
+        self.run = ActiveRun(start, journal, unix_clock, assignment, workers)
         self._announce()
 
     def set_level(self, stages: list[Stage], by_hand: str | None = None) -> None:
@@ -137,7 +137,7 @@ class Collector:
         started = run.start.run
         lost = [name for name, worker in run.workers.items() if not worker.done]
         status = RunStatus.INTERRUPTED if lost or run.outcome.error else run.status
-        record = msgspec.structs.replace(started, status=status, ended_at=run.timeline.now())
+        record = msgspec.structs.replace(started, status=status, ended_at=run.unix_clock.now())
         notes = []
         if run.load_changes:
             notes.append(f"The load was changed by hand: {'; '.join(run.load_changes)}.")
@@ -156,7 +156,7 @@ class Collector:
             worker = run.workers[name]
             if not worker.is_reported_lost and not worker.done:
                 worker.is_reported_lost = True
-                heard_s = worker.heard_s + run.timeline.offset_s
+                heard_s = worker.heard_s + run.unix_clock.offset_s
                 text = (
                     f"worker {name} was last heard at {iso(round(heard_s))}: "
                     f"its 1/{len(run.workers)} of the load and of the records is missing from then on"
@@ -166,7 +166,7 @@ class Collector:
 
     def _note_change(self, run: ActiveRun, load: str) -> None:
         run.load_changes.append(f"to {load} after {monotonic() - run.assignment.start_s:.0f} s")
-        event = Event(run.timeline.now(), "tidegauge", EventCode.LOAD_CHANGED, f"load changed to {load}")
+        event = Event(run.unix_clock.now(), "tidegauge", EventCode.LOAD_CHANGED, f"load changed to {load}")
         self._append(run, msgspec.json.encode(Batch(events=[event])))
 
     def _announce(self) -> None:

@@ -17,7 +17,7 @@ from perfmodel.settings import Settings
 from perfmodel.work import Ask, Prefix
 
 
-class Fate(Enum):
+class JobState(Enum):
     OPEN = auto()
     SERVED = auto()
     ABANDONED = auto()  # by its client
@@ -35,7 +35,7 @@ class Job(msgspec.Struct, eq=False, gc=False):
     prefix: Prefix = ()
     session: str = ""
     replica: int = 0
-    fate: Fate = Fate.OPEN
+    state: JobState = JobState.OPEN
     admitted_s: float = math.nan
     first_s: float = math.nan
     ended_s: float = math.nan
@@ -73,7 +73,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def add(self, job: Job) -> None:
-        """A job that is refused has its fate at once."""
+        """A job that is refused ends at once."""
 
     @abstractmethod
     def remove(self, job: Job) -> None:
@@ -89,4 +89,4 @@ class Scheduler(ABC):
 
     @abstractmethod
     def end(self) -> Sequence[Job]:
-        """The jobs that have met their fate since it was last called."""
+        """The jobs that have ended since it was last called."""

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from perfmodel.cost import Cost
-from perfmodel.scheduler.base import Fate, Job, Scheduler, Steps
+from perfmodel.scheduler.base import Job, JobState, Scheduler, Steps
 from perfmodel.settings import Settings
 
 _ROUNDING = 1e-6  # of a token, or of a step
@@ -67,7 +67,7 @@ class BatchingScheduler(Scheduler):
 
     def add(self, job: Job) -> None:
         if job.ask.prompt_tokens >= min(self._kv_tokens, self.settings.context_tokens or math.inf):
-            job.fate, job.ended_s = Fate.REFUSED, job.sent_s
+            job.state, job.ended_s = JobState.REFUSED, job.sent_s
         else:
             self.waiting.append(job)
 
@@ -139,7 +139,7 @@ class BatchingScheduler(Scheduler):
         while ends and ends[0][0] <= done_at:
             ends_at, _, job = heapq.heappop(ends)
             if ends_at == job.ends_at:
-                self._finish(job, Fate.SERVED, now_s)
+                self._finish(job, JobState.SERVED, now_s)
         ended, self._ended, self._chunks, self._steps = self._ended, [], [], 0
         return ended
 
@@ -212,7 +212,7 @@ class BatchingScheduler(Scheduler):
             job.ends_at = math.nan
         self._release(job)
 
-    def _finish(self, job: Job, fate: Fate, now_s: float) -> None:
+    def _finish(self, job: Job, state: JobState, now_s: float) -> None:
         self._stop(job)
-        job.fate, job.ended_s = fate, now_s
+        job.state, job.ended_s = state, now_s
         self._ended.append(job)

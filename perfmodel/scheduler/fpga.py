@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from perfmodel.cost import Cost
-from perfmodel.scheduler.base import Fate, Job, Scheduler, Steps
+from perfmodel.scheduler.base import Job, JobState, Scheduler, Steps
 from perfmodel.settings import DEFAULTS, Server, Settings
 
 T = TypeVar("T")
@@ -125,7 +125,7 @@ class FpgaScheduler(Scheduler):
     def add(self, job: Job) -> None:
         take = self._queue.keystroke if job.ask.is_keystroke else self._queue.enter
         for dropped in take(job.visitor, job, job.sent_s):
-            dropped.fate, dropped.ended_s = Fate.SUPERSEDED, job.sent_s
+            dropped.state, dropped.ended_s = JobState.SUPERSEDED, job.sent_s
             self._dropped.append(dropped)
 
     def remove(self, job: Job) -> None:
@@ -154,8 +154,8 @@ class FpgaScheduler(Scheduler):
         return self._end_s if self._batch else now_s
 
     def end(self) -> Sequence[Job]:
-        served = [job for job in self._batch if job.fate is Fate.OPEN]
+        served = [job for job in self._batch if job.state is JobState.OPEN]
         for job in served:
-            job.fate, job.ended_s, job.generated = Fate.SERVED, self._end_s, job.ask.output_tokens
+            job.state, job.ended_s, job.generated = JobState.SERVED, self._end_s, job.ask.output_tokens
         ended, self._batch, self._dropped = served + self._dropped, [], []
         return ended

@@ -5,7 +5,7 @@ RAM, and it takes that with it. There is no preemption: when the KV cache is ful
 """
 
 from perfmodel.cost import Cost
-from perfmodel.scheduler.base import Fate, Job
+from perfmodel.scheduler.base import Job, JobState
 from perfmodel.scheduler.batching import BatchingScheduler
 from perfmodel.settings import Settings
 from perfmodel.work import Prefix, next_key
@@ -71,4 +71,4 @@ class LlamaCppScheduler(BatchingScheduler):
 
     def _make_room(self, now_s: float) -> None:
         for job in list(self.running):
-            self._finish(job, Fate.FAILED, now_s)
+            self._finish(job, JobState.FAILED, now_s)

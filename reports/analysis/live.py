@@ -13,7 +13,7 @@ from telemetry.metrics import OUTPUT_RATE
 from telemetry.records import ALERT_CODES, GAP_CODES, Batch, Event, EventCode, Request, Run, RunStatus, Sample, Trimmed
 from telemetry.results import SloResult
 from telemetry.scrape.counters import MEAN_GAP_S, growth, is_reading
-from telemetry.service.open_requests import told_until_s
+from telemetry.service.open_requests import known_until_s
 from telemetry.service.spells import Present, Spell
 from telemetry.signals import OUTPUT_TOKENS
 from telemetry.slo import Slo
@@ -81,7 +81,7 @@ class LiveStats:
             self._measured_from_s = (run.started_at or 0) + run.known_settings.warmup_s
         if batch.trimmed:
             self._skip_to(batch.trimmed, has_requests=batch.run is not None)
-        ends_s = (told_until_s(request) for request in batch.requests[-1:])
+        ends_s = (known_until_s(request) for request in batch.requests[-1:])
         self.now_s = max(self.now_s, *ends_s, *(t.ts for t in batch.ticks), *(s.ts for s in batch.samples), 0)
         from_s = self._measured_from_s if self._has_warmup else 0
         for sample in batch.samples:

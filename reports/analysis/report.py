@@ -69,9 +69,9 @@ def run_report(
         if slos or scope != Scope.of(run):
             raise CannotMeasure(f"The rows of {run.run_id} were pruned. Only its plain report is left.")
         return Report(run=run, **msgspec.structs.asdict(kept), is_kept_copy=True)
-    if foreign := [slo for slo in slos if not slo.takes_in(scope.model)]:
+    if foreign := [slo for slo in slos if not slo.covers_model(scope.model)]:
         raise BadInput(f"--model {scope.model} leaves no request for --slo '{foreign[0].text}'. Drop one of the two.")
-    slos = slos or [slo for slo in own_slos(run) if slo.takes_in(scope.model)]
+    slos = slos or [slo for slo in own_slos(run) if slo.covers_model(scope.model)]
     figures = summarize(db, scope, with_peaks=with_peaks)
     warmup = Scope(scope.run_ids, None, Scope.of(run).since_s)
     results = judge_slos(db, scope, slos, figures.generator)
@@ -111,7 +111,7 @@ def _as_if_it_ended_now(db: Db, scope: Scope, slos: Sequence[Slo], figures: Figu
     return present, list(map(while_unanswered, results)) if present.unserved else results
 
 
-def report_with_ceiling(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = ()) -> Report:
+def report_with_results(db: Db, run: Run, scope: Scope, slos: Sequence[Slo] = ()) -> Report:
     return with_results(db, run_report(db, run, scope, slos), scope)
 
 

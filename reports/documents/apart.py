@@ -22,7 +22,7 @@ _TRAITS: dict[Trait | Size, tuple[str, Callable[[float], str]]] = {
 }
 
 
-def apart_blocks(found: SpanDifferences | None) -> Iterator[Block]:
+def difference_blocks(found: SpanDifferences | None) -> Iterator[Block]:
     yield Heading("What sets this span apart", 3)
     if found is None:
         yield Text(f"Unknown: it takes {FEWEST_COMPARED} requests in the span, and as many outside it.")

@@ -81,8 +81,9 @@ def grid_warnings(grid: Grid) -> Iterator[str]:
             "vLLM says how much was cached if it is started with --enable-prompt-tokens-details."
         )
     if at := where(lambda cell: abs((cell.length_ratio or 1) - 1) > LENGTH_TOLERANCE):
-        shortest = min(cell.length_ratio for cell in grid.cells if cell.length_ratio)
-        yield f"Replies {at} were as little as {percent(shortest)} of the length asked: ignore_eos is not honoured."
+        furthest = max((cell.length_ratio for cell in grid.cells if cell.length_ratio), key=lambda one: abs(one - 1))
+        how, option = ("little", "ignore_eos") if furthest < 1 else ("much", "max_tokens")
+        yield f"Replies {at} were as {how} as {percent(furthest)} of the length asked: {option} is not honoured."
     if at := where(lambda cell: len(cell.decode_tokens_per_s.values) < cell.repeats):
         yield f"Decode speed is unknown for some repeats {at}, whose tokens came in a lump or were hidden."
     if at := where(lambda cell: cell.tokens_estimated):

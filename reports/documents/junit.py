@@ -3,6 +3,7 @@
 from reports.analysis.check.results import Check
 from reports.analysis.nights import Night
 from reports.analysis.report import Report
+from reports.analysis.slo_verdict import worst_of
 from reports.documents.check import check_reasons
 from reports.documents.flaws import flaw_warnings
 from reports.documents.night import job_news, report_problem
@@ -40,9 +41,11 @@ def report_junit(report: Report) -> str:
 
 
 def _replies_case(report: Report) -> TestCase:
-    """A failing flaw fails this case, unless an SLO on errors or flaws is there to judge how many are allowed."""
-    warnings = list(flaw_warnings(report.figures))
-    is_allowed = any(result.slo.metric in (ERROR_SHARE, FLAWED_SHARE) for result in report.slos)
-    has_failed = not is_allowed and any(warning.tone == "bad" for warning in warnings)
-    said = " ".join(warning.text for warning in warnings)
-    return TestCase("run", "has sound replies", Verdict.FAIL if has_failed else Verdict.PASS, said)
+    """An SLO on all the errors or flaws says how many bad replies are allowed. Otherwise none is, nor a bad canary."""
+    warnings, verdict = list(flaw_warnings(report.figures)), Verdict.PASS
+    if any(canary.alarming for canary in report.figures.canaries):
+        verdict = Verdict.FAIL
+    elif any(warning.tone == "bad" for warning in warnings):
+        limits = [one for one in report.slos if one.slo.metric in (ERROR_SHARE, FLAWED_SHARE)]
+        verdict = worst_of(one.verdict for one in limits if not one.slo.is_narrowed) or Verdict.FAIL
+    return TestCase("run", "has sound replies", verdict, " ".join(warning.text for warning in warnings))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from perfmodel.estimates import COVERAGE, HEADLINES, SLOW_FIRST_TOKENS, SLOW_REPLIES, THROUGHPUT, Estimate
 from perfmodel.evidence import Span
-from perfmodel.forecast import Beyond
+from perfmodel.forecast import Quantity
 from perfmodel.headroom import LEAST_TIMES
 from perfmodel.settings import Routing, Server, Settings, as_written
 from reports.analysis.prediction.choice import NoChoice, Prediction, Predictions
@@ -20,10 +20,10 @@ from telemetry.records import RunSource
 
 _POOR_FIT = 0.25  # the median miss on held-out requests, as a share, above which the reader is warned
 _BEYOND = {
-    Beyond.RUNNING: "{needed} requests would run at once on a replica, and at most {measured} were measured",
-    Beyond.CONTEXT_TOKENS: "contexts reach {needed} tokens, and the longest that was measured had {measured}",
-    Beyond.STEP_TOKENS: "a step would take {needed} tokens, and the largest that was measured had {measured}",
-    Beyond.HELD_TOKENS: "the KV cache would need to hold {needed} tokens, and is known to hold only {measured}",
+    Quantity.RUNNING: "{needed} requests would run at once on a replica, and at most {measured} were measured",
+    Quantity.CONTEXT_TOKENS: "contexts reach {needed} tokens, and the longest that was measured had {measured}",
+    Quantity.STEP_TOKENS: "a step would take {needed} tokens, and the largest that was measured had {measured}",
+    Quantity.HELD_TOKENS: "the KV cache would need to hold {needed} tokens, and is known to hold only {measured}",
 }
 _BEST = {
     THROUGHPUT: "has the most throughput",
@@ -211,18 +211,18 @@ def extrapolation_words(prediction: Prediction) -> list[str]:
 def grid_command(found: Predictions) -> str | None:
     """The one measurement that would cover every prediction."""
     fitted = found.fitted
-    needed: dict[Beyond, float] = {}
+    needed: dict[Quantity, float] = {}
     for prediction in found.predictions:
         for beyond in prediction.extrapolations:
             needed[beyond.of] = max(needed.get(beyond.of, 0), beyond.needed)
     if not needed:
         return None
     replicas = fitted.fit.settings.replicas
-    users = int(needed.get(Beyond.RUNNING, fitted.fit.reach.running))
-    prompt_tokens = int(max(needed.get(Beyond.STEP_TOKENS, 0) / users, 1024))
+    users = int(needed.get(Quantity.RUNNING, fitted.fit.reach.running))
+    prompt_tokens = int(max(needed.get(Quantity.STEP_TOKENS, 0) / users, 1024))
     # vLLM tells a grid the size of its KV cache. Another server's must be filled to be known.
-    held_tokens = 0 if fitted.fit.settings.server is Server.VLLM else needed.get(Beyond.HELD_TOKENS, 0)
-    depth = max(needed.get(Beyond.CONTEXT_TOKENS, 0), held_tokens / users) - prompt_tokens
+    held_tokens = 0 if fitted.fit.settings.server is Server.VLLM else needed.get(Quantity.HELD_TOKENS, 0)
+    depth = max(needed.get(Quantity.CONTEXT_TOKENS, 0), held_tokens / users) - prompt_tokens
     target = next((run.target for run in fitted.runs if run.target and run.source is not RunSource.IMPORT), "URL")
     depths = ",".join(map(str, dict.fromkeys((0, max(0, math.ceil(depth))))))
     counts = ",".join(map(str, sorted({1, max(1, users // 3) * replicas, users * replicas})))
@@ -242,7 +242,7 @@ def _extrapolation_blocks(found: Predictions) -> Iterator[Block]:
             f"To settle it, run this{f' on a server started with {flags}' if flags else ''}, and add --fit wider:"
         )
         yield Text(command)
-        if any(own.of is Beyond.HELD_TOKENS for prediction, _ in beyond for own in prediction.extrapolations):
+        if any(own.of is Quantity.HELD_TOKENS for prediction, _ in beyond for own in prediction.extrapolations):
             yield Text("A proxy hides the KV cache's size. Add --replica URL there, or give --was kv_tokens=N here.")
 
 

@@ -44,7 +44,7 @@ def for_model(db: Db, scope: Scope, model: str | None) -> Scope:
     return replace(scope, model=model)
 
 
-def loaded_like(db: Db, scope: Scope, ceiling: Run) -> Scope:
+def scope_for_ceiling(db: Db, scope: Scope, ceiling: Run) -> Scope:
     """The real traffic that a ceiling is headroom for: that of its model, if it had one and the traffic has too."""
     models = {traffic.get("model") or ceiling.model for traffic in (ceiling.settings or {}).get("mix") or [{}]}
     own = replace(scope, model=models.pop() if len(models) == 1 else None)

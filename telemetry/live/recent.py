@@ -13,7 +13,7 @@ import msgspec
 
 from telemetry.live.open_requests import OpenRequests
 from telemetry.records import FAILURES, Batch, EventCode, Outcome, Request
-from telemetry.service.open_requests import told_until_s
+from telemetry.service.open_requests import known_until_s
 from telemetry.service.spells import Limits, Present
 from telemetry.sql import UNANSWERED, is_one_of
 
@@ -54,7 +54,7 @@ class RecentRows:
         self._open.add(batch)
         self._pending.append(msgspec.structs.replace(batch, opened=[], progress=[], ongoing=None))
         self._pending_requests += len(batch.requests)
-        faults_s = [told_until_s(request) for request in batch.requests if _is_fault(request)]
+        faults_s = [known_until_s(request) for request in batch.requests if _is_fault(request)]
         faults_s += [probe.ts for probe in batch.probes if probe.is_alarming]
         faults_s += [sample.ts for sample in batch.samples if sample.healthy is False]
         self._last_fault_s = max([self._last_fault_s, *faults_s])
@@ -86,7 +86,7 @@ class RecentRows:
             db.execute(mark_unanswered_sql("true"))
             self.unanswered += db.value(marked) - before
 
-    def is_uneasy(self, now_s: float) -> bool:
+    def may_have_fault(self, now_s: float) -> bool:
         """Whether there is anything that a timeline could find fault with."""
         return (
             bool(self._present.spells or self._present.suspected)
@@ -97,7 +97,7 @@ class RecentRows:
     def present(self, now_s: float) -> Present:
         if now_s - self._present.at_s < _LOOK_EVERY_S:
             return self._present
-        if not self.is_uneasy(now_s):
+        if not self.may_have_fault(now_s):
             self._present = Present(at_s=now_s)
             return self._present
         from telemetry.figures.scope import Scope

@@ -19,7 +19,7 @@ from telemetry.errors import TidegaugeError
 from telemetry.journal import JournalWriter
 from telemetry.privacy import MOST_CLIENT_CHARS, Pseudonyms
 from telemetry.records import Batch, Event, EventCode, Outcome, Request
-from telemetry.units import Timeline
+from telemetry.units import UnixClock
 from telemetry.wire.fpga import StatsFilter
 from telemetry.wire.reply import Reply
 
@@ -71,7 +71,7 @@ class RecordBuffer:
         self.simulated = False
         self.stats_filter = StatsFilter()
         self._run_id, self.pseudonyms, self._keep_addresses = run_id, pseudonyms, keep_addresses
-        self._timeline, self._numbers = Timeline(), itertools.count(1)
+        self._unix_clock, self._numbers = UnixClock(), itertools.count(1)
         self._unannounced: dict[str, Request] = {}
         self._followed: dict[str, tuple[Reply, ReadRequest]] = {}
         self._reported_ongoing_s, self._had_ongoing = 0.0, False
@@ -79,7 +79,7 @@ class RecordBuffer:
         self._unwritten_bytes = self._dropped = 0
 
     def unix_s(self, monotonic_s: float) -> float:
-        return round(monotonic_s + self._timeline.offset_s, 6)
+        return round(monotonic_s + self._unix_clock.offset_s, 6)
 
     def new_id(self) -> str:
         return f"{self._run_id}-{next(self._numbers)}"
@@ -113,7 +113,7 @@ class RecordBuffer:
     def passed_unread(self, path: str, status: int | None) -> None:
         path = as_text(path)[:_MOST_PATH_CHARS]
         self.batch.events.append(
-            Event(self._timeline.now(), "tidegauge", EventCode.UNREAD_POST, str(status or ""), path)
+            Event(self._unix_clock.now(), "tidegauge", EventCode.UNREAD_POST, str(status or ""), path)
         )
         if path not in self._warned_paths and len(self._warned_paths) < _MOST_WARNED_PATHS:
             self._warned_paths.add(path)
@@ -136,7 +136,7 @@ class RecordBuffer:
         return False
 
     def _loss(self, text: str) -> Event:
-        return Event(self._timeline.now(), "tidegauge", EventCode.RECORDS_DROPPED, text)
+        return Event(self._unix_clock.now(), "tidegauge", EventCode.RECORDS_DROPPED, text)
 
     async def _keep_writing(self, journal: JournalWriter, stopping: asyncio.Event) -> bool:
         last = False

@@ -24,7 +24,7 @@ from telemetry.scrape.page import read_page, read_signals
 from telemetry.scrape.server_facts import Facts, FactsWatch, read_facts
 from telemetry.serving import SIMULATED_HEADER, read_body
 from telemetry.signals import PROCESS_STARTED
-from telemetry.units import Timeline
+from telemetry.units import UnixClock
 from telemetry.wire.api import bearer_token
 from telemetry.wire.fpga import stats_sample
 from telemetry.wire.upstreams import UPSTREAM_HEADERS
@@ -92,7 +92,7 @@ class Scraper:
     gpus: Sequence[str] = ()
     simulated: bool = False
     _stopping: asyncio.Event = field(default_factory=asyncio.Event)
-    _timeline: Timeline = field(default_factory=Timeline)
+    _unix_clock: UnixClock = field(default_factory=UnixClock)
     _warned: set[str] = field(default_factory=set)
     _lost: int = 0  # batches that could not be written, and have not been noted
 
@@ -133,7 +133,7 @@ class Scraper:
         health = HealthProbe(session, f"{_root(url)}/health", headers)
         facts = FactsWatch(session, _root(url), headers)
         while not is_last:
-            sample = Sample(self._timeline.now(), replica_name(url))
+            sample = Sample(self._unix_clock.now(), replica_name(url))
             is_last = self._stopping.is_set()
             page = await self._read_metrics(session, url, headers, sample)
             if is_replica:
@@ -171,7 +171,7 @@ class Scraper:
         meter = GpuMeter()
         is_last = False
         while not is_last:
-            at_s, is_last = self._timeline.now(), self._stopping.is_set()
+            at_s, is_last = self._unix_clock.now(), self._stopping.is_set()
             if local:  # a driver may block, and the replicas must still be read
                 self._keep(await asyncio.to_thread(local.read, at_s))
             else:
@@ -187,7 +187,7 @@ class Scraper:
 
     async def _next_second(self) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._stopping.wait(), INTERVAL_S - self._timeline.now() % INTERVAL_S)
+            await asyncio.wait_for(self._stopping.wait(), INTERVAL_S - self._unix_clock.now() % INTERVAL_S)
 
     async def _read_metrics(
         self, session: aiohttp.ClientSession, url: str, headers: dict[str, str], sample: Sample
@@ -223,7 +223,7 @@ class Scraper:
                     async for message in stats:
                         text = message.data if message.type == aiohttp.WSMsgType.TEXT else ""
                         self.simulated = self.simulated or '"simulated"' in text
-                        if sample := stats_sample(text, self._timeline.now()):
+                        if sample := stats_sample(text, self._unix_clock.now()):
                             self._keep(Batch(fpga_samples=[sample]))
             except (aiohttp.ClientError, OSError):
                 self._warn_once(f"Cannot reach {replica_name(url)}. Still trying.")

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from telemetry.scan import Climb, Floats, Mask, bursts, climbs
+from telemetry.scan import Excursion, Floats, Mask, bursts, excursions
 from telemetry.service.requests import Cells
 from telemetry.service.spells import FEWEST_FAILURES, Lane, Limits, Spell, State
 
@@ -67,20 +67,20 @@ class LaneSeconds:
         )
         return cls(second, *(join.reduceat(values[own], firsts) if len(own) else second for join, values in parts))
 
-    def bursts(self, usual_share: float, threshold: float) -> list[Climb]:
+    def bursts(self, usual_share: float, threshold: float) -> list[Excursion]:
         if self.failed.sum() < FEWEST_FAILURES:
             return []
         found = bursts(self.failed, self.failed + self.served, usual_share, threshold)
         # A burst that begins or ends within a second leaves too few failures there for the scan to take that second.
         touches = (np.diff(self.second) == 1) & (self.failed[:-1] > 0) & (self.failed[1:] > 0)
-        widened: list[Climb] = []
+        widened: list[Excursion] = []
         for (first, stop), (next_first, _) in zip(found, [*found[1:], (len(self.second), 0)], strict=False):
             previous_stop = widened[-1].stop if widened else 0
             if first > previous_stop and touches[first - 1]:
                 first -= 1
             if stop < next_first and touches[stop - 1]:
                 stop += 1
-            widened.append(Climb(first, stop))
+            widened.append(Excursion(first, stop))
         return widened
 
 
@@ -98,7 +98,7 @@ def usual_share(whole: LaneSeconds, threshold: float, limits: Limits) -> float:
     return share(is_calm)
 
 
-def down_spells(seconds: LaneSeconds, lane: Lane, failure_bursts: Sequence[Climb]) -> Iterator[Spell]:
+def down_spells(seconds: LaneSeconds, lane: Lane, failure_bursts: Sequence[Excursion]) -> Iterator[Spell]:
     if not failure_bursts:
         return
     long_gap_s = float(np.percentile(np.diff(seconds.second, prepend=seconds.second[0]), 90))
@@ -110,7 +110,9 @@ def down_spells(seconds: LaneSeconds, lane: Lane, failure_bursts: Sequence[Climb
     threshold = (FEWEST_FAILURES - 0.5) * failure_score
     for first, stop in failure_bursts:
         burst = slice(first, stop)
-        streaks = [slice(first + climb.first, first + climb.stop) for climb in climbs(scores[burst], threshold)]
+        streaks = [
+            slice(first + excursion.first, first + excursion.stop) for excursion in excursions(scores[burst], threshold)
+        ]
         streaks = _joined_across_stray_successes(seconds, streaks)
         streaks = [streak for streak in streaks if seconds.failed[streak].sum() >= FEWEST_FAILURES]
         for streak in streaks:

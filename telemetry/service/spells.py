@@ -51,7 +51,7 @@ class Lane(Struct, frozen=True):
         pairs = ((self.model, other.model), (self.is_embedding, other.is_embedding), (self.replica, other.replica))
         return all(own is None or own == others for own, others in pairs)
 
-    def takes_in(self, model: str | None) -> bool:
+    def covers_model(self, model: str | None) -> bool:
         return None in (model, self.model) or model == self.model
 
     @property

@@ -35,7 +35,7 @@ def strips(timeline: Timeline, scraped: Sequence[str], start_s: float, end_s: fl
         if len(replicas) > 1:
             lanes += [Lane(service.model, service.is_embedding, name) for name in replicas]
     lanes += [spell.lane for spell in timeline.spells if not any(map(spell.lane.contains, lanes))]
-    lanes = [lane for lane in dict.fromkeys(lanes) if lane.takes_in(model)]
+    lanes = [lane for lane in dict.fromkeys(lanes) if lane.covers_model(model)]
     troubled = {spell.lane for spell in timeline.spells}
     kept = sorted(lanes, key=lambda lane: lane not in troubled)[:MOST_STRIPS]
     return [_strip(timeline, lane, start_s, end_s) for lane in lanes if lane in kept]

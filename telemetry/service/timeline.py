@@ -51,7 +51,7 @@ class Timeline:
         return [spell for spell in self.spells if spell.is_outage]
 
     def _down_s(self, scope: Scope | None) -> list[tuple[float, float]]:
-        outages = (spell for spell in self.outages if spell.lane.takes_in(scope.model if scope else None))
+        outages = (spell for spell in self.outages if spell.lane.covers_model(scope.model if scope else None))
         return join_overlapping((spell.start_s, spell.end_s) for spell in outages)
 
     def downtime_s(self, scope: Scope | None = None) -> float:

@@ -8,7 +8,7 @@ import pytest
 from perfmodel.cost import Cost
 from perfmodel.figures import records_of
 from perfmodel.replay import replay
-from perfmodel.scheduler.base import Fate
+from perfmodel.scheduler.base import JobState
 from perfmodel.scheduler.batching import BatchingScheduler
 from perfmodel.settings import DEFAULTS, Routing, Server, Settings
 from perfmodel.work import Ask, Session, Workload, prefix_of
@@ -67,7 +67,7 @@ def test_a_full_kv_cache_preempts_the_last_admitted_which_goes_on_later():
 
 def test_a_prompt_waits_until_all_of_it_fits_and_one_that_never_can_is_refused():
     found = replayed((0, Ask(60, 5)), (0, Ask(60, 1)), (0, Ask(100, 1)), kv_tokens=100)
-    assert (found.jobs[1].first_s, found.jobs[2].fate) == (6, Fate.REFUSED)
+    assert (found.jobs[1].first_s, found.jobs[2].state) == (6, JobState.REFUSED)
 
 
 def test_running_requests_hold_a_shared_prefix_once():
@@ -94,7 +94,7 @@ def test_llama_cpp_finds_an_older_prompt_in_ram():
 
 def test_llama_cpp_fails_every_running_request_when_its_kv_cache_is_full():
     found = replayed(*[(0, Ask(40, 30))] * 3, max_seqs=2, kv_tokens=100, **LLAMA)
-    assert [job.fate for job in found.jobs] == [Fate.FAILED, Fate.FAILED, Fate.SERVED]
+    assert [job.state for job in found.jobs] == [JobState.FAILED, JobState.FAILED, JobState.SERVED]
 
 
 def test_the_fpgas_ceiling_is_plain_queueing_in_whole_ticks():
@@ -105,10 +105,10 @@ def test_the_fpgas_ceiling_is_plain_queueing_in_whole_ticks():
 
 def test_a_keystroke_replaces_the_last_and_an_answered_one_makes_enter_a_blit():
     keys = [Ask(1, 100, pause_s=pause_s, is_keystroke=True) for pause_s in (0, 0.005)]
-    for pause_s, fates in ((1, [Fate.SERVED]), (0.001, [Fate.SUPERSEDED, Fate.SERVED])):
+    for pause_s, fates in ((1, [JobState.SERVED]), (0.001, [JobState.SUPERSEDED, JobState.SERVED])):
         visit = Session(0, [*keys, Ask(1, 100, pause_s=pause_s, is_blit_if_answered=True)])
         found = replay(Workload([visit]), DEFAULTS[Server.FPGA], Cost(decoder_s=5e-5))
-        assert [job.fate for job in found.jobs] == [Fate.SUPERSEDED, *fates]
+        assert [job.state for job in found.jobs] == [JobState.SUPERSEDED, *fates]
 
 
 @pytest.mark.parametrize(("routing", "replicas"), [(Routing.LEAST_CONN, [0, 1, 1]), (Routing.ROUND_ROBIN, [0, 1, 0])])
@@ -131,7 +131,7 @@ def test_a_turn_waits_for_its_pause_and_its_subagents():
 
 def test_a_client_that_leaves_frees_its_seat():
     found = replayed((0, Ask(1, 1000, patience_s=4.5)), (0, Ask(1, 1)), max_seqs=1)
-    assert (found.jobs[0].fate, found.jobs[1].first_s) == (Fate.ABANDONED, 6)
+    assert (found.jobs[0].state, found.jobs[1].first_s) == (JobState.ABANDONED, 6)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -163,6 +163,6 @@ def test_steps_taken_together_give_the_times_of_steps_taken_one_by_one(seed, mon
     singly = replayed(*arrivals, **settings)
     assert [job.ended_s for job in together.jobs] == pytest.approx([job.ended_s for job in singly.jobs])
     assert len(together.jobs) == sum(len(arrival) - 1 for arrival in arrivals)
-    assert all(job.fate is not Fate.OPEN for job in together.jobs)
+    assert all(job.state is not JobState.OPEN for job in together.jobs)
     assert [scheduler.held_tokens for scheduler in together.schedulers] == pytest.approx([0] * settings["replicas"])
     assert sum(len(own.history) for own in together.schedulers) < sum(len(own.history) for own in singly.schedulers)

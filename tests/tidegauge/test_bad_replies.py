@@ -2,6 +2,7 @@
 
 import json
 import time
+from xml.etree import ElementTree
 
 import pytest
 
@@ -62,6 +63,13 @@ def test_slos_comparisons_and_junit(days):
     assert changes["flawed_share"] == "worse"
     days("report one --junit one.xml")
     assert "300 of 1,200 replies came garbled" in (days.folder / "one.xml").read_text().partition("<failure")[2]
+
+
+@pytest.mark.parametrize(("slo", "is_sound"), [("errors<50%", True), ("errors<1%", False), ("embed:errors<50%", False)])
+def test_bad_replies_pass_in_junit_only_under_an_slo_that_allows_them_all(days, slo, is_sound):
+    days(f"report one --junit one.xml --slo {slo}", status=(0, 1, 3))
+    case = ElementTree.parse(days.folder / "one.xml").find(".//testcase[@name='has sound replies']")
+    assert (case.find("failure") is None) == is_sound
 
 
 def test_replies_that_nobody_checked_are_not_called_sound(days):

@@ -189,7 +189,7 @@ class Ui(WebUI):
 
     def _current_stats(self) -> LiveStats:
         if run := self._master.collector.run:
-            self._stats.now_s = run.timeline.now()  # even if no worker is heard
+            self._stats.now_s = run.unix_clock.now()  # even if no worker is heard
             self._stats.present = self._master.present
         return self._stats
 

@@ -16,10 +16,10 @@ from loadgen.probing.asker import Asked, Asker, new_session
 from loadgen.probing.cases import read_cases
 from loadgen.probing.questions import Question, Questions
 from loadgen.probing.schedule import LEAST_DEPTH, Schedule
-from loadgen.probing.servers import meet_replica, replica_target
+from loadgen.probing.servers import check_replica, replica_target
 from loadgen.target import Target, replica_key, shown_url, without_secrets
 from reports.analysis.check.results import Check, stored_check
-from reports.analysis.check.verdict import Asking, judge_check
+from reports.analysis.check.verdict import CheckInputs, judge_check
 from reports.render.console import say
 from telemetry.errors import BadInput
 from telemetry.journal import JournalWriter, journal_path
@@ -152,10 +152,10 @@ class _Checking:
         self._probes.append(asked.probe)
         self._journal.append(Batch(requests=[asked.request], probes=[self.as_stored(asked.probe)]))
 
-    async def ask(self, interrupts: Interrupts, deadline_s: float) -> Asking:
+    async def ask(self, interrupts: Interrupts, deadline_s: float) -> CheckInputs:
         plan, load, random = self._plan, self._plan.load, Random()
         replicas = {replica_name(url): replica_target(plan.target, url, load.replica_key_env) for url in load.replica}
-        await asyncio.gather(*map(meet_replica, replicas.values()))
+        await asyncio.gather(*map(check_replica, replicas.values()))
         async with new_session(plan.target) as session:
             questions = Questions(random)
             whole = Asker(session, plan.target, None, questions, self._keep)
@@ -171,7 +171,7 @@ class _Checking:
             with contextlib.suppress(asyncio.CancelledError):
                 await asking
         self._run.status = RunStatus.STOPPED if was_stopped else RunStatus.FINISHED
-        return Asking(
+        return CheckInputs(
             run=self._run,
             probes=self._probes,
             fingerprints=schedule.fingerprints,

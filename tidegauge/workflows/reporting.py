@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from reports.analysis.report import Report, report_with_ceiling
+from reports.analysis.report import Report, report_with_results
 from reports.blocks import Chart
 from reports.charts.panels import event_marks, run_charts
 from telemetry.figures.models import for_model
@@ -29,7 +29,7 @@ def read_report(
     slos = list(map(parse_slo, slo))
     with reading_run(store, reference) as (db, run):
         scope = for_model(db, narrowed(run, since, until), model)
-        return report_with_ceiling(db, run, scope, slos), _charts(db, scope) if with_charts else []
+        return report_with_results(db, run, scope, slos), _charts(db, scope) if with_charts else []
 
 
 def read_charts(run: Run, store: Path) -> list[Chart]:

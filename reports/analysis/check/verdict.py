@@ -37,7 +37,7 @@ BROKEN = (Outcome.FLAWED, Outcome.EMPTY, Outcome.STREAM_ERROR, Outcome.TRUNCATED
 
 
 @dataclass(kw_only=True)
-class Asking:
+class CheckInputs:
     """What a check set out to ask, and what came of it."""
 
     run: Run
@@ -55,7 +55,7 @@ def is_nonsense(probe: Probe) -> bool:
     return probe.flaw in FAILING_FLAWS and not may_be_its_own
 
 
-def judge_check(asking: Asking, earlier: Check | None) -> Check:
+def judge_check(asking: CheckInputs, earlier: Check | None) -> Check:
     probes = [p for p in asking.probes if not (asking.tools_refusal and p.skill is Skill.TOOL)]
     scores = scores_of(probes)
     contrasts = contrasts_of(scores, earlier.scores if earlier else ())
@@ -106,7 +106,7 @@ def _is_mostly_broken(ended: Sequence[Probe], replica: str | None) -> bool:
 
 
 def _doubts(
-    asking: Asking, scores: Sequence[Score], contrasts: Sequence[Contrast], earlier: Check | None
+    asking: CheckInputs, scores: Sequence[Score], contrasts: Sequence[Contrast], earlier: Check | None
 ) -> dict[CheckDoubt, bool]:
     def asked(own: Iterable[Score]) -> int:
         return sum(score.asked for score in own)

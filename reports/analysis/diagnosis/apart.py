@@ -71,7 +71,7 @@ class SpanDifferences:
     causes: list[Share]  # of its delay, the largest first
 
 
-def set_apart(context: CheckContext, start_s: float, end_s: float) -> SpanDifferences | None:
+def span_differences(context: CheckContext, start_s: float, end_s: float) -> SpanDifferences | None:
     """None if the span, or the rest, has too few requests."""
     traffic = context.traffic
     is_inside = (traffic.sent_s >= start_s) & (traffic.sent_s < end_s)
@@ -153,12 +153,12 @@ def _clumping(is_own: Mask) -> float:
     return max(1.0, 4 * len(is_own) * share * (1 - share) / switches - 1) if switches else 1.0
 
 
-def _share_change(before: Mask, during: Mask, clumping: float = 1) -> Change:
+def _share_change(before: Mask, during: Mask, variance_inflation: float = 1) -> Change:
     def log_likelihood(flags: Mask) -> float:
         return sum(count * math.log(count / len(flags)) for count in (flags.sum(), (~flags).sum()) if count)
 
     score = log_likelihood(before) + log_likelihood(during) - log_likelihood(np.concatenate((before, during)))
-    return Change(float(before.mean()), float(during.mean()), score / clumping)
+    return Change(float(before.mean()), float(during.mean()), score / variance_inflation)
 
 
 def _latency_change(traffic: Traffic, rest: Indexes, inside: Indexes) -> Change | None:

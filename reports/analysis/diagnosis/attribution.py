@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from perfmodel.what_if import ANY_REPLICA, Outcome, Stage, World, settings_of
+from perfmodel.what_if import ANY_REPLICA, Outcome, ReplaySetup, TrafficVariant, settings_of
 from reports.analysis.diagnosis.causes import CAUSES
 from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS, REAL_SCORE, LaneSpan, Suspect
 from reports.analysis.diagnosis.codes import FindingCode
@@ -119,17 +119,17 @@ class Attribution:
         return dict(pairs)
 
     def _replayed(self, put_back: Sequence[Suspect]) -> Floats:
-        world = self.world.copy()
+        variant = self.variant.copy()
         for suspect in put_back:
-            suspect.put_back(world)
-        outcome, places = self.stage.play(world), self.harmed_rows - self.span.replayed[0]
+            suspect.put_back(variant)
+        outcome, places = self.setup.play(variant), self.harmed_rows - self.span.replayed[0]
         return self._logs(
-            self.harmed_rows, outcome.first_s[places], outcome.latency_s[places], world.output_tokens[places]
+            self.harmed_rows, outcome.first_s[places], outcome.latency_s[places], variant.output_tokens[places]
         )
 
     @functools.cached_property
     def as_it_was(self) -> Outcome:
-        return self.stage.play(self.world)
+        return self.setup.play(self.variant)
 
     @functools.cached_property
     def _replicas(self) -> Indexes:
@@ -137,25 +137,25 @@ class Attribution:
         return np.setdiff1d(lane.traffic.replica[np.union1d(self.span.baseline.rows, self.span.replayed)], UNNAMED)
 
     @functools.cached_property
-    def stage(self) -> Stage:
+    def setup(self) -> ReplaySetup:
         lane, rows = self.span.lane, self.span.replayed
         places = self._replicas if len(self._replicas) else [UNNAMED]
-        return Stage(
+        return ReplaySetup(
             fit=lane.fit,
             settings=settings_of(lane.fit, lane.is_fpga, len(places), len(rows)),
             admitted_s=lane.fit.work.prefill.from_s[rows] + lane.traffic.sent_s[0],
-            replica=self.world.replica,
+            replica=self.variant.replica,
             levels=np.array([median(lane.levels[lane.traffic.replica == place]) for place in places]),
             long_tokens=lane.long_tokens,
         )
 
     @functools.cached_property
-    def world(self) -> World:
+    def variant(self) -> TrafficVariant:
         lane, traffic, rows = self.span.lane, self.span.lane.traffic, self.span.replayed
         before = np.where(self.span.follows[rows] < rows[0], rows, self.span.follows[rows])
         is_routed = (traffic.replica[rows] == UNNAMED) & (len(self._replicas) > 1)
         keystrokes = [place for place, kind in enumerate(traffic.names["kind"]) if kind == "speculation"]
-        return World(
+        return TrafficVariant(
             sent_s=traffic.sent_s[rows],
             is_sent=np.ones(len(rows), bool),
             follows=before - rows[0],

@@ -19,7 +19,7 @@ from perfmodel.observed import Observed
 from perfmodel.observed_fit import JITTER_S, Readings, fit_observed
 from reports.analysis.diagnosis.traffic import Traffic
 from reports.analysis.diagnosis.usual import LOG_2, block_medians, usual_crowding, usual_level
-from telemetry.scan import Floats, Indexes, Mask, clumping, deviation, median
+from telemetry.scan import Floats, Indexes, Mask, deviation, median, variance_inflation
 from telemetry.service.requests import UNNAMED
 from telemetry.service.spells import Lane
 
@@ -60,10 +60,10 @@ class Excess:
         return float(np.fmax(deviation(np.diff(self.logs[~np.isnan(self.logs)])) / math.sqrt(2), _LEAST_DEVIATION))
 
     @functools.cached_property
-    def clumping(self) -> float:
+    def variance_inflation(self) -> float:
         known = self.logs[~np.isnan(self.logs)]
         baseline = known[np.abs(block_medians(known)) < LOG_2]
-        return clumping(self._clipped(baseline - median(baseline)), self.deviation)
+        return variance_inflation(self._clipped(baseline - median(baseline)), self.deviation)
 
     def _clipped(self, logs: Floats) -> Floats:
         return np.clip(logs, -_CLIPPED_DEVIATIONS * self.deviation, _CLIPPED_DEVIATIONS * self.deviation)

@@ -38,7 +38,7 @@ from reports.analysis.diagnosis.remedies import Trial, trials
 from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.report import Report, run_report
 from telemetry.errors import BadInput, CannotMeasure
-from telemetry.figures.models import loaded_like
+from telemetry.figures.models import scope_for_ceiling
 from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent
 from telemetry.figures.summary import summarize
@@ -142,7 +142,7 @@ def diagnose(
         everywhere = search.incidents()
     since_s, until_s = scope.since_s or -math.inf, scope.until_s or math.inf
     incidents = [found for found in everywhere if overlaps(since_s, until_s, [found, *found.findings])]
-    incidents = [found for found in incidents if found.service.takes_in(scope.model)]
+    incidents = [found for found in incidents if found.service.covers_model(scope.model)]
     caveats = [r for r in search.results if isinstance(r, Finding) and r.code is FindingCode.GENERATOR_LIMITED]
     ruled_out, not_checked = _accounts(search.results, incidents, everywhere, caveats)
     targets = {run.target for run in runs if run.source is not RunSource.CEILING} - {None}
@@ -181,7 +181,7 @@ def earlier_scope(db: Db, run: Run, before_s: float) -> Scope | None:
 
 
 def _headroom(db: Db, scope: Scope, ceiling: Ceiling, report: Report) -> Headroom:
-    is_mixed = len(report.figures.by_model) > 1 and (own := loaded_like(db, scope, ceiling.run)) != scope
+    is_mixed = len(report.figures.by_model) > 1 and (own := scope_for_ceiling(db, scope, ceiling.run)) != scope
     return headroom(ceiling, (summarize(db, own, by_kind=False) if is_mixed else report.figures).peaks)
 
 

@@ -59,10 +59,10 @@ def trials(context: CheckContext, incident: Incident) -> list[Trial]:
         return []
     found = []
     for key, value in _candidates(attribution, context.program):
-        settings, world = replace(attribution.stage.settings, **{key: value}), attribution.world.copy()
+        settings, variant = replace(attribution.setup.settings, **{key: value}), attribution.variant.copy()
         if key == "replicas":
-            world.replica[:] = ANY_REPLICA
-        predicted_s = time_s(attribution.stage.play(world, settings)) * seen_s / replayed_s
+            variant.replica[:] = ANY_REPLICA
+        predicted_s = time_s(attribution.setup.play(variant, settings)) * seen_s / replayed_s
         found.append(Trial(key, value, is_wait, seen_s, predicted_s))
     # A smaller piece costs throughput, so the larger stands unless the smaller helps again.
     best: dict[str, Trial] = {}
@@ -84,7 +84,7 @@ def _attribution(context: CheckContext, incident: Incident) -> Attribution | Non
 
 
 def _candidates(attribution: Attribution, program: str | None) -> Iterator[tuple[str, int]]:
-    lane, settings = attribution.span.lane, attribution.stage.settings
+    lane, settings = attribution.span.lane, attribution.setup.settings
     if lane.observed.is_long[attribution.span.replayed].any() and not lane.is_fpga:
         # Only vLLM can limit one prompt's part of a step. The others can make every step shorter.
         key = "long_prefill_tokens" if program in (None, VLLM) else "token_budget"

@@ -68,7 +68,7 @@ def need_words(diagnosis: Diagnosis, item: NotChecked) -> str:
     return _NEEDS[item.need] + ("; a run or 'tidegauge record' has them" if could_record else "")
 
 
-def ground_words(diagnosis: Diagnosis, item: RuledOut) -> str:
+def ruled_out_words(diagnosis: Diagnosis, item: RuledOut) -> str:
     limits, totals = diagnosis.context.limits, diagnosis.report.figures.totals
     first, second, *_ = (*item.figures, None, None)
     lasting = span(limits.sustained_s)

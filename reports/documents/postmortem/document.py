@@ -14,7 +14,7 @@ from reports.charts.panels import Panel, event_marks, panel_chart
 from reports.documents.ceiling import headroom_rows
 from reports.documents.peaks import peak_rows
 from reports.documents.phrases import describe, missing_records, simulated_label
-from reports.documents.postmortem.accounts import doubt_words, ground_words, need_words
+from reports.documents.postmortem.accounts import doubt_words, need_words, ruled_out_words
 from reports.documents.postmortem.exhibits import conditions_table, harm_marks, incident_chart
 from reports.documents.postmortem.sentences import clock_of, incident_sentence, remedy_of, wording
 from reports.documents.postmortem.wording import code_name
@@ -60,7 +60,7 @@ def _of_one_target(diagnosis: Diagnosis, charts: bool, is_zoomed: bool) -> Docum
     blocks += _timeline(diagnosis, charts)
     start_s, end_s = diagnosis.span_s
     blocks += [Heading("The whole span"), Table(None, [*peak_rows(report, end_s - start_s), *_headroom(diagnosis)])]
-    ruled_out = [(item.code, f"{capitalised(ground_words(diagnosis, item))}.") for item in diagnosis.ruled_out]
+    ruled_out = [(item.code, f"{capitalised(ruled_out_words(diagnosis, item))}.") for item in diagnosis.ruled_out]
     blocks += _by_words("Ruled out", ruled_out)
     not_checked = [(item.code, f"Needs {need_words(diagnosis, item)}.") for item in diagnosis.not_checked]
     blocks += _by_words("Not checked", not_checked)

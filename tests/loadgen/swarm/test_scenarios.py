@@ -172,7 +172,11 @@ def test_the_example_locustfile_under_tidegauge_and_under_plain_locust(cli, gb10
 
 @pytest.mark.parametrize(
     ("body", "message"),
-    [("    @task\n    def go(self):\n        1 / 0", "line 6: ZeroDivisionError"), ("    pass", "give it a @task"),("    weight = 0\n    @task\n    def go(self):\n        pass", "a weight of 0"),],
+    [
+        ("    @task\n    def go(self):\n        1 / 0", "line 6: ZeroDivisionError"),
+        ("    pass", "give it a @task"),
+        ("    weight = 0\n    @task\n    def go(self):\n        pass", "a weight of 0"),
+    ],
 )
 @pytest.mark.e2e
 def test_a_broken_locustfile_ends_the_run(cli, gb10, body, message):

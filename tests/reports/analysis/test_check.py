@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from reports.analysis.check.canary import CanaryHistory
 from reports.analysis.check.counts import Stratum, chance_of_so_few, least_possible_chance
-from reports.analysis.check.verdict import Asking, judge_check
+from reports.analysis.check.verdict import CheckInputs, judge_check
 from reports.documents.check import check_document
 from telemetry.records import Flaw, Outcome, Probe, Run, RunSource, RunStatus, Skill
 from telemetry.results import Fingerprint
@@ -28,7 +28,7 @@ def sound(**fields):
 
 def judged(probes, earlier=None, **fields):
     usual = {"fingerprints": [], "replicas": [], "depths": [], "cases": 0, "tools_refusal": None, "run": RUN}
-    check = judge_check(Asking(probes=probes, **usual | fields), earlier)
+    check = judge_check(CheckInputs(probes=probes, **usual | fields), earlier)
     assert check_document(check).blocks
     return check
 

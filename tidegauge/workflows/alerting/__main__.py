@@ -19,7 +19,7 @@ from telemetry.live.recent import EARLIER
 from telemetry.records import Batch, Event, EventCode, Request, Run
 from telemetry.store.db import connect
 from telemetry.store.labels import client_names, name_clients
-from telemetry.units import Timeline, iso
+from telemetry.units import UnixClock, iso
 from tidegauge.workflows.alerting.launch import HANDED_OVER, MonitorSettings
 from tidegauge.workflows.alerting.monitor import Monitor
 from tidegauge.workflows.alerting.outbox import Outbox
@@ -88,7 +88,7 @@ def _load_earlier_requests(monitor: Monitor, store: Path, run: Run) -> None:
 def main() -> None:
     # Unbuffered, or a second line could be read ahead and never wake `select`.
     from_command = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)
-    settings, timeline = msgspec.json.decode(from_command.readline(), type=MonitorSettings), Timeline()
+    settings, unix_clock = msgspec.json.decode(from_command.readline(), type=MonitorSettings), UnixClock()
     store = Path(settings.store)
     readers = [JournalReader(journal_path(store, settings.run_id, writer)) for writer in (MAIN, SCRAPER)]
     if not (run := next((batch.run for batch in JournalReader(readers[0].path).batches()), None)):
@@ -100,14 +100,14 @@ def main() -> None:
     monitor.alerts = saved.load()
     if not settings.restarts:  # alerts left open by an earlier run must show on this run's pages too
         for alert in monitor.alerts.open:
-            announcer.keep(run, Announcement(AlertState.FIRING, alert), timeline.now())
+            announcer.keep(run, Announcement(AlertState.FIRING, alert), unix_clock.now())
     cannot_judge = OwnTrouble(run, announcer.outbox, "alerts_stopped", "Live alerts are working again.")
     names_read_s, is_last = 0.0, False
     with StatusLine() as status:
         while not is_last:
             pause_s = _PAUSE_S if names_read_s else 0  # the first look comes at once
             readable, _, _ = select.select([from_command], [], [], pause_s)
-            is_last, now_s = bool(readable), timeline.now()
+            is_last, now_s = bool(readable), unix_clock.now()
             if is_last and from_command.readline().strip() == HANDED_OVER:
                 break
             if now_s - names_read_s > _NAMES_EVERY_S:

@@ -13,7 +13,7 @@ from time import monotonic
 
 from loadgen.probing.asker import Asked, Asker, new_session, within
 from loadgen.probing.questions import Questions
-from loadgen.probing.servers import meet_replica
+from loadgen.probing.servers import check_replica
 from loadgen.target import Target
 from reports.analysis.check.canary import CanaryHistory
 from telemetry.errors import TidegaugeError
@@ -49,7 +49,7 @@ class Canary:
                 began_s, why = monotonic(), f"none came in {_LONGEST_ROUND_S} s"
                 try:
                     if history.is_empty or unanswered:  # it may have come back with another model
-                        await meet_replica(target)
+                        await check_replica(target)
                     await within(_LONGEST_ROUND_S, asyncio.ensure_future(_round(asker, questions, history, asked)))
                 except TidegaugeError as error:
                     why = str(error)

@@ -62,7 +62,7 @@ class Monitor:
 
     def _looks_amiss(self, now_s: float) -> bool:
         """The search is costly, so while nothing looks amiss it is run less often."""
-        return self.alerts.is_changing or bool(self.stats.present.spells) or self.rows.is_uneasy(now_s)
+        return self.alerts.is_changing or bool(self.stats.present.spells) or self.rows.may_have_fault(now_s)
 
     def _find_incidents(self, now_s: float) -> Iterator[Sighting]:
         if not extent(self.rows.db, self._scope):

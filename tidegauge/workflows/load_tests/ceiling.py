@@ -21,7 +21,7 @@ from reports.analysis.capacity.stored import stored_ceiling
 from reports.documents.ceiling import load_words, step_progress
 from reports.render.console import say
 from telemetry.errors import BadInput
-from telemetry.figures.models import loaded_like
+from telemetry.figures.models import scope_for_ceiling
 from telemetry.figures.scope import Scope
 from telemetry.figures.summary import summarize
 from telemetry.journal import journal_path
@@ -30,7 +30,7 @@ from telemetry.store.access import reading_run
 from telemetry.store.db import in_memory
 from telemetry.store.loader import load_run
 from telemetry.store.schema import TIME_COLUMNS
-from telemetry.units import Timeline, parse_duration_s
+from telemetry.units import UnixClock, parse_duration_s
 from tidegauge.load import Duration, Load
 from tidegauge.workflows.load_tests.load_test import LoadTest, running_load_test
 from tidegauge.workflows.load_tests.planning import Planned, check_ranges, plan_load
@@ -106,7 +106,7 @@ def run_ceiling(
         ceiling = stored_ceiling(db, run)
     if against:
         with reading_run(store, against) as (db, real):
-            peaks = summarize(db, loaded_like(db, Scope.of(real), run), by_kind=False).peaks
+            peaks = summarize(db, scope_for_ceiling(db, Scope.of(real), run), by_kind=False).peaks
         ceiling.headroom = headroom(ceiling, peaks)
     return ceiling
 
@@ -116,14 +116,14 @@ class CeilingRunner:
         self._load_test, self._plan, self._progress = load_test, plan, progress
         self._mirror = in_memory()
         self._mirror.execute("SET threads = 1")
-        self._timeline = Timeline()
+        self._unix_clock = UnixClock()
 
     def run(self) -> None:
         search, steps = self._plan.search, list[Step]()
         with self._load_test.side_journal("steps") as journal, contextlib.closing(self._mirror.connection):
 
             def keep(kind: ResultKind, result: Step | Ending) -> None:
-                journal.append(Batch(results=[Result.of(self._timeline.now(), kind, result)]))
+                journal.append(Batch(results=[Result.of(self._unix_clock.now(), kind, result)]))
 
             while self._wait():
                 if isinstance(level := search.next_level(steps), SearchEnd):
@@ -161,7 +161,7 @@ class CeilingRunner:
         self._set_level(level)
         for table in ("requests", "ticks"):  # earlier steps' rows, so that memory stays flat
             mirror.execute(f"DELETE FROM {table} WHERE epoch({TIME_COLUMNS[table]}) < {load_test.stats.now_s}")
-        judge = StepJudge(mirror, run_id, self._plan.rules, level, self._timeline.now(), load_test.processes.size)
+        judge = StepJudge(mirror, run_id, self._plan.rules, level, self._unix_clock.now(), load_test.processes.size)
         while self._wait(_JUDGE_EVERY_S):
             load_run(mirror, run_id, [journal_path(load_test.store, run_id)])
             all_heard_s = mirror.value("SELECT min(s) FROM (SELECT max(epoch(ts)) AS s FROM ticks GROUP BY worker)")

@@ -95,7 +95,7 @@ def _plan(load: Load, fitted: Run) -> Planned:
 
 
 def _question(planned: Planned, store: Path, fitted: Fitted) -> Question:
-    if foreign := [slo for slo in planned.slos if not slo.takes_in(fitted.model)]:
+    if foreign := [slo for slo in planned.slos if not slo.covers_model(fitted.model)]:
         raise BadInput(f"--slo '{foreign[0].text}': the fit is of {fitted.model}. Leave that SLO out.")
     unbounded = traffic_of(planned, store, fitted)
 

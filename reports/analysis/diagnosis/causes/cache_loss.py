@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from perfmodel.what_if import World
+from perfmodel.what_if import TrafficVariant
 from reports.analysis.diagnosis.causes.heavier_requests import as_usual
 from reports.analysis.diagnosis.causes.lane_span import (
     FEWEST_REQUESTS,
@@ -34,10 +34,10 @@ def _losses(span: LaneSpan) -> Iterator[Suspect]:
     def counted(rows: Indexes) -> Indexes:
         return span.without_noisy_clients(rows[~np.isnan(cached[rows])])
 
-    def put_back(world: World, part: Indexes) -> None:
+    def put_back(variant: TrafficVariant, part: Indexes) -> None:
         is_changed = span.changed_with(part)
-        usual = before * as_usual(world.prompt_tokens[is_changed], prompts[baseline])
-        world.cached_tokens[is_changed] = np.maximum(world.cached_tokens[is_changed], usual)
+        usual = before * as_usual(variant.prompt_tokens[is_changed], prompts[baseline])
+        variant.cached_tokens[is_changed] = np.maximum(variant.cached_tokens[is_changed], usual)
 
     if len(baseline := counted(span.baseline.rows)) < FEWEST_REQUESTS:
         return

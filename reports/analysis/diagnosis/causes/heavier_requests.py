@@ -7,7 +7,7 @@ from enum import StrEnum
 import numpy as np
 from msgspec import Struct
 
-from perfmodel.what_if import World
+from perfmodel.what_if import TrafficVariant
 from reports.analysis.diagnosis.causes.lane_span import (
     FEWEST_REQUESTS,
     LEAST_RISE,
@@ -52,14 +52,14 @@ def _grown(span: LaneSpan, is_prompt: bool) -> Iterator[Suspect]:
         is_known = np.isfinite(np.fmax(*(getattr(traffic, name)[rows] for name in names)))
         return span.without_noisy_clients(rows[is_known & (is_prompt | traffic.is_ok[rows])])
 
-    def put_back(world: World, part: Indexes) -> None:
+    def put_back(variant: TrafficVariant, part: Indexes) -> None:
         is_changed = span.changed_with(part)
-        sizes = world.prompt_tokens if is_prompt else world.output_tokens
+        sizes = variant.prompt_tokens if is_prompt else variant.output_tokens
         sizes[is_changed] = as_usual(sizes[is_changed], tokens[baseline])
         cached_share = lane.observed.cached_tokens[baseline].sum() / lane.prompt_tokens[baseline].sum()
-        is_shortened = world.prompt_tokens < lane.prompt_tokens[span.replayed]
-        capped = np.minimum(world.cached_tokens, cached_share * world.prompt_tokens)
-        world.cached_tokens[is_shortened] = capped[is_shortened]
+        is_shortened = variant.prompt_tokens < lane.prompt_tokens[span.replayed]
+        capped = np.minimum(variant.cached_tokens, cached_share * variant.prompt_tokens)
+        variant.cached_tokens[is_shortened] = capped[is_shortened]
 
     baseline = known(span.baseline.rows)
     for part, _ in span.parts():

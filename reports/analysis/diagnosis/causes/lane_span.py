@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec import Struct
 
-from perfmodel.what_if import World
+from perfmodel.what_if import TrafficVariant
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Spanning
 from reports.analysis.diagnosis.lanes import LaneModel
 from reports.analysis.diagnosis.usual import Baseline, baseline_rows, farthest, nearest
-from telemetry.scan import Floats, Indexes, Mask, clumping, median
+from telemetry.scan import Floats, Indexes, Mask, median, variance_inflation
 from telemetry.service.requests import UNNAMED
 
 FEWEST_REQUESTS = 5  # on each side of a comparison
@@ -43,7 +43,7 @@ class Suspect:
     subject: str | None = None
     facts: Struct
     score: float
-    put_back: Callable[[World], None]
+    put_back: Callable[[TrafficVariant], None]
     columns: str  # of the query that shows it
     brings: tuple[FindingCode, ...] = ()  # what it may have brought about, in ways that a replay does not follow
     is_mimicked: bool = False  # something that could not be measured would look the same
@@ -168,7 +168,7 @@ def count_score(before: float, during: float, expected_share: float, dispersion:
 def shift_score(before: Floats, during: Floats) -> float:
     """The score of a rise in the mean of some logs."""
     spread = max(float(before.std()), _LEAST_LOG_DEVIATION)
-    variance = spread**2 * clumping(before, spread) * (1 / len(before) + 1 / len(during)) + DRIFT**2
+    variance = spread**2 * variance_inflation(before, spread) * (1 / len(before) + 1 / len(during)) + DRIFT**2
     return max(0.0, float(during.mean() - before.mean())) ** 2 / (2 * variance)
 
 

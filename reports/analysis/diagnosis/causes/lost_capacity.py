@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from perfmodel.what_if import ANY_REPLICA, World
+from perfmodel.what_if import ANY_REPLICA, TrafficVariant
 from reports.analysis.diagnosis.causes.lane_span import Cause, LaneSpan, Suspect, strongest
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from telemetry.scan import clumping
+from telemetry.scan import variance_inflation
 from telemetry.service.requests import UNNAMED
 
 
@@ -23,8 +23,8 @@ def _absences(span: LaneSpan) -> Iterator[Suspect]:
     places, first = span.lane.traffic.replica, span.judged[0]
     before, end = span.baseline.rows[span.baseline.rows < first], span.judged[len(span.judged) // 3]
 
-    def put_back(world: World) -> None:
-        world.replica[:] = ANY_REPLICA
+    def put_back(variant: TrafficVariant) -> None:
+        variant.replica[:] = ANY_REPLICA
 
     for place in np.setdiff1d(places[before], UNNAMED):
         # The span's edges are not quite the fault's, so take this replica's gap at a third of the way through it.
@@ -33,7 +33,7 @@ def _absences(span: LaneSpan) -> Iterator[Suspect]:
         was_own = places[before[before <= last]] == place
         missed, share = int((places[last + 1 : back] != UNNAMED).sum()), float(was_own.mean())
         if 2 * missed >= len(span.judged) // 3 and 0 < share < 1:
-            runs = clumping(was_own.astype(float), math.sqrt(share * (1 - share)))
+            runs = variance_inflation(was_own.astype(float), math.sqrt(share * (1 - share)))
             yield Suspect(
                 code=FindingCode.LOST_CAPACITY,
                 subject=span.lane.traffic.replicas[place],

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
-from perfmodel.what_if import World
+from perfmodel.what_if import TrafficVariant
 from reports.analysis.diagnosis.causes.cache_loss import CacheLoss
 from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, Cause, LaneSpan, Suspect
 from reports.analysis.diagnosis.causes.slowdown import COLUMNS, slower
@@ -32,8 +32,8 @@ def _spread_share(values: Floats) -> float:
 
 
 def _suspect(span: LaneSpan) -> Suspect | None:
-    def put_back(world: World) -> None:
-        world.late_s[:] = np.minimum(world.late_s, 0)
+    def put_back(variant: TrafficVariant) -> None:
+        variant.late_s[:] = np.minimum(variant.late_s, 0)
 
     lane, late = span.lane, span.lane.lateness
     if not (found := slower(span, late)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from perfmodel.what_if import World
+from perfmodel.what_if import TrafficVariant
 from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, Cause, LaneSpan, Suspect, count_score, strongest
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
@@ -80,10 +80,10 @@ def _in_part(span: LaneSpan, rows: Indexes, length_s: float) -> Iterator[Suspect
     if is_unsized:  # work that the model cannot see makes the server look slower
         brings += [FindingCode.SLOWDOWN, FindingCode.NETWORK_DELAY]
 
-    def put_back(world: World) -> None:
+    def put_back(variant: TrafficVariant) -> None:
         is_own = traffic.client[span.replayed] == clients[top]
         kept_share = before[top] * time_ratio * growth / during[top]
-        world.thin(is_own, kept_share)
+        variant.thin(is_own, kept_share)
 
     if score > 0:
         is_that_client = f"{span.context.sender} = {quote(name)}"

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from msgspec import Struct
 
-from perfmodel.what_if import World
+from perfmodel.what_if import TrafficVariant
 from reports.analysis.diagnosis.causes.lane_span import (
     DRIFT,
     FEWEST_REQUESTS,
@@ -44,7 +44,7 @@ def slower(span: LaneSpan, excess: Excess) -> tuple[Slowdown, str | None, Indexe
         replica, normal = lane.odd_replica(excess, part)
         rows = excess.known(lane.traffic.on_replica(replica, part))
         if len(rows) >= FEWEST_TO_COMPARE and (factor := excess.factor(rows)) >= LEAST_RISE:
-            score = math.log(factor) ** 2 / (excess.deviation**2 * excess.clumping / len(rows) + DRIFT**2) / 2
+            score = math.log(factor) ** 2 / (excess.deviation**2 * excess.variance_inflation / len(rows) + DRIFT**2) / 2
             # The whole span is preferred, unless it is in doubt and an opening is far clearer.
             if best is None or 2 * best[0] < min(score, 8 * REAL_SCORE):
                 best = score, replica, normal, rows
@@ -59,8 +59,8 @@ def slower(span: LaneSpan, excess: Excess) -> tuple[Slowdown, str | None, Indexe
 
 
 def _suspect(span: LaneSpan) -> Suspect | None:
-    def put_back(world: World) -> None:
-        world.slowness[:] = np.minimum(world.slowness, 0)
+    def put_back(variant: TrafficVariant) -> None:
+        variant.slowness[:] = np.minimum(variant.slowness, 0)
 
     # A sample shows only roughly what load each request met, so there any slow reply may be the server's doing.
     is_sampled = span.lane.traffic.stride > 1

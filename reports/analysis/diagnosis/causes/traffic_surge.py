@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from perfmodel.what_if import World
+from perfmodel.what_if import TrafficVariant
 from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, Cause, LaneSpan, Suspect, count_score, strongest
 from reports.analysis.diagnosis.codes import FindingCode
 from telemetry.service.requests import UNNAMED
@@ -38,7 +38,7 @@ def _surges(span: LaneSpan) -> Iterator[Suspect]:
             score=count_score(
                 before, during, length_s / (length_s + baseline.length_s), sums.var(ddof=1) / sums.mean()
             ),
-            put_back=functools.partial(World.thin, among=span.changed_with(part), kept_share=1 / rise),
+            put_back=functools.partial(TrafficVariant.thin, among=span.changed_with(part), kept_share=1 / rise),
             columns="count(*) AS requests, count(DISTINCT visitor) AS clients, median(latency_ms) AS latency_ms",
         )
 

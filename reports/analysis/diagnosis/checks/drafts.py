@@ -9,7 +9,7 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
-from telemetry.scan import climbs
+from telemetry.scan import excursions
 
 _MOST_STEPS = 5000
 _FEWEST_DRAFTED = 200  # tokens, for a share to say anything
@@ -52,7 +52,7 @@ def _collapses(context: CheckContext, counted: str, replica: str, step_s: int) -
         return
     usual = float(np.percentile(np.bincount(blocks, accepted)[sizes > 0] / sizes[sizes > 0], _USUAL_PERCENT))
     collapsed = _COLLAPSED_SHARE * usual
-    for first, stop in climbs(collapsed * drafted - accepted, collapsed * _FEWEST_DRAFTED + 1):
+    for first, stop in excursions(collapsed * drafted - accepted, collapsed * _FEWEST_DRAFTED + 1):
         first += int(np.flatnonzero(drafted[first:stop])[0])
         start_s, end_s = float(at_s[first]), float(at_s[stop])
         if end_s - start_s >= context.limits.sustained_s:

@@ -1,7 +1,7 @@
 """The spans in which a lane's requests took longer than expected, on all its replicas or on one.
 
-Each of the lane's measures is scanned for climbs (see `telemetry.scan`), and its speed for bursts of outliers too. A
-span is kept if it lasted, and if its delay was large enough for a person to notice. It is *proven* if the delay alone
+Each of the lane's measures is scanned for excursions (see `telemetry.scan`), and its speed for bursts of outliers too.
+A span is kept if it lasted, and if its delay was large enough for a person to notice. It is *proven* if the delay alone
 is beyond chance. One that is not becomes a harm only if `slow` finds its cause.
 """
 
@@ -15,7 +15,7 @@ from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure, grouped
 from reports.analysis.diagnosis.usual import LOG_2
-from telemetry.scan import Climb, Indexes, bursts, climbs, median, threshold_for
+from telemetry.scan import Excursion, Indexes, bursts, excursions, median, threshold_for
 from telemetry.spans import join_neighbours
 
 _FEWEST_FOR_THIRDS = 60
@@ -65,25 +65,27 @@ def slow_spans(context: CheckContext, lane: LaneModel) -> Iterator[SlowSpan]:
 def could_find_slow(context: CheckContext) -> bool:
     """Whether a doubling that lasted for half of the requests would have been found."""
     counts = ((one, len(one.known(lane.rows))) for lane in context.lanes for one in (lane.reply, lane.speed))
-    return any(n / 2 * LOG_2**2 / (2 * one.deviation**2 * one.clumping) >= threshold_for(n) for one, n in counts)
+    return any(
+        n / 2 * LOG_2**2 / (2 * one.deviation**2 * one.variance_inflation) >= threshold_for(n) for one, n in counts
+    )
 
 
 def _climbs(context: CheckContext, lane: LaneModel, excess: Excess, rows: Indexes, least: float) -> Iterator[SlowSpan]:
     limits, scores, sent_s = context.limits, excess.scores(rows), lane.traffic.sent_s[rows]
 
-    def belong(earlier: Climb, later: Climb) -> bool:
+    def belong(earlier: Excursion, later: Excursion) -> bool:
         """A fast server's queue may empty and fill again many times in one spell."""
         is_brief = sent_s[later.stop - 1] - sent_s[later.first] < limits.sustained_s
         return bool(is_brief and later.first - earlier.stop <= later.stop - later.first)
 
-    found = climbs(scores, least * math.sqrt(excess.clumping))
-    for climb in join_neighbours(found, belong, lambda earlier, later: Climb(earlier.first, later.stop)):
-        span = SlowSpan.of(lane, rows[slice(*climb)], excess)
+    found = excursions(scores, least * math.sqrt(excess.variance_inflation))
+    for excursion in join_neighbours(found, belong, lambda earlier, later: Excursion(earlier.first, later.stop)):
+        span = SlowSpan.of(lane, rows[slice(*excursion)], excess)
         is_lasting = len(span.rows) >= FEWEST_REQUESTS and span.end_s - span.start_s >= limits.sustained_s
         were_the_others_fast = excess is lane.against_peers and lane.speed.factor(span.rows) < limits.least_factor
         if is_lasting and span.factor >= limits.least_factor and not were_the_others_fast:
             felt = _felt_share(context, lane, span)
-            evidence = float(scores[slice(*climb)].sum()) / excess.clumping / least
+            evidence = float(scores[slice(*excursion)].sum()) / excess.variance_inflation / least
             adds_up = felt >= _NOTICED_SHARE_IF_MANY and felt * evidence >= MODEL_ERROR_MARGIN
             is_felt = ((felt >= 1 or adds_up) and _reached_users(lane, span)) or excess.measure is Measure.COMPUTE
             span.is_proven = is_felt and _is_proven(context, lane, span, evidence)
@@ -124,7 +126,7 @@ def _patches(context: CheckContext, lane: LaneModel) -> Iterator[SlowSpan]:
     least_log = max(2 * LOG_2, _OUTLIER_DEVIATIONS * excess.deviation)
     is_outlier = np.fmin(excess.logs[rows], lane.reply.logs[rows]) > least_log
     usual_share = float(np.clip(is_outlier.mean(), *_USUAL_OUTLIER_SHARES))
-    threshold = context.threshold(len(rows)) * math.sqrt(excess.clumping)
+    threshold = context.threshold(len(rows)) * math.sqrt(excess.variance_inflation)
     for burst in bursts(is_outlier.astype(float), np.ones(len(rows)), usual_share, threshold):
         span = SlowSpan.of(lane, rows[slice(*burst)][is_outlier[slice(*burst)]], lane.reply)
         is_lasting = len(span.rows) >= FEWEST_REQUESTS and span.end_s - span.start_s >= context.limits.sustained_s

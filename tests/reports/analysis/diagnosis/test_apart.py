@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from reports.analysis.diagnosis.apart import set_apart
+from reports.analysis.diagnosis.apart import span_differences
 from reports.analysis.diagnosis.postmortem import diagnose
 from support.rows import T0, plant
 from support.served import END_S, START_S, B, served
@@ -17,7 +17,7 @@ def context_of(db, rows):
 
 
 def found(context, start_s=START_S, end_s=END_S):
-    return [(d.grouping, d.name, d.trait) for d in set_apart(context, T0 + start_s, T0 + end_s).differences]
+    return [(d.grouping, d.name, d.trait) for d in span_differences(context, T0 + start_s, T0 + end_s).differences]
 
 
 @pytest.mark.parametrize(
@@ -45,4 +45,4 @@ def test_ordinary_spans_differ_in_nothing_and_a_tiny_one_is_unknown(db):
     context, random = context_of(db, served()), Random(1)
     starts_s = [random.uniform(0, 700) for _ in range(40)]
     assert [one for at_s in starts_s for one in found(context, at_s, at_s + random.uniform(30, 200))] == []
-    assert set_apart(context, T0 + 10, T0 + 12) is None
+    assert span_differences(context, T0 + 10, T0 + 12) is None
