@@ -149,6 +149,7 @@ def test_logs_and_tables(tmp_path):
         assert not [item for item in unchecked if "crashed" in item["needs"]]
 
 
+@pytest.mark.e2e
 def test_journals(tmp_path, db):
     batches = (
         Batch(format=1, run=Run("r", "run", T0, "running", seed=1)),

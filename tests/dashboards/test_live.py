@@ -74,6 +74,7 @@ def cut_off(random, row):
     return msgspec.structs.replace(row, outcome="cancelled", error=why, ttft_ms=random.choice([None, row.ttft_ms]))
 
 
+@pytest.mark.e2e
 def test_slo_verdicts_and_values_agree(db):
     rules = [f"{kind}{name}.{stat}{test}" for kind, name, stat, test in itertools.product(
         ("", "a:"), ("ttft", "latency", "tpot"), ("p50", "p90"), ("<200ms", "<=200ms"))]  # fmt: skip
@@ -193,6 +194,7 @@ def test_a_replica_that_is_down_has_no_rate():
     assert live.replicas["a:1"].recent_tokens_per_s is None
 
 
+@pytest.mark.e2e
 def test_the_generators_health_agrees(db):
     seen = set()
     for random in map(Random, range(40)):

@@ -144,6 +144,7 @@ def test_the_command_reference_is_current():
     assert made.stdout == (ROOT / "docs/commands.md").read_text()
 
 
+@pytest.mark.e2e
 def test_help_lists_every_command_under_a_job_with_an_example_that_parses(cli):
     listed = cli("--help").out
     assert set(EXAMPLES) == set(typer.main.get_command(app).commands)

@@ -16,6 +16,7 @@ MARKS = {
 
 
 @pytest.mark.parametrize("observer", [pytest.param(own, marks=MARKS.get(own, ())) for own in pin.OBSERVERS])
+@pytest.mark.e2e
 def test_every_released_name_is_still_there(tmp_path, observer):
     unpack(LATEST, tmp_path)
     assert PINNED[observer.__name__]

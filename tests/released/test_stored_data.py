@@ -37,6 +37,7 @@ def rows_lost(store, table, where):
 
 
 @each_release
+@pytest.mark.e2e
 def test_every_row_of_a_store_is_kept(cli, release):
     unpack_store(release, cli.store)
     cli("runs")
@@ -94,6 +95,7 @@ def test_the_salt_and_personal_names_leave_the_file(cli, release):
     assert salt in (cli.folder / "tidegauge.duckdb.salt").read_text()
 
 
+@pytest.mark.e2e
 def test_an_imported_key_has_the_hash_that_it_had_and_can_be_named(cli):
     unpack(LATEST, cli.folder)
     call = {"request_id": "new", "call_type": "acompletion", "api_key": "made-up-key-1", "status": "success"}
@@ -105,6 +107,7 @@ def test_an_imported_key_has_the_hash_that_it_had_and_can_be_named(cli):
     assert cli.json("report spend")["by_client"]["alice"]["requests"] == 2
 
 
+@pytest.mark.e2e
 def test_an_imported_visitor_has_the_hash_that_it_had(cli):
     unpack(LATEST, cli.folder)
     line = (CAPTURES / "nginx/quick-restart-access-combined.log").read_text().splitlines()[0]
@@ -114,6 +117,7 @@ def test_an_imported_visitor_has_the_hash_that_it_had(cli):
     assert cli.sql(visitors.format("later"))[0] in cli.sql(visitors.format("combined"))
 
 
+@pytest.mark.e2e
 def test_a_log_that_a_release_imported_adds_no_row_twice(cli):
     unpack(LATEST, cli.folder)
     log = (CAPTURES / "nginx/quick-restart-access-combined.log").read_text()
@@ -151,6 +155,7 @@ def test_the_migration_moves_provenance_out_of_the_worker_column(cli):
     }
 
 
+@pytest.mark.e2e
 def test_a_released_store_that_a_viewer_holds_is_read_through_a_copy(cli):
     unpack_store(FIRST, cli.store)
     before, holder = cli.store.read_bytes(), hold(cli.store, read_only=True)

@@ -1,3 +1,5 @@
+import pytest
+
 from support.rows import plant, request
 from telemetry.store.access import writing
 
@@ -17,6 +19,7 @@ def test_a_finished_runs_report_loads_no_numpy(cli):
     assert cli("-c", f"import sys, {modules}; print('numpy' in sys.modules)", program="python").out.strip() == "False"
 
 
+@pytest.mark.e2e
 def test_nor_does_its_json_load_the_diagnosis(cli):
     with writing(cli.store) as db:
         plant(db, requests=[request(0)])

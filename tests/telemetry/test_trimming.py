@@ -58,6 +58,7 @@ def test_only_loaded_lines_go_and_only_after_the_live_window(cli, journal):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.e2e
 def test_any_order_of_writing_loading_and_trimming_keeps_each_row_once(cli, journal, seed):
     chance, trimmer, written = random.Random(seed), Trimmer(journal), []
     follower = LiveMetrics(LiveRuns(cli.store))
@@ -124,6 +125,7 @@ def test_a_store_restored_from_before_the_trim_says_that_records_are_missing(cli
     assert "another copy of the store" in " ".join(cli("report").out.split())
 
 
+@pytest.mark.e2e
 def test_the_end_of_a_run_is_not_reported_as_the_run_while_the_store_is_held(cli, journal):
     journal.append(Batch(requests=[request(0, outcome="error")]))
     stored_ids(cli.store)

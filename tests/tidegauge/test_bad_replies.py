@@ -46,6 +46,7 @@ def days(cli):
     return cli
 
 
+@pytest.mark.e2e
 def test_the_post_mortem_names_the_replica_the_onset_and_what_the_requests_shared(days):
     [one], [long] = (days.json("postmortem", name)["incidents"] for name in ("one", "long"))
     assert (one["cause"], one["subject"], one["requests_affected"]) == ("bad_replies", "b:80", 300)
@@ -56,6 +57,7 @@ def test_the_post_mortem_names_the_replica_the_onset_and_what_the_requests_share
     assert whole["impact"]["downtime_s"] == pytest.approx(60, abs=1)
 
 
+@pytest.mark.e2e
 def test_slos_comparisons_and_junit(days):
     assert days.json("report sound --slo flawed<1%")["verdict"] == "pass"
     assert days.json("report one --slo flawed<1%", status=1)["flaws"]["garbled"] == 300
@@ -72,11 +74,13 @@ def test_bad_replies_pass_in_junit_only_under_an_slo_that_allows_them_all(days, 
     assert (case.find("failure") is None) == is_sound
 
 
+@pytest.mark.e2e
 def test_replies_that_nobody_checked_are_not_called_sound(days):
     assert days.json("report unchecked --slo flawed<1%", status=3)["flaws"] == {}
     assert "bad_replies" in [item["code"] for item in days.json("postmortem unchecked")["not_checked"]]
 
 
+@pytest.mark.e2e
 def test_other_work_is_left_out_of_the_timings_and_passes_nothing(days):
     report = days.json("report cut --slo latency.p50<1s", status=3)
     assert (report["failed"], report["latency_ms"]["count"], report["latency_ms"]["p50"]) == (0, 300, 400)

@@ -17,6 +17,7 @@ from tidegauge.workflows.webhook import Webhook
 TABLE = "sent_at,latency_ms,client\n2026-12-23T10:00:00Z,100,app v=1\n"
 
 
+@pytest.mark.e2e
 def test_a_client_and_its_name_may_hold_an_equals_sign(cli, load):
     load.write("t.csv", TABLE)
     load("t.csv")
@@ -43,6 +44,7 @@ def test_accept_takes_a_name_after_an_equals_sign(cli):
 
 
 @pytest.mark.parametrize(("command", "status"), [("report", 0), ("runs --json", 141)])
+@pytest.mark.e2e
 def test_a_closed_pipe_is_no_missed_slo(cli, load, command, status):
     load.write("t.csv", TABLE)
     load("t.csv")

@@ -43,6 +43,7 @@ def test_another_address_needs_a_password(cli):
     ]
 
 
+@pytest.mark.e2e
 def test_a_large_runs_peaks_come_with_its_findings(db, monkeypatch):
     monkeypatch.setattr(run_page, "SMALL_ROWS", 9)
     run = plant(db, requests=[request(n) for n in range(10)])

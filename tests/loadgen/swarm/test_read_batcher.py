@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 WAVE = """
 import json, socket, time
 block = time.sleep
@@ -39,6 +41,7 @@ print(json.dumps([reads, lags_s]))
 """
 
 
+@pytest.mark.e2e
 def test_a_first_token_and_a_stream_with_no_room_left_go_ahead_of_a_wave():
     reads, lags_s = json.loads(subprocess.run([sys.executable, "-c", WAVE], capture_output=True, check=True).stdout)
     ahead = [["first token", 1, "a"], [199, 2, "ab"]]

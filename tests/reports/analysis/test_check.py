@@ -47,6 +47,7 @@ def test_the_chance_is_that_of_every_way_to_deal_the_answers(groups):
     assert least_possible_chance(strata) == pytest.approx(totals.count(min(totals)) / len(totals))
 
 
+@pytest.mark.e2e
 def test_a_weak_model_hardly_ever_fails():
     random = Random(0)
 

@@ -73,6 +73,7 @@ def test_a_ceiling_takes_no_such_rule(cli):
     assert "Use it with run" in cli.here("ceiling chat --target http://127.0.0.1:9 --slo throughput>5", status=2).err
 
 
+@pytest.mark.e2e
 def test_strict_exits_3_where_the_data_cannot_tell(cli):
     with writing(cli.store) as db:
         for name in "ab":
@@ -84,6 +85,7 @@ def cases(path):
     return {case.get("name"): [part.tag for part in case] for case in ElementTree.parse(path).getroot()}
 
 
+@pytest.mark.e2e
 def test_a_run_that_never_began_leaves_a_junit_file_that_says_so(cli):
     cli(f"run chat --target http://127.0.0.1:{free_port()} --users 1 --requests 1 --junit j.xml", status=3)
     assert cases(cli.folder / "j.xml") == {"is sound": ["error"]}

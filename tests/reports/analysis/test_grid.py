@@ -92,6 +92,7 @@ def test_intervals_from_few_repeats_use_the_true_t():
     assert Repeated([100]).interval is None
 
 
+@pytest.mark.e2e
 def test_the_rows_have_llama_benchys_names_and_the_page_has_curves(db):
     document = grid_document(stored_grid(db, plant_grid(db)))
     text, _ = to_markdown(document, "grid")

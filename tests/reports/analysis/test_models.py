@@ -36,6 +36,7 @@ def test_a_models_name_may_hold_a_colon():
     assert (slo.model, slo.kind, slo.limit) == ("llama3:8b", None, 2000)
 
 
+@pytest.mark.e2e
 def test_slos_and_reports_for_one_model(runs):
     slos = runs.json("report few --slo model=small:latency.p95<1s --slo model=big:70b:latency.p95<1s", status=1)["slos"]
     assert [(slo["verdict"], slo["samples"]) for slo in slos] == [("pass", 600), ("fail", 120)]
@@ -45,6 +46,7 @@ def test_slos_and_reports_for_one_model(runs):
     assert "Drop one of the two" in runs.error("report few --model small --slo model=big:70b:errors<5%")
 
 
+@pytest.mark.e2e
 def test_a_change_in_the_mix_is_not_a_slower_server_and_a_rare_model_that_slows_is(runs):
     assert runs.json("compare few many --strict")["verdict"] == "same"
     slower = runs.json("compare few slower", status=1)
@@ -52,6 +54,7 @@ def test_a_change_in_the_mix_is_not_a_slower_server_and_a_rare_model_that_slows_
     assert runs.json("compare few slower --model small")["verdict"] == "same"
 
 
+@pytest.mark.e2e
 def test_a_healthy_slow_model_is_quiet_and_one_that_slows_is_named(cli):
     joins = traffic("small", 300, range(900)) + traffic("big", 8000, range(300, 500))
     slows = traffic("small", 300, range(900)) + traffic("big", 800, [*range(400), *range(500, 900)])
@@ -64,6 +67,7 @@ def test_a_healthy_slow_model_is_quiet_and_one_that_slows_is_named(cli):
     assert cli.json("postmortem slows --model small")["incidents"] == []
 
 
+@pytest.mark.e2e
 def test_chat_and_embeddings_in_one_access_log_are_two_lanes(load):
     def line(at_s, path, replica, took_s):
         stamp = time.strftime("%d/%b/%Y:%H:%M:%S", time.gmtime(T0 + at_s))
@@ -80,6 +84,7 @@ def test_chat_and_embeddings_in_one_access_log_are_two_lanes(load):
     assert load.postmortem()["incidents"] == []
 
 
+@pytest.mark.e2e
 def test_one_targets_successes_hide_no_outage_of_anothers_and_a_ceiling_is_left_out(cli):
     refused = [request(n, 1, "http_error", http_status=502) for n in range(100, 150)]
     with writing(cli.store) as db:
@@ -108,6 +113,7 @@ def test_a_night_follows_each_model(cli):
     assert night(mixed(5, 16_000), status=1) == {"latency_ms.p50 of big:70b", "latency_ms.p95 of big:70b"}
 
 
+@pytest.mark.e2e
 def test_a_rare_kind_that_slows_is_found_although_the_mix_of_models_changed(cli):
     def rare(latency_ms):
         return [request(n * 10, latency_ms + n % 7, model="small", kind="summary") for n in range(60)]

@@ -101,6 +101,7 @@ BUSY = [Tick("w0", T0 + n, 250, 0.99, 1, 0, 1, True) for n in range(9)]
         ([], {"requests": OK, "ticks": BUSY}, "unknown", ["generator_limited"]),
     ],
 )
+@pytest.mark.e2e
 def test_the_command_the_night_and_the_dashboard_give_a_run_one_verdict(db, rules, tables, verdict, problems):
     report = judged(db, rules, **tables)
     assert report.run_verdict == RunVerdict(verdict, problems)
@@ -108,6 +109,7 @@ def test_the_command_the_night_and_the_dashboard_give_a_run_one_verdict(db, rule
     assert listed(db, report.run).verdict == (verdict or "no SLO")
 
 
+@pytest.mark.e2e
 def test_a_run_that_broke_off_is_no_pass_though_its_slo_was_met(db):
     run = plant(db, run={"source": "run", "status": "interrupted", "settings": {"slo": ["errors<1%"]}}, requests=OK)
     report = run_report(db, run, Scope.of(run))
@@ -141,6 +143,7 @@ def test_a_pass_needs_enough_requests_to_have_shown_a_miss(db, rule, good, bad, 
 
 @pytest.mark.parametrize("unsound", ["a", "b"])
 @pytest.mark.parametrize("harm", [{"events": [LOST]}, {"run": {"source": "run", "status": "interrupted"}}])
+@pytest.mark.e2e
 def test_a_comparison_with_an_unsound_run_is_unknown_however_fast_it_was(db, unsound, harm):
     runs = [
         plant(db, name, requests=[request(n / 4, ms + n % 7) for n in range(800)], **(harm if name == unsound else {}))

@@ -31,6 +31,7 @@ def compared(db, a=None, **b):
     return found, {change["metric"]: change for change in found["metrics"]}
 
 
+@pytest.mark.e2e
 def test_the_servers_differences_and_time_per_token(db):
     found, metrics = compared(
         db, {"version": "1", "slots": "4", "context": "9"}, server={"version": "2", "slots": "4"}, tpot_ms=13
@@ -41,6 +42,7 @@ def test_the_servers_differences_and_time_per_token(db):
     assert prefill["a"] == pytest.approx(5000, rel=0.01)
 
 
+@pytest.mark.e2e
 def test_a_rare_kind_that_got_worse_is_not_lost_in_the_whole(db):
     found, metrics = compared(db, rare_ms=900)
     assert (metrics["latency_ms.p50"]["verdict"], metrics["latency_ms.p95"]["verdict"]) == ("same", "same")
@@ -51,6 +53,7 @@ def test_a_rare_kind_that_got_worse_is_not_lost_in_the_whole(db):
     )
 
 
+@pytest.mark.e2e
 def test_a_better_cache_is_not_a_slower_prefill(db):
     found, metrics = compared(db, cached=800)
     assert (metrics["prefill_tokens_per_s.p50"]["verdict"], found["verdict"]) == (None, "same")
@@ -96,6 +99,7 @@ def test_it_is_kept_in_the_store(cli):
         assert [(night.verdict, night.problem[:12]) for night in stored_nights(db)] == [("unknown", "Cannot reach")]
 
 
+@pytest.mark.e2e
 def test_accepting_one_test_leaves_the_other_regressed(cli, monkeypatch):
     monkeypatch.setattr("vl_convert.vegalite_to_svg", lambda *_, **__: "<svg/>")
     (cli.folder / "n.toml").write_text("".join(f'[[logs]]\nname = "{n}"\nfiles = ["{n}.csv"]\n' for n in "ab"))

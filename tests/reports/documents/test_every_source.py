@@ -28,6 +28,7 @@ from tidegauge.workflows.reporting import read_report
         ("fpga/rotation-events.synthetic.jsonl", None, "rotation"),
     ],
 )
+@pytest.mark.e2e
 def test_one_file_alone(cli, capture, chart, finding):
     tidegauge.import_files([CAPTURES / capture], cli.store)
     report = report_document(*read_report(None, cli.store, with_charts=True))

@@ -52,6 +52,7 @@ def test_each_clients_figures_and_the_rest_as_one(db):
 
 
 @pytest.mark.parametrize(("shared_key", "subject"), [(False, "nightly batch"), (True, "noisy")])
+@pytest.mark.e2e
 def test_a_noisy_client_is_named_unless_everybody_has_one_key(db, shared_key, subject):
     rows = served(extra=[(START_S + n / 5, "noisy") for n in range(5 * (END_S - START_S))])
     for n, row in enumerate(rows):

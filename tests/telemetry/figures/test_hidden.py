@@ -35,6 +35,7 @@ def test_a_spell_of_short_replies_is_told_and_nothing_passes_over_it(load, seed)
     assert (report["verdict"], report["run_verdict"]["problems"]) == ("unknown", ["failures_hidden"])
 
 
+@pytest.mark.e2e
 def test_a_healthy_access_log_passes_but_is_quiet_only_with_its_error_log(load):
     load.write("access.log", access_log(seed=0))
     load("access.log", name="day")

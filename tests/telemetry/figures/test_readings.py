@@ -39,6 +39,7 @@ def history(random, replica, has_start_time):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.e2e
 def test_blocks_give_the_same_figures_and_restarts(monkeypatch, seed):
     random = Random(seed)
     samples = [*history(random, "a", has_start_time=True), *history(random, "b", has_start_time=False)]

@@ -137,6 +137,7 @@ def test_every_figure_overall_and_by_kind(seed):
         assert summary["goodput"]["requests"] == sum(value < 20_000 for value in felt)
 
 
+@pytest.mark.e2e
 @settings(max_examples=40)
 @given(st.lists(st.tuples(st.integers(0, 70), st.integers(0, 6)), min_size=1, max_size=120))
 def test_worst_windows_with_many_ties(points):
@@ -145,6 +146,7 @@ def test_worst_windows_with_many_ties(points):
     assert to_json([found.worst_p95, found.worst_p95_of_enough]) == [brute_worst(rows, rows, n) for n in (1, 20)]
 
 
+@pytest.mark.e2e
 @settings(max_examples=15)
 @given(st.lists(st.tuples(st.integers(0, 20), st.none() | st.integers(1, 9)), min_size=1, max_size=30))
 def test_peak_connections(sockets):

@@ -79,6 +79,7 @@ def test_one_compose_log_holds_a_proxy_and_two_servers(load):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.e2e
 def test_a_dash_reads_standard_input(cli, pack):
     (path := cli.folder / "piped").write_bytes(pack((CAPTURES / "files/vllm-server.log").read_bytes()))
     with subprocess.Popen(["cat", path], stdout=subprocess.PIPE) as source:

@@ -85,6 +85,7 @@ def test_bad_rows_are_shown_with_their_lines_and_the_zone_is_stated(load, cli):
 
 
 @pytest.mark.parametrize("name", ["quick-restart-access-timing.log", "quick-restart-access-combined.log", "table"])
+@pytest.mark.e2e
 def test_a_file_that_grows_through_torn_lines_is_imported_once(load, name):
     table = "sent_at,latency_ms\n" + "".join(f"{T0 + n // 2},12345\n" for n in range(66))
     whole = table.encode() if name == "table" else (NGINX / name).read_bytes()
@@ -100,6 +101,7 @@ def test_a_file_that_grows_through_torn_lines_is_imported_once(load, name):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.e2e
 def test_what_export_writes_import_reads_back_equal(load, cli, suffix):
     odd = {"error": '=cmd|"x",\ny', "visitor": "'-1", "reply": " é ", "tokens_estimated": True, "tpot_ms": 1 / 3}
     with writing(cli.store) as db:
@@ -115,6 +117,7 @@ def test_what_export_writes_import_reads_back_equal(load, cli, suffix):
     assert (again["run_id"], again["added"]) == (run_id, 1)
 
 
+@pytest.mark.e2e
 def test_all_of_one_outage_makes_one_set_of_requests_that_agrees_with_the_client(load):
     load(*sorted(NGINX.glob("quick-restart-*")))
     seen = map(json.loads, (NGINX / "quick-restart-client.jsonl").read_text().splitlines())
@@ -126,6 +129,7 @@ def test_all_of_one_outage_makes_one_set_of_requests_that_agrees_with_the_client
     assert "127.0.0.1" not in load.report()["heaviest_burst"]["visitor"]
 
 
+@pytest.mark.e2e
 def test_a_combined_log_has_no_latency_and_says_what_to_log(load, cli):
     load(NGINX / "quick-restart-access-combined.log")
     assert (load.report()["latency_ms"]["p95"], load.report()["peak_in_flight"]) == (None, None)
@@ -167,6 +171,7 @@ def test_events_from_text_csv_and_journalctl(load):
     ]
 
 
+@pytest.mark.e2e
 def test_the_owners_day_is_planted_and_found(load, cli):
     def row(at_s, visitor, latency_ms=30.0):
         return {"sent_at": T0 + at_s, "visitor": visitor, "latency_ms": latency_ms, "output_tokens": 60, "infer_ms": 5}
@@ -197,6 +202,7 @@ def test_the_owners_day_is_planted_and_found(load, cli):
     assert load.report(since=iso(T0 + 40_000), until="+40001s")["requests"] == 2
 
 
+@pytest.mark.e2e
 def test_a_log_that_grows_loses_only_its_old_rows_and_they_stay_pruned(cli, load):
     def grown(*days):
         load.write("t.csv", "sent_at,latency_ms\n" + "".join(f"{now_s + day * 86_400},5\n" for day in days))

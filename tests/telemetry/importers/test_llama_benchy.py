@@ -92,6 +92,7 @@ def test_a_bad_file_is_refused_with_its_place(load, cli, data, words):
     assert not cli.store.exists()
 
 
+@pytest.mark.e2e
 def test_it_is_shown_compared_and_exported_like_any_grid(load, cli):
     load.write("a.json", as_json())
     load("a.json", name="a")

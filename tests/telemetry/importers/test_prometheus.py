@@ -49,6 +49,7 @@ def scripted():
         server.shutdown()
 
 
+@pytest.mark.e2e
 def test_pages_shrink_to_fit_each_scrape_is_kept_once_and_a_gap_stays_one(cli, scripted):
     first = cli.json(f"import --prometheus {scripted.url} --since 1h")
     second = cli.json(f"import --prometheus {scripted.url}/graph?g0.expr=up --since 24h")

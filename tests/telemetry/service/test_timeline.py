@@ -63,6 +63,7 @@ def test_one_models_outage_is_its_own_and_the_whole_targets_is_nobodys(db):
     assert found.state(T0 + 110.2, Lane("small")) is State.SERVING
 
 
+@pytest.mark.e2e
 def test_a_long_prompt_is_no_hang_and_the_same_wait_for_a_short_one_is(db):
     def day(prompt_tokens):
         rows = served([*range(100), *range(161, 300)]) + held([101, 102, 103], 160)
@@ -83,6 +84,7 @@ def test_a_replica_that_pauses_again_and_again_is_one_incident(db):
     assert "5 pauses" in incident["summary"]
 
 
+@pytest.mark.e2e
 def test_a_replica_that_was_never_healthy_is_down(db):
     def readings(replica, healthy):
         return [Sample(T0 + n, replica, healthy, output_tokens_total=n if healthy else None) for n in range(20)]
@@ -132,6 +134,7 @@ def test_a_hang_in_a_servers_own_log(load, lines, down_s, doubts):
     assert (report["impact"]["downtime_s"], report["doubts"]) == (down_s, ["no_requests", *doubts])
 
 
+@pytest.mark.e2e
 @settings(max_examples=25)
 @given(
     st.lists(st.tuples(st.sampled_from("sssrfh"), st.sampled_from("ab"), st.integers(1, 25)), min_size=1, max_size=10)

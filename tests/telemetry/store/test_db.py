@@ -73,6 +73,7 @@ def test_a_full_disk_ends_the_run_with_one_message_and_keeps_earlier_data(cli, g
     ]
 
 
+@pytest.mark.e2e
 def test_our_own_processes_wait_for_each_other(cli):
     with writing(cli.store) as db:
         plant(db, requests=[request(0)])

@@ -101,6 +101,7 @@ def test_a_cut_prompt_is_one_whose_words_outnumber_its_tokens():
     assert flaw(SOUND, " " * 90_000, prompt_tokens=900) is flaw(SOUND, f"{words}</think>", prompt_tokens=900) is None
 
 
+@pytest.mark.e2e
 @given(st.text(max_size=60), st.text(max_size=8), st.integers(0, 200), st.text(max_size=6))
 def test_any_text_is_judged_without_an_error(opening, unit, repeats, ending):
     assert flaw(opening + unit * repeats + ending) in (None, "repetition", "garbled", "leaked_markup")

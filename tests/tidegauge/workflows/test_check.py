@@ -43,6 +43,7 @@ def check(cli, server, flags="", status=0):
     return json.loads(cli.here(f"check --target {server.url} --duration 2s --json {flags}", status=status).out)
 
 
+@pytest.mark.e2e
 def test_a_sound_server_passes_and_its_run_is_kept(cli):
     with scripted(answering()) as server:
         found = check(cli, server, "--name good --junit out.xml --html out.html")
@@ -54,6 +55,7 @@ def test_a_sound_server_passes_and_its_run_is_kept(cli):
     assert len(past_the_edge) > 2 and past_the_edge <= set(range(12))
 
 
+@pytest.mark.e2e
 def test_another_sessions_code_fails_at_once(cli):
     said, turns = [], itertools.count()
 
@@ -67,6 +69,7 @@ def test_another_sessions_code_fails_at_once(cli):
     assert cli.report()["flaws"]["foreign_text"] == cli.report()["failed"] == 1
 
 
+@pytest.mark.e2e
 def test_a_replica_that_spoils_paths_is_named_and_gets_no_key_of_the_targets(cli, monkeypatch):
     monkeypatch.setenv("TIDEGAUGE_API_KEY", "the-gateways-key")
     spoiling = answering(lambda text, _: text.replace("tide tables", "tidetables"))
@@ -78,6 +81,7 @@ def test_a_replica_that_spoils_paths_is_named_and_gets_no_key_of_the_targets(cli
     assert [any("Authorization" in s["headers"] for s in one.seen) for one in (proxy, good)] == [True, False]
 
 
+@pytest.mark.e2e
 def test_a_model_that_thinks_first_is_given_room(cli):
     def script(handler):
         if handler.body["max_tokens"] < 1000:
@@ -88,11 +92,13 @@ def test_a_model_that_thinks_first_is_given_room(cli):
         assert all(score["right"] == score["asked"] for score in check(cli, server)["scores"])
 
 
+@pytest.mark.e2e
 def test_a_frozen_server_is_unknown_when_the_time_is_up(cli):
     with scripted(lambda handler: handler.server.closing.wait()) as server:
         assert "too_few_answers" in check(cli, server, status=3)["doubts"]
 
 
+@pytest.mark.e2e
 def test_cases_are_held_to_an_earlier_run_and_their_replies_are_not_stored(cli):
     tools = [{"name": "open", "parameters": {"type": "object"}}]
     cases = [{"prompt": f"Say secret-{n}", "expect": {"text": f"SECRET-{n}"}} for n in range(10)]

@@ -11,6 +11,8 @@ from support.served import START_S, served
 from support.servers import event, llama_server, post, recorder, scripted, stop, words
 from telemetry.store.access import writing
 
+pytestmark = pytest.mark.e2e
+
 
 def planted(cli, rows):
     with writing(cli.store) as db:
@@ -48,7 +50,6 @@ def test_a_session_adds_tools_and_humans_and_a_refusal_is_not_divided(cli):
     assert "No request or session has the id" in cli.error("explain", "x'y")
 
 
-@pytest.mark.e2e
 def test_a_recorded_agent_whose_system_prompt_has_the_time(cli):
     def script(handler):
         tokens = len(json.dumps(handler.body["messages"])) // 4
@@ -77,7 +78,6 @@ def test_a_recorded_agent_whose_system_prompt_has_the_time(cli):
     assert "secret" not in str(cli.sql("FROM requests"))
 
 
-@pytest.mark.e2e
 def test_a_long_prompt_on_a_real_llama_server_is_named_by_those_it_held(cli, program, model_file):
     def ask(user, text):
         body = {"messages": [{"role": "user", "content": text}], "max_tokens": 8, "stream": True, "user": user}

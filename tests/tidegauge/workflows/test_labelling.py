@@ -37,6 +37,7 @@ def names(cli, flags=""):
     return [run["name"] for run in cli.json(f"runs {flags}")]
 
 
+@pytest.mark.e2e
 def test_tags_and_names(cli):
     cli.here("tag a build=7 good=yes")
     cli.here("tag a --remove good")
@@ -51,6 +52,7 @@ def test_tags_and_names(cli):
     assert "key=value" in cli.here("tag b oops", status=2).err
 
 
+@pytest.mark.e2e
 def test_a_live_run_keeps_its_new_name_and_cannot_be_deleted(cli):
     run = Run("live", RunSource.WATCH, T0 + 9, RunStatus.RUNNING, "old")
     with contextlib.closing(JournalWriter(journal_path(cli.store, "live"), Batch(run=run))) as journal:
@@ -61,6 +63,7 @@ def test_a_live_run_keeps_its_new_name_and_cannot_be_deleted(cli):
     assert cli.runs()[0].items() >= {"name": "new", "status": "finished"}.items()
 
 
+@pytest.mark.e2e
 def test_a_note_shows_on_the_charts_as_text(cli):
     cli.here("note a --at +30s", "new <b>build</b>")
     cli("report a --html r.html")
@@ -81,6 +84,7 @@ def test_every_table_of_a_run_is_known():
     assert {table for (table,) in tables} == set(RUN_TABLES)
 
 
+@pytest.mark.e2e
 def test_one_file_carries_a_whole_run(cli):
     cli("export a -o a.tgrun")
     other = cli.folder / "other.duckdb"

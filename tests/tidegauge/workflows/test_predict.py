@@ -41,6 +41,7 @@ def found(cli, predicted):
     return predicted[1]
 
 
+@pytest.mark.e2e
 def test_it_predicts_an_untried_limit_and_recommends_the_least_that_will_do(found):
     for prediction in found["predictions"]:
         settings = Settings(max_seqs=prediction["settings"]["max_seqs"])
@@ -53,6 +54,7 @@ def test_it_predicts_an_untried_limit_and_recommends_the_least_that_will_do(foun
     assert (found["fit"]["settings"]["max_seqs"], found["fit"]["bases"]["max_seqs"]) == (4, "inferred")
 
 
+@pytest.mark.e2e
 def test_outside_what_was_measured_it_says_so_widens_and_gives_a_command(found):
     measured, beyond, _ = found["predictions"]
     assert not measured["extrapolated"] and "at most 4 were measured" in beyond["extrapolated"][0]
@@ -60,6 +62,7 @@ def test_outside_what_was_measured_it_says_so_widens_and_gives_a_command(found):
     assert widths[1] > widths[0] and found["grid_command"].startswith("tidegauge grid --target http://proxy:8000 ")
 
 
+@pytest.mark.e2e
 def test_a_prediction_is_a_labelled_run_with_the_same_figures(cli, found):
     prediction = found["predictions"][1]
     report = cli.json("report", prediction["run_id"])
@@ -71,11 +74,13 @@ def test_a_prediction_is_a_labelled_run_with_the_same_figures(cli, found):
         assert "predicted" in cli(command, status=(0, 1)).out.lower()
 
 
+@pytest.mark.e2e
 def test_comparing_it_with_the_real_run_shows_how_far_out_it_was(cli, found):
     errors = cli.json("compare", found["predictions"][0]["run_id"], "day", status=(0, 1))["prediction_errors"]
     assert [own["figure"] for own in errors] == list(HEADLINES) and all(own["is_within"] for own in errors)
 
 
+@pytest.mark.e2e
 def test_it_never_counts_as_real(cli, found):
     run_id = found["predictions"][0]["run_id"]
     assert cli.json("report")["run"]["run_id"] == "day"
@@ -85,12 +90,14 @@ def test_it_never_counts_as_real(cli, found):
         assert "a prediction" in cli.here(command, status=2).err
 
 
+@pytest.mark.e2e
 def test_settings_that_the_traffic_never_reaches_cannot_be_told_apart(cli, found):
     shown = cli.here("predict synthetic --users 2 --requests 30 --fit day --set max_seqs=8,16 --html p.html").out
     assert "cannot tell these settings apart" in shown
     assert "Predicted throughput against latency" in (cli.folder / "p.html").read_text()
 
 
+@pytest.mark.e2e
 def test_overload_that_clients_would_not_wait_for_fails(cli, found):
     line = "predict synthetic --rate 5 --requests 200 --fit day --slo errors<1% --json"
     [prediction] = json.loads(cli.here(line, status=1).out)["predictions"]
@@ -110,6 +117,7 @@ def test_overload_that_clients_would_not_wait_for_fails(cli, found):
         ("--fit day --users 1", "Say when to stop"),
     ],
 )
+@pytest.mark.e2e
 def test_bad_flags(cli, found, flags, words):
     assert words in cli.here(f"predict synthetic {flags}", status=2).err
     assert len(cli.runs()) == 4
@@ -150,6 +158,7 @@ def test_turns_that_count_on_a_kv_cache_of_unknown_size_do_not_pass(cli, request
     assert json.loads(cli.here(f"{line} --was kv_tokens=2000000").out)["verdict"] == "pass"
 
 
+@pytest.mark.e2e
 def test_the_fpga_is_predicted_with_replies_as_long_as_its_own(cli):
     with writing(cli.store) as db:
         times = {"latency_ms": 30, "ttft_ms": 30, "infer_ms": 2.5, "output_tokens": 50}
@@ -165,6 +174,7 @@ def test_too_little_data_is_refused(cli):
     assert "--profile fit" in cli.here("predict chat --users 1 --duration 1m --fit few", status=3).err
 
 
+@pytest.mark.e2e
 def test_the_fit_finds_the_costs_despite_stray_slow_requests(db):
     def now_and_then(request):
         if request.request_id.endswith("7"):

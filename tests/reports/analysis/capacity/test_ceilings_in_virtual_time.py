@@ -39,6 +39,7 @@ def find_ceiling(db, folder, clock, client, search, rules, set_level):
     return conclude(run, steps, level)
 
 
+@pytest.mark.e2e
 def test_a_queue_that_serves_25_a_second(db, tmp_path):
     client, rate = Client(clock := Clock(), Queue(clock, 0.04)), [1.0]
 
@@ -57,6 +58,7 @@ def test_a_queue_that_serves_25_a_second(db, tmp_path):
 @pytest.mark.parametrize(
     ("prompt_tokens", "published", "falls_after"), [(200, [82, 109, 150], None), (47_700, [81, 113, 87], 8)]
 )
+@pytest.mark.e2e
 def test_one_gb10_copy_gives_its_published_curve(db, tmp_path, prompt_tokens, published, falls_after):
     """The long prompts are cached contexts, of which sixteen just overflow the KV cache."""
     client = Client(clock := Clock(), Replica(clock, max_sequences=16))

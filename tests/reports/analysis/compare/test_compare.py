@@ -46,6 +46,7 @@ def test_false_alarms_and_detection_on_correlated_data(factor, least, most):
     assert least <= alarms / trials <= most
 
 
+@pytest.mark.e2e
 def test_verdicts_and_exit_codes(cli):
     random = Random(1)
 

@@ -22,6 +22,7 @@ def replay(db, name, slow, noise_seed, checksum=1):
     return run
 
 
+@pytest.mark.e2e
 def test_157_slow_first_tokens_against_14_is_a_change(db):
     eight, twelve = replay(db, "a", range(300, 457), 1), replay(db, "b", range(380, 394), 2)
     found = compare_runs(db, eight, twelve)

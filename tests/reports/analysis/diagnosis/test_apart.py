@@ -41,6 +41,7 @@ def test_so_is_a_kind_that_came_only_then(db):
     assert ("kind", "agent", "share") in found(context_of(db, rows))
 
 
+@pytest.mark.e2e
 def test_ordinary_spans_differ_in_nothing_and_a_tiny_one_is_unknown(db):
     context, random = context_of(db, served()), Random(1)
     starts_s = [random.uniform(0, 700) for _ in range(40)]

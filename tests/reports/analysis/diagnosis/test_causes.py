@@ -55,6 +55,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(("fault", "harm", "cause", "subject", "words"), FAULTS.values(), ids=FAULTS)
+@pytest.mark.e2e
 def test_each_fault_is_one_incident_with_its_cause(db, fault, harm, cause, subject, words):
     (incident,) = explain(db, requests=served(**fault))["incidents"]
     assert (incident["harm"], incident["cause"], incident["subject"]) == (harm, cause, subject)
@@ -68,6 +69,7 @@ def test_no_fault_and_long_replies_that_delay_nobody_are_no_incident(db, change)
 
 
 @pytest.mark.parametrize(("crowd_after_s", "cause"), [(0, "traffic_surge"), (10, "outage")])
+@pytest.mark.e2e
 def test_a_crowd_is_the_cause_of_timeouts_only_if_it_came_before_they_ran_out(db, crowd_after_s, cause):
     rows = [row for row in served() if not START_S <= row.sent_at - T0 < END_S]
     usual = [(at_s, f"v{at_s % 30}") for at_s in range(START_S, END_S)]
@@ -77,11 +79,13 @@ def test_a_crowd_is_the_cause_of_timeouts_only_if_it_came_before_they_ran_out(db
 
 
 @pytest.mark.parametrize(("slow_ms", "causes"), [(120, ["slowdown"]), (70, [])])
+@pytest.mark.e2e
 def test_a_small_delay_counts_if_very_many_have_it_and_a_tiny_one_does_not(db, slow_ms, causes):
     rows = [request(n / 10, slow_ms if 2000 <= n < 2600 else 30, output_tokens=5) for n in range(6000)]
     assert [incident["cause"] for incident in explain(db, requests=rows)["incidents"]] == causes
 
 
+@pytest.mark.e2e
 def test_a_queue_that_keeps_emptying_is_one_spell(db):
     usual = [request(n / 10, 200, visitor=f"v{n % 30}") for n in range(3000)]
     added = [request(100.05 + n / 30, 200, visitor=f"v{n % 30}") for n in range(900)]
@@ -116,6 +120,7 @@ def test_a_restart_is_a_rotation_if_the_models_name_changed(db, model, cause):
     assert [(incident["harm"], incident["cause"]) for incident in report["incidents"]] == [("outage", cause)]
 
 
+@pytest.mark.e2e
 def test_a_span_keeps_the_requests_and_the_restart_that_began_before_it(cli):
     def reading(n):
         started_s, up_s = (0, n) if n < 100 else (160, n - 160)

@@ -25,6 +25,7 @@ def explain_files(cli, *patterns):
     return report
 
 
+@pytest.mark.e2e
 def test_the_quick_restart_and_its_lag(cli):
     without_events = explain_files(cli, "nginx/quick-restart-*.log")
     assert "proxy_lag" in [item["code"] for item in without_events["not_checked"]]
@@ -34,6 +35,7 @@ def test_the_quick_restart_and_its_lag(cli):
     assert "fail_timeout" in report["findings"][1]["remedy"]
 
 
+@pytest.mark.e2e
 def test_a_long_trial_request_and_workers_without_a_zone(cli):
     long = explain_files(cli, "nginx/long-streams-*")
     assert spans(long, 1798171383.1) == near(("outage", 0, 41), ("proxy_lag", 31, 41))
@@ -44,6 +46,7 @@ def test_a_long_trial_request_and_workers_without_a_zone(cli):
     assert ({f["incident"] for f in mixed["findings"]}, "'zone'" in mixed["findings"][1]["remedy"]) == ({1}, True)
 
 
+@pytest.mark.e2e
 def test_the_fpga_servers_own_logs(cli):
     found = spans(explain_files(cli, "fpga/telemetry*"), 1798171337.8)
     assert [f[:2] for f in found] == near(("outage", 140), ("restart", 153), ("saturation", 65))
@@ -113,6 +116,7 @@ def test_outages(db, during, expected):
     assert [finding for finding in found if finding[0] == "outage"] == near(*expected)
 
 
+@pytest.mark.e2e
 def test_an_outage_under_sparse_traffic_is_one_story(db):
     times = list(itertools.accumulate(Random(n).expovariate(1 / 90) for n in range(300)))
     rows = [request(t, 1, "http_error", http_status=502) if 100 <= n < 200 else request(t) for n, t in enumerate(times)]
@@ -121,6 +125,7 @@ def test_an_outage_under_sparse_traffic_is_one_story(db):
     assert "not returned" not in report["findings"][0]["observed"]
 
 
+@pytest.mark.e2e
 def test_a_spell_of_frequent_errors_is_an_incident_and_no_outage(db):
     random = Random(3)
     rows = [request(n / 3, 9, "http_error" if 3000 < n < 6000 and random.random() < 0.4 else "ok") for n in range(9999)]
@@ -155,6 +160,7 @@ def test_only_a_note_of_recovery_starts_the_lag(db, note, lags):
     assert ("proxy_lag" in [code for code, *_ in spans(report)]) == lags
 
 
+@pytest.mark.e2e
 def test_a_long_queue_is_a_symptom_of_its_surge_and_no_outage(db):
     random, free_s, rows = Random(1), [0.0] * 4, []
     for at_s in sorted([*range(0, 3600, 10), *(1800 + n / 20 for n in range(100))]):
@@ -201,6 +207,7 @@ def test_units(db, unit, hosts, ending, codes):
     assert [code for code, *_ in spans(explain(db, events=events))] == codes
 
 
+@pytest.mark.e2e
 def test_saturation_names_who_brought_the_load_and_clears_the_heaviest_burst(db):
     crowd = [request(1000 + n / 10, 3000, ttft_ms=2500, visitor="batch" if n % 3 else f"v{n}") for n in range(300)]
     enthusiast = [request(100 + n / 2, ttft_ms=30, visitor="enthusiast") for n in range(400)]
@@ -237,6 +244,7 @@ def test_a_crash_while_ruling_causes_out_is_not_quiet(db, monkeypatch, step):
     assert "outage" not in [item["code"] for item in report["ruled_out"]]
 
 
+@pytest.mark.e2e
 def test_a_span_across_runs_and_thresholds(cli):
     with writing(cli.store) as db:
         plant(db, "a", requests=steady(range(100, 106)))

@@ -32,6 +32,7 @@ HELD = {
 
 
 @pytest.mark.parametrize(("usual", "during", "words"), HELD.values(), ids=HELD)
+@pytest.mark.e2e
 def test_a_slowdown_with_a_low_clock_is_throttling(db, usual, during, words):
     report = explain(db, requests=slower(), gpu_samples=gpu(usual, during))
     assert [(incident["harm"], incident["cause"]) for incident in report["incidents"]] == [("slow", "gpu_throttled")]
@@ -39,6 +40,7 @@ def test_a_slowdown_with_a_low_clock_is_throttling(db, usual, during, words):
     assert words in finding["observed"] + finding["remedy"]
 
 
+@pytest.mark.e2e
 def test_a_gb10_that_was_stuck_from_the_first_reading_is_not_quiet(db):
     report = explain(db, requests=served(), gpu_samples=gpu(GB10 | {"clock_mhz": 799}, {}))
     assert spans(report) == near(("gpu_throttled", 0, 900))
@@ -68,6 +70,7 @@ NEIGHBOURS = {
 
 
 @pytest.mark.parametrize(("other", "during", "cause"), NEIGHBOURS.values(), ids=NEIGHBOURS)
+@pytest.mark.e2e
 def test_who_is_blamed_for_a_slowdown(db, other, during, cause):
     tables = {"gpu_samples": gpu(H100, during), "gpu_processes": process(1, "VLLM::EngineCore") + other}
     assert [incident["cause"] for incident in explain(db, requests=slower(), **tables)["incidents"]] == [cause]

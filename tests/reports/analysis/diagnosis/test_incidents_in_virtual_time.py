@@ -2,12 +2,16 @@
 
 import json
 
+import pytest
+
 from loadgen.sim.fpga_meter import Meter
 from perfmodel.scheduler.fpga import VisitorQueue
 from support.findings import explain, near, spans
 from support.rows import T0
 from support.virtual import Client, Clock, Cluster
 from telemetry.records import Event, EventCode
+
+pytestmark = pytest.mark.e2e
 
 
 def day(db, clock, cluster, seconds, events=()):

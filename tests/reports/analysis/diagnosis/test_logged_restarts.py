@@ -53,6 +53,7 @@ def from_log(load, words, story):
 
 
 @SERVERS
+@pytest.mark.e2e
 def test_a_log_with_one_start_and_its_owners_stop_is_no_incident(load, words):
     report = from_log(load, words, [(0, "starting"), (60, "ready"), *busy(70, 300), (300, "stops")])
     assert spans(report) == []
@@ -75,6 +76,7 @@ def test_a_kill_leaves_only_a_new_start(load, words):
     assert spans(report) == near(("restart", 100, 170))
 
 
+@pytest.mark.e2e
 def test_slots_that_fill_and_empty_within_a_second_still_count_for_the_peak(load):
     starts = [f"slot launch_slot_: id  {slot} | task 7 | processing task" for slot in range(3)]
     ends = [f"slot      release: id  {slot} | task 7 | stop processing" for slot in range(3)]
@@ -163,6 +165,7 @@ def test_a_hosts_journal(load, write, entries, found, words):
     assert words in str(report["findings"])
 
 
+@pytest.mark.e2e
 def test_an_xid_with_no_other_sign_is_not_called_quiet(cli, load):
     load.write("journal", "\n".join(as_json([*CHATTER, (120, "a", "kernel", "NVRM: Xid (PCI:0000:01:00): 13, x")])))
     load("journal")
@@ -188,6 +191,7 @@ def test_a_new_boot_time_names_the_host_as_the_reason_for_its_replicas_restart(d
 
 
 @pytest.mark.parametrize("words", [VLLM, SGLANG], ids=["vLLM", "SGLang"])
+@pytest.mark.e2e
 def test_a_failed_start_quotes_its_first_error_and_no_key(load, words):
     errors = [(1, "ValueError: no such dtype; api_key='abc123' hf_secret"), (2, "RuntimeError: see above")]
     report = from_log(load, words, [(0, "starting"), *errors, (40, "starting"), (60, "ready"), *busy(70, 100)])
@@ -197,6 +201,7 @@ def test_a_failed_start_quotes_its_first_error_and_no_key(load, words):
     assert "abc123" not in str(load.sql("FROM events")) and "hf_secret" not in str(load.sql("FROM events"))
 
 
+@pytest.mark.e2e
 def test_an_error_is_no_failed_start_if_the_server_comes_up_and_is_not_kept_once_it_serves(load):
     story = [(0, "starting"), (1, "ImportError: no flash"), (9, "ready"), *busy(10, 50), (55, "ValueError: my prompt")]
     assert spans(from_log(load, VLLM, story)) == []

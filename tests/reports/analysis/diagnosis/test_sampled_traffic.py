@@ -32,10 +32,12 @@ def _small_sample(monkeypatch):
     monkeypatch.setattr(traffic, "MOST_ROWS", 6000)
 
 
+@pytest.mark.e2e
 def test_the_noise_of_a_sample_is_no_incident():
     assert _incidents([]) == []
 
 
+@pytest.mark.e2e
 def test_slow_spells_too_many_to_replay_still_get_their_cause():
     found = _incidents(range(200, 2400, 250))
     assert len(found) == 9

@@ -9,6 +9,8 @@ import pytest
 import tidegauge
 from support.paths import CAPTURES
 
+pytestmark = pytest.mark.e2e
+
 INCIDENTS = CAPTURES / "incidents"
 CONVERSATIONS = CAPTURES / "conversations"
 SLACK = timedelta(seconds=5)
@@ -41,7 +43,6 @@ def assert_tells(report, truth):
 
 
 @pytest.mark.parametrize("name", sorted(folder.name for folder in INCIDENTS.iterdir()))
-@pytest.mark.e2e
 def test_all_the_evidence_gives_the_cause_and_zooming_in_hides_nothing(cli, name):
     truth = load(cli, name)
     report = tidegauge.postmortem(store=cli.store)
@@ -61,7 +62,6 @@ def test_the_proxys_log_alone_gives_it_too(cli, name):
 
 
 @pytest.mark.parametrize("name", sorted(folder.name for folder in CONVERSATIONS.iterdir()))
-@pytest.mark.e2e
 def test_faults_under_real_conversations(cli, name):
     truth, report = load(cli, name, under=CONVERSATIONS), tidegauge.postmortem(store=cli.store)
     assert len(report["incidents"]) == bool(truth["causes"])

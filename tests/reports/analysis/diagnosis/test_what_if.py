@@ -60,6 +60,7 @@ def slower(job, _):
     return {"slower": 3}
 
 
+@pytest.mark.e2e
 def test_a_crash_loop_of_another_unit_joins_no_incidents(db):
     def failing(job, _):
         return {"status": 500 if not START_S + 20 < job["at_s"] < END_S - 20 else 200}
@@ -73,12 +74,14 @@ def test_a_crash_loop_of_another_unit_joins_no_incidents(db):
     ("at_s", "replica", "cause"),
     [(START_S - 2, B, "config_change"), (START_S - 2, A, "slowdown"), (50, B, "slowdown"), (END_S, B, "slowdown")],
 )
+@pytest.mark.e2e
 def test_an_event_is_a_cause_only_on_the_harmed_lane_and_near_the_onset(db, at_s, replica, cause):
     events = [Event(T0 + at_s, "tidegauge", EventCode.CONFIG_CHANGED, "version from 1 to 2", replica)]
     rows = served(lambda job, _: {"slower": 3 if job["replica"] == B else 1})
     assert causes(explain(db, requests=rows, events=events)) == [[(cause, B)]]
 
 
+@pytest.mark.e2e
 def test_a_time_that_every_request_loses_is_the_networks(db):
     rows = served()
     for row in (row for row in rows if START_S <= row.sent_at - T0 < END_S and row.backend == A):
@@ -102,6 +105,7 @@ def test_very_slow_requests_here_and_there_are_not_quiet(db):
 
 
 @pytest.mark.parametrize(("target", "found"), [("http://box", [[("config_change", None)]]), ("http://other", [])])
+@pytest.mark.e2e
 def test_a_run_that_is_slow_throughout_is_held_to_the_targets_earlier_ones(db, target, found):
     earlier, rows = served(seconds=300), served(seconds=300)
     for row in earlier:
@@ -126,6 +130,7 @@ def test_a_replay_that_breaks_loses_no_incident_and_rules_nothing_out(db, monkey
     assert {"slowdown", "noisy_client"}.isdisjoint(item["code"] for item in report["ruled_out"])
 
 
+@pytest.mark.e2e
 def test_a_remedy_is_tried_with_the_flags_of_that_server(db):
     crowd = [(START_S + n / 5, f"v{n % 30}") for n in range(5 * (END_S - START_S))]
     report = explain(db, run={"server": {"program": "sglang"}}, requests=served(extra=crowd))

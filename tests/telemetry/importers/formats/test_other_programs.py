@@ -84,6 +84,7 @@ def test_a_message_that_the_journal_left_out_is_counted(load):
     assert "journalctl --all" in load("log")["files"][0]["bad_rows"][0]["problem"]
 
 
+@pytest.mark.e2e
 def test_a_bare_ollama_log_lends_its_zone_and_a_cut_prompt_is_no_quiet_day(load):
     say = 'time=2026-12-31T14:{}+09:00 level=INFO source=server.go:1 msg="{}"{}\n'.format
     log = say("00:00.1", "llama runner started in 0.6 seconds", "") * 2 + say("00:00.2", "loaded runners", " count=1")

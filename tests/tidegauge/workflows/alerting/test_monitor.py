@@ -54,6 +54,7 @@ def refused(from_s, to_s):
     return [request(n / 2, 2, "http_error", http_status=502) for n in range(2 * from_s, 2 * to_s)]
 
 
+@pytest.mark.e2e
 def test_an_outage_is_told_once_and_once_more_when_it_is_over():
     firing, resolved = told([*steady(0, 60), *refused(60, 73), *steady(73, 120)], [57, 63, 66, 72, 78, 84, 100, 120])
     assert (firing[:3], resolved[1:3]) == ((63, "firing", "outage"), ("resolved", "outage"))
@@ -71,11 +72,13 @@ def test_hung_requests_are_told_while_they_are_still_open(ttft_ms):
 
 
 @pytest.mark.parametrize("how", [{"ttft_ms": 100, "tpot_ms": 10}, {"streamed": False}], ids=["flowing", "whole"])
+@pytest.mark.e2e
 def test_long_replies_are_no_hang(how):
     long = [request(40 + n / 10, 25_000, output_tokens=2500, **how) for n in range(5)]
     assert told([*steady(0, 40), *long], [52, 58, 64]) == []
 
 
+@pytest.mark.e2e
 def test_an_outage_that_drove_everybody_away_is_not_called_over():
     said = told([*steady(0, 60), *refused(60, 70), *steady(500, 510)], [65, 75, 100, 300, 505, 520])
     assert [(at_s > 500, state) for at_s, state, *_ in said] == [(False, "firing"), (True, "resolved")]
@@ -106,6 +109,7 @@ def test_a_healthy_server_is_never_spoken_of():
     assert told(served(), range(5, 900, 60), slo=["ttft.p95<2s", "errors<1%"]) == []
 
 
+@pytest.mark.e2e
 def test_readings_alone_show_an_outage_and_its_end():
     def reading(s):
         if 20 <= s < 33:
@@ -117,6 +121,7 @@ def test_readings_alone_show_an_outage_and_its_end():
     assert firing[0] <= 27 and 33 < resolved[0] <= 48
 
 
+@pytest.mark.e2e
 def test_one_replica_of_two_going_down_is_told():
     def reading(s, replica):
         if replica == A and 20 <= s < 50:
@@ -152,10 +157,12 @@ def test_an_engine_that_freezes_behind_a_passing_health_check_is_told_in_time(al
     assert words in firing[3]
 
 
+@pytest.mark.e2e
 def test_an_engine_that_counts_tokens_only_when_a_reply_ends_is_not_frozen():
     assert told([], [30, 45, 59, 79], samples=list(readings(A, counted_every_s=20, kv_share=lambda _: 0.2))) == []
 
 
+@pytest.mark.e2e
 def test_nor_is_one_that_works_through_a_long_prompt_in_slow_chunks():
     samples = list(readings(A, range(20, 70)))
     for s, sample in enumerate(samples[20:70]):
@@ -163,6 +170,7 @@ def test_nor_is_one_that_works_through_a_long_prompt_in_slow_chunks():
     assert told([], [34, 49, 64, 80], samples=samples) == []
 
 
+@pytest.mark.e2e
 def test_two_streams_that_never_begin_on_one_replica_are_told_though_replies_are_long():
     def reply(at_s, replica):
         tokens = 200 + round(at_s) % 7 * 100
@@ -175,6 +183,7 @@ def test_two_streams_that_never_begin_on_one_replica_are_told_though_replies_are
     assert firing[1:3] == ("firing", "stall") and firing[0] <= 75
 
 
+@pytest.mark.e2e
 def test_three_failures_that_a_day_would_hold_by_chance_are_no_alert():
     failed = [request(at_s, 50, "http_error", http_status=500) for at_s in (4.1, 6.1, 8.1)]
     assert told([*steady(0, 30), *failed], [9, 12, 15, 18]) == []
@@ -191,6 +200,7 @@ def test_the_slow_spell_after_an_outage_is_news_only_if_it_goes_on():
     assert [states(*look) for look in looks] == [["firing"], [], ["resolved"], [], ["firing"]]
 
 
+@pytest.mark.e2e
 def test_a_failing_replica_that_was_taken_out_of_the_pool_holds_no_alert_open():
     failing = [request(n / 2 + 0.1, 2, "http_error", http_status=500, backend=A) for n in range(120, 140)]
     rows = [*steady(0, 60, backend=A), *failing, *steady(0, 220, backend=B)]
@@ -198,6 +208,7 @@ def test_a_failing_replica_that_was_taken_out_of_the_pool_holds_no_alert_open():
     assert [(at_s, state) for at_s, state, *_ in said] == [(72, "firing"), (200, "resolved")]
 
 
+@pytest.mark.e2e
 def test_an_slo_is_judged_over_the_window():
     rows = [*steady(0, 40), *steady(40, 50, ttft_ms=140), *steady(50, 110)]
     firing, resolved = told(rows, [35, 45, 50, 70, 80, 90, 110], slo=["ttft.p95<120ms"])
@@ -206,6 +217,7 @@ def test_an_slo_is_judged_over_the_window():
     assert 80 <= resolved[0] <= 95
 
 
+@pytest.mark.e2e
 def test_a_creep_of_hours_is_told_though_no_twenty_minutes_show_it():
     def crept(at_s):
         tpot_ms, tokens = 40 * 3 ** (max(0, at_s - 3600) / 14_400), 11 + at_s // 20 % 4 * 10

@@ -282,6 +282,7 @@ def test_the_open_file_limit_is_raised_or_explained(cli, fpga):
     assert "ulimit -n" in cli.error(run(fpga, "--users 150 --requests 300"), preexec_fn=limit(100))
 
 
+@pytest.mark.e2e
 def test_a_run_in_which_most_requests_fail_is_no_pass_whatever_its_slo_allows(cli):
     numbers = itertools.count()
     with scripted(lambda h: h.answer(500, b"no") if next(numbers) % 3 else h.stream([HELLO])) as server:

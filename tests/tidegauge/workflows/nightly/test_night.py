@@ -107,6 +107,7 @@ def test_a_wrong_key_is_placed(cli):
 
 
 @pytest.mark.parametrize("slo", ["", 'slo = ["errors<1%"]'])
+@pytest.mark.e2e
 def test_clients_that_gave_up_fail_the_night_and_the_webhook_says_what_the_post_mortem_says(cli, monkeypatch, slo):
     start_s, statuses = time.time() - 3600, [499 if 60 <= n < 90 else 200 for n in range(200)]
     lines = (
