@@ -65,8 +65,12 @@ def test_a_damaged_log(load, monkeypatch, path):
 
 @pytest.mark.parametrize(
     ("wrap", "name"),
-    zip(
-        ENVELOPES.values(), ("caddy-json", "haproxy-raw", "traefik-json", "haproxy-raw", "traefik-common"), strict=True
+    list(
+        zip(
+            ENVELOPES.values(),
+            ("caddy-json", "haproxy-raw", "traefik-json", "haproxy-raw", "traefik-common"),
+            strict=True,
+        )
     ),
     ids=ENVELOPES,
 )
