@@ -10,8 +10,9 @@ from telemetry.store.unanswered import mark_unanswered_sql
 T0 = 1_798_000_000
 
 
-def request(at_s, latency_ms=100.0, outcome="ok", kind="chat", **fields):
-    return Request(f"r{at_s}-{os.urandom(4).hex()}", T0 + at_s, kind, outcome, latency_ms=latency_ms, **fields)
+def request(at_s, latency_ms=100.0, outcome="ok", kind="chat", request_id=None, **fields):
+    request_id = request_id or f"r{at_s}-{os.urandom(4).hex()}"
+    return Request(request_id, T0 + at_s, kind, outcome, latency_ms=latency_ms, **fields)
 
 
 def plant(db, run_id="run", run=None, **tables):
