@@ -70,7 +70,11 @@ def test_a_watchdog_and_a_host_short_of_memory(cli, program):
     with staged(cli, program, faults=["restart-loop:0@7s+12s", "low-memory:1@4s+10s"]) as sim:
         cli(f"run synthetic {sim.flags} --rate 5 --duration 18s --output-tokens 20")
     report = explained(cli, "sim/journal.jsonl")
-    found = spans(report, sim.began_s)
+    # A restart cuts a reply only if one is open at that moment. Such a failure must be put down to the loop.
+    cut = [finding for finding in report["findings"] if finding["code"] == "errors"]
+    assert all(finding["incident"] == report["findings"][0]["incident"] for finding in cut)
+    assert not cut or tidegauge.sql("SELECT 1 FROM requests WHERE outcome <> 'ok'", cli.store)
+    found = [span for span in spans(report, sim.began_s) if span[0] != "errors"]
     assert [found[0], found[1][:2]] == near(("restart_loop", 7, 17), ("memory_pressure", 12.7))
     assert len(found) == 2
     assert "watchdog.service" in report["findings"][0]["remedy"]
