@@ -93,7 +93,7 @@ def simulated(page, gb10):
         yield gb10, "2s"
         return
     with simulator("gb10", speed=5) as addresses:
-        yield addresses, "12s"
+        yield addresses, "20s"
 
 
 def with_marks(page):

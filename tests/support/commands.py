@@ -85,6 +85,7 @@ class Cli:
 
     def finish(self, process, status=0):
         process.out, process.err = process.communicate(timeout=150)
+        process.err = process.err or ""  # it is None where the test sent it to a file
         return checked(process, status)
 
     def __call__(self, *arguments, status=0, **options):

@@ -136,17 +136,18 @@ class Replicas:
 def test_one_replicas_fault_is_no_outage_to_any_reader_and_each_counts_the_same_requests(
     cli, kind, state, harm, banner
 ):
-    replicas = Replicas(kind)
-    with webhook() as hook, scripted(replicas.answer) as server:
+    replicas, status_lines = Replicas(kind), cli.folder / "status.txt"
+    with webhook() as hook, scripted(replicas.answer) as server, status_lines.open("w") as stderr:
         record, port = recorder(cli, server.url, "--name recorded --webhook-env HOOK", env={"HOOK": hook.url})
         load = "synthetic --rate 15 --arrivals constant --json --duration 5m --name during"
-        run = cli.start(f"run {load} --target http://127.0.0.1:{port}")
+        run = cli.start(f"run {load} --target http://127.0.0.1:{port}", stderr=stderr)
         wait_for(lambda: len(server.seen) > 100)
 
         replicas.is_well.clear()
         began_s = time.time()
         try:
             wait_for(lambda: hook.heard)
+            wait_for(lambda: banner in status_lines.read_text())  # a line comes only every few seconds
             with LiveRuns(cli.store).now() as live:
                 banners = [next(alarms(stats)).text for stats in live.values()]
             now = [spell for name in ("during", "recorded") for spell in cli.json("report", name)["now"]]
@@ -164,7 +165,7 @@ def test_one_replicas_fault_is_no_outage_to_any_reader_and_each_counts_the_same_
 
     assert [spell["state"] for spell in now] == [state] * 2
     assert [incident["harm"] for incident in incidents] == [firing["harm"], *night["harms"]] == [harm] * 2
-    assert all(text.startswith(banner) for text in banners) and banner in run.err
+    assert all(text.startswith(banner) for text in banners) and "Traceback" not in status_lines.read_text()
     assert [seconds(told["start"]) for told in (*now, *incidents, firing)] == pytest.approx([began_s] * 5, abs=1)
     assert [mortem["impact"]["downtime_s"] for mortem in mortems] == [0, 0]
     assert incidents[1]["summary"] in resolved["text"] and night["summaries"] == [incidents[1]["summary"]]

@@ -14,8 +14,9 @@ from support.servers import free_port, page, post, recorder, running, stop, webh
 
 pytestmark = [pytest.mark.e2e, pytest.mark.alone]
 KEY = "sk-made-up"
-# Both are the test model. One computes its prompts a token at a time, which makes its first tokens far slower.
+# Both are the test model. One computes its prompts a token at a time on one thread, so its first tokens are far slower.
 BATCH_TOKENS = {"fast": 512, "slow": 1}
+THREADS = {"fast": 2, "slow": 1}
 MIX = '[[mix]]\nkind = "synthetic"\nmodel = "{}"\nweight = {}\nprompt_tokens = 40\noutput_tokens = 4\n'
 
 
@@ -43,7 +44,8 @@ def gateway(program, folder, model_file):
             (folder / f"{name}.gguf").write_bytes(
                 weights if name == "fast" else weights[:-1] + bytes([weights[-1] ^ 1])
             )
-            (folder / name).write_text(f"FROM {name}.gguf\nPARAMETER num_thread 1\nPARAMETER num_batch {tokens}\n")
+            parameters = f"PARAMETER num_thread {THREADS[name]}\nPARAMETER num_batch {tokens}\n"
+            (folder / name).write_text(f"FROM {name}.gguf\n{parameters}")
             ollama("create", name, "-f", name)
             (folder / f"{name}.gguf").unlink()
         try:

@@ -24,6 +24,7 @@ from loadgen.target import (
 )
 from loadgen.traffic.arrivals import PATTERNS, Stage
 from loadgen.traffic.lengths import LARGEST
+from loadgen.traffic.prose import TextKind
 from telemetry.errors import BadInput, suggestion
 from telemetry.files.text import read_small
 from telemetry.records import LoadModel, Run, RunSource, ServerProtocol
@@ -102,6 +103,8 @@ def _without_unset(settings: dict[str, Any]) -> dict[str, Any]:
 def _described(traffic: Any) -> dict[str, Any]:
     """Without prompt text."""
     fields: dict[str, Any] = _without_unset(msgspec.to_builtins(traffic))
+    if traffic.text is TextKind.PROSE:  # the default is left out, so that a night keeps the key of its history
+        del fields["text"]
     return fields | {key: len(fields[key]) for key in ("prompts", "tasks", "tools") if key in fields}
 
 
