@@ -90,7 +90,7 @@ class Rows:
 class Requests:
     def __init__(self, db: Db, scope: Scope) -> None:
         self._db, self._scope, self._replica = db, scope, as_scraped(db, scope, REPLICA)
-        self.still_open = _still_open(db, scope)
+        self.still_open = open_as_if_cut(db, scope)
         db.execute(
             f"""CREATE OR REPLACE TEMP TABLE _cells AS SELECT *, {SERVICE} AS service, {self._replica} AS replica
                 FROM (SELECT floor(at_s) AS second, model, api, kind, backend, attempts, count(*) AS sent,
@@ -198,7 +198,7 @@ def _numbered(db: Db, column: str) -> list[str]:
     return [name for (name,) in db.tuples(f"SELECT {column} FROM _{column}s ORDER BY place")]
 
 
-def _still_open(db: Db, scope: Scope) -> list[Request]:
+def open_as_if_cut(db: Db, scope: Scope) -> list[Request]:
     """The open requests, as if they were cut off now. They are also left in the table `_still_open`.
 
     One that has only just been sent has no latency yet, and is left out.

@@ -17,11 +17,12 @@ from telemetry.figures.scope import Scope
 from telemetry.figures.slos import count_for_slo
 from telemetry.figures.summary import summarize
 from telemetry.metrics import ERROR_SHARE
-from telemetry.records import Cancellation, LoadModel
+from telemetry.records import LoadModel
 from telemetry.results import Figures, SloReason, SloResult, Verdict
+from telemetry.service.requests import open_as_if_cut, with_open
 from telemetry.service.timeline import timeline_of
 from telemetry.slo import FEWEST_SAMPLES, Slo
-from telemetry.sql import END_US, START_US, percentile, quote
+from telemetry.sql import END_US, START_US, percentile
 from telemetry.store.db import Db
 from telemetry.units import ratio, utc
 
@@ -201,9 +202,7 @@ class StepJudge:
         last_ticks = self._run.within(until_s - _WORKER_SILENT_S, None).table("ticks")
         silent_workers = self._workers - db.value(f"SELECT count(DISTINCT worker) FROM {last_ticks}")
         records_missing = bool(generator.gaps or silent_workers)
-        with_open_cut_off = f"""(FROM {window.requests} UNION ALL SELECT * REPLACE (
-            {quote(Cancellation.OPEN_AT_STOP)} AS error, ({now_s} - epoch(sent_at)) * 1000 AS latency_ms)
-            FROM {window.table("open_requests")})"""
+        with_open_cut_off = with_open(db, window.requests, open_as_if_cut(db, window))
         slos = [judge_slo(db, with_open_cut_off, slo, generator.limited, records_missing) for slo in self._rules.slos]
         slo_verdict = worst_of(result.verdict for result in slos) or Verdict.PASS
         verdict = Verdict.FAIL if failure else slo_verdict

@@ -9,6 +9,7 @@ from reports.analysis.capacity.step import StepJudge, StepRules
 from reports.to_json import to_json
 from support.rows import T0, plant, request
 from telemetry.records import LoadModel, Tick
+from telemetry.slo import parse_slo
 
 
 @pytest.mark.parametrize(("latency_growth", "why"), [(0, None), (0.2, StepReason.GROWING_QUEUE)])
@@ -52,6 +53,28 @@ def test_a_step_at_which_the_server_hangs_fails_and_one_with_long_replies_goes_o
     step = StepJudge(db, "run", StepRules(LoadModel.USERS, [], 30, 80), 4, T0 + 4, 1).judge(T0 + 20)
     assert (step and step.reason) == reason
     assert is_streaming or (step.verdict, conclude(run, [step], SearchEnd.HUNG).verdict) == ("fail", "fail")
+
+
+FLOWING = {"latency_ms": 1000, "ttft_ms": 9, "tpot_ms": 10, "output_tokens": 100, "max_gap_ms": 10}
+
+
+@pytest.mark.parametrize(
+    ("slo", "at_s", "known", "verdict"),
+    [
+        pytest.param(
+            "ttft.p95<500ms", 19.1, {"latency_ms": None, "outcome": "cancelled"}, "unknown", id="only just sent"
+        ),
+        pytest.param("tpot.p95<20ms", 12, FLOWING, "unknown", id="flowing at the pace of its last report"),
+        pytest.param("latency.p95<5s", 12, FLOWING, "fail", id="flowing for longer than the limit"),
+        pytest.param("ttft.p95<500ms", 18, {"latency_ms": 1000, "outcome": "cancelled"}, "fail", id="seen silent"),
+    ],
+)
+def test_requests_open_at_a_steps_deadline_fail_it_only_by_what_is_known_of_them(db, slo, at_s, known, verdict):
+    ticks = [Tick("w0", T0 + n, 1000, 0, 0, 9, 4, True) for n in range(21)]
+    served = [request(5 + n / 2, **FLOWING) for n in range(27)]
+    plant(db, requests=served, open_requests=[request(at_s, worker="w0", **known) for _ in range(4)], ticks=ticks)
+    step = StepJudge(db, "run", StepRules(LoadModel.USERS, [parse_slo(slo)], 10, 20, 1), 4, T0, 1).judge(T0 + 20)
+    assert step.verdict == verdict
 
 
 def test_a_step_that_is_shorter_than_a_window_is_one_window(db):
