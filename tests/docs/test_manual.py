@@ -60,9 +60,9 @@ def localised(text, gb10, fpga):
     return text
 
 
-def shortened(line, duration):
+def shortened(line):
     line = re.sub(r"--steps \S+( --step-duration \S+)?", "--steps 4 --step-duration 1s", line)
-    line = line if "predict" in line else re.sub(r"(--duration|-t) \w+", rf"\1 {duration}", line)
+    line = line if "predict" in line else re.sub(r"(--duration|-t) \w+", r"\1 2s", line)
     if line.startswith("tidegauge record") and "--duration" not in line:
         return f"{line} --duration 2s"
     if "--profile fit" in line:
@@ -88,12 +88,12 @@ def allowed_statuses(line, output):
 
 @pytest.fixture
 def simulated(page, gb10):
-    """The tour's verdicts hold only at the speed that it asks for, and in runs that are not too short."""
+    """A simulator, and how to shorten a command. The tour's verdicts hold only at its own speed and lengths."""
     if page.name != "tour.md":
-        yield gb10, "2s"
+        yield gb10, shortened
         return
     with simulator("gb10", speed=5) as addresses:
-        yield addresses, "20s"
+        yield addresses, lambda line: line
 
 
 def with_marks(page):
@@ -108,7 +108,7 @@ def with_marks(page):
     "page", [with_marks(page) for page in PAGES if re.search("```(sh|sql|python)", page.read_text())]
 )
 def test_a_pages_examples(cli, simulated, fpga, page):
-    gb10, duration = simulated
+    gb10, shorten = simulated
     shutil.copytree(ROOT / "examples", cli.folder / "examples")
     for name, capture in FILES.items():
         shutil.copy(CAPTURES / capture, cli.folder / name)
@@ -124,7 +124,7 @@ def test_a_pages_examples(cli, simulated, fpga, page):
         )
         db.insert("requests", "day", [request(time.time() - T0 - 8, request_id="869f732e19370a0d", ttft_ms=30)])
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        program, *arguments = shlex.split(shortened(localised(line, gb10, fpga), duration), comments=True)
+        program, *arguments = shlex.split(shorten(localised(line, gb10, fpga)), comments=True)
         if PARSED_ONLY.match(line):
             parse(arguments)
         elif program in PIPED:

@@ -61,9 +61,7 @@ FLOWING = {"latency_ms": 1000, "ttft_ms": 9, "tpot_ms": 10, "output_tokens": 100
 @pytest.mark.parametrize(
     ("slo", "at_s", "known", "verdict"),
     [
-        pytest.param(
-            "ttft.p95<500ms", 19.1, {"latency_ms": None, "outcome": "cancelled"}, "unknown", id="only just sent"
-        ),
+        pytest.param("ttft.p95<500ms", 19.1, {"latency_ms": None, "outcome": "cancelled"}, "unknown", id="just sent"),
         pytest.param("tpot.p95<20ms", 12, FLOWING, "unknown", id="flowing at the pace of its last report"),
         pytest.param("latency.p95<5s", 12, FLOWING, "fail", id="flowing for longer than the limit"),
         pytest.param("ttft.p95<500ms", 18, {"latency_ms": 1000, "outcome": "cancelled"}, "fail", id="seen silent"),
