@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from perfmodel.what_if import ANY_REPLICA, Outcome, ReplaySetup, TrafficVariant, settings_of
-from reports.analysis.diagnosis.causes import CAUSES
+from reports.analysis.diagnosis.causes import CAUSES, WORKLOAD_CODES
 from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS, REAL_SCORE, LaneSpan, Suspect
 from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, Measure
@@ -106,7 +106,8 @@ class Attribution:
     def stands_out(self, one: Share) -> bool:
         rivals = (other.share for other in self.shares if other.suspect.code is not one.suspect.code and other.is_real)
         is_ahead = one.share >= _SURE_MARGIN * max(REAL_SHARE, *rivals, 0)
-        is_in_doubt = one.suspect.is_mimicked or one.suspect.is_unsized
+        is_new_work = any(other.is_real and other.suspect.code in WORKLOAD_CODES for other in self.shares)
+        is_in_doubt = one.suspect.is_mimicked or one.suspect.is_unsized or (one.suspect.is_slight and is_new_work)
         return is_ahead and one.suspect.score >= _SURE_MARGIN * REAL_SCORE and not is_in_doubt
 
     @property

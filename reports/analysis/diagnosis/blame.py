@@ -83,7 +83,7 @@ class Blamer:
                 blames = []
             if (left := self._weight(harm) - sum(blame.weight for blame in blames)) > 1e-9:
                 blames += self._of_the_rest(harm, left, blames, found)
-            found += [self._named(blame, harm, records) for blame in blames]
+            found += [_of_a_stall(blame, found) or self._named(blame, harm, records) for blame in blames]
         if any(blame.finding.code is FindingCode.SLOWDOWN for blame in found):
             # A server that is slow enough looks silent now and then.
             for blame in found:
@@ -222,6 +222,17 @@ def subject_of(context: CheckContext, finding: Finding) -> str | None:
     """A record's subject may be a model, a unit or a host. An incident's is only ever a replica or a client."""
     is_a_client = finding.code is FindingCode.LONG_PREFILL
     return finding.subject if is_a_client or not finding.subject else context.replica_on(finding.subject)
+
+
+def _of_a_stall(blame: Blame, earlier: Sequence[Blame]) -> Blame | None:
+    """A proxy sends no more to a replica that holds its requests, so the capacity that is lost is the stall's doing."""
+    if blame.finding.code is not FindingCode.LOST_CAPACITY:
+        return None
+    for one in earlier:
+        first = one.harms[0]
+        if first.kind is HarmKind.STALL and first.replica == blame.subject:
+            return replace(one, weight=blame.weight, harms=blame.harms, symptoms=[blame.finding])
+    return None
 
 
 def _began_s(harm: Harm, group: Sequence[Harm]) -> float:

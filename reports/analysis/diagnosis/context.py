@@ -92,9 +92,9 @@ class CheckContext:
         return self._with_holds(read_traffic(self.db, self.scope, self.cells.sent.sum()))
 
     def _with_holds(self, traffic: Traffic) -> Traffic:
-        """Marks the requests that waited through a silence."""
+        """Marks the requests that waited through a silence, or through an outage in which others gave up."""
         for spell in self.timeline.spells:
-            if spell.state is State.SILENT:
+            if spell.state is State.SILENT or (spell.is_outage and spell.held):
                 traffic.is_held[self.open_in(spell, traffic)] = True
         return traffic
 

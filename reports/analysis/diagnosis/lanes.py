@@ -25,6 +25,7 @@ from telemetry.service.spells import Lane
 
 FEWEST_TO_LEARN = 15  # requests, for a usual time
 FEWEST_TO_COMPARE = 3  # requests, for a median that one outlier cannot move
+MODEL_ERROR_FACTOR = 2  # a model of a real server errs by nearly this
 _LEAST_DEVIATION = 0.25  # real machines wander this much, however steady a short run looks
 _CLIPPED_DEVIATIONS = 2.5
 _MOST_DOUBT_SHARE = 0.25  # of a time, that may be our generator's own delay

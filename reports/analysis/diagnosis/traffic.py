@@ -90,7 +90,7 @@ class Traffic:
     is_superseded: Mask
     is_other: Mask  # another client's, from a log that was added to a run of ours
     is_refused: Mask  # it was turned away, so it gave the server no work
-    is_held: Mask  # it waited through a silence, so its time says nothing of speed
+    is_held: Mask  # it waited through a silence or an outage, so its time says nothing of speed
     is_earlier: Mask  # it is from before the time that is searched, and shows only what is usual
     # Each of these holds indexes into the list of the same name in `names`, or UNNAMED.
     replica: Indexes

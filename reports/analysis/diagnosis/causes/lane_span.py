@@ -47,6 +47,7 @@ class Suspect:
     columns: str  # of the query that shows it
     brings: tuple[FindingCode, ...] = ()  # what it may have brought about, in ways that a replay does not follow
     is_mimicked: bool = False  # something that could not be measured would look the same
+    is_slight: bool = False  # the model may err by as much, on work unlike what it has seen
     is_unsized: bool = False  # it was work of unknown size, so a replay cannot show all that it did
 
 

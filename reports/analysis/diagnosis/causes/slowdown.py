@@ -16,7 +16,7 @@ from reports.analysis.diagnosis.causes.lane_span import (
     Suspect,
 )
 from reports.analysis.diagnosis.codes import FindingCode
-from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, Excess, Measure
+from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, MODEL_ERROR_FACTOR, Excess, Measure
 from telemetry.scan import Indexes
 
 _CREEP_GROWTH = 1.25  # from the span's first third to its last
@@ -77,6 +77,7 @@ def _suspect(span: LaneSpan) -> Suspect | None:
         columns=f"{COLUMNS}, median({own_time}) AS {own_time}",
         # Where only one replica was slow, the others show that the traffic was not to blame.
         is_mimicked=not (replica or (facts.sizes_known and not is_sampled)),
+        is_slight=not replica and facts.factor < MODEL_ERROR_FACTOR,
     )
 
 

@@ -16,6 +16,7 @@ from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut, o
 from reports.analysis.diagnosis.harms.harm import Harm
 from reports.analysis.diagnosis.lanes import LaneModel
 from telemetry.scan import Floats, median, threshold_for
+from telemetry.service.requests import UNNAMED
 
 _FEWEST_WARM = 2  # of the longest idle spells, that must be followed by no harm for it to be ruled out
 _SLOW_ODDS = 3  # of a request that waits, against one that does not, after that much idleness
@@ -37,8 +38,12 @@ def cold_starts(context: CheckContext) -> Iterator[Harm]:
 def _idle_s(lane: LaneModel) -> Floats:
     """How long each request's replica had been idle. It is infinite for the first, and negative for a busy replica."""
     traffic, idle_s = lane.traffic, np.zeros(len(lane.traffic))
-    for rows in lane.observed.by_replica:
-        idle_s[rows] = traffic.sent_s[rows] - np.append(-math.inf, np.maximum.accumulate(traffic.end_s[rows])[:-1])
+    # A request that got no answer often names no replica, so it may have been waiting at any of them.
+    unplaced = np.flatnonzero((traffic.replica == UNNAMED) & traffic.is_silent)
+    for own in lane.observed.by_replica:
+        rows = np.union1d(own, unplaced)
+        since_s = np.append(-math.inf, np.maximum.accumulate(traffic.end_s[rows])[:-1])
+        idle_s[own] = traffic.sent_s[own] - since_s[np.searchsorted(rows, own)]
     return idle_s
 
 

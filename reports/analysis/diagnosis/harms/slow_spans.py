@@ -13,13 +13,13 @@ import numpy as np
 
 from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure, grouped
+from reports.analysis.diagnosis.lanes import MODEL_ERROR_FACTOR, Excess, LaneModel, Measure, grouped
 from reports.analysis.diagnosis.usual import LOG_2
 from telemetry.scan import Excursion, Indexes, bursts, excursions, median, threshold_for
 from telemetry.spans import join_neighbours
 
 _FEWEST_FOR_THIRDS = 60
-MODEL_ERROR_MARGIN = 3.5  # a model of a real server errs by nearly a doubling, so such delays need more evidence
+MODEL_ERROR_MARGIN = 3.5  # a delay that is within the model's error needs this much more evidence
 _LUCK_MARGIN = 2  # for a delay that the load explains: a queue's bad luck has a long tail
 _LEAST_SHARE_OF_REPLY = 0.1  # a delay that is a smaller part of the reply goes unnoticed
 _ALWAYS_NOTICED_MS = 1000  # however long the reply
@@ -111,7 +111,7 @@ def _is_proven(context: CheckContext, lane: LaneModel, span: SlowSpan, evidence:
         return span.excess is lane.reply and factor >= far and evidence >= _LUCK_MARGIN and (is_sized or are_many)
     is_sized &= lane.traffic.stride == 1  # a sample shows only roughly what load each request met
     if is_sized:
-        is_clear = factor >= 2
+        is_clear = factor >= MODEL_ERROR_FACTOR
     else:  # larger requests would look the same, and most of all in their first tokens
         least_factor = far**2 if span.excess is lane.lateness else far
         is_clear = are_many and factor >= least_factor
