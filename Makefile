@@ -21,8 +21,9 @@ test: compiled
 	$(BIN)/pytest -q -m 'not e2e' -n 3 --maxschedchunk 1
 
 # Most run side by side. Those that time things follow, one at a time.
+# The dashboard and the monitor lower their own priority, so the other tests would starve them unless all start at the lowest.
 test-e2e: compiled
-	$(BIN)/pytest -q -m 'e2e and not alone' -n 4 --maxschedchunk 1
+	nice -n 19 $(BIN)/pytest -q -m 'e2e and not alone' -n 4 --maxschedchunk 1
 	$(BIN)/pytest -q -m 'e2e and alone'
 
 lint: install

@@ -1,4 +1,7 @@
-"""The deployments' incidents, staged from end to end. The proxy is a real nginx."""
+"""The deployments' incidents, staged from end to end. The proxy is a real nginx.
+
+A test runs alone if its fault comes so early that a run which is slow to start would miss it.
+"""
 
 import contextlib
 import threading
@@ -36,6 +39,7 @@ def explained(cli, *logs, flags=""):
     return report
 
 
+@pytest.mark.alone
 def test_an_outage_then_502s_with_a_copy_healthy(cli, program):
     with staged(cli, program, 9, faults=["death@8s+3s"]) as sim:
         cli(f"run synthetic {sim.flags} --rate 8 --arrivals constant --duration 19s --output-tokens 20")
@@ -66,6 +70,7 @@ def test_a_batch_job_that_bypasses_the_proxy_and_a_monitor_that_scrapes_through_
     assert report["findings"][0]["subject"] == sim.replicas[0][7:]
 
 
+@pytest.mark.alone
 def test_a_watchdog_and_a_host_short_of_memory(cli, program):
     with staged(cli, program, faults=["restart-loop:0@7s+12s", "low-memory:1@4s+10s"]) as sim:
         cli(f"run synthetic {sim.flags} --rate 5 --duration 18s --output-tokens 20")
@@ -99,6 +104,7 @@ def test_a_proxy_that_holds_streams_back(cli, program):
     assert [finding["code"] for finding in explained(cli)["findings"]] == ["buffering"]
 
 
+@pytest.mark.alone
 def test_an_fpga_rotation_as_visitors_saw_it_and_with_its_logs(cli):
     with simulator("fpga", faults=["rotation@6s+6s"], reply_chars=10, chars_per_s=200, log_dir=cli.folder) as sim:
         began_s = time.time()

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.e2e
 
 
 @pytest.mark.parametrize(("scenario", "api"), [("agent", "chat"), ("short-agent", "responses"), ("chat", "messages")])
+@pytest.mark.alone
 def test_a_replay_finds_as_much_cached_as_the_original(cli, scenario, api):
     """Both of our own run, and of what the recorder saw of it. With two replicas, luck would add a few points."""
     with simulator("gb10", speed=40, replicas=1) as sim:
