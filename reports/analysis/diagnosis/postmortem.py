@@ -43,6 +43,7 @@ from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent
 from telemetry.figures.summary import summarize
 from telemetry.records import EventCode, LoadModel, Run, RunSource, ServerProtocol
+from telemetry.results import Figures
 from telemetry.service.spells import FEWEST_FAILURES, Sign
 from telemetry.store.db import Db
 from telemetry.units import DAY_S
@@ -292,7 +293,7 @@ class _Search:
     def doubts(self, asked: Scope, span_s: tuple[float, float], incidents: Sequence[Incident]) -> list[Doubt]:
         context, totals, generator = self.context, self.context.figures.totals, self.context.figures.generator
         has_crashed = any(isinstance(result, NotChecked) and result.error for result in self.results)
-        is_timed, explained = bool(totals.latency_ms.count), sum(i.requests_failed for i in incidents)
+        is_timed = bool(totals.latency_ms.count)
         hidden, timeline = context.figures.hidden_failures, context.timeline
         suspected = [spell for spell in timeline.suspected if overlaps(*span_s, [spell])]
         suspected = [spell for spell in suspected if not overlaps(spell.start_s, spell.end_s, incidents)]
@@ -311,7 +312,7 @@ class _Search:
             Doubt.TOO_FEW_REQUESTS: is_too_few,
             Doubt.ONE_CLIENT_SLOW: overlaps(*span_s, self.one_client),
             Doubt.SLOW_SPELLS: overlaps(*span_s, self.unproven),
-            Doubt.SCATTERED_FAILURES: totals.failed - explained > _QUIET_FAILED_SHARE * totals.requests,
+            Doubt.SCATTERED_FAILURES: _are_many_failures_left(context.figures, incidents),
             Doubt.FLAWED_REPLIES: flawed > _QUIET_FLAWED_SHARE * context.figures.checked_replies,
             Doubt.CANARY_UNANSWERED: any(c.unanswered >= FEWEST_FAILURES for c in context.figures.canaries),
             Doubt.REQUESTS_LEFT_HANGING: totals.stalled,
@@ -330,6 +331,16 @@ class _Search:
             Doubt.CHECK_CRASHED: has_crashed,
         }
         return [doubt for doubt, is_found in found.items() if is_found]
+
+
+def _are_many_failures_left(figures: Figures, incidents: Sequence[Incident]) -> bool:
+    """Outside any incident. Each model is judged apart too, so that a busy one does not hide another's failures."""
+    for model, usage in figures.by_model.items():
+        left = usage.failed - sum(one.requests_failed for one in incidents if one.service.covers_model(model))
+        if left >= FEWEST_FAILURES and left > _QUIET_FAILED_SHARE * usage.requests:
+            return True
+    left = figures.totals.failed - sum(one.requests_failed for one in incidents)
+    return left > _QUIET_FAILED_SHARE * figures.totals.requests
 
 
 def _is_mostly_in(part: Harm, whole: Harm) -> bool:

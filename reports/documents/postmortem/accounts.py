@@ -100,7 +100,8 @@ def ruled_out_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         Reason.NO_RESTART_LOGGED: "the logs of the servers that were imported show none",
         Reason.NO_SILENT_REPLICA: "no replica was seen to hold its requests without output while another served",
         Reason.NO_SLOW_SPAN: (
-            f"replies were never {number(limits.least_factor)} times slower than usual for {lasting}, beyond chance"
+            f"replies were never {number(limits.least_factor)} times slower than usual for {lasting}, beyond chance "
+            "and by enough to notice"
         ),
         Reason.NO_SWITCH: "the rotation log shows no switch",
         Reason.NO_WAIT_AFTER_IDLE: "the requests that found the server longest idle did not wait for it",

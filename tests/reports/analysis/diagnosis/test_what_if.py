@@ -97,6 +97,15 @@ def test_scattered_failures_are_told_if_they_share_a_limit(db, after_ms, found):
     assert ["timed them out after 2 min" in sentence for sentence in told] == [True] * found
 
 
+@pytest.mark.parametrize(("failed", "doubts"), [(0, []), (3, ["scattered_failures"])])
+def test_a_busy_model_does_not_hide_the_scattered_failures_of_another(db, failed, doubts):
+    rows = [request(n, 900, model="busy") for n in range(3000)]
+    rows += [request(30 * n + 0.5, 900, model="rare") for n in range(100)]
+    rows += [request(1100 * n + 7.5, 5, "http_error", http_status=500, model="rare") for n in range(failed)]
+    report = explain(db, requests=rows)
+    assert (report["incidents"], report["doubts"]) == ([], doubts)
+
+
 def test_very_slow_requests_here_and_there_are_not_quiet(db):
     rows = served()
     for row in rows[::45]:
