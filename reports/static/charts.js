@@ -7,7 +7,7 @@ const DAY_MS = 86_400_000;
 const charts = new Map();
 const hidden = new Set();
 let zoom = null;
-let pointer = null; // { chart, x, anchor }, on that chart's own x scale
+let pointer = null; // { chart, x, anchor, isByKeys }, on that chart's own x scale
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -192,18 +192,19 @@ class Chart {
   onKey(event) {
     const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     const own = pointer?.chart === this ? pointer : null;
+    const pointAt = (x, anchor) => point({ chart: this, x, anchor, isByKeys: true });
     if (direction && this.isOverTime) {
       const [from, to] = this.span;
       const start = clamp(own?.x ?? (direction > 0 ? from : to), from, to);
       const x = clamp(Math.round(start + (direction * (to - from)) / KEY_STEPS), from, to);
-      point({ chart: this, x, anchor: event.shiftKey ? (own?.anchor ?? start) : undefined });
+      pointAt(x, event.shiftKey ? (own?.anchor ?? start) : undefined);
     } else if (direction) {
-      point({ chart: this, x: this.stops[clamp(this.stops.indexOf(own?.x) + direction, 0, this.stops.length - 1)] });
+      pointAt(this.stops[clamp(this.stops.indexOf(own?.x) + direction, 0, this.stops.length - 1)]);
     } else if (event.key === "Enter" && own) {
       this.zoomToChoice();
     } else if (event.key === "Escape" && this.isOverTime) {
       if (own?.anchor === undefined) choose(null);
-      else point({ chart: this, x: own.x });
+      else pointAt(own.x);
     } else {
       return;
     }
@@ -221,7 +222,8 @@ class Chart {
     on("pointermove", (event) => point({ chart: this, x: this.xAt(event), anchor: event.buttons ? pointer?.anchor : undefined }));
     on("pointerup", () => pointer?.chart === this && this.zoomToChoice());
     on("pointercancel", () => point(null));
-    on("pointerleave", (event) => event.pointerType === "mouse" && point(null)); // a finger's crosshair stays
+    // A finger's crosshair stays. So does the keys', since a live page can slide from under a mouse that lies still.
+    on("pointerleave", (event) => event.pointerType === "mouse" && !pointer?.isByKeys && point(null));
     on("blur", () => pointer?.chart === this && point(null));
     on("keydown", (event) => this.onKey(event));
   }

@@ -128,6 +128,19 @@ def test_a_span_can_be_typed_or_chosen_by_keys_touch_or_a_link(visit, browser):
     expect(page).to_have_url(re.compile(r"/runs/day\?from="))
 
 
+def test_values_read_by_keys_stay_when_the_page_slides_from_under_the_mouse(visit):
+    page = visit("/runs/day")
+    figure = page.locator("figure").first
+    value, plot = figure.locator(".legend b").first, figure.locator(".plot")
+    page.mouse.move(*spot(figure, 0.5))
+    expect(value).not_to_be_empty()
+    plot.dispatch_event("pointerleave", {"pointerType": "mouse"})
+    expect(value).to_be_empty()
+    plot.press("ArrowLeft")
+    plot.dispatch_event("pointerleave", {"pointerType": "mouse"})
+    assert value.inner_text()
+
+
 def test_a_saved_page_works_offline_and_shows_its_charts_without_scripts(lab, browser, tmp_path):
     lab("postmortem day --html", saved := tmp_path / "postmortem.html")
     page = browser.new_page()
