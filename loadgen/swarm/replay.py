@@ -158,7 +158,7 @@ class ReplayUser(SizedUser, Replaying):
                 texts, pieces = [], calibration.prompt_pieces(tokens + _TURN_TEMPLATE_TOKENS)
                 continue
             added = max(0 if texts else 1, calibration.prompt_pieces(tokens) - pieces)
-            texts.append(prose.prose(f"{salt}/{part.text}/{part.is_reply}", added))
+            texts.append(prose.prose(f"{part.text}/{part.is_reply}", added, salt=salt))
             pieces += added
             if number % _BLOCKS_PER_TURN == 0:
                 gevent.sleep(YIELD_S)

@@ -170,8 +170,8 @@ class OpenAIUser(RecordedUser):
 
     def text(self, tokens: float, shared_as: str | None = None) -> str:
         """Filler of about this many tokens: new each time, or the same for all who share its name."""
-        key = f"{self.worker_run.salt}/{shared_as}" if shared_as else self.worker_run.new_id("t")
-        return prose(key, self.calibration.pieces(tokens), self.text_kind).lstrip()
+        key = shared_as or self.worker_run.new_id("t")
+        return prose(key, self.calibration.pieces(tokens), self.text_kind, salt=self.worker_run.salt).lstrip()
 
     def chat(
         self,

@@ -53,15 +53,26 @@ def write_ahead(kind: TextKind) -> None:
         _page(kind, number)
 
 
-def prose(key: str, pieces: int, kind: TextKind = TextKind.PROSE) -> str:
-    """The same key gives the same text, and a shorter text is a prefix of a longer one."""
+def prose(key: str, pieces: int, kind: TextKind = TextKind.PROSE, *, salt: str = "") -> str:
+    """The same key gives the same text, and a shorter text is a prefix of a longer one.
+
+    A salt changes only the opening, which is enough to miss a prefix cache. A text that many requests share then has
+    nearly the same count of tokens in every run, so luck does not move it across the edge of a cache block.
+    """
     runs, cuts = list(_run_lengths(pieces)), []
-    starts = memoryview(hashlib.shake_128(key.encode()).digest(2 * len(runs))).cast("H")
+    starts = _starts(key, len(runs))
+    if salt:
+        opening = min(len(runs), len(_OPENING_RUNS))
+        starts[:opening] = _starts(f"{salt}/{key}", opening)
     for start, run in zip(starts, runs, strict=True):
         number, first = divmod(start, _RUN_PIECES)
         text, offsets = _page(kind, number % _PAGES)
         cuts.append(text[offsets[first] : offsets[first + run]])
     return "".join(cuts)
+
+
+def _starts(key: str, runs: int) -> list[int]:
+    return memoryview(hashlib.shake_128(key.encode()).digest(2 * runs)).cast("H").tolist()
 
 
 def count_pieces(text: str, kind: TextKind = TextKind.PROSE) -> int:
@@ -83,8 +94,8 @@ def blocks(salt: str, ids: Sequence[int], block_pieces: float, pieces: int) -> I
     """One text for each block id, so that equal leading ids give an equal prefix."""
     for index, block_id in enumerate(ids):
         start, end = round(index * block_pieces), round((index + 1) * block_pieces)
-        yield prose(f"{salt}/{block_id}", min(end, pieces) - start)
-    yield prose(f"{salt}/after/{ids[-1:]}", pieces - round(len(ids) * block_pieces))
+        yield prose(str(block_id), min(end, pieces) - start, salt=salt)
+    yield prose(f"after/{ids[-1:]}", pieces - round(len(ids) * block_pieces), salt=salt)
 
 
 def phrase(key: str, chars: int) -> str:

@@ -27,6 +27,13 @@ def test_each_kind_has_its_length_and_compresses_as_real_text_does(kind, least, 
     assert least < len(zlib.compress(text.encode())) / len(text) < most
 
 
+def test_a_shared_text_opens_differently_in_each_run_and_keeps_its_size():
+    texts = [prose("system", 250, salt=str(run)) for run in range(200)]
+    assert len({text[:64] for text in texts}) == 200
+    assert max(map(len, texts)) - min(map(len, texts)) < 64  # 16 tokens, which is vLLM's block
+    assert all(texts[0].startswith(prose("system", pieces, salt="0")) for pieces in (0, 2, 12, 13))
+
+
 def test_an_unknown_kind_of_text_is_named(cli):
     (cli.folder / "mix.toml").write_text(MIX.format("cod"))
     assert (
