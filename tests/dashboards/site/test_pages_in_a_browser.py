@@ -130,7 +130,7 @@ def test_a_span_can_be_typed_or_chosen_by_keys_touch_or_a_link(visit, browser):
 
 def test_values_read_by_keys_stay_when_the_page_slides_from_under_the_mouse(visit):
     page = visit("/runs/day")
-    figure = page.locator("figure").first
+    figure = chart(page, "Requests")
     value, plot = figure.locator(".legend b").first, figure.locator(".plot")
     page.mouse.move(*spot(figure, 0.5))
     expect(value).not_to_be_empty()
