@@ -21,6 +21,7 @@ FALSE_ALARM_CHANCE = 0.002  # aimed at for each kind of search on a healthy run,
 _FIRST_CHUNK_ITEMS = 256
 _BLOCK_ITEMS = 16  # `variance_inflation` compares the means of blocks of this size
 _FEWEST_BLOCKS = 4  # with fewer, the variance of their means says too little
+_LUCK_SHARE = 0.05  # of a sequence: a change that lasts longer is no luck
 _MAD_TO_DEVIATION = 1.4826  # a normal distribution's standard deviation over its median absolute deviation
 _FAULT_SHARES = (0.2, 0.6)  # looked for besides three times the usual share
 _LEAST_FAULT_SHARE = 0.05
@@ -98,9 +99,14 @@ def deviation(values: Floats) -> float:
 
 
 def variance_inflation(values: Floats, spread: float) -> float:
-    """How many values in a row are worth one independent value. Requests that share a server share its luck."""
+    """How many values in a row are worth one independent value. Requests that share a server share its luck.
+
+    Each block is set against one a little later, so that a creep or a lasting step is not taken for luck.
+    """
     blocks = len(values) // _BLOCK_ITEMS
     if blocks < _FEWEST_BLOCKS:
         return 1.0
     means = values[: blocks * _BLOCK_ITEMS].reshape(blocks, _BLOCK_ITEMS).mean(axis=1)
-    return float(np.clip(_BLOCK_ITEMS * means.var(ddof=1) / spread**2, 1, _BLOCK_ITEMS))
+    apart = math.ceil(_LUCK_SHARE * blocks)
+    variance = np.square(means[apart:] - means[:-apart]).mean() / 2
+    return float(np.clip(_BLOCK_ITEMS * variance / spread**2, 1, _BLOCK_ITEMS))

@@ -40,6 +40,7 @@ _ONE_SERVICE_SHARE = 0.9  # a burst is one service's if that had this share of i
 class Timeline:
     spells: list[Spell]  # in time order
     suspected: list[Spell]  # on too little evidence to be reported as incidents
+    has_silent_replica: bool  # if only for a moment, or to one request
     held_up: list[HeldUp]
     known_s: list[tuple[float, float]]  # the spans in which requests or readings were being recorded
     usual_failed_share: float
@@ -143,6 +144,7 @@ class _Builder:
         return Timeline(
             spells=sorted(spells, key=lambda spell: (spell.start_s, str(spell.lane))),
             suspected=suspected,
+            has_silent_replica=self._waiting.has_silent_replica,
             held_up=self._waiting.held_up(),
             known_s=self._known_s(),
             usual_failed_share=self._usual_share,

@@ -61,31 +61,39 @@ class Waiting:
             found = silences(rows, waits, requests.on(lane, rows), requests.on(lane, rows, or_unnamed=True), limits)
             self._found += [(lane, silence) for silence in found]
 
+    @property
+    def has_silent_replica(self) -> bool:
+        return any(lane.replica for lane, _ in self._found)
+
     def spells(self) -> tuple[list[Spell], list[Spell]]:
         """The confirmed spells, and those that are only suspected."""
         confirmed, suspected = list[Spell](), list[Spell]()
         for lane in reversed(self._requests.lanes):  # the replicas first
             own = [one for where, one in self._found if where == lane and one.busy_with_row is None]
             own = [silence for silence in own if self._belongs_to(lane, silence, confirmed)]
-            for silence, is_confirmed, next_s in self._weighed(lane, own):
+            for silence, train in self._in_trains(lane, own):
+                evidence = sum(one.evidence for one in train)
+                is_recurring = len(train) > 1 and evidence >= _TRAIN_EVIDENCE
+                next_s = next((one.start_s for one in train if one.start_s > silence.start_s), silence.start_s)
                 spell = Spell(
                     state=State.SILENT, lane=self._narrowed(lane, silence), start_s=silence.start_s,
-                    end_s=silence.end_s, is_over=silence.is_over, recurs_at_s=next_s,
+                    end_s=silence.end_s, is_over=silence.is_over, recurs_at_s=next_s if is_recurring else 0,
                 )  # fmt: skip
-                if is_confirmed:
+                is_long = silence.end_s - silence.start_s >= self._limits.stall_s
+                if is_recurring or (is_long and silence.evidence >= ENOUGH_EVIDENCE):
                     confirmed.append(spell)
-                elif self._is_suspected(silence):
+                elif self._is_suspected(silence, evidence):
                     spell.held = len(silence.held)
                     suspected.append(spell)
         return confirmed, suspected
 
-    def _is_suspected(self, silence: Silence) -> bool:
+    def _is_suspected(self, silence: Silence, train_evidence: float) -> bool:
         """For a silence that was too brief, or held too few requests, to be confirmed."""
         lasted_s, limits = silence.end_s - silence.start_s, self._limits
         if not silence.is_over:
             holds_an_open_request = bool(self._rows.is_cut[silence.overdue].any())
             return lasted_s >= limits.stall_s and (holds_an_open_request or silence.evidence >= FAR_OVERDUE)
-        return silence.evidence >= (FAR_OVERDUE if lasted_s >= limits.hung_s else ENOUGH_EVIDENCE)
+        return train_evidence >= (FAR_OVERDUE if lasted_s >= limits.hung_s else ENOUGH_EVIDENCE)
 
     def _belongs_to(self, lane: Lane, silence: Silence, confirmed: Sequence[Spell]) -> bool:
         rows, replicas = self._rows, self._requests.replicas_of(lane.service)
@@ -121,22 +129,16 @@ class Waiting:
         services = np.unique(self._rows.service[silence.overdue])
         return self._requests.services[services[0]] if len(services) == 1 and lane.replica is None else lane
 
-    def _weighed(self, lane: Lane, own: list[Silence]) -> Iterator[tuple[Silence, bool, float]]:
-        """Each silence, with whether it is confirmed, and when the next pause of its train began, or else 0."""
+    def _in_trains(self, lane: Lane, own: list[Silence]) -> Iterator[tuple[Silence, list[Silence]]]:
+        """Each silence, with the train of pauses that it is in. Most are alone in theirs."""
 
         def recurs(earlier: list[Silence], later: list[Silence]) -> bool:
             return later[0].start_s - earlier[-1].end_s <= _PAUSES_APART * (later[0].end_s - later[0].start_s)
 
         own = join_neighbours(own, lambda first, second: second.start_s - first.end_s < _SAME_SILENCE_S, _joined)
-        next_start_s: dict[int, float] = {}  # by the id of each silence that is in a train
         for train in join_neighbours([[one] for one in own], recurs, list.__add__):
-            has_evidence = len(train) > 1 and sum(one.evidence for one in train) >= _TRAIN_EVIDENCE
-            if has_evidence and self._is_quick_between(lane, train):
-                for one, following in zip(train, [*train[1:], train[-1]], strict=True):
-                    next_start_s[id(one)] = following.start_s
-        for one in own:
-            is_stall = one.end_s - one.start_s >= self._limits.stall_s and one.evidence >= ENOUGH_EVIDENCE
-            yield one, is_stall or id(one) in next_start_s, next_start_s.get(id(one), 0)
+            is_train = len(train) > 1 and self._is_quick_between(lane, train)
+            yield from ((one, train if is_train else [one]) for one in train)
 
     def _is_quick_between(self, lane: Lane, train: list[Silence]) -> bool:
         """A lane that is only slow, or overloaded, keeps its requests waiting all the time."""

@@ -68,9 +68,9 @@ def is_at_the_onset(harm: Harm, start_s: float, end_s: float, is_instant: bool =
     """Whether something came at the right time to have caused the harm.
 
     It must not begin after the harm is evident: a restart that follows a hang is its cure. Nor may it begin long before
-    the harm, unless the two ended together.
+    the harm, unless the two ended together. An outage may have begun while nobody was asking.
     """
-    has_just_begun = start_s >= harm.start_s - LEAD_S
+    has_just_begun = start_s >= harm.start_s - LEAD_S - (harm.spell.doubt_s[1] if harm.spell else 0)
     ends_with_it = not is_instant and abs(end_s - harm.end_s) <= LEAD_S
     is_there = start_s <= harm.evident_s + CLOCKS_APART_S and end_s >= harm.start_s - LEAD_S / 2
     return is_there and (has_just_begun or ends_with_it)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -29,8 +29,8 @@ from reports.analysis.diagnosis.harms.cold_start import cold_starts, without_col
 from reports.analysis.diagnosis.harms.errors import scattered_failures
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
 from reports.analysis.diagnosis.harms.long_prefill import long_prefills, without_long_prefill
-from reports.analysis.diagnosis.harms.slow import find_slow
-from reports.analysis.diagnosis.harms.slow_spans import SlowSpan, could_find_slow
+from reports.analysis.diagnosis.harms.slow import SlowSearch, find_slow
+from reports.analysis.diagnosis.harms.slow_spans import could_find_slow
 from reports.analysis.diagnosis.harms.unserved import harms_of_the_timeline, without_outage, without_stall
 from reports.analysis.diagnosis.impact import Impact, impact_of
 from reports.analysis.diagnosis.incidents import Incident, find_incidents, severity
@@ -38,6 +38,7 @@ from reports.analysis.diagnosis.remedies import Trial, trials
 from reports.analysis.diagnosis.thresholds import Thresholds
 from reports.analysis.report import Report, run_report
 from telemetry.errors import BadInput, CannotMeasure
+from telemetry.figures.clients import UNNAMED
 from telemetry.figures.models import scope_for_ceiling
 from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent
@@ -199,8 +200,7 @@ def _span_s(db: Db, scope: Scope, searched: Scope) -> tuple[float, float] | None
 class _Search:
     context: CheckContext
     results: list[CheckResult] = field(default_factory=list)
-    one_client: list[SlowSpan] = field(default_factory=list)
-    unproven: list[SlowSpan] = field(default_factory=list)
+    slow: SlowSearch = field(default_factory=SlowSearch)
 
     def _guarded(self, codes: Sequence[FindingCode], step: Callable[[], T]) -> T | None:
         """A broken step must cost only itself, and must never count as having ruled anything out."""
@@ -219,9 +219,8 @@ class _Search:
         harms = self._guarded(_OF_THE_TIMELINE, lambda: list(harms_of_the_timeline(context))) or []
         for code, find in ((FindingCode.LONG_PREFILL, long_prefills), (FindingCode.COLD_START, cold_starts)):
             harms += self._guarded([code], functools.partial(_listed, find, context)) or []
-        if slow := self._guarded(_SLOW_CAUSES, lambda: find_slow(context, harms)):
-            harms += slow.harms
-            self.one_client, self.unproven = slow.one_client, slow.unproven
+        self.slow = self._guarded(_SLOW_CAUSES, lambda: find_slow(context, harms)) or SlowSearch()
+        harms += self.slow.harms
         scattered = self._guarded([FindingCode.ERRORS], lambda: list(scattered_failures(context, harms))) or []
         within = [one for one in scattered if any(_is_mostly_in(one, harm) for harm in harms)]
         harms, scattered = harms + within, [one for one in scattered if one not in within]
@@ -241,7 +240,7 @@ class _Search:
         yield without_outage(context)
         yield without_bad_replies(context)
         if len(context.traffic):
-            yield RuledOut(FindingCode.ERRORS, Reason.FAILURES_SCATTERED)
+            yield RuledOut(FindingCode.ERRORS, Reason.NO_STRAY_FAILURE)
         else:
             yield NotChecked(FindingCode.ERRORS, Need.REQUESTS)
         for harm in harms:
@@ -259,7 +258,7 @@ class _Search:
         context, slow = self.context, [harm for harm in blamer.harms if isinstance(harm, SlowHarm)]
         needs = {code: cause.needs(context) for cause in CAUSES for code in cause.codes}
         needs[FindingCode.GPU_CONTENTION] = None if context.has("gpu_processes") else Need.GPU_PROCESSES
-        is_unclear = bool(blamer.unsure or self.unproven or self.one_client)
+        is_unclear = bool(blamer.unsure or self.slow.unproven or self.slow.one_client)
         for code, need in needs.items():
             share = max((one.largest_shares.get(code, 0) for one in blamer.attributions.values()), default=0)
             if context.is_fpga and code in _NOT_ON_AN_FPGA:
@@ -283,9 +282,9 @@ class _Search:
         codes = [*_SLOW_CAUSES] if has_long_waits else []
         if blamer.unsure or any(harm.kind is HarmKind.ERRORS for harm in waits):
             codes += SILENCES
-        if self.unproven:
+        if self.slow.unproven:
             codes += [FindingCode.STALL, FindingCode.COLD_START]
-        if any(len(harm.failed) for harm in waits) or is_stray.sum() >= FEWEST_FAILURES:
+        if any(len(harm.failed) for harm in waits) or is_stray.any():
             codes.append(FindingCode.ERRORS)
         cleared = {result.code for result in self.results if isinstance(result, RuledOut)}
         return (NotChecked(code, Need.CLEARER_SPAN) for code in codes if code in cleared)
@@ -310,9 +309,9 @@ class _Search:
             Doubt.NO_REQUESTS: not totals.requests,
             Doubt.NO_TIMINGS: totals.ok and not is_timed,
             Doubt.TOO_FEW_REQUESTS: is_too_few,
-            Doubt.ONE_CLIENT_SLOW: overlaps(*span_s, self.one_client),
-            Doubt.SLOW_SPELLS: overlaps(*span_s, self.unproven),
-            Doubt.SCATTERED_FAILURES: _are_many_failures_left(context.figures, incidents),
+            Doubt.ONE_CLIENT_SLOW: overlaps(*span_s, self.slow.one_client),
+            Doubt.SLOW_SPELLS: overlaps(*span_s, self.slow.unproven),
+            Doubt.SCATTERED_FAILURES: stray_failures(context.figures, incidents),
             Doubt.FLAWED_REPLIES: flawed > _QUIET_FLAWED_SHARE * context.figures.checked_replies,
             Doubt.CANARY_UNANSWERED: any(c.unanswered >= FEWEST_FAILURES for c in context.figures.canaries),
             Doubt.REQUESTS_LEFT_HANGING: totals.stalled,
@@ -333,14 +332,23 @@ class _Search:
         return [doubt for doubt, is_found in found.items() if is_found]
 
 
-def _are_many_failures_left(figures: Figures, incidents: Sequence[Incident]) -> bool:
-    """Outside any incident. Each model is judged apart too, so that a busy one does not hide another's failures."""
-    for model, usage in figures.by_model.items():
-        left = usage.failed - sum(one.requests_failed for one in incidents if one.service.covers_model(model))
-        if left >= FEWEST_FAILURES and left > _QUIET_FAILED_SHARE * usage.requests:
-            return True
+class StrayFailures(NamedTuple):
+    failed: int
+    share: float
+    model: str | None  # if only that model had too many
+
+
+def stray_failures(figures: Figures, incidents: Sequence[Incident]) -> StrayFailures | None:
+    """Those outside any incident, if they are many. A busy model must not hide another's, so each is judged too."""
     left = figures.totals.failed - sum(one.requests_failed for one in incidents)
-    return left > _QUIET_FAILED_SHARE * figures.totals.requests
+    if left > _QUIET_FAILED_SHARE * figures.totals.requests:
+        return StrayFailures(left, left / figures.totals.requests, None)
+    for model, usage in figures.by_model.items():
+        own = (one for one in incidents if one.service.covers_model("" if model == UNNAMED else model))
+        left = usage.failed - sum(one.requests_failed for one in own)
+        if left >= FEWEST_FAILURES and left > _QUIET_FAILED_SHARE * usage.requests:
+            return StrayFailures(left, left / usage.requests, model)
+    return None
 
 
 def _is_mostly_in(part: Harm, whole: Harm) -> bool:

@@ -31,10 +31,14 @@ def block_medians(values: Floats) -> Floats:
 
 
 def usual_level(logs: Floats) -> float:
-    """The median, or that of the first requests if they were clearly faster, since they show what the server can do."""
-    logs = logs[~np.isnan(logs)]
-    level, count = median(logs) if len(logs) else 0, _FEWEST_IN_AN_OPENING
-    to_beat = level - _CLEARLY_FASTER
+    """The median, or that of the first requests if they were clearly faster, since they show what the server can do.
+
+    They are set against the last requests too, since a creep draws the median part of the way up with it.
+    """
+    if not len(logs := logs[~np.isnan(logs)]):
+        return 0
+    level, count = median(logs), _FEWEST_IN_AN_OPENING
+    to_beat = min(level, max(level, median(logs[3 * len(logs) // 4 :])) - _CLEARLY_FASTER)
     while count < len(logs):
         opening = logs[:count]
         if (at_worst := median(opening) + 3 * deviation(opening) / math.sqrt(count)) < to_beat:

@@ -3,7 +3,7 @@
 from reports.analysis.diagnosis.checks.buffering import FEWEST_STREAMS
 from reports.analysis.diagnosis.codes import Doubt, Need, Reason
 from reports.analysis.diagnosis.findings import NotChecked, RuledOut
-from reports.analysis.diagnosis.postmortem import Diagnosis
+from reports.analysis.diagnosis.postmortem import Diagnosis, stray_failures
 from reports.documents.flaws import flaw_words
 from reports.documents.phrases import hidden_failure_words
 from reports.documents.postmortem.sentences import clock_of
@@ -83,7 +83,6 @@ def ruled_out_words(diagnosis: Diagnosis, item: RuledOut) -> str:
         ),
         Reason.DRAFTS_ACCEPTED: "the share of drafts that were accepted never fell far below its usual",
         Reason.FACTS_KEPT: "no replica came back with another version, model file, context or number of slots",
-        Reason.FAILURES_SCATTERED: f"{failed}, with no burst of them while others were served",
         Reason.GAUGES_CLEAR: f"the server's own gauges never showed a backlog for {lasting}",
         Reason.GENERATOR_KEPT_UP: f"the busiest worker used {percent(first)} of a core and kept its schedule",
         Reason.JOBS_ANSWERED: "whenever the server started jobs, it answered them",
@@ -103,6 +102,7 @@ def ruled_out_words(diagnosis: Diagnosis, item: RuledOut) -> str:
             f"replies were never {number(limits.least_factor)} times slower than usual for {lasting}, beyond chance "
             "and by enough to notice"
         ),
+        Reason.NO_STRAY_FAILURE: f"{failed}, with no burst of them while others were served",
         Reason.NO_SWITCH: "the rotation log shows no switch",
         Reason.NO_WAIT_AFTER_IDLE: "the requests that found the server longest idle did not wait for it",
         Reason.ONE_PROCESS_EACH: "each scraped URL stayed one process (other monitors show only in the proxy's log)",
@@ -121,6 +121,14 @@ def ruled_out_words(diagnosis: Diagnosis, item: RuledOut) -> str:
     }[item.reason]
 
 
+def _stray_failure_words(diagnosis: Diagnosis) -> str:
+    if not (stray := stray_failures(diagnosis.report.figures, diagnosis.incidents)):
+        return ""
+    whose = f" for the model {stray.model}" if stray.model else ""
+    where = " outside any incident" if diagnosis.incidents else ""
+    return f"{count(stray.failed, 'request')}{whose} ({percent(stray.share)}) failed{where}"
+
+
 def doubt_words(diagnosis: Diagnosis) -> list[str]:
     """A clause for each doubt, to follow "No incident was found, but"."""
     totals, generator = diagnosis.report.figures.totals, diagnosis.report.figures.generator
@@ -132,12 +140,9 @@ def doubt_words(diagnosis: Diagnosis) -> list[str]:
             "one client's requests were slow for a time, with no sizes and no other client to judge them by"
         ),
         Doubt.SLOW_SPELLS: (
-            "some requests were twice as slow as usual or worse, within what luck can do to this traffic"
+            "some requests were about twice as slow as usual or worse, within what luck can do to this traffic"
         ),
-        Doubt.SCATTERED_FAILURES: (
-            f"{count(totals.failed, 'request')} ({percent(totals.error_share)}) "
-            f"failed{', not all of them in an incident' if diagnosis.incidents else ''}"
-        ),
+        Doubt.SCATTERED_FAILURES: _stray_failure_words(diagnosis),
         Doubt.FLAWED_REPLIES: f"of the replies, {flaw_words(diagnosis.report.figures.flaws)}",
         Doubt.CANARY_UNANSWERED: "some of a canary's questions got no answer, as the report shows",
         Doubt.REQUESTS_STILL_OPEN: "the run is still going, and requests that have long been open are not counted yet",

@@ -68,8 +68,17 @@ def test_a_short_run_has_no_busiest_half_hour(db):
         ({"requests": [request(n, None) for n in range(200)]}, "have no times"),
         ({"samples": [Sample(T0 + n, "a:1", healthy=True) for n in range(60)]}, "there are no requests"),
         ({"requests": [request(n, outcome="ok" if n % 60 else "empty") for n in range(3000)]}, "50 requests"),
+        (
+            {
+                "requests": [
+                    *(request(n, model="busy") for n in range(3000)),
+                    *(request(30 * n + 0.5, outcome="ok" if n % 40 else "empty", model="rare") for n in range(100)),
+                ]
+            },
+            "3 requests for the model rare (3%) failed",
+        ),
     ],
-    ids=["few requests", "no times", "readings alone", "scattered failures"],
+    ids=["few requests", "no times", "readings alone", "scattered failures", "those of one model"],
 )
 def test_what_could_not_be_seen_is_said_in_place_of_quiet(db, tables, words):
     document, markdown = told(db, **tables)

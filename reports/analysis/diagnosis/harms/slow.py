@@ -34,7 +34,6 @@ _APART_SHARE = 0.25
 _DOMINANT_SHARE = 0.35  # of a span's requests. If one client sent as many, the span may be just that client's
 _FEWEST_PRECEDENTS = 2
 _CHOSEN_SPAN_MARGIN = 2.5  # a span was chosen for being slow, so it is likely to hold more work than most
-_NEARLY_DOUBLE = 1.9
 _MILD = 2.5  # a factor that a spell of bad luck can reach
 _STRAY_SHARE = 0.01  # of a lane's requests. More strays than that are a doubt
 
@@ -97,9 +96,7 @@ def _groups(spans: list[SlowSpan]) -> list[_Group]:
 
 def _matters(context: CheckContext, span: SlowSpan) -> bool:
     """Whether a delay that the load explains is large enough to tell. A first token that doubles is hardly felt."""
-    limits = context.limits
-    is_first = span.excess.measure is Measure.FIRST_TOKEN
-    return span.factor >= (limits.slow_factor if is_first else max(limits.least_factor, _NEARLY_DOUBLE))
+    return span.excess.measure is not Measure.FIRST_TOKEN or span.factor >= context.limits.slow_factor
 
 
 def _has_a_cause(context: CheckContext, harm: SlowHarm, known: Sequence[Spanning]) -> bool:

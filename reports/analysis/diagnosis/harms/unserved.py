@@ -167,6 +167,8 @@ def without_outage(context: CheckContext) -> RuledOut | NotChecked:
 
 
 def without_stall(context: CheckContext) -> RuledOut | NotChecked:
+    if context.timeline.has_silent_replica:
+        return NotChecked(FindingCode.STALL, Need.CLEARER_SPAN)
     are_scraped = len(context.replicas) > 1 and context.readings.has_counters
     if are_scraped or (len(context.traffic.replicas) > 1 and context.lanes):
         return RuledOut(FindingCode.STALL, Reason.NO_SILENT_REPLICA)

@@ -1,4 +1,4 @@
-"""Days of the diagnosis benchmark on which a look-alike of the planted fault stands out."""
+"""Days of the diagnosis benchmark on which the planted fault is faint, or a look-alike of it stands out."""
 
 import importlib
 
@@ -12,7 +12,8 @@ pytestmark = pytest.mark.e2e
 @pytest.fixture
 def trial(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return lambda fault, number: importlib.import_module("diagnosis").trial(f"january {fault} {number}", fault)
+    benchmark = importlib.import_module("diagnosis")
+    return lambda fault, number, seed="january": benchmark.trial(f"{seed} {fault} {number}", fault)
 
 
 def test_a_replica_with_unanswered_requests_was_not_idle_before_a_cold_start(trial):
@@ -32,3 +33,25 @@ def test_a_frozen_replica_is_the_cause_of_the_capacity_that_was_lost(trial):
 def test_a_slight_slowdown_under_new_work_is_not_told_with_confidence(trial, number):
     day = trial("longer prompts", number)
     assert day.cause and (day.is_right or not day.is_sure)
+
+
+@pytest.mark.parametrize("number", [7, 14, 21])
+def test_a_creep_is_taken_neither_for_the_usual_speed_nor_for_luck(trial, number):
+    assert trial("creep", number, "february").is_right
+
+
+def test_a_failed_start_is_the_cause_though_nobody_asked_for_minutes_after_it(trial):
+    assert trial("failed start", 12, "february").is_right
+
+
+@pytest.mark.parametrize(
+    ("fault", "number", "seed"), [("one slower", 1, "february"), ("repeated pauses", 11, "january")]
+)
+def test_a_fault_too_faint_for_an_incident_is_still_a_doubt(trial, fault, number, seed):
+    day = trial(fault, number, seed)
+    assert not (day.is_quiet or day.is_ruled_out)
+
+
+@pytest.mark.parametrize(("fault", "number"), [("server errors", 8), ("repeated pauses", 13)])
+def test_what_was_seen_only_once_or_twice_is_not_ruled_out(trial, fault, number):
+    assert not trial(fault, number, "february").is_ruled_out

@@ -106,6 +106,17 @@ def test_a_busy_model_does_not_hide_the_scattered_failures_of_another(db, failed
     assert (report["incidents"], report["doubts"]) == ([], doubts)
 
 
+def test_the_failures_of_an_incident_are_no_doubt_where_its_requests_name_no_model(db):
+    rows = [request(n, 900, model="busy") for n in range(3000)]
+    for n in range(300):
+        is_refused = 100 <= n < 130
+        rows.append(
+            request(10 * n + 0.5, 5, "http_error", http_status=502) if is_refused else request(10 * n + 0.5, 900)
+        )
+    report = explain(db, requests=rows)
+    assert ([incident["cause"] for incident in report["incidents"]], report["doubts"]) == (["outage"], [])
+
+
 def test_very_slow_requests_here_and_there_are_not_quiet(db):
     rows = served()
     for row in rows[::45]:
