@@ -19,6 +19,7 @@ import tidegauge
 
 SECONDS = 15
 STALL_MS = 500
+WAVES_SHOWN = 8
 
 
 @dataclass
@@ -85,7 +86,16 @@ def judge(case: Case, report: dict, pairs: list[tuple[dict, dict]]):
         yield check(f"the stall, at worst in {len(stalled)} replies", 100 * worst, "%", at_most=2)
     if "--users" in case.load:
         yield check("throughput lost between requests", 100 * idle_share(pairs), "%", at_most=1)
+        waves = ", ".join(f"{error_ms:.1f}" for error_ms in ttft_errors_by_wave_ms(pairs)[:WAVES_SHOWN])
+        print(f"       ttft_ms, error p99 of each user's first request, its second, and so on: {waves}")
     print(f"       {report['output_tokens_per_s']:,.0f} tokens/s; limited: {report['generator']['limited']}")
+
+
+def ttft_errors_by_wave_ms(pairs: list[tuple[dict, dict]]) -> list[float]:
+    errors_ms: dict[str, list[float]] = {}
+    for row, true in sorted(pairs, key=lambda pair: pair[0]["sent_at"]):
+        errors_ms.setdefault(row["visitor"], []).append(abs(row["ttft_ms"] - true["ttft_ms"] - true["unread_ms"]))
+    return [nearest_rank(list(wave), 99) for wave in zip(*errors_ms.values(), strict=False)]
 
 
 def idle_share(pairs: list[tuple[dict, dict]]) -> float:

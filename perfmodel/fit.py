@@ -45,6 +45,7 @@ _MOST_TIE_LOSS = 15  # the tie is dropped if the readings fit so much better wit
 _UNTIED_EVERY = 3  # one draw in so many has no tie, since other hardware need not be like a GB10
 _COSTLY_CONTEXT_TOKENS = 4096  # context begins to cost at about this, so its terms are judged at no less
 _IS_CONTEXT_TERM = np.array(Cost(context_token_s=1, depth_token_s=1)[:TERMS], dtype=bool)
+_IS_SMALL_BATCH_TERM = np.array(Cost(small_batch_token_s=1)[:TERMS], dtype=bool)
 _PRIOR_WEIGHT = 0.1  # where one reading has a weight of 1
 _USUAL_PRIOR_SHARE = 0.3  # see `_Prior.shares`
 
@@ -185,6 +186,17 @@ def _loss(log_ratios: Floats, weights: Floats, tie_error: float) -> float:
 
 
 def _solve(linear: Linear, near: Cost, weights: Floats, prior: _Prior) -> Cost:
+    """Few servers read a small batch in another way, so that term is kept only if it fits clearly better."""
+    loss, cost = _solve_for(~_IS_SMALL_BATCH_TERM, linear, near, weights, prior)
+    if not linear.work[0][:, _IS_SMALL_BATCH_TERM].any():
+        return cost
+    full_loss, full_cost = _solve_for(np.ones(TERMS, dtype=bool), linear, near, weights, prior)
+    return full_cost if full_loss < _CLEARLY_BETTER * loss else cost
+
+
+def _solve_for(
+    is_used: NDArray[np.bool_], linear: Linear, near: Cost, weights: Floats, prior: _Prior
+) -> tuple[float, Cost]:
     """Solves by reweighted non-negative least squares for each bend, with and without the tie, and keeps the best."""
     least_loss, best_cost = math.inf, near
     tie = prior.tie(near)
@@ -193,7 +205,7 @@ def _solve(linear: Linear, near: Cost, weights: Floats, prior: _Prior) -> Cost:
         # Each term is solved for as a share, since their own sizes differ by a factor of a billion.
         scales = (work / linear.seen_s[:, None]).max(axis=0)
         scales[_IS_CONTEXT_TERM] *= max(1, _COSTLY_CONTEXT_TOKENS / linear.longest_tokens)
-        is_seen = scales > 0
+        is_seen = is_used & (scales > 0)
         scaled, own_tie = work[:, is_seen] / scales[is_seen], tie[is_seen] / scales[is_seen]
         modelled_s = linear.modelled_s
         for _ in range(_REWEIGHTINGS):
@@ -212,7 +224,7 @@ def _solve(linear: Linear, near: Cost, weights: Floats, prior: _Prior) -> Cost:
             terms[is_seen] = shares / scales[is_seen]
             terms[0] = max(terms[0], LEAST_S)
             least_loss, best_cost = loss, Cost._make([*terms.tolist(), float(bend)])
-    return best_cost
+    return least_loss, best_cost
 
 
 def _draws(best: _Round) -> list[Cost]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from perfmodel.cost import Cost
+from perfmodel.cost import LARGE_BATCH_TOKENS, Cost
 from perfmodel.evidence import Episode, Span
 from perfmodel.replay import Replayed, replay
 from perfmodel.scheduler.base import JobState
@@ -129,6 +129,7 @@ def _work_until(steps: Floats, times_s: Floats) -> Floats:
         context_tokens,
         depth,
         prompt_tokens > 0,
+        np.where(tokens < LARGE_BATCH_TOKENS, prompt_tokens, 0),
         unused,
         *experts,
     )

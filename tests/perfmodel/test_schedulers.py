@@ -149,7 +149,7 @@ def test_steps_taken_together_give_the_times_of_steps_taken_one_by_one(seed, mon
         for at_s in sorted(random.uniform(0, 20) for _ in range(20))
     ]  # fmt: skip
     settings = {
-        "cost": Cost(0.01, 0.02, 1e-4, 1e-3, 1e-6, 1e-8, 0.005, 0.01),
+        "cost": Cost(0.01, 0.02, 1e-4, 1e-3, 1e-6, 1e-8, 0.005, 1e-4, 0.01),
         "server": random.choice([Server.VLLM, Server.LLAMA_CPP]),
         "max_seqs": random.randrange(1, 12),
         "token_budget": random.choice([64, 2048]),
