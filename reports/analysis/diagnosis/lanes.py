@@ -222,14 +222,18 @@ class LaneModel:
         return has_prompts and (measure is Measure.FIRST_TOKEN or self.has_reply_sizes(rows))
 
     def odd_replica(self, excess: Excess, rows: Indexes) -> tuple[str | None, list[str]]:
-        """The one replica that was slow, if the others were seen not to be; and those others."""
+        """The one replica that was slow, if the others were seen not to be; and those others.
+
+        A backlog is served at the usual speed and may be most of the rows, so the others must be normal at first too.
+        """
         places, names = self.traffic.replica, self.traffic.replicas
         parts = [own for own in grouped(places, excess.known(rows)) if len(own) >= FEWEST_TO_COMPARE]
-        logs = {names[places[own[0]]]: median(excess.logs[own]) for own in parts if places[own[0]] != UNNAMED}
-        worst = max(logs.values(), default=0)
-        normal = [name for name, log in logs.items() if log < min(_NORMAL_SHARE_OF_EXCESS * worst, LOG_2)]
+        logs = {names[places[own[0]]]: excess.logs[own] for own in parts if places[own[0]] != UNNAMED}
+        worst = max(map(median, logs.values()), default=0)
+        limit = min(_NORMAL_SHARE_OF_EXCESS * worst, LOG_2)
+        normal = [name for name, own in logs.items() if median(own) < limit and median(own[: len(own) // 2]) < LOG_2]
         is_odd = worst > LOG_2 / 2 and len(normal) == len(logs) - 1 > 0
-        return (max(logs, key=logs.__getitem__), normal) if is_odd else (None, [])
+        return (max(logs, key=lambda name: median(logs[name])), normal) if is_odd else (None, [])
 
     def lane_of(self, row: int) -> Lane:
         place = self.traffic.replica[row]

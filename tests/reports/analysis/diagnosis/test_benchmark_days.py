@@ -55,3 +55,8 @@ def test_a_fault_too_faint_for_an_incident_is_still_a_doubt(trial, fault, number
 @pytest.mark.parametrize(("fault", "number"), [("server errors", 8), ("repeated pauses", 13)])
 def test_what_was_seen_only_once_or_twice_is_not_ruled_out(trial, fault, number):
     assert not trial(fault, number, "february").is_ruled_out
+
+
+@pytest.mark.parametrize(("fault", "number"), [("all slower", 13), ("slower, with longer prompts", 23)])
+def test_a_replica_that_is_quick_only_on_its_backlog_was_not_normal(trial, fault, number):
+    assert trial(fault, number, "march").is_right
