@@ -8,6 +8,7 @@ from msgspec import Struct
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.incidents import Incident
 from telemetry.figures.scope import Scope
+from telemetry.service.spells import State
 from telemetry.spans import join_overlapping
 from telemetry.sql import FAILED, second_of
 
@@ -54,7 +55,11 @@ def longest_wait_s(context: CheckContext, incident: Incident) -> float:
     """The longest of the requests that it failed or delayed, or its own length if none of them is timed."""
     waits_ms = [context.failures.latency_ms[harm.failed] for harm in incident.harms]
     waits_ms += [context.traffic.latency_ms[harm.delayed] for harm in incident.harms]
-    return float(np.fmax.reduce(np.concatenate(waits_ms), initial=0)) / 1000 or incident.end_s - incident.start_s
+    # Those that a stall still holds have no row yet.
+    spells = (harm.spell for harm in incident.harms if harm.spell)
+    open_s = [spell.duration_s for spell in spells if spell.state is State.SILENT and not spell.is_over]
+    longest_s = max([float(np.fmax.reduce(np.concatenate(waits_ms), initial=0)) / 1000, *open_s])
+    return longest_s or incident.end_s - incident.start_s
 
 
 def _slow_above_ms(context: CheckContext, spans: Sequence[tuple[float, float]]) -> float | None:

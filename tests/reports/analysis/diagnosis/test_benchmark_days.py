@@ -1,6 +1,7 @@
 """Days of the diagnosis benchmark on which the planted fault is faint, or a look-alike of it stands out."""
 
 import importlib
+import re
 
 import pytest
 
@@ -60,3 +61,11 @@ def test_what_was_seen_only_once_or_twice_is_not_ruled_out(trial, fault, number)
 @pytest.mark.parametrize(("fault", "number"), [("all slower", 13), ("slower, with longer prompts", 23)])
 def test_a_replica_that_is_quick_only_on_its_backlog_was_not_normal(trial, fault, number):
     assert trial(fault, number, "march").is_right
+
+
+def test_an_alert_gives_the_wait_of_the_requests_that_a_stall_still_holds(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    alerts = importlib.import_module("alerts")
+    monkeypatch.setattr(alerts, "AFTER_S", -35)  # it is told long before the stall ends
+    [(_, text)] = alerts.follow(alerts.Day("unseen frozen replica 32", "frozen replica"))
+    assert 6 < float(re.search(r"waited up to ([\d.]+) s", text)[1]) < 8
