@@ -71,20 +71,21 @@ class Waiting:
         for lane in reversed(self._requests.lanes):  # the replicas first
             own = [one for where, one in self._found if where == lane and one.busy_with_row is None]
             own = [silence for silence in own if self._belongs_to(lane, silence, confirmed)]
-            for silence, train in self._in_trains(lane, own):
+            for train in self._trains(lane, own):
                 evidence = sum(one.evidence for one in train)
                 is_recurring = len(train) > 1 and evidence >= _TRAIN_EVIDENCE
-                next_s = next((one.start_s for one in train if one.start_s > silence.start_s), silence.start_s)
-                spell = Spell(
-                    state=State.SILENT, lane=self._narrowed(lane, silence), start_s=silence.start_s,
-                    end_s=silence.end_s, is_over=silence.is_over, recurs_at_s=next_s if is_recurring else 0,
-                )  # fmt: skip
-                is_long = silence.end_s - silence.start_s >= self._limits.stall_s
-                if is_recurring or (is_long and silence.evidence >= ENOUGH_EVIDENCE):
-                    confirmed.append(spell)
-                elif self._is_suspected(silence, evidence):
-                    spell.held = len(silence.held)
-                    suspected.append(spell)
+                for silence, following in zip(train, [*train[1:], train[-1]], strict=True):
+                    spell = Spell(
+                        state=State.SILENT, lane=self._narrowed(lane, silence), start_s=silence.start_s,
+                        end_s=silence.end_s, is_over=silence.is_over,
+                        recurs_at_s=following.start_s if is_recurring else 0,
+                    )  # fmt: skip
+                    is_long = silence.end_s - silence.start_s >= self._limits.stall_s
+                    if is_recurring or (is_long and silence.evidence >= ENOUGH_EVIDENCE):
+                        confirmed.append(spell)
+                    elif self._is_suspected(silence, evidence):
+                        spell.held = len(silence.held)
+                        suspected.append(spell)
         return confirmed, suspected
 
     def _is_suspected(self, silence: Silence, train_evidence: float) -> bool:
@@ -129,16 +130,18 @@ class Waiting:
         services = np.unique(self._rows.service[silence.overdue])
         return self._requests.services[services[0]] if len(services) == 1 and lane.replica is None else lane
 
-    def _in_trains(self, lane: Lane, own: list[Silence]) -> Iterator[tuple[Silence, list[Silence]]]:
-        """Each silence, with the train of pauses that it is in. Most are alone in theirs."""
+    def _trains(self, lane: Lane, own: list[Silence]) -> Iterator[list[Silence]]:
+        """The silences, in trains of pauses. Most are alone in theirs."""
 
         def recurs(earlier: list[Silence], later: list[Silence]) -> bool:
             return later[0].start_s - earlier[-1].end_s <= _PAUSES_APART * (later[0].end_s - later[0].start_s)
 
         own = join_neighbours(own, lambda first, second: second.start_s - first.end_s < _SAME_SILENCE_S, _joined)
         for train in join_neighbours([[one] for one in own], recurs, list.__add__):
-            is_train = len(train) > 1 and self._is_quick_between(lane, train)
-            yield from ((one, train if is_train else [one]) for one in train)
+            if len(train) > 1 and self._is_quick_between(lane, train):
+                yield train
+            else:
+                yield from ([one] for one in train)
 
     def _is_quick_between(self, lane: Lane, train: list[Silence]) -> bool:
         """A lane that is only slow, or overloaded, keeps its requests waiting all the time."""
