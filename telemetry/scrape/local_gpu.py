@@ -63,7 +63,8 @@ class LocalGpus:
 
     def _gpu_sample(self, at_s: float, index: int, handle: object) -> GpuSample:
         use = _if_reported(pynvml.nvmlDeviceGetUtilizationRates, handle)
-        memory = _if_reported(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        # The first version of this call counts what the driver reserves as used, which nvidia-smi does not.
+        memory = _if_reported(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
         power_mw = _if_reported(pynvml.nvmlDeviceGetPowerUsage, handle)
         energy_mj = _if_reported(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
         reasons = _if_reported(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)

@@ -200,7 +200,8 @@ class Blamer:
                 symptoms.append(blame.finding)
             return Blame(record, subject, RECORDS[record.code].confidence, blame.weight, blame.harms, 0, symptoms)
         if code is FindingCode.SLOWDOWN and (found := neighbour_in(self.attributions.get(harm), harm)):
-            return replace(blame, finding=found.finding, confidence=found.confidence)
+            symptoms = [*blame.symptoms, blame.finding]
+            return replace(blame, finding=found.finding, confidence=found.confidence, symptoms=symptoms)
         return blame
 
 

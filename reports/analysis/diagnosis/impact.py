@@ -30,8 +30,9 @@ def impact_of(context: CheckContext, focus: Scope, incidents: Sequence[Incident]
     # Joining on the second is far quicker than trying each request against every span.
     seconds = f"""SELECT unnest(range(floor(from_s)::BIGINT, floor(to_s)::BIGINT + 1)) AS second, from_s, to_s
         FROM (SELECT unnest({starts_s}::DOUBLE[]) AS from_s, unnest({ends_s}::DOUBLE[]) AS to_s)"""
+    is_slow = f"latency_ms > {slow_ms or 'NULL'} OR {_was_delayed(context, incidents)}"
     slow = f"""SELECT visitor, true AS is_slow FROM {focus.requests} JOIN ({seconds}) ON second = {second_of("sent_at")}
-        WHERE outcome = 'ok' AND latency_ms > {slow_ms or "NULL"} AND epoch(sent_at) BETWEEN from_s AND to_s"""
+        WHERE outcome = 'ok' AND ({is_slow}) AND epoch(sent_at) BETWEEN from_s AND to_s"""
     slow_requests, affected = context.db.values(
         f"""SELECT count(*) FILTER (is_slow), count(DISTINCT visitor)
             FROM ({slow} UNION ALL SELECT visitor, false FROM {focus.requests} WHERE {FAILED})"""
@@ -49,6 +50,13 @@ def impact_of(context: CheckContext, focus: Scope, incidents: Sequence[Incident]
         downtime_s=context.timeline.downtime_s(focus) if downtime_known else None,
         availability=context.timeline.availability(focus) if downtime_known else None,
     )
+
+
+def _was_delayed(context: CheckContext, incidents: Sequence[Incident]) -> str:
+    """SQL for the requests that were slow for their size, which no one limit on latency tells. A sample has only some."""
+    rows = [row for incident in incidents for harm in incident.harms for row in harm.delayed.tolist()]
+    ends_us = np.round(1e6 * context.traffic.end_s[rows]).astype(np.int64).tolist()
+    return f"round(1e6 * (epoch(sent_at) + latency_ms / 1000)) IN (SELECT unnest('{ends_us}'::BIGINT[]))"
 
 
 def longest_wait_s(context: CheckContext, incident: Incident) -> float:

@@ -15,7 +15,19 @@ int nvmlDeviceGetClockInfo(Gpu gpu, int kind, unsigned *mhz) { *mhz = 799; retur
 int nvmlDeviceGetPowerUsage(Gpu gpu, unsigned *mw) { *mw = 19500; return OK; }
 int nvmlDeviceGetTemperature(Gpu gpu, int sensor, unsigned *celsius) { *celsius = 44; return OK; }
 int nvmlDeviceGetUtilizationRates(Gpu gpu, unsigned *percent) { percent[0] = 96; percent[1] = 0; return OK; }
-int nvmlDeviceGetMemoryInfo(Gpu gpu, void *memory) { return NOT_SUPPORTED; }
+#ifdef OWN_MEMORY /* what an idle H100 gives, by each version of the call */
+const unsigned long long TOTAL = 81559ull << 20, RESERVED = 480ull << 20;
+int nvmlDeviceGetMemoryInfo(Gpu gpu, unsigned long long *bytes) {
+    bytes[0] = TOTAL; bytes[1] = TOTAL - RESERVED; bytes[2] = RESERVED;
+    return OK;
+}
+int nvmlDeviceGetMemoryInfo_v2(Gpu gpu, unsigned long long *bytes) {
+    bytes[1] = TOTAL; bytes[2] = RESERVED; bytes[3] = TOTAL - RESERVED; bytes[4] = 0;
+    return OK;
+}
+#else
+int nvmlDeviceGetMemoryInfo_v2(Gpu gpu, void *memory) { return NOT_SUPPORTED; }
+#endif
 int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu gpu, unsigned long long *reasons) { *reasons = 0; return OK; }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Gpu gpu, unsigned *count, Process *processes) {

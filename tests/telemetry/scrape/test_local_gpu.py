@@ -5,6 +5,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+STAND_IN = Path(__file__).with_name("stand_in_nvml.c").read_text()
+
 
 @pytest.fixture
 def driver(program, tmp_path):
@@ -20,9 +22,7 @@ def driver(program, tmp_path):
 
 @pytest.mark.e2e
 def test_a_gb10_through_the_real_bindings(cli, driver):
-    watch = cli.start(
-        "watch --gpu local --duration 2s", env=driver(Path(__file__).with_name("stand_in_nvml.c").read_text())
-    )
+    watch = cli.start("watch --gpu local --duration 2s", env=driver(STAND_IN))
     cli.finish(watch)
     columns = "host, name, clock_mhz, power_w, temperature_c, busy_share, throttle_reasons, memory_used_bytes"
     (reading,) = cli.sql(f"SELECT DISTINCT {columns} FROM gpu_samples")
@@ -32,6 +32,14 @@ def test_a_gb10_through_the_real_bindings(cli, driver):
     ]
     assert cli.sql("SELECT DISTINCT memory_total_bytes AS b, other_signals['swap_total_bytes'] AS s FROM samples") == [
         {"b": psutil.virtual_memory().total, "s": psutil.swap_memory().total}
+    ]
+
+
+@pytest.mark.e2e
+def test_memory_that_the_driver_reserves_is_not_in_use(cli, driver):
+    cli("watch --gpu local --duration 2s", env=driver(f"#define OWN_MEMORY\n{STAND_IN}"))
+    assert cli.sql("SELECT DISTINCT memory_used_bytes AS used, memory_total_bytes AS total FROM gpu_samples") == [
+        {"used": 0, "total": 81559 * 2**20}
     ]
 
 

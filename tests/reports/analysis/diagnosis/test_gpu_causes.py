@@ -79,3 +79,13 @@ def test_who_is_blamed_for_a_slowdown(db, other, during, cause):
 def test_a_visitor_that_delays_nobody_is_no_incident(db):
     processes = process(1, "VLLM::EngineCore") + process(2, "python3", START_S, END_S)
     assert spans(explain(db, requests=served(), gpu_samples=gpu(H100, {"power_w": 200}), gpu_processes=processes)) == []
+
+
+@pytest.mark.e2e
+def test_a_slowdown_that_a_neighbour_explains_is_its_symptom_and_counts_in_the_impact(db):
+    processes = process(1, "VLLM::EngineCore") + process(2, "python3", START_S, END_S)
+    requests = served(lambda job, _: {"slower": 2.1})
+    report = explain(db, requests=requests, gpu_samples=gpu(H100, {"power_w": 200}), gpu_processes=processes)
+    assert [finding["code"] for finding in report["findings"]] == ["gpu_contention", "slowdown"]
+    assert report["impact"]["slow_requests"] == pytest.approx(END_S - START_S, rel=0.2)
+    assert report["impact"]["visitors_affected"] >= 28
