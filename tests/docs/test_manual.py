@@ -97,10 +97,10 @@ def simulated(page, gb10):
 
 
 def with_marks(page):
-    """Only a generator that keeps up can meet an SLO, or measure a grid."""
+    """Only a generator that keeps up can meet an SLO, measure a grid, or give a run to compare."""
     examples = "".join(block for language in ("sh", "python", "toml") for block in blocks(page, language))
-    has_slo = bool(re.search(r"--slo|slo ?=|tidegauge grid", examples))
-    return pytest.param(page, id=str(page.relative_to(ROOT)), marks=[pytest.mark.alone] * has_slo)
+    is_judged = bool(re.search(r"--slo|slo ?=|tidegauge (grid|compare)", examples))
+    return pytest.param(page, id=str(page.relative_to(ROOT)), marks=[pytest.mark.alone] * is_judged)
 
 
 @pytest.mark.e2e

@@ -53,7 +53,7 @@ def impact_of(context: CheckContext, focus: Scope, incidents: Sequence[Incident]
 
 
 def _was_delayed(context: CheckContext, incidents: Sequence[Incident]) -> str:
-    """SQL for the requests that were slow for their size, which no one limit on latency tells. A sample has only some."""
+    """SQL for the requests that were slow for their size, which no one limit on latency can tell."""
     rows = [row for incident in incidents for harm in incident.harms for row in harm.delayed.tolist()]
     ends_us = np.round(1e6 * context.traffic.end_s[rows]).astype(np.int64).tolist()
     return f"round(1e6 * (epoch(sent_at) + latency_ms / 1000)) IN (SELECT unnest('{ends_us}'::BIGINT[]))"

@@ -167,7 +167,8 @@ def _impact(diagnosis: Diagnosis) -> Iterator[list[str]]:
     impact, totals = diagnosis.impact, diagnosis.report.figures.totals
     if totals.requests:
         yield ["Failed requests", f"{number(impact.failed_requests)} ({percent(totals.error_share)})"]
-        slow = f"{number(impact.slow_requests)} were delayed by an incident, or took over {ms(impact.slow_above_ms)} in one"
+        above = ms(impact.slow_above_ms)
+        slow = f"{number(impact.slow_requests)} were delayed by an incident, or took over {above} during one"
         yield ["Slow requests", slow if impact.slow_above_ms else "unknown: no latencies"]
         affected = f"{number(impact.visitors_affected)} of {number(impact.visitors)}"
         yield ["Visitors affected", affected if impact.visitors else "unknown"]

@@ -42,6 +42,7 @@ def test_an_unknown_kind_of_text_is_named(cli):
     )
 
 
+@pytest.mark.alone
 @pytest.mark.e2e
 def test_drafts_are_reported_by_kind_and_a_fall_is_worse(cli):
     (cli.folder / "mix.toml").write_text(MIX.format("prose") + MIX.format("code"))

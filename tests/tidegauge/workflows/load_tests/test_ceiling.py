@@ -71,6 +71,7 @@ def test_steps_on_the_simulator_with_headroom_pages_and_a_comparison(cli):
     assert "at least 16 users" in to_markdown(page.document, "")[0]
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(("steps", "verdicts", "ceiling"), [("2,6,8", ["pass", "fail"], 2), ("6,8", ["fail"], None)])
 def test_a_step_at_which_the_server_hangs_fails(cli, steps, verdicts, ceiling):
     slots, frozen = threading.Semaphore(5), threading.Event()

@@ -61,6 +61,7 @@ def test_nights_against_a_server_that_slows_beside_a_dead_one(cli):
         assert [verdict for _, verdict, _ in nights_page(db, None).document.blocks[-1].rows] == ["pass", "fail", "pass"]
 
 
+@pytest.mark.alone
 @pytest.mark.e2e
 def test_a_target_that_freezes_is_no_pass_and_no_baseline(cli):
     numbers = itertools.count()

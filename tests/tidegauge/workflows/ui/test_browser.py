@@ -199,6 +199,7 @@ def test_edit_offers_only_what_it_changes_stays_open_on_a_refusal_and_is_recorde
         assert [cli.report()["run"]["settings"][key] for key in ("rate", "users", "duration_s")] == [2, None, None]
 
 
+@pytest.mark.alone
 @pytest.mark.e2e
 def test_a_files_stages_are_followed_and_every_reason_for_a_stop_is_shown(cli, browser):
     stages = "".join(f'[[stages]]\nduration = "2s"\nusers = {users}\n' for users in (1, 3))
