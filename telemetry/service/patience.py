@@ -15,13 +15,20 @@ from telemetry.scan import Floats, Indexes, Mask, deviation, median
 from telemetry.service.requests import Rows
 from telemetry.service.spells import Limits
 
-_FEWEST_TO_LEARN = 3  # served requests, to say what is usual
+FEWEST_TO_LEARN = 3  # served requests, to say what is usual
 _TIMES_USUAL = 3  # a wait is overdue at this many times its usual length
 _DEVIATIONS = 3  # or at this many deviations of the log of its length, where lengths vary widely
 _TIMES_USUAL_FOR_A_REPLY = 6  # with no token times, a reply from a slow replica looks like silence until it ends
 _UNKNOWN_SIZE_PERCENT = 90  # a request that never ended has no size, so it is taken for a large one
 _STREAMED_SHARE = 0.9  # if this share of a model's replies were streams, its unanswered requests are taken for streams
 _SLOW_PREFILL_TOKENS_PER_S = 500  # assumed until a request has been served
+_LONG_PROMPT_TIMES = 8
+_SHORTEST_LONG_PROMPT_TOKENS = 1024
+
+
+def long_prompt_tokens(usual_tokens: float) -> float:
+    """A prompt with this many uncached tokens may hold up the other requests."""
+    return max(_LONG_PROMPT_TIMES * usual_tokens, _SHORTEST_LONG_PROMPT_TOKENS)
 
 
 class Phase(IntEnum):
@@ -65,7 +72,7 @@ def waits_of(rows: Rows, is_typical: Mask, limits: Limits) -> Waits:
         (Phase.FIRST_TOKEN, is_stream, rows.sent_s, first_s, first_s - rows.sent_s, by_prompt),
         (Phase.WHOLE_REPLY, ~is_stream, rows.sent_s, rows.end_s, rows.end_s - rows.sent_s, by_prompt + by_reply),
         (Phase.UNTIMED_STREAM, has_first & ~is_timed & rows.is_ok, rows.first_s, rows.end_s, flow_s, by_reply),
-        (Phase.PAUSE, is_timed, rows.first_s, rows.last_output_s, pause_s, by_neither),
+        (Phase.PAUSE, is_timed & ~rows.is_steady, rows.first_s, rows.last_output_s, pause_s, by_neither),
         (Phase.PAUSE, has_first & (rows.is_failed | rows.is_cut), rows.last_output_s, rows.end_s, tail_s, by_neither),
     )
     parts = []
@@ -88,7 +95,7 @@ def _patience(
 ) -> tuple[Floats, Floats]:
     """Each row's `patience_s` and `work_s`, learnt from the rows that are `is_usual`."""
     is_reply = phase in (Phase.WHOLE_REPLY, Phase.UNTIMED_STREAM)
-    if is_usual.sum() < _FEWEST_TO_LEARN:
+    if is_usual.sum() < FEWEST_TO_LEARN:
         prefill_s = np.nan_to_num(sizes[0]) / _SLOW_PREFILL_TOKENS_PER_S if sizes else np.zeros(len(lengths_s))
         seen_s = float(lengths_s[is_usual].min()) if is_usual.any() else 0
         patience_s = np.maximum(limits.hung_s * (_TIMES_USUAL if is_reply else 1) + prefill_s, _TIMES_USUAL * seen_s)

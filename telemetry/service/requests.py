@@ -29,6 +29,9 @@ _MOMENT_S = f"""CASE WHEN outcome IN ('truncated', 'stream_error') THEN {_END_S}
     ELSE {_SENT_S} END"""
 _NOTHING_LISTENING = f"""outcome = 'connect_error' OR error = {quote(NO_LIVE_UPSTREAMS)}
     OR (http_status = 502 AND contains(attempts, ', '))"""  # the proxy tried several replicas
+# Of n random gaps at one pace, the longest is under ln(n) + 3 times their mean in 19 streams of 20.
+_IS_STEADY = """max_gap_ms * (output_tokens - 2)
+    < (tpot_ms * (output_tokens - 1) - max_gap_ms) * (ln(greatest(output_tokens, 1)) + 3) AND output_tokens > 2"""
 _PLACES = f"_services.place AS service, coalesce(_replicas.place, {UNNAMED}) AS replica"
 _WITH_PLACES = "JOIN _services USING (service) LEFT JOIN _replicas USING (replica)"
 _COLUMNS = """sent_at, outcome, error, unanswered, http_status, model, api, kind, backend, attempts, streamed, ttft_ms,
@@ -83,6 +86,7 @@ class Rows:
     is_streamed: Floats  # 1 or 0
     is_ok: Mask
     is_failed: Mask
+    is_steady: Mask  # its tokens came at an even pace, however slow, so its longest gap was no pause
     is_cut: Mask  # still open, or open when its run stopped
     open_place: Indexes  # in `Requests.still_open`
 
@@ -176,7 +180,7 @@ class Requests:
         return Rows(
             **self._db.arrays(
                 f"""SELECT {_PLACES}, outcome = 'ok' AS is_ok,
-                        {SERVER_FAILED} AS is_failed, {CUT_OFF} AS is_cut,
+                        {SERVER_FAILED} AS is_failed, {CUT_OFF} AS is_cut, coalesce({_IS_STEADY}, false) AS is_steady,
                         coalesce(open_place, {UNNAMED}) AS open_place,
                         {", ".join(f"coalesce(({sql})::DOUBLE, 'nan') AS {name}" for name, sql in numbers.items())}
                     FROM (SELECT *, floor({_MOMENT_S}) AS second, {SERVICE} AS service,

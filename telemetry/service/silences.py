@@ -96,7 +96,7 @@ def _signs_of_life(rows: Rows, is_own: Mask, limits: Limits) -> tuple[Floats, Fl
     began, ended = is_own & ~np.isnan(rows.first_s), is_own & rows.is_ok
     # The longest pause of a reply that fell silent for good is that last silence.
     paused_only_at_end = (rows.pause_s > rows.last_output_s - rows.first_s) & ~rows.is_ok
-    is_flowing = (rows.pause_s < limits.outage_s) | paused_only_at_end
+    is_flowing = (rows.pause_s < limits.outage_s) | rows.is_steady | paused_only_at_end
     last_s = np.fmax(rows.first_s, rows.last_output_s)
     flowed_s = np.where(is_flowing, last_s, rows.first_s)
     return (

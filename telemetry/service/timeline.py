@@ -9,6 +9,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 
 import numpy as np
 from msgspec.structs import replace
@@ -176,20 +177,24 @@ class _Builder:
                 services = np.unique(cells.service[is_failed])
                 is_rejection = 2 * cells.rejected[is_failed].sum() > cells.failed[is_failed].sum()
                 spell.lane = self._requests.services[services[0]] if len(services) == 1 else lane
-                if not (is_rejection and self._is_one_clients_mistake(spell)):
+                if not (is_rejection and self._would_serve_others(spell)):
                     yield spell
 
-    def _is_one_clients_mistake(self, spell: Spell) -> bool:
-        """A wrong key, or a misspelt model, says nothing of what the other clients would have got.
+    def _would_serve_others(self, spell: Spell) -> bool:
+        """Requests that were too large say nothing of smaller ones, nor one client's wrong key of the other clients.
 
         But a model that was serving only that client is down when it refuses them.
         """
         sender, own = sender_sql(self._db, self._scope), dataclasses.replace(self._scope, model=spell.lane.model)
         during = own.within(spell.start_s - 1, spell.end_s)
-        first, last = self._db.values(f"SELECT min({sender}), max({sender}) FROM {during.requests} WHERE {FAILED}")
+        first, last, status = self._db.values(
+            f"SELECT min({sender}), max({sender}), mode(http_status) FROM {during.requests} WHERE {FAILED}"
+        )
+        served = f"{own.requests} WHERE outcome = 'ok'"
+        if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE and self._db.exists(f"FROM {served}"):
+            return True
         if first is None or first != last:
             return False
-        served = f"{own.requests} WHERE outcome = 'ok'"
         witnesses = served if self._db.exists(f"FROM {served}") else f"{self._scope.requests} WHERE true"
         return self._db.exists(f"FROM {witnesses} AND {sender} != ?", first)
 

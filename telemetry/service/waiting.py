@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from telemetry.scan import Mask, median
-from telemetry.service.patience import Phase, waits_of
-from telemetry.service.requests import UNNAMED, Requests
+from telemetry.service.patience import FEWEST_TO_LEARN, Phase, long_prompt_tokens, waits_of
+from telemetry.service.requests import UNNAMED, Requests, Rows
 from telemetry.service.silences import (
     ENOUGH_EVIDENCE,
     FAR_OVERDUE,
@@ -32,7 +32,6 @@ _TYPICAL_REQUESTS = 3000  # of each model, to learn from
 _TRAIN_EVIDENCE = 7  # brief silences that recur are confirmed once their evidence adds up to this
 _PAUSES_APART = 10  # a silence recurs if it comes within this many of its own lengths after the last
 _FALSE_BLAME_CHANCE = 0.01  # that a healthy replica happened to get none of the requests that were served
-_LONG_PROMPT_TIMES = 8  # a prompt of this many times the usual size may hold up the others
 _SAME_SILENCE_S = 1  # a lone sign of life, such as a stream that a client broke off, does not end one
 _LOST_TIMES = 5  # an open request is lost once it has waited this many times as long as any that was served
 _FEWEST_OVERTAKING = 20  # and this many later requests were served
@@ -54,7 +53,7 @@ class Waiting:
         is_near = touches(cells.from_s, cells.until_s, *suspect_s)
         strides = np.maximum(1, np.bincount(cells.service, cells.served) // _TYPICAL_REQUESTS)
         self._rows = rows = requests.rows(cells.second[is_near | (cells.second % strides[cells.service] == 0)])
-        self._waits = waits_of(rows, rows.second % strides[rows.service] == 0, limits)
+        self._waits = waits_of(rows, (rows.second % strides[rows.service] == 0) & ~_in_worst_gap(rows), limits)
         # Only in the suspect times is every sign of life among the rows.
         waits = self._waits[touches(self._waits.from_s, self._waits.to_s, *suspect_s)]
         for lane in requests.lanes:
@@ -161,7 +160,7 @@ class Waiting:
             rows = self._rows
             usual = median(rows.prompt_size[rows.is_ok & (rows.service == rows.service[row])])
             is_prefill = not rows.first_s[row] < one.end_s - _SAME_SILENCE_S
-            is_long_prompt = rows.prompt_size[row] >= _LONG_PROMPT_TIMES * usual
+            is_long_prompt = rows.prompt_size[row] >= long_prompt_tokens(usual)
             if is_prefill and is_long_prompt and one.end_s - one.start_s >= self._limits.hung_s:
                 found[row] = HeldUp(
                     lane=self._narrowed(lane, one), start_s=one.start_s, end_s=one.end_s,
@@ -207,6 +206,19 @@ class Waiting:
             is_hanging |= self._waited_through(spell)
         places = rows.open_place[waits.row[is_hanging & (waits.to_s >= rows.end_s[waits.row])]]
         return {self._requests.still_open[place].request_id for place in places[places != UNNAMED]}
+
+
+def _in_worst_gap(rows: Rows) -> Mask:
+    """The served requests that waited through the costliest gap between replies. They cannot say if it was usual."""
+    found = np.zeros(len(rows.sent_s), bool)
+    for service in np.unique(rows.service[rows.is_ok]):
+        own = np.flatnonzero(rows.is_ok & (rows.service == service))
+        ends_s = np.sort(rows.end_s[own])
+        waiting = np.searchsorted(rows.sent_s[own], ends_s) - np.arange(len(own))
+        at_s = ends_s[np.argmax(waiting * np.diff(ends_s, prepend=rows.sent_s[own[0]]))]
+        is_through = (rows.sent_s[own] < at_s) & (rows.end_s[own] >= at_s)
+        found[own] = is_through & (is_through.sum() <= len(own) - FEWEST_TO_LEARN)
+    return found
 
 
 def _joined(first: Silence, second: Silence) -> Silence:

@@ -274,7 +274,7 @@ def _led_to(context: CheckContext, blame: Blame, harm: Harm) -> bool:
     if isinstance(facts, Errors):
         return facts.pattern in _LIMITS_ON_WAITING and not _is_a_run_of_bad_luck(first, harm)
     is_within = isinstance(first, SlowHarm) and first.last_sent_s > harm.start_s
-    return is_within and bool(len(harm.failed) and context.failures.is_silent[harm.failed].all())
+    return is_within and bool(len(harm.failed)) and is_a_wait(context, harm)
 
 
 def _own_confidence(finding: Finding) -> Confidence:

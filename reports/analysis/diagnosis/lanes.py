@@ -20,6 +20,7 @@ from perfmodel.observed_fit import JITTER_S, Readings, fit_observed
 from reports.analysis.diagnosis.traffic import Traffic
 from reports.analysis.diagnosis.usual import LOG_2, block_medians, usual_crowding, usual_level
 from telemetry.scan import Floats, Indexes, Mask, deviation, median, variance_inflation
+from telemetry.service.patience import long_prompt_tokens
 from telemetry.service.requests import UNNAMED
 from telemetry.service.spells import Lane
 
@@ -33,8 +34,6 @@ _AT_ONCE_MS = 50  # headers that often come sooner do not wait for the first tok
 _BYTES_A_PROMPT_TOKEN = 4
 _NOMINAL_TOKENS = 100  # the size that is assumed where no request gives one
 _ENVELOPE_SHARES = (0, 0.5, 0.8, 0.9, 0.95)  # of the smallest reply
-_LONG_PROMPT_TIMES = 8  # the usual prompt's uncached tokens
-_SHORTEST_LONG_PROMPT_TOKENS = 1024
 _MOST_UNEQUAL = math.log(3)  # a replica that is slower still than another is slow, not just a smaller machine
 _NORMAL_SHARE_OF_EXCESS = 0.4  # a replica with less of the worst one's excess counts as normal
 
@@ -97,8 +96,7 @@ class LaneModel:
         self.rows, self._places = np.flatnonzero(~traffic.is_earlier), places
         self.prompt_tokens = _filled(traffic.prompt_tokens, traffic.request_bytes, _BYTES_A_PROMPT_TOKEN)
         cached = _cached_tokens(traffic, self.prompt_tokens)
-        usual_unread_tokens = median((self.prompt_tokens - cached)[traffic.is_ok])
-        self.long_tokens = max(_LONG_PROMPT_TIMES * usual_unread_tokens, _SHORTEST_LONG_PROMPT_TOKENS)
+        self.long_tokens = long_prompt_tokens(median((self.prompt_tokens - cached)[traffic.is_ok]))
         self.is_early_header = _are_early_headers(traffic, self.prompt_tokens)
         self.observed = self._observed(cached)
         self.fit = fit_observed(self.observed)

@@ -1,5 +1,6 @@
 """What failures have in common: those of a burst, or scattered ones that share a signature."""
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS
 from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding
@@ -18,7 +20,7 @@ from reports.analysis.diagnosis.traffic import UNANSWERED_KIND, Traffic
 from telemetry.records import EventCode, Outcome
 from telemetry.scan import Floats, Indexes, deviation, median, threshold_for
 from telemetry.service.requests import UNNAMED
-from telemetry.service.spells import FEWEST_FAILURES, Lane, Spell
+from telemetry.service.spells import FEWEST_FAILURES, Lane, Spell, State
 
 _CONFINED_SHARE = 0.9  # of the failures, for them to count as having something in common
 _CONFINED_BY_CHANCE = 0.05  # the greatest chance that one replica or client had them by luck
@@ -26,7 +28,6 @@ _AT_ONCE_MS = 100  # a failure that came so soon was a refusal, and no wait
 _ALIKE_SHARE = 0.05  # times that deviate by less of their median were cut by one limit
 _LARGER_THAN_PERCENT = 90  # of the served requests, for a refusal to be about size
 _EDGE_S = 2
-_FEWEST_FOR_A_PATTERN = 5
 _LONGEST_IDLE_S = 120  # the longest keep-alive timeout that is looked for
 _IDLE_WITHIN_S = 0.05
 
@@ -88,6 +89,30 @@ def errors_harm(context: CheckContext, spell: Spell) -> Harm | None:
     return _harm(context, rows, spell.lane, spell) if len(rows) else None
 
 
+def with_refusals_apart(context: CheckContext, harm: Harm) -> list[Harm]:
+    """A long wait does not bring a 500 or a 413. So where there were many of each, they are two harms."""
+    failures, spell = context.failures, harm.spell
+    is_refused = (failures.is_refused & ~failures.is_unreached)[harm.failed]
+    refused, rest = harm.failed[is_refused], harm.failed[~is_refused]
+    fewest_waits = FEWEST_REQUESTS if harm.kind is HarmKind.ERRORS else len(refused)
+    if not spell or len(refused) < FEWEST_REQUESTS or failures.is_silent[rest].sum() < fewest_waits:
+        return [harm]
+    count = min(len(refused) * failures.stride, spell.failed)
+    own_spell = replace(spell, state=State.FAILING, failed=count, held=0, served=spell.served + spell.failed - count)
+    own = _harm(context, refused, spell.lane, own_spell)
+    facts = own.finding and own.finding.facts
+    assert isinstance(facts, Errors)
+    if (
+        facts.pattern in (Pattern.RATE_LIMIT, Pattern.UNREACHABLE)
+        or facts.failed < 3 * facts.usual_share * facts.requests
+    ):
+        return [harm]
+    spell = replace(spell, failed=spell.failed - count)
+    if harm.kind is HarmKind.ERRORS:
+        return [_harm(context, rest, spell.lane, spell), own]
+    return [dataclasses.replace(harm, failed=rest, spell=spell), own]
+
+
 def scattered_failures(context: CheckContext, harms: Sequence[Harm]) -> Iterator[Harm]:
     """Failures of one kind that lie in no other harm, if they point to a limit on time, idleness or size."""
     failures, is_left = context.failures, np.ones(len(context.failures), bool)
@@ -96,7 +121,7 @@ def scattered_failures(context: CheckContext, harms: Sequence[Harm]) -> Iterator
         is_left[harm.failed] = is_left[rows[failures.is_silent[rows] | (harm.kind is not HarmKind.SLOW)]] = False
     for alike in grouped(_kinds(failures), np.flatnonzero(is_left)):
         for rows in grouped(failures.service, alike):
-            if len(rows) >= _FEWEST_FOR_A_PATTERN:
+            if len(rows) >= FEWEST_REQUESTS:
                 harm = _harm(context, rows, context.service_of(failures, int(failures.service[rows[0]])), None)
                 facts = harm.finding and harm.finding.facts
                 assert isinstance(facts, Errors)
@@ -178,7 +203,7 @@ def _common_limit_s(latencies_ms: Floats) -> float | None:
 def _common_idle_s(context: CheckContext, rows: Indexes, served: Indexes) -> float | None:
     """A server closes a kept connection a set time after its last reply, and a request sent just then is reset."""
     failures, traffic = context.failures, context.traffic
-    if median(failures.latency_ms[rows]) > _AT_ONCE_MS or len(rows) < _FEWEST_FOR_A_PATTERN or not len(served):
+    if median(failures.latency_ms[rows]) > _AT_ONCE_MS or len(rows) < FEWEST_REQUESTS or not len(served):
         return None
     ends_s, sent_s = np.sort(traffic.end_s[traffic.is_ok]), failures.sent_s[rows]
 

@@ -9,7 +9,7 @@ from reports.analysis.diagnosis.codes import FindingCode, HarmKind, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut
 from reports.analysis.diagnosis.harms.bad_replies import bad_replies_harm
-from reports.analysis.diagnosis.harms.errors import errors_harm, failure_kinds
+from reports.analysis.diagnosis.harms.errors import errors_harm, failure_kinds, with_refusals_apart
 from reports.analysis.diagnosis.harms.harm import Harm
 from telemetry.scan import Indexes
 from telemetry.service.spells import Sign, Spell, State
@@ -75,7 +75,7 @@ def harms_of_the_timeline(context: CheckContext) -> Iterator[Harm]:
             facts, query = _stall(context, spell) if is_stall else _outage(context, spell, failed)
             delayed = rows[context.traffic.is_held[rows] & ~context.traffic.is_failed[rows]]
             code = FindingCode.STALL if is_stall else FindingCode.OUTAGE
-            yield Harm(
+            harm = Harm(
                 kind=HarmKind.STALL if is_stall else HarmKind.OUTAGE,
                 start_s=spell.start_s,
                 end_s=spell.end_s,
@@ -88,8 +88,9 @@ def harms_of_the_timeline(context: CheckContext) -> Iterator[Harm]:
                 spell=spell,
                 finding=Finding(code, spell.start_s, spell.end_s, facts, query, spell.lane.replica),
             )
-        elif spell.failed and (harm := errors_harm(context, spell)):
-            yield harm
+            yield from with_refusals_apart(context, harm)
+        elif spell.failed and (errors := errors_harm(context, spell)):
+            yield from with_refusals_apart(context, errors)
 
 
 def _outage(context: CheckContext, spell: Spell, failed: Indexes) -> tuple[Struct, str]:

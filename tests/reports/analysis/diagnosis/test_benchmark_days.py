@@ -69,3 +69,34 @@ def test_an_alert_gives_the_wait_of_the_requests_that_a_stall_still_holds(monkey
     monkeypatch.setattr(alerts, "AFTER_S", -35)  # it is told long before the stall ends
     [(_, text)] = alerts.follow(alerts.Day("unseen frozen replica 32", "frozen replica"))
     assert 6 < float(re.search(r"waited up to ([\d.]+) s", text)[1]) < 8
+
+
+@pytest.mark.parametrize(
+    ("fault", "number"), [("slower, beside a crash loop", 24), ("one slower", 0), ("slower, with longer prompts", 1)]
+)
+def test_tokens_that_come_seconds_apart_at_an_even_pace_are_a_slowdown_and_no_stall(trial, fault, number):
+    assert trial(fault, number, "april").is_right
+
+
+@pytest.mark.parametrize(("fault", "number"), [("freeze that thaws", 11), ("hung", 4)])
+def test_the_requests_that_a_freeze_held_do_not_teach_what_wait_is_usual(trial, fault, number):
+    assert trial(fault, number, "april").is_right
+
+
+def test_a_prompt_of_a_few_hundred_tokens_is_not_blamed_for_a_freeze(trial):
+    day = trial("hung", 2, "april")
+    assert day.cause and (day.is_right or not day.is_sure)
+
+
+@pytest.mark.parametrize("number", [4, 25])
+def test_a_row_of_requests_that_were_too_large_is_no_outage(trial, number):
+    assert trial("one slower, and a size limit", number, "march").cause in ("errors", "slowdown")
+
+
+@pytest.mark.parametrize("number", [11, 23])
+def test_refusals_among_timeouts_are_a_cause_of_their_own(trial, number):
+    assert trial("noisy client, and server errors", number, "april").is_right
+
+
+def test_a_few_stray_errors_do_not_part_timeouts_from_the_slowdown_that_brought_them(trial):
+    assert trial("bad deploy", 11, "april").is_right
