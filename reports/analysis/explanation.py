@@ -14,7 +14,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from perfmodel.observed import Phase, Term
-from reports.analysis.diagnosis.lanes import FEWEST_TO_LEARN, LaneModel, grouped, is_timed
+from reports.analysis.diagnosis.lanes import LaneModel, grouped, is_timed
+from reports.analysis.diagnosis.thresholds import FEWEST_TO_LEARN
 from reports.analysis.diagnosis.traffic import Traffic, read_traffic
 from telemetry.errors import BadInput, CannotMeasure
 from telemetry.figures.cache_misses import misses_among

@@ -17,12 +17,12 @@ from reports.analysis.diagnosis.causes.heavier_requests import Size
 from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, LaneSpan, count_score, shift_score
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.lanes import Measure
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
 from reports.analysis.diagnosis.traffic import Traffic
 from telemetry.scan import Floats, Indexes, Mask, median, threshold_for
 from telemetry.service.requests import UNNAMED
 
 FEWEST_COMPARED = 10  # requests, in the span and outside it
-_FEWEST_IN_A_GROUP = 5
 _MOST_GROUPS = 20  # only the busiest are compared
 _LEAST_SHARE_MOVED = 0.1
 _LEAST_FAILED_RISE = 0.03
@@ -109,7 +109,7 @@ def _of_work(traffic: Traffic, inside: Indexes, rest: Indexes, start_s: float, e
     for size in Size:
         sizes = np.where(traffic.is_ok, getattr(traffic, size), math.nan)
         before, during = (known[~np.isnan(known)] for known in (sizes[rest], sizes[inside]))
-        if min(len(before), len(during)) >= _FEWEST_IN_A_GROUP:
+        if min(len(before), len(during)) >= FEWEST_REQUESTS:
             score = _two_sided_score(np.log1p(before), np.log1p(during))
             if _is_large(change := Change(float(before.mean()), float(during.mean()), score)):
                 yield Difference(size, change)
@@ -133,7 +133,7 @@ def _of_groups(traffic: Traffic, grouping: Grouping, inside: Indexes, rest: Inde
         if abs(share.during - share.before) >= _LEAST_SHARE_MOVED:
             yield Difference(Trait.SHARE, share, grouping, names[label])
         own, others = (rest[was_own], inside[is_own]), (rest[~was_own], inside[~is_own])
-        if min(map(len, (*own, *others))) < _FEWEST_IN_A_GROUP:
+        if min(map(len, (*own, *others))) < FEWEST_REQUESTS:
             continue
         failed, others_failed = (_share_change(*(traffic.is_failed[rows] for rows in side)) for side in (own, others))
         if failed.during >= max(failed.before + _LEAST_FAILED_RISE, _OVER_THE_OTHERS * others_failed.during):
@@ -164,7 +164,7 @@ def _share_change(before: Mask, during: Mask, variance_inflation: float = 1) -> 
 def _latency_change(traffic: Traffic, rest: Indexes, inside: Indexes) -> Change | None:
     is_timed = (traffic.is_ok | traffic.is_silent) & (traffic.latency_ms > 0)
     before, during = (traffic.latency_ms[rows[is_timed[rows]]] for rows in (rest, inside))
-    if min(len(before), len(during)) < _FEWEST_IN_A_GROUP:
+    if min(len(before), len(during)) < FEWEST_REQUESTS:
         return None
     return Change(median(before), median(during), _two_sided_score(np.log(before), np.log(during)))
 

@@ -14,9 +14,10 @@ import numpy as np
 
 from perfmodel.what_if import ANY_REPLICA, Outcome, ReplaySetup, TrafficVariant, settings_of
 from reports.analysis.diagnosis.causes import CAUSES, WORKLOAD_CODES
-from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS, REAL_SCORE, LaneSpan, Suspect
+from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, LaneSpan, Suspect
 from reports.analysis.diagnosis.codes import FindingCode
-from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, Measure
+from reports.analysis.diagnosis.lanes import Measure
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, FEWEST_TO_COMPARE
 from telemetry.scan import Floats, Indexes, mean, median
 from telemetry.service.requests import UNNAMED
 

@@ -26,7 +26,8 @@ from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
 from reports.analysis.diagnosis.harms.unserved import Stall, Unserved
 from reports.analysis.diagnosis.lanes import Measure
 from reports.analysis.diagnosis.neighbour import neighbour_in
-from reports.analysis.diagnosis.on_record import CLOCKS_APART_S, RECORDS, SLOW_THE_SERVER, is_at_the_onset, on_record
+from reports.analysis.diagnosis.on_record import RECORDS, SLOW_THE_SERVER, is_at_the_onset, on_record
+from reports.analysis.diagnosis.thresholds import SAME_MOMENT_S
 from telemetry.service.spells import FEWEST_FAILURES, State
 
 _MOST_UNSAMPLED = 5  # the slow harms that are read again in full, in traffic so heavy that it was sampled
@@ -83,7 +84,7 @@ class Blamer:
                 blames = []
             if (left := self._weight(harm) - sum(blame.weight for blame in blames)) > 1e-9:
                 blames += self._of_the_rest(harm, left, blames, found)
-            found += [_of_a_stall(blame, found) or self._named(blame, harm, records) for blame in blames]
+            found += [self._named(blame, harm, records) for blame in blames]
         if any(blame.finding.code is FindingCode.SLOWDOWN for blame in found):
             # A server that is slow enough looks silent now and then.
             for blame in found:
@@ -198,7 +199,7 @@ class Blamer:
             symptoms = [*blame.symptoms]
             if code is not FindingCode.UNEXPLAINED and not only_looked_slower:
                 symptoms.append(blame.finding)
-            return Blame(record, subject, RECORDS[record.code].confidence, blame.weight, blame.harms, 0, symptoms)
+            return Blame(record, subject, _own_confidence(record), blame.weight, blame.harms, 0, symptoms)
         if code is FindingCode.SLOWDOWN and (found := neighbour_in(self.attributions.get(harm), harm)):
             symptoms = [*blame.symptoms, blame.finding]
             return replace(blame, finding=found.finding, confidence=found.confidence, symptoms=symptoms)
@@ -225,22 +226,11 @@ def subject_of(context: CheckContext, finding: Finding) -> str | None:
     return finding.subject if is_a_client or not finding.subject else context.replica_on(finding.subject)
 
 
-def _of_a_stall(blame: Blame, earlier: Sequence[Blame]) -> Blame | None:
-    """A proxy sends no more to a replica that holds its requests, so the capacity that is lost is the stall's doing."""
-    if blame.finding.code is not FindingCode.LOST_CAPACITY:
-        return None
-    for one in earlier:
-        first = one.harms[0]
-        if first.kind is HarmKind.STALL and first.replica == blame.subject:
-            return replace(one, weight=blame.weight, harms=blame.harms, symptoms=[blame.finding])
-    return None
-
-
 def _began_s(harm: Harm, group: Sequence[Harm]) -> float:
     """Orders the harms. A spell is moved earlier, since the requests that it holds look slow before it is seen."""
     if any(_is_a_run_of_bad_luck(harm, other) for other in group):
         return math.inf
-    return harm.evident_s - CLOCKS_APART_S if harm.spell else harm.evident_s
+    return harm.evident_s - SAME_MOMENT_S if harm.spell else harm.evident_s
 
 
 def is_a_wait(context: CheckContext, harm: Harm) -> bool:
@@ -262,7 +252,7 @@ def _led_to(context: CheckContext, blame: Blame, harm: Harm) -> bool:
     first, facts = blame.harms[0], harm.finding and harm.finding.facts
     if _is_a_run_of_bad_luck(harm, first):
         return True
-    if harm.start_s > max(first.end_s, first.reach_s) + CLOCKS_APART_S or blame.finding is _MODEL_ERROR:
+    if harm.start_s > max(first.end_s, first.reach_s) + SAME_MOMENT_S or blame.finding is _MODEL_ERROR:
         return False
     if first.kind is HarmKind.ERRORS and blame.finding.code is not FindingCode.BAD_REPLIES:
         return False  # refused requests leave no backlog

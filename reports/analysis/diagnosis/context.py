@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.lanes import FEWEST_TO_LEARN, LaneModel, grouped, is_timed
-from reports.analysis.diagnosis.thresholds import Thresholds
+from reports.analysis.diagnosis.lanes import LaneModel, grouped, is_timed
+from reports.analysis.diagnosis.thresholds import FEWEST_TO_LEARN, Thresholds
 from reports.analysis.diagnosis.traffic import Traffic, read_traffic
 from reports.analysis.report import Report
 from telemetry.figures.clients import sender_sql

@@ -9,6 +9,7 @@ import numpy as np
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.lanes import Excess
+from reports.analysis.diagnosis.thresholds import FEWEST_TO_COMPARE
 from reports.analysis.diagnosis.traffic import Traffic
 from reports.analysis.diagnosis.usual import Baseline, baseline_rows, nearest
 from telemetry.figures.replicas import TIME_SPENT_SQL
@@ -20,7 +21,6 @@ from telemetry.sql import is_one_of
 _MOST_STEPS = 120  # of a chart
 _FEWEST_A_STEP = 2  # requests, for each replica
 _MOST_PIECES = 20  # of baseline
-_FEWEST_IN_A_TABLE = 3  # the one request that got through an outage says nothing of it
 
 
 class Conditions(NamedTuple):
@@ -59,7 +59,7 @@ def before_and_during(context: CheckContext, incident: Incident) -> tuple[Condit
     during = context.on_service(incident.service, traffic, traffic.sent_in(incident.start_s, end_s))
 
     def conditions(rows: Indexes, length_s: float) -> Conditions:
-        return _conditions(traffic, traffic.on_replica(incident.subject, rows), length_s, _FEWEST_IN_A_TABLE)
+        return _conditions(traffic, traffic.on_replica(incident.subject, rows), length_s, FEWEST_TO_COMPARE)
 
     return conditions(baseline.rows, baseline.length_s), conditions(during, max(end_s - incident.start_s, 1))
 

@@ -20,11 +20,11 @@ from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind, 
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, widest_slow_harm
+from reports.analysis.diagnosis.thresholds import SAME_MOMENT_S
 from telemetry.service.spells import WHOLE, Lane, Sign, Spell
 from telemetry.spans import join_neighbours
 
 _Spanning = TypeVar("_Spanning", Harm, Finding)
-_SAME_INCIDENT_S = 5
 _FEW_FAILED_SHARE = 0.1  # a slow incident with fewer failures among its requests is still called slow
 _BRIEF_SHARE = 0.75  # of its longest finding. A cause that lasted less is not listed first
 _LEAST_TOLD_SHARE = 0.05
@@ -112,14 +112,14 @@ def find_incidents(blamer: Blamer, scattered: Sequence[Harm]) -> list[Incident]:
 def _came_with(incident: Incident, finding: Finding) -> bool:
     spans_s = [*incident.cause.spans_s, *((harm.start_s, harm.end_s) for harm in incident.harms)]
     return any(
-        start_s - _SAME_INCIDENT_S <= finding.end_s and finding.start_s <= end_s + _SAME_INCIDENT_S
+        start_s - SAME_MOMENT_S <= finding.end_s and finding.start_s <= end_s + SAME_MOMENT_S
         for start_s, end_s in spans_s
     )
 
 
 def _in_groups(spans: Sequence[_Spanning]) -> list[list[_Spanning]]:
     def belong(earlier: list[_Spanning], later: list[_Spanning]) -> bool:
-        return later[0].start_s <= max(map(_reach_s, earlier)) + _SAME_INCIDENT_S
+        return later[0].start_s <= max(map(_reach_s, earlier)) + SAME_MOMENT_S
 
     return join_neighbours([[span] for span in sorted(spans, key=lambda span: span.start_s)], belong, list.__add__)
 

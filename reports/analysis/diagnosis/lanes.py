@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from perfmodel.observed import Observed
 from perfmodel.observed_fit import JITTER_S, Readings, fit_observed
+from reports.analysis.diagnosis.thresholds import FEWEST_TO_COMPARE, FEWEST_TO_LEARN
 from reports.analysis.diagnosis.traffic import Traffic
 from reports.analysis.diagnosis.usual import LOG_2, block_medians, usual_crowding, usual_level
 from telemetry.scan import Floats, Indexes, Mask, deviation, median, variance_inflation
@@ -24,8 +25,6 @@ from telemetry.service.patience import long_prompt_tokens
 from telemetry.service.requests import UNNAMED
 from telemetry.service.spells import Lane
 
-FEWEST_TO_LEARN = 15  # requests, for a usual time
-FEWEST_TO_COMPARE = 3  # requests, for a median that one outlier cannot move
 MODEL_ERROR_FACTOR = 2  # a model of a real server errs by nearly this
 _LEAST_DEVIATION = 0.25  # real machines wander this much, however steady a short run looks
 _CLIPPED_DEVIATIONS = 2.5

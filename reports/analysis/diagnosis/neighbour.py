@@ -12,7 +12,8 @@ from reports.analysis.diagnosis.codes import Confidence, FindingCode
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
-from reports.analysis.diagnosis.on_record import LEAD_S, is_on_lane
+from reports.analysis.diagnosis.on_record import is_on_lane
+from reports.analysis.diagnosis.thresholds import LEAD_S
 from telemetry.scrape.counters import gap_s
 from telemetry.sql import quote
 

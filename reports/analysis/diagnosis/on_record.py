@@ -8,9 +8,7 @@ from reports.analysis.diagnosis.codes import FindingCode as Code
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.harms.harm import Harm
-
-CLOCKS_APART_S = 5
-LEAD_S = 120  # how long before a harm its cause may begin: a model must load, and a queue must build
+from reports.analysis.diagnosis.thresholds import LEAD_S, SAME_MOMENT_S
 
 _UNSERVED = {Code.OUTAGE, Code.STALL, Code.ERRORS}
 _UNKNOWN = {Code.UNEXPLAINED, Code.SATURATION}
@@ -30,6 +28,7 @@ RECORDS = {
     Code.RESTART_LOOP: Record(_AFTER_A_RESTART, Confidence.CERTAIN),
     Code.RESTART: Record(_AFTER_A_RESTART, Confidence.LIKELY),
     Code.CONFIG_CHANGE: Record({Code.ERRORS, Code.CACHE_LOSS, Code.NETWORK_DELAY, *_SLOWER}, Confidence.LIKELY),
+    Code.STALL: Record({Code.LOST_CAPACITY}, Confidence.CERTAIN),  # a proxy sends no more to such a replica
     Code.BYPASS: Record({Code.NETWORK_DELAY, *_SLOWER}, Confidence.LIKELY),
     Code.DRAFT_COLLAPSE: Record(_SLOWER, Confidence.LIKELY),
     Code.GPU_THROTTLED: Record(_SLOWER, Confidence.LIKELY),
@@ -72,7 +71,7 @@ def is_at_the_onset(harm: Harm, start_s: float, end_s: float, is_instant: bool =
     """
     has_just_begun = start_s >= harm.start_s - LEAD_S - (harm.spell.doubt_s[1] if harm.spell else 0)
     ends_with_it = not is_instant and abs(end_s - harm.end_s) <= LEAD_S
-    is_there = start_s <= harm.evident_s + CLOCKS_APART_S and end_s >= harm.start_s - LEAD_S / 2
+    is_there = start_s <= harm.evident_s + SAME_MOMENT_S and end_s >= harm.start_s - LEAD_S / 2
     return is_there and (has_just_begun or ends_with_it)
 
 

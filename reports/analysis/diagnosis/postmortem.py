@@ -19,7 +19,6 @@ from reports.analysis.capacity.stored import latest_ceiling
 from reports.analysis.diagnosis.attribution import REAL_SHARE
 from reports.analysis.diagnosis.blame import SILENCES, Blamer, is_a_wait
 from reports.analysis.diagnosis.causes import CAUSES
-from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS
 from reports.analysis.diagnosis.checks import CHECKS
 from reports.analysis.diagnosis.codes import Doubt, FindingCode, HarmKind, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
@@ -35,7 +34,7 @@ from reports.analysis.diagnosis.harms.unserved import harms_of_the_timeline, wit
 from reports.analysis.diagnosis.impact import Impact, impact_of
 from reports.analysis.diagnosis.incidents import Incident, find_incidents, severity
 from reports.analysis.diagnosis.remedies import Trial, trials
-from reports.analysis.diagnosis.thresholds import Thresholds
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, Thresholds
 from reports.analysis.report import Report, run_report
 from telemetry.errors import BadInput, CannotMeasure
 from telemetry.figures.clients import UNNAMED

@@ -1,4 +1,4 @@
-"""The limits that `--threshold` can change."""
+"""The limits that every step shares, and those that `--threshold` can change."""
 
 import dataclasses
 import math
@@ -10,6 +10,12 @@ from telemetry.errors import BadInput, suggestion
 from telemetry.service.spells import Limits
 from telemetry.wire.pace import LUMP_TPOT_MS
 
+FEWEST_TO_COMPARE = 3  # requests, for a median that one outlier cannot move
+FEWEST_REQUESTS = 5  # for a pattern, or on each side of a comparison
+FEWEST_TO_LEARN = 15  # requests, for a usual time
+SAME_MOMENT_S = 5  # two machines' clocks may differ by this, so what is closer came together
+LEAD_S = 120  # how long before a harm its cause may begin: a model must load, and a queue must build
+APART_S = 300  # signs of one kind that are further apart are separate findings
 _OF_SERVICE = Limits()
 
 

@@ -1,9 +1,9 @@
 """What was ruled out, what could not be checked, and why a span is not called quiet."""
 
-from reports.analysis.diagnosis.checks.buffering import FEWEST_STREAMS
 from reports.analysis.diagnosis.codes import Doubt, Need, Reason
 from reports.analysis.diagnosis.findings import NotChecked, RuledOut
 from reports.analysis.diagnosis.postmortem import Diagnosis, stray_failures
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
 from reports.documents.flaws import flaw_words
 from reports.documents.phrases import hidden_failure_words
 from reports.documents.postmortem.sentences import clock_of
@@ -47,7 +47,7 @@ _NEEDS = {
     Need.SERVERS_FACTS: "what each replica says of itself (--replica on a run or a recording, or 'tidegauge watch')",
     Need.SERVERS_LOG: "the server's own log",
     Need.SIZES: "each request's size: its tokens, or $request_length in the log",
-    Need.STREAMS: (f"at least {FEWEST_STREAMS} streamed replies with a first token after 100 ms"),
+    Need.STREAMS: (f"at least {FEWEST_REQUESTS} streamed replies with a first token after 100 ms"),
     Need.TIMED_REQUESTS: "more requests with their latency, enough for a doubling to show",
     Need.TIMED_REQUESTS_OR_GAUGES: "more requests with their latency, or the server's own gauges",
 }

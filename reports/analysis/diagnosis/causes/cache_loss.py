@@ -8,17 +8,10 @@ from msgspec import Struct
 
 from perfmodel.what_if import TrafficVariant
 from reports.analysis.diagnosis.causes.heavier_requests import as_usual
-from reports.analysis.diagnosis.causes.lane_span import (
-    FEWEST_REQUESTS,
-    LEAST_RISE,
-    Cause,
-    LaneSpan,
-    Suspect,
-    shift_score,
-    strongest,
-)
+from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, Cause, LaneSpan, Suspect, shift_score, strongest
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
 from telemetry.scan import Indexes
 
 

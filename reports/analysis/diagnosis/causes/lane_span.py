@@ -17,11 +17,11 @@ from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Spanning
 from reports.analysis.diagnosis.lanes import LaneModel
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
 from reports.analysis.diagnosis.usual import Baseline, baseline_rows, farthest, nearest
 from telemetry.scan import Floats, Indexes, Mask, median, variance_inflation
 from telemetry.service.requests import UNNAMED
 
-FEWEST_REQUESTS = 5  # on each side of a comparison
 REAL_SCORE = 5.0  # once the harm itself is beyond chance: about three standard errors
 LEAST_RISE = 1.15  # a smaller change is not worth a replay
 DRIFT = 0.05  # a log ratio, by which anything may move with no reason, however many requests show it

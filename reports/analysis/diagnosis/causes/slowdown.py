@@ -6,17 +6,10 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.what_if import TrafficVariant
-from reports.analysis.diagnosis.causes.lane_span import (
-    DRIFT,
-    FEWEST_REQUESTS,
-    LEAST_RISE,
-    REAL_SCORE,
-    Cause,
-    LaneSpan,
-    Suspect,
-)
+from reports.analysis.diagnosis.causes.lane_span import DRIFT, LEAST_RISE, REAL_SCORE, Cause, LaneSpan, Suspect
 from reports.analysis.diagnosis.codes import FindingCode
-from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, MODEL_ERROR_FACTOR, Excess, Measure
+from reports.analysis.diagnosis.lanes import MODEL_ERROR_FACTOR, Excess, Measure
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, FEWEST_TO_COMPARE
 from telemetry.scan import Indexes
 
 _CREEP_GROWTH = 1.25  # from the span's first third to its last

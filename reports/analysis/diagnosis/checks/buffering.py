@@ -7,10 +7,9 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.thresholds import APART_S, FEWEST_REQUESTS
 from telemetry.wire.pace import LUMP_SHARE
 
-FEWEST_STREAMS = 5
-_APART_S = 300  # lumps that are further apart are separate findings
 _LUMPED_SHARE = 0.25  # of the streams of that time
 
 
@@ -32,16 +31,16 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     total, lumped = context.db.values(
         f"SELECT count(*), count(*) FILTER ({lump}) FROM {context.scope.requests} WHERE {streams}"
     )
-    if total < FEWEST_STREAMS:
+    if total < FEWEST_REQUESTS:
         yield NotChecked(FindingCode.BUFFERING, Need.STREAMS)
         return
     lumps = f"""SELECT 0 AS subject, epoch(sent_at) AS at_s, latency_ms FROM {context.scope.requests}
         WHERE {streams} AND {lump}"""
     # If most streams were lumped, one setting did it, however far apart they are.
-    apart_s = 1e9 if lumped > total / 2 else _APART_S
+    apart_s = 1e9 if lumped > total / 2 else APART_S
     sums = "median(latency_ms)", "max(at_s + latency_ms / 1000)"
     for stretch in context.stretches(lumps, apart_s, *sums) if lumped else ():
-        if stretch.moments < FEWEST_STREAMS:
+        if stretch.moments < FEWEST_REQUESTS:
             continue
         start_s, (latency_ms, end_s) = stretch.start_s, stretch.aggregates
         during = context.during(start_s, stretch.end_s + 0.001).requests

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.checks.restart_signs import SAME_MOMENT_S, SERVER_STATES
+from reports.analysis.diagnosis.checks.restart_signs import SERVER_STATES
 from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.thresholds import SAME_MOMENT_S
 from telemetry.figures.series import extent
 from telemetry.records import Event, EventCode
 from telemetry.scrape.counters import IS_READING_SQL

@@ -7,11 +7,10 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, overlaps
+from reports.analysis.diagnosis.thresholds import APART_S
 from telemetry.records import EventCode
 from telemetry.scrape.counters import gap_s
 from telemetry.sql import is_one_of, quote
-
-_LINES_APART_S = 300
 
 
 class KvPressure(Struct):
@@ -46,7 +45,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
 def _logged(context: CheckContext) -> Iterator[Finding]:
     is_full = f"code = {quote(EventCode.KV_FULL)}"
     lines = f"SELECT subject, epoch(ts) AS at_s, text FROM {context.scope.table('events')} WHERE {is_full}"
-    for stretch in context.stretches(lines, _LINES_APART_S, "arg_min(text, at_s)"):
+    for stretch in context.stretches(lines, APART_S, "arg_min(text, at_s)"):
         start_s, end_s = stretch.start_s, stretch.end_s
         during, own = context.during(start_s - 1, end_s + 1), quote(stretch.subject)
         failed = context.db.value(

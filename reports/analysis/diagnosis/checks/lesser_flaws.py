@@ -7,13 +7,13 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding
+from reports.analysis.diagnosis.thresholds import APART_S
 from telemetry.records import OTHER_WORK_FLAWS, Flaw
 from telemetry.sql import is_one_of
 
 _FLAWS = (*OTHER_WORK_FLAWS, Flaw.LEAKED_MARKUP)
 _FEWEST = 4  # flawed replies
 _LEAST_SHARE = 0.01  # of the replies of that time
-_APART_S = 300  # flaws that are further apart are separate findings
 
 
 class LesserFlaws(Struct):
@@ -29,7 +29,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     moments = f"""SELECT flaw AS subject, epoch(sent_at) AS at_s, backend, model, answered_by
         FROM {context.scope.requests} WHERE {is_one_of("flaw", _FLAWS)}"""
     only = (f"if(min({name}) = max({name}), min({name}), NULL)" for name in ("backend", "model", "answered_by"))
-    for stretch in context.stretches(moments, _APART_S, "count(*)", *only):
+    for stretch in context.stretches(moments, APART_S, "count(*)", *only):
         flawed, *shared = stretch.aggregates
         if flawed < _FEWEST:
             continue

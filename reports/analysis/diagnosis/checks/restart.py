@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from reports.analysis.diagnosis.checks.restart_signs import (
-    SAME_MOMENT_S,
     SERVER_STATES,
     STOPS,
     HostFate,
@@ -18,6 +17,7 @@ from reports.analysis.diagnosis.checks.restart_signs import (
 from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.thresholds import SAME_MOMENT_S
 from telemetry.records import EventCode
 
 # Each may lead to the next, so the earliest in this list is told as the cause.

@@ -14,13 +14,13 @@ from enum import StrEnum
 
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import overlaps
+from reports.analysis.diagnosis.thresholds import SAME_MOMENT_S
 from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.series import extent
 from telemetry.records import Event, EventCode
 from telemetry.scrape.counters import has_new_start_sql
 from telemetry.signals import HOST_BOOTED, OUTPUT_TOKENS, PROMPT_TOKENS
 
-SAME_MOMENT_S = 5
 STOPS = (EventCode.UNIT_STOPPED, EventCode.UNIT_EXITED)
 SERVER_STATES = (EventCode.SERVER_STARTING, EventCode.SERVER_READY, EventCode.SERVER_STOPPING, EventCode.SERVER_DIED)
 _ROUTINE_UNITS = re.compile(r"user[@-]|systemd-|(serial-)?getty@|sshd?@|modprobe@")  # these come and go all day

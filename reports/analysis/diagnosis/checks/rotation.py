@@ -9,13 +9,13 @@ from msgspec import Struct
 from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, overlaps
+from reports.analysis.diagnosis.thresholds import SAME_MOMENT_S
 from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.series import extent
 from telemetry.records import Event, EventCode
 
 _LONGEST_S = 90  # it polls the board for 30 s at most
 _NAMED_WITHIN_S = 30  # of a restart
-_CLOCKS_APART_S = 5
 # The rotation script's own words for how an activation went.
 _HEALTH = re.compile(r"health_rc=(\d+)(.*)")
 _PORT_DOWN = "=DOWN"
@@ -119,7 +119,7 @@ def _from_stats(context: CheckContext) -> Iterator[Finding]:
     outages = context.timeline.outages
     for at_s, model in changes:
         # The server's log and its frames are written apart, so either may be the first to show the restart.
-        if restart := _restart_between(context, at_s - _NAMED_WITHIN_S, at_s + _CLOCKS_APART_S):
+        if restart := _restart_between(context, at_s - _NAMED_WITHIN_S, at_s + SAME_MOMENT_S):
             down_s, _ = restart
             outage = next((one for one in outages if one.start_s <= down_s + 2 <= one.end_s + 5), None)
             start_s, end_s = (outage.start_s, outage.end_s) if outage else (down_s, at_s)

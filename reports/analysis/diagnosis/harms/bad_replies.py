@@ -11,13 +11,13 @@ from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut
 from reports.analysis.diagnosis.harms.errors import confined_to
 from reports.analysis.diagnosis.harms.harm import Harm
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
 from reports.analysis.diagnosis.traffic import Traffic
 from telemetry.records import Flaw
 from telemetry.scan import Floats, Indexes, median
 from telemetry.service.requests import UNNAMED
 from telemetry.service.spells import Sign, Spell
 
-_FEWEST_TO_COMPARE = 5
 _ROUNDING_S = 0.002
 # A figure sets the flawed requests apart if nine in ten of them lie above three in four of the sound ones.
 _FLAWED_PERCENTILE = 10
@@ -98,7 +98,7 @@ def _of_requests(context: CheckContext, spell: Spell, rows: Indexes) -> BadRepli
     )
     if len(rows):
         facts.replica, facts.client = (confined_to(context, rows, sound, label) for label in ("replica", "client"))
-        if len(sound) < _FEWEST_TO_COMPARE:  # everything was flawed, so the other times must tell
+        if len(sound) < FEWEST_REQUESTS:  # everything was flawed, so the other times must tell
             sound = context.on_service(spell.lane.service, traffic, np.flatnonzero(traffic.is_ok))
         facts.prompt_tokens = _above(failures.prompt_tokens[rows], traffic.prompt_tokens[sound])
         facts.cached_tokens = _above(failures.cached_tokens[rows], traffic.cached_tokens[sound])
@@ -115,7 +115,7 @@ def _in_flight(traffic: Traffic, at_s: Floats) -> Floats:
 
 def _above(flawed: Floats, sound: Floats) -> Above | None:
     flawed, sound = (values[~np.isnan(values)] for values in (flawed, sound))
-    if min(len(flawed), len(sound)) < _FEWEST_TO_COMPARE or median(flawed) < 2 * median(sound):
+    if min(len(flawed), len(sound)) < FEWEST_REQUESTS or median(flawed) < 2 * median(sound):
         return None
     is_above = np.percentile(flawed, _FLAWED_PERCENTILE) > np.percentile(sound, _SOUND_PERCENTILE)
     return Above(median(flawed), median(sound)) if is_above else None

@@ -10,12 +10,12 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS
 from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.harms.harm import Harm
 from reports.analysis.diagnosis.lanes import grouped
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
 from reports.analysis.diagnosis.traffic import UNANSWERED_KIND, Traffic
 from telemetry.records import EventCode, Outcome
 from telemetry.scan import Floats, Indexes, deviation, median, threshold_for

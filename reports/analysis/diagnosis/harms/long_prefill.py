@@ -9,7 +9,8 @@ from reports.analysis.diagnosis.codes import FindingCode, HarmKind, Need, Reason
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm
-from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, FEWEST_TO_LEARN, LaneModel
+from reports.analysis.diagnosis.lanes import LaneModel
+from reports.analysis.diagnosis.thresholds import FEWEST_TO_COMPARE, FEWEST_TO_LEARN
 from telemetry.scan import median
 from telemetry.service.spells import HeldUp
 

@@ -16,21 +16,20 @@ import numpy as np
 
 from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution
 from reports.analysis.diagnosis.causes import WORKLOAD_CODES
-from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS, REAL_SCORE, LaneSpan
+from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, LaneSpan
 from reports.analysis.diagnosis.codes import HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Spanning, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
 from reports.analysis.diagnosis.harms.slow_spans import SlowSpan, slow_spans
-from reports.analysis.diagnosis.lanes import FEWEST_TO_COMPARE, Excess, LaneModel, Measure
+from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, FEWEST_TO_COMPARE, SAME_MOMENT_S
 from reports.analysis.diagnosis.usual import LOG_2
 from telemetry.scan import Indexes, Mask, median
 from telemetry.service.requests import UNNAMED
 from telemetry.spans import join_neighbours
 
-# Two spans are joined if the gap between them is this short, or this small a share of their lengths.
-_APART_S = 5
-_APART_SHARE = 0.25
+_APART_SHARE = 0.25  # two spans are joined if the gap between them is this small a share of their lengths
 _DOMINANT_SHARE = 0.35  # of a span's requests. If one client sent as many, the span may be just that client's
 _FEWEST_PRECEDENTS = 2
 _CHOSEN_SPAN_MARGIN = 2.5  # a span was chosen for being slow, so it is likely to hold more work than most
@@ -91,7 +90,7 @@ def find_slow(context: CheckContext, other_harms: Sequence[Harm]) -> SlowSearch:
 
 def _groups(spans: list[SlowSpan]) -> list[_Group]:
     singles = [_Group([span], span.start_s, span.last_sent_s, span.end_s) for span in spans]
-    return join_neighbours(singles, lambda a, b: b.start_s - a.end_s <= _APART_S, _Group.__add__)
+    return join_neighbours(singles, lambda a, b: b.start_s - a.end_s <= SAME_MOMENT_S, _Group.__add__)
 
 
 def _matters(context: CheckContext, span: SlowSpan) -> bool:
@@ -150,7 +149,7 @@ def _strays(context: CheckContext, lane: LaneModel, harms: Sequence[Harm]) -> li
 
 def _are_near(earlier: _Group, later: _Group) -> bool:
     lengths_s = earlier.end_s - earlier.start_s + later.end_s - later.start_s
-    return later.start_s - earlier.end_s <= max(_APART_S, _APART_SHARE * lengths_s)
+    return later.start_s - earlier.end_s <= max(SAME_MOMENT_S, _APART_SHARE * lengths_s)
 
 
 def _harm(lane: LaneModel, group: _Group) -> SlowHarm:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reports.analysis.diagnosis.causes.lane_span import FEWEST_REQUESTS
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.lanes import MODEL_ERROR_FACTOR, Excess, LaneModel, Measure, grouped
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
 from reports.analysis.diagnosis.usual import LOG_2
 from telemetry.scan import Excursion, Indexes, bursts, excursions, median, threshold_for
 from telemetry.spans import join_neighbours

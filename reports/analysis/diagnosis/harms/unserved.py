@@ -11,10 +11,9 @@ from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut
 from reports.analysis.diagnosis.harms.bad_replies import bad_replies_harm
 from reports.analysis.diagnosis.harms.errors import errors_harm, failure_kinds, with_refusals_apart
 from reports.analysis.diagnosis.harms.harm import Harm
+from reports.analysis.diagnosis.thresholds import LEAD_S
 from telemetry.scan import Indexes
 from telemetry.service.spells import Sign, Spell, State
-
-_GPU_BEFORE_S = 120
 
 
 class Unserved(Struct):
@@ -127,7 +126,7 @@ def _outage(context: CheckContext, spell: Spell, failed: Indexes) -> tuple[Struc
 
 def _logged_hang(context: CheckContext, spell: Spell) -> LoggedHang:
     during = context.during(spell.start_s, spell.end_s)
-    before = context.during(spell.start_s - _GPU_BEFORE_S, spell.start_s)
+    before = context.during(spell.start_s - LEAD_S, spell.start_s)
     busy_share, power_w = context.db.values(
         f"SELECT median(busy_share), median(power_w) FROM {during.table('gpu_samples')}"
     )
