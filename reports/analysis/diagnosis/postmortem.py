@@ -282,7 +282,7 @@ class _Search:
         if blamer.unsure or any(harm.kind is HarmKind.ERRORS for harm in waits):
             codes += SILENCES
         if self.slow.unproven:
-            codes += [FindingCode.STALL, FindingCode.COLD_START]
+            codes += [FindingCode.STALL, FindingCode.COLD_START, FindingCode.LONG_PREFILL]
         if any(len(harm.failed) for harm in waits) or is_stray.any():
             codes.append(FindingCode.ERRORS)
         cleared = {result.code for result in self.results if isinstance(result, RuledOut)}

@@ -1,5 +1,6 @@
 """One long prompt kept the others waiting. The harm and its cause are seen together."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -88,11 +89,14 @@ def _held_up_by_prefills(context: CheckContext, lane: LaneModel) -> Iterator[Hel
 
 
 def without_long_prefill(context: CheckContext, harms: Sequence[Harm]) -> RuledOut | NotChecked:
-    onsets = (
-        lane.observed.is_long[lane.traffic.open_in(h.start_s, h.evident_s)] for lane in context.lanes for h in harms
-    )
-    if any(is_long.any() for is_long in onsets):
-        return NotChecked(FindingCode.LONG_PREFILL, Need.CLEARER_SPAN)
+    """It is left open if a long prompt was there as a harm began, or while even one other request was far slower."""
+    for lane in context.lanes:
+        traffic, is_long = lane.traffic, lane.observed.is_long
+        far = lane.rows[((lane.reply.logs > math.log(context.limits.slow_factor)) & ~is_long)[lane.rows]]
+        spans_s = [(harm.start_s, harm.evident_s) for harm in harms]
+        spans_s += zip(traffic.sent_s[far], traffic.end_s[far], strict=True)
+        if is_long.any() and any(is_long[traffic.open_in(*span_s)].any() for span_s in spans_s):
+            return NotChecked(FindingCode.LONG_PREFILL, Need.CLEARER_SPAN)
     if np.isfinite(np.fmax(context.traffic.prompt_tokens, context.traffic.request_bytes)).any():
         return RuledOut(FindingCode.LONG_PREFILL, Reason.NO_LONG_PROMPT)
     return NotChecked(FindingCode.LONG_PREFILL, Need.SIZES)

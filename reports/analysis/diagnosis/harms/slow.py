@@ -21,8 +21,8 @@ from reports.analysis.diagnosis.codes import HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Spanning, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
-from reports.analysis.diagnosis.harms.slow_spans import SlowSpan, slow_spans
-from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure
+from reports.analysis.diagnosis.harms.slow_spans import ALWAYS_NOTICED_MS, OUTLIER_DEVIATIONS, SlowSpan, slow_spans
+from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure, grouped
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, FEWEST_TO_COMPARE, SAME_MOMENT_S
 from reports.analysis.diagnosis.usual import LOG_2
 from telemetry.scan import Indexes, Mask, median
@@ -102,8 +102,12 @@ def _has_a_cause(context: CheckContext, harm: SlowHarm, known: Sequence[Spanning
     span = LaneSpan(context, harm.lane, harm.lead_in_s, harm.last_sent_s, known)
     attribution = Attribution(span, harm.felt.measure, harm.replica)
     of_work = _CHOSEN_SPAN_MARGIN * context.threshold(len(harm.lane.rows))
+    # Where prompts have no sizes, a server that looks slower may only have had larger ones.
+    may_be_work = not harm.lane.has_prompt_sizes(harm.rows)
     plain = [
-        one for one in attribution.suspects if one.score >= (of_work if one.code in WORKLOAD_CODES else 2 * REAL_SCORE)
+        one
+        for one in attribution.suspects
+        if one.score >= (of_work if one.code in WORKLOAD_CODES or (may_be_work and one.is_mimicked) else 2 * REAL_SCORE)
     ]
     is_noticed = 1000 * median(harm.felt.added_s[harm.rows]) >= context.limits.noticed_ms
     plain = [one for one in plain if (is_noticed and harm.lane.traffic.stride == 1) or one.code in WORKLOAD_CODES]
@@ -138,13 +142,20 @@ def _other_clients(lane: LaneModel, span: SlowSpan) -> Indexes | None:
 
 
 def _strays(context: CheckContext, lane: LaneModel, harms: Sequence[Harm]) -> list[SlowSpan]:
-    """Requests that were each far too slow, here and there. They make no span, and they are no quiet day either."""
-    limits, excess = context.limits, lane.reply
-    is_stray = (excess.logs > 2 * math.log(limits.slow_factor)) & (excess.added_s >= limits.sustained_s)
+    """Far slower requests, two in a row or many here and there. They make no span, and no quiet day either."""
+    limits, excess, traffic = context.limits, lane.reply, lane.traffic
+    far_log = max(math.log(limits.slow_factor), OUTLIER_DEVIATIONS * excess.deviation)
+    is_far = (excess.logs > far_log) & (1000 * excess.added_s >= ALWAYS_NOTICED_MS)
     for harm in harms:
-        is_stray[lane.traffic.open_in(harm.start_s, harm.end_s)] = False
-    rows = lane.rows[is_stray[lane.rows]]
-    return [SlowSpan.of(lane, rows, excess)] if len(rows) > _STRAY_SHARE * len(lane.rows) else []
+        is_far[traffic.open_in(harm.start_s, harm.end_s)] = False
+    found = [
+        SlowSpan.of(lane, own[first : first + 2], excess)
+        for own in grouped(traffic.replica, excess.known(lane.rows))
+        for first in np.flatnonzero(is_far[own[:-1]] & is_far[own[1:]])
+    ]
+    rows = lane.rows[(is_far & (excess.logs > 2 * math.log(limits.slow_factor)))[lane.rows]]
+    rows = rows[excess.added_s[rows] >= limits.sustained_s]
+    return [*found, SlowSpan.of(lane, rows, excess)] if len(rows) > _STRAY_SHARE * len(lane.rows) else found
 
 
 def _are_near(earlier: _Group, later: _Group) -> bool:

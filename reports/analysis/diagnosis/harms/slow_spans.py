@@ -22,12 +22,12 @@ _FEWEST_FOR_THIRDS = 60
 MODEL_ERROR_MARGIN = 3.5  # a delay that is within the model's error needs this much more evidence
 _LUCK_MARGIN = 2  # for a delay that the load explains: a queue's bad luck has a long tail
 _LEAST_SHARE_OF_REPLY = 0.1  # a delay that is a smaller part of the reply goes unnoticed
-_ALWAYS_NOTICED_MS = 1000  # however long the reply
+ALWAYS_NOTICED_MS = 1000  # however long the reply
 # These parts of a noticeable delay still count: if a cause is found for it, or if very many requests had it.
 _NOTICED_SHARE_IF_EXPLAINED = 0.2
 _NOTICED_SHARE_IF_MANY = 0.5
 _LEAST_SHARE_OF_DELAY = 0.5  # of the delay by the model, that the replies must really have had
-_OUTLIER_DEVIATIONS = 4
+OUTLIER_DEVIATIONS = 4
 _USUAL_OUTLIER_SHARES = (0.005, 0.05)  # the least and the most that are taken as usual
 
 
@@ -123,7 +123,7 @@ def _patches(context: CheckContext, lane: LaneModel) -> Iterator[SlowSpan]:
     rows, excess = lane.reply.known(lane.speed.known(lane.rows)), lane.speed
     if not len(rows):
         return
-    least_log = max(2 * LOG_2, _OUTLIER_DEVIATIONS * excess.deviation)
+    least_log = max(2 * LOG_2, OUTLIER_DEVIATIONS * excess.deviation)
     is_outlier = np.fmin(excess.logs[rows], lane.reply.logs[rows]) > least_log
     usual_share = float(np.clip(is_outlier.mean(), *_USUAL_OUTLIER_SHARES))
     threshold = context.threshold(len(rows)) * math.sqrt(excess.variance_inflation)
@@ -140,5 +140,5 @@ def _felt_share(context: CheckContext, lane: LaneModel, span: SlowSpan) -> float
     noticed_ms, latency_ms = context.limits.noticed_ms, median(lane.traffic.latency_ms[span.rows])
     added_ms = 1000 * median(span.excess.added_s[span.rows])
     if span.excess.measure is Measure.FIRST_TOKEN:
-        noticed_ms = max(noticed_ms, min(_LEAST_SHARE_OF_REPLY * latency_ms, _ALWAYS_NOTICED_MS))
-    return added_ms / noticed_ms if added_ms >= _LEAST_SHARE_OF_REPLY * min(latency_ms, _ALWAYS_NOTICED_MS) else 0
+        noticed_ms = max(noticed_ms, min(_LEAST_SHARE_OF_REPLY * latency_ms, ALWAYS_NOTICED_MS))
+    return added_ms / noticed_ms if added_ms >= _LEAST_SHARE_OF_REPLY * min(latency_ms, ALWAYS_NOTICED_MS) else 0

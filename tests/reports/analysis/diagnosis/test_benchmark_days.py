@@ -14,7 +14,11 @@ pytestmark = pytest.mark.e2e
 def trial(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     benchmark = importlib.import_module("diagnosis")
-    return lambda fault, number, seed="january": benchmark.trial(f"{seed} {fault} {number}", fault)
+
+    def judged(fault, number, seed="january"):
+        return benchmark.trial(f"{seed} {fault} {number}", None if fault == "healthy" else fault)
+
+    return judged
 
 
 def test_a_replica_with_unanswered_requests_was_not_idle_before_a_cold_start(trial):
@@ -100,3 +104,23 @@ def test_refusals_among_timeouts_are_a_cause_of_their_own(trial, number):
 
 def test_a_few_stray_errors_do_not_part_timeouts_from_the_slowdown_that_brought_them(trial):
     assert trial("bad deploy", 11, "april").is_right
+
+
+@pytest.mark.parametrize(("fault", "number"), [("one slower", 20), ("repeated pauses", 20)])
+def test_a_few_very_slow_requests_in_a_row_are_a_doubt(trial, fault, number):
+    day = trial(fault, number, "may")
+    assert not (day.is_quiet or day.is_ruled_out)
+
+
+@pytest.mark.parametrize("number", [10, 18])
+def test_a_long_prompt_that_held_only_one_request_is_not_ruled_out(trial, number):
+    assert not trial("long prefill", number, "may").is_ruled_out
+
+
+def test_the_time_that_a_stall_held_a_request_is_not_counted_as_its_clients_work(trial):
+    assert trial("frozen replica", 1, "may").is_right
+
+
+@pytest.mark.parametrize("number", [24, 40])
+def test_a_session_with_large_prompts_in_a_log_without_sizes_is_no_incident(trial, number):
+    assert not trial("healthy", number, "may").strays
