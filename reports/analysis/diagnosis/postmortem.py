@@ -215,19 +215,19 @@ class _Search:
 
     def incidents(self) -> list[Incident]:
         context = self.context
+        for check in CHECKS:
+            if check.runs_on_fpga or not context.is_fpga:
+                self.results += self._guarded(check.codes, functools.partial(_listed, check.run, context)) or []
+        findings = [r for r in self.results if isinstance(r, Finding) and r.code is not FindingCode.GENERATOR_LIMITED]
         harms = self._guarded(_OF_THE_TIMELINE, lambda: list(harms_of_the_timeline(context))) or []
         for code, find in ((FindingCode.LONG_PREFILL, long_prefills), (FindingCode.COLD_START, cold_starts)):
             harms += self._guarded([code], functools.partial(_listed, find, context)) or []
-        self.slow = self._guarded(_SLOW_CAUSES, lambda: find_slow(context, harms)) or SlowSearch()
+        self.slow = self._guarded(_SLOW_CAUSES, lambda: find_slow(context, harms, findings)) or SlowSearch()
         harms += self.slow.harms
         scattered = self._guarded([FindingCode.ERRORS], lambda: list(scattered_failures(context, harms))) or []
         within = [one for one in scattered if any(_is_mostly_in(one, harm) for harm in harms)]
         harms, scattered = harms + within, [one for one in scattered if one not in within]
         self.results += self._guarded(_OF_HARMS, lambda: list(self._without_findings(harms))) or []
-        for check in CHECKS:
-            if check.runs_on_fpga or not context.is_fpga:
-                self.results += self._guarded(check.codes, functools.partial(_listed, check.run, context)) or []
-        findings = [r for r in self.results if isinstance(r, Finding) and r.code is not FindingCode.GENERATOR_LIMITED]
         blamer = Blamer(context, harms, findings, functools.partial(self._crashed, _SLOW_CAUSES))
         found = find_incidents(blamer, scattered)
         self.results += self._guarded(_SLOW_CAUSES, lambda: list(self._without_slow_causes(blamer))) or []

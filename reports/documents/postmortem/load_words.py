@@ -120,8 +120,9 @@ def _cache_loss(facts: CacheLoss, _: WordingContext) -> Wording:
         observed=f"{capitalised(fell)}.",
         inferred="What had come from the prefix cache was computed again for each request.",
         remedy=(
-            "'tidegauge report' says why the cache missed: a prompt that changed, a session that moved to another "
-            "replica, or a cache that was full or turned off."
+            "Look for a line that changes, such as the time, near the top of a prompt that requests share. For the "
+            "turns of a session, 'tidegauge report' says why the cache missed: a prompt that changed, a move to "
+            "another replica, or a cache that was full or turned off."
         ),
         panel=Panel.TTFT,
     )

@@ -5,6 +5,7 @@ joined span is a harm only if one of these holds:
 
 - the server was slower than usual at equal load, beyond chance;
 - it was so much slower than usual that the reason does not matter;
+- a change to the server is on record at its onset;
 - something changed with it beyond chance, and a replay shows that this change brought the delay.
 """
 
@@ -17,12 +18,13 @@ import numpy as np
 from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution
 from reports.analysis.diagnosis.causes import WORKLOAD_CODES
 from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, LaneSpan
-from reports.analysis.diagnosis.codes import HarmKind
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import Spanning, overlaps
+from reports.analysis.diagnosis.findings import Finding, Spanning, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
 from reports.analysis.diagnosis.harms.slow_spans import ALWAYS_NOTICED_MS, OUTLIER_DEVIATIONS, SlowSpan, slow_spans
 from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure, grouped
+from reports.analysis.diagnosis.on_record import SLOW_THE_SERVER, on_record
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, FEWEST_TO_COMPARE, SAME_MOMENT_S
 from reports.analysis.diagnosis.usual import LOG_2
 from telemetry.scan import Indexes, Mask, median
@@ -60,8 +62,8 @@ class _Group:
         return _Group(self.spans + later.spans, self.start_s, last_sent_s, end_s)
 
 
-def find_slow(context: CheckContext, other_harms: Sequence[Harm]) -> SlowSearch:
-    search = SlowSearch()
+def find_slow(context: CheckContext, other_harms: Sequence[Harm], findings: Sequence[Finding]) -> SlowSearch:
+    search, changes = SlowSearch(), [finding for finding in findings if finding.code in SLOW_THE_SERVER]
     for lane in context.lanes:
         spans = sorted(_shared(lane, slow_spans(context, lane), search), key=lambda span: span.start_s)
         # Large prompts make long stretches look slow by the last measure, so it speaks only where no other does.
@@ -77,7 +79,7 @@ def find_slow(context: CheckContext, other_harms: Sequence[Harm]) -> SlowSearch:
             if group not in sized and overlaps(group.start_s, group.end_s, harmful):
                 continue
             felt = [span for span in group.spans if _matters(context, span)]
-            if group.is_proven or (felt and _has_a_cause(context, _harm(lane, group), known)):
+            if group.is_proven or (felt and _has_a_cause(context, _harm(lane, group), known, changes)):
                 harmful.append(group)
             else:
                 search.unproven += felt
@@ -98,7 +100,10 @@ def _matters(context: CheckContext, span: SlowSpan) -> bool:
     return span.excess.measure is not Measure.FIRST_TOKEN or span.factor >= context.limits.slow_factor
 
 
-def _has_a_cause(context: CheckContext, harm: SlowHarm, known: Sequence[Spanning]) -> bool:
+def _has_a_cause(context: CheckContext, harm: SlowHarm, known: Sequence[Spanning], changes: Sequence[Finding]) -> bool:
+    is_noticed = 1000 * median(harm.felt.added_s[harm.rows]) >= context.limits.noticed_ms
+    if is_noticed and on_record(context, FindingCode.SLOWDOWN, harm, changes):
+        return True
     span = LaneSpan(context, harm.lane, harm.lead_in_s, harm.last_sent_s, known)
     attribution = Attribution(span, harm.felt.measure, harm.replica)
     of_work = _CHOSEN_SPAN_MARGIN * context.threshold(len(harm.lane.rows))
@@ -109,7 +114,6 @@ def _has_a_cause(context: CheckContext, harm: SlowHarm, known: Sequence[Spanning
         for one in attribution.suspects
         if one.score >= (of_work if one.code in WORKLOAD_CODES or (may_be_work and one.is_mimicked) else 2 * REAL_SCORE)
     ]
-    is_noticed = 1000 * median(harm.felt.added_s[harm.rows]) >= context.limits.noticed_ms
     plain = [one for one in plain if (is_noticed and harm.lane.traffic.stride == 1) or one.code in WORKLOAD_CODES]
     return bool(plain) and any(attribution.largest_shares.get(one.code, 0) >= REAL_SHARE for one in plain)
 

@@ -12,6 +12,7 @@ from support.rows import T0, plant, request
 from support.served import END_S, START_S, A, B, served
 from telemetry.figures.scope import Scope
 from telemetry.records import Event, EventCode
+from telemetry.store.access import writing
 
 CASES = {
     "unit-*": ("slowdown", None, "02:01:40", "slower than usual at the same load"),
@@ -156,3 +157,13 @@ def test_a_remedy_is_tried_with_the_flags_of_that_server(db):
     report = explain(db, run={"server": {"program": "sglang"}}, requests=served(extra=crowd))
     remedy = next(finding["remedy"] for finding in report["findings"] if finding["code"] == "traffic_surge")
     assert "Predicted by replay: with --max-running-requests 6" in remedy and "--max-num-seqs" not in remedy
+
+
+@pytest.mark.e2e
+def test_a_queue_that_luck_could_bring_is_a_harm_when_it_follows_a_changed_setting(cli, load):
+    load(CAPTURES / "recorded/fewer-slots.csv")
+    assert "slow" not in [incident["harm"] for incident in load.postmortem()["incidents"]]
+    change = Event(1798882889.003, "tidegauge", EventCode.CONFIG_CHANGED, "slots from 4 to 1")
+    with writing(cli.store) as db:
+        db.insert("events", db.value("SELECT run_id FROM runs"), [change])
+    assert [one["cause"] for one in load.postmortem()["incidents"] if one["harm"] == "slow"] == ["config_change"]
