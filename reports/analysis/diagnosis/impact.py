@@ -1,5 +1,6 @@
 """What the incidents cost, over the span that the reader asked for."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from msgspec import Struct
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.incidents import Incident
 from telemetry.figures.scope import Scope
+from telemetry.scan import Floats
 from telemetry.service.spells import State
 from telemetry.spans import join_overlapping
 from telemetry.sql import FAILED, second_of
@@ -24,22 +26,24 @@ class Impact(Struct, kw_only=True):
 
 
 def impact_of(context: CheckContext, focus: Scope, incidents: Sequence[Incident], downtime_known: bool) -> Impact:
-    spans = join_overlapping(((incident.start_s, incident.end_s) for incident in incidents), gap_s=1)
+    traffic = context.traffic
+    delayed = [[row for harm in incident.harms for row in harm.delayed.tolist()] for incident in incidents]
+    # A request may have been sent before the incident that held it.
+    began_s = (traffic.sent_s[rows].min(initial=one.start_s) for one, rows in zip(incidents, delayed, strict=True))
+    spans = join_overlapping(zip(began_s, (incident.end_s for incident in incidents), strict=True), gap_s=1)
     slow_ms = _slow_above_ms(context, spans)
     starts_s, ends_s = ([float(span[edge]) for span in spans] for edge in (0, 1))
     # Joining on the second is far quicker than trying each request against every span.
     seconds = f"""SELECT unnest(range(floor(from_s)::BIGINT, floor(to_s)::BIGINT + 1)) AS second, from_s, to_s
         FROM (SELECT unnest({starts_s}::DOUBLE[]) AS from_s, unnest({ends_s}::DOUBLE[]) AS to_s)"""
-    is_slow = f"latency_ms > {slow_ms or 'NULL'} OR {_was_delayed(context, incidents)}"
+    is_slow = f"latency_ms > {slow_ms or 'NULL'} OR {_ended_at(traffic.end_s[list(itertools.chain(*delayed))])}"
     slow = f"""SELECT visitor, true AS is_slow FROM {focus.requests} JOIN ({seconds}) ON second = {second_of("sent_at")}
         WHERE outcome = 'ok' AND ({is_slow}) AND epoch(sent_at) BETWEEN from_s AND to_s"""
     slow_requests, affected = context.db.values(
         f"""SELECT count(*) FILTER (is_slow), count(DISTINCT visitor)
             FROM ({slow} UNION ALL SELECT visitor, false FROM {focus.requests} WHERE {FAILED})"""
     )
-    visitors = (
-        context.db.value(f"SELECT count(DISTINCT visitor) FROM {focus.requests}") if context.traffic.clients else 0
-    )
+    visitors = context.db.value(f"SELECT count(DISTINCT visitor) FROM {focus.requests}") if traffic.clients else 0
     totals = context.figures.totals
     return Impact(
         failed_requests=totals.failed if totals.requests else None,
@@ -52,10 +56,9 @@ def impact_of(context: CheckContext, focus: Scope, incidents: Sequence[Incident]
     )
 
 
-def _was_delayed(context: CheckContext, incidents: Sequence[Incident]) -> str:
-    """SQL for the requests that were slow for their size, which no one limit on latency can tell."""
-    rows = [row for incident in incidents for harm in incident.harms for row in harm.delayed.tolist()]
-    ends_us = np.round(1e6 * context.traffic.end_s[rows]).astype(np.int64).tolist()
+def _ended_at(ends_s: Floats) -> str:
+    """SQL for the requests that ended then. No one limit on latency tells which were slow for their size."""
+    ends_us = np.round(1e6 * ends_s).astype(np.int64).tolist()
     return f"round(1e6 * (epoch(sent_at) + latency_ms / 1000)) IN (SELECT unnest('{ends_us}'::BIGINT[]))"
 
 

@@ -167,3 +167,9 @@ def test_a_queue_that_luck_could_bring_is_a_harm_when_it_follows_a_changed_setti
     with writing(cli.store) as db:
         db.insert("events", db.value("SELECT run_id FROM runs"), [change])
     assert [one["cause"] for one in load.postmortem()["incidents"] if one["harm"] == "slow"] == ["config_change"]
+
+
+@pytest.mark.e2e
+def test_requests_that_were_sent_before_the_incident_that_held_them_count_in_its_impact(cli):
+    report = of_files(cli, "long-prefill*")
+    assert report["impact"]["slow_requests"] >= report["incidents"][0]["requests_affected"] == 3
