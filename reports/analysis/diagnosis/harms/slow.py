@@ -150,15 +150,16 @@ def _strays(context: CheckContext, lane: LaneModel, harms: Sequence[Harm]) -> li
     limits, excess, traffic = context.limits, lane.reply, lane.traffic
     far_log = max(math.log(limits.slow_factor), OUTLIER_DEVIATIONS * excess.deviation)
     is_far = (excess.logs > far_log) & (1000 * excess.added_s >= ALWAYS_NOTICED_MS)
+    is_stray = (excess.logs > 2 * math.log(limits.slow_factor)) & (excess.added_s >= limits.sustained_s)
     for harm in harms:
-        is_far[traffic.open_in(harm.start_s, harm.end_s)] = False
+        told = traffic.open_in(harm.start_s, harm.end_s)
+        is_far[told] = is_stray[told] = False
     found = [
         SlowSpan.of(lane, own[first : first + 2], excess)
         for own in grouped(traffic.replica, excess.known(lane.rows))
         for first in np.flatnonzero(is_far[own[:-1]] & is_far[own[1:]])
     ]
-    rows = lane.rows[(is_far & (excess.logs > 2 * math.log(limits.slow_factor)))[lane.rows]]
-    rows = rows[excess.added_s[rows] >= limits.sustained_s]
+    rows = lane.rows[is_stray[lane.rows]]
     return [*found, SlowSpan.of(lane, rows, excess)] if len(rows) > _STRAY_SHARE * len(lane.rows) else found
 
 

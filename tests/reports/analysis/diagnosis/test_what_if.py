@@ -173,3 +173,10 @@ def test_a_queue_that_luck_could_bring_is_a_harm_when_it_follows_a_changed_setti
 def test_requests_that_were_sent_before_the_incident_that_held_them_count_in_its_impact(cli):
     report = of_files(cli, "long-prefill*")
     assert report["impact"]["slow_requests"] >= report["incidents"][0]["requests_affected"] == 3
+
+
+@pytest.mark.e2e
+def test_very_slow_requests_here_and_there_are_a_doubt_where_times_vary_widely(db):
+    times_ms = [30_000 if n % 40 == 20 else (1300, 3000)[n % 2] for n in range(600)]
+    rows = [request(60 * n, time_ms, output_tokens=50, prompt_tokens=100) for n, time_ms in enumerate(times_ms)]
+    assert "slow_spells" in explain(db, requests=rows)["doubts"]
