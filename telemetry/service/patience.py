@@ -15,7 +15,7 @@ from telemetry.scan import Floats, Indexes, Mask, deviation, median
 from telemetry.service.requests import Rows
 from telemetry.service.spells import Limits
 
-FEWEST_TO_LEARN = 3  # served requests, to say what is usual
+FEWEST_SERVED = 3  # requests, to say what is usual
 _TIMES_USUAL = 3  # a wait is overdue at this many times its usual length
 _DEVIATIONS = 3  # or at this many deviations of the log of its length, where lengths vary widely
 _TIMES_USUAL_FOR_A_REPLY = 6  # with no token times, a reply from a slow replica looks like silence until it ends
@@ -95,7 +95,7 @@ def _patience(
 ) -> tuple[Floats, Floats]:
     """Each row's `patience_s` and `work_s`, learnt from the rows that are `is_usual`."""
     is_reply = phase in (Phase.WHOLE_REPLY, Phase.UNTIMED_STREAM)
-    if is_usual.sum() < FEWEST_TO_LEARN:
+    if is_usual.sum() < FEWEST_SERVED:
         prefill_s = np.nan_to_num(sizes[0]) / _SLOW_PREFILL_TOKENS_PER_S if sizes else np.zeros(len(lengths_s))
         seen_s = float(lengths_s[is_usual].min()) if is_usual.any() else 0
         patience_s = np.maximum(limits.hung_s * (_TIMES_USUAL if is_reply else 1) + prefill_s, _TIMES_USUAL * seen_s)

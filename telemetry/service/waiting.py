@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from telemetry.scan import Mask, median
-from telemetry.service.patience import FEWEST_TO_LEARN, Phase, long_prompt_tokens, waits_of
+from telemetry.service.patience import FEWEST_SERVED, Phase, long_prompt_tokens, waits_of
 from telemetry.service.requests import UNNAMED, Requests, Rows
 from telemetry.service.silences import (
     ENOUGH_EVIDENCE,
@@ -217,7 +217,7 @@ def _in_worst_gap(rows: Rows) -> Mask:
         waiting = np.searchsorted(rows.sent_s[own], ends_s) - np.arange(len(own))
         at_s = ends_s[np.argmax(waiting * np.diff(ends_s, prepend=rows.sent_s[own[0]]))]
         is_through = (rows.sent_s[own] < at_s) & (rows.end_s[own] >= at_s)
-        found[own] = is_through & (is_through.sum() <= len(own) - FEWEST_TO_LEARN)
+        found[own] = is_through & (is_through.sum() <= len(own) - FEWEST_SERVED)
     return found
 
 

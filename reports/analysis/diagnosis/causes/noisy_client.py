@@ -36,7 +36,8 @@ def _work(span: LaneSpan, rows: Indexes) -> Floats:
     A request that failed may have been sent again, and is then the same work.
     """
     lane, traffic = span.lane, span.lane.traffic
-    goes_by_time = (np.isnan(np.fmax(traffic.prompt_tokens, traffic.request_bytes)) & lane.observed.is_timed)[rows]
+    is_unsized = np.isnan(np.fmax(traffic.prompt_tokens[rows], traffic.request_bytes[rows]))
+    goes_by_time = is_unsized & lane.observed.is_timed[rows]
     read_s = lane.fit.work.prefill.seen_s[rows]
     prefill_s = lane.prefill_s[rows] * np.where(goes_by_time, read_s / max(median(read_s), 1e-3), 1)
     return np.where(span.is_another_try[rows], 0, (prefill_s + lane.decode_s[rows]) * span.demand(rows))

@@ -92,7 +92,7 @@ def errors_harm(context: CheckContext, spell: Spell) -> Harm | None:
 def with_refusals_apart(context: CheckContext, harm: Harm) -> list[Harm]:
     """A long wait does not bring a 500 or a 413. So where there were many of each, they are two harms."""
     failures, spell = context.failures, harm.spell
-    is_refused = (failures.is_refused & ~failures.is_unreached)[harm.failed]
+    is_refused = failures.is_refused[harm.failed] & ~failures.is_unreached[harm.failed]
     refused, rest = harm.failed[is_refused], harm.failed[~is_refused]
     fewest_waits = FEWEST_REQUESTS if harm.kind is HarmKind.ERRORS else len(refused)
     if not spell or len(refused) < FEWEST_REQUESTS or failures.is_silent[rest].sum() < fewest_waits:

@@ -53,7 +53,7 @@ def _was_slow_already(context: CheckContext, held_up: HeldUp) -> bool:
     """In a busy spell, or the backlog of a silence, everybody waits, and some prompt is always the longest."""
     for lane in context.lanes_in(held_up.lane.service):
         ahead = lane.traffic.on_replica(held_up.lane.replica, lane.traffic.open_in(held_up.sent_s, held_up.sent_s))
-        is_backlog = (lane.traffic.is_held & (lane.traffic.sent_s < held_up.sent_s))[ahead].sum() >= FEWEST_TO_COMPARE
+        is_backlog = lane.traffic.is_held[ahead[lane.traffic.sent_s[ahead] < held_up.sent_s]].sum() >= FEWEST_TO_COMPARE
         rows = lane.traffic.on_replica(held_up.lane.replica, lane.reply.known(lane.rows))
         before = rows[lane.traffic.end_s[rows] < held_up.start_s][-FEWEST_TO_LEARN:]
         factor = max(lane.reply.factor(before), lane.reply.factor(before[-FEWEST_TO_COMPARE:]))
