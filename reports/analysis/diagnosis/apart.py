@@ -11,15 +11,14 @@ from enum import StrEnum
 
 import numpy as np
 
-from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution, Share
-from reports.analysis.diagnosis.causes.cache_loss import CacheLoss
+from reports.analysis.diagnosis.attribution import Attribution, Share
 from reports.analysis.diagnosis.causes.heavier_requests import Size
 from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, LaneSpan, count_score, shift_score
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.lanes import Measure
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
 from reports.analysis.diagnosis.traffic import Traffic
-from telemetry.scan import Floats, Indexes, Mask, median, threshold_for
+from telemetry.scan import Floats, Indexes, Mask, mean, median, threshold_for
 from telemetry.service.requests import UNNAMED
 
 FEWEST_COMPARED = 10  # requests, in the span and outside it
@@ -43,6 +42,9 @@ class Trait(StrEnum):
     LATENCY = "latency"
     RATE = "rate"
     CACHED = "cached"
+
+
+_OF_ALL = (*Size, Trait.CACHED, Trait.FAILED, Trait.LATENCY)
 
 
 @dataclass
@@ -78,46 +80,49 @@ def span_differences(context: CheckContext, start_s: float, end_s: float) -> Spa
     inside, rest = np.flatnonzero(is_inside), np.flatnonzero(~is_inside)
     if min(len(inside), len(rest)) < FEWEST_COMPARED:
         return None
-    found = [*_of_work(traffic, inside, rest, start_s, end_s)]
-    spans = (LaneSpan(context, lane, start_s, end_s, (), looks_far=True) for lane in context.lanes)
-    attributions = [Attribution(span, Measure.REPLY, None) for span in spans if len(span.rows) >= FEWEST_COMPARED]
-    for suspect in (suspect for one in attributions for suspect in one.suspects):
-        if isinstance(facts := suspect.facts, CacheLoss):
-            change = Change(facts.cached_share_before, facts.cached_share_during, suspect.score)
-            found.append(Difference(Trait.CACHED, change))
-    for grouping in Grouping:
-        found += _of_groups(traffic, grouping, inside, rest)
+    found = [Difference(Trait.RATE, _rate_change(traffic, inside, rest, start_s, end_s))]
+    found += (Difference(trait, change) for trait in _OF_ALL if (change := _change(traffic, trait, rest, inside)))
+    found = [one for one in found if one.trait is Trait.FAILED or not 1 / LEAST_RISE < one.change.ratio < LEAST_RISE]
+    found += (one for grouping in Grouping for one in _of_groups(traffic, grouping, inside, rest))
     least_score = threshold_for(len(Grouping) + len(Size))
     found = sorted((one for one in found if one.change.score >= least_score), key=lambda one: -one.change.score)
     unknown: list[Grouping | Size] = [grouping for grouping in Grouping if not traffic.names[grouping]]
     if np.isnan(traffic.prompt_tokens).all() and np.isnan(traffic.request_bytes).all():
         unknown.append(Size.PROMPT_TOKENS)
-    shares = (share for one in attributions if one.delay >= math.log(_OVER_THE_OTHERS) for share in one.shares)
-    causes = [one for one in shares if one.share >= REAL_SHARE and one.suspect.score >= least_score]
-    return SpanDifferences(found, unknown, sorted(causes, key=lambda one: -one.share))
+    spans = (LaneSpan(context, lane, start_s, end_s, (), looks_far=True) for lane in context.lanes)
+    attributions = (Attribution(span, Measure.REPLY, None) for span in spans if len(span.rows) >= FEWEST_COMPARED)
+    shares = (share for one in attributions if one.delay >= math.log(_OVER_THE_OTHERS) for share in one.causes)
+    causes = sorted((one for one in shares if one.suspect.score >= least_score), key=lambda one: -one.share)
+    return SpanDifferences(found, unknown, causes)
 
 
-def _of_work(traffic: Traffic, inside: Indexes, rest: Indexes, start_s: float, end_s: float) -> Iterator[Difference]:
+def _rate_change(traffic: Traffic, inside: Indexes, rest: Indexes, start_s: float, end_s: float) -> Change:
     whole_s = max(traffic.sent_s[-1] - traffic.sent_s[0], 2)
     length_s = float(np.clip(min(end_s, traffic.sent_s[-1]) - max(start_s, traffic.sent_s[0]), 1, whole_s - 1))
     counts = np.bincount(((traffic.sent_s[rest] - traffic.sent_s[0]) // min(length_s, whole_s / 8)).astype(np.intp))
     dispersion = counts[counts > 0].var() / counts[counts > 0].mean()
-    score = count_score(len(rest), len(inside), length_s / whole_s, dispersion)
-    rate = Change(len(rest) * traffic.stride / (whole_s - length_s), len(inside) * traffic.stride / length_s, score)
-    if _is_large(rate):
-        yield Difference(Trait.RATE, rate)
-    for size in Size:
-        sizes = np.where(traffic.is_ok, getattr(traffic, size), math.nan)
-        before, during = (known[~np.isnan(known)] for known in (sizes[rest], sizes[inside]))
-        if min(len(before), len(during)) >= FEWEST_REQUESTS:
-            score = _two_sided_score(np.log1p(before), np.log1p(during))
-            if _is_large(change := Change(float(before.mean()), float(during.mean()), score)):
-                yield Difference(size, change)
-    failed = _share_change(traffic.is_failed[rest], traffic.is_failed[inside])
-    if failed.during >= failed.before + _LEAST_FAILED_RISE:
-        yield Difference(Trait.FAILED, failed)
-    if (latency := _latency_change(traffic, rest, inside)) and _is_large(latency):
-        yield Difference(Trait.LATENCY, latency)
+    score = count_score(len(rest), len(inside), length_s / (whole_s - length_s), dispersion)
+    return Change(len(rest) * traffic.stride / (whole_s - length_s), len(inside) * traffic.stride / length_s, score)
+
+
+def _change(traffic: Traffic, trait: Trait | Size, rest: Indexes, inside: Indexes) -> Change | None:
+    """In a figure that each request has. None if too few have it, or if it is a share of failures that hardly rose."""
+    if trait is Trait.FAILED:
+        failed = _share_change(traffic.is_failed[rest], traffic.is_failed[inside])
+        return failed if failed.during >= failed.before + _LEAST_FAILED_RISE else None
+    before, during = (own[~np.isnan(own)] for own in (_figures(traffic, trait, rows) for rows in (rest, inside)))
+    if min(len(before), len(during)) < FEWEST_REQUESTS:
+        return None
+    logs, middle = (np.log1p(before), np.log1p(during)), median if trait is Trait.LATENCY else mean
+    return Change(middle(before), middle(during), max(shift_score(*logs), shift_score(-logs[0], -logs[1])))
+
+
+def _figures(traffic: Traffic, trait: Trait | Size, rows: Indexes) -> Floats:
+    if trait is Trait.LATENCY:
+        return np.where(traffic.is_ok[rows] | traffic.is_silent[rows], traffic.latency_ms[rows], math.nan)
+    if trait is Trait.CACHED:
+        return traffic.cached_tokens[rows] / np.maximum(traffic.prompt_tokens[rows], 1)
+    return np.where(traffic.is_ok[rows], getattr(traffic, trait)[rows], math.nan)
 
 
 def _of_groups(traffic: Traffic, grouping: Grouping, inside: Indexes, rest: Indexes) -> Iterator[Difference]:
@@ -135,16 +140,12 @@ def _of_groups(traffic: Traffic, grouping: Grouping, inside: Indexes, rest: Inde
         own, others = (rest[was_own], inside[is_own]), (rest[~was_own], inside[~is_own])
         if min(map(len, (*own, *others))) < FEWEST_REQUESTS:
             continue
-        failed, others_failed = (_share_change(*(traffic.is_failed[rows] for rows in side)) for side in (own, others))
-        if failed.during >= max(failed.before + _LEAST_FAILED_RISE, _OVER_THE_OTHERS * others_failed.during):
+        failed = _change(traffic, Trait.FAILED, *own)
+        if failed and failed.during >= _OVER_THE_OTHERS * traffic.is_failed[others[1]].mean():
             yield Difference(Trait.FAILED, failed, grouping, names[label])
-        latency, others_latency = _latency_change(traffic, *own), _latency_change(traffic, *others)
+        latency, others_latency = (_change(traffic, Trait.LATENCY, *side) for side in (own, others))
         if latency and others_latency and latency.ratio >= _OVER_THE_OTHERS * max(others_latency.ratio, 1):
             yield Difference(Trait.LATENCY, latency, grouping, names[label])
-
-
-def _is_large(change: Change) -> bool:
-    return change.before != change.during and not 1 / LEAST_RISE < change.ratio < LEAST_RISE
 
 
 def _clumping(is_own: Mask) -> float:
@@ -159,15 +160,3 @@ def _share_change(before: Mask, during: Mask, variance_inflation: float = 1) -> 
 
     score = log_likelihood(before) + log_likelihood(during) - log_likelihood(np.concatenate((before, during)))
     return Change(float(before.mean()), float(during.mean()), score / variance_inflation)
-
-
-def _latency_change(traffic: Traffic, rest: Indexes, inside: Indexes) -> Change | None:
-    is_timed = (traffic.is_ok | traffic.is_silent) & (traffic.latency_ms > 0)
-    before, during = (traffic.latency_ms[rows[is_timed[rows]]] for rows in (rest, inside))
-    if min(len(before), len(during)) < FEWEST_REQUESTS:
-        return None
-    return Change(median(before), median(during), _two_sided_score(np.log(before), np.log(during)))
-
-
-def _two_sided_score(before: Floats, during: Floats) -> float:
-    return max(shift_score(before, during), shift_score(-before, -during))

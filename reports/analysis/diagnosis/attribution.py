@@ -14,7 +14,7 @@ import numpy as np
 
 from perfmodel.what_if import ANY_REPLICA, Outcome, ReplaySetup, TrafficVariant, settings_of
 from reports.analysis.diagnosis.causes import CAUSES, WORKLOAD_CODES
-from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, LaneSpan, Suspect
+from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, LaneSpan, Suspect, strongest
 from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.lanes import Measure
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, FEWEST_TO_COMPARE
@@ -31,10 +31,6 @@ class Share:
     share: float
     brought: list[Suspect] = field(default_factory=list)  # other changes that followed from it, and count in its share
 
-    @property
-    def is_real(self) -> bool:
-        return self.suspect.score >= REAL_SCORE
-
 
 class Attribution:
     """Explains the delay of a span's requests by one measure. `replica` and `harmed` narrow which requests count."""
@@ -44,8 +40,12 @@ class Attribution:
         has_baseline = len(span.baseline.rows) >= 2 * FEWEST_REQUESTS and span.baseline.length_s > 0
         is_comparable = has_baseline and len(span.rows) >= FEWEST_TO_COMPARE
         # The model shows whether a server was slower, so the server's own causes need no baseline.
-        causes = [cause for cause in CAUSES if is_comparable or (cause.is_the_servers and len(span.rows))]
-        self.suspects = [suspect for cause in causes if (suspect := cause.suspect(span))]
+        self.suspects: list[Suspect] = []
+        for cause in (cause for cause in CAUSES if is_comparable or (cause.is_the_servers and len(span.rows))):
+            if suspect := strongest(cause.suspects(span)):
+                self.suspects.append(suspect)
+                if suspect.code is FindingCode.NOISY_CLIENT and suspect.is_real:
+                    span.noisy_client = span.lane.traffic.clients.index(suspect.subject or "")
 
     @functools.cached_property
     def harmed_rows(self) -> Indexes:
@@ -53,7 +53,7 @@ class Attribution:
         own = self.span.lane.traffic.on_replica(self._replica, self.span.judged)
         own = own if self._harmed is None else np.intersect1d(own, self._harmed)
         own = own[~self.span.lane.traffic.is_superseded[own]]
-        return others if len(others := self.span.without_noisy_clients(own)) >= FEWEST_TO_COMPARE else own
+        return others if len(others := self.span.without_noisy_client(own)) >= FEWEST_TO_COMPARE else own
 
     @functools.cached_property
     def delay(self) -> float:
@@ -77,11 +77,11 @@ class Attribution:
     @functools.cached_property
     def shares(self) -> list[Share]:
         """The largest first. Those of the changes that are beyond chance add up to 1 at most."""
-        real = [suspect for suspect in self.suspects if suspect.score >= REAL_SCORE]
+        real = [suspect for suspect in self.suspects if suspect.is_real]
         brought = {id(one): [other for other in real if other.code in one.brings] for one in real}
         leading = [one for one in real if not any(one is other for own in brought.values() for other in own)]
         groups = [[one, *brought[id(one)]] for one in leading]
-        doubtful = [[one] for one in self.suspects if one.score < REAL_SCORE]
+        doubtful = [[one] for one in self.suspects if not one.is_real]
         if not (groups or doubtful) or not self.delay > 0:
             return []
         if self.span.lane.traffic.stride > 1:  # a sample cannot be replayed, so all that surely changed shares alike
@@ -104,12 +104,18 @@ class Attribution:
         )
         return sorted(found, key=lambda one: -one.share)
 
+    @property
+    def causes(self) -> list[Share]:
+        """The changes that are beyond chance, and explain enough to be told."""
+        return [one for one in self.shares if one.suspect.is_real and one.share >= REAL_SHARE]
+
     def stands_out(self, one: Share) -> bool:
-        rivals = (other.share for other in self.shares if other.suspect.code is not one.suspect.code and other.is_real)
+        suspect, real = one.suspect, [other for other in self.shares if other.suspect.is_real]
+        rivals = (other.share for other in real if other.suspect.code is not suspect.code)
         is_ahead = one.share >= _SURE_MARGIN * max(REAL_SHARE, *rivals, 0)
-        is_new_work = any(other.is_real and other.suspect.code in WORKLOAD_CODES for other in self.shares)
-        is_in_doubt = one.suspect.is_mimicked or one.suspect.is_unsized or (one.suspect.is_slight and is_new_work)
-        return is_ahead and one.suspect.score >= _SURE_MARGIN * REAL_SCORE and not is_in_doubt
+        is_new_work = any(other.suspect.code in WORKLOAD_CODES for other in real)
+        is_in_doubt = suspect.is_mimicked or suspect.is_unsized or (suspect.is_slight and is_new_work)
+        return is_ahead and suspect.score >= _SURE_MARGIN * REAL_SCORE and not is_in_doubt
 
     @property
     def is_clear(self) -> bool:

@@ -14,18 +14,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution
+from reports.analysis.diagnosis.attribution import Attribution
 from reports.analysis.diagnosis.causes import WORKLOAD_CODES
 from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, LaneSpan, Suspect, strongest
 from reports.analysis.diagnosis.checks.backlog import queue_in
 from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, overlaps
-from reports.analysis.diagnosis.harms.errors import EndedBy, Errors, Pattern
+from reports.analysis.diagnosis.harms.errors import EndedBy, Errors, Pattern, pattern_of
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
 from reports.analysis.diagnosis.harms.unserved import Stall, Unserved
 from reports.analysis.diagnosis.lanes import Measure
-from reports.analysis.diagnosis.neighbour import neighbour_in
+from reports.analysis.diagnosis.neighbour import neighbours
 from reports.analysis.diagnosis.on_record import RECORDS, SLOW_THE_SERVER, is_at_the_onset, on_record
 from reports.analysis.diagnosis.thresholds import SAME_MOMENT_S
 from telemetry.service.spells import FEWEST_FAILURES, State
@@ -43,10 +43,6 @@ class Unexplained(Struct):
     explained_share: float  # by all that was seen to change
 
 
-# What a replay leaves over beside a cause is the model's own error.
-_MODEL_ERROR = Finding(code=FindingCode.UNEXPLAINED, start_s=0, end_s=0, facts=Unexplained(0), query="")
-
-
 @dataclass
 class Blame:
     finding: Finding
@@ -54,8 +50,8 @@ class Blame:
     confidence: Confidence
     weight: float  # the requests that it harmed. A slow one counts for the share of its time that was lost
     harms: list[Harm]  # the one that it weighs most in comes first
-    share: float = 0  # of its incident
     symptoms: list[Finding] = field(default_factory=list)
+    share: float = 1  # of its incident
 
 
 @dataclass
@@ -63,53 +59,55 @@ class Blamer:
     context: CheckContext
     harms: Sequence[Harm]  # all that were found
     findings: Sequence[Finding]
-    on_error: Callable[[Exception], None]  # a replay that breaks must cost only itself
+    guarded: Callable[[Callable[[Harm], Iterator[Blame]], Harm], list[Blame]]  # runs a replay that may break
     attributions: dict[Harm, Attribution] = field(default_factory=dict)
-    unsure: set[Harm] = field(default_factory=set)  # slow, and no cause of it stood out
 
     def __post_init__(self) -> None:
         slow = sorted((one for one in self.harms if isinstance(one, SlowHarm)), key=lambda one: -len(one.delayed))
         self._worst = slow[:_MOST_UNSAMPLED]
-        self.suspect_s = [(harm.start_s, harm.end_s) for harm in self.harms]
 
     def blames(self, group: Sequence[Harm]) -> list[Blame]:
         own = {id(harm.finding): harm.finding for harm in group if harm.finding}
         records = [one for one in (*self.findings, *own.values()) if one.code in RECORDS]
         found: list[Blame] = []
-        for harm in sorted(group, key=lambda harm: _began_s(harm, group)):
-            try:
-                blames = list(self._by_what_if(harm))
-            except Exception as error:
-                self.on_error(error)
-                blames = []
+        for harm in sorted(group, key=lambda one: (any(_is_bad_luck(one, other) for other in group), one.evident_s)):
+            blames = self.guarded(self._by_what_if, harm)
             if (left := self._weight(harm) - sum(blame.weight for blame in blames)) > 1e-9:
                 blames += self._of_the_rest(harm, left, blames, found)
             found += [self._named(blame, harm, records) for blame in blames]
-        if any(blame.finding.code is FindingCode.SLOWDOWN for blame in found):
-            # A server that is slow enough looks silent now and then.
-            for blame in found:
-                if blame.finding.code in SILENCES and is_a_wait(self.context, blame.harms[0]):
-                    blame.confidence = Confidence.POSSIBLE
         return found
+
+    def merged(self, blames: Sequence[Blame]) -> list[Blame]:
+        """One for each cause and subject, the largest first. What their shares leave over is the model's own error."""
+        groups: dict[tuple[FindingCode, str | None], list[Blame]] = {}
+        for blame in sorted(blames, key=lambda one: -one.weight):
+            groups.setdefault((blame.finding.code, blame.subject), []).append(blame)
+        total, found = sum(map(self._weight, {harm for blame in blames for harm in blame.harms})), []
+        is_delay_explained = any(code in (FindingCode.SLOWDOWN, *WORKLOAD_CODES) for code, _ in groups)
+        for (code, _), own in groups.items():
+            weight, symptoms = sum(one.weight for one in own), [symptom for one in own for symptom in one.symptoms]
+            harms = list(dict.fromkeys(harm for one in own for harm in one.harms))
+            found.append(replace(own[0], weight=weight, share=weight / total, harms=harms, symptoms=symptoms))
+            # A server that is slow enough, or busy enough, looks silent now and then.
+            if is_delay_explained and code in SILENCES and any(is_a_wait(self.context, harm) for harm in harms):
+                found[-1].confidence = Confidence.POSSIBLE
+        return sorted(found, key=lambda blame: -blame.weight)
 
     def _weight(self, harm: Harm) -> float:
         stride, spell = self.context.traffic.stride, harm.spell
         if isinstance(harm, SlowHarm):
             return len(harm.delayed) * stride * (1 - 1 / max(harm.factor, math.sqrt(2)))
-        harmed = spell.failed + spell.held if spell else len(harm.failed) + len(harm.delayed) * stride
-        return max(1, harmed)
+        return max(1, spell.failed + spell.held if spell else len(harm.failed) + len(harm.delayed) * stride)
 
     def _by_what_if(self, harm: Harm) -> Iterator[Blame]:
         attribution = self._of_slowness(harm) if isinstance(harm, SlowHarm) else self._of_timeouts(harm)
         if not attribution:
             return
-        for one in (one for one in attribution.shares if one.is_real and one.share >= REAL_SHARE):
+        for one in attribution.causes:
             brought = (suspect for suspect in one.brought if suspect.code not in _OF_THE_SERVER)
             finding, *symptoms = (self._finding(harm, suspect) for suspect in (one.suspect, *brought))
             confidence = Confidence.LIKELY if attribution.stands_out(one) else Confidence.POSSIBLE
-            yield Blame(finding, finding.subject, confidence, one.share * self._weight(harm), [harm], symptoms=symptoms)
-        if isinstance(harm, SlowHarm) and not attribution.is_clear:
-            self.unsure.add(harm)
+            yield Blame(finding, finding.subject, confidence, one.share * self._weight(harm), [harm], symptoms)
         self.attributions[harm] = attribution
 
     def _of_slowness(self, harm: SlowHarm) -> Attribution:
@@ -124,7 +122,7 @@ class Blamer:
         if near.is_clear:
             return near
         # Its cause may have been there for long, and have made a queue only now.
-        far = Attribution(replace(span, looks_far=True, noisy_clients=set()), near.measure, harm.replica)
+        far = Attribution(replace(span, looks_far=True, noisy_client=None), near.measure, harm.replica)
         return far if far.is_clear else near
 
     def _of_timeouts(self, harm: Harm) -> Attribution | None:
@@ -143,81 +141,54 @@ class Blamer:
         return None
 
     def _finding(self, harm: Harm, suspect: Suspect) -> Finding:
-        return self._of_span(harm, suspect.code, suspect.facts, suspect.columns, suspect.subject)
-
-    def _of_span(self, harm: Harm, code: FindingCode, facts: Struct, columns: str, subject: str | None) -> Finding:
-        query = self.context.in_steps(columns, harm.start_s, harm.end_s)
-        return Finding(code, harm.start_s, harm.end_s, facts, query, subject)
+        query = self.context.in_steps(suspect.columns, harm.start_s, harm.end_s)
+        return Finding(suspect.code, harm.start_s, harm.end_s, suspect.facts, query, suspect.subject)
 
     def _of_the_rest(self, harm: Harm, weight: float, own: list[Blame], earlier: list[Blame]) -> list[Blame]:
-        before = [one for one in earlier if _led_to(self.context, one, harm)]
-        if before:
+        if before := [one for one in earlier if _led_to(self.context, one, harm)]:
             total = sum(one.weight for one in before)
             return [replace(one, weight=weight * one.weight / total, harms=[harm], symptoms=[]) for one in before]
         attribution = self.attributions.get(harm)
         # The model knows only the loads at which requests were served, so it may miss what a far greater one does.
-        suspects = attribution.suspects if attribution else []
-        plain = (one for one in suspects if one.code in WORKLOAD_CODES and one.score >= _PLAIN_SCORE)
-        if not own and (suspect := strongest(plain)):
+        suspects = attribution.suspects if attribution and not own else []
+        if suspect := strongest(one for one in suspects if one.code in WORKLOAD_CODES and one.score >= _PLAIN_SCORE):
             return [Blame(self._finding(harm, suspect), suspect.subject, Confidence.POSSIBLE, weight, [harm])]
         if harm.finding:
             return [Blame(harm.finding, harm.finding.subject, _own_confidence(harm.finding), weight, [harm])]
-        if own:
-            return [replace(own[0], weight=weight, finding=_MODEL_ERROR, symptoms=[])]
-        finding = self._queue_behind(harm) or self._unexplained(harm)
-        return [Blame(finding, harm.replica, Confidence.POSSIBLE, weight, [harm])]
+        return [] if own else [Blame(self._without_cause(harm), harm.replica, Confidence.POSSIBLE, weight, [harm])]
 
-    def _queue_behind(self, harm: Harm) -> Finding | None:
-        """A queue that the requests' own waits show, or failing that the server's gauges."""
-        attribution = self.attributions.get(harm)
-        if attribution and (queue := queue_in(attribution)):
+    def _without_cause(self, harm: Harm) -> Finding:
+        """A queue that the requests' own waits show, or else the server's gauges. Failing both, it is unexplained."""
+        attribution, start_s, end_s = self.attributions.get(harm), harm.start_s, harm.end_s
+        gauged = (
+            one for one in self.findings if one.code is FindingCode.SATURATION and overlaps(start_s, end_s, [one])
+        )
+        if queue := (attribution and queue_in(attribution)) or next(gauged, None):
             return queue
-        queues = (one for one in self.findings if one.code is FindingCode.SATURATION)
-        return next((one for one in queues if overlaps(harm.start_s, harm.end_s, [one])), None)
-
-    def _unexplained(self, harm: Harm) -> Finding:
-        shares = self.attributions[harm].shares if harm in self.attributions else []
-        facts = Unexplained(sum(one.share for one in shares if one.is_real))
+        facts = Unexplained(sum(one.share for one in attribution.shares if one.suspect.is_real) if attribution else 0)
         columns = "backend, count(*) AS requests, median(latency_ms) AS p50_ms, max(latency_ms) AS max_ms"
-        return self._of_span(harm, FindingCode.UNEXPLAINED, facts, columns, harm.replica)
+        query = self.context.in_steps(columns, start_s, end_s)
+        return Finding(FindingCode.UNEXPLAINED, start_s, end_s, facts, query, harm.replica)
 
-    def _named(self, blame: Blame, harm: Harm, findings: Sequence[Finding]) -> Blame:
-        context, code = self.context, blame.finding.code
-        if blame.finding is _MODEL_ERROR:
-            return blame
+    def _named(self, blame: Blame, harm: Harm, records: Sequence[Finding]) -> Blame:
+        context, code, symptoms = self.context, blame.finding.code, [*blame.symptoms, blame.finding]
         # A replica that took no work was not the one that was slow.
         at = replace(harm, replica=blame.subject) if code is FindingCode.LOST_CAPACITY else harm
-        if record := on_record(context, code, at, findings):
+        if record := on_record(context, code, at, records):
             alike = (
-                one for one in findings if one.code is record.code and is_at_the_onset(harm, one.start_s, one.end_s)
+                one for one in records if one.code is record.code and is_at_the_onset(harm, one.start_s, one.end_s)
             )
             subjects = {subject_of(context, one) for one in (record, *alike)}
             subject = subjects.pop() if len(subjects) == 1 else None
-            if not subject and code is FindingCode.SLOWDOWN:
-                subject = harm.replica
-            only_looked_slower = code in _OF_THE_SERVER and record.code not in SLOW_THE_SERVER
-            symptoms = [*blame.symptoms]
-            if code is not FindingCode.UNEXPLAINED and not only_looked_slower:
-                symptoms.append(blame.finding)
-            return Blame(record, subject, _own_confidence(record), blame.weight, blame.harms, 0, symptoms)
-        if code is FindingCode.SLOWDOWN and (found := neighbour_in(self.attributions.get(harm), harm)):
-            symptoms = [*blame.symptoms, blame.finding]
-            return replace(blame, finding=found.finding, confidence=found.confidence, symptoms=symptoms)
+            subject = subject or (harm.replica if code is FindingCode.SLOWDOWN else None)
+            if code is FindingCode.UNEXPLAINED or (code in _OF_THE_SERVER and record.code not in SLOW_THE_SERVER):
+                symptoms = blame.symptoms
+            return Blame(record, subject, _own_confidence(record), blame.weight, blame.harms, symptoms)
+        if code is FindingCode.SLOWDOWN and isinstance(harm, SlowHarm) and harm in self.attributions:
+            sharing = neighbours(self.attributions[harm].span, harm)
+            named = (replace(blame, finding=one, confidence=sure, symptoms=symptoms) for one, sure in sharing)
+            return min(named, key=lambda one: list(Confidence).index(one.confidence), default=blame)
         return blame
-
-
-def merged(blames: Sequence[Blame]) -> list[Blame]:
-    """One for each cause and subject, the largest first."""
-    groups: dict[tuple[FindingCode, str | None], list[Blame]] = {}
-    for blame in sorted((one for one in blames if one.finding is not _MODEL_ERROR), key=lambda one: -one.weight):
-        groups.setdefault((blame.finding.code, blame.subject), []).append(blame)
-    total, found = sum(blame.weight for blame in blames), []
-    for first, *rest in groups.values():
-        weight = first.weight + sum(one.weight for one in rest)
-        harms = list(dict.fromkeys(harm for one in (first, *rest) for harm in one.harms))
-        symptoms = [symptom for one in (first, *rest) for symptom in one.symptoms]
-        found.append(replace(first, weight=weight, share=weight / total, harms=harms, symptoms=symptoms))
-    return sorted(found, key=lambda blame: -blame.weight)
 
 
 def subject_of(context: CheckContext, finding: Finding) -> str | None:
@@ -226,45 +197,33 @@ def subject_of(context: CheckContext, finding: Finding) -> str | None:
     return finding.subject if is_a_client or not finding.subject else context.replica_on(finding.subject)
 
 
-def _began_s(harm: Harm, group: Sequence[Harm]) -> float:
-    """Orders the harms. A spell is moved earlier, since the requests that it holds look slow before it is seen."""
-    if any(_is_a_run_of_bad_luck(harm, other) for other in group):
-        return math.inf
-    return harm.evident_s - SAME_MOMENT_S if harm.spell else harm.evident_s
-
-
 def is_a_wait(context: CheckContext, harm: Harm) -> bool:
     is_silent = context.failures.is_silent[harm.failed]
     return bool(harm.spell and harm.spell.state is State.SILENT) or 2 * int(is_silent.sum()) > len(is_silent)
 
 
-def _is_a_run_of_bad_luck(harm: Harm, errors: Harm) -> bool:
+def _is_bad_luck(harm: Harm, errors: Harm) -> bool:
     """Where many requests fail, now and then a few in a row do, which looks like an outage."""
-    own, others = harm.finding and harm.finding.facts, errors.finding and errors.finding.facts
-    if not (isinstance(own, Unserved) and isinstance(others, Errors)):
+    if not (isinstance(harm.facts, Unserved) and isinstance(errors.facts, Errors)):
         return False
-    has_same_commonest = next(iter(own.failures), None) == next(iter(others.failures), None)
+    has_same_commonest = next(iter(harm.facts.failures), None) == next(iter(errors.facts.failures), None)
     return has_same_commonest and 4 * (harm.end_s - harm.start_s) < errors.end_s - errors.start_s
 
 
 def _led_to(context: CheckContext, blame: Blame, harm: Harm) -> bool:
     """Whether an earlier cause brought this harm too: a backlog after a silence, or timeouts after a long delay."""
-    first, facts = blame.harms[0], harm.finding and harm.finding.facts
-    if _is_a_run_of_bad_luck(harm, first):
+    if _is_bad_luck(harm, first := blame.harms[0]):
         return True
-    if harm.start_s > max(first.end_s, first.reach_s) + SAME_MOMENT_S or blame.finding is _MODEL_ERROR:
+    was_refused = first.kind is HarmKind.ERRORS and blame.finding.code is not FindingCode.BAD_REPLIES
+    if was_refused or harm.start_s > first.reach_s + SAME_MOMENT_S:  # refused requests leave no backlog
         return False
-    if first.kind is HarmKind.ERRORS and blame.finding.code is not FindingCode.BAD_REPLIES:
-        return False  # refused requests leave no backlog
     if isinstance(harm, SlowHarm):
         return not isinstance(first, SlowHarm)
-    is_long = not isinstance(first, SlowHarm) or first.factor >= context.limits.slow_factor
-    if not (harm.spell and is_long and first.replica in (None, harm.replica or first.replica)):
+    if not harm.spell or first.replica not in (None, harm.replica or first.replica):
         return False
-    if isinstance(facts, Errors):
-        return facts.pattern in _LIMITS_ON_WAITING and not _is_a_run_of_bad_luck(first, harm)
-    is_within = isinstance(first, SlowHarm) and first.last_sent_s > harm.start_s
-    return is_within and bool(len(harm.failed)) and is_a_wait(context, harm)
+    if pattern := pattern_of(harm):
+        return pattern in _LIMITS_ON_WAITING and not _is_bad_luck(first, harm)
+    return isinstance(first, SlowHarm) and first.last_sent_s > harm.start_s and is_a_wait(context, harm)
 
 
 def _own_confidence(finding: Finding) -> Confidence:

@@ -11,7 +11,7 @@ from reports.analysis.diagnosis.incidents import Incident
 from reports.analysis.diagnosis.lanes import Excess
 from reports.analysis.diagnosis.thresholds import FEWEST_TO_COMPARE
 from reports.analysis.diagnosis.traffic import Traffic
-from reports.analysis.diagnosis.usual import Baseline, baseline_rows, nearest
+from reports.analysis.diagnosis.usual import Baseline, nearest, unharmed_rows
 from telemetry.figures.replicas import TIME_SPENT_SQL
 from telemetry.figures.series import Lines, Points
 from telemetry.scan import Floats, Indexes, Mask, mean, median
@@ -45,8 +45,8 @@ class ChartLines(NamedTuple):
 
 def _baseline_around(context: CheckContext, incident: Incident) -> Baseline:
     traffic = context.traffic
-    rows = baseline_rows(traffic, incident.suspect_s) if incident.harms else np.empty(0, np.intp)
-    affected = traffic.sent_in(incident.start_s, math.inf)[: incident.requests_affected or 1]
+    rows = unharmed_rows(traffic, incident.all_harms) if incident.harms else np.empty(0, np.intp)
+    affected = traffic.sent_in(incident.start_s, math.inf)
     return Baseline.of(traffic, nearest(context.on_service(incident.service, traffic, rows), affected))
 
 

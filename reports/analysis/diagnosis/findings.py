@@ -31,8 +31,8 @@ class Finding:
 @dataclass
 class RuledOut:
     code: FindingCode
-    reason: Reason
-    figures: tuple[float | None, ...] = ()  # the numbers that the words for that reason quote
+    figures: tuple[float | None, ...] = ()  # the numbers that its words quote
+    reason: Reason = Reason.NOT_SEEN
 
 
 @dataclass
@@ -44,6 +44,11 @@ class NotChecked:
 
 
 CheckResult = Finding | RuledOut | NotChecked
+
+
+def ruled_out_if(has_evidence: object, code: FindingCode, need: Need, *figures: float | None) -> RuledOut | NotChecked:
+    """What is said of a code wherever it was not found."""
+    return RuledOut(code, figures) if has_evidence else NotChecked(code, need)
 
 
 class Spanning(Protocol):

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution
-from reports.analysis.diagnosis.blame import Blame, Blamer, merged, subject_of
+from reports.analysis.diagnosis.blame import Blame, Blamer, subject_of
 from reports.analysis.diagnosis.checks.backlog import queue_in
 from reports.analysis.diagnosis.checks.buffering import Lumps
 from reports.analysis.diagnosis.checks.kv_pressure import KvPressure
@@ -21,7 +21,7 @@ from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm, widest_slow_harm
 from reports.analysis.diagnosis.thresholds import SAME_MOMENT_S
-from telemetry.service.spells import WHOLE, Lane, Sign, Spell
+from telemetry.service.spells import WHOLE, Lane, Sign
 from telemetry.spans import join_neighbours
 
 _Spanning = TypeVar("_Spanning", Harm, Finding)
@@ -52,7 +52,7 @@ class Incident:
     harms: list[Harm]  # none for a risk
     symptoms: list[Finding]
     attribution: Attribution | None = None  # of its widest slow harm
-    suspect_s: Sequence[tuple[float, float]] = ()  # every harm's span, its own and the others'
+    all_harms: Sequence[Harm] = ()  # its own and the others', which its baseline must avoid
 
     @property
     def cause(self) -> Finding:
@@ -92,7 +92,7 @@ def find_incidents(blamer: Blamer, scattered: Sequence[Harm]) -> list[Incident]:
     by_cause: dict[int, tuple[list[Harm], list[Blame]]] = {}
     for group in (part for whole in _in_groups(blamer.harms) for part in _by_service(whole)):
         blames = blamer.blames(group)
-        harms, earlier = by_cause.setdefault(id(merged(blames)[0].finding), ([], []))
+        harms, earlier = by_cause.setdefault(id(blamer.merged(blames)[0].finding), ([], []))
         harms += group
         earlier += blames
     incidents = [_incident(blamer, harms, blames) for harms, blames in by_cause.values()]
@@ -111,21 +111,15 @@ def find_incidents(blamer: Blamer, scattered: Sequence[Harm]) -> list[Incident]:
 
 def _came_with(incident: Incident, finding: Finding) -> bool:
     spans_s = [*incident.cause.spans_s, *((harm.start_s, harm.end_s) for harm in incident.harms)]
-    return any(
-        start_s - SAME_MOMENT_S <= finding.end_s and finding.start_s <= end_s + SAME_MOMENT_S
-        for start_s, end_s in spans_s
-    )
+    return any(overlaps(*span_s, [finding], SAME_MOMENT_S) for span_s in spans_s)
 
 
 def _in_groups(spans: Sequence[_Spanning]) -> list[list[_Spanning]]:
     def belong(earlier: list[_Spanning], later: list[_Spanning]) -> bool:
-        return later[0].start_s <= max(map(_reach_s, earlier)) + SAME_MOMENT_S
+        reach_s = max(span.reach_s if isinstance(span, Harm) else span.end_s for span in earlier)
+        return later[0].start_s <= reach_s + SAME_MOMENT_S
 
     return join_neighbours([[span] for span in sorted(spans, key=lambda span: span.start_s)], belong, list.__add__)
-
-
-def _reach_s(span: Harm | Finding) -> float:
-    return max(span.end_s, span.reach_s) if isinstance(span, Harm) else span.end_s
 
 
 def _by_service(group: list[Harm]) -> list[list[Harm]]:
@@ -138,20 +132,18 @@ def _by_service(group: list[Harm]) -> list[list[Harm]]:
 
 
 def _incident(blamer: Blamer, harms: list[Harm], blames: list[Blame]) -> Incident:
-    context, (lead, *rest) = blamer.context, merged(blames)
+    context, (lead, *rest) = blamer.context, blamer.merged(blames)
     causes = [lead, *(blame for blame in rest if _is_worth_telling(blame, lead))]
     failed, held, affected = counts_of(context, harms)
     kinds, code = {harm.kind for harm in harms}, lead.finding.code
+    has_few_failures = failed < _FEW_FAILED_SHARE * affected and code not in (
+        FindingCode.ERRORS,
+        FindingCode.BAD_REPLIES,
+    )
     if code in (FindingCode.COLD_START, FindingCode.LONG_PREFILL) and not failed:
         kinds = {HarmKind.SLOW}  # the server was at work
-    elif code is FindingCode.STALL:
-        kinds = kinds - {HarmKind.ERRORS} | {HarmKind.STALL}
-    elif (
-        code not in (FindingCode.ERRORS, FindingCode.BAD_REPLIES)
-        and HarmKind.SLOW in kinds
-        and failed < _FEW_FAILED_SHARE * affected
-    ):
-        kinds -= {HarmKind.ERRORS}
+    elif code is FindingCode.STALL or (HarmKind.SLOW in kinds and has_few_failures):
+        kinds = kinds - {HarmKind.ERRORS} or kinds
     widest = widest_slow_harm(harms)
     attribution = blamer.attributions.get(widest) if widest else None
     symptoms = [*(harm.finding for harm in harms), *(symptom for blame in causes for symptom in blame.symptoms)]
@@ -166,11 +158,11 @@ def _incident(blamer: Blamer, harms: list[Harm], blames: list[Blame]) -> Inciden
         requests_affected=affected or (0 if len(context.traffic) else None),
         requests_failed=failed,
         requests_held=held,
-        service=_service_of(harms),
+        service=harms[0].service if len({harm.service for harm in harms}) == 1 else WHOLE,
         harms=harms,
         symptoms=list(unique.values()),
         attribution=attribution,
-        suspect_s=blamer.suspect_s,
+        all_harms=blamer.harms,
     )
 
 
@@ -181,8 +173,9 @@ def counts_of(context: CheckContext, harms: Sequence[Harm]) -> tuple[int, int, i
     held = sum(spell.held for spell in spells)
     slow = {row for harm in harms if harm.kind is HarmKind.SLOW for row in harm.delayed.tolist()}
     slow -= {row for harm in harms if harm.spell for row in harm.delayed.tolist()}
-    affected = failed + held + len(slow) * context.traffic.stride
-    return failed, held, affected or sum(map(_counted, spells))
+    # Where we have no rows, a server or a proxy may have counted them.
+    counted = sum(spell.counted for spell in spells if spell.sign not in (Sign.HEALTH, Sign.CANARY))
+    return failed, held, failed + held + len(slow) * context.traffic.stride or counted
 
 
 def _is_worth_telling(blame: Blame, lead: Blame) -> bool:
@@ -190,16 +183,6 @@ def _is_worth_telling(blame: Blame, lead: Blame) -> bool:
     if blame.finding.code in (FindingCode.UNEXPLAINED, FindingCode.SATURATION):
         return blame.share >= REAL_SHARE
     return blame.share >= _LEAST_TOLD_SHARE or set(blame.harms).isdisjoint(lead.harms)
-
-
-def _service_of(harms: Sequence[Harm]) -> Lane:
-    services = {harm.service for harm in harms}
-    return services.pop() if len(services) == 1 else WHOLE
-
-
-def _counted(spell: Spell) -> int:
-    """The requests that a server or a proxy counted, where we have no rows."""
-    return 0 if spell.sign in (Sign.HEALTH, Sign.CANARY) else spell.counted
 
 
 def _adds_to(incident: Incident, finding: Finding) -> bool:
@@ -232,7 +215,7 @@ def _risk(context: CheckContext, group: list[Finding]) -> Incident:
         start_s=cause.start_s,
         end_s=cause.end_s,
         harm=harm,
-        causes=[Blame(cause, subject_of(context, cause), Confidence.CERTAIN, affected or 0, [], share=1)],
+        causes=[Blame(cause, subject_of(context, cause), Confidence.CERTAIN, affected or 0, [])],
         requests_affected=affected,
         harms=[],
         symptoms=[finding for finding in group if finding is not cause],
@@ -252,12 +235,5 @@ def _queued(context: CheckContext, queue: Finding) -> int | None:
 def severity(incident: Incident) -> tuple[float, ...]:
     """The worst sorts first."""
     down_s = sum(harm.end_s - harm.start_s for harm in incident.harms if harm.kind is HarmKind.OUTAGE)
-    length_s = incident.end_s - incident.start_s
-    return (
-        not incident.harms,
-        -down_s,
-        -(incident.requests_affected or 0),
-        incident.cause.code not in _EVENTS,
-        -length_s,
-        incident.start_s,
-    )
+    affected, length_s = incident.requests_affected or 0, incident.end_s - incident.start_s
+    return not incident.harms, -down_s, -affected, incident.cause.code not in _EVENTS, -length_s, incident.start_s

@@ -19,7 +19,7 @@ from perfmodel.observed import Observed
 from perfmodel.observed_fit import JITTER_S, Readings, fit_observed
 from reports.analysis.diagnosis.thresholds import FEWEST_TO_COMPARE, FEWEST_TO_LEARN
 from reports.analysis.diagnosis.traffic import Traffic
-from reports.analysis.diagnosis.usual import LOG_2, block_medians, usual_crowding, usual_level
+from reports.analysis.diagnosis.usual import LOG_2, running_median, usual_crowding, usual_level
 from telemetry.scan import Floats, Indexes, Mask, deviation, median, variance_inflation
 from telemetry.service.patience import long_prompt_tokens
 from telemetry.service.requests import UNNAMED
@@ -28,6 +28,8 @@ from telemetry.service.spells import Lane
 MODEL_ERROR_FACTOR = 2  # a model of a real server errs by nearly this
 _LEAST_DEVIATION = 0.25  # real machines wander this much, however steady a short run looks
 _CLIPPED_DEVIATIONS = 2.5
+_OUTLIER_DEVIATIONS = 4
+_LASTING_NEIGHBOURS = 8  # requests. A slower spell of more than these is kept out of what is usual
 _MOST_DOUBT_SHARE = 0.25  # of a time, that may be our generator's own delay
 _AT_ONCE_MS = 50  # headers that often come sooner do not wait for the first token
 _BYTES_A_PROMPT_TOKEN = 4
@@ -61,7 +63,7 @@ class Excess:
     @functools.cached_property
     def variance_inflation(self) -> float:
         known = self.logs[~np.isnan(self.logs)]
-        baseline = known[np.abs(block_medians(known)) < LOG_2]
+        baseline = known[np.abs(running_median(known)) < LOG_2]
         return variance_inflation(self._clipped(baseline - median(baseline)), self.deviation)
 
     def _clipped(self, logs: Floats) -> Floats:
@@ -77,6 +79,9 @@ class Excess:
     def has_crept(self, early: Indexes, late: Indexes) -> bool:
         """Whether the early requests' excess was under half of the late ones'."""
         return self.factor(early) ** 2 < self.factor(late)
+
+    def outliers(self, least_factor: float) -> Mask:
+        return self.logs > max(math.log(least_factor), _OUTLIER_DEVIATIONS * self.deviation)
 
     def known(self, rows: Indexes) -> Indexes:
         return rows[~np.isnan(self.logs[rows])]
@@ -186,7 +191,8 @@ class LaneModel:
         crowding = np.full(len(logs), math.nan)
         for rows in self._workloads:
             if np.isfinite(logs[rows]).sum() >= FEWEST_TO_LEARN:
-                normal = np.where(self.slowness[rows] < LOG_2 / 2, logs[rows], math.nan)
+                is_normal = running_median(self.slowness[rows], _LASTING_NEIGHBOURS) < LOG_2 / 2
+                normal = np.where(is_normal, logs[rows], math.nan)
                 own = normal if np.isfinite(normal).sum() >= FEWEST_TO_LEARN else logs[rows] - self.slowness[rows]
                 crowding[rows] = usual_crowding(self.traffic.sent_s[rows], own)
         return Excess(measure, seen_s, logs - crowding), (alone_s + JITTER_S) * np.exp(np.nan_to_num(crowding))
@@ -198,7 +204,7 @@ class LaneModel:
         known = self.speed.known(np.flatnonzero(self.traffic.replica != UNNAMED))
         for rows in grouped(self.traffic.replica, known):
             if len(others := np.setdiff1d(known, rows)):
-                peers = np.interp(sent_s[rows], sent_s[others], block_medians(self.speed.logs[others]))
+                peers = np.interp(sent_s[rows], sent_s[others], running_median(self.speed.logs[others]))
                 logs[rows] = self.speed.logs[rows] - peers
         return Excess(self.speed.measure, self.speed.seen_s, logs)
 
@@ -283,10 +289,16 @@ def _filled(tokens: Floats, size_bytes: Floats, bytes_a_token: float | None = No
 
 
 def _of_neighbours(values: Floats, unknown: float) -> Floats:
-    """For each row, the median of the known values around it."""
+    """For each row, the median of the known values around it.
+
+    A row with no value takes the greater of the medians on either side. A server that gets slow enough finishes
+    nothing, and has not got faster by that.
+    """
     if not len(known := np.flatnonzero(~np.isnan(values))):
         return np.full(len(values), unknown)
-    return block_medians(values[known])[np.minimum(np.searchsorted(known, np.arange(len(values))), len(known) - 1)]
+    medians, rows = np.pad(running_median(values[known]), 1, mode="edge"), np.arange(len(values))
+    before, after = medians[np.searchsorted(known, rows, "right")], medians[np.searchsorted(known, rows) + 1]
+    return np.where(before > after, before, after)
 
 
 def _output_tokens(traffic: Traffic) -> Floats:

@@ -1,4 +1,4 @@
-"""Runs the steps of a diagnosis, and says what could not be seen.
+"""Runs the steps of a diagnosis.
 
 The search always covers the runs as a whole, up to a day on either side of the span that was asked for. That span only
 chooses which incidents are told, so zooming in on one does not make it its own baseline.
@@ -6,61 +6,43 @@ chooses which incidents are told, so zooming in on one does not make it its own 
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
-
-import numpy as np
+from typing import TypeVar
 
 from reports.analysis.capacity.ceiling import headroom
 from reports.analysis.capacity.results import Ceiling, Headroom
 from reports.analysis.capacity.stored import latest_ceiling
-from reports.analysis.diagnosis.attribution import REAL_SHARE
-from reports.analysis.diagnosis.blame import SILENCES, Blamer, is_a_wait
-from reports.analysis.diagnosis.causes import CAUSES
+from reports.analysis.diagnosis.blame import Blamer
 from reports.analysis.diagnosis.checks import CHECKS
-from reports.analysis.diagnosis.codes import Doubt, FindingCode, HarmKind, Need, Reason
+from reports.analysis.diagnosis.codes import Doubt, FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, Spanning, overlaps
-from reports.analysis.diagnosis.harms.bad_replies import without_bad_replies
-from reports.analysis.diagnosis.harms.cold_start import cold_starts, without_cold_start
+from reports.analysis.diagnosis.harms.cold_start import cold_starts
 from reports.analysis.diagnosis.harms.errors import scattered_failures
-from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
-from reports.analysis.diagnosis.harms.long_prefill import long_prefills, without_long_prefill
-from reports.analysis.diagnosis.harms.slow import SlowSearch, find_slow
-from reports.analysis.diagnosis.harms.slow_spans import could_find_slow
-from reports.analysis.diagnosis.harms.unserved import harms_of_the_timeline, without_outage, without_stall
+from reports.analysis.diagnosis.harms.harm import Harm
+from reports.analysis.diagnosis.harms.long_prefill import long_prefills
+from reports.analysis.diagnosis.harms.slow import SlowSearch
+from reports.analysis.diagnosis.harms.unserved import harms_of_the_timeline
 from reports.analysis.diagnosis.impact import Impact, impact_of
 from reports.analysis.diagnosis.incidents import Incident, find_incidents, severity
 from reports.analysis.diagnosis.remedies import Trial, trials
-from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, Thresholds
+from reports.analysis.diagnosis.thresholds import Thresholds
+from reports.analysis.diagnosis.unknowns import SLOW_CAUSES, WAITS, accounts, doubts, not_found
 from reports.analysis.report import Report, run_report
 from telemetry.errors import BadInput, CannotMeasure
-from telemetry.figures.clients import UNNAMED
 from telemetry.figures.models import scope_for_ceiling
 from telemetry.figures.scope import Scope, is_pruned
 from telemetry.figures.series import Series, extent
 from telemetry.figures.summary import summarize
-from telemetry.records import EventCode, LoadModel, Run, RunSource, ServerProtocol
-from telemetry.results import Figures
-from telemetry.service.spells import FEWEST_FAILURES, Sign
+from telemetry.records import LoadModel, Run, RunSource, ServerProtocol
 from telemetry.store.db import Db
 from telemetry.units import DAY_S
 
 T = TypeVar("T")
-_QUIET_FAILED_SHARE = 0.01
-_QUIET_FLAWED_SHARE = 0.001  # as many as may be flagged in error
 _MOST_ERROR_CHARS = 250
-_NOT_ON_AN_FPGA = (
-    FindingCode.CACHE_LOSS,
-    FindingCode.GPU_CONTENTION,
-    FindingCode.LOST_CAPACITY,
-    FindingCode.NETWORK_DELAY,
-)
 _OF_THE_TIMELINE = (FindingCode.OUTAGE, FindingCode.ERRORS, FindingCode.STALL, FindingCode.BAD_REPLIES)
-_OF_HARMS = (*_OF_THE_TIMELINE, FindingCode.LONG_PREFILL, FindingCode.COLD_START)
-_SLOW_CAUSES = (*dict.fromkeys(code for cause in CAUSES for code in cause.codes), FindingCode.GPU_CONTENTION)
 _MOST_TRIED = 12  # incidents whose remedies are replayed
 # How much is read from before the search, to show how fast the target can be.
 _EARLIER_REQUESTS = 1500
@@ -144,8 +126,7 @@ def diagnose(
     since_s, until_s = scope.since_s or -math.inf, scope.until_s or math.inf
     incidents = [found for found in everywhere if overlaps(since_s, until_s, [found, *found.findings])]
     incidents = [found for found in incidents if found.service.covers_model(scope.model)]
-    caveats = [r for r in search.results if isinstance(r, Finding) and r.code is FindingCode.GENERATOR_LIMITED]
-    ruled_out, not_checked = _accounts(search.results, incidents, everywhere, caveats)
+    ruled_out, not_checked = accounts(search.results, incidents, everywhere)
     targets = {run.target for run in runs if run.source is not RunSource.CEILING} - {None}
     target = targets.pop() if len(targets) == 1 else None
     ceiling = latest_ceiling(db, target) if target else None
@@ -157,10 +138,10 @@ def diagnose(
         span_s=span_s,
         report=report.result(),
         incidents=incidents,
-        caveats=caveats,
+        caveats=[one for one in search.findings if one.code is FindingCode.GENERATOR_LIMITED],
         ruled_out=ruled_out,
         not_checked=not_checked,
-        doubts=search.doubts(scope, span_s, incidents),
+        doubts=doubts(context, search.slow, scope, incidents, has_crashed=any(item.error for item in not_checked)),
         impact=impact_of(context, scope, incidents, downtime_known),
         ceiling=ceiling,
         headroom=_headroom(db, scope, ceiling, report.result()) if ceiling else None,
@@ -201,183 +182,35 @@ class _Search:
     results: list[CheckResult] = field(default_factory=list)
     slow: SlowSearch = field(default_factory=SlowSearch)
 
-    def _guarded(self, codes: Sequence[FindingCode], step: Callable[[], T]) -> T | None:
+    @property
+    def findings(self) -> list[Finding]:
+        return [result for result in self.results if isinstance(result, Finding)]
+
+    def _guarded(self, codes: Sequence[FindingCode], step: Callable[..., Iterable[T]], *arguments: object) -> list[T]:
         """A broken step must cost only itself, and must never count as having ruled anything out."""
         try:
-            return step()
+            return list(step(*arguments))
         except Exception as error:
-            self._crashed(codes, error)
-            return None
-
-    def _crashed(self, codes: Sequence[FindingCode], error: Exception) -> None:
-        why = f"{type(error).__name__}: {error}"[:_MOST_ERROR_CHARS]
-        self.results += [NotChecked(code, Need.MENDED_CHECK, error=why) for code in codes]
+            why = f"{type(error).__name__}: {error}"[:_MOST_ERROR_CHARS]
+            self.results += [NotChecked(code, Need.MENDED_CHECK, error=why) for code in codes]
+            return []
 
     def incidents(self) -> list[Incident]:
         context = self.context
-        for check in CHECKS:
-            if check.runs_on_fpga or not context.is_fpga:
-                self.results += self._guarded(check.codes, functools.partial(_listed, check.run, context)) or []
-        findings = [r for r in self.results if isinstance(r, Finding) and r.code is not FindingCode.GENERATOR_LIMITED]
-        harms = self._guarded(_OF_THE_TIMELINE, lambda: list(harms_of_the_timeline(context))) or []
-        for code, find in ((FindingCode.LONG_PREFILL, long_prefills), (FindingCode.COLD_START, cold_starts)):
-            harms += self._guarded([code], functools.partial(_listed, find, context)) or []
-        self.slow = self._guarded(_SLOW_CAUSES, lambda: find_slow(context, harms, findings)) or SlowSearch()
-        harms += self.slow.harms
-        scattered = self._guarded([FindingCode.ERRORS], lambda: list(scattered_failures(context, harms))) or []
-        within = [one for one in scattered if any(_is_mostly_in(one, harm) for harm in harms)]
-        harms, scattered = harms + within, [one for one in scattered if one not in within]
-        self.results += self._guarded(_OF_HARMS, lambda: list(self._without_findings(harms))) or []
-        blamer = Blamer(context, harms, findings, functools.partial(self._crashed, _SLOW_CAUSES))
-        found = find_incidents(blamer, scattered)
-        self.results += self._guarded(_SLOW_CAUSES, lambda: list(self._without_slow_causes(blamer))) or []
-        self.results += self._guarded((*_OF_HARMS, *_SLOW_CAUSES), lambda: list(self._left_open(blamer))) or []
+        for check in (check for check in CHECKS if check.runs_on_fpga or not context.is_fpga):
+            self.results += self._guarded(check.codes, check.run, context)
+        findings = [finding for finding in self.findings if finding.code is not FindingCode.GENERATOR_LIMITED]
+        harms = self._guarded(_OF_THE_TIMELINE, harms_of_the_timeline, context)
+        harms += self._guarded([FindingCode.LONG_PREFILL], long_prefills, context)
+        harms += self._guarded([FindingCode.COLD_START], cold_starts, context)
+        harms += self._guarded(SLOW_CAUSES, self.slow.harms, context, harms, findings)
+        scattered = self._guarded([FindingCode.ERRORS], scattered_failures, context, harms)
+        harms += [one for one in scattered if any(_is_mostly_in(one, harm) for harm in harms)]
+        blamer = Blamer(context, harms, findings, functools.partial(self._guarded, SLOW_CAUSES))
+        found = find_incidents(blamer, [one for one in scattered if one not in harms])
+        self.results += self._guarded((*_OF_THE_TIMELINE, *WAITS, *SLOW_CAUSES), not_found, blamer, self.slow)
         return sorted(found, key=severity)
-
-    def _without_findings(self, harms: Sequence[Harm]) -> Iterator[RuledOut | NotChecked]:
-        context = self.context
-        yield without_outage(context)
-        yield without_bad_replies(context)
-        if len(context.traffic):
-            yield RuledOut(FindingCode.ERRORS, Reason.NO_STRAY_FAILURE)
-        else:
-            yield NotChecked(FindingCode.ERRORS, Need.REQUESTS)
-        for harm in harms:
-            if harm.spell and harm.spell.is_flawed and harm.spell.failed:
-                yield RuledOut(FindingCode.ERRORS, Reason.OTHER_CAUSE)
-                if harm.kind is HarmKind.OUTAGE:
-                    yield RuledOut(FindingCode.OUTAGE, Reason.OTHER_CAUSE)
-        if not context.is_fpga:
-            yield without_stall(context)
-            yield without_long_prefill(context, harms)
-            yield without_cold_start(context, harms)
-
-    def _without_slow_causes(self, blamer: Blamer) -> Iterator[RuledOut | NotChecked]:
-        """A cause is ruled out if nothing was slow, or if it was measured wherever something was, and was small."""
-        context, slow = self.context, [harm for harm in blamer.harms if isinstance(harm, SlowHarm)]
-        needs = {code: cause.needs(context) for cause in CAUSES for code in cause.codes}
-        needs[FindingCode.GPU_CONTENTION] = None if context.has("gpu_processes") else Need.GPU_PROCESSES
-        is_unclear = bool(blamer.unsure or self.slow.unproven or self.slow.one_client)
-        for code, need in needs.items():
-            share = max((one.largest_shares.get(code, 0) for one in blamer.attributions.values()), default=0)
-            if context.is_fpga and code in _NOT_ON_AN_FPGA:
-                continue
-            if not (slow or could_find_slow(context)):
-                yield NotChecked(code, Need.TIMED_REQUESTS)
-            elif need or is_unclear or share >= REAL_SHARE:
-                yield NotChecked(code, need or Need.CLEARER_SPAN)
-            else:
-                yield RuledOut(code, Reason.SMALL_SHARE, (share,)) if slow else RuledOut(code, Reason.NO_SLOW_SPAN)
-
-    def _left_open(self, blamer: Blamer) -> Iterator[NotChecked]:
-        """What was not found, and cannot be ruled out either, since something that looks like it did happen."""
-        context, failures = self.context, self.context.failures
-        is_stray = np.ones(len(failures), bool)
-        for harm in blamer.harms:
-            is_stray[harm.failed] = False
-        waits = [harm for harm in blamer.harms if harm.spell and is_a_wait(context, harm)]
-        # A request that was never answered does not show how fast the server was, or whether it had stopped.
-        has_long_waits = bool(waits) or failures.is_silent[is_stray].sum() >= FEWEST_FAILURES
-        codes = [*_SLOW_CAUSES] if has_long_waits else []
-        if blamer.unsure or any(harm.kind is HarmKind.ERRORS for harm in waits):
-            codes += SILENCES
-        if self.slow.unproven:
-            codes += [FindingCode.STALL, FindingCode.COLD_START, FindingCode.LONG_PREFILL]
-        if any(len(harm.failed) for harm in waits) or is_stray.any():
-            codes.append(FindingCode.ERRORS)
-        cleared = {result.code for result in self.results if isinstance(result, RuledOut)}
-        return (NotChecked(code, Need.CLEARER_SPAN) for code in codes if code in cleared)
-
-    def doubts(self, asked: Scope, span_s: tuple[float, float], incidents: Sequence[Incident]) -> list[Doubt]:
-        context, totals, generator = self.context, self.context.figures.totals, self.context.figures.generator
-        has_crashed = any(isinstance(result, NotChecked) and result.error for result in self.results)
-        is_timed = bool(totals.latency_ms.count)
-        hidden, timeline = context.figures.hidden_failures, context.timeline
-        suspected = [spell for spell in timeline.suspected if overlaps(*span_s, [spell])]
-        suspected = [spell for spell in suspected if not overlaps(spell.start_s, spell.end_s, incidents)]
-        told = sum(i.requests_affected or 0 for i in incidents if i.cause.code is FindingCode.BAD_REPLIES)
-        flawed = sum(context.figures.flaws.values()) - told
-        is_too_few = (
-            totals.requests
-            and not has_crashed
-            and (is_timed or not totals.ok)
-            and (totals.latency_ms.count < FEWEST_REQUESTS or not could_find_slow(context))
-        )
-        are_many_cut = hidden.broken_off > _QUIET_FAILED_SHARE * totals.requests
-        found = {
-            Doubt.NO_REQUESTS: not totals.requests,
-            Doubt.NO_TIMINGS: totals.ok and not is_timed,
-            Doubt.TOO_FEW_REQUESTS: is_too_few,
-            Doubt.ONE_CLIENT_SLOW: overlaps(*span_s, self.slow.one_client),
-            Doubt.SLOW_SPELLS: overlaps(*span_s, self.slow.unproven),
-            Doubt.SCATTERED_FAILURES: stray_failures(context.figures, incidents),
-            Doubt.FLAWED_REPLIES: flawed > _QUIET_FLAWED_SHARE * context.figures.checked_replies,
-            Doubt.CANARY_UNANSWERED: any(c.unanswered >= FEWEST_FAILURES for c in context.figures.canaries),
-            Doubt.REQUESTS_LEFT_HANGING: totals.stalled,
-            Doubt.REQUESTS_STILL_OPEN: timeline.hanging,
-            Doubt.LONG_WAITS: any(spell.sign is Sign.REQUESTS and spell.held and spell.is_over for spell in suspected),
-            Doubt.SERVER_WENT_SILENT: any(spell.sign is Sign.SERVER_LOG for spell in suspected),
-            Doubt.GENERATOR_LIMITED: generator.limited,
-            Doubt.RECORDS_MISSING: generator.gaps,
-            Doubt.INTERRUPTED: generator.interrupted,
-            Doubt.CUT_BY_RECORDER: generator.cut_replies,
-            Doubt.NOT_RECORDED: generator.unrecorded_s,
-            Doubt.ROWS_PRUNED: is_pruned(context.db, asked),
-            Doubt.UNREAD_FAILURES: any(unread.failed for unread in context.figures.unread_posts),
-            Doubt.HIDDEN_FAILURES: hidden.logged_by_servers or hidden.unverified or hidden.cut_prompts or are_many_cut,
-            Doubt.GPU_ERRORS: context.db.exists(f"FROM {asked.table('events')} WHERE code = ?", EventCode.GPU_XID),
-            Doubt.CHECK_CRASHED: has_crashed,
-        }
-        return [doubt for doubt, is_found in found.items() if is_found]
-
-
-class StrayFailures(NamedTuple):
-    failed: int
-    share: float
-    model: str | None  # if only that model had too many
-
-
-def stray_failures(figures: Figures, incidents: Sequence[Incident]) -> StrayFailures | None:
-    """Those outside any incident, if they are many. A busy model must not hide another's, so each is judged too."""
-    left = figures.totals.failed - sum(one.requests_failed for one in incidents)
-    if left > _QUIET_FAILED_SHARE * figures.totals.requests:
-        return StrayFailures(left, left / figures.totals.requests, None)
-    for model, usage in figures.by_model.items():
-        own = (one for one in incidents if one.service.covers_model("" if model == UNNAMED else model))
-        left = usage.failed - sum(one.requests_failed for one in own)
-        if left >= FEWEST_FAILURES and left > _QUIET_FAILED_SHARE * usage.requests:
-            return StrayFailures(left, left / usage.requests, model)
-    return None
 
 
 def _is_mostly_in(part: Harm, whole: Harm) -> bool:
     return 2 * (min(part.end_s, whole.end_s) - max(part.start_s, whole.start_s)) >= part.end_s - part.start_s
-
-
-def _listed(check: Callable[[CheckContext], Iterable[T]], context: CheckContext) -> list[T]:
-    return list(check(context))
-
-
-def _accounts(
-    results: Sequence[CheckResult], told: Sequence[Incident], everywhere: Sequence[Incident], caveats: Sequence[Finding]
-) -> tuple[list[RuledOut], list[NotChecked]]:
-    """For each code that was not found in the span, why not. Not being checked outweighs being ruled out."""
-
-    def codes_of(incidents: Sequence[Incident]) -> set[FindingCode]:
-        codes = {finding.code for incident in incidents for finding in incident.findings}
-        return codes | {FindingCode.RESTART} if FindingCode.RESTART_LOOP in codes else codes
-
-    found = codes_of(told) | {finding.code for finding in caveats}
-    elsewhere = codes_of(everywhere) - found
-    # These were found by a check and then left out, such as a knee that an incident only mimicked.
-    set_aside = {result.code for result in results if isinstance(result, Finding)} - found - elsewhere
-    unchecked: dict[FindingCode, NotChecked] = {}
-    for result in (result for result in results if isinstance(result, NotChecked)):
-        is_first_need = result.code not in found and result.code not in unchecked
-        if result.error or is_first_need:  # a crash is always told
-            unchecked[result.code] = result
-    cleared = {result.code: result for result in results if isinstance(result, RuledOut)}
-    cleared |= {code: RuledOut(code, Reason.OUTSIDE_THE_SPAN) for code in elsewhere & cleared.keys()}
-    cleared |= {code: RuledOut(code, Reason.OTHER_CAUSE) for code in set_aside}
-    ruled_out = [cleared[code] for code in sorted(cleared.keys() - found - unchecked.keys())]
-    return ruled_out, [unchecked[code] for code in sorted(unchecked)]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, get_type_hints
 
 import numpy as np
 
@@ -25,50 +25,20 @@ UNANSWERED_KIND = "unanswered"  # in place of the outcome `cancelled`
 _FIRST_MS = "coalesce(ttft_ms, header_ms)"
 # A first token that is followed so closely by the end came with the rest of its reply.
 _LUMP_MS = f"least(0.05 * latency_ms, greatest(5, {LUMP_TPOT_MS} * output_tokens))"
-_NUMBERS = {
-    "sent_s": "epoch(sent_at)",
-    "latency_ms": "latency_ms",
-    "first_ms": f"if(latency_ms - {_FIRST_MS} > {_LUMP_MS} OR output_tokens = 1, {_FIRST_MS}, NULL)",
-    "ttft_ms": "ttft_ms",
-    "tpot_ms": "tpot_ms",
-    "infer_ms": "infer_ms",
-    "queue_ms": "queue_ms",
-    "prefill_ms": "prefill_ms",
-    "max_gap_ms": "max_gap_ms",
-    "doubt_ms": "doubt_ms",
-    "prompt_tokens": "coalesce(prompt_tokens, asked_prompt_tokens)",
-    "cached_tokens": "cached_tokens",
-    "output_tokens": "output_tokens",
-    "request_bytes": "request_bytes",
-    "body_bytes": "body_bytes",
-    "http_status": "http_status",
-}
-_FLAGS = {
-    "is_ok": "outcome = 'ok'",
-    "is_other_work": OTHER_WORK,
-    "is_failed": SERVER_FAILED,
-    "is_silent": f"outcome = 'timeout' OR {UNANSWERED} OR {STALLED} OR http_status = 504",
-    "is_unreached": f"http_status = 502 OR {is_one_of('error', (NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE))}",
-    "is_superseded": "outcome = 'superseded'",
-    "is_other": "is_other",
-    "is_refused": "outcome IN ('http_error', 'connect_error') AND http_status IS DISTINCT FROM 504",
-    "is_held": "false",
-    "is_earlier": "false",
-}
-_LABELS = {
-    "kind": "kind",
-    "flaw": "flaw",
-    "service": SERVICE,
-    "outcome": f"if({UNANSWERED}, '{UNANSWERED_KIND}', outcome)",
-    "workload": "concat_ws(' ', workload, model, kind, api, streamed, is_other, prompt_tokens IS NULL)",
-}
+_IS_SILENT = f"outcome = 'timeout' OR {UNANSWERED} OR {STALLED} OR http_status = 504"
+_IS_UNREACHED = f"http_status = 502 OR {is_one_of('error', (NO_LIVE_UPSTREAMS, REPLICA_UNREACHABLE))}"
+_IS_REFUSED = "outcome IN ('http_error', 'connect_error') AND http_status IS DISTINCT FROM 504"
+_WORKLOAD = "concat_ws(' ', workload, model, kind, api, streamed, is_other, prompt_tokens IS NULL)"
 
 
 @dataclass
 class Traffic:
-    sent_s: Floats
+    """Each array is read by the SQL in its annotation, or else from the column of its name."""
+
+    sent_s: Annotated[Floats, "epoch(sent_at)"]
     latency_ms: Floats
-    first_ms: Floats  # until a stream's first token, or its headers. NaN for a reply that came whole
+    # Until a stream's first token, or its headers. NaN for a reply that came whole.
+    first_ms: Annotated[Floats, f"if(latency_ms - {_FIRST_MS} > {_LUMP_MS} OR output_tokens = 1, {_FIRST_MS}, NULL)"]
     ttft_ms: Floats
     tpot_ms: Floats
     infer_ms: Floats
@@ -76,31 +46,31 @@ class Traffic:
     prefill_ms: Floats
     max_gap_ms: Floats
     doubt_ms: Floats
-    prompt_tokens: Floats
+    prompt_tokens: Annotated[Floats, "coalesce(prompt_tokens, asked_prompt_tokens)"]
     cached_tokens: Floats
     output_tokens: Floats
     request_bytes: Floats
     body_bytes: Floats
     http_status: Floats
-    is_ok: Mask
-    is_other_work: Mask  # the server did other work than was asked for, so its time says nothing of speed
-    is_failed: Mask
-    is_silent: Mask  # it ended because somebody tired of waiting
-    is_unreached: Mask  # a proxy could get no reply from a replica
-    is_superseded: Mask
+    is_ok: Annotated[Mask, "outcome = 'ok'"]
+    is_other_work: Annotated[Mask, OTHER_WORK]  # than was asked for, so its time says nothing of speed
+    is_failed: Annotated[Mask, SERVER_FAILED]
+    is_silent: Annotated[Mask, _IS_SILENT]  # it ended because somebody tired of waiting
+    is_unreached: Annotated[Mask, _IS_UNREACHED]  # a proxy could get no reply from a replica
+    is_superseded: Annotated[Mask, "outcome = 'superseded'"]
     is_other: Mask  # another client's, from a log that was added to a run of ours
-    is_refused: Mask  # it was turned away, so it gave the server no work
-    is_held: Mask  # it waited through a silence or an outage, so its time says nothing of speed
-    is_earlier: Mask  # it is from before the time that is searched, and shows only what is usual
+    is_refused: Annotated[Mask, _IS_REFUSED]  # it was turned away, so it gave the server no work
+    is_held: Annotated[Mask, "false"]  # it waited through a silence or an outage, so its time says nothing of speed
+    is_earlier: Annotated[Mask, "false"]  # it is from before the time that is searched, and shows only what is usual
     # Each of these holds indexes into the list of the same name in `names`, or UNNAMED.
     replica: Indexes
     client: Indexes
     kind: Indexes
     flaw: Indexes
-    service: Indexes
-    request: Indexes  # its id, if those were asked for
-    outcome: Indexes
-    workload: Indexes  # requests of one workload can be expected to cost alike
+    service: Annotated[Indexes, SERVICE]
+    request: Annotated[Indexes, "NULL::VARCHAR"]  # its id, if those were asked for
+    outcome: Annotated[Indexes, f"if({UNANSWERED}, '{UNANSWERED_KIND}', outcome)"]
+    workload: Annotated[Indexes, _WORKLOAD]  # requests of one workload can be expected to cost alike
     names: dict[str, list[str]]
     stride: int  # how many requests each row stands for
 
@@ -138,24 +108,29 @@ class Traffic:
         return np.compress(self.replica[rows] == self.replicas.index(replica), rows)
 
     def take(self, rows: Indexes) -> "Traffic":
-        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in self._columns})
+        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in _COLUMNS})
 
     def after(self, earlier: "Traffic") -> "Traffic":
         """This traffic with `earlier` put in front. The earlier labels are renumbered, so that ours stay valid."""
-        columns, names = {name: getattr(earlier, name) for name in self._columns}, {}
+        columns, names = {name: getattr(earlier, name) for name in _COLUMNS}, {}
         columns["is_earlier"] = np.ones(len(earlier), bool)
         for label, own in self.names.items():
             places = {name: place for place, name in enumerate(dict.fromkeys([*own, *earlier.names[label]]))}
             columns[label] = np.array([*map(places.get, earlier.names[label]), UNNAMED])[columns[label]]
             names[label] = list(places)
-        joined: dict[str, Any] = {
-            name: np.concatenate((values, getattr(self, name))) for name, values in columns.items()
-        }
+        joined: dict[str, Any] = {name: np.concatenate((columns[name], getattr(self, name))) for name in _COLUMNS}
         return dataclasses.replace(self, names=names, **joined)
 
-    @property
-    def _columns(self) -> list[str]:
-        return [*_NUMBERS, *_FLAGS, *self.names]
+
+def _sql_of(kind: object) -> dict[str, str]:
+    """For each of the arrays of that type."""
+    hints = {field.name: field.type for field in dataclasses.fields(Traffic)}
+    own = (name for name, bare in get_type_hints(Traffic).items() if bare == kind)
+    return {name: getattr(hints[name], "__metadata__", [name])[0] for name in own}
+
+
+_NUMBERS, _FLAGS, _LABELS = _sql_of(Floats), _sql_of(Mask), _sql_of(Indexes)
+_COLUMNS = (*_NUMBERS, *_FLAGS, *_LABELS)
 
 
 def _all_requests(scope: Scope) -> str:
@@ -181,7 +156,7 @@ def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true", wi
     stride = max(1, math.ceil(count / MOST_ROWS))
     columns = [f"coalesce(({sql})::DOUBLE, 'nan') AS _{name}" for name, sql in _NUMBERS.items()]
     columns += [f"coalesce({sql}, false) AS _{name}" for name, sql in _FLAGS.items()]
-    labels = {"replica": as_scraped(db, scope, REPLICA), "client": sender_sql(db, scope)} | _LABELS
+    labels = _LABELS | {"replica": as_scraped(db, scope, REPLICA), "client": sender_sql(db, scope)}
     if with_ids:
         labels |= {"request": "request_id", "client": f"coalesce({labels['client']}, client)"}
     columns += [f"{sql} AS _{name}" for name, sql in labels.items()]
@@ -199,6 +174,4 @@ def read_traffic(db: Db, scope: Scope, count: float, condition: str = "true", wi
     for label in labels:
         names[label], arrays[label] = _labelled(db, "_traffic", f"_{label}")
     db.execute("DROP TABLE _traffic")
-    arrays.setdefault("request", np.full(len(arrays["sent_s"]), UNNAMED))
-    names.setdefault("request", [])
     return Traffic(names=names, stride=stride, **arrays)

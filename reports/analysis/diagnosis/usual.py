@@ -5,29 +5,30 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from reports.analysis.diagnosis.findings import Spanning
 from reports.analysis.diagnosis.traffic import Traffic
 from telemetry.scan import Floats, Indexes, Mask, deviation, median
 
 LOG_2 = math.log(2)  # a doubling, which is the fault that scores are tuned to
-_BLOCK = 8  # neighbouring requests
+_NEIGHBOURS = 2  # on each side, of a running median
 _FEWEST_IN_AN_OPENING = 20  # requests
 _CLEARLY_FASTER = math.log(1.4)
 _TIME_BLOCKS = 24
 # The usual load for a time of day is that of the two hours on either side, in blocks of a quarter of an hour.
 _RHYTHM_BLOCK_S = 900
 _RHYTHM_REACH_BLOCKS = 8
-# On each side of a span, the baseline has this many times the span's requests, within these bounds.
-_BASELINE_TIMES = 8
-_FEWEST_BASELINE = 300
-_MOST_BASELINE = 4000
+_BASELINE_REQUESTS = 1000  # on each side of a span
 
 
-def block_medians(values: Floats) -> Floats:
-    """For each value, the median of its block of neighbours. The last block takes in what is left over."""
-    whole = max(len(values) // _BLOCK - 1, 0) * _BLOCK
-    medians = np.repeat(np.median(values[:whole].reshape(-1, _BLOCK), axis=1), _BLOCK)
-    return np.append(medians, np.full(len(values) - whole, median(values[whole:])))
+def running_median(values: Floats, neighbours: int = _NEIGHBOURS) -> Floats:
+    """For each value, the median of its neighbours. A step keeps its place, and one or two outliers go."""
+    if not len(values):
+        return values
+    windows = sliding_window_view(np.pad(values, neighbours, mode="reflect"), 2 * neighbours + 1)
+    medians: Floats = np.median(windows, axis=1)
+    return medians
 
 
 def usual_level(logs: Floats) -> float:
@@ -88,24 +89,22 @@ class Baseline:
         return cls(rows, traffic.sent_s[rows + 1] - traffic.sent_s[rows], spans_s)
 
 
-def baseline_rows(traffic: Traffic, suspect_s: Iterable[tuple[float, float]]) -> Indexes:
-    is_baseline: Mask = ~traffic.is_earlier
-    starts_s, ends_s = np.array(list(suspect_s)).reshape(-1, 2).T
+def unharmed_rows(traffic: Traffic, harms: Iterable[Spanning]) -> Indexes:
+    is_unharmed: Mask = ~traffic.is_earlier
+    starts_s, ends_s = np.array([(harm.start_s, harm.end_s) for harm in harms]).reshape(-1, 2).T
     firsts, stops = np.searchsorted(traffic.sent_s, starts_s), np.searchsorted(traffic.sent_s, ends_s, "right")
     for first, stop in np.column_stack((firsts, stops)).tolist():
-        is_baseline[first:stop] = False
-    return np.flatnonzero(is_baseline[:-1])
+        is_unharmed[first:stop] = False
+    return np.flatnonzero(is_unharmed[:-1])
 
 
-def nearest(baseline: Indexes, rows: Indexes) -> Indexes:
-    """The baseline rows just before and just after the first of `rows`."""
-    most = int(np.clip(_BASELINE_TIMES * len(rows), _FEWEST_BASELINE, _MOST_BASELINE))
-    place = np.searchsorted(baseline, rows[0]) if len(rows) else 0
-    return baseline[max(0, place - most) : place + most]
+def nearest(unharmed: Indexes, rows: Indexes) -> Indexes:
+    """Those just before and just after the first of `rows`."""
+    place = np.searchsorted(unharmed, rows[0]) if len(rows) else 0
+    return unharmed[max(0, place - _BASELINE_REQUESTS) : place + _BASELINE_REQUESTS]
 
 
-def farthest(baseline: Indexes, rows: Indexes) -> Indexes:
-    """The third of the baseline rows that lie farthest from `rows`."""
-    distances = np.abs(baseline - median(rows.astype(float)))
-    count = min(len(baseline) // 3, _MOST_BASELINE)
-    return np.sort(baseline[np.argsort(-distances)[:count]])
+def farthest(unharmed: Indexes, rows: Indexes) -> Indexes:
+    """The third of them that lie farthest from `rows`."""
+    distances = np.abs(unharmed - median(rows.astype(float)))
+    return np.sort(unharmed[np.argsort(-distances)[: min(len(unharmed) // 3, 2 * _BASELINE_REQUESTS)]])

@@ -1,9 +1,11 @@
 """What was ruled out, what could not be checked, and why a span is not called quiet."""
 
 from reports.analysis.diagnosis.codes import Doubt, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode as Code
 from reports.analysis.diagnosis.findings import NotChecked, RuledOut
-from reports.analysis.diagnosis.postmortem import Diagnosis, stray_failures
+from reports.analysis.diagnosis.postmortem import Diagnosis
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
+from reports.analysis.diagnosis.unknowns import SLOW_CAUSES, stray_failures
 from reports.documents.flaws import flaw_words
 from reports.documents.phrases import hidden_failure_words
 from reports.documents.postmortem.sentences import clock_of
@@ -73,52 +75,49 @@ def ruled_out_words(diagnosis: Diagnosis, item: RuledOut) -> str:
     first, second, *_ = (*item.figures, None, None)
     lasting = span(limits.sustained_s)
     failed = f"of {count(totals.requests, 'request')}, {number(totals.failed)} failed"
-    return {
-        Reason.CLOCKS_HELD: f"each busy GPU kept near its usual clock, which was at least {number(first)} MHz",
-        Reason.COUNTERS_KEPT: (
-            f"the counters of {listed(diagnosis.context.replicas) or 'the server'} never started again"
+    match item.reason:
+        case Reason.OTHER_CAUSE:
+            return "it was not what lay behind any harm that was found"
+        case Reason.OUTSIDE_THE_SPAN:
+            return "it was found only outside this span"
+        case Reason.SMALL_SHARE if first:
+            return f"in a replay it explains {percent(first)} of a delay at most"
+        case Reason.SMALL_SHARE:
+            return "it did not change for the worse"
+    never_slow = (
+        f"replies were never {number(limits.least_factor)} times slower than usual for {lasting}, beyond chance "
+        "and by enough to notice"
+    )
+    words = dict.fromkeys(SLOW_CAUSES, never_slow) | {
+        Code.BAD_REPLIES: "there was no burst of garbled or looping replies, and no canary raised an alarm",
+        Code.BUFFERING: f"the tokens of {count(first, 'stream')} came spread over time",
+        Code.BYPASS: f"the replicas counted {number(first)} requests, and {number(second)} came through the proxy",
+        Code.COLD_START: "the requests that found the server longest idle did not wait for it",
+        Code.CONFIG_CHANGE: "no replica came back with another version, model file, context or number of slots",
+        Code.DRAFT_COLLAPSE: "the share of drafts that were accepted never fell far below its usual",
+        Code.ERRORS: f"{failed}, with no burst of them while others were served",
+        Code.FAILED_START: "in the servers' own logs, no start was seen to fail",
+        Code.GENERATOR_LIMITED: f"the busiest worker used {percent(first)} of a core and kept its schedule",
+        Code.GPU_THROTTLED: f"each busy GPU kept near its usual clock, which was at least {number(first)} MHz",
+        Code.IMBALANCE: f"no replica held {number(limits.imbalance_ratio)} times another's requests for {lasting}",
+        Code.KV_PRESSURE: f"KV use peaked at {percent(first)}{', with no preemption' if second == 0 else ''}",
+        Code.LONG_PREFILL: "no long prompt kept other requests waiting by itself",
+        Code.MEMORY_PRESSURE: f"available memory never fell below {number(first)} GiB ({percent(second)})",
+        Code.MIXED_COUNTERS: (
+            "no URL that was scraped, and no proxy's log that was imported, shows /metrics read from several replicas"
         ),
-        Reason.COUNTS_AGREE: (
-            f"the replicas counted {number(first)} requests, and {number(second)} came through the proxy"
+        Code.OUTAGE: (
+            f"{failed}, and service never stopped" if totals.requests else "the server answered the jobs that it began"
         ),
-        Reason.DRAFTS_ACCEPTED: "the share of drafts that were accepted never fell far below its usual",
-        Reason.FACTS_KEPT: "no replica came back with another version, model file, context or number of slots",
-        Reason.GAUGES_CLEAR: f"the server's own gauges never showed a backlog for {lasting}",
-        Reason.GENERATOR_KEPT_UP: f"the busiest worker used {percent(first)} of a core and kept its schedule",
-        Reason.JOBS_ANSWERED: "whenever the server started jobs, it answered them",
-        Reason.KV_HAD_ROOM: f"KV use peaked at {percent(first)}{', with no preemption' if second == 0 else ''}",
-        Reason.LOAD_EVEN: f"no replica held {number(limits.imbalance_ratio)} times another's requests for {lasting}",
-        Reason.MEMORY_HAD_ROOM: f"available memory never fell below {number(first)} GiB ({percent(second)})",
-        Reason.NO_FAILED_START: "in the servers' own logs, no start was seen to fail",
-        Reason.NO_FLAWS: "there was no burst of garbled or looping replies, and no canary raised an alarm",
-        Reason.NO_LONG_PROMPT: "no long prompt kept other requests waiting by itself",
-        Reason.NO_LOOP: f"no server restarted {number(limits.loop_restarts)} times in a row",
-        Reason.NO_MONITOR_IN_LOG: "the proxy's log shows no client reading /metrics from several replicas",
-        Reason.NO_REFUSALS: "no proxy kept refusing requests for want of a replica",
-        Reason.NO_RESTART: "a rotation restarts the server, and it never restarted",
-        Reason.NO_RESTART_LOGGED: "the logs of the servers that were imported show none",
-        Reason.NO_SILENT_REPLICA: "no replica was seen to hold its requests without output while another served",
-        Reason.NO_SLOW_SPAN: (
-            f"replies were never {number(limits.least_factor)} times slower than usual for {lasting}, beyond chance "
-            "and by enough to notice"
-        ),
-        Reason.NO_STRAY_FAILURE: f"{failed}, with no burst of them while others were served",
-        Reason.NO_SWITCH: "the rotation log shows no switch",
-        Reason.NO_WAIT_AFTER_IDLE: "the requests that found the server longest idle did not wait for it",
-        Reason.ONE_PROCESS_EACH: "each scraped URL stayed one process (other monitors show only in the proxy's log)",
-        Reason.OTHER_CAUSE: "it was not what lay behind any harm that was found",
-        Reason.OUTSIDE_THE_SPAN: "it was found only outside this span",
-        Reason.REFUSALS_ENDED: f"the refusals ended within {span(limits.proxy_lag_s)} of a replica's return",
-        Reason.SERVICE_WENT_ON: f"{failed}, and service never stopped",
-        Reason.SMALL_SHARE: (
-            f"in a replay it explains {percent(first)} of a delay at most"
-            if first
-            else "it did not change for the worse"
-        ),
-        Reason.STREAMS_SPREAD: f"the tokens of {count(first, 'stream')} came spread over time",
-        Reason.THROUGHPUT_HELD: "throughput did not fall at the higher levels of concurrency that were seen",
-        Reason.WAITS_STAYED_SHORT: f"no queue kept waits at {number(limits.slow_factor)} times the usual for {lasting}",
-    }[item.reason]
+        Code.PAST_KNEE: "throughput did not fall at the higher levels of concurrency that were seen",
+        Code.PROXY_LAG: f"no proxy went on refusing requests for {span(limits.proxy_lag_s)} after a replica's return",
+        Code.RESTART: f"none shows in the counters or logs of {listed(diagnosis.context.replicas) or 'the server'}",
+        Code.RESTART_LOOP: f"no server restarted {number(limits.loop_restarts)} times in a row",
+        Code.ROTATION: "the rotation's log shows no switch, or the server had none of the restarts that one brings",
+        Code.SATURATION: f"no queue lasted for {lasting}, as far as the requests' waits or the server's gauges show",
+        Code.STALL: "no replica was seen to hold its requests without output while another served",
+    }
+    return words[item.code]
 
 
 def _stray_failure_words(diagnosis: Diagnosis) -> str:

@@ -22,6 +22,4 @@ CAUSES = (
     traffic_surge.CAUSE,
 )
 # The causes that are a change in what clients sent, and not in the servers.
-WORKLOAD_CODES = {
-    code for cause in CAUSES if not cause.is_the_servers and cause is not lost_capacity.CAUSE for code in cause.codes
-}
+WORKLOAD_CODES = {cause.code for cause in CAUSES if not cause.is_the_servers} - {lost_capacity.CAUSE.code}

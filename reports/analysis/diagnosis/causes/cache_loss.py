@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from perfmodel.what_if import TrafficVariant
 from reports.analysis.diagnosis.causes.heavier_requests import as_usual
-from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, Cause, LaneSpan, Suspect, shift_score, strongest
+from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, Cause, LaneSpan, Suspect, shift_score
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
@@ -25,7 +25,7 @@ def _losses(span: LaneSpan) -> Iterator[Suspect]:
     prompts, cached = span.lane.prompt_tokens, span.lane.traffic.cached_tokens
 
     def counted(rows: Indexes) -> Indexes:
-        return span.without_noisy_clients(rows[~np.isnan(cached[rows])])
+        return span.without_noisy_client(rows[~np.isnan(cached[rows])])
 
     def put_back(variant: TrafficVariant, part: Indexes) -> None:
         is_changed = span.changed_with(part)
@@ -55,4 +55,4 @@ def _needs(context: CheckContext) -> Need | None:
     return None if is_known else Need.CACHED_TOKENS
 
 
-CAUSE = Cause((FindingCode.CACHE_LOSS,), lambda span: strongest(_losses(span)), _needs)
+CAUSE = Cause(FindingCode.CACHE_LOSS, _losses, _needs)

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.what_if import TrafficVariant
-from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, Cause, LaneSpan, Suspect, shift_score, strongest
+from reports.analysis.diagnosis.causes.lane_span import LEAST_RISE, Cause, LaneSpan, Suspect, shift_score
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
@@ -43,7 +43,7 @@ def _grown(span: LaneSpan, is_prompt: bool) -> Iterator[Suspect]:
     def known(rows: Indexes) -> Indexes:
         """A reply that was cut off has the size that it got to, and not the one that it was to have."""
         is_known = np.isfinite(np.fmax(*(getattr(traffic, name)[rows] for name in names)))
-        return span.without_noisy_clients(rows[is_known & (is_prompt | traffic.is_ok[rows])])
+        return span.without_noisy_client(rows[is_known & (is_prompt | traffic.is_ok[rows])])
 
     def put_back(variant: TrafficVariant, part: Indexes) -> None:
         is_changed = span.changed_with(part)
@@ -56,11 +56,8 @@ def _grown(span: LaneSpan, is_prompt: bool) -> Iterator[Suspect]:
 
     baseline = known(span.baseline.rows)
     for part, _ in span.parts():
-        rows = known(part)
-        if (
-            min(len(baseline), len(rows)) >= FEWEST_REQUESTS
-            and tokens[rows].mean() >= LEAST_RISE * tokens[baseline].mean()
-        ):
+        is_compared = min(len(baseline), len(rows := known(part))) >= FEWEST_REQUESTS
+        if is_compared and tokens[rows].mean() >= LEAST_RISE * tokens[baseline].mean():
             name = names[0] if np.isfinite(getattr(traffic, names[0])[rows]).any() else names[1]
             yield Suspect(
                 code=FindingCode.HEAVIER_REQUESTS,
@@ -76,5 +73,5 @@ def _needs(context: CheckContext) -> Need | None:
     return None if all(is_sized) else Need.SIZES
 
 
-PROMPTS = Cause((FindingCode.HEAVIER_REQUESTS,), lambda span: strongest(_grown(span, is_prompt=True)), _needs)
-REPLIES = Cause((FindingCode.HEAVIER_REQUESTS,), lambda span: strongest(_grown(span, is_prompt=False)), _needs)
+PROMPTS = Cause(FindingCode.HEAVIER_REQUESTS, functools.partial(_grown, is_prompt=True), _needs)
+REPLIES = Cause(FindingCode.HEAVIER_REQUESTS, functools.partial(_grown, is_prompt=False), _needs)

@@ -6,8 +6,8 @@ an agent's turns, so each score is divided by how clumped the baseline was.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec import Struct
@@ -18,7 +18,7 @@ from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Spanning
 from reports.analysis.diagnosis.lanes import LaneModel
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
-from reports.analysis.diagnosis.usual import Baseline, baseline_rows, farthest, nearest
+from reports.analysis.diagnosis.usual import Baseline, farthest, nearest, unharmed_rows
 from telemetry.scan import Floats, Indexes, Mask, median, variance_inflation
 from telemetry.service.requests import UNNAMED
 
@@ -50,6 +50,10 @@ class Suspect:
     is_slight: bool = False  # the model may err by as much, on work unlike what it has seen
     is_unsized: bool = False  # it was work of unknown size, so a replay cannot show all that it did
 
+    @property
+    def is_real(self) -> bool:
+        return self.score >= REAL_SCORE
+
 
 @dataclass
 class LaneSpan:
@@ -61,13 +65,13 @@ class LaneSpan:
     last_sent_s: float
     harms: Sequence[Spanning]  # their time is kept out of the baseline
     looks_far: bool = False  # the baseline is taken far from the span, and not next to it
-    noisy_clients: set[int] = field(default_factory=set)  # suspects themselves, so the other causes leave them out
+    noisy_client: int | None = None  # a suspect itself, so the other causes leave it out
 
     @functools.cached_property
     def baseline(self) -> Baseline:
-        spans_s = [(self.start_s, self.last_sent_s), *((harm.start_s, harm.end_s) for harm in self.harms)]
+        rows = np.setdiff1d(unharmed_rows(self.lane.traffic, self.harms), self.rows, assume_unique=True)
         choose = farthest if self.looks_far else nearest
-        return Baseline.of(self.lane.traffic, choose(baseline_rows(self.lane.traffic, spans_s), self.rows))
+        return Baseline.of(self.lane.traffic, choose(rows, self.rows))
 
     @functools.cached_property
     def rows(self) -> Indexes:
@@ -105,13 +109,13 @@ class LaneSpan:
                 yield rows, length_s
             length_s /= 2
 
-    def without_noisy_clients(self, rows: Indexes) -> Indexes:
-        return rows[~np.isin(self.lane.traffic.client[rows], list(self.noisy_clients))]
+    def without_noisy_client(self, rows: Indexes) -> Indexes:
+        return np.compress(self.lane.traffic.client[rows] != self.noisy_client, rows)
 
     def changed_with(self, part: Indexes) -> Mask:
         """Of the replayed rows, those that a change in that part applies to."""
         is_whole = part[-1] >= self.judged[-1]
-        return np.isin(self.replayed, self.without_noisy_clients(self.replayed[is_whole | (self.replayed <= part[-1])]))
+        return np.isin(self.replayed, self.without_noisy_client(self.replayed[is_whole | (self.replayed <= part[-1])]))
 
     @functools.cached_property
     def follows(self) -> Indexes:
@@ -159,11 +163,11 @@ class LaneSpan:
         return np.minimum((elapsed * count).astype(np.intp), count - 1), count
 
 
-def count_score(before: float, during: float, expected_share: float, dispersion: float) -> float:
-    """The score of a rise in a count, of which `expected_share` should have been during the span."""
-    sides = ((during, expected_share), (before, 1 - expected_share))
+def count_score(before: float, during: float, time_ratio: float, dispersion: float = 1) -> float:
+    """The score of a rise in a count. `time_ratio` is the span's length over the baseline's."""
+    sides = ((during, time_ratio / (1 + time_ratio)), (before, 1 / (1 + time_ratio)))
     score = sum(seen * math.log(seen / (share * (before + during))) for seen, share in sides if seen > 0)
-    return score / max(dispersion, 1) if during > expected_share * (before + during) else 0
+    return score / max(dispersion, 1) if during > time_ratio * before else 0
 
 
 def shift_score(before: Floats, during: Floats) -> float:
@@ -173,13 +177,13 @@ def shift_score(before: Floats, during: Floats) -> float:
     return max(0.0, float(during.mean() - before.mean())) ** 2 / (2 * variance)
 
 
-def strongest(suspects: Iterator[Suspect]) -> Suspect | None:
+def strongest(suspects: Iterable[Suspect]) -> Suspect | None:
     return max(suspects, key=lambda suspect: suspect.score, default=None)
 
 
 @dataclass(frozen=True)
 class Cause:
-    codes: tuple[FindingCode, ...]  # that it answers for
-    suspect: Callable[[LaneSpan], Suspect | None]  # None if it did not change for the worse
+    code: FindingCode
+    suspects: Callable[[LaneSpan], Iterable[Suspect]]  # its changes for the worse, of which the surest counts
     needs: Callable[[CheckContext], Need | None] = lambda _: None  # the evidence that it lacks
     is_the_servers: bool = False  # it is a change in the server, and not in the traffic

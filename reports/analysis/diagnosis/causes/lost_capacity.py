@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.what_if import ANY_REPLICA, TrafficVariant
-from reports.analysis.diagnosis.causes.lane_span import Cause, LaneSpan, Suspect, strongest
+from reports.analysis.diagnosis.causes.lane_span import Cause, LaneSpan, Suspect
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
 from telemetry.scan import variance_inflation
@@ -44,12 +44,8 @@ def _absences(span: LaneSpan) -> Iterator[Suspect]:
             )
 
 
-def _suspect(span: LaneSpan) -> Suspect | None:
-    return strongest(suspect for suspect in _absences(span) if suspect.score > 0)
-
-
 def _needs(context: CheckContext) -> Need | None:
     return None if context.traffic.replicas else Need.REPLICAS_NAMED
 
 
-CAUSE = Cause((FindingCode.LOST_CAPACITY,), _suspect, _needs)
+CAUSE = Cause(FindingCode.LOST_CAPACITY, _absences, _needs)

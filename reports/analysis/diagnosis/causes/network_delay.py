@@ -5,7 +5,7 @@ it: the cache was lost unseen, or the server was slower at it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -31,13 +31,13 @@ def _spread_share(values: Floats) -> float:
     return deviation(values) / max(median(values), 1e-9)
 
 
-def _suspect(span: LaneSpan) -> Suspect | None:
+def _suspects(span: LaneSpan) -> Iterator[Suspect]:
     def put_back(variant: TrafficVariant) -> None:
         variant.late_s[:] = np.minimum(variant.late_s, 0)
 
     lane, late = span.lane, span.lane.lateness
     if not (found := slower(span, late)):
-        return None
+        return
     slowdown, replica, rows, score = found
     suspect = Suspect(
         code=FindingCode.SLOWDOWN, subject=replica, facts=slowdown, score=score, put_back=put_back, columns=COLUMNS
@@ -53,7 +53,7 @@ def _suspect(span: LaneSpan) -> Suspect | None:
         suspect.is_mimicked = is_cache_unseen and not replica and not lane.is_early_header[rows].all()
     else:
         suspect.is_mimicked = True
-    return suspect
+    yield suspect
 
 
 def _loss_by_counters(span: LaneSpan) -> CacheLoss | None:
@@ -72,4 +72,4 @@ def _needs(context: CheckContext) -> Need | None:
     return None if all(np.isfinite(lane.lateness.logs).any() for lane in context.lanes) else Need.FIRST_TOKENS
 
 
-CAUSE = Cause((FindingCode.NETWORK_DELAY,), _suspect, _needs, is_the_servers=True)
+CAUSE = Cause(FindingCode.NETWORK_DELAY, _suspects, _needs, is_the_servers=True)

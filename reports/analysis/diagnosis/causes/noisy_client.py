@@ -7,10 +7,10 @@ import numpy as np
 from msgspec import Struct
 
 from perfmodel.what_if import TrafficVariant
-from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, Cause, LaneSpan, Suspect, count_score, strongest
+from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, Cause, LaneSpan, Suspect, count_score
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from telemetry.scan import Floats, Indexes, median
+from telemetry.scan import Floats, Indexes
 from telemetry.service.requests import UNNAMED
 from telemetry.sql import quote
 
@@ -23,24 +23,14 @@ class NoisyClient(Struct):
     share_during: float
 
 
-def _suspect(span: LaneSpan) -> Suspect | None:
-    found = strongest(suspect for part in span.parts() for suspect in _in_part(span, *part))
-    if found and found.subject and found.score >= REAL_SCORE:
-        span.noisy_clients.add(span.lane.traffic.clients.index(found.subject))
-    return found
+def _suspects(span: LaneSpan) -> Iterator[Suspect]:
+    return (suspect for part in span.parts() for suspect in _in_part(span, *part))
 
 
 def _work(span: LaneSpan, rows: Indexes) -> Floats:
-    """The seconds that each would take alone. A log may not show a prompt, but it shows how long that took to read.
-
-    A request that failed may have been sent again, and is then the same work.
-    """
-    lane, traffic = span.lane, span.lane.traffic
-    is_unsized = np.isnan(np.fmax(traffic.prompt_tokens[rows], traffic.request_bytes[rows]))
-    goes_by_time = is_unsized & lane.observed.is_timed[rows]
-    read_s = lane.fit.work.prefill.seen_s[rows]
-    prefill_s = lane.prefill_s[rows] * np.where(goes_by_time, read_s / max(median(read_s), 1e-3), 1)
-    return np.where(span.is_another_try[rows], 0, (prefill_s + lane.decode_s[rows]) * span.demand(rows))
+    """The seconds that each would take alone. A request that is sent again after it failed is the same work."""
+    alone_s = span.lane.prefill_s[rows] + span.lane.decode_s[rows]
+    return np.where(span.is_another_try[rows], 0, alone_s * span.demand(rows))
 
 
 def _clump_s(span: LaneSpan, clients: Indexes, work_s: Floats, length_s: float) -> float:
@@ -65,13 +55,11 @@ def _in_part(span: LaneSpan, rows: Indexes, length_s: float) -> Iterator[Suspect
     # If everybody's work grew, one client stands out only by luck.
     growth = max(1, (during.sum() - during[top]) / max((before.sum() - before[top]) * time_ratio, 1e-9))
     clump_s = _clump_s(span, baseline_places, baseline_work, length_s)
-    # A client that is new is expected to be like the usual one.
-    usual_s = max(before[top], before.sum() / len(np.unique(baseline_places)) / 2)
-    score = count_score(usual_s / clump_s, during[top] / growth / clump_s, time_ratio / (1 + time_ratio), 1)
+    score = count_score(before[top] / clump_s, during[top] / growth / clump_s, time_ratio)
     # It was chosen among all the clients, and it is no cause by itself unless the others' work is small beside its own.
     score -= math.log(len(clients))
-    added_share = (during[top] - before[top] * time_ratio * growth) / during.sum()
-    if not added_share >= _LEAST_ADDED_SHARE:
+    usual_s = before[top] * time_ratio * growth
+    if not during[top] - usual_s >= _LEAST_ADDED_SHARE * during.sum():
         score = min(score, REAL_SCORE / 2)
     name, own = traffic.clients[clients[top]], rows[places == top]
     unread = lane.observed.unread_tokens[rows] * span.demand(rows)
@@ -82,9 +70,7 @@ def _in_part(span: LaneSpan, rows: Indexes, length_s: float) -> Iterator[Suspect
         brings += [FindingCode.SLOWDOWN, FindingCode.NETWORK_DELAY]
 
     def put_back(variant: TrafficVariant) -> None:
-        is_own = traffic.client[span.replayed] == clients[top]
-        kept_share = before[top] * time_ratio * growth / during[top]
-        variant.thin(is_own, kept_share)
+        variant.thin(traffic.client[span.replayed] == clients[top], usual_s / during[top])
 
     if score > 0:
         is_that_client = f"{span.context.sender} = {quote(name)}"
@@ -104,4 +90,4 @@ def _needs(context: CheckContext) -> Need | None:
     return None if len(context.traffic.clients) > 1 else Need.CLIENTS
 
 
-CAUSE = Cause((FindingCode.NOISY_CLIENT,), _suspect, _needs)
+CAUSE = Cause(FindingCode.NOISY_CLIENT, _suspects, _needs)

@@ -9,16 +9,16 @@ from msgspec import Struct
 
 from reports.analysis.diagnosis.attribution import Attribution
 from reports.analysis.diagnosis.causes.lane_span import LaneSpan
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, ruled_out_if
 from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.stretches import Stretch
 from telemetry.scan import median
 from telemetry.service.requests import UNNAMED
 from telemetry.sql import WAITED_MS, quote
 
-FEWEST_FOR_A_QUEUE = 30  # requests
+_FEWEST_FOR_A_QUEUE = 30  # requests
 _FEWEST_WAITING = 2
 _CULPRIT_SHARE = 0.5  # of a queue's requests, for one client to be named as its subject
 _BURST_SHARE = 0.25  # of them, for the run's heaviest burst to be its cause
@@ -51,12 +51,10 @@ class Saturation(Struct, kw_only=True):
 
 def check(context: CheckContext) -> Iterator[CheckResult]:
     yield from (f for f in (*_queued(context), *_busy_board(context)) if f.duration_s >= context.limits.sustained_s)
-    if context.lanes and context.traffic.is_ok.sum() >= FEWEST_FOR_A_QUEUE:
-        yield RuledOut(FindingCode.SATURATION, Reason.WAITS_STAYED_SHORT)
-    elif context.db.exists(f"FROM {context.readings.rows} WHERE waiting NOT NULL") or context.has("fpga_samples"):
-        yield RuledOut(FindingCode.SATURATION, Reason.GAUGES_CLEAR)
-    else:
-        yield NotChecked(FindingCode.SATURATION, Need.TIMED_REQUESTS_OR_GAUGES)
+    gauges = f"FROM {context.readings.rows} WHERE waiting NOT NULL"
+    is_timed = context.lanes and context.traffic.is_ok.sum() >= _FEWEST_FOR_A_QUEUE
+    is_known = is_timed or context.db.exists(gauges) or context.has("fpga_samples")
+    yield ruled_out_if(is_known, FindingCode.SATURATION, Need.TIMED_REQUESTS_OR_GAUGES)
 
 
 def _finding(context: CheckContext, stretch: Stretch, facts: Saturation, columns: str, table: str) -> Finding:
@@ -97,7 +95,7 @@ def _busy_board(context: CheckContext) -> Iterator[Finding]:
 def queue_in(attribution: Attribution) -> Finding | None:
     span, context, traffic = attribution.span, attribution.span.context, attribution.span.lane.traffic
     rows, baseline = (own[traffic.is_ok[own]] for own in (span.rows, span.baseline.rows))
-    if len(rows) < FEWEST_FOR_A_QUEUE:
+    if len(rows) < _FEWEST_FOR_A_QUEUE:
         return None
     usual_ms, wait_ms = (median(np.fmin(traffic.ttft_ms[own], traffic.latency_ms[own])) for own in (baseline, rows))
     start_s, end_s = span.start_s, max(span.last_sent_s, float(traffic.end_s[rows[-1]]))

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, ruled_out_if
 from reports.analysis.diagnosis.thresholds import APART_S, FEWEST_REQUESTS
 from telemetry.wire.pace import LUMP_SHARE
 
@@ -31,9 +31,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     total, lumped = context.db.values(
         f"SELECT count(*), count(*) FILTER ({lump}) FROM {context.scope.requests} WHERE {streams}"
     )
-    if total < FEWEST_REQUESTS:
-        yield NotChecked(FindingCode.BUFFERING, Need.STREAMS)
-        return
+    yield ruled_out_if(total >= FEWEST_REQUESTS, FindingCode.BUFFERING, Need.STREAMS, total)
     lumps = f"""SELECT 0 AS subject, epoch(sent_at) AS at_s, latency_ms FROM {context.scope.requests}
         WHERE {streams} AND {lump}"""
     # If most streams were lumped, one setting did it, however far apart they are.
@@ -49,4 +47,3 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             columns = "sent_at, ttft_ms, latency_ms, output_tokens, chunks"
             query = context.evidence(columns, "requests", start_s, end_s, order="sent_at")
             yield Finding(FindingCode.BUFFERING, start_s, end_s, Lumps(stretch.moments, among, latency_ms), query)
-    yield RuledOut(FindingCode.BUFFERING, Reason.STREAMS_SPREAD, (total,))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.figures.replicas import as_scraped
@@ -62,7 +62,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         )
         yield Finding(FindingCode.BYPASS, start_s, end_s, facts, query, replica)
     totals = sum(count.served for count in counts), sum(count.sent for count in counts)
-    yield RuledOut(FindingCode.BYPASS, Reason.COUNTS_AGREE, totals)
+    yield RuledOut(FindingCode.BYPASS, totals)
 
 
 def _count(context: CheckContext, sent: str, replica: str, first_s: float, last_s: float) -> _Count:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, ruled_out_if
 from telemetry.records import EventCode
 from telemetry.scrape.server_facts import changes
 from telemetry.sql import is_one_of
@@ -31,7 +31,4 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         if before and (changed := changes(json.loads(before), json.loads(now))):
             query = f"SELECT started_at, server {known} ORDER BY started_at"
             yield Finding(FindingCode.CONFIG_CHANGE, at_s, at_s, ConfigChange(changed), query)
-    if own and context.readings.has_counters:
-        yield RuledOut(FindingCode.CONFIG_CHANGE, Reason.FACTS_KEPT)
-    else:
-        yield NotChecked(FindingCode.CONFIG_CHANGE, Need.SERVERS_FACTS)
+    yield ruled_out_if(own and context.readings.has_counters, FindingCode.CONFIG_CHANGE, Need.SERVERS_FACTS)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, ruled_out_if
 from telemetry.scan import excursions
 
 _MOST_STEPS = 5000
@@ -34,8 +34,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     spans = context.db.tuples(f"SELECT replica, epoch(max(ts) - min(ts)) FROM {counted} GROUP BY 1 ORDER BY 1")
     for replica, length_s in spans:
         yield from _collapses(context, counted, replica, max(1, math.ceil(length_s / _MOST_STEPS)))
-    code = FindingCode.DRAFT_COLLAPSE
-    yield RuledOut(code, Reason.DRAFTS_ACCEPTED) if spans else NotChecked(code, Need.DRAFT_COUNTS)
+    yield ruled_out_if(spans, FindingCode.DRAFT_COLLAPSE, Need.DRAFT_COUNTS)
 
 
 def _collapses(context: CheckContext, counted: str, replica: str, step_s: int) -> Iterator[Finding]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from reports.analysis.diagnosis.checks.restart_signs import SERVER_STATES
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, ruled_out_if
 from reports.analysis.diagnosis.thresholds import SAME_MOMENT_S
 from telemetry.figures.series import extent
 from telemetry.records import Event, EventCode
@@ -32,10 +32,8 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             else:
                 downtime.append(event)
         yield from _failed(context, downtime, None)
-    if events:
-        yield RuledOut(FindingCode.FAILED_START, Reason.NO_FAILED_START)
-    elif not context.is_fpga:
-        yield NotChecked(FindingCode.FAILED_START, Need.SERVERS_LOG)
+    if events or not context.is_fpga:
+        yield ruled_out_if(events, FindingCode.FAILED_START, Need.SERVERS_LOG)
 
 
 def _failed(context: CheckContext, downtime: Sequence[Event], ready_s: float | None) -> Iterator[Finding]:

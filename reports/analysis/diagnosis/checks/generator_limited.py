@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from reports.analysis.diagnosis.codes import FindingCode, Reason
+from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, RuledOut
 from telemetry.figures.series import extent
@@ -17,4 +17,4 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         query = context.evidence(columns, "ticks", start_s, end_s, order="lag_ms DESC LIMIT 50")
         yield Finding(FindingCode.GENERATOR_LIMITED, start_s, end_s, generator, query)
     elif generator.limited is not None:
-        yield RuledOut(FindingCode.GENERATOR_LIMITED, Reason.GENERATOR_KEPT_UP, (generator.cpu_share,))
+        yield RuledOut(FindingCode.GENERATOR_LIMITED, (generator.cpu_share,))

@@ -5,9 +5,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, ruled_out_if
 from telemetry.figures.stretches import Stretch
 from telemetry.records import BUSY_GPU_SHARE, Throttle
 from telemetry.scrape.counters import gap_s
@@ -60,10 +60,8 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     )
     for gpu in gpus:
         yield from _held_down(context, gpu)
-    if gpus:
-        yield RuledOut(FindingCode.GPU_THROTTLED, Reason.CLOCKS_HELD, (min(gpu.usual_mhz for gpu in gpus),))
-    else:
-        yield NotChecked(FindingCode.GPU_THROTTLED, Need.GPU_CLOCKS)
+    lowest_mhz = min((gpu.usual_mhz for gpu in gpus), default=None)
+    yield ruled_out_if(gpus, FindingCode.GPU_THROTTLED, Need.GPU_CLOCKS, lowest_mhz)
 
 
 def _held_down(context: CheckContext, gpu: _Gpu) -> Iterator[Finding]:

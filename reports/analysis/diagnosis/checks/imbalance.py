@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, ruled_out_if
 from telemetry.scan import median
 from telemetry.sql import quote
 
@@ -45,7 +45,4 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             facts = Imbalance(*(round(load, 2) for load in stretch.aggregates))
             query = context.evidence("ts, replica, running, waiting", "samples", start_s, end_s, order="ts, replica")
             yield Finding(FindingCode.IMBALANCE, start_s, end_s, facts, query, stretch.subject)
-    if readings.is_logged:  # an idle replica logs nothing
-        yield NotChecked(FindingCode.IMBALANCE, Need.READINGS)
-    else:
-        yield RuledOut(FindingCode.IMBALANCE, Reason.LOAD_EVEN)
+    yield ruled_out_if(not readings.is_logged, FindingCode.IMBALANCE, Need.READINGS)  # an idle replica logs nothing

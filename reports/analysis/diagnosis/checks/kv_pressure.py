@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, overlaps
+from reports.analysis.diagnosis.findings import CheckResult, Finding, overlaps, ruled_out_if
 from reports.analysis.diagnosis.thresholds import APART_S
 from telemetry.records import EventCode
 from telemetry.scrape.counters import gap_s
@@ -24,13 +24,9 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     logged = list(_logged(context))
     yield from logged
     highest, preemptions = context.db.values(f"SELECT max(kv_used_share), sum(preemptions) FROM {context.growth}")
-    if highest is None:
-        yield NotChecked(FindingCode.KV_PRESSURE, Need.KV_READINGS)
-        return
-    tight = (
-        f"SELECT replica AS subject, * FROM {context.growth} WHERE kv_used_share >= {context.limits.kv_share} "
-        f"OR preemptions > 0"
-    )
+    yield ruled_out_if(highest is not None, FindingCode.KV_PRESSURE, Need.KV_READINGS, highest, preemptions)
+    is_tight = f"kv_used_share >= {context.limits.kv_share} OR preemptions > 0"
+    tight = f"SELECT replica AS subject, * FROM {context.growth} WHERE {is_tight}"
     for stretch in context.stretches(tight, max(30, gap_s(context.step_s)), "max(kv_used_share)", "sum(preemptions)"):
         facts, start_s, end_s = KvPressure(*stretch.aggregates), stretch.start_s - context.step_s, stretch.end_s
         # One reading alone may have caught an instant.
@@ -39,7 +35,6 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             columns = "ts, replica, kv_used_share, preemptions_total, waiting"
             query = context.evidence(columns, "samples", start_s, end_s, order="replica, ts")
             yield Finding(FindingCode.KV_PRESSURE, start_s, end_s, facts, query, stretch.subject)
-    yield RuledOut(FindingCode.KV_PRESSURE, Reason.KV_HAD_ROOM, (highest, preemptions))
 
 
 def _logged(context: CheckContext) -> Iterator[Finding]:

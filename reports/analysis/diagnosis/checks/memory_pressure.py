@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
 from telemetry.figures.stretches import Stretch
@@ -56,7 +56,7 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             f"{context.where('samples', stretch.start_s, stretch.end_s)} AND gib NOT NULL ORDER BY replica, ts"
         )
         yield _finding(stretch, LowMemory(*stretch.aggregates), query)
-    yield RuledOut(FindingCode.MEMORY_PRESSURE, Reason.MEMORY_HAD_ROOM, (lowest_gib, lowest_share))
+    yield RuledOut(FindingCode.MEMORY_PRESSURE, (lowest_gib, lowest_share))
 
 
 def _logged(

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, ruled_out_if
 from telemetry.records import EventCode, LogRole
 from telemetry.sql import quote
 
@@ -41,9 +41,5 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         if facts.readings >= _FEWEST_LOGGED and facts.processes > 1:
             query = context.evidence("ts, code, subject AS replica, text AS client", "events", read.start_s, read.end_s)
             yield Finding(FindingCode.MIXED_COUNTERS, read.start_s, read.end_s, facts, query, read.subject)
-    if context.has("requests", f"log_role = {quote(LogRole.PROXY_ACCESS)} AND backend NOT NULL"):
-        yield RuledOut(FindingCode.MIXED_COUNTERS, Reason.NO_MONITOR_IN_LOG)
-    elif context.readings.has_counters:
-        yield RuledOut(FindingCode.MIXED_COUNTERS, Reason.ONE_PROCESS_EACH)
-    else:
-        yield NotChecked(FindingCode.MIXED_COUNTERS, Need.READINGS_OR_BACKENDS)
+    has_log = context.has("requests", f"log_role = {quote(LogRole.PROXY_ACCESS)} AND backend NOT NULL")
+    yield ruled_out_if(has_log or context.readings.has_counters, FindingCode.MIXED_COUNTERS, Need.READINGS_OR_BACKENDS)

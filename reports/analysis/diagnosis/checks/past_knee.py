@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from reports.analysis.capacity.ceiling import has_fallen
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, ruled_out_if
 from telemetry.sql import second_of
 
 _STANDARD_ERRORS = 4
@@ -47,17 +47,12 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             FROM ({seconds}) WHERE running >= 1 AND rate > 0 GROUP BY replica, round(2 * log2(greatest(running, 1)))
             HAVING count(*) >= greatest(2, {context.limits.sustained_s}) ORDER BY replica, 2""",
     )
-    compared = False
-    for _, group in itertools.groupby(levels, key=lambda level: level.replica):
-        own = list(group)
-        compared = compared or len(own) > 1
+    by_replica = [list(own) for _, own in itertools.groupby(levels, key=lambda level: level.replica)]
+    for own in by_replica:
         best = max(own, key=lambda level: level.tokens_per_s)
         if worse := [level for level in own if level.running > best.running and _is_lower(context, level, best)]:
             yield _finding(context, best, worse, table)
-    if compared:
-        yield RuledOut(FindingCode.PAST_KNEE, Reason.THROUGHPUT_HELD)
-    else:
-        yield NotChecked(FindingCode.PAST_KNEE, Need.LEVELS_OF_LOAD)
+    yield ruled_out_if(len(levels) > len(by_replica), FindingCode.PAST_KNEE, Need.LEVELS_OF_LOAD)
 
 
 def _is_lower(context: CheckContext, level: _Level, best: _Level) -> bool:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, ruled_out_if
 from telemetry.figures.stretches import Stretch, joined
 from telemetry.records import NO_LIVE_UPSTREAMS, Event, EventCode
 from telemetry.scrape.counters import gap_s
@@ -69,19 +69,13 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         return after.start_s - last.end_s <= _BAR_S and context.served(last.end_s, after.start_s).ok < _MOST_TRIALS
 
     stretches = [s for s in joined(context.stretches(refusals, 10), same_fail_timeout) if s.moments >= 3]
-    for stretch in stretches:
-        yield _judge(context, stretch, refusals)
-    if stretches:
-        return
-    if not context.has("requests") or context.has("requests", "http_status = 502 AND latency_ms IS NULL"):
-        yield NotChecked(FindingCode.PROXY_LAG, Need.PROXY_LOGS)
-    elif context.has("requests", "http_status = 502") and context.db.first(
-        f"""SELECT 1 FROM {requests} QUALIFY count_if(http_status = 502) OVER (ORDER BY sent_at ROWS 2 PRECEDING) = 3
-            LIMIT 1"""
-    ):
-        yield NotChecked(FindingCode.PROXY_LAG, Need.CLOSER_REQUESTS)
-    else:
-        yield RuledOut(FindingCode.PROXY_LAG, Reason.NO_REFUSALS)
+    yield from (_judge(context, stretch, refusals) for stretch in stretches)
+    if not stretches:
+        is_timed = context.has("requests") and not context.has("requests", "http_status = 502 AND latency_ms IS NULL")
+        yield ruled_out_if(is_timed, FindingCode.PROXY_LAG, Need.PROXY_LOGS)
+        in_a_row = f"FROM {requests} QUALIFY count_if(http_status = 502) OVER (ORDER BY sent_at ROWS 2 PRECEDING) = 3"
+        if context.has("requests", "http_status = 502") and context.db.exists(in_a_row):
+            yield NotChecked(FindingCode.PROXY_LAG, Need.CLOSER_REQUESTS)
 
 
 def _judge(context: CheckContext, stretch: Stretch, refusals: str) -> CheckResult:
@@ -107,7 +101,7 @@ def _judge(context: CheckContext, stretch: Stretch, refusals: str) -> CheckResul
         return NotChecked(FindingCode.PROXY_LAG, Need.RECOVERY_TIME, at_s=first_s)
     healthy = min(signs, key=lambda sign: sign.at_s, default=None)
     if healthy is None or end_s - healthy.at_s < context.limits.proxy_lag_s:
-        return RuledOut(FindingCode.PROXY_LAG, Reason.REFUSALS_ENDED)
+        return RuledOut(FindingCode.PROXY_LAG)
     refused = context.db.value(f"SELECT count(*) FROM ({refusals}) WHERE at_s BETWEEN {healthy.at_s} AND {end_s}")
     by_nginx = not context.db.exists(f"FROM {near.requests} WHERE http_status = 503 AND {_NO_LIVE}")
     facts = ProxyLag(round(end_s - healthy.at_s, 3), refused, served, finished, longest_ms, healthy.sign, by_nginx)

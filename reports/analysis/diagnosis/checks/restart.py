@@ -14,9 +14,9 @@ from reports.analysis.diagnosis.checks.restart_signs import (
     RestartSign,
     observed_restarts,
 )
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import CheckResult, Finding, ruled_out_if
 from reports.analysis.diagnosis.thresholds import SAME_MOMENT_S
 from telemetry.records import EventCode
 
@@ -63,15 +63,9 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             else:
                 yield from (_finding(context, restart) for restart in run)
     yield from (_finding(context, one) for one in gone)
-    if context.readings.has_counters or context.follows_fpga_counters:
-        yield RuledOut(FindingCode.RESTART, Reason.COUNTERS_KEPT)
-        yield RuledOut(FindingCode.RESTART_LOOP, Reason.NO_LOOP)
-    elif context.replicas or context.events_of(*SERVER_STATES):
-        yield RuledOut(FindingCode.RESTART, Reason.NO_RESTART_LOGGED)
-        yield RuledOut(FindingCode.RESTART_LOOP, Reason.NO_LOOP)
-    else:
-        need = Need.FPGA_LOG if context.is_fpga else Need.READINGS_OR_JOURNAL
-        yield from (NotChecked(code, need) for code in (FindingCode.RESTART, FindingCode.RESTART_LOOP))
+    is_known = context.follows_fpga_counters or context.replicas or context.events_of(*SERVER_STATES)
+    need = Need.FPGA_LOG if context.is_fpga else Need.READINGS_OR_JOURNAL
+    yield from (ruled_out_if(is_known, code, need) for code in (FindingCode.RESTART, FindingCode.RESTART_LOOP))
 
 
 def _server_of(restart: ObservedRestart) -> tuple[str, str]:

@@ -6,9 +6,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, NotChecked, RuledOut, overlaps
+from reports.analysis.diagnosis.findings import CheckResult, Finding, overlaps, ruled_out_if
 from reports.analysis.diagnosis.thresholds import SAME_MOMENT_S
 from telemetry.figures.fpga_server import fpga_seconds
 from telemetry.figures.series import extent
@@ -57,16 +57,10 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
         found.append(_finding(context, opening.ts, span_s[1], opening.subject, RotationSign.LOGGED_START_ONLY, failure))
     yield from found
     yield from (finding for finding in _from_stats(context) if not overlaps(finding.start_s, finding.end_s, found, 30))
-    if context.has("events", "source = 'rotation'"):
-        yield RuledOut(FindingCode.ROTATION, Reason.NO_SWITCH)
-    elif (
-        context.follows_fpga_counters
-        and context.has("fpga_samples", "model IS NOT NULL")
-        and not context.db.first(f"FROM {fpga_seconds(context.scope)} WHERE restarted")
-    ):
-        yield RuledOut(FindingCode.ROTATION, Reason.NO_RESTART)
-    else:
-        yield NotChecked(FindingCode.ROTATION, Need.ROTATION_LOG)
+    is_named = context.follows_fpga_counters and context.has("fpga_samples", "model IS NOT NULL")
+    never_restarted = is_named and not context.db.exists(f"FROM {fpga_seconds(context.scope)} WHERE restarted")
+    is_known = never_restarted or context.has("events", "source = 'rotation'")
+    yield ruled_out_if(is_known, FindingCode.ROTATION, Need.ROTATION_LOG)
 
 
 def _restart_between(context: CheckContext, from_s: float, to_s: float) -> tuple[float, float] | None:

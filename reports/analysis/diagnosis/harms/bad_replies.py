@@ -6,9 +6,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from reports.analysis.diagnosis.codes import FindingCode, HarmKind, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.harms.errors import confined_to
 from reports.analysis.diagnosis.harms.harm import Harm
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
@@ -31,7 +31,7 @@ class Above(Struct):
     sound: float
 
 
-class BadReplies(Struct, kw_only=True):
+class BadReplies(Struct):
     flaws: dict[Flaw, int]
     requests: int  # with the sound ones of that time. Of a canary, its probes
     is_by_canary: bool
@@ -53,20 +53,10 @@ def bad_replies_harm(context: CheckContext, spell: Spell) -> Harm:
     else:
         facts = _of_requests(context, spell, rows[failures.flaw[rows] != UNNAMED])
         columns, table = "sent_at, backend, client, flaw, prompt_tokens, cached_tokens, output_tokens", "requests"
-    query = context.evidence(columns, table, spell.start_s, spell.end_s, order="1")
-    return Harm(
-        kind=HarmKind.OUTAGE if spell.is_outage else HarmKind.ERRORS,
-        start_s=spell.start_s,
-        end_s=spell.end_s,
-        evident_s=spell.start_s,
-        service=spell.lane.service,
-        replica=facts.replica,
-        failed=rows,
-        spell=spell,
-        finding=Finding(
-            FindingCode.BAD_REPLIES, spell.start_s, spell.end_s, facts, query, facts.replica or facts.client
-        ),
-    )
+    start_s, end_s, kind = spell.start_s, spell.end_s, HarmKind.OUTAGE if spell.is_outage else HarmKind.ERRORS
+    query = context.evidence(columns, table, start_s, end_s, order="1")
+    finding = Finding(FindingCode.BAD_REPLIES, start_s, end_s, facts, query, facts.replica or facts.client)
+    return Harm(kind, spell.lane.service, facts.replica, start_s, end_s, finding, spell, failed=rows)
 
 
 def _of_a_canary(context: CheckContext, spell: Spell) -> BadReplies:
@@ -76,13 +66,8 @@ def _of_a_canary(context: CheckContext, spell: Spell) -> BadReplies:
             GROUP BY flaw ORDER BY 2 DESC, flaw""",
         spell.lane.replica,
     )
-    return BadReplies(
-        flaws={Flaw(flaw): count for flaw, count in counts},
-        requests=spell.counted,
-        is_by_canary=True,
-        came_back=spell.is_over,
-        replica=spell.lane.replica,
-    )
+    flaws = {Flaw(flaw): count for flaw, count in counts}
+    return BadReplies(flaws, spell.counted, is_by_canary=True, came_back=spell.is_over, replica=spell.lane.replica)
 
 
 def _of_requests(context: CheckContext, spell: Spell, rows: Indexes) -> BadReplies:
@@ -90,12 +75,8 @@ def _of_requests(context: CheckContext, spell: Spell, rows: Indexes) -> BadRepli
     meanwhile = context.on_service(spell.lane.service, traffic, traffic.sent_in(spell.start_s, spell.end_s))
     sound = meanwhile[traffic.is_ok[meanwhile]]
     counts = Counter(Flaw(failures.names["flaw"][place]) for place in failures.flaw[rows])
-    facts = BadReplies(
-        flaws={flaw: count * failures.stride for flaw, count in counts.most_common()},
-        requests=spell.failed + spell.served,
-        is_by_canary=False,
-        came_back=False,
-    )
+    flaws = {flaw: count * failures.stride for flaw, count in counts.most_common()}
+    facts = BadReplies(flaws, spell.failed + spell.served, is_by_canary=False, came_back=False)
     if len(rows):
         facts.replica, facts.client = (confined_to(context, rows, sound, label) for label in ("replica", "client"))
         if len(sound) < FEWEST_REQUESTS:  # everything was flawed, so the other times must tell
@@ -119,9 +100,3 @@ def _above(flawed: Floats, sound: Floats) -> Above | None:
         return None
     is_above = np.percentile(flawed, _FLAWED_PERCENTILE) > np.percentile(sound, _SOUND_PERCENTILE)
     return Above(median(flawed), median(sound)) if is_above else None
-
-
-def without_bad_replies(context: CheckContext) -> RuledOut | NotChecked:
-    if context.has("requests", "checked") or context.has("probes", "is_right NOT NULL"):
-        return RuledOut(FindingCode.BAD_REPLIES, Reason.NO_FLAWS)
-    return NotChecked(FindingCode.BAD_REPLIES, Need.CHECKED_REPLIES)

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, HarmKind, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut, overlaps
+from reports.analysis.diagnosis.findings import Finding, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm
 from reports.analysis.diagnosis.lanes import LaneModel
 from telemetry.scan import Floats, median, threshold_for
@@ -66,34 +66,19 @@ def _of_lane(context: CheckContext, lane: LaneModel) -> Iterator[Harm]:
     starts_s, ends_s = traffic.sent_s[cold], traffic.sent_s[cold] + waited_s[cold]
     least_s, spells_s = float(idle_s[cold].min()), list(zip(starts_s.tolist(), ends_s.tolist(), strict=True))
     warm_s = float(idle_s[warm][np.isfinite(idle_s[warm])].max(initial=0))
-    idle = (
-        "epoch(sent_at) - max(epoch(sent_at) + latency_ms / 1000) OVER (ORDER BY sent_at ROWS UNBOUNDED "
-        "PRECEDING EXCLUDE CURRENT ROW)"
-    )
-    query = (
-        f"SELECT sent_at, {idle} AS idle_s, ttft_ms, latency_ms FROM requests WHERE {context.scope.where('requests')} "
-        "ORDER BY idle_s DESC NULLS FIRST LIMIT 50"
-    )
+    earlier = "OVER (ORDER BY sent_at ROWS UNBOUNDED PRECEDING EXCLUDE CURRENT ROW)"
+    columns = f"sent_at, epoch(sent_at) - max(epoch(sent_at) + latency_ms / 1000) {earlier} AS idle_s, latency_ms"
+    longest = "ORDER BY idle_s DESC NULLS FIRST LIMIT 50"
+    query = f"SELECT {columns}, ttft_ms FROM requests WHERE {context.scope.where('requests')} {longest}"
     facts = ColdStart(len(cold), median((waited_s - usual_s)[cold]), least_s if least_s < math.inf else None, warm_s)
     finding = Finding(FindingCode.COLD_START, spells_s[0][0], spells_s[-1][1], facts, query, spells_s=spells_s)
     for row, (start_s, end_s) in zip(cold, spells_s, strict=True):
         rows = traffic.sent_in(start_s, end_s)
-        yield Harm(
-            kind=HarmKind.SLOW,
-            start_s=start_s,
-            end_s=end_s,
-            evident_s=start_s,
-            service=lane.service,
-            delayed=lane.in_context(rows[is_slow[rows] & (traffic.replica[rows] == traffic.replica[row])]),
-            finding=finding,
-        )
+        held = lane.in_context(rows[is_slow[rows] & (traffic.replica[rows] == traffic.replica[row])])
+        yield Harm(HarmKind.SLOW, lane.service, None, start_s, end_s, finding, delayed=held)
 
 
-def without_cold_start(context: CheckContext, harms: Sequence[Harm]) -> RuledOut | NotChecked:
-    if not context.lanes:
-        return NotChecked(FindingCode.COLD_START, Need.TIMED_REQUESTS)
-    for lane in context.lanes:
-        waking_s = lane.traffic.sent_s[np.argsort(-_idle_s(lane))[: len(lane.traffic.replicas) + _FEWEST_WARM]]
-        if any(overlaps(at_s, at_s, harms, 1) for at_s in waking_s):
-            return NotChecked(FindingCode.COLD_START, Need.CLEARER_SPAN)
-    return RuledOut(FindingCode.COLD_START, Reason.NO_WAIT_AFTER_IDLE)
+def may_be_a_cold_start(lane: LaneModel, harms: Sequence[Harm]) -> bool:
+    """Whether a harm followed one of the lane's longest idle spells."""
+    waking_s = lane.traffic.sent_s[np.argsort(-_idle_s(lane))[: len(lane.traffic.replicas) + _FEWEST_WARM]]
+    return any(overlaps(at_s, at_s, harms, 1) for at_s in waking_s)

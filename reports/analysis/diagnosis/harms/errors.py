@@ -70,15 +70,15 @@ class Errors(Struct, kw_only=True):
     logged: str | None = None  # the commonest error in the proxy's log then
 
 
+def pattern_of(harm: Harm) -> Pattern | None:
+    return harm.facts.pattern if isinstance(harm.facts, Errors) else None
+
+
 def failure_kinds(failures: Traffic, rows: Indexes) -> dict[str, int]:
-    counts = Counter(
-        zip(np.nan_to_num(failures.http_status[rows]).tolist(), failures.outcome[rows].tolist(), strict=True)
-    )
     kinds: Counter[str] = Counter()
-    for (status, place), count in counts.items():
+    for status, place in zip(failures.http_status[rows].tolist(), failures.outcome[rows].tolist(), strict=True):
         outcome = failures.names["outcome"][place]
-        kind = f"HTTP {status:.0f}" if status >= 400 and outcome != UNANSWERED_KIND else outcome
-        kinds[kind] += count * failures.stride
+        kinds[f"HTTP {status:.0f}" if status >= 400 and outcome != UNANSWERED_KIND else outcome] += failures.stride
     return dict(sorted(kinds.items(), key=lambda item: (-item[1], item[0])))
 
 
@@ -94,18 +94,13 @@ def with_refusals_apart(context: CheckContext, harm: Harm) -> list[Harm]:
     failures, spell = context.failures, harm.spell
     is_refused = failures.is_refused[harm.failed] & ~failures.is_unreached[harm.failed]
     refused, rest = harm.failed[is_refused], harm.failed[~is_refused]
-    fewest_waits = FEWEST_REQUESTS if harm.kind is HarmKind.ERRORS else len(refused)
-    if not spell or len(refused) < FEWEST_REQUESTS or failures.is_silent[rest].sum() < fewest_waits:
+    if not spell or min(len(refused), failures.is_silent[rest].sum()) < FEWEST_REQUESTS:
         return [harm]
     count = min(len(refused) * failures.stride, spell.failed)
     own_spell = replace(spell, state=State.FAILING, failed=count, held=0, served=spell.served + spell.failed - count)
     own = _harm(context, refused, spell.lane, own_spell)
-    facts = own.finding and own.finding.facts
-    assert isinstance(facts, Errors)
-    if (
-        facts.pattern in (Pattern.RATE_LIMIT, Pattern.UNREACHABLE)
-        or facts.failed < 3 * facts.usual_share * facts.requests
-    ):
+    is_usual = count < 3 * context.timeline.usual_failed_share * (count + own_spell.served)
+    if is_usual or pattern_of(own) in (Pattern.RATE_LIMIT, Pattern.UNREACHABLE):
         return [harm]
     spell = replace(spell, failed=spell.failed - count)
     if harm.kind is HarmKind.ERRORS:
@@ -123,10 +118,8 @@ def scattered_failures(context: CheckContext, harms: Sequence[Harm]) -> Iterator
         for rows in grouped(failures.service, alike):
             if len(rows) >= FEWEST_REQUESTS:
                 harm = _harm(context, rows, context.service_of(failures, int(failures.service[rows[0]])), None)
-                facts = harm.finding and harm.finding.facts
-                assert isinstance(facts, Errors)
-                is_timed_out = facts.pattern is Pattern.TIME_LIMIT and facts.limit_s
-                if is_timed_out or facts.pattern in (Pattern.IDLE_RESET, Pattern.SIZE_LIMIT):
+                is_timed_out = pattern_of(harm) is Pattern.TIME_LIMIT and _common_limit_s(failures.latency_ms[rows])
+                if is_timed_out or pattern_of(harm) in (Pattern.IDLE_RESET, Pattern.SIZE_LIMIT):
                     yield harm
 
 
@@ -167,17 +160,9 @@ def _harm(context: CheckContext, rows: Indexes, lane: Lane, spell: Spell | None)
         f"SELECT outcome, http_status, error, backend, count(*) AS requests, median(latency_ms) AS latency_ms "
         f"{context.where(table, start_s, last_s, 0.5)} GROUP BY ALL ORDER BY requests DESC"
     )
-    return Harm(
-        kind=HarmKind.ERRORS,
-        start_s=start_s,
-        end_s=end_s,
-        evident_s=float(np.sort(failures.end_s[rows])[:FEWEST_FAILURES][-1]),
-        service=lane.service,
-        spell=spell,
-        replica=facts.replica,
-        failed=rows,
-        finding=Finding(FindingCode.ERRORS, start_s, end_s, facts, query, facts.replica or facts.client),
-    )
+    finding = Finding(FindingCode.ERRORS, start_s, end_s, facts, query, facts.replica or facts.client)
+    evident_s = float(np.sort(failures.end_s[rows])[:FEWEST_FAILURES][-1])
+    return Harm(HarmKind.ERRORS, lane.service, facts.replica, start_s, end_s, finding, spell, rows, evident_s=evident_s)
 
 
 def confined_to(context: CheckContext, rows: Indexes, served: Indexes, label: str) -> str | None:
@@ -233,12 +218,8 @@ def _pattern(context: CheckContext, rows: Indexes, served: Indexes) -> tuple[Pat
     rows = rows[keys == Counter(keys.tolist()).most_common(1)[0][0]]
     status, outcome = failures.http_status[rows[0]], failures.names["outcome"][failures.outcome[rows[0]]]
     reached_a_replica = (failures.replica[rows] != UNNAMED).mean() > 0.5
-    if reached_a_replica:
-        ended_by = EndedBy.SERVER
-    elif traffic.replicas:
-        ended_by = EndedBy.PROXY
-    else:
-        ended_by = EndedBy.UNKNOWN
+    if_unreached = EndedBy.PROXY if traffic.replicas else EndedBy.UNKNOWN
+    ended_by = EndedBy.SERVER if reached_a_replica else if_unreached
     if status == 504:
         return Pattern.TIME_LIMIT, EndedBy.PROXY
     if context.is_fpga and (failures.is_silent[rows[0]] or outcome == Outcome.EMPTY):

@@ -4,31 +4,39 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct
 
 from reports.analysis.diagnosis.codes import HarmKind
 from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.lanes import Excess, LaneModel
 from telemetry.scan import Indexes, median
-from telemetry.service.spells import WHOLE, Lane, Spell
+from telemetry.service.spells import Lane, Spell
 
 
 def _no_rows() -> Indexes:
     return np.empty(0, np.intp)
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(eq=False)
 class Harm:
     kind: HarmKind
+    service: Lane
+    replica: str | None  # if it was confined to one
     start_s: float
     end_s: float
-    evident_s: float  # when it could first have been seen. A request sent earlier may have met it only later
-    reach_s: float = 0  # what begins before this belongs with it, as the backlog of a freeze does
-    service: Lane = WHOLE
-    replica: str | None = None  # if it was confined to one
+    finding: Finding | None = None  # the harm as a fault of its own, such as an outage. Several may share one
+    spell: Spell | None = None  # the timeline's, which has the exact counts
     failed: Indexes = field(default_factory=_no_rows)  # rows of the context's failures
     delayed: Indexes = field(default_factory=_no_rows)  # rows of its traffic
-    spell: Spell | None = None  # the timeline's, which has the exact counts
-    finding: Finding | None = None  # the harm as a fault of its own, such as an outage. Several may share one
+    evident_s: float = 0  # when it could first have been seen. A request sent earlier may have met it only later
+    reach_s: float = 0  # what begins before this belongs with it, as the backlog of a freeze does
+
+    def __post_init__(self) -> None:
+        self.evident_s, self.reach_s = max(self.evident_s, self.start_s), max(self.reach_s, self.end_s)
+
+    @property
+    def facts(self) -> Struct | None:
+        return self.finding.facts if self.finding else None
 
 
 @dataclass(kw_only=True, eq=False)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, HarmKind, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut, overlaps
+from reports.analysis.diagnosis.findings import Finding, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm
 from reports.analysis.diagnosis.lanes import LaneModel
 from reports.analysis.diagnosis.thresholds import FEWEST_TO_COMPARE, FEWEST_TO_LEARN
@@ -37,16 +37,9 @@ def long_prefills(context: CheckContext) -> Iterator[Harm]:
         sender = context.db.value(f"SELECT coalesce({context.sender}, client) FROM {sent}")
         facts = LongPrefill(one.prompt_tokens, one.usual_prompt_tokens, one.held)
         query = context.evidence(columns, "requests", one.sent_s, one.end_s, order="sent_at", margin_s=10)
-        yield Harm(
-            kind=HarmKind.SLOW,
-            start_s=one.start_s,
-            end_s=one.end_s,
-            evident_s=one.start_s,
-            service=one.lane.service,
-            replica=one.lane.replica,
-            delayed=rows[np.argsort(-traffic.latency_ms[rows])[: one.held]],
-            finding=Finding(FindingCode.LONG_PREFILL, one.start_s, one.end_s, facts, query, sender),
-        )
+        finding = Finding(FindingCode.LONG_PREFILL, one.start_s, one.end_s, facts, query, sender)
+        held = rows[np.argsort(-traffic.latency_ms[rows])[: one.held]]
+        yield Harm(HarmKind.SLOW, one.lane.service, one.lane.replica, one.start_s, one.end_s, finding, delayed=held)
 
 
 def _was_slow_already(context: CheckContext, held_up: HeldUp) -> bool:
@@ -88,15 +81,10 @@ def _held_up_by_prefills(context: CheckContext, lane: LaneModel) -> Iterator[Hel
             )
 
 
-def without_long_prefill(context: CheckContext, harms: Sequence[Harm]) -> RuledOut | NotChecked:
-    """It is left open if a long prompt was there as a harm began, or while even one other request was far slower."""
-    for lane in context.lanes:
-        traffic, is_long = lane.traffic, lane.observed.is_long
-        far = lane.rows[((lane.reply.logs > math.log(context.limits.slow_factor)) & ~is_long)[lane.rows]]
-        spans_s = [(harm.start_s, harm.evident_s) for harm in harms]
-        spans_s += zip(traffic.sent_s[far], traffic.end_s[far], strict=True)
-        if is_long.any() and any(is_long[traffic.open_in(*span_s)].any() for span_s in spans_s):
-            return NotChecked(FindingCode.LONG_PREFILL, Need.CLEARER_SPAN)
-    if np.isfinite(np.fmax(context.traffic.prompt_tokens, context.traffic.request_bytes)).any():
-        return RuledOut(FindingCode.LONG_PREFILL, Reason.NO_LONG_PROMPT)
-    return NotChecked(FindingCode.LONG_PREFILL, Need.SIZES)
+def may_be_a_long_prefill(context: CheckContext, lane: LaneModel, harms: Sequence[Harm]) -> bool:
+    """Whether a long prompt was there as a harm began, or while even one other request was far slower."""
+    traffic, is_long = lane.traffic, lane.observed.is_long
+    far = lane.rows[((lane.reply.logs > math.log(context.limits.slow_factor)) & ~is_long)[lane.rows]]
+    spans_s = [(harm.start_s, harm.evident_s) for harm in harms]
+    spans_s += zip(traffic.sent_s[far], traffic.end_s[far], strict=True)
+    return bool(is_long.any()) and any(is_long[traffic.open_in(*span_s)].any() for span_s in spans_s)

@@ -22,12 +22,12 @@ from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, Spanning, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
-from reports.analysis.diagnosis.harms.slow_spans import ALWAYS_NOTICED_MS, OUTLIER_DEVIATIONS, SlowSpan, slow_spans
+from reports.analysis.diagnosis.harms.slow_spans import ALWAYS_NOTICED_MS, SlowSpan, slow_spans
 from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure, grouped
 from reports.analysis.diagnosis.on_record import SLOW_THE_SERVER, on_record
-from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, FEWEST_TO_COMPARE, SAME_MOMENT_S
+from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, FEWEST_TO_COMPARE, FEWEST_TO_LEARN, SAME_MOMENT_S
 from reports.analysis.diagnosis.usual import LOG_2
-from telemetry.scan import Indexes, Mask, median
+from telemetry.scan import Indexes, median
 from telemetry.service.requests import UNNAMED
 from telemetry.spans import join_neighbours
 
@@ -37,13 +37,6 @@ _FEWEST_PRECEDENTS = 2
 _CHOSEN_SPAN_MARGIN = 2.5  # a span was chosen for being slow, so it is likely to hold more work than most
 _MILD = 2.5  # a factor that a spell of bad luck can reach
 _STRAY_SHARE = 0.01  # of a lane's requests. More strays than that are a doubt
-
-
-@dataclass
-class SlowSearch:
-    harms: list[SlowHarm] = field(default_factory=list)
-    one_client: list[SlowSpan] = field(default_factory=list)  # it was slow, with no other client to compare it with
-    unproven: list[SlowSpan] = field(default_factory=list)  # slower than usual, but within what luck can do
 
 
 @dataclass(eq=False)
@@ -62,10 +55,23 @@ class _Group:
         return _Group(self.spans + later.spans, self.start_s, last_sent_s, end_s)
 
 
-def find_slow(context: CheckContext, other_harms: Sequence[Harm], findings: Sequence[Finding]) -> SlowSearch:
-    search, changes = SlowSearch(), [finding for finding in findings if finding.code in SLOW_THE_SERVER]
-    for lane in context.lanes:
-        spans = sorted(_shared(lane, slow_spans(context, lane), search), key=lambda span: span.start_s)
+@dataclass
+class SlowSearch:
+    one_client: list[SlowSpan] = field(default_factory=list)  # it was slow, with no other client to compare it with
+    unproven: list[SlowSpan] = field(default_factory=list)  # slower than usual, but within what luck can do
+
+    def harms(self, context: CheckContext, others: Sequence[Harm], findings: Sequence[Finding]) -> Iterator[SlowHarm]:
+        changes = [finding for finding in findings if finding.code in SLOW_THE_SERVER]
+        for lane in context.lanes:
+            groups = sorted(self._harmful(context, lane, others, changes), key=lambda group: group.start_s)
+            harms = [_harm(lane, group) for group in join_neighbours(groups, _are_near, _Group.__add__)]
+            self.unproven += _strays(context, lane, [*others, *harms])
+            yield from harms
+
+    def _harmful(
+        self, context: CheckContext, lane: LaneModel, others: Sequence[Harm], changes: Sequence[Finding]
+    ) -> list[_Group]:
+        spans = sorted(self._shared(lane, slow_spans(context, lane)), key=lambda span: span.start_s)
         # Large prompts make long stretches look slow by the last measure, so it speaks only where no other does.
         sized = _groups([span for span in spans if span.excess is not lane.felt[-1]])
         # Where milder spells of queueing come again and again, a worse one is expected too, and proves nothing.
@@ -73,7 +79,7 @@ def find_slow(context: CheckContext, other_harms: Sequence[Harm], findings: Sequ
             for span in (span for span in spans if span.excess is lane.reply and not span.is_patchy):
                 span.is_proven &= lane.reply.factor(span.rows) >= 2 * context.limits.slow_factor
         # The spans in doubt stay in the baseline that each of them is judged by: they show what luck can do.
-        known: list[Spanning] = [*other_harms, *(group for group in sized if group.is_proven)]
+        known: list[Spanning] = [*others, *(group for group in sized if group.is_proven)]
         harmful: list[_Group] = []
         for group in (*sized, *_groups([span for span in spans if span.excess is lane.felt[-1]])):
             if group not in sized and overlaps(group.start_s, group.end_s, harmful):
@@ -82,12 +88,17 @@ def find_slow(context: CheckContext, other_harms: Sequence[Harm], findings: Sequ
             if group.is_proven or (felt and _has_a_cause(context, _harm(lane, group), known, changes)):
                 harmful.append(group)
             else:
-                search.unproven += felt
-        harmful.sort(key=lambda group: group.start_s)
-        harms = [_harm(lane, group) for group in join_neighbours(harmful, _are_near, _Group.__add__)]
-        search.harms += harms
-        search.unproven += _strays(context, lane, [*other_harms, *harms])
-    return search
+                self.unproven += felt
+        return harmful
+
+    def _shared(self, lane: LaneModel, spans: Iterator[SlowSpan]) -> Iterator[SlowSpan]:
+        """The spans that were not just one client's."""
+        for span in spans:
+            others = _other_clients(lane, span)
+            if others is not None and len(others) < FEWEST_TO_COMPARE:
+                self.one_client += [span] if span.is_proven else []
+            elif others is None or span.excess.factor(others) > math.exp(LOG_2 / 2):
+                yield span
 
 
 def _groups(spans: list[SlowSpan]) -> list[_Group]:
@@ -118,17 +129,6 @@ def _has_a_cause(context: CheckContext, harm: SlowHarm, known: Sequence[Spanning
     return bool(plain) and any(attribution.largest_shares.get(one.code, 0) >= REAL_SHARE for one in plain)
 
 
-def _shared(lane: LaneModel, spans: Iterator[SlowSpan], search: SlowSearch) -> Iterator[SlowSpan]:
-    """The spans that were not just one client's."""
-    for span in spans:
-        others = _other_clients(lane, span)
-        if others is not None and len(others) < FEWEST_TO_COMPARE:
-            if span.is_proven:
-                search.one_client.append(span)
-        elif others is None or span.excess.factor(others) > math.exp(LOG_2 / 2):
-            yield span
-
-
 def _other_clients(lane: LaneModel, span: SlowSpan) -> Indexes | None:
     """The other clients' requests during a span that one client dominated, or None if there is no such doubt.
 
@@ -148,8 +148,7 @@ def _other_clients(lane: LaneModel, span: SlowSpan) -> Indexes | None:
 def _strays(context: CheckContext, lane: LaneModel, harms: Sequence[Harm]) -> list[SlowSpan]:
     """Far slower requests, two in a row or many here and there. They make no span, and no quiet day either."""
     limits, excess, traffic = context.limits, lane.reply, lane.traffic
-    far_log = max(math.log(limits.slow_factor), OUTLIER_DEVIATIONS * excess.deviation)
-    is_far = (excess.logs > far_log) & (1000 * excess.added_s >= ALWAYS_NOTICED_MS)
+    is_far = excess.outliers(limits.slow_factor) & (1000 * excess.added_s >= ALWAYS_NOTICED_MS)
     is_stray = (excess.logs > 2 * math.log(limits.slow_factor)) & (excess.added_s >= limits.sustained_s)
     for harm in harms:
         told = traffic.open_in(harm.start_s, harm.end_s)
@@ -178,23 +177,22 @@ def _harm(lane: LaneModel, group: _Group) -> SlowHarm:
     if lane.reply.factor(rows[rows < first]) < _MILD:
         rows = rows[rows >= first]
     replica = lane.odd_replica(lane.speed, rows)[0] or lane.odd_replica(lane.lateness, rows)[0]
-    is_patchy = replica is None and all(span.is_patchy for span in group.spans)
-    rows = (
-        np.unique(np.concatenate([span.rows for span in group.spans]))
-        if is_patchy
-        else lane.traffic.on_replica(replica, rows)
+    if is_patchy := replica is None and all(span.is_patchy for span in group.spans):
+        rows = np.unique(np.concatenate([span.rows for span in group.spans]))
+    rows = traffic.on_replica(replica, rows)
+    rows = _from_the_onset(
+        _most_felt(lane, group, rows),
+        rows,
     )
-    rows = _from_the_onset(_most_felt(lane, group, rows), rows)
     felt = _most_felt(lane, group, rows)
-    delayed = _narrowed(rows, felt.logs[rows] > LOG_2 / 2)
-    plain = _narrowed(delayed, felt.logs[delayed] >= min(median(felt.logs[rows]) / 2, 1.5 * LOG_2))
+    delayed = rows[is_delayed] if (is_delayed := felt.logs[rows] > LOG_2 / 2).any() else rows
     return SlowHarm(
         kind=HarmKind.SLOW,
-        start_s=float(traffic.sent_s[rows[0]]),
-        end_s=group.end_s,
-        evident_s=float(np.sort(traffic.end_s[plain])[:FEWEST_REQUESTS][-1]),
         service=lane.service,
         replica=replica,
+        start_s=float(traffic.sent_s[rows[0]]),
+        end_s=group.end_s,
+        evident_s=float(np.sort(traffic.end_s[delayed])[:FEWEST_REQUESTS][-1]),
         delayed=lane.in_context(delayed),
         lane=lane,
         rows=rows,
@@ -204,14 +202,9 @@ def _harm(lane: LaneModel, group: _Group) -> SlowHarm:
     )
 
 
-def _narrowed(rows: Indexes, is_kept: Mask) -> Indexes:
-    """The rows that are kept, or all of them if none is."""
-    return np.compress(is_kept, rows) if is_kept.any() else rows
-
-
 def _from_the_onset(excess: Excess, rows: Indexes) -> Indexes:
     """The scan is tuned to a doubling, so a few unlucky requests before a larger delay can start its span early."""
-    if len(known := excess.known(rows)) < 3 * FEWEST_REQUESTS:
+    if len(known := excess.known(rows)) < FEWEST_TO_LEARN:
         return rows
     opening = known[: len(known) // 2]
     if (level := median(excess.logs[opening[len(opening) // 2 :]])) < LOG_2:  # a creep is meant to start mildly

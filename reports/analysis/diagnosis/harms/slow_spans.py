@@ -19,15 +19,13 @@ from telemetry.scan import Excursion, Indexes, bursts, excursions, median, thres
 from telemetry.spans import join_neighbours
 
 _FEWEST_FOR_THIRDS = 60
-MODEL_ERROR_MARGIN = 3.5  # a delay that is within the model's error needs this much more evidence
-_LUCK_MARGIN = 2  # for a delay that the load explains: a queue's bad luck has a long tail
+_DOUBT_MARGIN = 3.5  # a delay that the model's error or a queue's bad luck could bring needs this much more evidence
 _LEAST_SHARE_OF_REPLY = 0.1  # a delay that is a smaller part of the reply goes unnoticed
 ALWAYS_NOTICED_MS = 1000  # however long the reply
 # These parts of a noticeable delay still count: if a cause is found for it, or if very many requests had it.
 _NOTICED_SHARE_IF_EXPLAINED = 0.2
 _NOTICED_SHARE_IF_MANY = 0.5
 _LEAST_SHARE_OF_DELAY = 0.5  # of the delay by the model, that the replies must really have had
-OUTLIER_DEVIATIONS = 4
 _USUAL_OUTLIER_SHARES = (0.005, 0.05)  # the least and the most that are taken as usual
 
 
@@ -46,6 +44,9 @@ class SlowSpan:
         start_s, last_sent_s = lane.traffic.sent_s[rows[[0, -1]]].tolist()
         end_s = max(last_sent_s, median(lane.traffic.end_s[rows[-FEWEST_REQUESTS:]]))
         return cls(start_s, end_s, last_sent_s, rows, excess)
+
+    def has_lasted(self, context: CheckContext) -> bool:
+        return len(self.rows) >= FEWEST_REQUESTS and self.end_s - self.start_s >= context.limits.sustained_s
 
     @property
     def factor(self) -> float:
@@ -81,12 +82,11 @@ def _climbs(context: CheckContext, lane: LaneModel, excess: Excess, rows: Indexe
     found = excursions(scores, least * math.sqrt(excess.variance_inflation))
     for excursion in join_neighbours(found, belong, lambda earlier, later: Excursion(earlier.first, later.stop)):
         span = SlowSpan.of(lane, rows[slice(*excursion)], excess)
-        is_lasting = len(span.rows) >= FEWEST_REQUESTS and span.end_s - span.start_s >= limits.sustained_s
         were_the_others_fast = excess is lane.against_peers and lane.speed.factor(span.rows) < limits.least_factor
-        if is_lasting and span.factor >= limits.least_factor and not were_the_others_fast:
+        if span.has_lasted(context) and span.factor >= limits.least_factor and not were_the_others_fast:
             felt = _felt_share(context, lane, span)
             evidence = float(scores[slice(*excursion)].sum()) / excess.variance_inflation / least
-            adds_up = felt >= _NOTICED_SHARE_IF_MANY and felt * evidence >= MODEL_ERROR_MARGIN
+            adds_up = felt >= _NOTICED_SHARE_IF_MANY and felt * evidence >= _DOUBT_MARGIN
             is_felt = ((felt >= 1 or adds_up) and _reached_users(lane, span)) or excess.measure is Measure.COMPUTE
             span.is_proven = is_felt and _is_proven(context, lane, span, evidence)
             may_be_noise = lane.traffic.stride > 1 or lane.reply.factor(span.rows) < limits.least_factor
@@ -102,20 +102,17 @@ def _reached_users(lane: LaneModel, span: SlowSpan) -> bool:
 
 
 def _is_proven(context: CheckContext, lane: LaneModel, span: SlowSpan, evidence: float) -> bool:
-    """`evidence` is its score for a doubling, over the threshold. A larger delay is stronger evidence than that."""
+    """`evidence` is its score for a doubling, over the threshold."""
     factor, far = span.excess.factor(span.rows), context.limits.slow_factor
     evidence *= max(1, math.log(factor) / LOG_2)
-    # A few very slow requests may be just a few large ones.
-    is_sized, are_many = lane.is_sized(span.excess.measure, span.rows), len(span.rows) >= 2 * FEWEST_REQUESTS
     if span.excess in lane.felt:  # longer prompts are no fault of the server's
-        return span.excess is lane.reply and factor >= far and evidence >= _LUCK_MARGIN and (is_sized or are_many)
-    is_sized &= lane.traffic.stride == 1  # a sample shows only roughly what load each request met
-    if is_sized:
-        is_clear = factor >= MODEL_ERROR_FACTOR
-    else:  # larger requests would look the same, and most of all in their first tokens
-        least_factor = far**2 if span.excess is lane.lateness else far
-        is_clear = are_many and factor >= least_factor
-    return evidence >= (1 if is_clear else MODEL_ERROR_MARGIN)
+        return span.excess is lane.reply and factor >= far and evidence >= _DOUBT_MARGIN
+    # A sample shows only roughly what load each request met.
+    if lane.is_sized(span.excess.measure, span.rows) and lane.traffic.stride == 1:
+        far = MODEL_ERROR_FACTOR
+    elif span.excess is lane.lateness:  # larger requests would look the same, and most of all in their first tokens
+        far **= 2
+    return evidence >= (1 if factor >= far else _DOUBT_MARGIN)
 
 
 def _patches(context: CheckContext, lane: LaneModel) -> Iterator[SlowSpan]:
@@ -123,22 +120,18 @@ def _patches(context: CheckContext, lane: LaneModel) -> Iterator[SlowSpan]:
     rows, excess = lane.reply.known(lane.speed.known(lane.rows)), lane.speed
     if not len(rows):
         return
-    least_log = max(2 * LOG_2, OUTLIER_DEVIATIONS * excess.deviation)
-    is_outlier = np.fmin(excess.logs[rows], lane.reply.logs[rows]) > least_log
+    far = context.limits.slow_factor
+    is_outlier = (excess.outliers(far) & (lane.reply.logs > math.log(far)))[rows]
     usual_share = float(np.clip(is_outlier.mean(), *_USUAL_OUTLIER_SHARES))
     threshold = context.threshold(len(rows)) * math.sqrt(excess.variance_inflation)
     for burst in bursts(is_outlier.astype(float), np.ones(len(rows)), usual_share, threshold):
         span = SlowSpan.of(lane, rows[slice(*burst)][is_outlier[slice(*burst)]], lane.reply)
-        is_lasting = len(span.rows) >= FEWEST_REQUESTS and span.end_s - span.start_s >= context.limits.sustained_s
-        if is_lasting and _felt_share(context, lane, span) >= 1:
+        if span.has_lasted(context) and _felt_share(context, lane, span) >= 1:
             span.is_proven = span.is_patchy = True
             yield span
 
 
 def _felt_share(context: CheckContext, lane: LaneModel, span: SlowSpan) -> float:
     """The delay that users had, over the least that they would notice."""
-    noticed_ms, latency_ms = context.limits.noticed_ms, median(lane.traffic.latency_ms[span.rows])
-    added_ms = 1000 * median(span.excess.added_s[span.rows])
-    if span.excess.measure is Measure.FIRST_TOKEN:
-        noticed_ms = max(noticed_ms, min(_LEAST_SHARE_OF_REPLY * latency_ms, ALWAYS_NOTICED_MS))
-    return added_ms / noticed_ms if added_ms >= _LEAST_SHARE_OF_REPLY * min(latency_ms, ALWAYS_NOTICED_MS) else 0
+    added_ms, latency_ms = 1000 * median(span.excess.added_s[span.rows]), median(lane.traffic.latency_ms[span.rows])
+    return added_ms / max(context.limits.noticed_ms, min(_LEAST_SHARE_OF_REPLY * latency_ms, ALWAYS_NOTICED_MS))

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from reports.analysis.diagnosis.codes import FindingCode, HarmKind, Need, Reason
+from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import Finding, NotChecked, RuledOut
+from reports.analysis.diagnosis.findings import Finding
 from reports.analysis.diagnosis.harms.bad_replies import bad_replies_harm
 from reports.analysis.diagnosis.harms.errors import errors_harm, failure_kinds, with_refusals_apart
 from reports.analysis.diagnosis.harms.harm import Harm
@@ -69,27 +69,22 @@ def harms_of_the_timeline(context: CheckContext) -> Iterator[Harm]:
         if spell.is_flawed:
             yield bad_replies_harm(context, spell)
         elif spell.is_outage or spell.state is State.SILENT:
-            failed, rows = context.open_in(spell, context.failures), context.open_in(spell, context.traffic)
-            is_stall = not spell.is_outage
-            facts, query = _stall(context, spell) if is_stall else _outage(context, spell, failed)
-            delayed = rows[context.traffic.is_held[rows] & ~context.traffic.is_failed[rows]]
-            code = FindingCode.STALL if is_stall else FindingCode.OUTAGE
-            harm = Harm(
-                kind=HarmKind.STALL if is_stall else HarmKind.OUTAGE,
-                start_s=spell.start_s,
-                end_s=spell.end_s,
-                evident_s=spell.start_s,
-                service=spell.lane.service,
-                replica=spell.lane.replica,
-                failed=failed[context.failures.is_silent[failed]] if is_stall else failed,
-                delayed=delayed,
-                reach_s=float(context.traffic.end_s[delayed].max(initial=spell.recurs_at_s)),
-                spell=spell,
-                finding=Finding(code, spell.start_s, spell.end_s, facts, query, spell.lane.replica),
-            )
-            yield from with_refusals_apart(context, harm)
+            yield from with_refusals_apart(context, _unserved(context, spell))
         elif spell.failed and (errors := errors_harm(context, spell)):
             yield from with_refusals_apart(context, errors)
+
+
+def _unserved(context: CheckContext, spell: Spell) -> Harm:
+    traffic, lane, start_s, end_s = context.traffic, spell.lane, spell.start_s, spell.end_s
+    failed, rows = context.open_in(spell, context.failures), context.open_in(spell, traffic)
+    if spell.is_outage:
+        kind, finding = HarmKind.OUTAGE, Finding(FindingCode.OUTAGE, start_s, end_s, *_outage(context, spell, failed))
+    else:
+        kind, finding = HarmKind.STALL, _stall(context, spell)
+        failed = failed[context.failures.is_silent[failed]]
+    delayed = rows[traffic.is_held[rows] & ~traffic.is_failed[rows]]
+    reach_s = float(traffic.end_s[delayed].max(initial=spell.recurs_at_s))
+    return Harm(kind, lane.service, lane.replica, start_s, end_s, finding, spell, failed, delayed, reach_s=reach_s)
 
 
 def _outage(context: CheckContext, spell: Spell, failed: Indexes) -> tuple[Struct, str]:
@@ -125,22 +120,19 @@ def _outage(context: CheckContext, spell: Spell, failed: Indexes) -> tuple[Struc
 
 
 def _logged_hang(context: CheckContext, spell: Spell) -> LoggedHang:
-    during = context.during(spell.start_s, spell.end_s)
-    before = context.during(spell.start_s - LEAD_S, spell.start_s)
-    busy_share, power_w = context.db.values(
-        f"SELECT median(busy_share), median(power_w) FROM {during.table('gpu_samples')}"
-    )
-    before_w = context.db.value(f"SELECT median(power_w) FROM {before.table('gpu_samples')}")
+    during = context.during(spell.start_s, spell.end_s).table("gpu_samples")
+    before = context.during(spell.start_s - LEAD_S, spell.start_s).table("gpu_samples")
+    busy_share, power_w = context.db.values(f"SELECT median(busy_share), median(power_w) FROM {during}")
+    before_w = context.db.value(f"SELECT median(power_w) FROM {before}")
     return LoggedHang(spell.counted, spell.is_over, busy_share, power_w, before_w)
 
 
-def _stall(context: CheckContext, spell: Spell) -> tuple[Struct, str]:
-    samples = context.during(spell.start_s, spell.end_s).table("samples")
-    failed_scrapes = context.db.value(
-        f"SELECT count(*) FROM {samples} WHERE replica = ? AND NOT healthy", spell.lane.replica
-    )
+def _stall(context: CheckContext, spell: Spell) -> Finding:
+    samples, replica = context.during(spell.start_s, spell.end_s).table("samples"), spell.lane.replica
+    failed_scrapes = context.db.value(f"SELECT count(*) FROM {samples} WHERE replica = ? AND NOT healthy", replica)
+    facts = Stall(spell.failed + spell.held, spell.served, failed_scrapes)
     query = _requests_query if spell.sign is Sign.REQUESTS else _gauges_query
-    return Stall(spell.failed + spell.held, spell.served, failed_scrapes), query(context, spell)
+    return Finding(FindingCode.STALL, spell.start_s, spell.end_s, facts, query(context, spell), replica)
 
 
 def _requests_query(context: CheckContext, spell: Spell) -> str:
@@ -155,21 +147,3 @@ def _requests_query(context: CheckContext, spell: Spell) -> str:
 def _gauges_query(context: CheckContext, spell: Spell) -> str:
     columns = "ts, replica, running, kv_used_share, output_tokens_total"
     return context.evidence(columns, "samples", spell.start_s, spell.end_s, "replica, ts", margin_s=3 + context.step_s)
-
-
-def without_outage(context: CheckContext) -> RuledOut | NotChecked:
-    if len(context.traffic):
-        return RuledOut(FindingCode.OUTAGE, Reason.SERVICE_WENT_ON)
-    if context.has("fpga_samples", "inferences_total > 0"):
-        return RuledOut(FindingCode.OUTAGE, Reason.JOBS_ANSWERED)
-    is_watched = context.has("samples", "healthy")
-    return NotChecked(FindingCode.OUTAGE, Need.REQUESTS_BESIDES_HEALTH if is_watched else Need.REQUESTS_OR_FPGA_LOG)
-
-
-def without_stall(context: CheckContext) -> RuledOut | NotChecked:
-    if context.timeline.has_silent_replica:
-        return NotChecked(FindingCode.STALL, Need.CLEARER_SPAN)
-    are_scraped = len(context.replicas) > 1 and context.readings.has_counters
-    if are_scraped or (len(context.traffic.replicas) > 1 and context.lanes):
-        return RuledOut(FindingCode.STALL, Reason.NO_SILENT_REPLICA)
-    return NotChecked(FindingCode.STALL, Need.REPLICAS_NAMED)

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 import tidegauge
-from reports.analysis.diagnosis import postmortem
+from reports.analysis.diagnosis import postmortem, unknowns
 from support.findings import explain, near, spans
 from support.paths import CAPTURES
 from support.rows import T0, plant, request
@@ -236,9 +236,9 @@ def test_a_check_that_crashes_is_never_ruled_out(db, monkeypatch):
     assert report["impact"]["availability"] is None
 
 
-@pytest.mark.parametrize("step", ["without_outage", "_Search._left_open"])
+@pytest.mark.parametrize("step", ["_of_harms", "_left_open"])
 def test_a_crash_while_ruling_causes_out_is_not_quiet(db, monkeypatch, step):
-    monkeypatch.setattr(f"{postmortem.__name__}.{step}", lambda *_: 1 / 0)
+    monkeypatch.setattr(unknowns, step, lambda *_: 1 / 0)
     report = explain(db, requests=steady())
     assert (report["quiet"], report["doubts"]) == (False, ["check_crashed"])
     assert "outage" not in [item["code"] for item in report["ruled_out"]]
