@@ -119,7 +119,7 @@ class Blamer:
             lane = self.context.unsampled_lane(lane, harm.lead_in_s, start_s) or lane
         span = LaneSpan(self.context, lane, start_s, harm.last_sent_s, self.harms)
         near = Attribution(span, harm.felt.measure, harm.replica)
-        if near.is_clear:
+        if near.is_clear or lane.traffic.stride > 1:
             return near
         # Its cause may have been there for long, and have made a queue only now.
         far = Attribution(replace(span, looks_far=True, noisy_client=None), near.measure, harm.replica)

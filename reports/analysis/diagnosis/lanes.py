@@ -28,7 +28,6 @@ from telemetry.service.spells import Lane
 MODEL_ERROR_FACTOR = 2  # a model of a real server errs by nearly this
 _LEAST_DEVIATION = 0.25  # real machines wander this much, however steady a short run looks
 _CLIPPED_DEVIATIONS = 2.5
-_OUTLIER_DEVIATIONS = 4
 _LASTING_NEIGHBOURS = 8  # requests. A slower spell of more than these is kept out of what is usual
 _MOST_DOUBT_SHARE = 0.25  # of a time, that may be our generator's own delay
 _AT_ONCE_MS = 50  # headers that often come sooner do not wait for the first token
@@ -80,8 +79,9 @@ class Excess:
         """Whether the early requests' excess was under half of the late ones'."""
         return self.factor(early) ** 2 < self.factor(late)
 
-    def outliers(self, least_factor: float) -> Mask:
-        return self.logs > max(math.log(least_factor), _OUTLIER_DEVIATIONS * self.deviation)
+    @functools.cached_property
+    def deviations(self) -> Floats:
+        return self.logs / self.deviation
 
     def known(self, rows: Indexes) -> Indexes:
         return rows[~np.isnan(self.logs[rows])]
@@ -177,8 +177,10 @@ class LaneModel:
             phase.own @ self.fit.costs_s * np.exp(self.levels) for phase in (work.prefill, work.decode)
         )
         self._workloads, usual_prefill_s = grouped(traffic.workload, self.rows), self.prefill_s.copy()
+        self._is_at_usual_speed = np.ones(len(traffic), bool)
         for rows in self._workloads:
             usual_prefill_s[rows] = median(self.prefill_s[rows])
+            self._is_at_usual_speed[rows] = running_median(self.slowness[rows], _LASTING_NEIGHBOURS) < LOG_2 / 2
         latency_s, first_s = traffic.latency_ms / 1000, observed.first_s - observed.sent_s
         self.reply, self.usual_reply_s = self._felt(Measure.REPLY, latency_s, self.prefill_s + self.decode_s)
         self.any_reply, self.usual_any_s = self._felt(Measure.ANY_REPLY, latency_s, usual_prefill_s + self.decode_s)
@@ -191,8 +193,7 @@ class LaneModel:
         crowding = np.full(len(logs), math.nan)
         for rows in self._workloads:
             if np.isfinite(logs[rows]).sum() >= FEWEST_TO_LEARN:
-                is_normal = running_median(self.slowness[rows], _LASTING_NEIGHBOURS) < LOG_2 / 2
-                normal = np.where(is_normal, logs[rows], math.nan)
+                normal = np.where(self._is_at_usual_speed[rows], logs[rows], math.nan)
                 own = normal if np.isfinite(normal).sum() >= FEWEST_TO_LEARN else logs[rows] - self.slowness[rows]
                 crowding[rows] = usual_crowding(self.traffic.sent_s[rows], own)
         return Excess(measure, seen_s, logs - crowding), (alone_s + JITTER_S) * np.exp(np.nan_to_num(crowding))

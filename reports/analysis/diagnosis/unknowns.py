@@ -92,7 +92,7 @@ def _left_open(blamer: Blamer, slow: SlowSearch) -> Iterator[Code]:
         WAITS: slow.unproven,
         (Code.ERRORS,): is_stray.any() or any(len(harm.failed) for harm in waits),
         (Code.STALL,): context.timeline.has_silent_replica,
-        (Code.COLD_START,): any(may_be_a_cold_start(lane, harms) for lane in context.lanes),
+        (Code.COLD_START,): harms and any(may_be_a_cold_start(lane, harms) for lane in context.lanes),
         (Code.LONG_PREFILL,): any(may_be_a_long_prefill(context, lane, harms) for lane in context.lanes),
     }
     return (code for codes, may in may_explain.items() if may for code in codes)

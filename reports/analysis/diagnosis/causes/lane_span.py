@@ -69,9 +69,8 @@ class LaneSpan:
 
     @functools.cached_property
     def baseline(self) -> Baseline:
-        rows = np.setdiff1d(unharmed_rows(self.lane.traffic, self.harms), self.rows, assume_unique=True)
-        choose = farthest if self.looks_far else nearest
-        return Baseline.of(self.lane.traffic, choose(rows, self.rows))
+        rows, choose = unharmed_rows(self.lane.traffic, self.harms), farthest if self.looks_far else nearest
+        return Baseline.of(self.lane.traffic, choose(rows[np.isin(rows, self.rows, invert=True)], self.rows))
 
     @functools.cached_property
     def rows(self) -> Indexes:

@@ -22,8 +22,8 @@ from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, Spanning, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm, SlowHarm
-from reports.analysis.diagnosis.harms.slow_spans import ALWAYS_NOTICED_MS, SlowSpan, slow_spans
-from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure, grouped
+from reports.analysis.diagnosis.harms.slow_spans import SlowSpan, slow_spans, strays
+from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure
 from reports.analysis.diagnosis.on_record import SLOW_THE_SERVER, on_record
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, FEWEST_TO_COMPARE, FEWEST_TO_LEARN, SAME_MOMENT_S
 from reports.analysis.diagnosis.usual import LOG_2
@@ -36,7 +36,6 @@ _DOMINANT_SHARE = 0.35  # of a span's requests. If one client sent as many, the 
 _FEWEST_PRECEDENTS = 2
 _CHOSEN_SPAN_MARGIN = 2.5  # a span was chosen for being slow, so it is likely to hold more work than most
 _MILD = 2.5  # a factor that a spell of bad luck can reach
-_STRAY_SHARE = 0.01  # of a lane's requests. More strays than that are a doubt
 
 
 @dataclass(eq=False)
@@ -65,7 +64,7 @@ class SlowSearch:
         for lane in context.lanes:
             groups = sorted(self._harmful(context, lane, others, changes), key=lambda group: group.start_s)
             harms = [_harm(lane, group) for group in join_neighbours(groups, _are_near, _Group.__add__)]
-            self.unproven += _strays(context, lane, [*others, *harms])
+            self.unproven += strays(context, lane, [*others, *harms])
             yield from harms
 
     def _harmful(
@@ -143,23 +142,6 @@ def _other_clients(lane: LaneModel, span: SlowSpan) -> Indexes | None:
     elsewhere = (traffic.client[lane.rows] == top).sum() - (traffic.client[meanwhile] == top).sum()
     is_the_usual_client = 2 * elsewhere >= len(lane.rows) - len(meanwhile)
     return None if is_the_usual_client else np.compress(traffic.client[meanwhile] != top, meanwhile)
-
-
-def _strays(context: CheckContext, lane: LaneModel, harms: Sequence[Harm]) -> list[SlowSpan]:
-    """Far slower requests, two in a row or many here and there. They make no span, and no quiet day either."""
-    limits, excess, traffic = context.limits, lane.reply, lane.traffic
-    is_far = excess.outliers(limits.slow_factor) & (1000 * excess.added_s >= ALWAYS_NOTICED_MS)
-    is_stray = (excess.logs > 2 * math.log(limits.slow_factor)) & (excess.added_s >= limits.sustained_s)
-    for harm in harms:
-        told = traffic.open_in(harm.start_s, harm.end_s)
-        is_far[told] = is_stray[told] = False
-    found = [
-        SlowSpan.of(lane, own[first : first + 2], excess)
-        for own in grouped(traffic.replica, excess.known(lane.rows))
-        for first in np.flatnonzero(is_far[own[:-1]] & is_far[own[1:]])
-    ]
-    rows = lane.rows[is_stray[lane.rows]]
-    return [*found, SlowSpan.of(lane, rows, excess)] if len(rows) > _STRAY_SHARE * len(lane.rows) else found
 
 
 def _are_near(earlier: _Group, later: _Group) -> bool:

@@ -6,16 +6,17 @@ is beyond chance. One that is not becomes a harm only if `slow` finds its cause.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from reports.analysis.diagnosis.context import CheckContext
+from reports.analysis.diagnosis.findings import Spanning
 from reports.analysis.diagnosis.lanes import MODEL_ERROR_FACTOR, Excess, LaneModel, Measure, grouped
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS
 from reports.analysis.diagnosis.usual import LOG_2
-from telemetry.scan import Excursion, Indexes, bursts, excursions, median, threshold_for
+from telemetry.scan import Excursion, Indexes, Mask, bursts, excursions, median, threshold_for
 from telemetry.spans import join_neighbours
 
 _FEWEST_FOR_THIRDS = 60
@@ -26,6 +27,9 @@ ALWAYS_NOTICED_MS = 1000  # however long the reply
 _NOTICED_SHARE_IF_EXPLAINED = 0.2
 _NOTICED_SHARE_IF_MANY = 0.5
 _LEAST_SHARE_OF_DELAY = 0.5  # of the delay by the model, that the replies must really have had
+_OUTLIER_DEVIATIONS = 4
+_SERVERS_OUTLIER_DEVIATIONS = 3  # fewer are enough where the load does not explain the delay
+_STRAY_SHARE = 0.01  # of a lane's requests. More strays than that are a doubt
 _USUAL_OUTLIER_SHARES = (0.005, 0.05)  # the least and the most that are taken as usual
 
 
@@ -57,10 +61,10 @@ class SlowSpan:
 def slow_spans(context: CheckContext, lane: LaneModel) -> Iterator[SlowSpan]:
     for excess in (*lane.felt, lane.speed, lane.against_peers, lane.lateness):
         rows = excess.known(lane.rows)
-        parts = grouped(lane.traffic.replica, rows)
-        for part in [rows, *parts] if len(parts) > 1 else parts:
+        for part in _whole_and_replicas(lane, rows):
             yield from _climbs(context, lane, excess, part, context.threshold(len(rows)))
-    yield from _patches(context, lane)
+    yield from _patches(context, lane, lane.speed, lane.reply)
+    yield from _patches(context, lane, lane.lateness, lane.first_token)
 
 
 def could_find_slow(context: CheckContext) -> bool:
@@ -115,20 +119,49 @@ def _is_proven(context: CheckContext, lane: LaneModel, span: SlowSpan, evidence:
     return evidence >= (1 if factor >= far else _DOUBT_MARGIN)
 
 
-def _patches(context: CheckContext, lane: LaneModel) -> Iterator[SlowSpan]:
+def _patches(context: CheckContext, lane: LaneModel, excess: Excess, felt: Excess) -> Iterator[SlowSpan]:
     """A minority of very slow requests, as from one of several replicas that are not named."""
-    rows, excess = lane.reply.known(lane.speed.known(lane.rows)), lane.speed
-    if not len(rows):
-        return
-    far = context.limits.slow_factor
-    is_outlier = (excess.outliers(far) & (lane.reply.logs > math.log(far)))[rows]
-    usual_share = float(np.clip(is_outlier.mean(), *_USUAL_OUTLIER_SHARES))
+    far, rows = context.limits.slow_factor, felt.known(excess.known(lane.rows))
     threshold = context.threshold(len(rows)) * math.sqrt(excess.variance_inflation)
-    for burst in bursts(is_outlier.astype(float), np.ones(len(rows)), usual_share, threshold):
-        span = SlowSpan.of(lane, rows[slice(*burst)][is_outlier[slice(*burst)]], lane.reply)
+    for outliers in _bursts(_is_outlier(context, excess) & (felt.logs > math.log(far)), rows, threshold):
+        span = SlowSpan.of(lane, outliers, felt)
         if span.has_lasted(context) and _felt_share(context, lane, span) >= 1:
             span.is_proven = span.is_patchy = True
             yield span
+
+
+def strays(context: CheckContext, lane: LaneModel, harms: Sequence[Spanning]) -> Iterator[SlowSpan]:
+    """Far slower requests outside any harm, close together or many. They make no span, and no quiet day either."""
+    limits, excess, is_left = context.limits, lane.reply, np.ones(len(lane.traffic), bool)
+    for harm in harms:
+        is_left[lane.traffic.open_in(harm.start_s, harm.end_s)] = False
+    rows = excess.known(lane.rows[is_left[lane.rows]])
+    by_the_server = np.minimum(excess.deviations, np.fmax(lane.speed.deviations, lane.lateness.deviations))
+    is_far = _is_outlier(context, excess) | (by_the_server > _SERVERS_OUTLIER_DEVIATIONS)
+    is_far &= 1000 * excess.added_s >= ALWAYS_NOTICED_MS
+    for part in _whole_and_replicas(lane, rows):
+        # Half of the evidence for a harm is enough for a doubt.
+        yield from (SlowSpan.of(lane, some, excess) for some in _bursts(is_far, part, threshold_for(len(part)) / 2))
+    is_farther = (excess.logs[rows] > 2 * math.log(limits.slow_factor)) & (excess.added_s[rows] >= limits.sustained_s)
+    if is_farther.sum() > _STRAY_SHARE * len(lane.rows):
+        yield SlowSpan.of(lane, rows[is_farther], excess)
+
+
+def _is_outlier(context: CheckContext, excess: Excess) -> Mask:
+    return (excess.logs > math.log(context.limits.slow_factor)) & (excess.deviations > _OUTLIER_DEVIATIONS)
+
+
+def _whole_and_replicas(lane: LaneModel, rows: Indexes) -> list[Indexes]:
+    parts = grouped(lane.traffic.replica, rows)
+    return [rows, *parts] if len(parts) > 1 else parts
+
+
+def _bursts(is_outlier: Mask, rows: Indexes, threshold: float) -> Iterator[Indexes]:
+    """The outliers of each stretch of those rows that has more of them than usual."""
+    if (hits := is_outlier[rows]).any():
+        usual_share = float(np.clip(hits.mean(), *_USUAL_OUTLIER_SHARES))
+        for first, stop in bursts(hits.astype(float), np.ones(len(rows)), usual_share, threshold):
+            yield rows[first:stop][hits[first:stop]]
 
 
 def _felt_share(context: CheckContext, lane: LaneModel, span: SlowSpan) -> float:
