@@ -19,7 +19,7 @@ from perfmodel.observed import Observed
 from perfmodel.observed_fit import JITTER_S, Readings, fit_observed
 from reports.analysis.diagnosis.thresholds import FEWEST_TO_COMPARE, FEWEST_TO_LEARN
 from reports.analysis.diagnosis.traffic import Traffic
-from reports.analysis.diagnosis.usual import LOG_2, running_median, usual_crowding, usual_level
+from reports.analysis.diagnosis.usual import LOG_2, of_neighbours, running_median, usual_crowding, usual_level
 from telemetry.scan import Floats, Indexes, Mask, deviation, median, variance_inflation
 from telemetry.service.patience import long_prompt_tokens
 from telemetry.service.requests import UNNAMED
@@ -168,7 +168,7 @@ class LaneModel:
         """For each request, the median of the known values around it on its replica."""
         found = np.zeros(len(values))
         for rows in self.observed.by_replica:
-            found[rows] = _of_neighbours(values[rows], 0)
+            found[rows] = of_neighbours(values[rows], 0)
         return found
 
     def _judge_feel(self) -> None:
@@ -250,7 +250,7 @@ class LaneModel:
 
 def _cached_tokens(traffic: Traffic, prompt_tokens: Floats) -> Floats:
     """A failed request that gives no count is taken to be cached like its neighbours, and a served one not at all."""
-    guessed_share = np.where(traffic.is_ok, 0, _of_neighbours(traffic.cached_tokens / prompt_tokens, 0))
+    guessed_share = np.where(traffic.is_ok, 0, of_neighbours(traffic.cached_tokens / prompt_tokens, 0))
     cached = np.where(np.isnan(traffic.cached_tokens), guessed_share * prompt_tokens, traffic.cached_tokens)
     return np.minimum(cached, prompt_tokens - 1)
 
@@ -286,20 +286,7 @@ def _filled(tokens: Floats, size_bytes: Floats, bytes_a_token: float | None = No
     if not token_bytes > 0:  # no request has both
         token_bytes = bytes_a_token or max(median(size_bytes), 1) / max(usual, 1)
     tokens = np.where(np.isnan(tokens), size_bytes / token_bytes, tokens)
-    return np.maximum(np.where(np.isnan(tokens), _of_neighbours(tokens, usual), tokens), 1)
-
-
-def _of_neighbours(values: Floats, unknown: float) -> Floats:
-    """For each row, the median of the known values around it.
-
-    A row with no value takes the greater of the medians on either side. A server that gets slow enough finishes
-    nothing, and has not got faster by that.
-    """
-    if not len(known := np.flatnonzero(~np.isnan(values))):
-        return np.full(len(values), unknown)
-    medians, rows = np.pad(running_median(values[known]), 1, mode="edge"), np.arange(len(values))
-    before, after = medians[np.searchsorted(known, rows, "right")], medians[np.searchsorted(known, rows) + 1]
-    return np.where(before > after, before, after)
+    return np.maximum(np.where(np.isnan(tokens), of_neighbours(tokens, usual), tokens), 1)
 
 
 def _output_tokens(traffic: Traffic) -> Floats:

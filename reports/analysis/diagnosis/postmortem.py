@@ -130,7 +130,7 @@ def diagnose(
     targets = {run.target for run in runs if run.source is not RunSource.CEILING} - {None}
     target = targets.pop() if len(targets) == 1 else None
     ceiling = latest_ceiling(db, target) if target else None
-    downtime_known = all(item.code is not FindingCode.OUTAGE for item in not_checked)
+    downtime_known = all(one.code is not FindingCode.OUTAGE or one.need is Need.CLEARER_SPAN for one in not_checked)
     return Diagnosis(
         context=context,
         runs=runs,

@@ -31,6 +31,19 @@ def running_median(values: Floats, neighbours: int = _NEIGHBOURS) -> Floats:
     return medians
 
 
+def of_neighbours(values: Floats, unknown: float) -> Floats:
+    """For each row, the median of the known values around it.
+
+    A row with no value takes the greater of the medians on either side. A server that gets slow enough finishes
+    nothing, and has not got faster by that.
+    """
+    if not len(known := np.flatnonzero(~np.isnan(values))):
+        return np.full(len(values), unknown)
+    medians, rows = np.pad(running_median(values[known]), 1, mode="edge"), np.arange(len(values))
+    before, after = medians[np.searchsorted(known, rows, "right")], medians[np.searchsorted(known, rows) + 1]
+    return np.where(before > after, before, after)
+
+
 def usual_level(logs: Floats) -> float:
     """The median, or that of the first requests if they were clearly faster, since they show what the server can do.
 

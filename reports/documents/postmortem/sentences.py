@@ -116,7 +116,7 @@ def _suffering(diagnosis: Diagnosis, incident: Incident) -> str:
         return f"{waited} and {failed} failed" if incident.requests_failed else waited
     if isinstance(facts := incident.cause.facts, Errors) and len(incident.harms) == 1:
         return f"{number(facts.failed)} of {count(facts.requests, 'request')} failed"
-    if not (slow := incident.slow):
+    if not (slow := incident.slow) or incident.cause.code is FindingCode.COLD_START:
         if incident.requests_failed:
             return some_failed
         longest_s = longest_wait_s(diagnosis.context, incident)

@@ -10,15 +10,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from msgspec import Struct
 
+from perfmodel.observed_fit import JITTER_S
 from reports.analysis.diagnosis.codes import FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
 from reports.analysis.diagnosis.findings import Finding, overlaps
 from reports.analysis.diagnosis.harms.harm import Harm
-from reports.analysis.diagnosis.lanes import LaneModel
-from telemetry.scan import Floats, median, threshold_for
+from reports.analysis.diagnosis.lanes import Excess, LaneModel, Measure
+from reports.analysis.diagnosis.usual import of_neighbours
+from telemetry.scan import Floats, Indexes, deviation, median, threshold_for
 from telemetry.service.requests import UNNAMED
 
 _FEWEST_WARM = 2  # of the longest idle spells, that must be followed by no harm for it to be ruled out
+_SURELY_WARM_SHARE = 0.2  # of the requests that found it idle: those after the shortest spells
 _SLOW_ODDS = 3  # of a request that waits, against one that does not, after that much idleness
 
 
@@ -47,34 +50,47 @@ def _idle_s(lane: LaneModel) -> Floats:
     return idle_s
 
 
+def _waits(lane: LaneModel, surely_warm: Indexes) -> Excess:
+    """Each wait for a first token, or else for the whole reply, over that of the surely warm requests near it.
+
+    The model alone will not do: where most requests find the server cold, it takes a start for the usual.
+    """
+    first_s, alone_s = lane.observed.first_s - lane.observed.sent_s, lane.prefill_s + lane.decode_s
+    waited_s = np.where(np.isnan(first_s), lane.traffic.latency_ms / 1000, first_s) + JITTER_S
+    logs = np.log(waited_s / (np.where(np.isnan(first_s), alone_s, lane.prefill_s) + JITTER_S))
+    warm_logs = np.where(np.isin(np.arange(len(logs)), surely_warm), logs, math.nan)
+    return Excess(Measure.FIRST_TOKEN, waited_s, logs - of_neighbours(warm_logs, 0))
+
+
 def _of_lane(context: CheckContext, lane: LaneModel) -> Iterator[Harm]:
     traffic, limits, idle_s = lane.traffic, context.limits, _idle_s(lane)
-    took_s, alone_s = traffic.latency_ms / 1000, lane.prefill_s + lane.decode_s
-    is_streamed = ~np.isnan(first_s := lane.observed.first_s - lane.observed.sent_s)
-    waited_s, usual_s = np.where(is_streamed, first_s, took_s), np.where(is_streamed, lane.prefill_s, alone_s)
-    is_slow = (waited_s >= limits.slow_factor * usual_s) & (waited_s - usual_s >= np.maximum(limits.outage_s, alone_s))
     waking = lane.rows[(idle_s[lane.rows] > 0) & (traffic.is_ok | traffic.is_silent)[lane.rows]]
-    waking = waking[np.isfinite(idle_s[waking]) | is_slow[waking]]  # the server may have been busy before the first
     waking = waking[np.argsort(-idle_s[waking], kind="stable")]
-    count = int(np.argmax(np.cumsum([0, *np.where(is_slow[waking], 1, -_SLOW_ODDS)])))
-    cold, warm = np.sort(waking[:count][is_slow[waking[:count]]]), waking[count:]
+    surely_warm = np.sort(waking[math.ceil((1 - _SURELY_WARM_SHARE) * len(waking)) :])
+    waits = _waits(lane, surely_warm[traffic.is_ok[surely_warm]])
+    has_waited = waits.added_s >= limits.outage_s
+    is_slow = has_waited & (waits.logs >= max(math.log(limits.least_factor), 2 * deviation(waits.logs[surely_warm])))
+    waking = waking[np.isfinite(idle_s[waking]) | is_slow[waking]]  # the server may have been busy before the first
+    # A long reply may hide a start, so one that took only somewhat longer counts for neither side.
+    count = int(np.argmax(np.cumsum([0, *np.where(has_waited[waking], is_slow[waking], -_SLOW_ODDS)])))
+    cold, warm = np.sort(waking[:count][has_waited[waking[:count]]]), waking[count:]
     # Only a request that was answered in the end shows a start, and not a hang.
-    shown = int(traffic.is_ok[cold].sum()) - np.isinf(idle_s[cold]).sum() / 2
+    shown = int((traffic.is_ok & is_slow)[cold].sum()) - np.isinf(idle_s[cold]).sum() / 2
     chance = (is_slow[warm].sum() + 1) / (len(warm) + 1)
     if shown < 1 or idle_s[cold].min() < limits.sustained_s or -shown * math.log(chance) < threshold_for(1):
         return
-    starts_s, ends_s = traffic.sent_s[cold], traffic.sent_s[cold] + waited_s[cold]
+    starts_s, ends_s = traffic.sent_s[cold], traffic.sent_s[cold] + waits.seen_s[cold]
     least_s, spells_s = float(idle_s[cold].min()), list(zip(starts_s.tolist(), ends_s.tolist(), strict=True))
     warm_s = float(idle_s[warm][np.isfinite(idle_s[warm])].max(initial=0))
     earlier = "OVER (ORDER BY sent_at ROWS UNBOUNDED PRECEDING EXCLUDE CURRENT ROW)"
     columns = f"sent_at, epoch(sent_at) - max(epoch(sent_at) + latency_ms / 1000) {earlier} AS idle_s, latency_ms"
     longest = "ORDER BY idle_s DESC NULLS FIRST LIMIT 50"
     query = f"SELECT {columns}, ttft_ms FROM requests WHERE {context.scope.where('requests')} {longest}"
-    facts = ColdStart(len(cold), median((waited_s - usual_s)[cold]), least_s if least_s < math.inf else None, warm_s)
+    facts = ColdStart(len(cold), median(waits.added_s[cold]), least_s if least_s < math.inf else None, warm_s)
     finding = Finding(FindingCode.COLD_START, spells_s[0][0], spells_s[-1][1], facts, query, spells_s=spells_s)
     for row, (start_s, end_s) in zip(cold, spells_s, strict=True):
         rows = traffic.sent_in(start_s, end_s)
-        held = lane.in_context(rows[is_slow[rows] & (traffic.replica[rows] == traffic.replica[row])])
+        held = lane.in_context(rows[has_waited[rows] & (traffic.replica[rows] == traffic.replica[row])])
         yield Harm(HarmKind.SLOW, lane.service, None, start_s, end_s, finding, delayed=held)
 
 

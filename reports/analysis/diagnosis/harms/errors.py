@@ -109,18 +109,21 @@ def with_refusals_apart(context: CheckContext, harm: Harm) -> list[Harm]:
 
 
 def scattered_failures(context: CheckContext, harms: Sequence[Harm]) -> Iterator[Harm]:
-    """Failures of one kind that lie in no other harm, if they point to a limit on time, idleness or size."""
+    """Failures of one kind that lie in no other harm, if they point to one replica, or to a limit of some kind."""
     failures, is_left = context.failures, np.ones(len(context.failures), bool)
     for harm in harms:
         rows = failures.open_in(harm.start_s, harm.end_s)
         is_left[harm.failed] = is_left[rows[failures.is_silent[rows] | (harm.kind is not HarmKind.SLOW)]] = False
     for alike in grouped(_kinds(failures), np.flatnonzero(is_left)):
-        for rows in grouped(failures.service, alike):
-            if len(rows) >= FEWEST_REQUESTS:
-                harm = _harm(context, rows, context.service_of(failures, int(failures.service[rows[0]])), None)
-                is_timed_out = pattern_of(harm) is Pattern.TIME_LIMIT and _common_limit_s(failures.latency_ms[rows])
-                if is_timed_out or pattern_of(harm) in (Pattern.IDLE_RESET, Pattern.SIZE_LIMIT):
-                    yield harm
+        for rows in (rows for rows in grouped(failures.service, alike) if len(rows) >= FEWEST_REQUESTS):
+            harm = _harm(context, rows, context.service_of(failures, int(failures.service[rows[0]])), None)
+            is_timed_out = pattern_of(harm) in (
+                Pattern.TIME_LIMIT,
+                Pattern.NO_ANSWER,
+            ) and _common_limit_s(failures, rows)
+            is_one_replicas = harm.replica and len(rows) >= 2 * FEWEST_REQUESTS  # too many to be on one by chance
+            if is_timed_out or is_one_replicas or pattern_of(harm) in (Pattern.IDLE_RESET, Pattern.SIZE_LIMIT):
+                yield harm
 
 
 def _kinds(failures: Traffic) -> Indexes:
@@ -148,7 +151,7 @@ def _harm(context: CheckContext, rows: Indexes, lane: Lane, spell: Spell | None)
         failures=failure_kinds(failures, rows),
         pattern=pattern,
         made_by=made_by,
-        limit_s=_common_limit_s(failures.latency_ms[rows]),
+        limit_s=_common_limit_s(failures, rows),
         replicas=[failures.replicas[place] for place in np.unique(failures.replica[rows]) if place != UNNAMED],
         replica=None if client and is_the_requests_doing else replica,
         client=None if replica and not is_the_requests_doing else client,
@@ -179,8 +182,8 @@ def confined_to(context: CheckContext, rows: Indexes, served: Indexes, label: st
     return name if share ** (count - 1) <= _CONFINED_BY_CHANCE else None
 
 
-def _common_limit_s(latencies_ms: Floats) -> float | None:
-    middle_ms = median(latencies_ms)
+def _common_limit_s(failures: Traffic, rows: Indexes) -> float | None:
+    middle_ms = median(latencies_ms := failures.latency_ms[rows])
     is_alike = middle_ms > _AT_ONCE_MS and deviation(latencies_ms) < _ALIKE_SHARE * middle_ms
     return round(middle_ms / 1000, 1) if is_alike else None
 
@@ -226,6 +229,10 @@ def _pattern(context: CheckContext, rows: Indexes, served: Indexes) -> tuple[Pat
         return Pattern.LOST_BATCHES, EndedBy.SERVER
     if failures.is_silent[rows[0]]:
         return Pattern.NO_ANSWER, EndedBy.CLIENT
+    # Whatever the status says, failures that all come after the same long time were cut by a limit.
+    limit_s = _common_limit_s(failures, rows) if len(rows) >= FEWEST_FAILURES else None
+    if limit_s and (limit_s >= context.limits.stall_s or outcome == Outcome.TRUNCATED):
+        return Pattern.TIME_LIMIT, EndedBy.UNKNOWN
     if failures.is_unreached[rows].mean() > 0.5:
         return Pattern.UNREACHABLE, EndedBy.PROXY
     if status == 413 or (status in (400, 422) and _are_the_largest(context, rows, served)):
@@ -239,8 +246,6 @@ def _pattern(context: CheckContext, rows: Indexes, served: Indexes) -> tuple[Pat
         return Pattern.BAD_REQUEST, ended_by
     if outcome == Outcome.CONNECT_ERROR:
         return Pattern.UNREACHABLE, EndedBy.UNKNOWN
-    if outcome == Outcome.TRUNCATED and _common_limit_s(failures.latency_ms[rows]):
-        return Pattern.TIME_LIMIT, EndedBy.UNKNOWN
     return Pattern.SERVER_ERROR, EndedBy.SERVER if ended_by is EndedBy.UNKNOWN else ended_by
 
 

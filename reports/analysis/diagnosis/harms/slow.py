@@ -159,9 +159,10 @@ def _harm(lane: LaneModel, group: _Group) -> SlowHarm:
     if lane.reply.factor(rows[rows < first]) < _MILD:
         rows = rows[rows >= first]
     replica = lane.odd_replica(lane.speed, rows)[0] or lane.odd_replica(lane.lateness, rows)[0]
-    if is_patchy := replica is None and all(span.is_patchy for span in group.spans):
-        rows = np.unique(np.concatenate([span.rows for span in group.spans]))
     rows = traffic.on_replica(replica, rows)
+    patches = [span.rows for span in group.spans if span.is_patchy]
+    if is_patchy := bool(patches) and not replica and _most_felt(lane, group, rows).factor(rows) < math.exp(LOG_2 / 2):
+        rows = np.unique(np.concatenate(patches))
     rows = _from_the_onset(
         _most_felt(lane, group, rows),
         rows,
