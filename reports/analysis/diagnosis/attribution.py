@@ -14,7 +14,7 @@ import numpy as np
 
 from perfmodel.what_if import ANY_REPLICA, Outcome, ReplaySetup, TrafficVariant, settings_of
 from reports.analysis.diagnosis.causes import CAUSES, WORKLOAD_CODES
-from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, LaneSpan, Suspect, strongest
+from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, LaneSpan, Suspect, clearest
 from reports.analysis.diagnosis.codes import FindingCode
 from reports.analysis.diagnosis.lanes import Measure
 from reports.analysis.diagnosis.thresholds import FEWEST_REQUESTS, FEWEST_TO_COMPARE
@@ -42,7 +42,7 @@ class Attribution:
         # The model shows whether a server was slower, so the server's own causes need no baseline.
         self.suspects: list[Suspect] = []
         for cause in (cause for cause in CAUSES if is_comparable or (cause.is_the_servers and len(span.rows))):
-            if suspect := strongest(cause.suspects(span)):
+            if suspect := clearest(cause.suspects(span)):
                 self.suspects.append(suspect)
                 if suspect.code is FindingCode.NOISY_CLIENT and suspect.is_real:
                     span.noisy_client = span.lane.traffic.clients.index(suspect.subject or "")

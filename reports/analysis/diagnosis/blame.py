@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from reports.analysis.diagnosis.attribution import Attribution
 from reports.analysis.diagnosis.causes import WORKLOAD_CODES
-from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, LaneSpan, Suspect, strongest
+from reports.analysis.diagnosis.causes.lane_span import REAL_SCORE, LaneSpan, Suspect
 from reports.analysis.diagnosis.checks.backlog import queue_in
 from reports.analysis.diagnosis.codes import Confidence, FindingCode, HarmKind
 from reports.analysis.diagnosis.context import CheckContext
@@ -83,7 +83,7 @@ class Blamer:
         for blame in sorted(blames, key=lambda one: -one.weight):
             groups.setdefault((blame.finding.code, blame.subject), []).append(blame)
         total, found = sum(map(self._weight, {harm for blame in blames for harm in blame.harms})), []
-        is_delay_explained = any(code in (FindingCode.SLOWDOWN, *WORKLOAD_CODES) for code, _ in groups)
+        is_delay_explained = any(code in (*_OF_THE_SERVER, *SLOW_THE_SERVER, *WORKLOAD_CODES) for code, _ in groups)
         for (code, _), own in groups.items():
             weight, symptoms = sum(one.weight for one in own), [symptom for one in own for symptom in one.symptoms]
             harms = list(dict.fromkeys(harm for one in own for harm in one.harms))
@@ -151,7 +151,8 @@ class Blamer:
         attribution = self.attributions.get(harm)
         # The model knows only the loads at which requests were served, so it may miss what a far greater one does.
         suspects = attribution.suspects if attribution and not own else []
-        if suspect := strongest(one for one in suspects if one.code in WORKLOAD_CODES and one.score >= _PLAIN_SCORE):
+        if plain := [one for one in suspects if one.code in WORKLOAD_CODES and one.score >= _PLAIN_SCORE]:
+            suspect = max(plain, key=lambda one: one.score)
             return [Blame(self._finding(harm, suspect), suspect.subject, Confidence.POSSIBLE, weight, [harm])]
         if harm.finding:
             return [Blame(harm.finding, harm.finding.subject, _own_confidence(harm.finding), weight, [harm])]

@@ -18,6 +18,7 @@ class Finding:
     query: str  # SQL with which the reader can see the evidence
     subject: str | None = None  # the replica, client, host, unit or model that it is about
     spells_s: Sequence[tuple[float, float]] = ()  # the separate spans of a fault that came and went
+    is_a_risk: bool = True  # False if it is told only with a harm that it may explain
 
     @property
     def spans_s(self) -> Sequence[tuple[float, float]]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from reports.analysis.diagnosis.attribution import REAL_SHARE, Attribution
 from reports.analysis.diagnosis.blame import Blame, Blamer, subject_of
+from reports.analysis.diagnosis.causes import WORKLOAD_CODES
 from reports.analysis.diagnosis.checks.backlog import queue_in
 from reports.analysis.diagnosis.checks.buffering import Lumps
 from reports.analysis.diagnosis.checks.kv_pressure import KvPressure
@@ -35,6 +36,8 @@ _STANDING = (FindingCode.BAD_REPLIES, FindingCode.BUFFERING, FindingCode.MEMORY_
 _DOWN = (FindingCode.ROTATION, FindingCode.FAILED_START, FindingCode.RESTART_LOOP, FindingCode.RESTART)
 _EVENTS = (*_DOWN, FindingCode.BYPASS)
 _SLOWER = (FindingCode.GPU_CONTENTION, FindingCode.GPU_THROTTLED, FindingCode.DRAFT_COLLAPSE, FindingCode.SLOWDOWN)
+# With these the server was at work, so a silence was only a long wait.
+_AT_WORK = (FindingCode.COLD_START, FindingCode.LONG_PREFILL, *_SLOWER, *WORKLOAD_CODES)
 # With any of these, output falls and requests pile up at once, which is no sign of a knee.
 _MIMIC_A_KNEE = (FindingCode.ERRORS, FindingCode.OUTAGE, FindingCode.STALL, *_SLOWER, *_DOWN)
 
@@ -104,7 +107,7 @@ def find_incidents(blamer: Blamer, scattered: Sequence[Harm]) -> list[Incident]:
         elif _adds_to(owner, finding):
             owner.symptoms.append(finding)
     incidents += [_incident(blamer, [harm], blamer.blames([harm])) for harm in scattered]
-    risks = [group for group in _in_groups(left) if any(one.code is not FindingCode.CONFIG_CHANGE for one in group)]
+    risks = [group for group in _in_groups(left) if any(one.is_a_risk for one in group)]
     risks += ([finding] for finding in blamer.findings if finding.code in _STANDING)
     return [*incidents, *(_risk(context, group) for group in risks)]
 
@@ -140,8 +143,8 @@ def _incident(blamer: Blamer, harms: list[Harm], blames: list[Blame]) -> Inciden
         FindingCode.ERRORS,
         FindingCode.BAD_REPLIES,
     )
-    if code in (FindingCode.COLD_START, FindingCode.LONG_PREFILL) and not failed:
-        kinds = {HarmKind.SLOW}  # the server was at work
+    if not failed and all(blame.finding.code in _AT_WORK for blame in causes):
+        kinds = {HarmKind.SLOW}
     elif code is FindingCode.STALL or (HarmKind.SLOW in kinds and has_few_failures):
         kinds = kinds - {HarmKind.ERRORS} or kinds
     widest = widest_slow_harm(harms)
@@ -197,8 +200,7 @@ def _adds_to(incident: Incident, finding: Finding) -> bool:
 def _risk(context: CheckContext, group: list[Finding]) -> Incident:
     """An event is the cause of what came with it. Otherwise a low clock or a queue is, or else whatever came first."""
     order = (*_EVENTS, FindingCode.GPU_THROTTLED, FindingCode.SATURATION)
-    risks = [finding for finding in group if finding.code is not FindingCode.CONFIG_CHANGE]
-    cause = min(risks, key=lambda finding: (*order, finding.code).index(finding.code))
+    cause = min((one for one in group if one.is_a_risk), key=lambda one: (*order, one.code).index(one.code))
     has_queued = cause.code is FindingCode.SATURATION
     affected = 0 if len(context.traffic) else None
     if has_queued:

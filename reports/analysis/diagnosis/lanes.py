@@ -220,6 +220,9 @@ class LaneModel:
     def has_reply_sizes(self, rows: Indexes) -> bool:
         return _are_mostly_known(self.traffic.output_tokens, self.traffic.body_bytes, rows[self.traffic.is_ok[rows]])
 
+    def has_cached_tokens(self, rows: Indexes) -> bool:
+        return bool(np.isfinite(self.traffic.cached_tokens[rows]).any())
+
     def is_sized(self, measure: Measure, rows: Indexes) -> bool:
         """Whether the sizes are known that bear on that measure."""
         has_prompts = measure is Measure.PACE or self.has_prompt_sizes(rows)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from reports.analysis.diagnosis.checks.restart_signs import went_unfelt
 from reports.analysis.diagnosis.codes import Confidence
 from reports.analysis.diagnosis.codes import FindingCode as Code
 from reports.analysis.diagnosis.context import CheckContext
@@ -48,11 +49,20 @@ def on_record(context: CheckContext, code: Code, harm: Harm, findings: Iterable[
         record, is_instant = RECORDS.get(finding.code), finding.code in _INSTANTS
         if not (record and code in record.explains and is_on_lane(context, finding.subject, harm)):
             continue
+        if finding.code is Code.RESTART_LOOP and _was_harmless_before(context, finding, harm):
+            continue
         for start_s, end_s in finding.spans_s:
             until_s = harm.end_s if is_instant else end_s
             if is_at_the_onset(harm, start_s, until_s, is_instant) and _lasted(harm, code, finding):
                 ranked.append(((list(Confidence).index(record.confidence), -start_s), finding))
     return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
+
+
+def _was_harmless_before(context: CheckContext, loop: Finding, harm: Harm) -> bool:
+    """A unit's name may mislead, as an exporter's does. A replica's loop counts even if the others covered for it."""
+    earlier_s = [span_s for span_s in loop.spans_s if span_s[1] < harm.start_s]
+    is_a_replica = context.replica_on(loop.subject or "")
+    return not is_a_replica and len(earlier_s) >= context.limits.loop_restarts and went_unfelt(context, earlier_s)
 
 
 def is_on_lane(context: CheckContext, subject: str | None, harm: Harm) -> bool:

@@ -55,6 +55,8 @@ def _slowdown(facts: Slowdown, context: WordingContext) -> Wording:
     )
     if not facts.sizes_known:
         inferred += " The size of the requests is not fully known, so larger ones would look the same."
+    if facts.may_be_the_cache:
+        inferred += " Nothing says how much of the prompts was cached, so a lost cache would look the same."
     remedy = f"Look on the host of {who} for another job on its GPU or CPU, for throttling and for swapping."
     if context.is_fpga:
         remedy = "Check the board's clock and temperature, and the link from the chat server to it."

@@ -176,13 +176,18 @@ def shift_score(before: Floats, during: Floats) -> float:
     return max(0.0, float(during.mean() - before.mean())) ** 2 / (2 * variance)
 
 
-def strongest(suspects: Iterable[Suspect]) -> Suspect | None:
-    return max(suspects, key=lambda suspect: suspect.score, default=None)
+def clearest(suspects: Iterable[Suspect]) -> Suspect | None:
+    """Of one cause's suspects, the widest first. The widest stands, unless another is twice as sure."""
+    best = None
+    for suspect in suspects:
+        if best is None or 2 * best.score < suspect.score:
+            best = suspect
+    return best
 
 
 @dataclass(frozen=True)
 class Cause:
     code: FindingCode
-    suspects: Callable[[LaneSpan], Iterable[Suspect]]  # its changes for the worse, of which the surest counts
+    suspects: Callable[[LaneSpan], Iterable[Suspect]]  # its changes for the worse, in each part of the span
     needs: Callable[[CheckContext], Need | None] = lambda _: None  # the evidence that it lacks
     is_the_servers: bool = False  # it is a change in the server, and not in the traffic

@@ -4,6 +4,7 @@ A time that is the same for every request was spent outside the engine. One that
 it: the cache was lost unseen, or the server was slower at it.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -31,29 +32,30 @@ def _spread_share(values: Floats) -> float:
     return deviation(values) / max(median(values), 1e-9)
 
 
-def _suspects(span: LaneSpan) -> Iterator[Suspect]:
-    def put_back(variant: TrafficVariant) -> None:
-        variant.late_s[:] = np.minimum(variant.late_s, 0)
+def _put_back(variant: TrafficVariant) -> None:
+    variant.late_s[:] = np.minimum(variant.late_s, 0)
 
+
+def _suspects(span: LaneSpan) -> Iterator[Suspect]:
     lane, late = span.lane, span.lane.lateness
-    if not (found := slower(span, late)):
-        return
-    slowdown, replica, rows, score = found
-    suspect = Suspect(
-        code=FindingCode.SLOWDOWN, subject=replica, facts=slowdown, score=score, put_back=put_back, columns=COLUMNS
-    )
-    is_cache_unseen = bool(np.isnan(lane.traffic.cached_tokens[rows]).all())
-    is_fixed = _spread_share(late.added_s[rows]) < min(_MOST_SPREAD_SHARE, 2 * _spread_share(np.expm1(late.logs[rows])))
-    if is_cache_unseen and (loss := _loss_by_counters(span)):
-        suspect.code, suspect.facts = FindingCode.CACHE_LOSS, loss
-    elif is_fixed:
-        suspect.code = FindingCode.NETWORK_DELAY
-        suspect.facts = NetworkDelay(1000 * median(late.added_s[rows]), slowdown.normal_replicas)
-        # A lost cache would look the same, unless only one replica was late or the headers wait for no prefill.
-        suspect.is_mimicked = is_cache_unseen and not replica and not lane.is_early_header[rows].all()
-    else:
-        suspect.is_mimicked = True
-    yield suspect
+    loss = functools.cache(lambda: _loss_by_counters(span))
+    for slowdown, replica, rows, score in slower(span, late):
+        suspect = Suspect(
+            code=FindingCode.SLOWDOWN, subject=replica, facts=slowdown, score=score, put_back=_put_back, columns=COLUMNS
+        )
+        is_cache_unseen, waits_for_no_prefill = not lane.has_cached_tokens(rows), lane.is_early_header[rows].all()
+        spread = _spread_share(late.added_s[rows])
+        is_fixed = waits_for_no_prefill or spread <= 2 * _spread_share(np.expm1(late.logs[rows]))
+        if is_cache_unseen and (facts := loss()):
+            suspect.code, suspect.facts = FindingCode.CACHE_LOSS, facts
+        elif is_fixed and spread < _MOST_SPREAD_SHARE:
+            suspect.code = FindingCode.NETWORK_DELAY
+            suspect.facts = NetworkDelay(1000 * median(late.added_s[rows]), slowdown.normal_replicas)
+            # A lost cache would look the same, unless only one replica was late or the headers wait for no prefill.
+            suspect.is_mimicked = is_cache_unseen and not replica and not waits_for_no_prefill
+        else:
+            suspect.is_mimicked = True
+        yield suspect
 
 
 def _loss_by_counters(span: LaneSpan) -> CacheLoss | None:

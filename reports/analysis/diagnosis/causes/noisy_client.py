@@ -28,9 +28,18 @@ def _suspects(span: LaneSpan) -> Iterator[Suspect]:
 
 
 def _work(span: LaneSpan, rows: Indexes) -> Floats:
-    """The seconds that each would take alone. A request that is sent again after it failed is the same work."""
-    alone_s = span.lane.prefill_s[rows] + span.lane.decode_s[rows]
-    return np.where(span.is_another_try[rows], 0, alone_s * span.demand(rows))
+    """The seconds that each would take alone.
+
+    A client did not bring the work of reading again what it usually finds in the cache, nor that of trying again.
+    """
+    lane, baseline, clients = span.lane, span.baseline.rows, span.lane.traffic.client
+    cached, prompts = (
+        np.bincount(clients[baseline] + 1, tokens[baseline], len(lane.traffic.clients) + 1)[clients[rows] + 1]
+        for tokens in (lane.observed.cached_tokens, lane.prompt_tokens)
+    )
+    usual_unread = lane.prompt_tokens[rows] * (1 - cached / np.maximum(prompts, 1))
+    prefill_s = lane.prefill_s[rows] * np.minimum(usual_unread / lane.observed.unread_tokens[rows], 1)
+    return np.where(span.is_another_try[rows], 0, (prefill_s + lane.decode_s[rows]) * span.demand(rows))
 
 
 def _clump_s(span: LaneSpan, clients: Indexes, work_s: Floats, length_s: float) -> float:

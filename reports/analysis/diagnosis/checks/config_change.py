@@ -20,7 +20,7 @@ class ConfigChange(Struct):
 def check(context: CheckContext) -> Iterator[CheckResult]:
     for event in context.events_of(EventCode.CONFIG_CHANGED):
         query = context.evidence("ts, subject, text", "events", event.ts, event.ts)
-        yield Finding(FindingCode.CONFIG_CHANGE, event.ts, event.ts, ConfigChange(event.text), query, event.subject)
+        yield _finding(event.ts, event.text, query, event.subject)
     run_ids = {*context.scope.run_ids, *(context.earlier.run_ids if context.earlier else ())}
     known = f"FROM runs WHERE {is_one_of('run_id', sorted(run_ids))} AND server NOT NULL AND started_at NOT NULL"
     runs = context.db.tuples(
@@ -30,5 +30,9 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
     for at_s, before, now in own:
         if before and (changed := changes(json.loads(before), json.loads(now))):
             query = f"SELECT started_at, server {known} ORDER BY started_at"
-            yield Finding(FindingCode.CONFIG_CHANGE, at_s, at_s, ConfigChange(changed), query)
+            yield _finding(at_s, changed, query, None)
     yield ruled_out_if(own and context.readings.has_counters, FindingCode.CONFIG_CHANGE, Need.SERVERS_FACTS)
+
+
+def _finding(at_s: float, changed: str, query: str, replica: str | None) -> Finding:
+    return Finding(FindingCode.CONFIG_CHANGE, at_s, at_s, ConfigChange(changed), query, replica, is_a_risk=False)

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from msgspec import Struct
 
 from reports.analysis.diagnosis.codes import FindingCode, Need
 from reports.analysis.diagnosis.context import CheckContext
-from reports.analysis.diagnosis.findings import CheckResult, Finding, ruled_out_if
+from reports.analysis.diagnosis.findings import CheckResult, Finding, overlaps, ruled_out_if
 from telemetry.scan import excursions
 
 _MOST_STEPS = 5000
 _FEWEST_DRAFTED = 200  # tokens, for a share to say anything
 _USUAL_PERCENT = 90  # the percentile of acceptance that is taken as usual
-_COLLAPSED_SHARE = 0.3  # of the usual. Prose is accepted half as often as code, which is no fault
+# Shares of the usual. Prose is accepted half as often as code, which is no fault, and may still explain a slowdown.
+_COLLAPSED_SHARE = 0.3
+_FALLEN_SHARE = 0.6
 
 
 class DraftCollapse(Struct):
@@ -33,11 +36,14 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             WINDOW w AS (PARTITION BY backend ORDER BY sent_at))"""
     spans = context.db.tuples(f"SELECT replica, epoch(max(ts) - min(ts)) FROM {counted} GROUP BY 1 ORDER BY 1")
     for replica, length_s in spans:
-        yield from _collapses(context, counted, replica, max(1, math.ceil(length_s / _MOST_STEPS)))
+        step_s = max(1, math.ceil(length_s / _MOST_STEPS))
+        yield from (collapses := list(_falls(context, counted, replica, step_s, _COLLAPSED_SHARE)))
+        falls = _falls(context, counted, replica, step_s, _FALLEN_SHARE)
+        yield from (replace(one, is_a_risk=False) for one in falls if not overlaps(one.start_s, one.end_s, collapses))
     yield ruled_out_if(spans, FindingCode.DRAFT_COLLAPSE, Need.DRAFT_COUNTS)
 
 
-def _collapses(context: CheckContext, counted: str, replica: str, step_s: int) -> Iterator[Finding]:
+def _falls(context: CheckContext, counted: str, replica: str, step_s: int, to_share: float) -> Iterator[Finding]:
     totals = context.db.tuples(
         f"""SELECT epoch(max(ts)), max(draft_tokens_total), max(accepted_tokens_total) FROM {counted}
             WHERE replica = ? GROUP BY epoch_ms(ts) // {1000 * step_s} ORDER BY 1""",
@@ -50,8 +56,7 @@ def _collapses(context: CheckContext, counted: str, replica: str, step_s: int) -
     if not sizes.any():
         return
     usual = float(np.percentile(np.bincount(blocks, accepted)[sizes > 0] / sizes[sizes > 0], _USUAL_PERCENT))
-    collapsed = _COLLAPSED_SHARE * usual
-    for first, stop in excursions(collapsed * drafted - accepted, collapsed * _FEWEST_DRAFTED + 1):
+    for first, stop in excursions(to_share * usual * drafted - accepted, to_share * usual * _FEWEST_DRAFTED + 1):
         first += int(np.flatnonzero(drafted[first:stop])[0])
         start_s, end_s = float(at_s[first]), float(at_s[stop])
         if end_s - start_s >= context.limits.sustained_s:

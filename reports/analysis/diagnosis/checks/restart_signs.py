@@ -8,7 +8,7 @@ or is told by itself if there is none.
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -65,13 +65,8 @@ def observed_restarts(context: CheckContext) -> list[ObservedRestart]:
     boots = list(_of_journals(context))
     boots += [boot for boot in _of_boot_times(context) if not overlaps(boot.start_s, boot.end_s, boots)]
     # Every unit stops for a reboot.
-    units = [
-        unit
-        for unit in _of_units(context)
-        if not any(unit.host == boot.host and _was_down_at(unit, boot) for boot in boots)
-    ]
-    units = [unit for own in _by_name(units) if _may_serve(context, own) for unit in own]
-    for source in (list(_of_server_logs(context)), units):
+    units = [u for u in _of_units(context) if not any(u.host == boot.host and _was_down_at(u, boot) for boot in boots)]
+    for source in (list(_of_server_logs(context)), list(_may_serve(context, units))):
         restarts += [one for one in source if not overlaps(one.start_s, one.end_s, restarts, SAME_MOMENT_S)]
     for boot in boots:
         replica = context.replica_on(boot.host)
@@ -84,21 +79,19 @@ def observed_restarts(context: CheckContext) -> list[ObservedRestart]:
     return restarts
 
 
-def _by_name(units: list[ObservedRestart]) -> Iterator[list[ObservedRestart]]:
-    for name in dict.fromkeys((unit.host, unit.subject) for unit in units):
-        yield [unit for unit in units if (unit.host, unit.subject) == name]
+def _may_serve(context: CheckContext, units: list[ObservedRestart]) -> Iterator[ObservedRestart]:
+    """The restarts of the units that may be part of the service: they are so named, or their stops were felt."""
+    for host, name in dict.fromkeys((unit.host, unit.subject) for unit in units):
+        own = [unit for unit in units if (unit.host, unit.subject) == (host, name)]
+        if _SERVING_UNITS.search(name) or not went_unfelt(context, [(one.start_s, one.end_s) for one in own]):
+            yield from own
 
 
-def _may_serve(context: CheckContext, restarts: list[ObservedRestart]) -> bool:
-    """Whether a unit may be part of the service: it is so named, or service did not go on through most of its stops."""
-    spans_s = [(one.start_s - 1, one.end_s + SAME_MOMENT_S) for one in restarts]
-    was_felt = [overlaps(*span_s, context.timeline.spells) for span_s in spans_s]
-    unfelt = sum(
-        context.traffic.is_ok[context.traffic.open_in(*span_s)].any()
-        for span_s, felt in zip(spans_s, was_felt, strict=True)
-        if not felt
-    )
-    return bool(_SERVING_UNITS.search(restarts[0].subject) or unfelt <= sum(was_felt))
+def went_unfelt(context: CheckContext, stops_s: Sequence[tuple[float, float]]) -> bool:
+    """Whether service was seen to go on through more of these stops than it did not."""
+    traffic, spans_s = context.traffic, [(start_s - 1, end_s + SAME_MOMENT_S) for start_s, end_s in stops_s]
+    unharmed_s = [span_s for span_s in spans_s if not overlaps(*span_s, context.timeline.spells)]
+    return sum(bool(traffic.is_ok[traffic.open_in(*one)].any()) for one in unharmed_s) > len(spans_s) - len(unharmed_s)
 
 
 def _was_down_at(restart: ObservedRestart, boot: ObservedRestart) -> bool:

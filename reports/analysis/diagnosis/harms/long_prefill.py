@@ -66,8 +66,8 @@ def _held_up_by_prefills(context: CheckContext, lane: LaneModel) -> Iterator[Hel
         rows = np.setdiff1d(traffic.open_in(start_s, end_s), row)
         rows = rows[traffic.replica[rows] == traffic.replica[row]]
         shared_s = np.minimum(traffic.end_s[rows], end_s) - np.maximum(traffic.sent_s[rows], start_s)
-        lost_s = traffic.latency_ms[rows] / 1000 - lane.usual_reply_s[rows]
-        held = int((lost_s >= np.maximum(shared_s / 2, context.limits.slow_factor * lane.usual_reply_s[rows])).sum())
+        took_s, usual_s = traffic.latency_ms[rows] / 1000, lane.usual_reply_s[rows]
+        held = int((took_s >= np.maximum(usual_s + shared_s / 2, context.limits.slow_factor * usual_s)).sum())
         long_tokens_around = unread[around] @ lane.observed.is_long[around]
         if held >= max(_FEWEST_HELD, len(rows) / 2) and 2 * unread[row] > long_tokens_around:
             yield HeldUp(
