@@ -124,3 +124,23 @@ def test_the_time_that_a_stall_held_a_request_is_not_counted_as_its_clients_work
 @pytest.mark.parametrize("number", [24, 40])
 def test_a_session_with_large_prompts_in_a_log_without_sizes_is_no_incident(trial, number):
     assert not trial("healthy", number, "may").strays
+
+
+def test_a_slowdown_that_only_eight_requests_met_is_replayed_as_one(trial):
+    assert trial("one slower", 11, "june").is_right
+
+
+@pytest.mark.parametrize(("fault", "number"), [("slower, beside a crash loop", 2), ("slower, with longer prompts", 6)])
+def test_a_server_so_slow_that_it_finishes_nothing_has_not_got_faster(trial, fault, number):
+    assert trial(fault, number, "july").is_right
+
+
+def test_a_silence_under_new_work_is_no_certain_outage(trial):
+    day = trial("evicting client", 14, "june")
+    assert day.cause and (day.is_right or not day.is_sure)
+
+
+@pytest.mark.parametrize("number", [6, 18])
+def test_a_server_that_is_slow_for_most_of_the_day_has_no_cold_starts(trial, number):
+    day = trial("bad deploy", number, "june")
+    assert day.is_right and not day.strays
