@@ -34,6 +34,7 @@ _FELT_WAIT_MS = 1000
 # These are settings or states, which neither follow from a harm nor lead to a symptom.
 _STANDING = (FindingCode.BAD_REPLIES, FindingCode.BUFFERING, FindingCode.MEMORY_PRESSURE, FindingCode.MIXED_COUNTERS)
 _DOWN = (FindingCode.ROTATION, FindingCode.FAILED_START, FindingCode.RESTART_LOOP, FindingCode.RESTART)
+_FAILURES = (FindingCode.ERRORS, FindingCode.BAD_REPLIES)
 _EVENTS = (*_DOWN, FindingCode.BYPASS)
 _SLOWER = (FindingCode.GPU_CONTENTION, FindingCode.GPU_THROTTLED, FindingCode.DRAFT_COLLAPSE, FindingCode.SLOWDOWN)
 # With these the server was at work, so a silence was only a long wait.
@@ -139,10 +140,7 @@ def _incident(blamer: Blamer, harms: list[Harm], blames: list[Blame]) -> Inciden
     causes = [lead, *(blame for blame in rest if _is_worth_telling(blame, lead))]
     failed, held, affected = counts_of(context, harms)
     kinds, code = {harm.kind for harm in harms}, lead.finding.code
-    has_few_failures = failed < _FEW_FAILED_SHARE * affected and code not in (
-        FindingCode.ERRORS,
-        FindingCode.BAD_REPLIES,
-    )
+    has_few_failures = failed < _FEW_FAILED_SHARE * affected and code not in _FAILURES
     if not failed and all(blame.finding.code in _AT_WORK for blame in causes):
         kinds = {HarmKind.SLOW}
     elif code is FindingCode.STALL or (HarmKind.SLOW in kinds and has_few_failures):

@@ -195,7 +195,7 @@ class LaneModel:
             if np.isfinite(logs[rows]).sum() >= FEWEST_TO_LEARN:
                 normal = np.where(self._is_at_usual_speed[rows], logs[rows], math.nan)
                 own = normal if np.isfinite(normal).sum() >= FEWEST_TO_LEARN else logs[rows] - self.slowness[rows]
-                crowding[rows] = usual_crowding(self.traffic.sent_s[rows], own)
+                crowding[rows] = usual_crowding(self.traffic.sent_s[rows], own, is_ramped=self.is_closed_load)
         return Excess(measure, seen_s, logs - crowding), (alone_s + JITTER_S) * np.exp(np.nan_to_num(crowding))
 
     @functools.cached_property

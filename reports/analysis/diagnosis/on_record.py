@@ -38,6 +38,7 @@ RECORDS = {
     Code.LONG_PREFILL: Record({Code.NOISY_CLIENT, Code.HEAVIER_REQUESTS, Code.ERRORS, *_HELD}, Confidence.LIKELY),
 }
 SLOW_THE_SERVER = (Code.CONFIG_CHANGE, Code.DRAFT_COLLAPSE, Code.GPU_THROTTLED)  # these make the server itself slower
+_LONGEST_LEAD_S = 900
 _INSTANTS = (Code.CONFIG_CHANGE,)  # they take no time, but their effect lasts
 _WAITS = (Code.COLD_START, Code.LONG_PREFILL)  # after which service goes on at once
 
@@ -79,7 +80,9 @@ def is_at_the_onset(harm: Harm, start_s: float, end_s: float, is_instant: bool =
     It must not begin after the harm is evident: a restart that follows a hang is its cure. Nor may it begin long before
     the harm, unless the two ended together. An outage may have begun while nobody was asking.
     """
-    has_just_begun = start_s >= harm.start_s - LEAD_S - (harm.spell.doubt_s[1] if harm.spell else 0)
+    # A changed setting stays, and the queue that it brings may take a part of the harm's own length to build.
+    lead_s = max(LEAD_S, min((harm.end_s - harm.start_s) / 3, _LONGEST_LEAD_S)) if is_instant else LEAD_S
+    has_just_begun = start_s >= harm.start_s - lead_s - (harm.spell.doubt_s[1] if harm.spell else 0)
     ends_with_it = not is_instant and abs(end_s - harm.end_s) <= LEAD_S
     is_there = start_s <= harm.evident_s + SAME_MOMENT_S and end_s >= harm.start_s - LEAD_S / 2
     return is_there and (has_just_begun or ends_with_it)

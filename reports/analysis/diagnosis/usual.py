@@ -61,7 +61,7 @@ def usual_level(logs: Floats) -> float:
     return level
 
 
-def usual_crowding(sent_s: Floats, logs: Floats) -> Floats:
+def usual_crowding(sent_s: Floats, logs: Floats, is_ramped: bool) -> Floats:
     """For each request, the log of how much the usual load slows it.
 
     This is the median over blocks of time and not over requests, since an overload brings most of the requests. It
@@ -72,6 +72,8 @@ def usual_crowding(sent_s: Floats, logs: Floats) -> Floats:
     edges = np.searchsorted(known_s, np.linspace(known_s[0], known_s[-1], _TIME_BLOCKS + 1)[1:-1])
     level = median(np.array([median(block) for block in np.split(known, edges)]))
     level = min(level, median(known[: max(_FEWEST_IN_AN_OPENING, edges[_TIME_BLOCKS // 5])]) + LOG_2)
+    if not is_ramped:  # our own users start one by one, so their first requests meet less than the usual load
+        level = min(level, usual_level(known) + LOG_2)
     numbers, firsts = np.unique((known_s - known_s[0]) // _RHYTHM_BLOCK_S, return_index=True)
     if numbers[-1] < 2 * _RHYTHM_REACH_BLOCKS:
         return np.full(len(logs), level)

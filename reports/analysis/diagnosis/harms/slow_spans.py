@@ -1,6 +1,6 @@
 """The spans in which a lane's requests took longer than expected, on all its replicas or on one.
 
-Each of the lane's measures is scanned for excursions (see `telemetry.scan`), and its speed for bursts of outliers too.
+Each of the lane's measures is scanned for excursions (see `telemetry.scan`), and some for bursts of outliers too.
 A span is kept if it lasted, and if its delay was large enough for a person to notice. It is *proven* if the delay alone
 is beyond chance. One that is not becomes a harm only if `slow` finds its cause.
 """
@@ -22,7 +22,7 @@ from telemetry.spans import join_neighbours
 _FEWEST_FOR_THIRDS = 60
 _DOUBT_MARGIN = 3.5  # a delay that the model's error or a queue's bad luck could bring needs this much more evidence
 _LEAST_SHARE_OF_REPLY = 0.1  # a delay that is a smaller part of the reply goes unnoticed
-ALWAYS_NOTICED_MS = 1000  # however long the reply
+_ALWAYS_NOTICED_MS = 1000  # however long the reply
 # These parts of a noticeable delay still count: if a cause is found for it, or if very many requests had it.
 _NOTICED_SHARE_IF_EXPLAINED = 0.2
 _NOTICED_SHARE_IF_MANY = 0.5
@@ -138,7 +138,7 @@ def strays(context: CheckContext, lane: LaneModel, harms: Sequence[Spanning]) ->
     rows = excess.known(lane.rows[is_left[lane.rows]])
     by_the_server = np.minimum(excess.deviations, np.fmax(lane.speed.deviations, lane.lateness.deviations))
     is_far = _is_outlier(context, excess) | (by_the_server > _SERVERS_OUTLIER_DEVIATIONS)
-    is_far &= 1000 * excess.added_s >= ALWAYS_NOTICED_MS
+    is_far &= 1000 * excess.added_s >= _ALWAYS_NOTICED_MS
     for part in _whole_and_replicas(lane, rows):
         # Half of the evidence for a harm is enough for a doubt.
         yield from (SlowSpan.of(lane, some, excess) for some in _bursts(is_far, part, threshold_for(len(part)) / 2))
@@ -167,4 +167,4 @@ def _bursts(is_outlier: Mask, rows: Indexes, threshold: float) -> Iterator[Index
 def _felt_share(context: CheckContext, lane: LaneModel, span: SlowSpan) -> float:
     """The delay that users had, over the least that they would notice."""
     added_ms, latency_ms = 1000 * median(span.excess.added_s[span.rows]), median(lane.traffic.latency_ms[span.rows])
-    return added_ms / max(context.limits.noticed_ms, min(_LEAST_SHARE_OF_REPLY * latency_ms, ALWAYS_NOTICED_MS))
+    return added_ms / max(context.limits.noticed_ms, min(_LEAST_SHARE_OF_REPLY * latency_ms, _ALWAYS_NOTICED_MS))

@@ -144,3 +144,13 @@ def test_a_silence_under_new_work_is_no_certain_outage(trial):
 def test_a_server_that_is_slow_for_most_of_the_day_has_no_cold_starts(trial, number):
     day = trial("bad deploy", number, "june")
     assert day.is_right and not day.strays
+
+
+@pytest.mark.parametrize("number", [1, 12])
+def test_a_changed_setting_is_the_cause_of_a_queue_that_took_minutes_to_build(trial, number):
+    assert trial("fewer slots", number, "august").is_right
+
+
+def test_a_slowdown_that_the_model_takes_for_crowding_does_not_become_the_days_usual(trial):
+    day = trial("bad deploy", 24, "august")
+    assert day.cause and not day.is_ruled_out
