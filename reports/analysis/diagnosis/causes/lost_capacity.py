@@ -1,5 +1,6 @@
 """A replica that usually takes a share of the requests took none, so the others took them all."""
 
+import heapq
 import math
 from collections.abc import Iterator
 
@@ -44,8 +45,13 @@ def _absences(span: LaneSpan) -> Iterator[Suspect]:
             )
 
 
+def _suspects(span: LaneSpan) -> list[Suspect]:
+    """Its suspects are different replicas, and not parts of the span, so only the surest is given."""
+    return heapq.nlargest(1, (one for one in _absences(span) if one.score > 0), key=lambda one: one.score)
+
+
 def _needs(context: CheckContext) -> Need | None:
     return None if context.traffic.replicas else Need.REPLICAS_NAMED
 
 
-CAUSE = Cause(FindingCode.LOST_CAPACITY, _absences, _needs)
+CAUSE = Cause(FindingCode.LOST_CAPACITY, _suspects, _needs)
