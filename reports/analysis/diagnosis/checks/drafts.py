@@ -36,14 +36,11 @@ def check(context: CheckContext) -> Iterator[CheckResult]:
             WINDOW w AS (PARTITION BY backend ORDER BY sent_at))"""
     spans = context.db.tuples(f"SELECT replica, epoch(max(ts) - min(ts)) FROM {counted} GROUP BY 1 ORDER BY 1")
     for replica, length_s in spans:
-        step_s = max(1, math.ceil(length_s / _MOST_STEPS))
-        yield from (collapses := list(_falls(context, counted, replica, step_s, _COLLAPSED_SHARE)))
-        falls = _falls(context, counted, replica, step_s, _FALLEN_SHARE)
-        yield from (replace(one, is_a_risk=False) for one in falls if not overlaps(one.start_s, one.end_s, collapses))
+        yield from _of_replica(context, counted, replica, max(1, math.ceil(length_s / _MOST_STEPS)))
     yield ruled_out_if(spans, FindingCode.DRAFT_COLLAPSE, Need.DRAFT_COUNTS)
 
 
-def _falls(context: CheckContext, counted: str, replica: str, step_s: int, to_share: float) -> Iterator[Finding]:
+def _of_replica(context: CheckContext, counted: str, replica: str, step_s: int) -> Iterator[Finding]:
     totals = context.db.tuples(
         f"""SELECT epoch(max(ts)), max(draft_tokens_total), max(accepted_tokens_total) FROM {counted}
             WHERE replica = ? GROUP BY epoch_ms(ts) // {1000 * step_s} ORDER BY 1""",
@@ -56,11 +53,18 @@ def _falls(context: CheckContext, counted: str, replica: str, step_s: int, to_sh
     if not sizes.any():
         return
     usual = float(np.percentile(np.bincount(blocks, accepted)[sizes > 0] / sizes[sizes > 0], _USUAL_PERCENT))
-    for first, stop in excursions(to_share * usual * drafted - accepted, to_share * usual * _FEWEST_DRAFTED + 1):
-        first += int(np.flatnonzero(drafted[first:stop])[0])
-        start_s, end_s = float(at_s[first]), float(at_s[stop])
-        if end_s - start_s >= context.limits.sustained_s:
-            rows = f"FROM {counted} WHERE epoch(ts) BETWEEN {2 * start_s - end_s:.0f} AND {2 * end_s - start_s:.0f}"
-            query = f"SELECT ts, replica, draft_tokens_total, accepted_tokens_total {rows} ORDER BY replica, ts"
-            facts = DraftCollapse(usual, float(accepted[first:stop].sum() / drafted[first:stop].sum()))
-            yield Finding(FindingCode.DRAFT_COLLAPSE, start_s, end_s, facts, query, replica or None)
+
+    def falls(to_share: float) -> Iterator[Finding]:
+        for first, stop in excursions(to_share * usual * drafted - accepted, to_share * usual * _FEWEST_DRAFTED + 1):
+            first += int(np.flatnonzero(drafted[first:stop])[0])
+            start_s, end_s = float(at_s[first]), float(at_s[stop])
+            if end_s - start_s >= context.limits.sustained_s:
+                rows = f"FROM {counted} WHERE epoch(ts) BETWEEN {2 * start_s - end_s:.0f} AND {2 * end_s - start_s:.0f}"
+                query = f"SELECT ts, replica, draft_tokens_total, accepted_tokens_total {rows} ORDER BY replica, ts"
+                facts = DraftCollapse(usual, float(accepted[first:stop].sum() / drafted[first:stop].sum()))
+                yield Finding(FindingCode.DRAFT_COLLAPSE, start_s, end_s, facts, query, replica or None)
+
+    collapses = list(falls(_COLLAPSED_SHARE))
+    yield from collapses
+    lesser = (one for one in falls(_FALLEN_SHARE) if not overlaps(one.start_s, one.end_s, collapses))
+    yield from (replace(one, is_a_risk=False) for one in lesser)

@@ -117,12 +117,10 @@ def scattered_failures(context: CheckContext, harms: Sequence[Harm]) -> Iterator
     for alike in grouped(_kinds(failures), np.flatnonzero(is_left)):
         for rows in (rows for rows in grouped(failures.service, alike) if len(rows) >= FEWEST_REQUESTS):
             harm = _harm(context, rows, context.service_of(failures, int(failures.service[rows[0]])), None)
-            is_timed_out = pattern_of(harm) in (
-                Pattern.TIME_LIMIT,
-                Pattern.NO_ANSWER,
-            ) and _common_limit_s(failures, rows)
+            pattern = pattern_of(harm)
+            is_timed_out = pattern in (Pattern.TIME_LIMIT, Pattern.NO_ANSWER) and _common_limit_s(failures, rows)
             is_one_replicas = harm.replica and len(rows) >= 2 * FEWEST_REQUESTS  # too many to be on one by chance
-            if is_timed_out or is_one_replicas or pattern_of(harm) in (Pattern.IDLE_RESET, Pattern.SIZE_LIMIT):
+            if is_timed_out or is_one_replicas or pattern in (Pattern.IDLE_RESET, Pattern.SIZE_LIMIT):
                 yield harm
 
 

@@ -163,10 +163,7 @@ def _harm(lane: LaneModel, group: _Group) -> SlowHarm:
     patches = [span.rows for span in group.spans if span.is_patchy]
     if is_patchy := bool(patches) and not replica and _most_felt(lane, group, rows).factor(rows) < math.exp(LOG_2 / 2):
         rows = np.unique(np.concatenate(patches))
-    rows = _from_the_onset(
-        _most_felt(lane, group, rows),
-        rows,
-    )
+    rows = _from_the_onset(_most_felt(lane, group, rows), rows)
     felt = _most_felt(lane, group, rows)
     delayed = rows[is_delayed] if (is_delayed := felt.logs[rows] > LOG_2 / 2).any() else rows
     return SlowHarm(

@@ -27,6 +27,7 @@ def found(context, start_s=START_S, end_s=END_S):
         ({"change": lambda job, _: {"status": 500} if job["replica"] == B else None}, ("replica", B, "failed")),
         ({"change": lambda *_: {"replica": B}}, ("replica", B, "share")),
         ({"change": lambda *_: {"prompt": 3000, "cached": 2800}}, (None, "", "prompt_tokens")),
+        ({"change": lambda *_: {"cached": 0}}, (None, "", "cached")),
         ({"extra": [(START_S + n, "greedy") for n in range(100)]}, ("client", "greedy", "share")),
     ],
 )
